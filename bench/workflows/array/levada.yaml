@@ -1,0 +1,13 @@
+name: array
+description: One function returns a plain array; another reads a byte of each page.
+functions:
+  fill: {handler: pages.fill}
+  sample: {handler: pages.sample}
+steps:
+  - call: fill
+    with:
+      size: ${ input.size }
+      byte: ${ input.byte }
+  - call: sample
+    with:
+      data: ${ fill }

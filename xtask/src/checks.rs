@@ -1,0 +1,106 @@
+//! `cargo xtask test`: every check in turn, up to the first that fails.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::apt;
+use crate::command::{Run, on_path};
+use crate::protoc::Protoc;
+use crate::python::{self, Venv};
+use crate::workspace::Workspace;
+
+pub fn run_all() -> Result<()> {
+    let workspace = Workspace::locate()?;
+    let venv = Venv::ensure(&workspace, "test", python::OLDEST_FOR_TOOLS)?;
+    let protoc = Protoc::ensure(&workspace)?;
+    ensure_cargo_tools(&workspace)?;
+    ensure_container_tools()?;
+
+    let path = venv.search_path()?;
+    let cargo = |args: &str| {
+        let mut cargo = workspace.cargo();
+        cargo.args(args.split(' ')).env("PATH", &path).env("PROTOC", protoc.path()).run()
+    };
+    let tool = |name: &str| {
+        let mut command = workspace.command(venv.program(name));
+        command.env("PATH", &path);
+        command
+    };
+
+    cargo("fmt --all --check")?;
+    cargo("clippy --workspace --all-targets --locked -- -D warnings")?;
+    tool("ruff").arg("check").run()?;
+    tool("ruff").args(["format", "--check"]).run()?;
+    for source in python_sources(workspace.root())? {
+        tool("mypy").arg("--strict").arg(source).run()?;
+    }
+    tool("pytest").arg("sdk/python/tests").run()?;
+    cargo("test --workspace --locked")
+}
+
+/// rustup's minimal profile, usual in containers, has neither of these.
+fn ensure_cargo_tools(workspace: &Workspace) -> Result<()> {
+    for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
+        if !workspace.cargo().args([subcommand, "--version"]).succeeds() {
+            let added =
+                workspace.command("rustup").args(["component", "add", component]).run_aside();
+            added.with_context(|| format!("install {component}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn ensure_container_tools() -> Result<()> {
+    if !apt::is_root() {
+        eprintln!("not root: the container tests will skip");
+        return Ok(());
+    }
+    // Going by program, not package, leaves Docker's own build of containerd in place.
+    let missing = |names: [&'static str; 2]| -> Vec<&str> {
+        names.into_iter().filter(|name| !on_path(name)).collect()
+    };
+    let advice = |names: &[&str]| format!("install {} for the container tests", names.join(", "));
+    let programs = missing(["runc", "mmdebstrap"]);
+    if !programs.is_empty() {
+        apt::install(&programs).with_context(|| advice(&programs))?;
+    }
+    let services = missing(["containerd", "docker-registry"]);
+    if !services.is_empty() {
+        apt::install_dormant(&services).with_context(|| advice(&services))?;
+    }
+    Ok(())
+}
+
+/// One entry for each run of mypy: workflow folders may use the same module names.
+fn python_sources(root: &Path) -> Result<Vec<PathBuf>> {
+    let mut sources: Vec<PathBuf> =
+        ["sdk/python/levada", "sdk/python/boot.py", "bench/peers"].map(PathBuf::from).into();
+    for parent in ["examples", "bench/workflows"] {
+        for folder in entries(&root.join(parent))? {
+            // mypy fails on a folder with nothing to check, such as a workflow of `command`s.
+            if folder.is_dir() && holds_python(&folder)? {
+                sources.push(folder.strip_prefix(root)?.into());
+            }
+        }
+    }
+    Ok(sources)
+}
+
+fn holds_python(folder: &Path) -> Result<bool> {
+    for path in entries(folder)? {
+        let is_python = path.extension().is_some_and(|extension| extension == "py");
+        if is_python || (path.is_dir() && holds_python(&path)?) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
+    let listing = fs::read_dir(folder).with_context(|| format!("listing {}", folder.display()))?;
+    let mut paths = listing.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    paths.sort();
+    Ok(paths)
+}

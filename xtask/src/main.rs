@@ -1,0 +1,93 @@
+//! Internal to Levada: `cargo xtask` sets a machine up, then runs the demo, the tests or the
+//! benchmarks. Its own messages go to stderr, so stdout holds only what was asked for.
+
+mod apt;
+mod checks;
+mod command;
+mod protoc;
+mod python;
+mod workspace;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::command::Run;
+use crate::protoc::Protoc;
+use crate::python::Venv;
+use crate::workspace::Workspace;
+
+const USAGE: &str = "\
+usage: cargo xtask TASK
+
+  demo [FOLDER]              count the words of a folder of texts on a three-node cluster
+  test                       check formatting, lints and types, then run every test
+  bench [ROW...] [--no-ray]  measure Levada beside Ray Compiled Graphs
+
+Each task first installs what it lacks: system packages with apt-get, the rest in target/tools.";
+
+fn main() -> ExitCode {
+    let args: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let task = args.first().and_then(|task| task.to_str());
+    let outcome = match (task, args.get(1..).unwrap_or_default()) {
+        (Some("help" | "-h" | "--help"), _) => {
+            println!("{USAGE}");
+            Ok(())
+        }
+        (Some("demo"), []) => demo(None),
+        (Some("demo"), [texts]) => demo(Some(Path::new(texts))),
+        (Some("test"), []) => checks::run_all(),
+        (Some("bench"), options) => bench(options),
+        _ => {
+            eprintln!("{USAGE}");
+            return ExitCode::from(2);
+        }
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn demo(texts: Option<&Path>) -> Result<()> {
+    let mut books = OsString::from("books=");
+    match texts {
+        Some(texts) => {
+            ensure!(texts.is_dir(), "{} is not a folder", texts.display());
+            // The name is relative to the caller's folder, but the demo runs in the root.
+            books.push(texts.canonicalize()?);
+        }
+        None => books.push("examples/wordcount/texts"),
+    }
+    let workspace = Workspace::locate()?;
+    python::ensure_interpreter(python::OLDEST_FOR_SDK)?;
+    let levada = build_release(&workspace, &Protoc::ensure(&workspace)?, "levada")?;
+    let mut run = workspace.command(levada);
+    run.args(["run", "examples/wordcount", "--nodes", "3", "--file"]).arg(books);
+    Err(run.announce().exec()).context("could not start levada")
+}
+
+fn bench(options: &[OsString]) -> Result<()> {
+    let workspace = Workspace::locate()?;
+    let venv = Venv::ensure(&workspace, "bench", python::OLDEST_FOR_TOOLS)?;
+    let protoc = Protoc::ensure(&workspace)?;
+    // Built apart, so that the benchmark's crate features stay out of the binary it measures.
+    build_release(&workspace, &protoc, "levada")?;
+    let mut run = workspace.command(build_release(&workspace, &protoc, "levada-bench")?);
+    run.args(options).env("PATH", venv.search_path()?);
+    Err(run.announce().exec()).context("could not start levada-bench")
+}
+
+/// Builds a package and gives the path of its binary, which has the same name.
+fn build_release(workspace: &Workspace, protoc: &Protoc, package: &str) -> Result<PathBuf> {
+    let mut cargo = workspace.cargo();
+    cargo.args(["build", "--release", "--locked", "--package", package]);
+    cargo.env("PROTOC", protoc.path()).run_aside()?;
+    Ok(workspace.release().join(package))
+}
