@@ -1,0 +1,113 @@
+use std::sync::{Arc, OnceLock};
+
+use serde::Serialize;
+
+use super::{Blob, Value, ValueError, Weight, parse};
+use crate::limits;
+
+/// Stands in a document's text where something else belongs.
+pub(super) const HOLE: &[u8] = b"\"\"";
+
+/// An offset in a document's text, and the bytes or the large document that belong there.
+pub(super) type Hole = (u32, Value);
+
+/// JSON text with holes. Holes are known by offset, so no user's data can be mistaken for one,
+/// and documents join into larger ones without being parsed.
+#[derive(Debug)]
+pub struct Document {
+    pub(super) text: Blob,
+    pub(super) holes: Vec<Hole>,
+    weight: Weight,
+    parsed: OnceLock<Result<Value, ValueError>>,
+}
+
+impl Document {
+    /// Checks the holes, but not the text.
+    pub(super) fn assemble(text: Blob, mut holes: Vec<Hole>) -> Result<Value, ValueError> {
+        let mut weight = Weight { stored: text.is_stored(), ..Weight::text(text.len()) };
+        let mut free_from = 0;
+        for (offset, filling) in &holes {
+            let offset = *offset as usize;
+            if offset < free_from || text.get(offset..offset + HOLE.len()) != Some(HOLE) {
+                return Err(ValueError::BadParts);
+            }
+            free_from = offset + HOLE.len();
+            weight = weight.holding(filling.weight());
+        }
+        if text.len() == HOLE.len()
+            && let Some((_, only)) = holes.pop()
+        {
+            return Ok(only);
+        }
+        Value::Packed(Arc::new(Self { text, holes, weight, parsed: OnceLock::new() }))
+            .within_limits()
+    }
+
+    pub(super) fn weight(&self) -> Weight {
+        self.weight
+    }
+
+    pub(super) fn parsed(&self) -> Result<&Value, ValueError> {
+        // From a copy: the instance that wrote a shared buffer could change it under the parser.
+        let parsed = self.parsed.get_or_init(|| parse::parse(&Vec::from(&*self.text), &self.holes));
+        parsed.as_ref().map_err(Clone::clone)
+    }
+}
+
+/// Writes a value as a document.
+#[derive(Default)]
+pub(super) struct Writer {
+    pub text: Vec<u8>,
+    pub holes: Vec<Hole>,
+}
+
+impl Writer {
+    pub fn write(&mut self, value: &Value) {
+        match value {
+            Value::Null => self.text.extend_from_slice(b"null"),
+            Value::Bool(flag) => self.scalar(flag),
+            Value::Int(number) => self.scalar(number),
+            Value::UInt(number) => self.scalar(number),
+            Value::Float(number) => self.scalar(number),
+            Value::Text(text) => self.scalar(text),
+            Value::List(items) => {
+                self.text.push(b'[');
+                for (position, item) in items.iter().enumerate() {
+                    self.comma(position);
+                    self.write(item);
+                }
+                self.text.push(b']');
+            }
+            Value::Map(entries) => {
+                self.text.push(b'{');
+                for (position, (key, item)) in entries.iter().enumerate() {
+                    self.comma(position);
+                    self.scalar(key);
+                    self.text.push(b':');
+                    self.write(item);
+                }
+                self.text.push(b'}');
+            }
+            Value::Packed(document) if document.text.len() <= limits::INLINE_BYTES => {
+                let shift = self.text.len() as u32;
+                let holes = document.holes.iter();
+                self.holes.extend(holes.map(|(offset, filling)| (offset + shift, filling.clone())));
+                self.text.extend_from_slice(&document.text);
+            }
+            Value::Bytes(_) | Value::Packed(_) => {
+                self.holes.push((self.text.len() as u32, value.clone()));
+                self.text.extend_from_slice(HOLE);
+            }
+        }
+    }
+
+    fn comma(&mut self, position: usize) {
+        if position > 0 {
+            self.text.push(b',');
+        }
+    }
+
+    fn scalar(&mut self, scalar: &impl Serialize) {
+        serde_json::to_writer(&mut self.text, scalar).expect("a scalar can be written to memory");
+    }
+}

@@ -1,0 +1,97 @@
+//! A value as clients see it: plain JSON, with its bytes set aside.
+
+use std::fmt::Write;
+
+use serde::ser::{Error, Serialize, SerializeMap, SerializeSeq, Serializer};
+
+use super::{Blob, Value, ValueError};
+use crate::limits;
+
+#[derive(Clone, Debug)]
+pub struct Json {
+    /// Bytes show as `{"$blob": ID, "size": N}`, the id being their place in `blobs`.
+    pub text: String,
+    /// Each with its JSON Pointer, which tells it from a user's map that looks the same.
+    pub blobs: Vec<(String, Blob)>,
+}
+
+impl Value {
+    pub fn to_json(&self) -> Result<Json, ValueError> {
+        let mut blobs = Vec::new();
+        find_blobs(self, &mut String::new(), 0, &mut blobs)?;
+        let shown = Shown { value: self, blobs_before: &std::cell::Cell::new(0) };
+        let text = serde_json::to_string(&shown).map_err(|e| ValueError::Syntax(e.to_string()))?;
+        Ok(Json { text, blobs })
+    }
+}
+
+fn find_blobs(
+    value: &Value,
+    pointer: &mut String,
+    depth: u32,
+    blobs: &mut Vec<(String, Blob)>,
+) -> Result<(), ValueError> {
+    if depth > limits::VALUE_DEPTH {
+        return Err(ValueError::TooDeep);
+    }
+    if value.weight().blobs == 0 {
+        return Ok(());
+    }
+    let parent = pointer.len();
+    match value.unpacked()? {
+        Value::Bytes(blob) => blobs.push((pointer.clone(), blob.clone())),
+        Value::List(items) => {
+            for (index, item) in items.iter().enumerate() {
+                _ = write!(pointer, "/{index}");
+                find_blobs(item, pointer, depth + 1, blobs)?;
+                pointer.truncate(parent);
+            }
+        }
+        Value::Map(entries) => {
+            for (key, item) in entries.iter() {
+                _ = write!(pointer, "/{}", key.replace('~', "~0").replace('/', "~1"));
+                find_blobs(item, pointer, depth + 1, blobs)?;
+                pointer.truncate(parent);
+            }
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+struct Shown<'a> {
+    value: &'a Value,
+    blobs_before: &'a std::cell::Cell<usize>,
+}
+
+impl Serialize for Shown<'_> {
+    fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
+        let inner = |value| Shown { value, blobs_before: self.blobs_before };
+        match self.value {
+            Value::Null => json.serialize_unit(),
+            Value::Bool(flag) => json.serialize_bool(*flag),
+            Value::Int(number) => json.serialize_i64(*number),
+            Value::UInt(number) => json.serialize_u64(*number),
+            Value::Float(number) => json.serialize_f64(*number),
+            Value::Text(text) => json.serialize_str(text),
+            Value::Packed(_) => {
+                inner(self.value.unpacked().map_err(S::Error::custom)?).serialize(json)
+            }
+            Value::Bytes(blob) => {
+                let id = self.blobs_before.replace(self.blobs_before.get() + 1);
+                let mut map = json.serialize_map(Some(2))?;
+                map.serialize_entry("$blob", &id.to_string())?;
+                map.serialize_entry("size", &blob.len())?;
+                map.end()
+            }
+            Value::List(items) => {
+                let mut list = json.serialize_seq(Some(items.len()))?;
+                items.iter().try_for_each(|item| list.serialize_element(&inner(item)))?;
+                list.end()
+            }
+            Value::Map(entries) => {
+                json.collect_map(entries.iter().map(|(key, item)| (key, inner(item))))
+            }
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! JSON in which bytes may stand anywhere. Cloning a value never copies its contents.
+
+mod blob;
+mod document;
+mod json;
+mod parse;
+mod parts;
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+pub use blob::{Blob, Stored};
+pub use document::Document;
+use indexmap::IndexMap;
+pub use json::Json;
+pub use parts::{Part, PartKind};
+
+use crate::limits;
+
+pub type Entries = IndexMap<Arc<str>, Value>;
+
+#[derive(Clone, Debug, Default)]
+pub enum Value {
+    #[default]
+    Null,
+    Bool(bool),
+    Int(i64),
+    /// Only for numbers above `i64::MAX`.
+    UInt(u64),
+    /// Always finite.
+    Float(f64),
+    Text(Arc<str>),
+    Bytes(Blob),
+    List(Arc<Weighed<Vec<Value>>>),
+    Map(Arc<Weighed<Entries>>),
+    /// Not parsed until an expression looks inside it.
+    Packed(Arc<Document>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ValueError {
+    #[error("not valid JSON: {0}")]
+    Syntax(String),
+    #[error("the integer {0} does not fit in 64 bits; pass it as a string")]
+    HugeInteger(String),
+    #[error("a value may nest at most {} deep", limits::VALUE_DEPTH)]
+    TooDeep,
+    #[error("a value may hold at most {} MiB of JSON text", limits::VALUE_TEXT_BYTES >> 20)]
+    TooLarge,
+    #[error("a value may hold at most {} pieces of bytes", limits::VALUE_PARTS)]
+    TooManyParts,
+    #[error("the parts of a value do not fit together")]
+    BadParts,
+}
+
+/// What a value costs, known without walking it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Weight {
+    /// Roughly the length of its JSON.
+    pub text_bytes: u64,
+    pub blob_bytes: u64,
+    pub blobs: u32,
+    pub depth: u32,
+    /// Whether any of it lies in the store rather than on the heap.
+    pub stored: bool,
+}
+
+impl Weight {
+    pub fn total_bytes(self) -> u64 {
+        self.text_bytes.saturating_add(self.blob_bytes)
+    }
+
+    fn text(length: usize) -> Self {
+        Self { text_bytes: length as u64, ..Self::default() }
+    }
+
+    fn holding(self, child: Self) -> Self {
+        Self {
+            text_bytes: self.text_bytes.saturating_add(child.text_bytes).saturating_add(1),
+            blob_bytes: self.blob_bytes.saturating_add(child.blob_bytes),
+            blobs: self.blobs.saturating_add(child.blobs),
+            depth: self.depth.max(child.depth + 1),
+            stored: self.stored || child.stored,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Weighed<T> {
+    contents: T,
+    weight: Weight,
+}
+
+impl<T> Deref for Weighed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.contents
+    }
+}
+
+impl Value {
+    pub fn list(items: Vec<Value>) -> Self {
+        let weight = items.iter().fold(Weight::text(2), |sum, item| sum.holding(item.weight()));
+        Self::List(Arc::new(Weighed { contents: items, weight }))
+    }
+
+    pub fn map(entries: Entries) -> Self {
+        let keys = entries.keys().map(|key| key.len() + 3).sum::<usize>();
+        let weight =
+            entries.values().fold(Weight::text(keys + 2), |sum, item| sum.holding(item.weight()));
+        Self::Map(Arc::new(Weighed { contents: entries, weight }))
+    }
+
+    /// None unless the number fits a signed or an unsigned 64-bit integer.
+    pub fn integer(number: i128) -> Option<Self> {
+        i64::try_from(number).map(Self::Int).or(u64::try_from(number).map(Self::UInt)).ok()
+    }
+
+    pub fn as_integer(&self) -> Option<i128> {
+        match *self {
+            Self::Int(number) => Some(number.into()),
+            Self::UInt(number) => Some(number.into()),
+            _ => None,
+        }
+    }
+
+    /// Parses a client's JSON.
+    pub fn from_json(text: &[u8]) -> Result<Self, ValueError> {
+        parse::parse(text, &[])
+    }
+
+    /// This value with its outermost layer parsed: never `Packed`.
+    pub fn unpacked(&self) -> Result<&Self, ValueError> {
+        match self {
+            Self::Packed(document) => document.parsed()?.unpacked(),
+            other => Ok(other),
+        }
+    }
+
+    pub fn weight(&self) -> Weight {
+        match self {
+            Self::Null | Self::Bool(_) => Weight::text(4),
+            Self::Int(_) | Self::UInt(_) | Self::Float(_) => Weight::text(8),
+            Self::Text(text) => Weight::text(text.len() + 2),
+            Self::Bytes(blob) => Weight {
+                blob_bytes: blob.len() as u64,
+                blobs: 1,
+                stored: blob.is_stored(),
+                ..Weight::text(2)
+            },
+            Self::List(list) => list.weight,
+            Self::Map(map) => map.weight,
+            Self::Packed(document) => document.weight(),
+        }
+    }
+
+    pub fn within_limits(self) -> Result<Self, ValueError> {
+        match self.weight() {
+            weight if weight.depth > limits::VALUE_DEPTH => Err(ValueError::TooDeep),
+            weight if weight.text_bytes > limits::VALUE_TEXT_BYTES => Err(ValueError::TooLarge),
+            weight if weight.blobs as usize > limits::VALUE_PARTS => Err(ValueError::TooManyParts),
+            _ => Ok(self),
+        }
+    }
+
+    /// The value's type, as it reads in a sentence.
+    pub fn type_name(&self) -> &'static str {
+        match self.unpacked() {
+            Ok(Self::Null) => "null",
+            Ok(Self::Bool(_)) => "a boolean",
+            Ok(Self::Int(_) | Self::UInt(_)) => "an integer",
+            Ok(Self::Float(_)) => "a float",
+            Ok(Self::Text(_)) => "a string",
+            Ok(Self::Bytes(_)) => "bytes",
+            Ok(Self::List(_)) => "a list",
+            Ok(Self::Map(_)) => "a map",
+            Ok(Self::Packed(_)) | Err(_) => "broken JSON",
+        }
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Text(text.into())
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,244 @@
+//! The functions that expressions may call. A method's receiver is its first argument.
+
+use std::cmp::Ordering;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use cel::common::ast::operators::{LOGICAL_NOT, NEGATE};
+use levada_proto::Value::{self, Bool, Bytes, Float, Int, List, Map, Text};
+
+use super::operators::{as_float, compare, float, integer};
+use super::{Budget, Error};
+
+#[derive(Debug)]
+pub(super) struct Function {
+    name: &'static str,
+    pub arguments: RangeInclusive<usize>,
+    pub usage: &'static str,
+}
+
+const fn function(
+    name: &'static str,
+    arguments: RangeInclusive<usize>,
+    usage: &'static str,
+) -> Function {
+    Function { name, arguments, usage }
+}
+
+static FUNCTIONS: &[Function] = &[
+    function(LOGICAL_NOT, 1..=1, "!boolean"),
+    function(NEGATE, 1..=1, "-number"),
+    function("size", 1..=1, "size(string, bytes, list or map)"),
+    function("int", 1..=1, "int(number or string)"),
+    function("uint", 1..=1, "uint(number or string)"),
+    function("double", 1..=1, "double(number or string)"),
+    function("string", 1..=1, "string(value)"),
+    function("bytes", 1..=1, "bytes(string)"),
+    function("bool", 1..=1, "bool(string)"),
+    function("contains", 2..=2, "string.contains(string)"),
+    function("startsWith", 2..=2, "string.startsWith(string)"),
+    function("endsWith", 2..=2, "string.endsWith(string)"),
+    function("matches", 2..=2, "string.matches(pattern)"),
+    function("lowerAscii", 1..=1, "string.lowerAscii()"),
+    function("upperAscii", 1..=1, "string.upperAscii()"),
+    function("trim", 1..=1, "string.trim()"),
+    function("indexOf", 2..=2, "string.indexOf(string)"),
+    function("substring", 2..=3, "string.substring(start, end)"),
+    function("replace", 3..=3, "string.replace(old, new)"),
+    function("split", 2..=2, "string.split(separator)"),
+    function("join", 1..=2, "strings.join(separator)"),
+    function("flatten", 1..=1, "list.flatten()"),
+    function("slice", 3..=3, "list.slice(start, end)"),
+    function("sort", 1..=1, "list.sort()"),
+    function("lists.range", 1..=1, "lists.range(count)"),
+    function("math.least", 1..=usize::MAX, "math.least(numbers)"),
+    function("math.greatest", 1..=usize::MAX, "math.greatest(numbers)"),
+];
+
+pub(super) fn named(name: &str) -> Option<&'static Function> {
+    FUNCTIONS.iter().find(|function| function.name == name)
+}
+
+pub(super) fn names() -> impl Iterator<Item = &'static str> {
+    FUNCTIONS.iter().map(|function| function.name).filter(|name| !name.ends_with('_'))
+}
+
+impl Function {
+    pub fn call(&self, arguments: &[Value], budget: &mut Budget) -> Result<Value, Error> {
+        let result = match arguments {
+            [only] if let Some(value) = convert(self.name, only, budget)? => Some(value),
+            [Text(text), rest @ ..] => on_text(self.name, text, rest, budget)?,
+            [List(items), rest @ ..] => on_list(self.name, items, rest, budget)?,
+            _ => on_others(self.name, arguments, budget)?,
+        };
+        result.ok_or_else(|| {
+            let types: Vec<_> = arguments.iter().map(Value::type_name).collect();
+            Error(format!("`{}` does not work on {}", self.usage, types.join(" and ")))
+        })
+    }
+}
+
+fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Value>, Error> {
+    let unreadable = |text: &str| {
+        Error(format!("`{name}` cannot read {:?}", &text[..text.floor_char_boundary(40)]))
+    };
+    Ok(Some(match (name, value) {
+        ("int" | "uint", _) => {
+            let number = match value {
+                Float(number) => *number as i128,
+                Text(text) => text.parse().map_err(|_| unreadable(text))?,
+                _ if let Some(number) = value.as_integer() => number,
+                _ => return Ok(None),
+            };
+            if name == "uint" && number < 0 {
+                return Err("`uint` needs a number that is not negative".into());
+            }
+            integer(number)?
+        }
+        ("double", Text(text)) => float(text.parse().map_err(|_| unreadable(text))?)?,
+        ("double", _) => return Ok(as_float(value).map(Float)),
+        ("bool", Text(text)) => Bool(text.to_lowercase().parse().map_err(|_| unreadable(text))?),
+        ("bool", Bool(_)) | ("bytes", Bytes(_)) => value.clone(),
+        ("string", Bytes(bytes)) => {
+            budget.spend_on_bytes(bytes.len())?;
+            Text(String::from_utf8(bytes.to_vec())?.into())
+        }
+        ("string", _) => Text(as_text(value, budget)?),
+        _ => return Ok(None),
+    }))
+}
+
+/// A string as it is, and anything else as JSON.
+pub(super) fn as_text(value: &Value, budget: &mut Budget) -> Result<Arc<str>, Error> {
+    let weight = value.weight();
+    budget.spend_on_bytes(weight.text_bytes as usize)?;
+    match value {
+        Text(text) => Ok(text.clone()),
+        _ if weight.blobs > 0 => {
+            Err("bytes cannot be put into text; decode them with `string`".into())
+        }
+        _ => Ok(value.to_json()?.text.into()),
+    }
+}
+
+fn on_text(
+    name: &str,
+    text: &str,
+    rest: &[Value],
+    budget: &mut Budget,
+) -> Result<Option<Value>, Error> {
+    budget.spend_on_bytes(text.len())?;
+    let length = |text: &str| text.chars().count();
+    Ok(Some(match (name, rest) {
+        ("size", []) => Int(length(text) as i64),
+        ("bytes", []) => Bytes(text.as_bytes().to_vec().into()),
+        ("contains", [Text(part)]) => Bool(text.contains(&**part)),
+        ("startsWith", [Text(part)]) => Bool(text.starts_with(&**part)),
+        ("endsWith", [Text(part)]) => Bool(text.ends_with(&**part)),
+        ("matches", [Text(pattern)]) => {
+            budget.spend(100)?;
+            Bool(regex::Regex::new(pattern)?.is_match(text))
+        }
+        ("lowerAscii", []) => Text(text.to_ascii_lowercase().into()),
+        ("upperAscii", []) => Text(text.to_ascii_uppercase().into()),
+        ("trim", []) => text.trim().into(),
+        ("indexOf", [Text(part)]) => {
+            Int(text.find(&**part).map_or(-1, |at| length(&text[..at]) as i64))
+        }
+        ("substring", [Int(start)] | [Int(start), Int(_)]) => {
+            let end = if let [_, Int(end)] = rest { *end } else { length(text) as i64 };
+            let range = checked_range(*start, end, length(text))?;
+            Text(text.chars().skip(range.start).take(range.len()).collect::<String>().into())
+        }
+        ("replace", [Text(old), Text(new)]) => {
+            budget.spend_on_bytes(text.matches(&**old).count().saturating_mul(new.len()))?;
+            Text(text.replace(&**old, new).into())
+        }
+        ("split", [Text(separator)]) => {
+            budget.spend(text.matches(&**separator).count())?;
+            let pieces = text.split(&**separator);
+            // Rust finds the empty string at both ends too; CEL does not.
+            let pieces = pieces.filter(|piece| !(separator.is_empty() && piece.is_empty()));
+            Value::list(pieces.map(Value::from).collect())
+        }
+        _ => return Ok(None),
+    }))
+}
+
+fn on_list(
+    name: &str,
+    items: &[Value],
+    rest: &[Value],
+    budget: &mut Budget,
+) -> Result<Option<Value>, Error> {
+    match (name, rest) {
+        ("size", []) => return Ok(Some(Int(items.len() as i64))),
+        ("slice", [Int(start), Int(end)]) => {
+            let slice = &items[checked_range(*start, *end, items.len())?];
+            budget.spend(slice.len())?;
+            return Ok(Some(Value::list(slice.to_vec())));
+        }
+        _ => budget.spend(items.len())?,
+    }
+    let mut items =
+        items.iter().map(|item| item.unpacked().cloned()).collect::<Result<Vec<_>, _>>()?;
+    Ok(Some(match (name, rest) {
+        ("join", [] | [Text(_)]) => {
+            let separator = if let [Text(separator)] = rest { &**separator } else { "" };
+            budget.spend_on_bytes(separator.len().saturating_mul(items.len()))?;
+            let pieces = items.iter().map(|item| as_text(item, budget));
+            Text(pieces.collect::<Result<Vec<_>, _>>()?.join(separator).into())
+        }
+        ("flatten", []) => {
+            let mut flat = Vec::new();
+            for item in &items {
+                let inner =
+                    if let List(inner) = item { &inner[..] } else { std::slice::from_ref(item) };
+                budget.spend(inner.len())?;
+                flat.extend_from_slice(inner);
+            }
+            Value::list(flat)
+        }
+        ("sort", []) => {
+            if items.iter().any(|item| compare(item, &items[0]).is_none()) {
+                return Err("`sort` needs a list of numbers or a list of strings".into());
+            }
+            items.sort_by(|a, b| compare(a, b).unwrap_or(Ordering::Equal));
+            Value::list(items)
+        }
+        ("math.least" | "math.greatest", []) => return Ok(extreme(name, &items)),
+        _ => return Ok(None),
+    }))
+}
+
+fn on_others(name: &str, arguments: &[Value], budget: &mut Budget) -> Result<Option<Value>, Error> {
+    Ok(Some(match (name, arguments) {
+        (LOGICAL_NOT, [Bool(flag)]) => Bool(!flag),
+        (NEGATE, [Float(number)]) => Float(-number),
+        (NEGATE, [value]) if let Some(number) = value.as_integer() => integer(-number)?,
+        ("size", [Bytes(bytes)]) => Int(bytes.len() as i64),
+        ("size", [Map(map)]) => Int(map.len() as i64),
+        ("lists.range", [Int(count @ 0..)]) => {
+            budget.spend(*count as usize)?;
+            Value::list((0..*count).map(Int).collect())
+        }
+        ("math.least" | "math.greatest", _) => return Ok(extreme(name, arguments)),
+        _ => return Ok(None),
+    }))
+}
+
+fn extreme(name: &str, numbers: &[Value]) -> Option<Value> {
+    if numbers.iter().any(|number| as_float(number).is_none()) {
+        return None;
+    }
+    let order = |a: &&Value, b: &&Value| compare(a, b).unwrap_or(Ordering::Equal);
+    let numbers = numbers.iter();
+    if name == "math.least" { numbers.min_by(order) } else { numbers.max_by(order) }.cloned()
+}
+
+fn checked_range(start: i64, end: i64, length: usize) -> Result<std::ops::Range<usize>, Error> {
+    if 0 <= start && start <= end && end as usize <= length {
+        return Ok(start as usize..end as usize);
+    }
+    Err(format!("{start} to {end} is out of range: the size is {length}").into())
+}

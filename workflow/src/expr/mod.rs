@@ -1,0 +1,115 @@
+//! Expressions: CEL's syntax, parsed by the `cel` crate and evaluated here over Levada's values,
+//! so that maps keep their order, bytes are not copied and the cost is bounded.
+
+mod compile;
+mod evaluate;
+mod functions;
+mod operators;
+mod template;
+
+use std::sync::Arc;
+
+use levada_proto::Value;
+pub(crate) use template::Template;
+
+/// A YAML value with its `${ }` parts compiled. It reads names through numbered slots.
+#[derive(Clone, Debug)]
+pub(crate) struct Expression(Arc<Term>);
+
+#[derive(Debug)]
+enum Term {
+    Constant(Value),
+    Slot(usize),
+    /// The variable of a macro, by how many macros are around that one.
+    Local(usize),
+    List(Vec<Term>),
+    Map(Vec<(Term, Term)>),
+    /// Text with expressions inside.
+    Interpolate(Vec<Term>),
+    /// One `${ }`, kept to be quoted in errors.
+    Written(Arc<str>, Box<Term>),
+    /// `a.b` and `a[b]`; with `?`, a missing key gives no value rather than an error.
+    Index {
+        target: Box<Term>,
+        key: Box<Term>,
+        optional: bool,
+    },
+    /// `optional.orValue(default)`, or with no default `optional.hasValue()`.
+    Unwrap {
+        optional: Box<Term>,
+        default: Option<Box<Term>>,
+    },
+    Has(Box<Term>, Arc<str>),
+    /// `&&` or `||`: the value that decides it, and the two sides.
+    Logic(bool, Box<[Term; 2]>),
+    Conditional(Box<[Term; 3]>),
+    Operator(operators::Operator, Box<[Term; 2]>),
+    Function(&'static functions::Function, Vec<Term>),
+    Macro {
+        range: Box<Term>,
+        kind: Box<Macro>,
+    },
+}
+
+#[derive(Debug)]
+enum Macro {
+    /// `exists` or `all`: the value that decides it, and the test.
+    Quantify(bool, Term),
+    ExistsOne(Term),
+    /// `map` and `filter`.
+    Collect {
+        keep: Option<Term>,
+        item: Term,
+    },
+}
+
+impl Expression {
+    /// The value of slot 0.
+    pub fn slot() -> Self {
+        Self(Arc::new(Term::Slot(0)))
+    }
+
+    /// A map from each key to the slot of the same number.
+    pub fn map_of_slots<'a>(keys: impl Iterator<Item = &'a str>) -> Self {
+        let entry = |(slot, key): (usize, &str)| (Term::Constant(key.into()), Term::Slot(slot));
+        Self(Arc::new(Term::Map(keys.enumerate().map(entry).collect())))
+    }
+
+    pub fn evaluate(&self, read: &dyn Fn(usize) -> Value) -> Result<Value, String> {
+        let value = evaluate::Evaluator::new(read).term(&self.0).map_err(|error| error.0)?;
+        value.within_limits().map_err(|error| error.to_string())
+    }
+}
+
+/// Why an expression has no value.
+struct Error(String);
+
+impl<T: std::fmt::Display> From<T> for Error {
+    fn from(error: T) -> Self {
+        Self(error.to_string())
+    }
+}
+
+/// Bounds the time and the memory of one evaluation.
+struct Budget(u64);
+
+impl Budget {
+    /// A unit is one term, one item of a list, or 32 bytes of text.
+    const UNITS: u64 = 10_000_000;
+
+    fn spend(&mut self, units: usize) -> Result<(), Error> {
+        self.0 = self.0.saturating_sub(units as u64);
+        if self.is_spent() {
+            return Err("it takes too many operations; do this work in a function".into());
+        }
+        Ok(())
+    }
+
+    fn spend_on_bytes(&mut self, bytes: usize) -> Result<(), Error> {
+        self.spend(bytes / 32)
+    }
+
+    fn is_spent(&self) -> bool {
+        self.0 == 0
+    }
+}

@@ -1,0 +1,66 @@
+//! Looks for a function's handler in the folder, without running any of the user's code.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::Function;
+use crate::mistake::Mistake;
+
+pub(crate) fn check(folder: &Path, function: &Function) -> Result<(), Mistake> {
+    let mistake = |message: String| Mistake::new(function.handler_span.clone(), message);
+    let (module, name) = function.handler.rsplit_once('.').unwrap_or_default();
+    let path = module.replace('.', "/");
+    let candidates = [format!("{path}/__init__.py"), format!("{path}.py")];
+    let Some(file) = candidates.iter().find(|file| folder.join(file).is_file()) else {
+        let message = format!("handler `{}` needs {path}.py in the folder", function.handler);
+        let modules = modules_in(folder);
+        return Err(mistake(message)
+            .help("add the file; to call an installed package, import it there")
+            .suggest(module, modules.iter().map(String::as_str)));
+    };
+    let code = std::fs::read(folder.join(file))
+        .map_err(|error| mistake(format!("cannot read {file}: {error}")))?;
+    let code = String::from_utf8_lossy(&code);
+    let code = code.trim_start_matches('\u{feff}');
+    if may_bind(code, name) {
+        return Ok(());
+    }
+    Err(mistake(format!("{file} defines no `{name}`"))
+        .help(format!("add `def {name}(…):` to it"))
+        .suggest(
+            name,
+            DEFINITION.captures_iter(code).filter_map(|found| Some(found.get(1)?.as_str())),
+        ))
+}
+
+static DEFINITION: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?mR)^[ \t]*(?:async +)?(?:def|class) +([^ (:\[\r\n]+)"));
+
+/// Errs towards yes: what it lets through is still caught when the instance loads.
+fn may_bind(code: &str, name: &str) -> bool {
+    static OTHER_BINDING: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"(?mR)^[^=(#\r\n]*=|import *\([^)]*|import (?:\\\r?\n|.)*"));
+    let mentions = |text: &str| {
+        text.split(|c: char| !c.is_alphanumeric() && c != '_').any(|word| word == name)
+    };
+    DEFINITION.captures_iter(code).any(|found| &found[1] == name)
+        || OTHER_BINDING.find_iter(code).any(|found| mentions(found.as_str()))
+        || ["import *", "__getattr__", "globals()", "setattr("]
+            .iter()
+            .any(|sign| code.contains(sign))
+}
+
+fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("the pattern is valid")
+}
+
+fn modules_in(folder: &Path) -> Vec<String> {
+    let files = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut modules: Vec<String> = files
+        .filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".py")?.into()))
+        .collect();
+    modules.sort();
+    modules
+}

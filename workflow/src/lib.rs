@@ -1,0 +1,102 @@
+//! The workflow language: `levada.yaml` in, a checked graph out.
+//!
+//! The text passes through `yaml` (a tree with positions), `syntax` and `function` (steps and
+//! settings), `names` (who may see whom) and `lower` (the graph).
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+mod expr;
+mod function;
+mod graph;
+mod handlers;
+mod lower;
+mod mistake;
+mod names;
+mod syntax;
+mod units;
+mod yaml;
+
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+pub use function::{Function, Retry};
+pub use graph::{Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source};
+pub use mistake::Invalid;
+use mistake::Mistake;
+
+pub const FILE_NAME: &str = "levada.yaml";
+
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
+/// The CEL parser recurses with large frames, up to the depth that `expr` allows.
+const PARSER_STACK_BYTES: usize = 128 << 20;
+
+#[derive(Debug)]
+pub struct Workflow {
+    pub name: String,
+    pub timeout: Option<Duration>,
+    pub functions: Vec<Function>,
+    pub graph: Graph,
+    /// The text that this was compiled from.
+    pub source: String,
+}
+
+impl Workflow {
+    /// Reads a workflow's folder, and checks that it holds every handler.
+    pub fn load(folder: &Path) -> Result<Self, Invalid> {
+        let file = folder.join(FILE_NAME);
+        let source = read_source(folder, &file)?;
+        let workflow = Self::parse(&source, &file)?;
+        for function in &workflow.functions {
+            handlers::check(folder, function).map_err(|m| m.render(&file, &workflow.source))?;
+        }
+        Ok(workflow)
+    }
+
+    /// Compiles a workflow's text. `file` only names it in errors.
+    pub fn parse(source: &str, file: &Path) -> Result<Self, Invalid> {
+        let source = source.trim_start_matches('\u{feff}');
+        let compiled = std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
+            let thread = thread.spawn_scoped(scope, || Self::compile(source))?;
+            Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        });
+        compiled
+            .map_err(|error: std::io::Error| Invalid::of_file(file, &error.to_string(), None))?
+            .map_err(|mistake| mistake.render(file, source))
+    }
+
+    fn compile(source: &str) -> Result<Self, Mistake> {
+        let file = syntax::File::read(&yaml::parse(source)?)?;
+        let orders = names::check(&file)?;
+        let graph = lower::lower(&file, &orders);
+        let syntax::File { name, timeout, functions, .. } = file;
+        Ok(Self { name, timeout, functions, graph, source: source.to_owned() })
+    }
+}
+
+fn read_source(folder: &Path, file: &Path) -> Result<String, Invalid> {
+    if folder.is_file() {
+        let help = format!("name the folder that holds {FILE_NAME}");
+        return Err(Invalid::of_file(folder, "a workflow is a folder, not a file", Some(&help)));
+    }
+    let mut bytes = Vec::new();
+    let read = std::fs::File::open(file)
+        .and_then(|opened| opened.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes));
+    if let Err(error) = read {
+        let help = (error.kind() == std::io::ErrorKind::NotFound)
+            .then_some("a workflow is a folder with this file; `levada init DIR` makes one");
+        return Err(Invalid::of_file(file, &format!("cannot read it: {error}"), help));
+    }
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        let message = format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
+        return Err(Invalid::of_file(file, &message, Some("pass data as input, not in the file")));
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let at = error.utf8_error().valid_up_to();
+        Mistake::new(at..at, "the file is not UTF-8 text")
+            .help("save it as UTF-8")
+            .render(file, &String::from_utf8_lossy(error.as_bytes()))
+    })
+}

@@ -1,0 +1,254 @@
+//! Turns checked steps into the graph.
+
+use std::collections::{BTreeMap, HashMap};
+
+use levada_proto::OpId;
+use petgraph::graph::NodeIndex;
+
+use crate::expr::{Expression, Template};
+use crate::graph::{Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source, op_id};
+use crate::names::Orders;
+use crate::syntax::{File, Foreach, Step, StepKind};
+
+pub(crate) fn lower(file: &File, orders: &Orders) -> Graph {
+    let mut lowering = Lowering {
+        file,
+        orders,
+        graph: Graph::default(),
+        body: BodyId::ROOT,
+        names: HashMap::from([("run", Outcome::Known(Source::Run))]),
+        gathers: Vec::new(),
+    };
+    let start = lowering.open_body(None, 0, "input");
+    lowering.names.insert("input", Outcome::Known(Source::Op(start)));
+    let last = lowering.sequence(&file.steps, vec![start]);
+    let output = match &file.output {
+        Some(output) => lowering.formula(output),
+        None => lowering.value_of(last.outcome),
+    };
+    lowering.add("output", OpKind::Finish(output), &last.ends);
+    lowering.graph
+}
+
+/// Where a step's value comes from.
+#[derive(Clone, Copy)]
+enum Outcome {
+    Known(Source),
+    /// The map of a `parallel`, by its place in `gathers`.
+    Gathered(usize),
+}
+
+/// Becomes an op only if something reads it, as it pulls every child's value to one node.
+struct Gather<'a> {
+    label: &'a str,
+    body: BodyId,
+    children: Vec<(&'a str, Outcome)>,
+    ends: Vec<OpId>,
+    op: Option<OpId>,
+}
+
+struct Lowered {
+    /// The step has ended when these have.
+    ends: Vec<OpId>,
+    outcome: Outcome,
+}
+
+struct Lowering<'a> {
+    file: &'a File,
+    orders: &'a Orders,
+    graph: Graph,
+    body: BodyId,
+    names: HashMap<&'a str, Outcome>,
+    gathers: Vec<Gather<'a>>,
+}
+
+impl<'a> Lowering<'a> {
+    fn sequence(&mut self, steps: &'a [Step], after: Vec<OpId>) -> Lowered {
+        let nothing = Lowered { ends: after, outcome: Outcome::Known(Source::Null) };
+        steps.iter().fold(nothing, |before, step| self.step(step, before.ends))
+    }
+
+    fn step(&mut self, step: &'a Step, after: Vec<OpId>) -> Lowered {
+        let lowered = match &step.kind {
+            StepKind::Steps(inner) => self.sequence(inner, after),
+            StepKind::Parallel(children) => self.parallel(step, children, after),
+            _ => {
+                let op = self.single_op(step, &after);
+                Lowered { ends: vec![op], outcome: Outcome::Known(Source::Op(op)) }
+            }
+        };
+        if let Some(id) = &step.id {
+            self.names.insert(&id.text, lowered.outcome);
+        }
+        lowered
+    }
+
+    fn single_op(&mut self, step: &'a Step, after: &[OpId]) -> OpId {
+        let kind = match &step.kind {
+            StepKind::Call { function, with, timeout, retry } => {
+                let settings = &self.file.functions[*function];
+                OpKind::Call(Call {
+                    function: *function,
+                    arguments: self.formula(with),
+                    timeout: timeout.unwrap_or(settings.timeout),
+                    retry: retry.as_ref().unwrap_or(&settings.retry).clone(),
+                })
+            }
+            StepKind::Value(template) => OpKind::Compute(self.formula(template)),
+            StepKind::Fail(template) => OpKind::Fail(self.formula(template)),
+            StepKind::Switch(cases) => return self.switch(&step.label, cases, after),
+            StepKind::Foreach(block) => return self.foreach(&step.label, block, after),
+            StepKind::Steps(_) | StepKind::Parallel(_) => unreachable!("these leave only edges"),
+        };
+        self.add(&step.label, kind, after)
+    }
+
+    fn parallel(&mut self, step: &'a Step, children: &'a [Step], mut after: Vec<OpId>) -> Lowered {
+        if after.len() > 1 {
+            // One join, not an edge from each op before to each child.
+            let nothing = self.value_of(Outcome::Known(Source::Null));
+            after = vec![self.add(&step.label, OpKind::Compute(nothing), &after)];
+        }
+        let mut lowered: BTreeMap<usize, Lowered> = BTreeMap::new();
+        let mut awaited = vec![false; children.len()];
+        for (child, siblings) in &self.orders[&std::ptr::from_ref(step)] {
+            siblings.iter().for_each(|sibling| awaited[*sibling] = true);
+            let ends = siblings.iter().flat_map(|sibling| &lowered[sibling].ends);
+            let waits_for = if siblings.is_empty() { after.clone() } else { unique(ends) };
+            lowered.insert(*child, self.step(&children[*child], waits_for));
+        }
+        let last = lowered.iter().filter(|(child, _)| !awaited[**child]);
+        let ends =
+            if children.is_empty() { after } else { unique(last.flat_map(|(_, l)| &l.ends)) };
+        let named = children.iter().zip(lowered.values());
+        let children =
+            named.filter_map(|(child, lowered)| Some((&*child.id.as_ref()?.text, lowered.outcome)));
+        self.gathers.push(Gather {
+            label: &step.label,
+            body: self.body,
+            children: children.collect(),
+            ends: ends.clone(),
+            op: None,
+        });
+        Lowered { ends, outcome: Outcome::Gathered(self.gathers.len() - 1) }
+    }
+
+    fn switch(&mut self, label: &str, cases: &'a [crate::syntax::Case], after: &[OpId]) -> OpId {
+        let conditions = cases.iter().map(|case| Case {
+            when: case.when.as_ref().map(|when| self.formula(when)),
+            body: BodyId::ROOT,
+        });
+        let kind = OpKind::Switch(conditions.collect());
+        let op = self.add(label, kind, after);
+        for (number, case) in cases.iter().enumerate() {
+            let body = self.next_body();
+            if let OpKind::Switch(cases) = &mut self.graph.dag[NodeIndex::new(op.index())].kind {
+                cases[number].body = body;
+            }
+            let outer = self.body;
+            let start = self.open_body(Some(op), self.graph.body(outer).depth, label);
+            self.fill_body(label, &case.steps, start, outer);
+        }
+        op
+    }
+
+    fn foreach(&mut self, label: &str, block: &'a Foreach, after: &[OpId]) -> OpId {
+        let list = self.formula(&block.list);
+        let kind = OpKind::Foreach { list, concurrency: block.concurrency, body: self.next_body() };
+        let op = self.add(label, kind, after);
+        let (outer, depth) = (self.body, self.graph.body(self.body).depth);
+        let start = self.open_body(Some(op), depth + 1, label);
+        self.names.insert(&block.item.text, Outcome::Known(Source::Op(start)));
+        if let Some(index) = &block.index {
+            self.names.insert(&index.text, Outcome::Known(Source::Index(depth)));
+        }
+        self.fill_body(label, &block.steps, start, outer);
+        op
+    }
+
+    fn next_body(&self) -> BodyId {
+        BodyId(self.graph.bodies.len() as u32)
+    }
+
+    /// Enters a new body, and returns its `Start`.
+    fn open_body(&mut self, owner: Option<OpId>, depth: usize, label: &str) -> OpId {
+        self.body = self.next_body();
+        self.graph.bodies.push(Body { owner, depth, ops: Vec::new() });
+        self.add(label, OpKind::Start, &[])
+    }
+
+    fn fill_body(&mut self, label: &str, steps: &'a [Step], start: OpId, outer: BodyId) {
+        let last = self.sequence(steps, vec![start]);
+        let value = self.value_of(last.outcome);
+        self.add(label, OpKind::Finish(value), &last.ends);
+        self.body = outer;
+    }
+
+    fn formula(&mut self, template: &Template) -> Formula {
+        let outcomes: Vec<_> = template.reads.iter().map(|read| self.names[&*read.name]).collect();
+        let sources = outcomes.into_iter().map(|outcome| self.source_of(outcome)).collect();
+        Formula { expression: template.expression.clone(), sources }
+    }
+
+    fn value_of(&mut self, outcome: Outcome) -> Formula {
+        Formula { expression: Expression::slot(), sources: vec![self.source_of(outcome)] }
+    }
+
+    fn source_of(&mut self, outcome: Outcome) -> Source {
+        match outcome {
+            Outcome::Known(source) => source,
+            Outcome::Gathered(number) => Source::Op(self.gather(number)),
+        }
+    }
+
+    fn gather(&mut self, number: usize) -> OpId {
+        let Gather { label, body, ref mut children, ref mut ends, op } = self.gathers[number];
+        if let Some(op) = op {
+            return op;
+        }
+        let (children, ends) = (std::mem::take(children), std::mem::take(ends));
+        let expression = Expression::map_of_slots(children.iter().map(|child| child.0));
+        let sources = children.iter().map(|child| self.source_of(child.1)).collect();
+        let reader_body = std::mem::replace(&mut self.body, body);
+        let op = self.add(label, OpKind::Compute(Formula { expression, sources }), &ends);
+        self.body = reader_body;
+        self.gathers[number].op = Some(op);
+        op
+    }
+
+    fn add(&mut self, label: &str, kind: OpKind, after: &[OpId]) -> OpId {
+        let mut links: BTreeMap<OpId, Link> = after.iter().map(|op| (*op, Link::Order)).collect();
+        for source in formulas(&kind).into_iter().flat_map(|formula| &formula.sources) {
+            if let Source::Op(op) = source {
+                links.insert(*op, Link::Data);
+            }
+        }
+        let ops = &mut self.graph.bodies[self.body.0 as usize].ops;
+        let op = Op { label: label.to_owned(), body: self.body, position: ops.len(), kind };
+        let index = self.graph.dag.add_node(op);
+        ops.push(op_id(index));
+        for (before, link) in links {
+            self.graph.dag.add_edge(NodeIndex::new(before.index()), index, link);
+        }
+        op_id(index)
+    }
+}
+
+fn formulas(kind: &OpKind) -> Vec<&Formula> {
+    match kind {
+        OpKind::Start => vec![],
+        OpKind::Switch(cases) => cases.iter().filter_map(|case| case.when.as_ref()).collect(),
+        OpKind::Call(Call { arguments: formula, .. })
+        | OpKind::Compute(formula)
+        | OpKind::Fail(formula)
+        | OpKind::Foreach { list: formula, .. }
+        | OpKind::Finish(formula) => vec![formula],
+    }
+}
+
+fn unique<'a>(ops: impl Iterator<Item = &'a OpId>) -> Vec<OpId> {
+    let mut ops: Vec<OpId> = ops.copied().collect();
+    ops.sort_unstable();
+    ops.dedup();
+    ops
+}

@@ -1,0 +1,295 @@
+//! Which names are allowed, which steps an expression can see, and the order that follows from
+//! that inside each `parallel`.
+
+use std::collections::HashMap;
+
+use indexmap::IndexMap;
+use petgraph::algo::{astar, toposort};
+use petgraph::graph::{DiGraph, NodeIndex};
+
+use crate::expr::Template;
+use crate::mistake::{Mistake, Span};
+use crate::syntax::{File, Name, Step, StepKind};
+
+const MAX_NAME_BYTES: usize = 100;
+
+#[rustfmt::skip]
+const RESERVED: &[&str] = &[
+    "input", "run", "error",
+    // CEL's keywords
+    "true", "false", "null", "in", "as", "break", "const", "continue", "else", "for", "function",
+    "if", "import", "let", "loop", "package", "namespace", "return", "var", "void", "while",
+];
+
+/// Checks the name of a workflow or a function, which goes into paths, URLs and metrics.
+pub(crate) fn check_label(name: &str, what: &str, span: Span) -> Result<(), Mistake> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "_-".contains(c);
+    if name.chars().all(allowed)
+        && !name.starts_with('-')
+        && (1..=MAX_NAME_BYTES).contains(&name.len())
+    {
+        return Ok(());
+    }
+    Err(Mistake::new(span, format!("`{name}` cannot be {what}"))
+        .help(format!("use up to {MAX_NAME_BYTES} of the letters a to z, digits, `_` and `-`")))
+}
+
+pub(crate) fn check_identifier(name: &Name) -> Result<(), Mistake> {
+    let text = &name.text;
+    if RESERVED.contains(&text.as_str()) {
+        return Err(name.mistake(format!("`{text}` is reserved")).help("choose another name"));
+    }
+    let valid = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && text.starts_with(|c: char| !c.is_ascii_digit())
+        && text.len() <= MAX_NAME_BYTES;
+    if !valid {
+        return Err(name.mistake(format!("`{text}` is not an identifier")).help(format!(
+            "use up to {MAX_NAME_BYTES} of the letters a to z, digits and `_`, with no digit first"
+        )));
+    }
+    Ok(())
+}
+
+/// The id of a call that has none. With a `-` in it, it names the step but cannot be read.
+pub(crate) fn default_id(function: Name) -> Result<Name, Mistake> {
+    if RESERVED.contains(&function.text.as_str()) {
+        let message = format!("this step's id would be `{}`, which is reserved", function.text);
+        return Err(function.mistake(message).help("give the step an `id`"));
+    }
+    Ok(function)
+}
+
+impl Name {
+    fn mistake(&self, message: String) -> Mistake {
+        Mistake::new(self.span.clone(), message)
+    }
+}
+
+/// One move from a block to something inside it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Turn {
+    InOrder(usize),
+    SideBySide(usize),
+    /// Into a case or a `foreach` body, whose steps cannot be seen from outside.
+    Enclosed(usize),
+}
+
+/// For each child of one `parallel`, the siblings that it waits for; each comes after those.
+pub(crate) type Order = Vec<(usize, Vec<usize>)>;
+
+/// By the address of the `parallel` step.
+pub(crate) type Orders = HashMap<*const Step, Order>;
+
+pub(crate) fn check(file: &File) -> Result<Orders, Mistake> {
+    let mut checker = Checker::default();
+    checker.declare(&file.steps, Turn::InOrder)?;
+    checker.check_steps(&file.steps, Turn::InOrder)?;
+    if let Some(output) = &file.output {
+        checker.place.push(Turn::InOrder(usize::MAX));
+        checker.check_template(output)?;
+    }
+    Ok(checker.orders)
+}
+
+#[derive(Default)]
+struct Checker<'a> {
+    ids: IndexMap<&'a str, Vec<Turn>>,
+    all_variables: Vec<&'a str>,
+    place: Vec<Turn>,
+    variables: Vec<&'a str>,
+    /// Who waits for whom in each `parallel` around the place, by the length of its own place.
+    waits: HashMap<usize, DiGraph<(), Span>>,
+    orders: Orders,
+}
+
+impl<'a> Checker<'a> {
+    fn declare(&mut self, steps: &'a [Step], turn: fn(usize) -> Turn) -> Result<(), Mistake> {
+        for (position, step) in steps.iter().enumerate() {
+            self.place.push(turn(position));
+            if let Some(id) = &step.id
+                && self.ids.insert(&id.text, self.place.clone()).is_some()
+            {
+                return Err(id.mistake(format!("two steps have the id `{}`", id.text)).help(
+                    "give one of them another `id`; a call's id is its function's name by default",
+                ));
+            }
+            match &step.kind {
+                StepKind::Steps(inner) => self.declare(inner, Turn::InOrder)?,
+                StepKind::Parallel(inner) => self.declare(inner, Turn::SideBySide)?,
+                StepKind::Switch(cases) => {
+                    for (number, case) in cases.iter().enumerate() {
+                        self.enclosed(number, |this| this.declare(&case.steps, Turn::InOrder))?;
+                    }
+                }
+                StepKind::Foreach(block) => {
+                    let variables = [&block.item].into_iter().chain(&block.index);
+                    self.all_variables.extend(variables.map(|name| name.text.as_str()));
+                    self.enclosed(0, |this| this.declare(&block.steps, Turn::InOrder))?;
+                }
+                StepKind::Call { .. } | StepKind::Value(_) | StepKind::Fail(_) => {}
+            }
+            self.place.pop();
+        }
+        Ok(())
+    }
+
+    fn enclosed(
+        &mut self,
+        number: usize,
+        visit: impl FnOnce(&mut Self) -> Result<(), Mistake>,
+    ) -> Result<(), Mistake> {
+        self.place.push(Turn::Enclosed(number));
+        visit(self)?;
+        self.place.pop();
+        Ok(())
+    }
+
+    fn check_steps(&mut self, steps: &'a [Step], turn: fn(usize) -> Turn) -> Result<(), Mistake> {
+        for (position, step) in steps.iter().enumerate() {
+            self.place.push(turn(position));
+            self.check_needs(step)?;
+            self.check_step(step)?;
+            self.place.pop();
+        }
+        Ok(())
+    }
+
+    fn check_needs(&mut self, step: &Step) -> Result<(), Mistake> {
+        for name in &step.needs {
+            if !matches!(self.place.last(), Some(Turn::SideBySide(_))) {
+                return Err(name
+                    .mistake("`needs` goes only on the children of a `parallel`".into())
+                    .help("elsewhere each step already waits for the one before it"));
+            }
+            if !self.ids.contains_key(name.text.as_str()) {
+                let message = format!("no step has the id `{}`", name.text);
+                return Err(name.mistake(message).suggest(&name.text, self.ids.keys().copied()));
+            }
+            self.check_sight(&name.text, name.span.clone())?;
+        }
+        Ok(())
+    }
+
+    fn check_step(&mut self, step: &'a Step) -> Result<(), Mistake> {
+        match &step.kind {
+            StepKind::Call { with: template, .. }
+            | StepKind::Value(template)
+            | StepKind::Fail(template) => self.check_template(template),
+            StepKind::Steps(inner) => self.check_steps(inner, Turn::InOrder),
+            StepKind::Parallel(children) => {
+                let mut waits = DiGraph::new();
+                children.iter().for_each(|_| _ = waits.add_node(()));
+                self.waits.insert(self.place.len(), waits);
+                self.check_steps(children, Turn::SideBySide)?;
+                let waits = self.waits.remove(&self.place.len()).unwrap_or_default();
+                self.orders.insert(step, order_of(&waits, children)?);
+                Ok(())
+            }
+            StepKind::Switch(cases) => cases.iter().enumerate().try_for_each(|(number, case)| {
+                case.when.iter().try_for_each(|when| self.check_template(when))?;
+                self.enclosed(number, |this| this.check_steps(&case.steps, Turn::InOrder))
+            }),
+            StepKind::Foreach(block) => {
+                self.check_template(&block.list)?;
+                let outer_variables = self.variables.len();
+                for name in [&block.item].into_iter().chain(&block.index) {
+                    self.bind(name)?;
+                }
+                self.enclosed(0, |this| this.check_steps(&block.steps, Turn::InOrder))?;
+                self.variables.truncate(outer_variables);
+                Ok(())
+            }
+        }
+    }
+
+    fn bind(&mut self, name: &'a Name) -> Result<(), Mistake> {
+        let text = name.text.as_str();
+        let other = match (self.ids.contains_key(text), self.variables.contains(&text)) {
+            (true, _) => "a step's id",
+            (_, true) => "a variable",
+            _ => {
+                self.variables.push(text);
+                return Ok(());
+            }
+        };
+        Err(name.mistake(format!("`{text}` is already {other}")).help("choose another name"))
+    }
+
+    fn check_template(&mut self, template: &Template) -> Result<(), Mistake> {
+        for read in &template.reads {
+            let name = read.name.as_str();
+            if ["input", "run"].contains(&name) || self.variables.contains(&name) {
+                continue;
+            }
+            let checked = if self.ids.contains_key(name) {
+                self.check_sight(name, read.span.clone())
+            } else {
+                Err(self.unknown(name, read.span.clone()))
+            };
+            checked.map_err(|mistake| mistake.inside(&read.expression, read.characters_in))?;
+        }
+        Ok(())
+    }
+
+    fn unknown(&self, name: &str, span: Span) -> Mistake {
+        let mistake = Mistake::new(span, format!("unknown name `{name}`"));
+        if self.all_variables.contains(&name) {
+            return mistake.help(format!("`{name}` exists only in the steps of its `foreach`"));
+        }
+        if let Some(id) =
+            self.ids.keys().find(|id| id.split_once('-').is_some_and(|(a, _)| a == name))
+        {
+            return mistake.help(format!("to read step `{id}`, give it an `id` with no `-`"));
+        }
+        let known = self.variables.iter().chain(self.ids.keys()).copied();
+        mistake.suggest(name, ["input", "run"].into_iter().chain(known))
+    }
+
+    /// Checks that step `id` has surely ended at this place, or can be made to.
+    fn check_sight(&mut self, id: &str, span: Span) -> Result<(), Mistake> {
+        let target = &self.ids[id];
+        let shared = target.iter().zip(&self.place).take_while(|(a, b)| a == b).count();
+        let refuse = |why: &str, help: &str| {
+            let message = format!("step `{id}` cannot be seen from here: {why}");
+            Err(Mistake::new(span.clone(), message).help(help))
+        };
+        if target[shared..].iter().any(|turn| matches!(turn, Turn::Enclosed(_))) {
+            return refuse(
+                "it is inside a `switch` or a `foreach`",
+                "give that block an `id`, and read the block's value once it has ended",
+            );
+        }
+        match (target.get(shared), self.place.get(shared)) {
+            (Some(Turn::InOrder(theirs)), Some(Turn::InOrder(ours))) if theirs < ours => Ok(()),
+            (Some(&Turn::SideBySide(theirs)), Some(&Turn::SideBySide(ours))) => {
+                let waits = self.waits.entry(shared).or_default();
+                waits.add_edge(NodeIndex::new(theirs), NodeIndex::new(ours), span);
+                Ok(())
+            }
+            (None, _) => refuse(
+                "it has no value until it has ended",
+                "a step cannot read itself or a block around it",
+            ),
+            _ => refuse("it runs later", "move it before this step, or put both in a `parallel`"),
+        }
+    }
+}
+
+fn order_of(waits: &DiGraph<(), Span>, children: &[Step]) -> Result<Order, Mistake> {
+    if let Ok(sorted) = toposort(waits, None) {
+        let before = |child| waits.neighbors_directed(child, petgraph::Incoming);
+        let entry =
+            |child: NodeIndex| (child.index(), before(child).map(NodeIndex::index).collect());
+        return Ok(sorted.into_iter().map(entry).collect());
+    }
+    let knot = petgraph::algo::kosaraju_scc(waits).into_iter().find(|knot| knot.len() > 1);
+    let knot = knot.expect("a graph that cannot be sorted has a cycle");
+    let last = *knot.iter().max().expect("a cycle is not empty");
+    let first = waits.neighbors(last).find(|next| knot.contains(next)).expect("it is in a cycle");
+    let (_, path) = astar(waits, first, |at| at == last, |_| 1, |_| 0).expect("it is in a cycle");
+    let labels = [&first].into_iter().chain(path.iter().rev());
+    let labels: Vec<&str> = labels.map(|child| children[child.index()].label.as_str()).collect();
+    let span = waits[waits.find_edge(last, first).expect("they are neighbours")].clone();
+    Err(Mistake::new(span, format!("a cycle: `{}`", labels.join("` waits for `")))
+        .help("remove one of these references or `needs`"))
+}

@@ -1,0 +1,63 @@
+//! Durations and sizes.
+
+use std::time::Duration;
+
+use crate::mistake::Mistake;
+use crate::yaml::{Kind, Node};
+
+const LONGEST: Duration = Duration::from_secs(3650 * 24 * 3600);
+
+pub(crate) fn duration(node: &Node, what: &str) -> Result<Duration, Mistake> {
+    let seconds = |seconds: f64| Duration::try_from_secs_f64(seconds).ok();
+    let parsed = match &node.kind {
+        Kind::Integer(number) => seconds(*number as f64),
+        Kind::Float(number) => seconds(*number),
+        // humantime reads `5M` as five months, which is never what was meant.
+        Kind::Text(text) if !text.contains('M') => {
+            humantime::parse_duration(text).ok().or_else(|| seconds(text.parse().ok()?))
+        }
+        _ => None,
+    };
+    parsed.filter(|duration| *duration <= LONGEST).ok_or_else(|| {
+        node.mistake(format!("{what} must be a duration of at most 3650 days"))
+            .help("write `250ms`, `30s`, `5m`, `1h30m`, `7d` or a number of seconds")
+    })
+}
+
+pub(crate) fn timeout(node: &Node, what: &str) -> Result<Duration, Mistake> {
+    let duration = duration(node, what)?;
+    if duration.is_zero() {
+        return Err(node.mistake(format!("{what} must be longer than zero")));
+    }
+    Ok(duration)
+}
+
+pub(crate) fn size_bytes(node: &Node, what: &str) -> Result<u64, Mistake> {
+    let help = "write `512Mi`, `512MiB`, `2Gi` or `500MB`";
+    let parsed = match &node.kind {
+        Kind::Integer(_) | Kind::Float(_) => {
+            let message = format!("{what} needs a unit: a bare number is ambiguous");
+            return Err(node.mistake(message).help(help));
+        }
+        Kind::Text(text) => parse_size(text),
+        _ => None,
+    };
+    parsed.ok_or_else(|| node.mistake(format!("{what} must be a size")).help(help))
+}
+
+fn parse_size(text: &str) -> Option<u64> {
+    let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic())?);
+    let unit_bytes: u64 = match unit.strip_suffix('B').unwrap_or(unit) {
+        "k" | "K" => 1_000,
+        "M" => 1_000_000,
+        "G" => 1_000_000_000,
+        "T" => 1_000_000_000_000,
+        "Ki" => 1 << 10,
+        "Mi" => 1 << 20,
+        "Gi" => 1 << 30,
+        "Ti" => 1 << 40,
+        _ => return None,
+    };
+    let bytes = number.trim().parse::<f64>().ok()? * unit_bytes as f64;
+    (1.0..i64::MAX as f64).contains(&bytes).then_some(bytes as u64)
+}
