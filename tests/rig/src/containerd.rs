@@ -1,0 +1,114 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Context;
+use tempfile::TempDir;
+
+use crate::program::{self, Server};
+use crate::registry::Registry;
+use crate::{image, skip, traces};
+
+const PROGRAMS: [&str; 8] = [
+    "containerd",
+    "containerd-shim-runc-v2",
+    "ctr",
+    "docker-registry",
+    "mmdebstrap",
+    "runc",
+    "setpriv",
+    "unshare",
+];
+
+/// A containerd that shares nothing with the host's, or with another test's.
+///
+/// Dropping it, or the death of the test process, stops it with all its containers.
+pub struct Containerd {
+    address: PathBuf,
+    image: String,
+    registry: Registry,
+    server: Server,
+    dir: TempDir,
+}
+
+impl Containerd {
+    /// `None`, after [`skip`], when this host cannot run one. Panics if it should and does not.
+    pub fn start() -> Option<Containerd> {
+        if !rustix::process::geteuid().is_root() {
+            skip("containerd needs root");
+            return None;
+        }
+        if let Some(name) = PROGRAMS.iter().find(|name| !program::is_installed(name)) {
+            skip(&format!("`{name}` is not installed"));
+            return None;
+        }
+        Some(Containerd::try_start().expect("cannot start the containerd rig"))
+    }
+
+    fn try_start() -> anyhow::Result<Containerd> {
+        let registry = Registry::serve(&image::storage().context("building the image")?)?;
+        let dir = TempDir::with_prefix("levada-containerd-")?;
+        let [root, state, address] = ["root", "state", "socket"].map(|name| dir.path().join(name));
+        let config = format!(
+            "version = 2
+            root = {root:?}
+            state = {state:?}
+            disabled_plugins = ['io.containerd.grpc.v1.cri', 'io.containerd.internal.v1.opt']
+            grpc.address = {address:?}"
+        );
+        fs::write(dir.path().join("config.toml"), config)?;
+
+        let mut shell = Command::new("unshare");
+        shell.args(["--mount", "--propagation", "private", "sh"]);
+        let mut server = Server::start(shell, include_str!("containerd.sh"), dir.path())?;
+        server.wait_for(dir.path(), |log| log.find("containerd successfully booted"))?;
+        let image = format!("{}/{}", registry.host, image::NAME);
+        Ok(Containerd { address, image, registry, server, dir })
+    }
+
+    pub fn address(&self) -> &Path {
+        &self.address
+    }
+
+    /// A Python image that is in the registry, and not yet in containerd.
+    pub fn image(&self) -> &str {
+        &self.image
+    }
+
+    /// The tasks, containers, active snapshots and leases in the namespace `levada`.
+    pub fn leftovers(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        for kind in ["task", "container", "lease"] {
+            let ids = self.ctr(&[&format!("{kind}s"), "list", "--quiet"]);
+            found.extend(ids.lines().map(|id| format!("{kind} {id}")));
+        }
+        let snapshots = self.ctr(&["snapshots", "list"]);
+        let active = snapshots.lines().filter(|line| line.trim_end().ends_with("Active"));
+        found.extend(
+            active.filter_map(|line| Some(format!("snapshot {}", line.split_once(' ')?.0))),
+        );
+        found
+    }
+
+    /// The shims, mounts and cgroups of its containers, even those that containerd has forgotten.
+    ///
+    /// A shim ends a moment after its task is deleted; `sweep` waits for that.
+    pub fn traces(&self) -> Vec<String> {
+        let (shell, dir) = (self.server.pid(), self.dir.path());
+        let log = fs::read_to_string(dir.join("log")).expect("cannot read containerd's log");
+        let mounts = traces::mounts(shell, &dir.join("state"));
+        [traces::processes(shell), mounts, traces::cgroups(&log)].concat()
+    }
+
+    /// The paths that the registry has been asked for.
+    pub fn registry_requests(&self) -> Vec<String> {
+        self.registry.requests().expect("cannot read the registry's log")
+    }
+
+    /// Runs `ctr` in the namespace `levada`, and returns what it printed. Panics if it fails.
+    pub fn ctr(&self, args: &[&str]) -> String {
+        let mut ctr = Command::new("ctr");
+        ctr.arg("--address").arg(&self.address).args(["--namespace", "levada"]).args(args);
+        program::run(&mut ctr).expect("ctr failed")
+    }
+}

@@ -1,0 +1,19 @@
+//! A private containerd, and a registry that holds a Python image, for tests. Internal to Levada.
+//!
+//! It needs root and the Debian packages `containerd`, `runc`, `docker-registry` and `mmdebstrap`.
+
+#![forbid(unsafe_code)]
+
+mod containerd;
+mod image;
+mod program;
+mod registry;
+mod traces;
+
+pub use containerd::Containerd;
+
+/// Says why a test does nothing. In CI, where every test must run, it panics instead.
+pub fn skip(reason: &str) {
+    assert!(std::env::var_os("CI").is_none(), "CI may not skip this test: {reason}");
+    println!("skipped: {reason}");
+}

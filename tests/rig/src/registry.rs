@@ -1,0 +1,51 @@
+//! Debian's `docker-registry`, on a loopback port that the kernel picks.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Context;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::program::Server;
+
+const SCRIPT: &str = r#"
+setpriv --pdeathsig KILL docker-registry serve "$1/config.yml" &
+registry=$!
+read -r _
+kill -KILL $registry
+wait
+rm -rf "$1"
+"#;
+
+pub(crate) struct Registry {
+    /// With the port.
+    pub(crate) host: String,
+    _server: Server,
+    dir: TempDir,
+}
+
+impl Registry {
+    pub(crate) fn serve(storage: &Path) -> anyhow::Result<Registry> {
+        let dir = TempDir::with_prefix("levada-registry-")?;
+        let config = json!({
+            "version": "0.1",
+            "http": { "addr": "127.0.0.1:0" },
+            "storage": { "filesystem": { "rootdirectory": storage } },
+        });
+        fs::write(dir.path().join("config.yml"), config.to_string())?;
+        let mut server = Server::start(Command::new("sh"), SCRIPT, dir.path())?;
+        let host = server.wait_for(dir.path(), |log| {
+            Some(log.split_once("listening on ")?.1.split_once('"')?.0.to_owned())
+        });
+        Ok(Registry { host: host.context("starting docker-registry")?, _server: server, dir })
+    }
+
+    /// The path of each GET in the access log.
+    pub(crate) fn requests(&self) -> anyhow::Result<Vec<String>> {
+        let log = fs::read_to_string(self.dir.path().join("log"))?;
+        let path = |line: &str| Some(line.split_once("] \"GET ")?.1.split_once(' ')?.0.to_owned());
+        Ok(log.lines().filter_map(path).collect())
+    }
+}
