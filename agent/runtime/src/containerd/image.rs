@@ -1,0 +1,117 @@
+//! Makes an image ready to run, going to its registry only if containerd lacks it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use containerd_client::services::v1::{self as api, CreateImageRequest, GetImageRequest};
+use containerd_client::tonic::Code;
+use containerd_client::types::Descriptor;
+use oci_client::Reference;
+
+use super::daemon::{Daemon, Reply, request, within};
+use super::layers::Layers;
+use super::lease::Lease;
+use super::registry;
+use crate::{Error, off_thread};
+
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Image {
+    /// In full, as containerd knows it.
+    pub(super) name: String,
+    pub(super) layers: Layers,
+}
+
+/// Locked while an image is made ready. Holds the last failure, and when it came.
+type Turn = tokio::sync::Mutex<Option<(Instant, Error)>>;
+
+/// Remembers no image, so that one removed or replaced in containerd is noticed.
+#[derive(Default)]
+pub(super) struct Images {
+    turns: Mutex<HashMap<String, Weak<Turn>>>,
+}
+
+impl Images {
+    pub(super) async fn get(&self, daemon: &Daemon, name: &str) -> Result<Image, Error> {
+        // The first parse compiles a large regular expression.
+        let text = name.to_owned();
+        let reference = off_thread(|| Reference::try_from(text))
+            .await
+            .map_err(|error| Error::ParseImage { image: name.into(), cause: error.to_string() })?;
+        let name = reference.whole();
+        let asked = Instant::now();
+        let turn = self.turn(&name);
+        let mut last_failure = turn.lock().await;
+        // Starts that waited share the failure, or each would sit out its own time-out in turn.
+        if let Some((failed, error)) = &*last_failure
+            && *failed > asked
+        {
+            return Err(error.clone());
+        }
+        let layers = make_ready(daemon, &reference).await;
+        *last_failure = layers.as_ref().err().map(|error| (Instant::now(), error.clone()));
+        Ok(Image { name, layers: layers? })
+    }
+
+    fn turn(&self, name: &str) -> Arc<Turn> {
+        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
+        turns.retain(|_, turn| turn.strong_count() > 0);
+        let turn = turns.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        turns.insert(name.into(), Arc::downgrade(&turn));
+        turn
+    }
+}
+
+async fn make_ready(daemon: &Daemon, reference: &Reference) -> Result<Layers, Error> {
+    let name = reference.whole();
+    let cannot_pull = |error| Error::Pull { image: name.clone(), cause: format!("{error:#}") };
+    let cannot_unpack = |error| Error::Unpack { image: name.clone(), cause: format!("{error:#}") };
+
+    let stored = within(LOOKUP_TIMEOUT, find(daemon, &name)).await.map_err(cannot_unpack)?;
+    let stored = match stored {
+        Some(Stored::Unpacked(layers)) => return Ok(layers),
+        Some(Stored::Packed(target)) => Some(target),
+        None => None,
+    };
+    let lease = Lease::take(daemon).await.map_err(cannot_unpack)?;
+    let installed = async {
+        let target = match stored {
+            Some(target) => target,
+            None => {
+                tracing::info!("pulling {name}");
+                registry::pull(&lease, reference).await.map_err(cannot_pull)?
+            }
+        };
+        install(&lease, &name, target).await.map_err(cannot_unpack)
+    }
+    .await;
+    if let Err(error) = lease.release().await {
+        tracing::warn!("after pulling {name}: {error:#}");
+    }
+    installed
+}
+
+enum Stored {
+    Packed(Descriptor),
+    Unpacked(Layers),
+}
+
+async fn find(daemon: &Daemon, name: &str) -> anyhow::Result<Option<Stored>> {
+    let get = request(GetImageRequest { name: name.into() });
+    let found = daemon.images().get(get).await.unless(Code::NotFound, "finding the image")?;
+    let Some(target) = found.and_then(|reply| reply.image?.target) else { return Ok(None) };
+    let layers = Layers::read(daemon, &target).await?;
+    let unpacked = layers.are_unpacked(daemon).await?;
+    Ok(Some(if unpacked { Stored::Unpacked(layers) } else { Stored::Packed(target) }))
+}
+
+/// The name is recorded last, so that nobody finds half an image under it.
+async fn install(lease: &Lease<'_>, name: &str, target: Descriptor) -> anyhow::Result<Layers> {
+    let layers = Layers::read(lease.daemon, &target).await?;
+    layers.unpack(lease).await?;
+    let image = api::Image { name: name.into(), target: Some(target), ..Default::default() };
+    let create = request(CreateImageRequest { image: Some(image), ..Default::default() });
+    lease.daemon.images().create(create).await.unless(Code::AlreadyExists, "naming the image")?;
+    Ok(layers)
+}

@@ -1,0 +1,157 @@
+//! Turns an image in the content store into a chain of snapshots.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, bail, ensure};
+use containerd_client::services::v1::ApplyRequest;
+use containerd_client::services::v1::snapshots::{
+    CommitSnapshotRequest, PrepareSnapshotRequest, StatSnapshotRequest,
+};
+use containerd_client::tonic::Code;
+use containerd_client::types::Descriptor;
+use oci_client::client::current_platform_resolver;
+use oci_client::manifest::{OciDescriptor, OciImageIndex, OciManifest};
+use oci_spec::image::Arch;
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+
+use super::content;
+use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
+use super::lease::Lease;
+
+/// An image for this platform, as its manifest and configuration describe it.
+pub(super) struct Layers {
+    pub(super) env: Vec<String>,
+    config_digest: String,
+    /// From the bottom up; never empty.
+    stack: Vec<Layer>,
+}
+
+struct Layer {
+    blob: Descriptor,
+    diff_id: String,
+    /// Names the snapshot of this layer and all below it.
+    chain_id: String,
+}
+
+// Only the fields in use, so that an oddity elsewhere does not refuse an image.
+#[derive(Deserialize)]
+struct Configuration {
+    config: Option<Defaults>,
+    rootfs: RootFs,
+}
+
+#[derive(Deserialize)]
+struct Defaults {
+    #[serde(rename = "Env")]
+    env: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+struct RootFs {
+    diff_ids: Vec<String>,
+}
+
+impl Layers {
+    pub(super) async fn read(daemon: &Daemon, target: &Descriptor) -> anyhow::Result<Layers> {
+        let mut manifest = content::read_json(daemon, &target.digest).await?;
+        if let OciManifest::ImageIndex(index) = &manifest {
+            manifest = content::read_json(daemon, &for_this_platform(index)?).await?;
+        }
+        let OciManifest::Image(manifest) = manifest else {
+            bail!("an index within an index is not supported");
+        };
+        let Configuration { config, rootfs } =
+            content::read_json(daemon, &manifest.config.digest).await?;
+        ensure!(!manifest.layers.is_empty(), "it has no layers");
+        ensure!(
+            manifest.layers.len() == rootfs.diff_ids.len(),
+            "its manifest and its configuration list different layers"
+        );
+
+        let mut stack: Vec<Layer> = Vec::new();
+        for (blob, diff_id) in manifest.layers.iter().zip(rootfs.diff_ids) {
+            let chain_id = stack.last().map_or(diff_id.clone(), |below| {
+                let hash = Sha256::digest(format!("{} {diff_id}", below.chain_id));
+                format!("sha256:{}", hex::encode(hash))
+            });
+            stack.push(Layer { blob: descriptor(blob), diff_id, chain_id });
+        }
+        let env = config.and_then(|defaults| defaults.env).unwrap_or_default();
+        Ok(Layers { env, config_digest: manifest.config.digest, stack })
+    }
+
+    /// The snapshot of the whole image.
+    pub(super) fn top(&self) -> &str {
+        &self.stack.last().expect("an image has layers").chain_id
+    }
+
+    pub(super) async fn are_unpacked(&self, daemon: &Daemon) -> anyhow::Result<bool> {
+        has_snapshot(daemon, self.top()).await
+    }
+
+    pub(super) async fn unpack(&self, lease: &Lease<'_>) -> anyhow::Result<()> {
+        let mut parent = "";
+        for layer in &self.stack {
+            // Held before the look: so far, only another agent's lease may keep it.
+            lease.hold_snapshot(&layer.chain_id).await?;
+            if !has_snapshot(lease.daemon, &layer.chain_id).await? {
+                layer.apply(lease, parent).await?;
+            }
+            parent = &layer.chain_id;
+        }
+        let keep = (format!("containerd.io/gc.ref.snapshot.{SNAPSHOTTER}"), self.top().into());
+        content::label(lease.daemon, &self.config_digest, HashMap::from([keep])).await
+    }
+}
+
+impl Layer {
+    /// A snapshot that is not committed here goes with the lease.
+    async fn apply(&self, lease: &Lease<'_>, parent: &str) -> anyhow::Result<()> {
+        let mut snapshots = lease.daemon.snapshots();
+        let key = unique("unpack");
+        let prepare = lease.request(PrepareSnapshotRequest {
+            snapshotter: SNAPSHOTTER.into(),
+            key: key.clone(),
+            parent: parent.into(),
+            ..Default::default()
+        });
+        let mounts = snapshots.prepare(prepare).await.answer("preparing a layer")?.mounts;
+
+        let apply = ApplyRequest { diff: Some(self.blob.clone()), mounts, ..Default::default() };
+        let reply = lease.daemon.diff().apply(lease.request(apply)).await;
+        let applied = reply.answer("extracting a layer")?.applied.unwrap_or_default().digest;
+        // Snapshots are shared by name, so a false one would poison other images.
+        ensure!(applied == self.diff_id, "a layer should be {}, but is {applied}", self.diff_id);
+
+        let commit = lease.request(CommitSnapshotRequest {
+            snapshotter: SNAPSHOTTER.into(),
+            name: self.chain_id.clone(),
+            key,
+            ..Default::default()
+        });
+        snapshots.commit(commit).await.unless(Code::AlreadyExists, "committing a layer")?;
+        Ok(())
+    }
+}
+
+async fn has_snapshot(daemon: &Daemon, key: &str) -> anyhow::Result<bool> {
+    let stat = request(StatSnapshotRequest { snapshotter: SNAPSHOTTER.into(), key: key.into() });
+    let found = daemon.snapshots().stat(stat).await.unless(Code::NotFound, "finding a layer")?;
+    Ok(found.is_some())
+}
+
+/// The digest of the manifest to use here.
+pub(super) fn for_this_platform(index: &OciImageIndex) -> anyhow::Result<String> {
+    current_platform_resolver(&index.manifests)
+        .with_context(|| format!("it is not built for linux/{}", Arch::default()))
+}
+
+pub(super) fn descriptor(blob: &OciDescriptor) -> Descriptor {
+    Descriptor {
+        media_type: blob.media_type.clone(),
+        digest: blob.digest.clone(),
+        size: blob.size,
+        ..Default::default()
+    }
+}

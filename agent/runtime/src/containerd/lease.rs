@@ -1,0 +1,51 @@
+//! Keeps the parts of an image from containerd's collector until the image refers to them.
+
+use std::time::{Duration, SystemTime};
+
+use containerd_client::services::v1::{AddResourceRequest, CreateRequest, DeleteRequest, Resource};
+use containerd_client::tonic::{Code, Request};
+use prost_types::Timestamp;
+
+use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
+
+/// Outlasts any pull, and frees what a dead agent held even if nobody sweeps.
+const LIFETIME: Duration = Duration::from_hours(12);
+
+pub(super) struct Lease<'a> {
+    pub(super) daemon: &'a Daemon,
+    pub(super) id: String,
+}
+
+impl<'a> Lease<'a> {
+    pub(super) async fn take(daemon: &'a Daemon) -> anyhow::Result<Lease<'a>> {
+        let id = unique("pull");
+        let mut labels = daemon.owner_labels();
+        let expiry = Timestamp::from(SystemTime::now() + LIFETIME);
+        labels.insert("containerd.io/gc.expire".into(), expiry.to_string());
+        let create = request(CreateRequest { id: id.clone(), labels });
+        daemon.leases().create(create).await.answer("taking a lease")?;
+        Ok(Lease { daemon, id })
+    }
+
+    /// What this request makes, or finds already made, is held by the lease.
+    pub(super) fn request<T>(&self, message: T) -> Request<T> {
+        let mut request = request(message);
+        let id = self.id.parse().expect("a lease's id is ASCII");
+        request.metadata_mut().insert("containerd-lease", id);
+        request
+    }
+
+    /// The snapshot need not exist yet.
+    pub(super) async fn hold_snapshot(&self, key: &str) -> anyhow::Result<()> {
+        let resource = Resource { id: key.into(), r#type: format!("snapshots/{SNAPSHOTTER}") };
+        let add = request(AddResourceRequest { id: self.id.clone(), resource: Some(resource) });
+        self.daemon.leases().add_resource(add).await.answer("leasing a snapshot")
+    }
+
+    /// Returns when what only this lease held is gone.
+    pub(super) async fn release(self) -> anyhow::Result<()> {
+        let delete = request(DeleteRequest { id: self.id, sync: true });
+        self.daemon.leases().delete(delete).await.unless(Code::NotFound, "releasing a lease")?;
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! What a container may see and do, as an OCI runtime specification.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use oci_spec::runtime::{get_default_maskedpaths, get_default_readonly_paths};
+use rustix::process::{Resource, getrlimit};
+use serde_json::{Value, json};
+
+use super::{cgroup, seccomp};
+use crate::{Error, Launch};
+
+const NOBODY: u32 = 65534;
+const MAX_PIDS: u32 = 1024;
+const MAX_OPEN_FILES: u64 = 65536;
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+const FOLDER: &str = "/levada/workflow";
+const SDK: &str = "/levada/sdk";
+const SOCKET: &str = "/levada/socket";
+const TMP: &str = "/tmp";
+
+/// Blocks, to see what the host has.
+pub(super) fn build(id: &str, launch: &Launch, image_env: &[String]) -> Result<Value, Error> {
+    let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
+    let memory_bytes = i64::try_from(launch.memory_bytes).unwrap_or(i64::MAX);
+    let mut memory = json!({ "limit": memory_bytes });
+    if can_limit_swap() {
+        // This is memory and swap together.
+        memory["swap"] = memory_bytes.into();
+    }
+    let cpu_shares = ((launch.cpu * 1024.0) as u64).clamp(2, 262_144);
+    let namespaces = ["pid", "ipc", "uts", "mount"].map(|kind| json!({ "type": kind }));
+
+    Ok(json!({
+        "ociVersion": "1.0.2",
+        "root": { "path": "rootfs", "readonly": true },
+        "process": {
+            "args": ["python3", format!("{SDK}/boot.py")],
+            "cwd": FOLDER,
+            "env": environment(launch, image_env),
+            "user": { "uid": NOBODY, "gid": NOBODY },
+            // Empty, not absent: then the bounding set is cleared too.
+            "capabilities": {},
+            "noNewPrivileges": true,
+            "rlimits": [{ "type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files }],
+        },
+        "mounts": mounts(launch)?,
+        "linux": {
+            "namespaces": namespaces,
+            // Relative, to nest under containerd's; one level, since runc leaves parents behind.
+            "cgroupsPath": id,
+            "resources": {
+                "memory": memory,
+                "cpu": { "shares": cpu_shares },
+                "pids": { "limit": MAX_PIDS },
+                // runc adds null, zero, random and the like.
+                "devices": [{ "allow": false, "access": "rwm" }],
+            },
+            "maskedPaths": get_default_maskedpaths(),
+            "readonlyPaths": get_default_readonly_paths(),
+            "seccomp": seccomp::profile(),
+        },
+    }))
+}
+
+fn environment(launch: &Launch, image_env: &[String]) -> Vec<String> {
+    let mut env = BTreeMap::from([("PATH", DEFAULT_PATH)]);
+    env.extend(image_env.iter().filter_map(|entry| entry.split_once('=')));
+    env.insert("HOME", TMP);
+    env.extend(launch.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    env.extend([("LEVADA_SOCKET", SOCKET), ("TMPDIR", TMP)]);
+    env.iter().map(|(name, value)| format!("{name}={value}")).collect()
+}
+
+fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
+    let fresh = |kind: &str, at: &str, options: &str| {
+        let options: Vec<_> = options.split(',').collect();
+        json!({ "type": kind, "source": kind, "destination": at, "options": options })
+    };
+    let bind = |from: &Path, at: &str, access: &str| {
+        let from = from.to_str().ok_or_else(|| Error::prepare(from, "its name is not UTF-8"))?;
+        let options = ["bind", "rprivate", "nosuid", "nodev", access];
+        Ok(json!({ "type": "bind", "source": from, "destination": at, "options": options }))
+    };
+    // Its pages count against the memory limit anyway.
+    let shm_options = format!("nosuid,noexec,nodev,mode=1777,size={}", launch.memory_bytes);
+    let mut mounts = vec![
+        fresh("proc", "/proc", "nosuid,noexec,nodev"),
+        fresh("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
+        fresh("tmpfs", "/dev", "nosuid,mode=755,size=64k"),
+        fresh("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620"),
+        fresh("tmpfs", "/dev/shm", &shm_options),
+        bind(&launch.folder, FOLDER, "ro")?,
+        bind(&launch.sdk_dir, SDK, "ro")?,
+        bind(&launch.socket(), SOCKET, "ro")?,
+        bind(&launch.tmp_dir(), TMP, "rw")?,
+    ];
+    for file in ["/etc/resolv.conf", "/etc/hosts"] {
+        if Path::new(file).exists() {
+            mounts.push(bind(Path::new(file), file, "ro")?);
+        }
+    }
+    Ok(mounts)
+}
+
+/// runc fails if asked for a limit that the kernel does not count.
+fn can_limit_swap() -> bool {
+    // v1 has the file in `memory`. v2 has it in each cgroup but the host's root.
+    let root = Path::new(cgroup::ROOT);
+    let children = fs::read_dir(root).into_iter().flatten().flatten().map(|entry| entry.path());
+    children.chain([root.to_owned()]).any(|dir| {
+        ["memory.memsw.limit_in_bytes", "memory.swap.max"]
+            .iter()
+            .any(|file| dir.join(file).exists())
+    })
+}

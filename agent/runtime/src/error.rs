@@ -1,0 +1,44 @@
+use std::path::{Path, PathBuf};
+
+/// What went wrong. `Display` holds the whole cause, so there is no `source` to walk.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot find `python3` on PATH; install Python 3, or add its folder to PATH")]
+    FindPython,
+    #[error("cannot run {} in {}: {cause}; check that both exist and may be used", python.display(), folder.display())]
+    Spawn { python: PathBuf, folder: PathBuf, cause: String },
+    #[error("cannot prepare {} for an instance: {cause}", path.display())]
+    Prepare { path: PathBuf, cause: String },
+    #[error("cannot copy {} for containers to read: {cause}; fix that, or move it out of the workflow's folder", path.display())]
+    Stage { path: PathBuf, cause: String },
+    #[error("cannot connect to containerd at {}: {cause}; {advice}", address.display())]
+    Connect { address: PathBuf, cause: String, advice: &'static str },
+    #[error("cannot read the image name `{image}`: {cause}; write it like `python:3.13-slim`")]
+    ParseImage { image: String, cause: String },
+    #[error(
+        "cannot pull {image}: {cause}; check the name, and that the registry can be reached with \
+         no login, or load the image with `ctr --namespace levada images import`"
+    )]
+    Pull { image: String, cause: String },
+    #[error(
+        "cannot unpack {image}: {cause}; check that containerd has overlayfs and free space, or \
+         remove a damaged image with `ctr --namespace levada images rm`"
+    )]
+    Unpack { image: String, cause: String },
+    #[error(
+        "cannot start a container from {image}: {cause}; check that the image has `python3` on \
+         its PATH, and see containerd's log"
+    )]
+    Start { image: String, cause: String },
+    #[error(
+        "cannot remove the containers of {owner}: {cause}; `ctr --namespace levada containers ls` \
+         shows what is left"
+    )]
+    Sweep { owner: String, cause: String },
+}
+
+impl Error {
+    pub(crate) fn prepare(path: &Path, cause: impl ToString) -> Error {
+        Error::Prepare { path: path.to_owned(), cause: cause.to_string() }
+    }
+}

@@ -1,0 +1,47 @@
+use std::fmt;
+
+use rustix::process::Signal;
+
+/// How an instance ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+    /// The kernel killed a container at its memory limit. Processes have no limit.
+    OutOfMemory,
+    Unknown,
+}
+
+const SIGNAL_NAMES: [(Signal, &str); 14] = [
+    (Signal::ABORT, "SIGABRT"),
+    (Signal::ALARM, "SIGALRM"),
+    (Signal::BUS, "SIGBUS"),
+    (Signal::FPE, "SIGFPE"),
+    (Signal::HUP, "SIGHUP"),
+    (Signal::ILL, "SIGILL"),
+    (Signal::INT, "SIGINT"),
+    (Signal::KILL, "SIGKILL"),
+    (Signal::PIPE, "SIGPIPE"),
+    (Signal::QUIT, "SIGQUIT"),
+    (Signal::SEGV, "SIGSEGV"),
+    (Signal::SYS, "SIGSYS"),
+    (Signal::TERM, "SIGTERM"),
+    (Signal::TRAP, "SIGTRAP"),
+];
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Exit::Code(code) => write!(f, "exited with status {code}"),
+            Exit::Signal(number) => {
+                write!(f, "was killed by signal {number}")?;
+                match SIGNAL_NAMES.iter().find(|(signal, _)| signal.as_raw() == number) {
+                    Some((_, name)) => write!(f, " ({name})"),
+                    None => Ok(()),
+                }
+            }
+            Exit::OutOfMemory => f.write_str("ran out of memory"),
+            Exit::Unknown => f.write_str("ended for an unknown reason"),
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! Starts instances as processes or as containers. Internal to Levada: it has no stable interface.
+//!
+//! Either way an instance is `python3 boot.py` in the workflow's folder, told where its socket is
+//! by `LEVADA_SOCKET` and where it may write by `TMPDIR`.
+
+#![forbid(unsafe_code)]
+
+mod containerd;
+mod error;
+mod exit;
+mod process;
+mod stage;
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use tokio::net::unix::pipe;
+
+pub use error::Error;
+pub use exit::Exit;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Process,
+    Containerd,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Options {
+    pub kind: Kind,
+    /// Marks this cluster's containers, for [`sweep`]; `[a-z0-9-]`.
+    pub owner: String,
+    pub containerd_address: PathBuf,
+    pub default_image: String,
+}
+
+impl Options {
+    /// Reads `CONTAINERD_ADDRESS` and `LEVADA_IMAGE`; both have defaults.
+    pub fn from_env(kind: Kind, owner: String) -> Options {
+        let read = |name, default: &str| {
+            env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or_else(|| default.into())
+        };
+        let address = read("CONTAINERD_ADDRESS", "/run/containerd/containerd.sock");
+        Options {
+            kind,
+            owner,
+            containerd_address: address.trim_start_matches("unix://").into(),
+            default_image: read("LEVADA_IMAGE", "docker.io/library/python:3.13-slim"),
+        }
+    }
+}
+
+/// What one instance is started with.
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// Unique within the owner; `[a-z0-9-]`.
+    pub name: String,
+    /// The working directory, from [`Runtime::stage`].
+    pub folder: PathBuf,
+    /// World-readable; holds `boot.py` and the `levada` package.
+    pub sdk_dir: PathBuf,
+    /// Made and removed by the caller, who already listens on `socket` in it.
+    pub instance_dir: PathBuf,
+    pub image: Option<String>,
+    pub env: Vec<(String, String)>,
+    pub memory_bytes: u64,
+    pub cpu: f64,
+}
+
+impl Launch {
+    /// Neither an instance nor containerd shares the agent's working directory.
+    fn with_absolute_paths(&self) -> Result<Launch, Error> {
+        let mut launch = self.clone();
+        for path in [&mut launch.folder, &mut launch.sdk_dir, &mut launch.instance_dir] {
+            *path = std::path::absolute(&path).map_err(|error| Error::prepare(path, error))?;
+        }
+        Ok(launch)
+    }
+
+    fn socket(&self) -> PathBuf {
+        self.instance_dir.join("socket")
+    }
+
+    fn tmp_dir(&self) -> PathBuf {
+        self.instance_dir.join("tmp")
+    }
+}
+
+pub struct Runtime {
+    containerd: Option<containerd::Containerd>,
+}
+
+impl Runtime {
+    /// For containerd, fails quickly when its socket is missing, refused or forbidden.
+    pub async fn connect(options: Options) -> Result<Runtime, Error> {
+        let containerd = match options.kind {
+            Kind::Process => None,
+            Kind::Containerd => Some(containerd::Containerd::connect(options).await?),
+        };
+        Ok(Runtime { containerd })
+    }
+
+    /// The folder that instances of a workflow version will run in: `folder` itself for
+    /// processes, and a copy at `copy_to` for containers. The caller removes `copy_to`.
+    ///
+    /// Any user can read the copy, so `copy_to` belongs in a private folder.
+    pub async fn stage(&self, folder: &Path, copy_to: &Path) -> Result<PathBuf, Error> {
+        if self.containerd.is_none() {
+            return Ok(folder.to_owned());
+        }
+        let (folder, copy_to) = (folder.to_owned(), copy_to.to_owned());
+        off_thread(move || stage::copy(&folder, &copy_to).map(|()| copy_to)).await
+    }
+
+    /// Starts an instance. The receiver gives its stdout and stderr, merged, until it has ended.
+    ///
+    /// An error leaves nothing behind, but dropping the future may leave work for [`sweep`].
+    pub async fn start(&self, launch: &Launch) -> Result<(Sandbox, pipe::Receiver), Error> {
+        let launch = launch.with_absolute_paths()?;
+        let tmp_dir = launch.tmp_dir();
+        tokio::fs::create_dir_all(&tmp_dir)
+            .await
+            .map_err(|error| Error::prepare(&tmp_dir, error))?;
+        let started = match &self.containerd {
+            None => off_thread(move || process::Group::start(&launch))
+                .await
+                .map(|(group, output)| (Running::Group(group), output)),
+            Some(containerd) => Box::pin(containerd.start(launch))
+                .await
+                .map(|(task, output)| (Running::Task(task), output)),
+        };
+        if started.is_err() {
+            let _ = tokio::fs::remove_dir(&tmp_dir).await;
+        }
+        started.map(|(running, output)| (Sandbox { running, exit: None }, output))
+    }
+}
+
+/// The process group or the container of one instance.
+pub struct Sandbox {
+    running: Running,
+    exit: Option<Exit>,
+}
+
+enum Running {
+    Group(process::Group),
+    Task(containerd::Task),
+}
+
+impl Sandbox {
+    /// Cancel-safe, and may be called again after it has returned.
+    pub async fn exited(&mut self) -> Exit {
+        let exit = match (self.exit, &mut self.running) {
+            (Some(exit), _) => exit,
+            (None, Running::Group(group)) => group.exited().await,
+            (None, Running::Task(task)) => task.exited().await,
+        };
+        *self.exit.insert(exit)
+    }
+
+    /// Kills all of it, waits, and removes what it held. Needed after it exited by itself, too.
+    pub async fn remove(self) {
+        match self.running {
+            Running::Group(group) => group.remove().await,
+            Running::Task(task) => Box::pin(task.remove()).await,
+        }
+    }
+}
+
+/// Removes every task, container, snapshot, lease, shim and cgroup of `options.owner`, whatever its
+/// agents were doing when they died. Images stay, as a cache.
+///
+/// It works however late it comes, and whether or not the instances' folders still exist.
+pub async fn sweep(options: &Options) -> Result<(), Error> {
+    match options.kind {
+        Kind::Process => Ok(()),
+        Kind::Containerd => containerd::sweep(options).await,
+    }
+}
+
+/// Runs blocking work where it does not hold up the caller's event loop.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // Tokio is shutting down, and is about to drop the caller as well.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

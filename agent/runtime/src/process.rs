@@ -1,0 +1,121 @@
+//! An instance as the leader of a process group.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::process::Stdio;
+use std::{env, io};
+
+use rustix::fs::{Access, access};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use tokio::net::unix::pipe;
+use tokio::process::{Child, Command};
+use tokio::signal::unix::{self, SignalKind};
+
+use crate::{Error, Exit, Launch};
+
+/// What fits in `sockaddr_un`.
+const MAX_SOCKET_PATH_BYTES: usize = 107;
+
+/// The leader is reaped only after the last signal to its group: until then, even as a zombie, it
+/// keeps the kernel from giving the group's id to anyone else.
+pub(crate) struct Group {
+    leader: Child,
+    child_ended: unix::Signal,
+    /// Held open because a long socket path is reached through it.
+    _instance_dir: Option<File>,
+}
+
+impl Group {
+    /// Blocks.
+    pub(crate) fn start(launch: &Launch) -> Result<(Group, pipe::Receiver), Error> {
+        let python = find_python().ok_or(Error::FindPython)?;
+        let (socket, instance_dir) =
+            short_socket_path(launch).map_err(|error| Error::prepare(&launch.socket(), error))?;
+        let spawn = || -> io::Result<_> {
+            let child_ended = unix::signal(SignalKind::child())?;
+            let (reader, writer) = io::pipe()?;
+            let output = pipe::Receiver::from_owned_fd(reader.into())?;
+            let leader = Command::new(&python)
+                .arg(launch.sdk_dir.join("boot.py"))
+                .current_dir(&launch.folder)
+                .env_remove("LEVADA_TOKEN")
+                .envs(launch.env.iter().cloned())
+                .env("LEVADA_SOCKET", socket)
+                .env("TMPDIR", launch.tmp_dir())
+                .stdin(Stdio::null())
+                .stdout(writer.try_clone()?)
+                .stderr(writer)
+                .process_group(0)
+                .spawn()?;
+            Ok((Group { leader, child_ended, _instance_dir: instance_dir }, output))
+        };
+        spawn().map_err(|error| Error::Spawn {
+            python,
+            folder: launch.folder.clone(),
+            cause: error.to_string(),
+        })
+    }
+
+    pub(crate) async fn exited(&mut self) -> Exit {
+        let Some(pid) = self.pid() else { return Exit::Unknown };
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let status = loop {
+            match waitid(WaitId::Pid(pid), peek) {
+                Ok(Some(status)) => break status,
+                Ok(None) => self.child_ended.recv().await,
+                Err(_) => return Exit::Unknown,
+            };
+        };
+        // As in a container, children end with the leader. They would hold the output open.
+        self.kill();
+        let code = status.exit_status().map(Exit::Code);
+        code.or(status.terminating_signal().map(Exit::Signal)).unwrap_or(Exit::Unknown)
+    }
+
+    pub(crate) async fn remove(mut self) {
+        self.kill();
+        if let Err(error) = self.leader.wait().await {
+            tracing::warn!("cannot wait for an instance's process: {error}");
+        }
+    }
+
+    /// `None` once the leader has been reaped.
+    fn pid(&self) -> Option<Pid> {
+        Pid::from_raw(self.leader.id()?.try_into().ok()?)
+    }
+
+    fn kill(&mut self) {
+        let Some(pid) = self.pid() else { return };
+        match kill_process_group(pid, Signal::KILL) {
+            Ok(()) | Err(rustix::io::Errno::SRCH) => {}
+            Err(error) => tracing::warn!("cannot kill process group {pid}: {error}"),
+        }
+        // The leader may have moved to another group.
+        let _ = self.leader.start_kill();
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// `Command` would search the instance's PATH, which a workflow may set.
+fn find_python() -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH")?)
+        .filter_map(|dir| std::path::absolute(dir.join("python3")).ok())
+        .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
+}
+
+/// A path to the socket that `connect` accepts, and the descriptor that it depends on, if any.
+fn short_socket_path(launch: &Launch) -> io::Result<(PathBuf, Option<File>)> {
+    let socket = launch.socket();
+    if socket.as_os_str().len() <= MAX_SOCKET_PATH_BYTES {
+        return Ok((socket, None));
+    }
+    let dir = File::open(&launch.instance_dir)?;
+    let socket = format!("/proc/{}/fd/{}/socket", std::process::id(), dir.as_raw_fd());
+    Ok((socket.into(), Some(dir)))
+}

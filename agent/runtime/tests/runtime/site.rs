@@ -1,0 +1,115 @@
+//! Plays the agent: makes the folders, listens on sockets and reads output.
+
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use levada_rig::Containerd;
+use levada_runtime::{Exit, Kind, Launch, Options, Runtime, Sandbox};
+use tempfile::TempDir;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::UnixListener;
+use tokio::net::unix::pipe;
+
+const BOOT: &str = "import os, signal, socket, subprocess, sys, time\nexec(os.environ['SCRIPT'])\n";
+pub const HANG: &str = "print('up', flush=True); time.sleep(600)";
+
+pub struct Site {
+    pub options: Options,
+    pub runtime: Runtime,
+    pub dir: TempDir,
+}
+
+impl Site {
+    pub async fn for_processes() -> Site {
+        Site::new(Options::from_env(Kind::Process, "test".into())).await
+    }
+
+    pub async fn for_containers(rig: &Containerd, owner: &str) -> Site {
+        Site::new(Options {
+            kind: Kind::Containerd,
+            owner: owner.into(),
+            containerd_address: rig.address().into(),
+            default_image: rig.image().into(),
+        })
+        .await
+    }
+
+    pub async fn new(options: Options) -> Site {
+        let dir = TempDir::new().unwrap();
+        let sdk = dir.path().join("sdk");
+        write(&sdk.join("boot.py"), BOOT, 0o644);
+        set_mode(&sdk, 0o755);
+        Site { runtime: Runtime::connect(options.clone()).await.unwrap(), options, dir }
+    }
+
+    /// An instance that will run `script`.
+    pub fn launch(&self, name: &str, script: &str) -> (Launch, UnixListener) {
+        let instance_dir = self.dir.path().join("instances").join(name);
+        let listener = listen(&instance_dir);
+        let launch = Launch {
+            name: name.into(),
+            folder: self.dir.path().join("sdk"),
+            sdk_dir: self.dir.path().join("sdk"),
+            instance_dir,
+            image: None,
+            env: vec![("SCRIPT".into(), script.into())],
+            memory_bytes: 128 << 20,
+            cpu: 1.0,
+        };
+        (launch, listener)
+    }
+
+    pub async fn run(&self, name: &str, script: &str) -> (Exit, String) {
+        self.finish(&self.launch(name, script).0).await
+    }
+
+    pub async fn finish(&self, launch: &Launch) -> (Exit, String) {
+        let (mut sandbox, output) = self.runtime.start(launch).await.unwrap();
+        let ended = tokio::join!(sandbox.exited(), read_to_end(output));
+        assert_eq!(sandbox.exited().await, ended.0);
+        sandbox.remove().await;
+        ended
+    }
+
+    /// Returns once `script` has printed "up".
+    pub async fn bring_up(&self, name: &str, script: &str) -> (Sandbox, pipe::Receiver) {
+        let (sandbox, mut output) = self.runtime.start(&self.launch(name, script).0).await.unwrap();
+        let mut line = String::new();
+        BufReader::new(&mut output).read_line(&mut line).await.unwrap();
+        assert_eq!(line, "up\n");
+        (sandbox, output)
+    }
+}
+
+pub fn listen(instance_dir: &Path) -> UnixListener {
+    fs::create_dir_all(instance_dir).unwrap();
+    let dir = File::open(instance_dir).unwrap();
+    UnixListener::bind(format!("/proc/self/fd/{}/socket", dir.as_raw_fd())).unwrap()
+}
+
+/// Ends only when every process of the instance has.
+pub async fn read_to_end(mut output: pipe::Receiver) -> String {
+    let mut text = String::new();
+    let read = tokio::time::timeout(Duration::from_secs(120), output.read_to_string(&mut text));
+    read.await.expect("something still holds the output open").unwrap();
+    text
+}
+
+pub fn write(path: &Path, text: &str, mode: u32) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, text).unwrap();
+    set_mode(path, mode);
+}
+
+pub fn set_mode(path: &Path, mode: u32) {
+    fs::set_permissions(path, Permissions::from_mode(mode)).unwrap();
+}
+
+#[track_caller]
+pub fn assert_says(error: impl ToString, parts: &[&str]) {
+    let message = error.to_string();
+    assert!(parts.iter().all(|part| message.contains(part)), "{message}");
+}
