@@ -1,0 +1,174 @@
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::{Action, CallId, Engine, Event, Outcome, Time};
+use levada_proto::{Group, NodeId, Plan, PlanId, RunId, Strategy, Value};
+use levada_workflow::Workflow;
+
+const PLAN: PlanId = PlanId(1);
+
+/// A call as its function sees it.
+pub struct Seen {
+    pub run: RunId,
+    pub step: String,
+    pub scope: Vec<u32>,
+    pub function: String,
+    pub attempt: u32,
+    pub arguments: serde_json::Value,
+    pub started: Time,
+    /// When it ended or was cancelled.
+    pub ended: Time,
+    pub cancelled: bool,
+}
+
+/// How long a call takes, and what it gives.
+pub type Behaviour = (Duration, Outcome);
+
+pub struct Cluster {
+    workflow: Arc<Workflow>,
+    pub engines: Vec<Engine>,
+    rng: fastrand::Rng,
+    pub now: Time,
+    pending: BTreeMap<(Time, u64), (usize, Event)>,
+    running: HashMap<(usize, CallId), usize>,
+    pub calls: Vec<Seen>,
+    pub messages: usize,
+    pub outcomes: HashMap<RunId, Outcome>,
+    pub most_entries: usize,
+}
+
+impl Cluster {
+    /// Places each call on a random node.
+    pub fn new(yaml: &str, nodes: u16, seed: u64) -> Self {
+        let mut rng = fastrand::Rng::with_seed(!seed);
+        Self::placed(yaml, nodes, seed, |_| rng.u16(..nodes))
+    }
+
+    pub fn placed(yaml: &str, nodes: u16, seed: u64, mut place: impl FnMut(&str) -> u16) -> Self {
+        let workflow = Workflow::parse(yaml, "levada.yaml".as_ref());
+        let workflow = Arc::new(workflow.unwrap_or_else(|error| panic!("seed {seed}: {error}")));
+        let groups = workflow
+            .graph
+            .calls()
+            .map(|(op, _)| Group { steps: vec![op.label.clone()], node: NodeId(place(&op.label)) });
+        let plan = Plan { strategy: Strategy::Hash, groups: groups.collect() };
+        let mut engines: Vec<_> = (0..nodes).map(|node| Engine::new(NodeId(node), 1)).collect();
+        engines.iter_mut().for_each(|engine| engine.add_plan(PLAN, workflow.clone(), &plan));
+        Self {
+            workflow,
+            engines,
+            rng: fastrand::Rng::with_seed(seed),
+            now: Time::ZERO,
+            pending: BTreeMap::new(),
+            running: HashMap::new(),
+            calls: Vec::new(),
+            messages: 0,
+            outcomes: HashMap::new(),
+            most_entries: 0,
+        }
+    }
+
+    pub fn start(&mut self, home: usize, input: &serde_json::Value) -> RunId {
+        self.engines[home].start_run(PLAN, value(input), self.now).unwrap()
+    }
+
+    pub fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
+        self.pending.insert((self.now + delay, self.rng.u64(..)), (node, event));
+    }
+
+    /// Runs until nothing is left to happen, and checks that nothing is remembered then.
+    pub fn settle(&mut self, mut function: impl FnMut(&Seen) -> Behaviour) {
+        loop {
+            for node in 0..self.engines.len() {
+                self.drive(node, &mut function);
+            }
+            let deadlines = self.engines.iter().map(Engine::next_deadline).zip(0..);
+            let timer = deadlines.filter_map(|(deadline, node)| Some((deadline?, node))).min();
+            let next_event = self.pending.first_key_value().map(|((at, _), _)| *at);
+            let (at, node, event) = match timer {
+                Some((at, node)) if next_event.is_none_or(|next| at < next) => {
+                    (at, node, Event::Timer)
+                }
+                _ => match self.pending.pop_first() {
+                    Some(((at, _), (node, event))) => (at, node, event),
+                    None => break,
+                },
+            };
+            self.now = at;
+            self.engines[node].handle(event, at);
+        }
+        let left: Vec<usize> = self.engines.iter().map(Engine::live_entries).collect();
+        assert!(left.iter().all(|entries| *entries == 0), "state is left on nodes: {left:?}");
+    }
+
+    /// Starts one run on node 0, and settles.
+    pub fn run(
+        &mut self,
+        input: serde_json::Value,
+        function: impl FnMut(&Seen) -> Behaviour,
+    ) -> Outcome {
+        let run = self.start(0, &input);
+        self.settle(function);
+        self.outcomes.remove(&run).expect("the run never ended")
+    }
+
+    fn drive(&mut self, node: usize, function: &mut impl FnMut(&Seen) -> Behaviour) {
+        while self.engines[node].advance() {}
+        if self.rng.u32(..200) == 0 {
+            self.most_entries = self.most_entries.max(self.engines[node].live_entries());
+        }
+        while let Some(action) = self.engines[node].poll_action() {
+            match action {
+                Action::Call(call) => {
+                    let mut seen = Seen {
+                        run: call.place.run,
+                        step: self.workflow.graph.op(call.place.op).label.clone(),
+                        scope: call.place.scope.to_vec(),
+                        function: self.workflow.functions[call.function].name.clone(),
+                        attempt: call.attempt,
+                        arguments: json(&call.arguments),
+                        started: self.now,
+                        ended: self.now,
+                        cancelled: false,
+                    };
+                    let (takes, outcome) = function(&seen);
+                    seen.ended += takes;
+                    self.running.insert((node, call.id), self.calls.len());
+                    self.calls.push(seen);
+                    self.engines[node].handle(Event::CallStarted(call.id), self.now);
+                    // Even a cancelled call answers in the end.
+                    self.schedule(takes, node, Event::CallEnded(call.id, outcome));
+                }
+                Action::CancelCall(id) => {
+                    let seen = &mut self.calls[self.running[&(node, id)]];
+                    (seen.ended, seen.cancelled) = (self.now, true);
+                }
+                Action::Send(to, message) => {
+                    assert_ne!(usize::from(to.0), node, "a node sent itself a message");
+                    self.messages += 1;
+                    // From a microsecond to seconds, so that messages overtake whole runs.
+                    let delay = Duration::from_micros(1 << self.rng.u32(..23));
+                    self.schedule(delay, to.0.into(), Event::Message(message));
+                }
+                Action::Passed { .. } => {}
+                Action::RunEnded(run, outcome) => {
+                    assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
+                }
+            }
+        }
+    }
+}
+
+/// Unparsed, as values come from instances.
+pub fn value(json: &serde_json::Value) -> Value {
+    Value::from_parts(Value::from_json(json.to_string().as_bytes()).unwrap().to_parts()).unwrap()
+}
+
+pub fn json(value: &Value) -> serde_json::Value {
+    serde_json::from_str(&value.to_json().unwrap().text).unwrap()
+}
+
+pub fn after_ms(milliseconds: u64, json: serde_json::Value) -> Behaviour {
+    (Duration::from_millis(milliseconds), Ok(value(&json)))
+}

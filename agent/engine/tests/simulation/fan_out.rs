@@ -1,0 +1,42 @@
+use serde_json::json;
+
+use crate::cluster::{Cluster, after_ms, json};
+
+const HEAD: &str = "name: test\nfunctions: {f: {handler: m.f}}\nsteps:\n";
+
+#[test]
+fn concurrency_bounds_the_items_under_way() {
+    let yaml =
+        format!("{HEAD}- {{foreach: '${{ input }}', as: x, concurrency: 3, steps: [{{call: f}}]}}");
+    let mut cluster = Cluster::new(&yaml, 1, 0);
+    cluster
+        .run((0..20).collect(), |call| after_ms(5 + u64::from(call.scope[0]), json!(0)))
+        .unwrap();
+    let at_once = |at| cluster.calls.iter().filter(|c| c.started <= at && at < c.ended).count();
+    assert_eq!(cluster.calls.iter().map(|call| at_once(call.started)).max(), Some(3));
+}
+
+#[test]
+fn nested_windows_do_not_multiply() {
+    let yaml = format!(
+        "{HEAD}- foreach: ${{ input }}\n  as: x\n  steps:\n  - foreach: ${{ input }}\n    as: y\n    \
+         steps: [{{call: f, with: {{n: '${{ x * 1000 + y }}'}}}}]"
+    );
+    let mut cluster = Cluster::new(&yaml, 1, 0);
+    let output = cluster.run((0..200).collect(), |call| after_ms(1, call.arguments["n"].clone()));
+    let rows = (0..200).map(|x| (0..200).map(|y| x * 1000 + y).collect::<serde_json::Value>());
+    assert_eq!(json(&output.unwrap()), rows.collect::<serde_json::Value>());
+    // A frame, a call and a timer for each of some 4,096 open items; not for each of 40,000.
+    assert!((4096..15_000).contains(&cluster.most_entries), "{}", cluster.most_entries);
+}
+
+#[test]
+fn only_hops_between_nodes_send_messages() {
+    let yaml = format!("{HEAD}- {{id: a, call: f}}\n- {{id: b, call: f}}\n- {{id: c, call: f}}");
+    for (nodes, messages) in [([0, 0, 0], 0), ([1, 1, 1], 2), ([0, 1, 2], 3)] {
+        let place = |step: &str| nodes[usize::from(step.as_bytes()[0] - b'a')];
+        let mut cluster = Cluster::placed(&yaml, 3, 0, place);
+        cluster.run(json!({}), |_| after_ms(1, json!(0))).unwrap();
+        assert_eq!(cluster.messages, messages, "{nodes:?}");
+    }
+}

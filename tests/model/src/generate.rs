@@ -1,0 +1,113 @@
+use fastrand::Rng;
+
+use crate::{Branch, Kind, Step, Term};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Type {
+    Number,
+    List,
+    Other,
+}
+
+/// The names that an expression may use.
+type Sight = Vec<(String, Type)>;
+
+/// Steps, output and input.
+pub(crate) fn workflow(seed: u64) -> (Vec<Step>, Option<Term>, serde_json::Value) {
+    let mut generator = Generator { rng: Rng::with_seed(seed), steps_made: 0 };
+    let mut sight = vec![("input".to_owned(), Type::Number)];
+    let count = generator.rng.usize(1..5);
+    let steps = (0..count).map(|_| generator.step(&mut sight, 4)).collect();
+    let output = generator.rng.bool().then(|| generator.term(&sight, 2));
+    (steps, output, generator.rng.u64(..1000).into())
+}
+
+struct Generator {
+    rng: Rng,
+    steps_made: u32,
+}
+
+impl Generator {
+    /// Adds to `sight` what later steps can see of the new one.
+    fn step(&mut self, sight: &mut Sight, depth: u32) -> Step {
+        self.steps_made += 1;
+        let id = format!("s{}", self.steps_made);
+        let leaf = depth == 0 || self.steps_made > 40;
+        let (kind, gives) = match self.rng.u32(..if leaf { 100 } else { 200 }) {
+            0..45 => (self.call("digest", sight), Type::Number),
+            45..70 => (self.call("spread", sight), Type::List),
+            70..80 => (self.call("wrap", sight), Type::Other),
+            80..99 => (Kind::Value(self.term(sight, 2)), Type::Other),
+            99 => (Kind::Fail, Type::Other),
+            100..112 => (Kind::Steps(self.sequence(sight, depth)), Type::Other),
+            112..142 => (self.parallel(sight, depth), Type::Other),
+            142..170 => (self.switch(sight, depth), Type::Other),
+            _ => (self.foreach(&id, sight, depth), Type::List),
+        };
+        sight.push((id.clone(), gives));
+        Step { id, kind }
+    }
+
+    fn sequence(&mut self, sight: &mut Sight, depth: u32) -> Vec<Step> {
+        (0..self.rng.usize(1..4)).map(|_| self.step(sight, depth - 1)).collect()
+    }
+
+    fn call(&mut self, function: &'static str, sight: &Sight) -> Kind {
+        Kind::Call { function, salt: self.rng.u64(..1000), data: self.term(sight, 2) }
+    }
+
+    fn parallel(&mut self, sight: &mut Sight, depth: u32) -> Kind {
+        let mut branches = Vec::new();
+        let mut exports: Vec<Sight> = Vec::new();
+        for number in 0..self.rng.usize(1..5) {
+            let mut inner = sight.clone();
+            inner.extend(exports.iter().filter(|_| self.rng.bool()).flatten().cloned());
+            let known = inner.len();
+            let step = self.step(&mut inner, depth - 1);
+            exports.push(inner.split_off(known));
+            let needs = (0..number).filter(|_| self.rng.u32(..4) == 0).collect();
+            branches.push(Branch { step, needs, rank: self.rng.u32(..) });
+        }
+        sight.extend(exports.into_iter().flatten());
+        Kind::Parallel(branches)
+    }
+
+    fn switch(&mut self, sight: &Sight, depth: u32) -> Kind {
+        let count = self.rng.usize(1..4);
+        let case = |number| {
+            let otherwise = number == count && self.rng.u32(..3) == 0;
+            let name = self.name(sight, Some(Type::Number)).filter(|_| !otherwise);
+            let when = name.map(|name| Term::Leaves(name, self.rng.u64(..3)));
+            (when, self.sequence(&mut sight.clone(), depth))
+        };
+        Kind::Switch((1..=count).map(case).collect())
+    }
+
+    fn foreach(&mut self, id: &str, sight: &Sight, depth: u32) -> Kind {
+        let named = self.name(sight, Some(Type::List)).filter(|_| self.rng.bool());
+        let list = named.map_or_else(|| self.list(sight, 1), Term::Name);
+        let mut inner = sight.clone();
+        inner.extend([(format!("{id}_item"), Type::Other), (format!("{id}_index"), Type::Number)]);
+        let concurrency = self.rng.bool().then(|| self.rng.u32(1..3));
+        Kind::Foreach { list, concurrency, steps: self.sequence(&mut inner, depth) }
+    }
+
+    fn term(&mut self, sight: &Sight, depth: u32) -> Term {
+        match self.rng.u32(..10) {
+            0 => Term::Number(self.rng.u64(..100)),
+            1..5 if depth > 0 => self.list(sight, depth - 1),
+            _ => Term::Name(self.name(sight, None).expect("`input` is always in sight")),
+        }
+    }
+
+    fn list(&mut self, sight: &Sight, depth: u32) -> Term {
+        Term::List((0..self.rng.usize(..4)).map(|_| self.term(sight, depth)).collect())
+    }
+
+    /// Leans towards recent names, so that values flow on to the output.
+    fn name(&mut self, sight: &Sight, of: Option<Type>) -> Option<String> {
+        let fitting = sight.iter().rev().filter(|(_, gives)| of.is_none_or(|of| of == *gives));
+        let fitting: Vec<_> = fitting.take(if self.rng.bool() { 3 } else { usize::MAX }).collect();
+        self.rng.choice(fitting).map(|(name, _)| name.clone())
+    }
+}

@@ -1,0 +1,135 @@
+use std::collections::{BTreeSet, HashMap};
+
+use serde_json::{Value, json};
+
+use crate::{Branch, CallKey, Case, Kind, Step, Term, written};
+
+/// The functions that random workflows call.
+pub fn call(function: &str, salt: u64, data: &Value) -> Value {
+    let first = digest(salt, data);
+    match function {
+        "digest" => json!(first),
+        "spread" => (first..first + first % 4).collect(),
+        "wrap" => json!({"salt": salt, "digest": [first]}),
+        other => panic!("no function `{other}`"),
+    }
+}
+
+fn digest(salt: u64, data: &Value) -> u64 {
+    match data {
+        Value::Object(entries) => {
+            digest(salt, &entries.iter().map(|(key, item)| json!([key.len(), item])).collect())
+        }
+        Value::Array(items) => items.iter().fold(salt, |salt, item| digest(salt + 1, item)),
+        other => (salt * 31 + other.as_u64().unwrap_or(7)) % 1009,
+    }
+}
+
+/// The latest calls that have surely ended.
+type Ended = BTreeSet<CallKey>;
+
+pub(crate) fn workflow(yaml: String, steps: &[Step], output: Option<&Term>, input: Value) -> Case {
+    let mut run = Interpreter {
+        names: HashMap::from([("input".to_owned(), input.clone())]),
+        scope: Vec::new(),
+        case: Case { yaml, input, output: None, calls: Default::default(), met: BTreeSet::new() },
+    };
+    let last = run.sequence(steps, &mut Ended::new());
+    run.case.output = last.map(|last| output.map_or(last, |output| run.term(output)));
+    run.case
+}
+
+struct Interpreter {
+    names: HashMap<String, Value>,
+    scope: Vec<u32>,
+    case: Case,
+}
+
+impl Interpreter {
+    fn sequence(&mut self, steps: &[Step], ended: &mut Ended) -> Option<Value> {
+        for pair in steps.windows(2).filter(|pair| matches!(pair[0].kind, Kind::Switch(_))) {
+            self.note("a step after a switch", matches!(pair[1].kind, Kind::Call { .. }));
+        }
+        steps.iter().try_fold(Value::Null, |_, step| self.step(step, ended))
+    }
+
+    fn step(&mut self, Step { id, kind }: &Step, ended: &mut Ended) -> Option<Value> {
+        let value = match kind {
+            Kind::Call { function, salt, data } => {
+                let key = (id.clone(), self.scope.clone());
+                self.case.calls.insert(key.clone(), std::mem::replace(ended, [key].into()));
+                call(function, *salt, &self.term(data))
+            }
+            Kind::Value(term) => self.term(term),
+            Kind::Fail => {
+                self.note("a failure", true);
+                return None;
+            }
+            Kind::Steps(steps) => self.sequence(steps, ended)?,
+            Kind::Parallel(branches) => self.parallel(branches, ended)?,
+            Kind::Switch(cases) => {
+                let holds = |when: &Term| self.term(when) == true;
+                let chosen = cases.iter().find(|(when, _)| when.as_ref().is_none_or(holds));
+                self.note("a switch that matches nothing", chosen.is_none());
+                chosen.map_or(Some(Value::Null), |(_, steps)| self.sequence(steps, ended))?
+            }
+            Kind::Foreach { list, steps, .. } => self.foreach(id, self.term(list), steps, ended)?,
+        };
+        self.names.insert(id.clone(), value.clone());
+        Some(value)
+    }
+
+    fn parallel(&mut self, branches: &[Branch], ended: &mut Ended) -> Option<Value> {
+        let mut ends: Vec<Ended> = Vec::new();
+        for Branch { step, needs, .. } in branches {
+            let is_switch = |n: &usize| matches!(branches[*n].step.kind, Kind::Switch(_));
+            self.note("a join after a switch", needs.len() > 1 && needs.iter().any(is_switch));
+            let mut before = ended.clone();
+            before.extend(needs.iter().flat_map(|need| ends[*need].clone()));
+            self.step(step, &mut before)?;
+            ends.push(before);
+        }
+        ended.extend(ends.into_iter().flatten());
+        let ids = written(branches).into_iter().map(|branch| &branch.step.id);
+        Some(ids.map(|id| (id.clone(), self.names[id].clone())).collect())
+    }
+
+    fn foreach(
+        &mut self,
+        id: &str,
+        list: Value,
+        steps: &[Step],
+        ended: &mut Ended,
+    ) -> Option<Value> {
+        let Value::Array(items) = list else { panic!("the generator gives lists") };
+        self.note("an empty list", items.is_empty());
+        self.note("a nested foreach", !items.is_empty() && !self.scope.is_empty());
+        let before = ended.clone();
+        let item = |(item, index)| {
+            self.names.insert(format!("{id}_item"), item);
+            self.names.insert(format!("{id}_index"), json!(index));
+            self.scope.push(index);
+            let mut own = before.clone();
+            let value = self.sequence(steps, &mut own);
+            self.scope.pop();
+            ended.extend(own);
+            value
+        };
+        items.into_iter().zip(0u32..).map(item).collect()
+    }
+
+    fn term(&self, term: &Term) -> Value {
+        match term {
+            Term::Number(number) => json!(number),
+            Term::Name(name) => self.names[name].clone(),
+            Term::List(items) => items.iter().map(|item| self.term(item)).collect(),
+            Term::Leaves(name, remainder) => {
+                json!(self.names[name].as_u64().expect("it is a number") % 3 == *remainder)
+            }
+        }
+    }
+
+    fn note(&mut self, what: &'static str, happened: bool) {
+        self.case.met.extend(happened.then_some(what));
+    }
+}

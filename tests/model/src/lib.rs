@@ -1,0 +1,84 @@
+//! Seeded random workflows, and a plain recursive interpreter that says what they should give.
+//! It shares no code with the language or the engine. Internal to Levada.
+
+#![forbid(unsafe_code)]
+
+mod generate;
+mod interpret;
+mod write;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use interpret::call;
+use serde_json::Value;
+
+/// `model.py`: the same functions as [`call`], for real instances.
+pub const PYTHON: &str = include_str!("model.py");
+
+/// A call's step id and scope.
+pub type CallKey = (String, Vec<u32>);
+
+pub struct Case {
+    pub yaml: String,
+    pub input: Value,
+    /// None if a `fail` step is reached.
+    pub output: Option<Value>,
+    /// Every call of a run that succeeds, with the calls that must end before it starts.
+    pub calls: BTreeMap<CallKey, BTreeSet<CallKey>>,
+    /// The awkward things that happened, so that a test can check that it met them.
+    pub met: BTreeSet<&'static str>,
+}
+
+pub fn case(seed: u64) -> Case {
+    let (steps, output, input) = generate::workflow(seed);
+    let yaml = write::workflow(seed, &steps, output.as_ref());
+    interpret::workflow(yaml, &steps, output.as_ref(), input)
+}
+
+struct Step {
+    id: String,
+    kind: Kind,
+}
+
+enum Kind {
+    Call {
+        function: &'static str,
+        salt: u64,
+        data: Term,
+    },
+    Value(Term),
+    Fail,
+    Steps(Vec<Step>),
+    /// In an order in which they could run.
+    Parallel(Vec<Branch>),
+    Switch(Vec<(Option<Term>, Vec<Step>)>),
+    /// Its variables are `<id>_item` and `<id>_index`.
+    Foreach {
+        list: Term,
+        concurrency: Option<u32>,
+        steps: Vec<Step>,
+    },
+}
+
+struct Branch {
+    step: Step,
+    /// Earlier branches.
+    needs: Vec<usize>,
+    /// Branches are written in the order of this.
+    rank: u32,
+}
+
+enum Term {
+    Number(u64),
+    Name(String),
+    List(Vec<Term>),
+    /// Whether the named number leaves this remainder when divided by 3.
+    Leaves(String, u64),
+}
+
+/// A `parallel`'s branches as they are written.
+fn written(branches: &[Branch]) -> Vec<&Branch> {
+    let mut sorted: Vec<&Branch> = branches.iter().collect();
+    sorted.sort_by_key(|branch| branch.rank);
+    sorted
+}
