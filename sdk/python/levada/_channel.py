@@ -1,0 +1,91 @@
+"""The socket to the agent, and the layouts of docs/instance-protocol.md."""
+
+from __future__ import annotations
+
+import _socket
+from _struct import Struct, pack, unpack_from
+
+from . import _process
+
+PROTOCOL = 1
+
+INIT, MAP, FORGET, CALL, GRANTED = range(1, 6)
+READY, ALLOC, RETURN, RAISE = range(16, 20)
+
+HEADER = Struct("<IB")
+BODY = HEADER.size
+U32 = Struct("<I")
+PART = Struct("<iIIQ")
+BYTES_PART = -1
+INLINE = 0
+
+# Under the size at which malloc turns to mmap.
+_READ_BYTES = 96 << 10
+# Linux passes at most this many descriptors at once.
+_ANCILLARY_BYTES = _socket.CMSG_SPACE(253 * 4)
+
+
+def pack_numbers(numbers: list[int]) -> bytes:
+    """A count, and that many `u32`."""
+    return pack(f"<I{len(numbers)}I", len(numbers), *numbers)
+
+
+def unpack_numbers(frame: bytes) -> tuple[int, ...]:
+    """A body that is nothing but `u32`."""
+    return unpack_from(f"<{(len(frame) - BODY) // 4}I", frame, BODY)
+
+
+class Channel:
+    """Does not return once the agent has gone: it ends the process."""
+
+    def __init__(self, path: str) -> None:
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._socket.connect(path)
+        self._unread = b""
+        self.descriptors: list[int] = []
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def send(self, kind: int, body: bytes) -> None:
+        try:
+            self._socket.sendall(HEADER.pack(len(body), kind) + body, _socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            _process.end_group()
+
+    def receive(self) -> tuple[int, bytes]:
+        """The next frame's kind, and the whole frame: its body starts at `BODY`."""
+        frame = self._unread or self._read()
+        while len(frame) < BODY:
+            frame += self._read()
+        length, kind = HEADER.unpack_from(frame)
+        if len(frame) == BODY + length:
+            self._unread = b""
+            return kind, frame
+        return kind, self._cut(frame, BODY + length)
+
+    def _cut(self, start: bytes, length: int) -> bytes:
+        chunks = []
+        chunk = start
+        while len(chunk) < length:
+            chunks.append(chunk)
+            length -= len(chunk)
+            chunk = self._read()
+        chunks.append(chunk[:length])
+        self._unread = chunk[length:]
+        return b"".join(chunks)
+
+    def _read(self) -> bytes:
+        try:
+            data, ancillary, flags, _ = self._socket.recvmsg(
+                _READ_BYTES, _ANCILLARY_BYTES, _socket.MSG_CMSG_CLOEXEC
+            )
+        except ConnectionError:
+            data = b""
+        if not data:
+            _process.end_group()
+        if flags & _socket.MSG_CTRUNC:
+            raise SystemExit("levada: too many open files to receive shared memory")
+        for _, _, descriptors in ancillary:
+            self.descriptors += memoryview(descriptors).cast("i")
+        return data

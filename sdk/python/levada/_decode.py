@@ -1,0 +1,77 @@
+"""From a value on the wire to Python objects."""
+
+from __future__ import annotations
+
+from _json import make_scanner
+
+from ._buffers import Buffers
+from ._channel import BYTES_PART, INLINE, PART
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+_HOLE_BYTES = len('""')
+_fillings: list[object] = []
+
+
+class _ScannerSettings:
+    strict = True
+    object_hook = None
+    object_pairs_hook = None
+    parse_float = float
+    parse_int = int
+
+    @staticmethod
+    def parse_constant(_: str) -> object:
+        """Holes are respelled `NaN`, which is not JSON and so cannot be a user's."""
+        return _fillings.pop()
+
+
+_scan = make_scanner(_ScannerSettings)  # type: ignore[arg-type]
+
+
+def parse_json(text: bytes | memoryview) -> Any:
+    return _scan(str(text, "utf-8").lstrip(), 0)[0]
+
+
+class Reader:
+    """Reads a value's parts from a frame. Bytes come out as read-only views, or as copies."""
+
+    def __init__(self, frame: bytes, first_part: int, buffers: Buffers, as_views: bool) -> None:
+        self._frame = memoryview(frame)
+        self._position = first_part
+        self._buffers = buffers
+        self._as_views = as_views
+
+    def read(self) -> tuple[int, Any]:
+        """The next value, after the offset of the hole that it fills."""
+        holes, offset, number, length = PART.unpack_from(self._frame, self._position)
+        self._position += PART.size
+        if number == INLINE:
+            data = self._frame[self._position : self._position + length]
+            self._position += length
+        else:
+            data = self._buffers.view(number, length)
+
+        if holes != BYTES_PART:
+            return offset, self._fill(data, holes) if holes else parse_json(data)
+        if not self._as_views:
+            return offset, data.tobytes()
+        # Within the frame it would be unaligned, and would keep the whole frame alive.
+        return offset, memoryview(data.tobytes()) if number == INLINE else data.toreadonly()
+
+    def _fill(self, text: memoryview, holes: int) -> Any:
+        pieces, fillings = [], []
+        start = 0
+        for _ in range(holes):
+            offset, filling = self.read()
+            pieces.append(text[start:offset])
+            fillings.append(filling)
+            start = offset + _HOLE_BYTES
+        pieces.append(text[start:])
+        _fillings.extend(reversed(fillings))
+        try:
+            return parse_json(b"NaN".join(pieces))
+        finally:
+            _fillings.clear()

@@ -1,0 +1,67 @@
+"""Imports the handler from the workflow's folder."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+# The folder as a package, for a handler's module whose own name is taken.
+_FOLDER_PACKAGE = "_workflow"
+
+
+def load(handler: str) -> Callable[..., object]:
+    module_name, _, function_name = handler.rpartition(".")
+    folder = os.getcwd()
+    _add_to_path(folder)
+    sys.dont_write_bytecode = True
+    os.environ.setdefault("PYTHONDONTWRITEBYTECODE", "1")
+
+    import_name = module_name
+    if _is_shadowed(module_name, folder):
+        package = sys.modules[_FOLDER_PACKAGE] = type(sys)(_FOLDER_PACKAGE)
+        package.__path__ = [folder]
+        import_name = f"{_FOLDER_PACKAGE}.{module_name}"
+    __import__(import_name)
+
+    module = sys.modules[import_name]
+    if not hasattr(module, function_name):
+        raise AttributeError(f"module {module_name!r} has no function {function_name!r}")
+    function: Callable[..., object] = getattr(module, function_name)
+    if not callable(function):
+        raise TypeError(
+            f"the handler {handler} is of type {type(function).__name__}, not a function"
+        )
+    return function
+
+
+def _add_to_path(folder: str) -> None:
+    """After the standard library, so that a `json.py` breaks nothing; before installed packages."""
+    sdk = sys.path.pop(0)
+    library = os.path.dirname(os.__file__)
+    standard = [
+        index
+        for index, entry in enumerate(sys.path)
+        if entry == library or entry.endswith("lib-dynload")
+    ]
+    after = standard[-1] + 1 if standard else len(sys.path)
+    sys.path[after:after] = [folder, sdk]
+
+
+def _is_shadowed(module_name: str, folder: str) -> bool:
+    """Whether the module is in the folder, yet `import` would find another."""
+    names = module_name.split(".")
+    path = os.path.join(folder, *names)
+    if not (os.path.isfile(path + ".py") or os.path.isfile(path + "/__init__.py")):
+        return False
+    if names[0] in sys.modules:
+        return True
+    top = os.path.join(folder, names[0])
+    for finder in sys.meta_path:
+        spec = finder.find_spec(names[0], None) if hasattr(finder, "find_spec") else None
+        if spec is not None:
+            return spec.origin != top + ".py" and top not in (spec.submodule_search_locations or ())
+    return False

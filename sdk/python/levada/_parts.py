@@ -1,0 +1,80 @@
+"""Lays out a result that has bytes or is large: each part inline or in a buffer."""
+
+from __future__ import annotations
+
+from ._buffers import Buffers
+from ._channel import BYTES_PART, INLINE, PART, U32
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+
+    from ._encode import Blob
+
+
+class Part:
+    """Keeps no view of the function's memory, which would make a buffer look held."""
+
+    __slots__ = ("buffer", "holes", "inline", "length", "offset")
+
+    def __init__(self, holes: int, offset: int) -> None:
+        self.holes = holes
+        self.offset = offset
+        self.buffer = INLINE
+        self.length = 0
+        self.inline = b""
+
+
+def lay_out(text: bytes, holes: Sequence[tuple[int, Blob]], buffers: Buffers) -> list[Part]:
+    sources: list[tuple[Part, Blob]] = [(Part(len(holes), 0), memoryview(text))]
+    sources += [(Part(BYTES_PART, offset), blob) for offset, blob in holes]
+    to_copy = []
+    for part, blob in sources:
+        part.length = len(blob) if isinstance(blob, memoryview) else blob.stat().st_size
+        if part.length <= buffers.inline_bytes:
+            _put_inline(part, blob)
+            continue
+        if isinstance(blob, memoryview):
+            part.buffer = buffers.claim(blob)
+        if part.buffer == INLINE:
+            to_copy.append((part, blob))
+    _copy(to_copy, buffers)
+    return [part for part, _ in sources]
+
+
+def move_out_of(held: set[int], parts: list[Part], buffers: Buffers) -> None:
+    """The function could still write to a held buffer, so its readers get a copy."""
+    to_copy = [
+        (part, memoryview(buffers.mappings[part.buffer])[: part.length])
+        for part in parts
+        if part.buffer in held
+    ]
+    _copy(to_copy, buffers)
+
+
+def serialise(parts: list[Part]) -> list[bytes]:
+    chunks = [U32.pack(len(parts))]
+    for part in parts:
+        chunks += PART.pack(part.holes, part.offset, part.buffer, part.length), part.inline
+    return chunks
+
+
+def _put_inline(part: Part, blob: Blob) -> None:
+    part.buffer = INLINE
+    part.inline = blob.tobytes() if isinstance(blob, memoryview) else blob.read_bytes()
+    part.length = len(part.inline)
+
+
+def _copy(sources: Sequence[tuple[Part, Blob]], buffers: Buffers) -> None:
+    if not sources:
+        return
+    numbers = buffers.allocate([part.length for part, _ in sources])
+    for (part, blob), number in zip(sources, numbers):
+        part.buffer = number
+        if number == INLINE:
+            _put_inline(part, blob)
+        elif isinstance(blob, memoryview):
+            buffers.mappings[number][: part.length] = blob
+        else:
+            with open(blob, "rb") as file:
+                part.length = file.readinto(memoryview(buffers.mappings[number])[: part.length])

@@ -1,0 +1,70 @@
+"""Describes an exception for the agent."""
+
+from __future__ import annotations
+
+import json
+import os
+import traceback
+from collections.abc import Callable, Collection
+
+_MESSAGE_CHARACTERS = 4_000
+_TRACE_CHARACTERS = 16_000
+_SDK = os.path.dirname(__file__) + os.sep
+# What stands between the SDK and the function's own first frame.
+_GLUE = ("<frozen importlib", os.path.join(os.path.dirname(os.__file__), "asyncio", ""))
+
+
+def describe(error: BaseException, hint: str = "") -> bytes:
+    """The JSON of a `Raise`."""
+    try:
+        message = str(error)
+    except Exception:
+        message = "(the exception's __str__ failed)"
+    try:
+        trace = _trace(error)
+    except Exception:
+        trace = f"{type(error).__name__}: {message}\n"
+    report = {
+        "types": [kind.__name__ for kind in type(error).__mro__ if kind is not object],
+        "message": _bounded(message + hint, _MESSAGE_CHARACTERS),
+        "trace": _bounded(trace, _TRACE_CHARACTERS),
+    }
+    return json.dumps(report).encode()
+
+
+def argument_hint(handler: Callable[..., object], given: Collection[str]) -> str:
+    """Sets the step's arguments beside the handler's, if they do not match."""
+    import inspect
+
+    try:
+        signature = inspect.signature(handler)
+    except (TypeError, ValueError):
+        return ""
+    try:
+        signature.bind(**dict.fromkeys(given))
+    except TypeError:
+        gives = ", ".join(given) or "nothing"
+        takes = ", ".join(signature.parameters) or "nothing"
+        return f" (the step's `with` gives {gives}; the function takes {takes})"
+    return ""
+
+
+def _trace(error: BaseException) -> str:
+    summary = traceback.TracebackException.from_exception(error)
+    pending = [summary]
+    while pending:
+        link = pending.pop()
+        frames = [frame for frame in link.stack if not frame.filename.startswith(_SDK)]
+        while frames and frames[0].filename.startswith(_GLUE):
+            del frames[0]
+        link.stack[:] = frames
+        related = (link.__cause__, link.__context__, *(getattr(link, "exceptions", None) or ()))
+        pending += [other for other in related if other is not None]
+    return "".join(summary.format())
+
+
+def _bounded(text: str, most: int) -> str:
+    """Valid Unicode, cut in the middle: both ends of a trace matter."""
+    if len(text) > most:
+        text = f"{text[: most // 2]} [{len(text) - most} characters cut] {text[-most // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
