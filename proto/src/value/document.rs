@@ -15,10 +15,11 @@ pub(super) type Hole = (u32, Value);
 /// and documents join into larger ones without being parsed.
 #[derive(Debug)]
 pub struct Document {
+    /// Dropped before `holes`, so that dropping never recurses through every layer's tree at once.
+    parsed: OnceLock<Result<Value, ValueError>>,
     pub(super) text: Blob,
     pub(super) holes: Vec<Hole>,
     weight: Weight,
-    parsed: OnceLock<Result<Value, ValueError>>,
 }
 
 impl Document {

@@ -25,6 +25,7 @@ impl Value {
     }
 }
 
+/// Also checks the depth, which the weight of a document that is not yet parsed does not tell.
 fn find_blobs(
     value: &Value,
     pointer: &mut String,
@@ -34,22 +35,25 @@ fn find_blobs(
     if depth > limits::VALUE_DEPTH {
         return Err(ValueError::TooDeep);
     }
-    if value.weight().blobs == 0 {
-        return Ok(());
-    }
+
     let parent = pointer.len();
+    let has_blobs = value.weight().blobs > 0;
     match value.unpacked()? {
         Value::Bytes(blob) => blobs.push((pointer.clone(), blob.clone())),
         Value::List(items) => {
             for (index, item) in items.iter().enumerate() {
-                _ = write!(pointer, "/{index}");
+                if has_blobs {
+                    _ = write!(pointer, "/{index}");
+                }
                 find_blobs(item, pointer, depth + 1, blobs)?;
                 pointer.truncate(parent);
             }
         }
         Value::Map(entries) => {
             for (key, item) in entries.iter() {
-                _ = write!(pointer, "/{}", key.replace('~', "~0").replace('/', "~1"));
+                if has_blobs {
+                    _ = write!(pointer, "/{}", key.replace('~', "~0").replace('/', "~1"));
+                }
                 find_blobs(item, pointer, depth + 1, blobs)?;
                 pointer.truncate(parent);
             }

@@ -61,6 +61,21 @@ fn depth_has_one_limit() {
 }
 
 #[test]
+fn depth_hidden_in_layers_of_documents_is_refused() {
+    let check = || {
+        let padding = Value::from("x".repeat(limits::INLINE_BYTES).as_str());
+        let mut value = Value::Null;
+        for _ in 0..50 {
+            let deep = (0..45).fold(value, |inner, _| Value::list(vec![inner]));
+            value = sent(&Value::list(vec![padding.clone(), deep]));
+            value.unpacked().unwrap();
+        }
+        assert_eq!(value.to_json().unwrap_err(), ValueError::TooDeep);
+    };
+    std::thread::Builder::new().stack_size(512 << 10).spawn(check).unwrap().join().unwrap();
+}
+
+#[test]
 fn parts_that_do_not_fit_are_refused() {
     let good = Value::list(vec![bytes(b"a"), bytes(b"b")]).to_parts();
     let breaks: [fn(&mut Vec<Part>); 5] = [
