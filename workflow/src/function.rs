@@ -23,7 +23,13 @@ const KEYS: &[&str] = &[
 ];
 const PLANNED_KEYS: &[&str] = &["command", "protocol", "rate", "secrets", "avoid"];
 
-#[derive(Debug)]
+// Settings are copied from `defaults` to each function, and from there to each call.
+const MAX_FUNCTIONS: usize = 1000;
+const MAX_ENV_BYTES: usize = 120 << 10;
+const MAX_VARIABLES: usize = 1000;
+const MAX_RETRY_ERRORS: usize = 32;
+
+#[derive(Clone, Debug)]
 pub struct Function {
     pub name: String,
     /// `module.function`
@@ -78,6 +84,11 @@ impl Retry {
             retry.max_backoff = units::duration(node, "`max_backoff`")?;
         }
         if let Some(node) = fields.get("errors") {
+            if node.one_or_more().len() > MAX_RETRY_ERRORS {
+                return Err(node
+                    .mistake(format!("`errors` may list at most {MAX_RETRY_ERRORS} names"))
+                    .help("name a base class, or leave `errors` out to retry them all"));
+            }
             let names = node.one_or_more().iter().map(error_name);
             retry.errors = Some(names.collect::<Result<_, _>>()?);
         }
@@ -86,7 +97,7 @@ impl Retry {
 }
 
 fn error_name(node: &Node) -> Result<String, Mistake> {
-    let name = node.text("each of `errors`")?;
+    let name = node.short_text("each of `errors`")?;
     match name.rsplit_once('.') {
         None => Ok(name.to_owned()),
         Some((_, class)) => Err(node
@@ -101,11 +112,18 @@ pub(crate) fn read_all(
 ) -> Result<Vec<Function>, Mistake> {
     let defaults =
         defaults.map(|node| node.fields("`defaults`", KEYS, PLANNED_KEYS)).transpose()?;
+    let mut base = Function::standard();
+    defaults.map(|fields| base.apply(fields)).transpose()?;
     let entries = functions.map_or(Ok(&[][..]), |node| node.entries("`functions`"))?;
-    entries.iter().map(|entry| read(entry, defaults)).collect()
+    if let Some(extra) = entries.get(MAX_FUNCTIONS) {
+        let message = format!("a workflow may have at most {MAX_FUNCTIONS} functions");
+        return Err(Mistake::new(extra.key_span.clone(), message)
+            .help("let one function serve several steps, each with its own `id`"));
+    }
+    entries.iter().map(|entry| read(entry, &base)).collect()
 }
 
-fn read(entry: &Entry, defaults: Option<Fields>) -> Result<Function, Mistake> {
+fn read(entry: &Entry, defaults: &Function) -> Result<Function, Mistake> {
     let name = &entry.key;
     crate::names::check_label(name, "a function's name", entry.key_span.clone())?;
     let what = format!("function `{name}`");
@@ -114,52 +132,68 @@ fn read(entry: &Entry, defaults: Option<Fields>) -> Result<Function, Mistake> {
     if !matches!(entry.value.kind, Kind::Map(_)) {
         return Err(entry.value.expected(&what, "a map of settings").help(handler_help));
     }
-    let own = entry.value.fields(&what, KEYS, PLANNED_KEYS)?;
-    let setting = |key| own.get(key).or_else(|| defaults?.get(key));
-    let timeout = |key| {
-        setting(key)
-            .map_or(Ok(Duration::from_secs(300)), |n| units::timeout(n, &format!("`{key}`")))
-    };
+    let mut function = Function { name: name.clone(), ..defaults.clone() };
+    function.apply(entry.value.fields(&what, KEYS, PLANNED_KEYS)?)?;
+    if function.handler.is_empty() {
+        let message = format!("{what} has no `handler`");
+        return Err(Mistake::new(entry.key_span.clone(), message).help(handler_help));
+    }
+    Ok(function)
+}
 
-    let handler = setting("handler").ok_or_else(|| {
-        Mistake::new(entry.key_span.clone(), format!("{what} has no `handler`")).help(handler_help)
-    })?;
-    let max_instances =
-        setting("max_instances").map(|n| n.count("`max_instances`", 1)).transpose()?;
-    let min_instances = match setting("min_instances") {
-        None => 0,
-        Some(node) => match node.count("`min_instances`", 0)? {
-            least if max_instances.is_none_or(|most| least <= most) => least,
-            _ => return Err(node.mistake("`min_instances` is above `max_instances`")),
-        },
-    };
-    let mut env = IndexMap::new();
-    for node in [defaults.and_then(|d| d.get("env")), own.get("env")].into_iter().flatten() {
-        for variable in node.entries("`env`")? {
-            env.insert(variable.key.clone(), env_value(variable)?);
+impl Function {
+    /// What neither the function nor `defaults` sets.
+    fn standard() -> Self {
+        Self {
+            name: String::new(),
+            handler: String::new(),
+            image: None,
+            memory_bytes: 256 << 20,
+            cpu: 1.0,
+            timeout: Duration::from_secs(300),
+            start_timeout: Duration::from_secs(300),
+            grace: Duration::from_secs(1),
+            retry: Retry::default(),
+            min_instances: 0,
+            max_instances: None,
+            env: Vec::new(),
+            handler_span: 0..0,
         }
     }
-    Ok(Function {
-        name: name.clone(),
-        handler: handler_path(handler)?,
-        image: setting("image").map(|n| n.text("`image`").map(str::to_owned)).transpose()?,
-        memory_bytes: setting("memory")
-            .map_or(Ok(256 << 20), |n| units::size_bytes(n, "`memory`"))?,
-        cpu: setting("cpu").map_or(Ok(1.0), cores)?,
-        timeout: timeout("timeout")?,
-        start_timeout: timeout("start_timeout")?,
-        grace: setting("grace")
-            .map_or(Ok(Duration::from_secs(1)), |n| units::duration(n, "`grace`"))?,
-        retry: setting("retry").map_or(Ok(Retry::default()), Retry::read)?,
-        min_instances,
-        max_instances,
-        env: env.into_iter().collect(),
-        handler_span: handler.span.clone(),
-    })
+
+    fn apply(&mut self, settings: Fields) -> Result<(), Mistake> {
+        for Entry { key, value: node, .. } in settings.entries {
+            let what = &format!("`{key}`");
+            match key.as_str() {
+                "handler" => {
+                    self.handler = handler_path(node)?;
+                    self.handler_span = node.span.clone();
+                }
+                "image" => self.image = Some(node.short_text(what)?.to_owned()),
+                "memory" => self.memory_bytes = units::size_bytes(node, what)?,
+                "cpu" => self.cpu = cores(node)?,
+                "timeout" => self.timeout = units::timeout(node, what)?,
+                "start_timeout" => self.start_timeout = units::timeout(node, what)?,
+                "grace" => self.grace = units::duration(node, what)?,
+                "retry" => self.retry = Retry::read(node)?,
+                "min_instances" => self.min_instances = node.count(what, 0)?,
+                "max_instances" => self.max_instances = Some(node.count(what, 1)?),
+                "env" => self.env = merge_env(std::mem::take(&mut self.env), node)?,
+                _ => unreachable!("`settings` holds only `KEYS`"),
+            }
+        }
+        if let Some(most) = self.max_instances.filter(|most| *most < self.min_instances) {
+            let node = settings.get("min_instances").or(settings.get("max_instances"));
+            let message =
+                format!("`min_instances` is {}, above `max_instances`, {most}", self.min_instances);
+            return Err(node.unwrap_or(settings.node).mistake(message));
+        }
+        Ok(())
+    }
 }
 
 fn handler_path(node: &Node) -> Result<String, Mistake> {
-    let path = node.text("`handler`")?;
+    let path = node.short_text("`handler`")?;
     let is_name = |part: &str| {
         !part.is_empty() && part.chars().all(|c| c.is_alphanumeric() || "_-".contains(c))
     };
@@ -181,6 +215,21 @@ fn cores(node: &Node) -> Result<f64, Mistake> {
         return Err(node.mistake("`cpu` must be from 0.01 to 1024 cores"));
     }
     Ok(cores)
+}
+
+fn merge_env(env: Vec<(String, String)>, node: &Node) -> Result<Vec<(String, String)>, Mistake> {
+    let mut env = IndexMap::<_, _>::from_iter(env);
+    for variable in node.entries("`env`")? {
+        env.insert(variable.key.clone(), env_value(variable)?);
+    }
+    let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if bytes > MAX_ENV_BYTES || env.len() > MAX_VARIABLES {
+        let kib = MAX_ENV_BYTES >> 10;
+        return Err(node
+            .mistake(format!("`env` may hold at most {MAX_VARIABLES} variables and {kib} KiB"))
+            .help("keep large settings in a file in the workflow's folder"));
+    }
+    Ok(env.into_iter().collect())
 }
 
 fn env_value(variable: &Entry) -> Result<String, Mistake> {

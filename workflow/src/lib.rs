@@ -56,6 +56,7 @@ impl Workflow {
 
     /// Compiles a workflow's text. `file` only names it in errors.
     pub fn parse(source: &str, file: &Path) -> Result<Self, Invalid> {
+        check_size(file, source.len())?;
         let source = source.trim_start_matches('\u{feff}');
         let compiled = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
@@ -68,12 +69,22 @@ impl Workflow {
     }
 
     fn compile(source: &str) -> Result<Self, Mistake> {
-        let file = syntax::File::read(&yaml::parse(source)?)?;
+        let root = yaml::parse(source)?;
+        expr::check_total_length(&root)?;
+        let file = syntax::File::read(&root)?;
         let orders = names::check(&file)?;
         let graph = lower::lower(&file, &orders);
         let syntax::File { name, timeout, functions, .. } = file;
         Ok(Self { name, timeout, functions, graph, source: source.to_owned() })
     }
+}
+
+fn check_size(file: &Path, bytes: usize) -> Result<(), Invalid> {
+    if bytes as u64 > MAX_FILE_BYTES {
+        let message = format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
+        return Err(Invalid::of_file(file, &message, Some("pass data as input, not in the file")));
+    }
+    Ok(())
 }
 
 fn read_source(folder: &Path, file: &Path) -> Result<String, Invalid> {
@@ -89,10 +100,7 @@ fn read_source(folder: &Path, file: &Path) -> Result<String, Invalid> {
             .then_some("a workflow is a folder with this file; `levada init DIR` makes one");
         return Err(Invalid::of_file(file, &format!("cannot read it: {error}"), help));
     }
-    if bytes.len() as u64 > MAX_FILE_BYTES {
-        let message = format!("it is larger than the limit of {} MiB", MAX_FILE_BYTES >> 20);
-        return Err(Invalid::of_file(file, &message, Some("pass data as input, not in the file")));
-    }
+    check_size(file, bytes.len())?;
     String::from_utf8(bytes).map_err(|error| {
         let at = error.utf8_error().valid_up_to();
         Mistake::new(at..at, "the file is not UTF-8 text")

@@ -103,21 +103,22 @@ impl<'a> Lowering<'a> {
         self.add(&step.label, kind, after)
     }
 
-    fn parallel(&mut self, step: &'a Step, children: &'a [Step], mut after: Vec<OpId>) -> Lowered {
-        if after.len() > 1 {
-            // One join, not an edge from each op before to each child.
-            let nothing = self.value_of(Outcome::Known(Source::Null));
-            after = vec![self.add(&step.label, OpKind::Compute(nothing), &after)];
-        }
+    fn parallel(&mut self, step: &'a Step, children: &'a [Step], after: Vec<OpId>) -> Lowered {
+        let after = self.join(step, after);
+        let order = &self.orders[&std::ptr::from_ref(step)];
+        let mut waiters = vec![0; children.len()];
+        order.iter().flat_map(|(_, siblings)| siblings).for_each(|sibling| waiters[*sibling] += 1);
         let mut lowered: BTreeMap<usize, Lowered> = BTreeMap::new();
-        let mut awaited = vec![false; children.len()];
-        for (child, siblings) in &self.orders[&std::ptr::from_ref(step)] {
-            siblings.iter().for_each(|sibling| awaited[*sibling] = true);
+        for (child, siblings) in order {
             let ends = siblings.iter().flat_map(|sibling| &lowered[sibling].ends);
             let waits_for = if siblings.is_empty() { after.clone() } else { unique(ends) };
-            lowered.insert(*child, self.step(&children[*child], waits_for));
+            let mut this = self.step(&children[*child], waits_for);
+            if waiters[*child] > 1 {
+                this.ends = self.join(&children[*child], this.ends);
+            }
+            lowered.insert(*child, this);
         }
-        let last = lowered.iter().filter(|(child, _)| !awaited[**child]);
+        let last = lowered.iter().filter(|(child, _)| waiters[**child] == 0);
         let ends =
             if children.is_empty() { after } else { unique(last.flat_map(|(_, l)| &l.ends)) };
         let named = children.iter().zip(lowered.values());
@@ -131,6 +132,15 @@ impl<'a> Lowering<'a> {
             op: None,
         });
         Lowered { ends, outcome: Outcome::Gathered(self.gathers.len() - 1) }
+    }
+
+    /// One op to wait for, so that many waiting for many do not need an edge for each pair.
+    fn join(&mut self, step: &Step, ops: Vec<OpId>) -> Vec<OpId> {
+        if ops.len() == 1 {
+            return ops;
+        }
+        let nothing = self.value_of(Outcome::Known(Source::Null));
+        vec![self.add(&step.label, OpKind::Compute(nothing), &ops)]
     }
 
     fn switch(&mut self, label: &str, cases: &'a [crate::syntax::Case], after: &[OpId]) -> OpId {

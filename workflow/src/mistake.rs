@@ -2,12 +2,18 @@
 
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 /// Byte offsets in the file.
 pub(crate) type Span = Range<usize>;
 
 /// How much of a long line is shown on each side of the mistake.
 const CONTEXT_CHARS: usize = 70;
+
+/// A message may quote anything in the file.
+const MESSAGE_CHARS: usize = 300;
+
+const CHOICES_SHOWN: usize = 20;
 
 /// A workflow that cannot run. Displays as a finished message for its author.
 #[derive(Debug, thiserror::Error)]
@@ -23,8 +29,8 @@ impl Invalid {
 #[derive(Debug)]
 pub(crate) struct Mistake {
     span: Span,
-    /// Points inside the span: at this text, and then that many characters on.
-    inside: Option<(String, usize)>,
+    /// The value of the scalar at the span, and an offset in it.
+    inside: Option<(Arc<str>, usize)>,
     message: String,
     help: Option<String>,
 }
@@ -38,31 +44,39 @@ impl Mistake {
         Self { help: Some(help.into()), ..self }
     }
 
-    /// Narrows the position, if quoting and escapes have left `text` as it is in the file.
-    pub fn inside(self, text: &str, characters_on: usize) -> Self {
-        Self { inside: Some((text.to_owned(), characters_on)), ..self }
+    /// Narrows the position to an offset in `text`, the value of the scalar at the span.
+    pub fn inside(self, text: &Arc<str>, offset: usize) -> Self {
+        Self { inside: Some((text.clone(), offset)), ..self }
     }
 
-    /// Suggests the known word nearest to a wrong one.
+    /// Suggests the known word nearest to a wrong one, or else adds the choices to the help.
     pub fn suggest<'a>(self, wrong: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let known: Vec<&str> = known.into_iter().collect();
-        let lowercase = wrong.chars().take(100).collect::<String>().to_lowercase();
-        let likeness = |word: &&str| strsim::normalized_damerau_levenshtein(&lowercase, word);
-        let nearest =
-            known.iter().rev().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-        match nearest {
-            None => self,
-            Some(word) if likeness(&word) >= 0.5 || known.len() > 20 => {
-                self.help(format!("did you mean `{word}`?"))
+        let plain = |word: &str| word.chars().take(40).collect::<String>().to_lowercase();
+        let wrong = plain(wrong);
+        let likeness = |word| strsim::normalized_damerau_levenshtein(&wrong, &plain(word));
+        let rated = known.iter().rev().map(|word| (likeness(word), word));
+        let choices = || {
+            let more = if known.len() > CHOICES_SHOWN { " and more" } else { "" };
+            let one_of = if known.len() > 1 { "one of " } else { "" };
+            format!("{one_of}`{}`{more}", known[..known.len().min(CHOICES_SHOWN)].join("`, `"))
+        };
+        let help = match (rated.max_by(|a, b| a.0.total_cmp(&b.0)), &self.help) {
+            (Some((0.5.., word)), _) => format!("did you mean `{word}`?"),
+            (Some(_), None) => format!("expected {}", choices()),
+            (Some(_), Some(help)) if known.len() <= CHOICES_SHOWN => {
+                format!("{help}; or use {}", choices())
             }
-            Some(_) => self.help(format!("expected one of `{}`", known.join("`, `"))),
-        }
+            _ => return self,
+        };
+        self.help(help)
     }
 
     pub fn render(&self, file: &Path, source: &str) -> Invalid {
         let at = source.floor_char_boundary(self.offset(source));
         let line_start = source[..at].rfind(['\n', '\r']).map_or(0, |end| end + 1);
-        let number = source[..at].matches('\n').count() + 1;
+        let breaks = source[..at].matches(['\n', '\r']).count();
+        let number = breaks - source[..at].matches("\r\n").count() + 1;
         let before: Vec<char> = source[line_start..at].chars().collect();
         let column = before.len() + 1;
         let before = &before[before.len().saturating_sub(CONTEXT_CHARS)..];
@@ -72,23 +86,43 @@ impl Mistake {
         Invalid(format!(
             "{}:{number}:{column}: {}\n  | {shown}\n  | {}^{}",
             file.display(),
-            self.message,
+            shorten(&self.message, MESSAGE_CHARS),
             " ".repeat(before.len()),
             help_line(self.help.as_deref()),
         ))
     }
 
+    /// Quotes, escapes and indentation add to a scalar in the file, but keep the order of what
+    /// is visible in it.
     fn offset(&self, source: &str) -> usize {
         let narrowed = || {
-            let (text, characters_on) = self.inside.as_ref()?;
-            let found = source.get(self.span.clone())?.find(text.as_str())?;
-            let skipped = text.chars().take(*characters_on).map(char::len_utf8).sum::<usize>();
-            Some(found + skipped)
+            let (text, offset) = self.inside.as_ref()?;
+            let mut in_file = source.get(self.span.clone())?.char_indices();
+            for (at, wanted) in text.char_indices().filter(|(_, c)| !c.is_whitespace()) {
+                let (found, _) = in_file.find(|(_, c)| *c == wanted)?;
+                if at >= *offset {
+                    return Some(found);
+                }
+            }
+            None
         };
         self.span.start + narrowed().unwrap_or(0)
     }
 }
 
 fn help_line(help: Option<&str>) -> String {
-    help.map(|help| format!("\n  help: {help}")).unwrap_or_default()
+    help.map(|help| format!("\n  help: {}", shorten(help, MESSAGE_CHARS))).unwrap_or_default()
+}
+
+/// A user's text as part of one line, with its middle left out if it is long.
+pub(crate) fn shorten(text: &str, most_chars: usize) -> String {
+    let half = most_chars / 2;
+    let ends = text.char_indices().nth(half).zip(text.char_indices().nth_back(half - 1));
+    let short = match ends {
+        Some(((head, _), (tail, _))) if head < tail => {
+            format!("{}…{}", &text[..head], &text[tail..])
+        }
+        _ => text.to_owned(),
+    };
+    short.replace(char::is_control, " ")
 }

@@ -1,10 +1,10 @@
 //! Which names are allowed, which steps an expression can see, and the order that follows from
 //! that inside each `parallel`.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use indexmap::IndexMap;
-use petgraph::algo::{astar, toposort};
+use petgraph::algo::astar;
 use petgraph::graph::{DiGraph, NodeIndex};
 
 use crate::expr::Template;
@@ -13,13 +13,17 @@ use crate::syntax::{File, Name, Step, StepKind};
 
 const MAX_NAME_BYTES: usize = 100;
 
+const BUILT_INS: &[&str] = &["input", "run", "error"];
+
 #[rustfmt::skip]
-const RESERVED: &[&str] = &[
-    "input", "run", "error",
-    // CEL's keywords
+pub(crate) const CEL_KEYWORDS: &[&str] = &[
     "true", "false", "null", "in", "as", "break", "const", "continue", "else", "for", "function",
     "if", "import", "let", "loop", "package", "namespace", "return", "var", "void", "while",
 ];
+
+fn is_reserved(name: &str) -> bool {
+    BUILT_INS.contains(&name) || CEL_KEYWORDS.contains(&name)
+}
 
 /// Checks the name of a workflow or a function, which goes into paths, URLs and metrics.
 pub(crate) fn check_label(name: &str, what: &str, span: Span) -> Result<(), Mistake> {
@@ -36,7 +40,7 @@ pub(crate) fn check_label(name: &str, what: &str, span: Span) -> Result<(), Mist
 
 pub(crate) fn check_identifier(name: &Name) -> Result<(), Mistake> {
     let text = &name.text;
-    if RESERVED.contains(&text.as_str()) {
+    if is_reserved(text) {
         return Err(name.mistake(format!("`{text}` is reserved")).help("choose another name"));
     }
     let valid = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
@@ -52,7 +56,7 @@ pub(crate) fn check_identifier(name: &Name) -> Result<(), Mistake> {
 
 /// The id of a call that has none. With a `-` in it, it names the step but cannot be read.
 pub(crate) fn default_id(function: Name) -> Result<Name, Mistake> {
-    if RESERVED.contains(&function.text.as_str()) {
+    if is_reserved(&function.text) {
         let message = format!("this step's id would be `{}`, which is reserved", function.text);
         return Err(function.mistake(message).help("give the step an `id`"));
     }
@@ -226,7 +230,7 @@ impl<'a> Checker<'a> {
             } else {
                 Err(self.unknown(name, read.span.clone()))
             };
-            checked.map_err(|mistake| mistake.inside(&read.expression, read.characters_in))?;
+            checked.map_err(|mistake| mistake.inside(&read.text, read.offset))?;
         }
         Ok(())
     }
@@ -240,6 +244,9 @@ impl<'a> Checker<'a> {
             self.ids.keys().find(|id| id.split_once('-').is_some_and(|(a, _)| a == name))
         {
             return mistake.help(format!("to read step `{id}`, give it an `id` with no `-`"));
+        }
+        if !name.contains(char::is_lowercase) && name.len() > 1 {
+            return mistake.help("if this is a shell's variable, write `$${` for a literal `${`");
         }
         let known = self.variables.iter().chain(self.ids.keys()).copied();
         mistake.suggest(name, ["input", "run"].into_iter().chain(known))
@@ -275,13 +282,25 @@ impl<'a> Checker<'a> {
     }
 }
 
+/// Keeps the file's order where it can, so that what is written first starts first.
 fn order_of(waits: &DiGraph<(), Span>, children: &[Step]) -> Result<Order, Mistake> {
-    if let Ok(sorted) = toposort(waits, None) {
-        let before = |child| waits.neighbors_directed(child, petgraph::Incoming);
-        let entry =
-            |child: NodeIndex| (child.index(), before(child).map(NodeIndex::index).collect());
-        return Ok(sorted.into_iter().map(entry).collect());
+    let before = |child| waits.neighbors_directed(child, petgraph::Incoming);
+    let mut awaited: Vec<usize> = waits.node_indices().map(|child| before(child).count()).collect();
+    let mut ready: BTreeSet<_> = waits.externals(petgraph::Incoming).collect();
+    let mut order = Order::new();
+    while let Some(child) = ready.pop_first() {
+        order.push((child.index(), before(child).map(NodeIndex::index).collect()));
+        for waiter in waits.neighbors(child) {
+            awaited[waiter.index()] -= 1;
+            if awaited[waiter.index()] == 0 {
+                ready.insert(waiter);
+            }
+        }
     }
+    if order.len() == children.len() { Ok(order) } else { Err(cycle(waits, children)) }
+}
+
+fn cycle(waits: &DiGraph<(), Span>, children: &[Step]) -> Mistake {
     let knot = petgraph::algo::kosaraju_scc(waits).into_iter().find(|knot| knot.len() > 1);
     let knot = knot.expect("a graph that cannot be sorted has a cycle");
     let last = *knot.iter().max().expect("a cycle is not empty");
@@ -290,6 +309,6 @@ fn order_of(waits: &DiGraph<(), Span>, children: &[Step]) -> Result<Order, Mista
     let labels = [&first].into_iter().chain(path.iter().rev());
     let labels: Vec<&str> = labels.map(|child| children[child.index()].label.as_str()).collect();
     let span = waits[waits.find_edge(last, first).expect("they are neighbours")].clone();
-    Err(Mistake::new(span, format!("a cycle: `{}`", labels.join("` waits for `")))
-        .help("remove one of these references or `needs`"))
+    Mistake::new(span, format!("a cycle: `{}`", labels.join("` waits for `")))
+        .help("remove one of these references or `needs`")
 }

@@ -72,6 +72,10 @@ pub(crate) struct Foreach {
 
 impl File {
     pub fn read(root: &Node) -> Result<Self, Mistake> {
+        if matches!(root.kind, Kind::Null) {
+            return Err(Mistake::new(0..0, "the file is empty")
+                .help("a workflow needs `name` and `steps`; `levada init DIR` writes an example"));
+        }
         let fields = root.fields("the workflow", FILE_KEYS, &["schedules"])?;
         let name =
             read_name(fields.require("name", "add a line such as `name: hello`")?, "`name`")?;
@@ -221,6 +225,11 @@ impl StepReader<'_> {
 
 /// A step's keyword, that keyword's value, and all of its fields.
 fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake> {
+    if !matches!(node.kind, Kind::Map(_)) {
+        return Err(node
+            .expected("a step", "a map")
+            .help("to call a function, write `- call: NAME`"));
+    }
     let mut all_keys = vec!["id", "needs"];
     for (keyword, keys) in STEP_KINDS {
         all_keys.push(keyword);
@@ -235,9 +244,12 @@ fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake
     };
     let belongs = |key: &str| ["id", "needs", keyword].contains(&key) || keys.contains(&key);
     if let Some(stray) = fields.entries.iter().find(|entry| !belongs(&entry.key)) {
+        let allowed = [&["id", "needs"], keys].concat();
         let message = format!("`{}` does not go with `{keyword}` in one step", stray.key);
-        return Err(Mistake::new(stray.key_span.clone(), message)
-            .help("check the indentation; each step begins with its own `- `"));
+        return Err(Mistake::new(stray.key_span.clone(), message).help(format!(
+            "begin each step with its own `- `; this one may have `{}`",
+            allowed.join("`, `")
+        )));
     }
     Ok((keyword, subject, fields))
 }

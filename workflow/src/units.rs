@@ -5,10 +5,13 @@ use std::time::Duration;
 use crate::mistake::Mistake;
 use crate::yaml::{Kind, Node};
 
-const LONGEST: Duration = Duration::from_secs(3650 * 24 * 3600);
+const MAX_DAYS: u64 = 3650;
+const LONGEST: Duration = Duration::from_secs(MAX_DAYS * 24 * 3600);
 
 pub(crate) fn duration(node: &Node, what: &str) -> Result<Duration, Mistake> {
-    let seconds = |seconds: f64| Duration::try_from_secs_f64(seconds).ok();
+    let seconds = |seconds: f64| {
+        (seconds >= 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+    };
     let parsed = match &node.kind {
         Kind::Integer(number) => seconds(*number as f64),
         Kind::Float(number) => seconds(*number),
@@ -18,10 +21,13 @@ pub(crate) fn duration(node: &Node, what: &str) -> Result<Duration, Mistake> {
         }
         _ => None,
     };
-    parsed.filter(|duration| *duration <= LONGEST).ok_or_else(|| {
-        node.mistake(format!("{what} must be a duration of at most 3650 days"))
-            .help("write `250ms`, `30s`, `5m`, `1h30m`, `7d` or a number of seconds")
-    })
+    match parsed {
+        Some(duration) if duration <= LONGEST => Ok(duration),
+        Some(_) => Err(node.mistake(format!("{what} may be at most {MAX_DAYS} days"))),
+        None => Err(node
+            .mistake(format!("{what} must be a duration"))
+            .help("write `250ms`, `30s`, `5m`, `1h30m`, `7d` or a number of seconds")),
+    }
 }
 
 pub(crate) fn timeout(node: &Node, what: &str) -> Result<Duration, Mistake> {

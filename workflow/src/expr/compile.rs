@@ -1,5 +1,6 @@
 //! From CEL's syntax tree to a `Term`, refusing whatever could not be evaluated.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cel::common::ast::{
@@ -8,51 +9,66 @@ use cel::common::ast::{
 use levada_proto::Value;
 
 use super::operators::Operator;
+use super::parse::{self, Parsed};
+use super::patterns::Patterns;
 use super::template::{Read, Slots};
-use super::{Macro, Term, functions};
-use crate::mistake::{Mistake, Span};
+use super::{Budget, Macro, Term, functions};
+use crate::mistake::{Mistake, Span, shorten};
 
-const MAX_DEPTH: u16 = 96;
-const MAX_BYTES: usize = 64 << 10;
+/// How much of an expression its errors quote.
+const QUOTED_CHARS: usize = 200;
 
-/// Compiles `written`, a whole `${ }`, which stands in the YAML scalar at `span`.
-pub(super) fn compile(written: &str, span: Span, slots: &mut Slots) -> Result<Term, Mistake> {
-    let mut compiler = Compiler { written: written.into(), span, slots, locals: Vec::new() };
-    let code = &written[2..written.len() - 1];
-    if code.trim().is_empty() {
-        return Err(compiler.mistake("", "this expression is empty"));
-    }
-    if code.len() > MAX_BYTES {
-        let message = format!("an expression may be at most {} KiB long", MAX_BYTES >> 10);
-        return Err(compiler.mistake("", &message));
-    }
-    let parser = cel::parser::Parser::new().max_recursion_depth(MAX_DEPTH);
-    let tree = parser.enable_optional_syntax(true).parse(code).map_err(|errors| {
-        let (message, column) = errors.errors.first().map_or(("", 0), |error| {
-            (error.msg.as_str(), if error.pos.0 == 1 { error.pos.1.max(0) as usize + 1 } else { 0 })
-        });
-        let message = message.trim_start_matches("Syntax error: ");
-        let message = message.split(" expecting {").next().unwrap_or(message);
-        let message = message.replace("mismatched input '<EOF>'", "it ends too early");
-        Mistake::new(compiler.span.clone(), format!("not a valid expression: {message}"))
-            .inside(written, column)
-            .help("expressions are CEL, such as `input.n + 1`, `a && !b` or `c ? 'x' : 'y'`")
+/// What looks like a function but has a form of its own.
+const MACROS: &[(&str, &str)] = &[
+    ("has", "has(map.key)"),
+    ("map", "list.map(x, result)"),
+    ("filter", "list.filter(x, test)"),
+    ("all", "list.all(x, test)"),
+    ("exists", "list.exists(x, test)"),
+    ("exists_one", "list.exists_one(x, test)"),
+    ("orValue", "map.?key.orValue(default)"),
+    ("hasValue", "map.?key.hasValue()"),
+];
+
+/// Compiles the whole `${ }` at `range` in `text`, the value of the YAML scalar at `span`.
+pub(super) fn compile(
+    text: &Arc<str>,
+    range: Range<usize>,
+    span: Span,
+    slots: &mut Slots,
+) -> Result<Term, Mistake> {
+    let start = range.start + 2;
+    let parsed = parse::parse(&text[start..range.end - 1], &|offset, message| {
+        Mistake::new(span.clone(), message).inside(text, start + offset)
     })?;
-    let term = compiler.term(&tree)?;
-    Ok(Term::Written(compiler.written, Box::new(term)))
+    let mut compiler =
+        Compiler { text, start, span, parsed: &parsed, slots, locals: Vec::new(), depth: 0 };
+    let term = compiler.term(&parsed.tree)?;
+    Ok(Term::Written(shorten(&text[range], QUOTED_CHARS).into(), Box::new(term)))
 }
 
 struct Compiler<'a> {
-    written: Arc<str>,
+    text: &'a Arc<str>,
+    /// Where the expression's code begins in `text`.
+    start: usize,
     span: Span,
+    parsed: &'a Parsed,
     slots: &'a mut Slots,
     locals: Vec<String>,
+    depth: u16,
 }
 
 impl Compiler<'_> {
-    fn mistake(&self, word: &str, message: &str) -> Mistake {
-        Mistake::new(self.span.clone(), message)
-            .inside(&self.written, position(&self.written, word))
+    fn offset(&self, tree: &IdedExpr) -> usize {
+        let offset = self.start + self.parsed.offset(tree);
+        let Expr::Call(call) = &tree.expr else { return offset };
+        // The parser places a call at its parenthesis.
+        let before = self.text.get(..offset).unwrap_or_default().trim_end();
+        before.strip_suffix(call.func_name.as_str()).map_or(offset, str::len)
+    }
+
+    fn mistake(&self, tree: &IdedExpr, message: &str) -> Mistake {
+        Mistake::new(self.span.clone(), message).inside(self.text, self.offset(tree))
     }
 
     fn boxed(&mut self, tree: &IdedExpr) -> Result<Box<Term>, Mistake> {
@@ -63,16 +79,27 @@ impl Compiler<'_> {
         let term = self.maybe_optional(tree)?;
         if is_optional(&term) {
             return Err(self
-                .mistake("", "an optional value must be unwrapped")
+                .mistake(tree, "an optional value must be unwrapped")
                 .help("end it with `.orValue(DEFAULT)` or `.hasValue()`"));
         }
         Ok(term)
     }
 
     fn maybe_optional(&mut self, tree: &IdedExpr) -> Result<Term, Mistake> {
+        // The parser counts brackets and chains apart; evaluation recurses through both.
+        if self.depth > parse::MAX_DEPTH {
+            return Err(parse::too_deep(|message| self.mistake(tree, message)));
+        }
+        self.depth += 1;
+        let term = self.translate(tree);
+        self.depth -= 1;
+        term
+    }
+
+    fn translate(&mut self, tree: &IdedExpr) -> Result<Term, Mistake> {
         Ok(match &tree.expr {
-            Expr::Literal(literal) => Term::Constant(self.literal(literal)?),
-            Expr::Ident(name) => self.name(name),
+            Expr::Literal(literal) => Term::Constant(self.literal(tree, literal)?),
+            Expr::Ident(name) => self.name(tree, name),
             Expr::Select(select) if select.test => {
                 Term::Has(self.boxed(&select.operand)?, select.field.as_str().into())
             }
@@ -88,42 +115,44 @@ impl Compiler<'_> {
                     EntryExpr::MapEntry(entry) if !entry.optional => {
                         Ok((self.term(&entry.key)?, self.term(&entry.value)?))
                     }
-                    _ => Err(self.unsupported()),
+                    _ => Err(self.unsupported(tree)),
                 });
                 Term::Map(entries.collect::<Result<_, _>>()?)
             }
-            Expr::Call(call) => self.call(call)?,
-            Expr::Comprehension(expanded) => self.comprehension(expanded)?,
-            _ => return Err(self.unsupported()),
+            Expr::Call(call) => self.call(tree, call)?,
+            Expr::Comprehension(expanded) => self.comprehension(tree, expanded)?,
+            _ => return Err(self.unsupported(tree)),
         })
     }
 
-    fn unsupported(&self) -> Mistake {
-        self.mistake("", "Levada's expressions have no messages and no optional entries")
+    fn unsupported(&self, tree: &IdedExpr) -> Mistake {
+        self.mistake(tree, "expressions have no messages and no optional entries")
+            .help("write a map as `{'key': value}` and a list as `[a, b]`")
     }
 
-    fn literal(&self, literal: &LiteralValue) -> Result<Value, Mistake> {
+    fn literal(&self, tree: &IdedExpr, literal: &LiteralValue) -> Result<Value, Mistake> {
         Ok(match literal {
             LiteralValue::Null => Value::Null,
             LiteralValue::Boolean(flag) => Value::Bool(**flag),
             LiteralValue::Int(number) => Value::Int(**number),
             LiteralValue::UInt(number) => Value::integer((**number).into()).unwrap_or_default(),
             LiteralValue::Double(number) if number.is_finite() => Value::Float(**number),
-            LiteralValue::Double(_) => return Err(self.mistake("", "this number is too large")),
+            LiteralValue::Double(_) => return Err(self.mistake(tree, "this number is too large")),
             LiteralValue::String(text) => text.inner().into(),
             LiteralValue::Bytes(bytes) => Value::Bytes(bytes.inner().to_vec().into()),
         })
     }
 
-    fn name(&mut self, name: &str) -> Term {
+    fn name(&mut self, tree: &IdedExpr, name: &str) -> Term {
         if let Some(depth) = self.locals.iter().rposition(|local| local == name) {
             return Term::Local(depth);
         }
+        let offset = self.offset(tree);
         Term::Slot(self.slots.slot(name, || Read {
             name: name.to_owned(),
             span: self.span.clone(),
-            expression: self.written.clone(),
-            characters_in: position(&self.written, name),
+            text: self.text.clone(),
+            offset,
         }))
     }
 
@@ -132,7 +161,7 @@ impl Compiler<'_> {
         let is_run = matches!(&target.expr, Expr::Ident(name) if name == "run");
         if is_run && !FIELDS.contains(&field) && !self.locals.iter().any(|local| local == "run") {
             let message = format!("`run` has no field `{field}`");
-            return Err(self.mistake("run", &message).suggest(field, FIELDS));
+            return Err(self.mistake(target, &message).suggest(field, FIELDS));
         }
         Ok(())
     }
@@ -144,7 +173,7 @@ impl Compiler<'_> {
         Ok(Term::Index { target: Box::new(target), key: Box::new(key), optional })
     }
 
-    fn call(&mut self, call: &CallExpr) -> Result<Term, Mistake> {
+    fn call(&mut self, tree: &IdedExpr, call: &CallExpr) -> Result<Term, Mistake> {
         let name = call.func_name.as_str();
         Ok(match (name, call.target.as_deref(), call.args.as_slice()) {
             (names::INDEX | names::OPT_INDEX | names::OPT_SELECT, None, [target, key]) => {
@@ -162,22 +191,22 @@ impl Compiler<'_> {
             (_, None, [left, right]) if let Some(operator) = Operator::named(name) => {
                 Term::Operator(operator, [self.term(left)?, self.term(right)?].into())
             }
-            _ => self.function(call)?,
+            _ => self.function(tree, call)?,
         })
     }
 
     fn unwrap(&mut self, optional: &IdedExpr, default: Option<&IdedExpr>) -> Result<Term, Mistake> {
-        let optional = self.maybe_optional(optional)?;
+        let (tree, optional) = (optional, self.maybe_optional(optional)?);
         if !is_optional(&optional) {
             return Err(self
-                .mistake("", "`orValue` and `hasValue` need an optional value")
+                .mistake(tree, "`orValue` and `hasValue` need an optional value")
                 .help("mark the key that may be missing, as in `input.?size.orValue(10)`"));
         }
         let default = default.map(|default| self.boxed(default)).transpose()?;
         Ok(Term::Unwrap { optional: Box::new(optional), default })
     }
 
-    fn function(&mut self, call: &CallExpr) -> Result<Term, Mistake> {
+    fn function(&mut self, tree: &IdedExpr, call: &CallExpr) -> Result<Term, Mistake> {
         let name = call.func_name.as_str();
         let qualified = match call.target.as_deref().map(|target| &target.expr) {
             Some(Expr::Ident(namespace)) => functions::named(&format!("{namespace}.{name}")),
@@ -185,23 +214,39 @@ impl Compiler<'_> {
         };
         let receiver = call.target.as_deref().filter(|_| qualified.is_none());
         let function = qualified.or_else(|| functions::named(name)).ok_or_else(|| {
-            let mistake = self.mistake(name, &format!("expressions have no function `{name}`"));
+            let mistake = self.mistake(tree, &format!("expressions have no function `{name}`"));
             match name {
                 "len" | "length" => mistake.help("did you mean `size`?"),
-                _ => mistake.suggest(name, functions::names()),
+                _ if let Some(usage) = macro_usage(name) => self
+                    .mistake(tree, &format!("wrong arguments for `{name}`"))
+                    .help(format!("write `{usage}`")),
+                _ => mistake
+                    .help("do this work in one of the workflow's functions")
+                    .suggest(name, functions::names().chain(MACROS.iter().map(|entry| entry.0))),
             }
         })?;
         let arguments = receiver.into_iter().chain(&call.args).map(|argument| self.term(argument));
         let arguments: Vec<Term> = arguments.collect::<Result<_, _>>()?;
         if !function.arguments.contains(&arguments.len()) {
             let message = format!("wrong number of arguments for `{name}`");
-            return Err(self.mistake(name, &message).help(format!("write `{}`", function.usage)));
+            return Err(self.mistake(tree, &message).help(format!("write `{}`", function.usage)));
+        }
+        if let ("matches", [_, Term::Constant(Value::Text(pattern))]) = (name, &arguments[..]) {
+            Patterns::default().compiled(pattern, &mut Budget::default()).map_err(|error| {
+                self.mistake(call.args.last().unwrap_or(tree), &error.0).help(
+                    "a pattern is a regular expression, with no look-around or backreferences",
+                )
+            })?;
         }
         Ok(Term::Function(function, arguments))
     }
 
     /// Recovers the macro from its expansion, which would copy its result for every item.
-    fn comprehension(&mut self, expanded: &ComprehensionExpr) -> Result<Term, Mistake> {
+    fn comprehension(
+        &mut self,
+        tree: &IdedExpr,
+        expanded: &ComprehensionExpr,
+    ) -> Result<Term, Mistake> {
         let range = self.boxed(&expanded.iter_range)?;
         self.locals.push(expanded.iter_var.clone());
         let kind = match as_call(&expanded.loop_step) {
@@ -214,7 +259,7 @@ impl Compiler<'_> {
                 None => Macro::ExistsOne(self.term(test)?),
             },
             _ => {
-                let item = appended(&expanded.loop_step).ok_or_else(|| self.unsupported())?;
+                let item = appended(&expanded.loop_step).ok_or_else(|| self.unsupported(tree))?;
                 Macro::Collect { keep: None, item: self.term(item)? }
             }
         };
@@ -242,12 +287,6 @@ fn appended(step: &IdedExpr) -> Option<&IdedExpr> {
     }
 }
 
-/// The character at which `word` first stands alone, preferring a place where it is no field.
-fn position(written: &str, word: &str) -> usize {
-    let in_word = |c: char| c.is_alphanumeric() || c == '_';
-    let alone = written.match_indices(word).map(|found| found.0).filter(|at| {
-        !written[..*at].ends_with(in_word) && !written[at + word.len()..].starts_with(in_word)
-    });
-    let at = alone.min_by_key(|at| written[..*at].ends_with('.')).unwrap_or(0);
-    written[..at].chars().count()
+fn macro_usage(name: &str) -> Option<&'static str> {
+    MACROS.iter().find(|entry| entry.0 == name).map(|entry| entry.1)
 }

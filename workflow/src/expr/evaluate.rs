@@ -1,17 +1,22 @@
 use levada_proto::Value;
 use levada_proto::value::Entries;
 
-use super::{Budget, Error, Macro, Term, functions};
+use super::patterns::Patterns;
+use super::{Budget, Error, Macro, Term, functions, quoted};
+
+/// Writing an error that is then outweighed takes about as long as this many terms.
+const ERROR_UNITS: usize = 50;
 
 pub(super) struct Evaluator<'a> {
     read: &'a dyn Fn(usize) -> Value,
     locals: Vec<Value>,
     budget: Budget,
+    patterns: Patterns,
 }
 
 impl<'a> Evaluator<'a> {
     pub fn new(read: &'a dyn Fn(usize) -> Value) -> Self {
-        Self { read, locals: Vec::new(), budget: Budget(Budget::UNITS) }
+        Self { read, locals: Vec::new(), budget: Budget::default(), patterns: Patterns::default() }
     }
 
     pub fn term(&mut self, term: &Term) -> Result<Value, Error> {
@@ -27,7 +32,7 @@ impl<'a> Evaluator<'a> {
             Term::Map(entries) => self.map(entries),
             Term::Interpolate(pieces) => self.interpolate(pieces),
             Term::Index { target, key, .. } => {
-                let (target, key) = (self.opened(target)?, self.opened(key)?);
+                let (target, key) = (self.opened(target)?, self.key(key)?);
                 look_up(&target, &key)?.ok_or_else(|| missing(&target, &key))
             }
             Term::Unwrap { optional, default } => match (self.optional(optional)?, default) {
@@ -51,7 +56,8 @@ impl<'a> Evaluator<'a> {
             }
             Term::Function(function, arguments) => {
                 let arguments = arguments.iter().map(|argument| self.opened(argument));
-                function.call(&arguments.collect::<Result<Vec<_>, _>>()?, &mut self.budget)
+                let arguments = arguments.collect::<Result<Vec<_>, _>>()?;
+                function.call(&arguments, &mut self.budget, &mut self.patterns)
             }
             Term::Macro { range, kind } => self.run_macro(range, kind),
         }
@@ -69,6 +75,13 @@ impl<'a> Evaluator<'a> {
         }
     }
 
+    /// Hashing a key reads all of it.
+    fn key(&mut self, term: &Term) -> Result<Value, Error> {
+        let key = self.opened(term)?;
+        self.budget.spend_on_reading(&key)?;
+        Ok(key)
+    }
+
     fn test(&mut self, term: &Term) -> Result<bool, Error> {
         match self.opened(term)? {
             Value::Bool(flag) => Ok(flag),
@@ -81,14 +94,14 @@ impl<'a> Evaluator<'a> {
     fn map(&mut self, entries: &[(Term, Term)]) -> Result<Value, Error> {
         let mut map = Entries::with_capacity(entries.len());
         for (key, value) in entries {
-            let key = match self.opened(key)? {
+            let key = match self.key(key)? {
                 Value::Text(key) => key,
                 other => {
                     return Err(format!("a key must be a string, not {}", other.type_name()).into());
                 }
             };
             if let (index, Some(_)) = map.insert_full(key, self.term(value)?) {
-                return Err(format!("the key {:?} is there twice", map.keys()[index]).into());
+                return Err(format!("the key {} is there twice", quoted(&map.keys()[index])).into());
             }
         }
         Ok(Value::map(map).within_limits()?)
@@ -115,7 +128,7 @@ impl<'a> Evaluator<'a> {
         let Some(target) = self.optional(target)? else { return Ok(None) };
         match target.unpacked()? {
             Value::Null => Ok(None),
-            target => look_up(target, &self.opened(key)?),
+            target => look_up(target, &self.key(key)?),
         }
     }
 
@@ -132,7 +145,10 @@ impl<'a> Evaluator<'a> {
                 Ok(answer) if answer == decisive => return Ok(Value::Bool(decisive)),
                 Ok(_) => {}
                 Err(error) if self.budget.is_spent() => return Err(error),
-                Err(error) => first_error = first_error.or(Some(error)),
+                Err(error) => {
+                    self.budget.spend(ERROR_UNITS)?;
+                    first_error.get_or_insert(error);
+                }
             }
         }
         first_error.map_or(Ok(Value::Bool(!decisive)), Err)
@@ -177,11 +193,11 @@ impl<'a> Evaluator<'a> {
 fn look_up(target: &Value, key: &Value) -> Result<Option<Value>, Error> {
     match (target, key) {
         (Value::Map(map), Value::Text(key)) => Ok(map.get(key).cloned()),
-        (Value::List(items), Value::Int(index)) => {
-            Ok(usize::try_from(*index).ok().and_then(|index| items.get(index)).cloned())
+        (Value::List(items), _) if let Some(index) = key.as_integer() => {
+            Ok(usize::try_from(index).ok().and_then(|index| items.get(index)).cloned())
         }
         (_, Value::Text(key)) => {
-            Err(format!("cannot read key {key:?} of {}", target.type_name()).into())
+            Err(format!("cannot read key {} of {}", quoted(key), target.type_name()).into())
         }
         _ => Err(format!("cannot index {} with {}", target.type_name(), key.type_name()).into()),
     }
@@ -191,14 +207,14 @@ fn missing(target: &Value, key: &Value) -> Error {
     const KEYS_SHOWN: usize = 10;
     Error(match (target, key) {
         (Value::Map(map), Value::Text(key)) if map.is_empty() => {
-            format!("no key {key:?}: the map is empty")
+            format!("no key {}: the map is empty", quoted(key))
         }
         (Value::Map(map), Value::Text(key)) => {
-            let keys: Vec<_> = map.keys().take(KEYS_SHOWN).map(|key| format!("{key:?}")).collect();
+            let keys: Vec<_> = map.keys().take(KEYS_SHOWN).map(|key| quoted(key)).collect();
             let more = if map.len() > KEYS_SHOWN { " and more" } else { "" };
-            format!("no key {key:?}; the map has {}{more}", keys.join(", "))
+            format!("no key {}; the map has {}{more}", quoted(key), keys.join(", "))
         }
-        (Value::List(items), Value::Int(index)) => {
+        (Value::List(items), _) if let Some(index) = key.as_integer() => {
             format!("no item {index} in a list of {}", items.len())
         }
         _ => "no such item".to_owned(),

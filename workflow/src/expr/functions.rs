@@ -8,7 +8,8 @@ use cel::common::ast::operators::{LOGICAL_NOT, NEGATE};
 use levada_proto::Value::{self, Bool, Bytes, Float, Int, List, Map, Text};
 
 use super::operators::{as_float, compare, float, integer};
-use super::{Budget, Error};
+use super::patterns::Patterns;
+use super::{Budget, Error, quoted};
 
 #[derive(Debug)]
 pub(super) struct Function {
@@ -64,8 +65,20 @@ pub(super) fn names() -> impl Iterator<Item = &'static str> {
 }
 
 impl Function {
-    pub fn call(&self, arguments: &[Value], budget: &mut Budget) -> Result<Value, Error> {
+    pub fn call(
+        &self,
+        arguments: &[Value],
+        budget: &mut Budget,
+        patterns: &mut Patterns,
+    ) -> Result<Value, Error> {
+        for text in arguments.iter().filter(|argument| matches!(argument, Text(_))) {
+            budget.spend_on_reading(text)?;
+        }
         let result = match arguments {
+            [Text(text), Text(pattern)] if self.name == "matches" => {
+                budget.spend(text.len() / 4)?;
+                Some(Bool(patterns.compiled(pattern, budget)?.is_match(text)))
+            }
             [only] if let Some(value) = convert(self.name, only, budget)? => Some(value),
             [Text(text), rest @ ..] => on_text(self.name, text, rest, budget)?,
             [List(items), rest @ ..] => on_list(self.name, items, rest, budget)?,
@@ -79,9 +92,7 @@ impl Function {
 }
 
 fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Value>, Error> {
-    let unreadable = |text: &str| {
-        Error(format!("`{name}` cannot read {:?}", &text[..text.floor_char_boundary(40)]))
-    };
+    let unreadable = |text: &str| Error(format!("`{name}` cannot read {}", quoted(text)));
     Ok(Some(match (name, value) {
         ("int" | "uint", _) => {
             let number = match value {
@@ -101,7 +112,10 @@ fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Valu
         ("bool", Bool(_)) | ("bytes", Bytes(_)) => value.clone(),
         ("string", Bytes(bytes)) => {
             budget.spend_on_bytes(bytes.len())?;
-            Text(String::from_utf8(bytes.to_vec())?.into())
+            // From a copy: the instance that wrote a shared buffer could change it after the check.
+            str::from_utf8(Vec::from(&**bytes).as_slice())
+                .map_err(|_| "the bytes are not UTF-8 text")?
+                .into()
         }
         ("string", _) => Text(as_text(value, budget)?),
         _ => return Ok(None),
@@ -111,7 +125,9 @@ fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Valu
 /// A string as it is, and anything else as JSON.
 pub(super) fn as_text(value: &Value, budget: &mut Budget) -> Result<Arc<str>, Error> {
     let weight = value.weight();
-    budget.spend_on_bytes(weight.text_bytes as usize)?;
+    // Writing JSON is slower than copying.
+    let effort = if matches!(value, Text(_)) { 1 } else { 8 };
+    budget.spend_on_bytes(weight.text_bytes as usize * effort)?;
     match value {
         Text(text) => Ok(text.clone()),
         _ if weight.blobs > 0 => {
@@ -127,7 +143,6 @@ fn on_text(
     rest: &[Value],
     budget: &mut Budget,
 ) -> Result<Option<Value>, Error> {
-    budget.spend_on_bytes(text.len())?;
     let length = |text: &str| text.chars().count();
     Ok(Some(match (name, rest) {
         ("size", []) => Int(length(text) as i64),
@@ -135,10 +150,6 @@ fn on_text(
         ("contains", [Text(part)]) => Bool(text.contains(&**part)),
         ("startsWith", [Text(part)]) => Bool(text.starts_with(&**part)),
         ("endsWith", [Text(part)]) => Bool(text.ends_with(&**part)),
-        ("matches", [Text(pattern)]) => {
-            budget.spend(100)?;
-            Bool(regex::Regex::new(pattern)?.is_match(text))
-        }
         ("lowerAscii", []) => Text(text.to_ascii_lowercase().into()),
         ("upperAscii", []) => Text(text.to_ascii_uppercase().into()),
         ("trim", []) => text.trim().into(),
@@ -151,11 +162,11 @@ fn on_text(
             Text(text.chars().skip(range.start).take(range.len()).collect::<String>().into())
         }
         ("replace", [Text(old), Text(new)]) => {
-            budget.spend_on_bytes(text.matches(&**old).count().saturating_mul(new.len()))?;
+            text.matches(&**old).try_for_each(|_| budget.spend(1 + new.len().div_ceil(32)))?;
             Text(text.replace(&**old, new).into())
         }
         ("split", [Text(separator)]) => {
-            budget.spend(text.matches(&**separator).count())?;
+            text.matches(&**separator).try_for_each(|_| budget.spend(2))?;
             let pieces = text.split(&**separator);
             // Rust finds the empty string at both ends too; CEL does not.
             let pieces = pieces.filter(|piece| !(separator.is_empty() && piece.is_empty()));
@@ -200,6 +211,10 @@ fn on_list(
             Value::list(flat)
         }
         ("sort", []) => {
+            let rounds = items.len().checked_ilog2().unwrap_or(0) as usize + 1;
+            let bytes =
+                items.iter().map(|item| item.weight().total_bytes() as usize).sum::<usize>();
+            budget.spend_on_bytes(bytes.saturating_mul(rounds))?;
             if items.iter().any(|item| compare(item, &items[0]).is_none()) {
                 return Err("`sort` needs a list of numbers or a list of strings".into());
             }

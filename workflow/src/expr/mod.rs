@@ -5,12 +5,14 @@ mod compile;
 mod evaluate;
 mod functions;
 mod operators;
+mod parse;
+mod patterns;
 mod template;
 
 use std::sync::Arc;
 
 use levada_proto::Value;
-pub(crate) use template::Template;
+pub(crate) use template::{Template, check_total_length};
 
 /// A YAML value with its `${ }` parts compiled. It reads names through numbered slots.
 #[derive(Clone, Debug)]
@@ -90,8 +92,19 @@ impl<T: std::fmt::Display> From<T> for Error {
     }
 }
 
+/// A user's string, as an error shows it.
+fn quoted(text: &str) -> String {
+    format!("{:?}", crate::mistake::shorten(text, 60))
+}
+
 /// Bounds the time and the memory of one evaluation.
 struct Budget(u64);
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self(Self::UNITS)
+    }
+}
 
 impl Budget {
     /// A unit is one term, one item of a list, or 32 bytes of text.
@@ -107,6 +120,15 @@ impl Budget {
 
     fn spend_on_bytes(&mut self, bytes: usize) -> Result<(), Error> {
         self.spend(bytes / 32)
+    }
+
+    /// For work that reads a string or bytes from end to end.
+    fn spend_on_reading(&mut self, value: &Value) -> Result<(), Error> {
+        match value {
+            Value::Text(text) => self.spend_on_bytes(text.len()),
+            Value::Bytes(bytes) => self.spend_on_bytes(bytes.len()),
+            _ => Ok(()),
+        }
     }
 
     fn is_spent(&self) -> bool {

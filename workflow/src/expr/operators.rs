@@ -2,7 +2,8 @@
 
 use std::cmp::Ordering;
 
-use levada_proto::Value;
+use levada_proto::value::ValueError;
+use levada_proto::{Value, limits};
 
 use super::{Budget, Error};
 
@@ -45,14 +46,17 @@ impl Operator {
     }
 
     pub fn apply(self, left: &Value, right: &Value, budget: &mut Budget) -> Result<Value, Error> {
-        let ordered = |test: fn(Ordering) -> bool| compare(left, right).map(test).map(Value::Bool);
+        let mut ordered = |test: fn(Ordering) -> bool| {
+            budget.spend_on_reading(left)?;
+            Ok::<_, Error>(compare(left, right).map(test).map(Value::Bool))
+        };
         let result = match self {
-            Self::Equal => Some(Value::Bool(equal(left, right, budget)?)),
-            Self::NotEqual => Some(Value::Bool(!equal(left, right, budget)?)),
-            Self::Less => ordered(Ordering::is_lt),
-            Self::AtMost => ordered(Ordering::is_le),
-            Self::Greater => ordered(Ordering::is_gt),
-            Self::AtLeast => ordered(Ordering::is_ge),
+            Self::Equal => Some(Value::Bool(equal(left, right, 0, budget)?)),
+            Self::NotEqual => Some(Value::Bool(!equal(left, right, 0, budget)?)),
+            Self::Less => ordered(Ordering::is_lt)?,
+            Self::AtMost => ordered(Ordering::is_le)?,
+            Self::Greater => ordered(Ordering::is_gt)?,
+            Self::AtLeast => ordered(Ordering::is_ge)?,
             Self::In => contains(right, left, budget)?.map(Value::Bool),
             Self::Add if as_float(left).is_none() => concatenate(left, right, budget)?,
             _ => self.calculate(left, right)?,
@@ -126,13 +130,17 @@ pub(super) fn compare(left: &Value, right: &Value) -> Option<Ordering> {
     }
 }
 
-pub(super) fn equal(left: &Value, right: &Value, budget: &mut Budget) -> Result<bool, Error> {
+fn equal(left: &Value, right: &Value, depth: u32, budget: &mut Budget) -> Result<bool, Error> {
+    // Documents inside documents may each be as deep as the limit.
+    if depth > limits::VALUE_DEPTH {
+        return Err(ValueError::TooDeep.into());
+    }
     budget.spend(1)?;
     match (left.unpacked()?, right.unpacked()?) {
         (Value::Null, Value::Null) => Ok(true),
         (Value::List(a), Value::List(b)) if a.len() == b.len() => {
             for (a, b) in a.iter().zip(b.iter()) {
-                if !equal(a, b, budget)? {
+                if !equal(a, b, depth + 1, budget)? {
                     return Ok(false);
                 }
             }
@@ -140,11 +148,19 @@ pub(super) fn equal(left: &Value, right: &Value, budget: &mut Budget) -> Result<
         }
         (Value::Map(a), Value::Map(b)) if a.len() == b.len() => {
             for (key, a) in a.iter() {
-                if !b.get(key).map_or(Ok(false), |b| equal(a, b, budget))? {
+                budget.spend_on_bytes(key.len())?;
+                if !b.get(key).map_or(Ok(false), |b| equal(a, b, depth + 1, budget))? {
                     return Ok(false);
                 }
             }
             Ok(true)
+        }
+        (a @ (Value::Text(_) | Value::Bytes(_)), b) => {
+            if a.weight().total_bytes() != b.weight().total_bytes() {
+                return Ok(false);
+            }
+            budget.spend_on_reading(a)?;
+            Ok(compare(a, b) == Some(Ordering::Equal))
         }
         (a, b) => Ok(compare(a, b) == Some(Ordering::Equal)),
     }
@@ -152,10 +168,13 @@ pub(super) fn equal(left: &Value, right: &Value, budget: &mut Budget) -> Result<
 
 fn contains(whole: &Value, wanted: &Value, budget: &mut Budget) -> Result<Option<bool>, Error> {
     match (whole, wanted) {
-        (Value::Map(map), Value::Text(key)) => Ok(Some(map.contains_key(key))),
+        (Value::Map(map), Value::Text(key)) => {
+            budget.spend_on_reading(wanted)?;
+            Ok(Some(map.contains_key(key)))
+        }
         (Value::List(items), _) => {
             for item in items.iter() {
-                if equal(item, wanted, budget)? {
+                if equal(item, wanted, 0, budget)? {
                     return Ok(Some(true));
                 }
             }

@@ -20,8 +20,9 @@ pub(crate) struct Template {
 pub(crate) struct Read {
     pub name: String,
     pub span: Span,
-    pub expression: Arc<str>,
-    pub characters_in: usize,
+    /// The value of the scalar at `span`.
+    pub text: Arc<str>,
+    pub offset: usize,
 }
 
 impl Template {
@@ -96,6 +97,7 @@ fn node_term(node: &Node, slots: &mut Slots) -> Result<Term, Mistake> {
 }
 
 fn text_term(mut text: &str, node: &Node, slots: &mut Slots) -> Result<Term, Mistake> {
+    let whole: Arc<str> = text.into();
     let mut pieces = Vec::new();
     let mut literal = String::new();
     while let Some(open) = text.find("${") {
@@ -108,12 +110,13 @@ fn text_term(mut text: &str, node: &Node, slots: &mut Slots) -> Result<Term, Mis
         if !literal.is_empty() {
             pieces.push(Term::Constant(std::mem::take(&mut literal).as_str().into()));
         }
+        let start = whole.len() - text.len() + open;
         let length = expression_length(&text[open..]).ok_or_else(|| {
-            node.mistake("this `${` is never closed").inside(&text[open..], 0).help(
-                "add the `}`, quote a value with ` #` in it, or write `$${` for a literal `${`",
+            node.mistake("this `${` is never closed").inside(&whole, start).help(
+                "close its quotes and its `}`, quote a value with ` #` in it, or write `$${` for a literal `${`",
             )
         })?;
-        pieces.push(compile::compile(&text[open..open + length], node.span.clone(), slots)?);
+        pieces.push(compile::compile(&whole, start..start + length, node.span.clone(), slots)?);
         text = &text[open + length..];
     }
     literal.push_str(text);
@@ -121,6 +124,38 @@ fn text_term(mut text: &str, node: &Node, slots: &mut Slots) -> Result<Term, Mis
         pieces.push(Term::Constant(literal.as_str().into()));
     }
     Ok(if pieces.len() == 1 { pieces.remove(0) } else { Term::Interpolate(pieces) })
+}
+
+/// Bounds the time to compile a file, in which aliases may repeat a long expression.
+pub(crate) fn check_total_length(root: &Node) -> Result<(), Mistake> {
+    const MAX_BYTES: usize = 1 << 20;
+    let (mut pending, mut bytes) = (vec![root], 0);
+    while let Some(node) = pending.pop() {
+        match &node.kind {
+            Kind::List(items) => pending.extend(items.iter().rev()),
+            Kind::Map(entries) => pending.extend(entries.iter().rev().map(|entry| &entry.value)),
+            Kind::Text(text) => bytes += expression_bytes(text),
+            _ => {}
+        }
+        if bytes > MAX_BYTES {
+            return Err(node
+                .mistake(format!("a file may hold at most {} MiB of expressions", MAX_BYTES >> 20))
+                .help("compute what repeats once, in a `value` step, and read that"));
+        }
+    }
+    Ok(())
+}
+
+fn expression_bytes(mut text: &str) -> usize {
+    let mut bytes = 0;
+    while let Some(open) = text.find("${") {
+        let is_literal = text[..open].ends_with('$');
+        let length = if is_literal { Some(2) } else { expression_length(&text[open..]) };
+        let Some(length) = length else { break };
+        bytes += length;
+        text = &text[open + length..];
+    }
+    bytes
 }
 
 /// The length of the `${ }` that begins `text`. Braces in CEL's maps and strings do not end it.

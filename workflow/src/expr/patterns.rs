@@ -1,0 +1,45 @@
+//! Regular expressions, compiled once in an evaluation and paid for by their size.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use regex::{Regex, RegexBuilder};
+
+use super::{Budget, Error};
+
+const MAX_PATTERN_BYTES: usize = 4 << 10;
+
+/// A pattern's compiled size is only known by trying, so each try allows and costs more.
+const COMPILED_BYTES: [usize; 3] = [8 << 10, 128 << 10, 2 << 20];
+
+#[derive(Default)]
+pub(super) struct Patterns(BTreeMap<Arc<str>, Regex>);
+
+impl Patterns {
+    pub fn compiled(&mut self, pattern: &Arc<str>, budget: &mut Budget) -> Result<&Regex, Error> {
+        if !self.0.contains_key(pattern) {
+            self.0.insert(pattern.clone(), compile(pattern, budget)?);
+        }
+        Ok(&self.0[pattern])
+    }
+}
+
+fn compile(pattern: &str, budget: &mut Budget) -> Result<Regex, Error> {
+    if pattern.len() > MAX_PATTERN_BYTES {
+        return Err(format!("a pattern may be at most {} KiB long", MAX_PATTERN_BYTES >> 10).into());
+    }
+    for bytes in COMPILED_BYTES {
+        budget.spend(bytes / 8 + pattern.len() * 50)?;
+        // The compiler recurses, on the evaluator's stack.
+        match RegexBuilder::new(pattern).size_limit(bytes).nest_limit(32).build() {
+            Ok(regex) => return Ok(regex),
+            Err(regex::Error::CompiledTooBig(_)) => {}
+            Err(error) => {
+                let drawing = error.to_string();
+                let reason = drawing.rsplit("error: ").next().unwrap_or_default();
+                return Err(format!("not a valid pattern: {reason}").into());
+            }
+        }
+    }
+    Err("the pattern is too large once compiled; lower its repeat counts".into())
+}

@@ -1,0 +1,143 @@
+//! YAML as a tree that knows its positions, and typed access to it.
+
+mod load;
+mod pitfalls;
+
+pub(crate) use load::parse;
+
+use crate::mistake::{Mistake, Span};
+
+/// The longest text in a setting, which `defaults` may copy to every function.
+const MAX_SETTING_BYTES: usize = 1000;
+
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub kind: Kind,
+    pub span: Span,
+    pub line: u64,
+    /// A number or a boolean as it stands in the file.
+    pub written: String,
+}
+
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Null,
+    Bool(bool),
+    Integer(i128),
+    Float(f64),
+    Text(String),
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Debug)]
+pub(crate) struct Entry {
+    pub key: String,
+    pub key_span: Span,
+    pub value: Node,
+}
+
+impl Node {
+    pub fn mistake(&self, message: impl Into<String>) -> Mistake {
+        Mistake::new(self.span.clone(), message)
+    }
+
+    /// A mistake that says what `what` should have been.
+    pub fn expected(&self, what: &str, shape: &str) -> Mistake {
+        let found = match &self.kind {
+            Kind::Null => "nothing",
+            Kind::Bool(_) => "a boolean",
+            Kind::Integer(_) | Kind::Float(_) => "a number",
+            Kind::Text(_) => "text",
+            Kind::List(_) => "a list",
+            Kind::Map(_) => "a map",
+        };
+        self.mistake(format!("{what} must be {shape}, but here is {found}"))
+    }
+
+    pub fn text(&self, what: &str) -> Result<&str, Mistake> {
+        match &self.kind {
+            Kind::Text(text) => Ok(text),
+            _ => Err(self.expected(what, "text")),
+        }
+    }
+
+    pub fn short_text(&self, what: &str) -> Result<&str, Mistake> {
+        match self.text(what)? {
+            text if (1..=MAX_SETTING_BYTES).contains(&text.len()) => Ok(text),
+            _ => Err(self.mistake(format!("{what} must be 1 to {MAX_SETTING_BYTES} bytes long"))),
+        }
+    }
+
+    pub fn list(&self, what: &str) -> Result<&[Node], Mistake> {
+        match &self.kind {
+            Kind::List(items) => Ok(items),
+            _ => Err(self.expected(what, "a list, each item after a `- `")),
+        }
+    }
+
+    /// A list, where a lone item need not be wrapped in one.
+    pub fn one_or_more(&self) -> &[Node] {
+        match &self.kind {
+            Kind::List(items) => items,
+            _ => std::slice::from_ref(self),
+        }
+    }
+
+    pub fn entries(&self, what: &str) -> Result<&[Entry], Mistake> {
+        match &self.kind {
+            Kind::Map(entries) => Ok(entries),
+            _ => Err(self.expected(what, "a map of keys to values")),
+        }
+    }
+
+    pub fn count(&self, what: &str, least: u32) -> Result<u32, Mistake> {
+        const MOST: u32 = 1_000_000;
+        let shape = format!("a whole number from {least} to {MOST}");
+        match self.kind {
+            Kind::Integer(n) if (least.into()..=MOST.into()).contains(&n) => Ok(n as u32),
+            Kind::Integer(_) | Kind::Float(_) => {
+                Err(self.mistake(format!("{what} must be {shape}")))
+            }
+            _ => Err(self.expected(what, &shape)),
+        }
+    }
+
+    /// A map that may hold only the `known` keys. `planned` keys belong to the language, but this
+    /// release cannot honour them.
+    pub fn fields(
+        &self,
+        what: &str,
+        known: &[&str],
+        planned: &[&str],
+    ) -> Result<Fields<'_>, Mistake> {
+        let entries = self.entries(what)?;
+        let Some(entry) = entries.iter().find(|entry| !known.contains(&entry.key.as_str())) else {
+            return Ok(Fields { node: self, entries });
+        };
+        let (key, span) = (&entry.key, entry.key_span.clone());
+        Err(if planned.contains(&key.as_str()) {
+            Mistake::new(span, format!("this release of Levada does not support `{key}`"))
+                .help(format!("remove it; {what} may have `{}`", known.join("`, `")))
+        } else {
+            Mistake::new(span, format!("unknown key `{key}` in {what}"))
+                .suggest(key, known.iter().copied())
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Fields<'a> {
+    pub node: &'a Node,
+    pub entries: &'a [Entry],
+}
+
+impl<'a> Fields<'a> {
+    pub fn get(&self, key: &str) -> Option<&'a Node> {
+        self.entries.iter().find(|entry| entry.key == key).map(|entry| &entry.value)
+    }
+
+    pub fn require(&self, key: &str, help: &str) -> Result<&'a Node, Mistake> {
+        self.get(key).ok_or_else(|| self.node.mistake(format!("`{key}` is missing")).help(help))
+    }
+}
