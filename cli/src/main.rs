@@ -1,1 +1,44 @@
-fn main() {}
+//! The `levada` command.
+
+mod client;
+mod commands;
+mod local;
+mod progress;
+mod signals;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use commands::{Command, Usage};
+use signals::Interrupted;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// A serverless workflow engine for your own Linux machines
+#[derive(Parser)]
+#[command(name = "levada", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+fn main() -> ExitCode {
+    let Arguments { command } = Arguments::parse();
+    tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    _ = levada_proto::link::crypto_provider().install_default();
+    let Err(error) = command.execute() else { return ExitCode::SUCCESS };
+    if let Some(Interrupted(signal)) = error.downcast_ref() {
+        return ExitCode::from(128 + *signal as u8);
+    }
+    progress::say(format_args!("error: {error:#}"));
+    ExitCode::from(if error.is::<Usage>() || error.is::<levada_workflow::Invalid>() {
+        2
+    } else {
+        1
+    })
+}

@@ -1,12 +1,27 @@
 //! The link between an agent and the controller. No run sends anything over it.
+//!
+//! The controller says what should be, never what to do: it sends the whole [`Cluster`] after each
+//! change, and each agent answers with a [`Report`] once it has caught up.
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Plan, PlanId};
+use crate::{NodeId, Plan, PlanId, TokenHash};
 
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cluster {
+    /// Rises with each change.
+    pub revision: u64,
+    /// Whether agents should report ready.
+    pub serving: bool,
+    pub members: Vec<Member>,
+    pub tokens: Vec<TokenHash>,
+    pub deployments: Vec<Deployment>,
+}
+
+/// The first thing that an agent sends.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     pub id: NodeId,
@@ -18,6 +33,8 @@ pub struct Member {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Deployment {
     pub id: PlanId,
+    pub stage: Stage,
+    pub workflow: String,
     pub version: String,
     /// The text of `levada.yaml`. Every agent compiles the same graph from it.
     pub source: String,
@@ -25,25 +42,22 @@ pub struct Deployment {
     pub plan: Plan,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-pub enum ToController {
-    Hello(Member),
-    /// Answers each `ToAgent`, in order.
-    Done(Result<(), String>),
-    /// A newer plan has replaced this one here, and the last run that began on it has ended.
-    Drained(PlanId),
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// Agents get ready for peers' messages about it.
+    Preparing,
+    /// It takes its workflow's new runs.
+    Active,
+    /// Its last runs are ending.
+    Retired,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum ToAgent {
-    /// Connect to these peers.
-    Members(Vec<Member>),
-    /// Be ready for peers' messages about this plan.
-    Prepare(Deployment),
-    /// Start new runs of its workflow on this plan.
-    Activate(PlanId),
-    /// No run uses this plan any more.
-    Forget(PlanId),
-    /// The cluster is set up: report ready.
-    Serve,
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    /// Of the newest `Cluster` that is in force here.
+    pub revision: u64,
+    /// Deployments that this agent cannot run, and why.
+    pub refused: Vec<(PlanId, String)>,
+    /// Retired deployments of which this agent is home to no run.
+    pub drained: Vec<PlanId>,
 }

@@ -11,3 +11,16 @@ pub const VALUE_DEPTH: u32 = 100;
 
 /// The most pieces of bytes in one value.
 pub const VALUE_PARTS: usize = 1 << 20;
+
+/// The most in a run's input, files included.
+pub const INPUT_BYTES: usize = 1 << 30;
+
+/// The most JSON in a run's input. Parsed, it takes many times the memory.
+pub const INPUT_JSON_BYTES: usize = 64 << 20;
+
+pub const INPUT_FILES: usize = 100_000;
+
+pub fn input_too_large() -> String {
+    let (json, all) = (INPUT_JSON_BYTES >> 20, INPUT_BYTES >> 20);
+    format!("an input may hold {json} MiB of JSON, {INPUT_FILES} files and {all} MiB in all")
+}

@@ -1,7 +1,7 @@
 //! QUIC with mutual TLS, and the frames on its streams.
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
+use std::net::{SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,6 +38,19 @@ pub struct Identity {
     pub key: Vec<u8>,
 }
 
+/// Binds one port for both HTTP and QUIC. Port 0 stands for any that is free for both.
+pub fn bind(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
+    let mut tries_left = if address.port() == 0 { 20 } else { 0 };
+    loop {
+        let tcp = TcpListener::bind(address)?;
+        tcp.set_nonblocking(true)?;
+        match UdpSocket::bind(tcp.local_addr()?) {
+            Err(_) if tries_left > 0 => tries_left -= 1,
+            udp => return Ok((tcp, udp?)),
+        }
+    }
+}
+
 /// An endpoint that talks only to holders of a certificate from the same root.
 pub fn endpoint(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> {
     let (server, client) = configs(identity).map_err(io::Error::other)?;
@@ -52,11 +65,15 @@ pub fn endpoint(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> 
     Ok(endpoint)
 }
 
+#[allow(deprecated, reason = "only because ring has no post-quantum algorithms")]
+pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}
+
 fn configs(
     identity: &Identity,
 ) -> Result<(quinn::ServerConfig, quinn::ClientConfig), Box<dyn std::error::Error + Send + Sync>> {
-    #[allow(deprecated, reason = "only because ring has no post-quantum algorithms")]
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = Arc::new(crypto_provider());
     let mut roots = rustls::RootCertStore::empty();
     roots.add(CertificateDer::from(identity.root.clone()))?;
     let roots = Arc::new(roots);

@@ -24,6 +24,7 @@ pub use function::{Function, Retry};
 pub use graph::{Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source};
 pub use mistake::Invalid;
 use mistake::Mistake;
+pub use units::{parse_duration, parse_size};
 
 pub const FILE_NAME: &str = "levada.yaml";
 

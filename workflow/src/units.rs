@@ -8,17 +8,22 @@ use crate::yaml::{Kind, Node};
 const MAX_DAYS: u64 = 3650;
 const LONGEST: Duration = Duration::from_secs(MAX_DAYS * 24 * 3600);
 
+/// Reads `250ms`, `1h30m` or a number of seconds.
+pub fn parse_duration(text: &str) -> Option<Duration> {
+    // humantime reads `5M` as five months, which is never what was meant.
+    let with_units = humantime::parse_duration(text).ok().filter(|_| !text.contains('M'));
+    with_units.or_else(|| seconds(text.parse().ok()?))
+}
+
+fn seconds(seconds: f64) -> Option<Duration> {
+    (seconds >= 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
 pub(crate) fn duration(node: &Node, what: &str) -> Result<Duration, Mistake> {
-    let seconds = |seconds: f64| {
-        (seconds >= 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-    };
     let parsed = match &node.kind {
         Kind::Integer(number) => seconds(*number as f64),
         Kind::Float(number) => seconds(*number),
-        // humantime reads `5M` as five months, which is never what was meant.
-        Kind::Text(text) if !text.contains('M') => {
-            humantime::parse_duration(text).ok().or_else(|| seconds(text.parse().ok()?))
-        }
+        Kind::Text(text) => parse_duration(text),
         _ => None,
     };
     match parsed {
@@ -51,7 +56,8 @@ pub(crate) fn size_bytes(node: &Node, what: &str) -> Result<u64, Mistake> {
     parsed.ok_or_else(|| node.mistake(format!("{what} must be a size")).help(help))
 }
 
-fn parse_size(text: &str) -> Option<u64> {
+/// Reads `512Mi`, `2GiB` or `500MB` as bytes.
+pub fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic())?);
     let unit_bytes: u64 = match unit.strip_suffix('B').unwrap_or(unit) {
         "k" | "K" => 1_000,

@@ -125,9 +125,9 @@ impl Value {
         }
     }
 
-    /// Parses a client's JSON.
+    /// Parses a client's JSON, which may begin with a byte order mark.
     pub fn from_json(text: &[u8]) -> Result<Self, ValueError> {
-        parse::parse(text, &[])
+        parse::parse(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), &[])
     }
 
     /// This value with its outermost layer parsed: never `Packed`.

@@ -1,0 +1,108 @@
+//! A request's body as a run's input.
+
+use std::collections::BTreeMap;
+
+use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
+use axum::http::{StatusCode, header};
+use bytes::Bytes;
+use levada_proto::Value;
+use levada_proto::limits::{INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large};
+use levada_proto::value::Entries;
+
+use super::problem::Problem;
+use crate::disk::aside_if_large;
+use crate::store::Pool;
+
+pub(super) async fn read(mut request: Request, buffers: &Pool) -> Result<Value, Problem> {
+    let headers = request.headers();
+    let text_of = |name| headers.get(name).and_then(|value| value.to_str().ok());
+    let media_type = text_of(header::CONTENT_TYPE).and_then(|text| text.split(';').next());
+    let is =
+        |wanted: &str| media_type.is_some_and(|given| given.trim().eq_ignore_ascii_case(wanted));
+    let (raw, form) = (is("application/octet-stream"), is("multipart/form-data"));
+    let limit = if raw || form { INPUT_BYTES } else { INPUT_JSON_BYTES };
+    if text_of(header::CONTENT_LENGTH).and_then(|text| text.parse::<u64>().ok())
+        > Some(limit as u64)
+    {
+        return Err(too_large());
+    }
+    DefaultBodyLimit::max(limit).apply(&mut request);
+    if form {
+        return read_form(Multipart::from_request(request, &()).await?, buffers).await;
+    }
+    let body = Bytes::from_request(request, &()).await?;
+    if raw { Ok(Value::Bytes(buffers.adopt(body).await)) } else { parse(body).await }
+}
+
+fn too_large() -> Problem {
+    Problem::new(StatusCode::PAYLOAD_TOO_LARGE, input_too_large())
+}
+
+async fn parse(body: Bytes) -> Result<Value, Problem> {
+    if body.len() > INPUT_JSON_BYTES {
+        return Err(too_large());
+    }
+    let length = body.len() as u64;
+    let parse = move || match body.trim_ascii_end() {
+        [] => Ok(Value::map(Entries::new())),
+        text => Value::from_json(text),
+    };
+    aside_if_large(length, parse).await.map_err(|e| Problem::bad_request(format!("bad input: {e}")))
+}
+
+/// The part `input` is a JSON map. A part `NAME` sets `input.NAME` to its bytes, and parts
+/// `NAME[]` set it to a list of `{name, data}`.
+async fn read_form(mut form: Multipart, buffers: &Pool) -> Result<Value, Problem> {
+    let mut json = None;
+    let mut files = Vec::new();
+    let mut folders: BTreeMap<String, Vec<(String, Value)>> = BTreeMap::new();
+    let mut count = 0;
+    while let Some(part) = form.next_field().await? {
+        count += 1;
+        if count > INPUT_FILES + 1 {
+            return Err(too_large());
+        }
+        let name = part.name().ok_or(Problem::bad_request("a part has no name"))?.to_owned();
+        let file_name = part.file_name().unwrap_or_default().to_owned();
+        let bytes = part.bytes().await?;
+        if name == "input" && json.is_none() {
+            json = Some(parse(bytes).await?);
+            continue;
+        }
+        let data = Value::Bytes(buffers.adopt(bytes).await);
+        match name.strip_suffix("[]") {
+            Some(folder) => folders.entry(folder.to_owned()).or_default().push((file_name, data)),
+            None => files.push((name, data)),
+        }
+    }
+    files.extend(folders.into_iter().map(|(name, files)| (name, listing(files))));
+    let mut entries = match json {
+        Some(json) if files.is_empty() => return Ok(json),
+        Some(Value::Map(entries)) => Entries::clone(&entries),
+        Some(other) => {
+            let detail =
+                format!("with files, the input must be a map, but it is {}", other.type_name());
+            return Err(Problem::bad_request(detail));
+        }
+        None => Entries::new(),
+    };
+    for (name, data) in files {
+        if entries.insert(name.as_str().into(), data).is_some() {
+            let detail =
+                format!("`{name}` is given twice; for a list of files, name each part `{name}[]`");
+            return Err(Problem::bad_request(detail));
+        }
+    }
+    Value::map(entries).within_limits().map_err(|error| Problem::bad_request(error.to_string()))
+}
+
+fn listing(mut files: Vec<(String, Value)>) -> Value {
+    files.sort_by(|a, b| a.0.cmp(&b.0));
+    let entry = |(name, data): (String, Value)| {
+        Value::map(Entries::from_iter([
+            ("name".into(), name.as_str().into()),
+            ("data".into(), data),
+        ]))
+    };
+    Value::list(files.into_iter().map(entry).collect())
+}

@@ -1,0 +1,212 @@
+//! Runs the engine's calls on instances: carries out the scaler's orders, and tells it what came
+//! of them.
+
+mod conversation;
+mod life;
+mod output;
+mod pool;
+mod scaler;
+pub(crate) mod sdk;
+mod wire;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use levada_engine::{Call, CallId, Event, Outcome, Time};
+use levada_proto::{Failure, FailureKind};
+use life::Life;
+pub(crate) use life::{Report, Site};
+use prometheus::IntGauge;
+use rustc_hash::FxHashMap;
+pub(crate) use scaler::Room;
+use scaler::{Order, Scaler};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::catalog::Version;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct InstanceId(u64);
+
+/// One function of one version.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct PoolId(u64);
+
+impl PoolId {
+    fn of(version: &Version, function: usize) -> Self {
+        Self(u64::from(version.number) << 32 | function as u64)
+    }
+
+    /// The version's number, and the function.
+    fn split(self) -> (u32, usize) {
+        ((self.0 >> 32) as u32, self.0 as u32 as usize)
+    }
+}
+
+pub(crate) struct Instances {
+    site: Arc<Site>,
+    scaler: Scaler<CallId>,
+    versions: FxHashMap<u32, Arc<Version>>,
+    handles: FxHashMap<InstanceId, Handle>,
+    jobs: FxHashMap<CallId, Job>,
+    events: VecDeque<Event>,
+}
+
+struct Handle {
+    calls: mpsc::Sender<Arc<Call>>,
+    stop: Option<oneshot::Sender<()>>,
+    count: IntGauge,
+}
+
+struct Job {
+    call: Arc<Call>,
+    version: Arc<Version>,
+    /// When it was queued, and then when it began.
+    since: Time,
+}
+
+impl Instances {
+    pub fn new(site: Arc<Site>, capacity: Room) -> Self {
+        Self {
+            site,
+            scaler: Scaler::new(capacity),
+            versions: FxHashMap::default(),
+            handles: FxHashMap::default(),
+            jobs: FxHashMap::default(),
+            events: VecDeque::new(),
+        }
+    }
+
+    pub fn add_version(&mut self, version: &Arc<Version>) {
+        if self.versions.insert(version.number, version.clone()).is_some() {
+            return;
+        }
+        for (index, function) in version.workflow.functions.iter().enumerate() {
+            let settings = pool::Settings {
+                max_instances: function.max_instances.unwrap_or(u32::MAX),
+                memory_bytes: function.memory_bytes,
+                grace: function.grace,
+            };
+            self.scaler.add_pool(PoolId::of(version, index), settings);
+        }
+    }
+
+    /// Stops the instances of the other versions.
+    pub fn retain_versions(&mut self, wanted: impl Fn(u32) -> bool, now: Time) {
+        self.obey(now);
+        let unwanted: Vec<_> = self.versions.extract_if(|number, _| !wanted(*number)).collect();
+        for (_, version) in unwanted {
+            for function in 0..version.workflow.functions.len() {
+                for call in self.scaler.close_pool(PoolId::of(&version, function)) {
+                    let message = "the node no longer runs this version of the workflow";
+                    self.end(call, Err(Failure::new(FailureKind::Crashed, message)));
+                }
+            }
+        }
+    }
+
+    pub fn set_min_instances(&mut self, version: &Version, function: usize, count: u32, now: Time) {
+        self.scaler.set_min_instances(PoolId::of(version, function), count, now);
+    }
+
+    pub fn submit(&mut self, version: &Arc<Version>, call: Call, now: Time) {
+        let (id, pool) = (call.id, PoolId::of(version, call.function));
+        self.jobs.insert(id, Job { call: Arc::new(call), version: version.clone(), since: now });
+        self.scaler.submit(pool, id, now);
+    }
+
+    pub fn cancel(&mut self, call: CallId, now: Time) {
+        // An instance that the scaler takes for busy must have been given its call.
+        self.obey(now);
+        self.jobs.remove(&call);
+        self.scaler.cancel(call, now);
+    }
+
+    pub fn hear(&mut self, id: InstanceId, report: Report, now: Time) {
+        match report {
+            Report::Started { took } => self.scaler.started(id, took, now),
+            Report::StartFailed(failure) => {
+                for call in self.scaler.start_failed(id, now) {
+                    self.end(call, Err(failure.clone()));
+                }
+            }
+            Report::Answered(outcome) => {
+                let Some(call) = self.scaler.answered(id, now) else { return };
+                let Job { call: answered, version, since } = &self.jobs[&call];
+                version
+                    .meters
+                    .step(answered.place.op)
+                    .duration
+                    .observe((now - *since).as_secs_f64());
+                self.end(call, outcome);
+            }
+            Report::Lost(failure) => match (self.scaler.stop(id), failure) {
+                (Some(call), Some(failure)) => self.end(call, Err(failure)),
+                (Some(call), None) => {
+                    let job = &self.jobs[&call];
+                    self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
+                }
+                (None, _) => {}
+            },
+            Report::Gone => {
+                self.handles.remove(&id).inspect(|handle| handle.count.dec());
+                self.scaler.gone(id, now);
+            }
+        }
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        self.scaler.tick(now);
+    }
+
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.scaler.next_deadline()
+    }
+
+    /// The next thing that the engine should know.
+    pub fn poll_event(&mut self, now: Time) -> Option<Event> {
+        self.obey(now);
+        self.events.pop_front()
+    }
+
+    /// Calls that are queued or running.
+    pub fn calls(&self) -> usize {
+        self.jobs.len()
+    }
+
+    pub fn all_gone(&self) -> bool {
+        self.handles.is_empty()
+    }
+
+    fn obey(&mut self, now: Time) {
+        while let Some(order) = self.scaler.poll_order() {
+            match order {
+                Order::Start(id, pool) => self.start(id, pool),
+                Order::Stop(id) => _ = self.handles.get_mut(&id).map(|handle| handle.stop.take()),
+                Order::Run(id, call) => {
+                    let Some(job) = self.jobs.get_mut(&call) else { continue };
+                    let waited = now - std::mem::replace(&mut job.since, now);
+                    job.version.meters.step(job.call.place.op).queue.observe(waited.as_secs_f64());
+                    // If the instance has just died, its report puts the call back in the queue.
+                    _ = self.handles[&id].calls.try_send(job.call.clone());
+                    self.events.push_back(Event::CallStarted(call));
+                }
+            }
+        }
+    }
+
+    fn start(&mut self, id: InstanceId, pool: PoolId) {
+        let (version, function) = pool.split();
+        let version = self.versions[&version].clone();
+        let meters = version.meters.function(function);
+        meters.cold_starts.inc();
+        meters.instances.inc();
+        let ((calls, taken), (stop, stopped)) = (mpsc::channel(1), oneshot::channel());
+        self.handles.insert(id, Handle { calls, stop: Some(stop), count: meters.instances });
+        tokio::spawn(Life { id, site: self.site.clone(), version, function }.run(taken, stopped));
+    }
+
+    fn end(&mut self, call: CallId, outcome: Outcome) {
+        self.jobs.remove(&call);
+        self.events.push_back(Event::CallEnded(call, outcome));
+    }
+}

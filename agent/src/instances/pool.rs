@@ -1,0 +1,99 @@
+//! The instances and the queue of one function, and how many instances it should have.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use levada_engine::Time;
+
+use super::InstanceId;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub max_instances: u32,
+    pub memory_bytes: u64,
+    pub grace: Duration,
+}
+
+pub(super) struct Pool<C> {
+    pub settings: Settings,
+    /// Kept even when idle.
+    pub min_instances: u32,
+    pub queue: BTreeSet<C>,
+    /// With when each became idle, oldest first. The newest is used first, so the others age out.
+    pub idle: Vec<(Time, InstanceId)>,
+    /// With when each call began.
+    pub busy: BTreeSet<(Time, InstanceId)>,
+    pub starting: u32,
+    pub stopping: u32,
+    /// The quickest start so far: others were slowed by what else ran.
+    pub start_time: Option<Duration>,
+    /// A moving average.
+    call_time: Option<Duration>,
+    failed_starts: u32,
+    paused_until: Time,
+}
+
+impl<C> Pool<C> {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            min_instances: 0,
+            queue: BTreeSet::new(),
+            idle: Vec::new(),
+            busy: BTreeSet::new(),
+            starting: 0,
+            stopping: 0,
+            start_time: None,
+            call_time: None,
+            failed_starts: 0,
+            paused_until: Time::ZERO,
+        }
+    }
+
+    pub fn size(&self) -> u32 {
+        (self.idle.len() + self.busy.len()) as u32 + self.starting
+    }
+
+    pub fn note_start(&mut self, took: Duration) {
+        self.start_time = Some(self.start_time.map_or(took, |best| best.min(took)));
+        self.failed_starts = 0;
+    }
+
+    pub fn note_failed_start(&mut self, now: Time) {
+        self.paused_until = now + Duration::from_secs(1 << self.failed_starts.min(6));
+        self.failed_starts += 1;
+    }
+
+    pub fn note_call(&mut self, took: Duration) {
+        self.call_time = Some(self.call_time.map_or(took, |mean| (mean * 7 + took) / 8));
+    }
+
+    pub fn wants_another(&self, now: Time) -> bool {
+        if self.size() + self.stopping >= self.settings.max_instances {
+            return false;
+        }
+        // A call always gets its chance, whatever happened to earlier starts.
+        if self.size() == 0 && !self.queue.is_empty() {
+            return true;
+        }
+        now >= self.paused_until
+            && (self.size() < self.min_instances || self.waiting_is_slower(now))
+    }
+
+    /// Whether some call would still be queued by the time that a new instance had started.
+    fn waiting_is_slower(&self, now: Time) -> bool {
+        let Some(start) = self.start_time.filter(|_| !self.queue.is_empty()) else { return false };
+        let start = start.as_secs_f64();
+        let usual = self.call_time.unwrap_or_default().as_secs_f64();
+        let age = |began: &(Time, InstanceId)| now.saturating_sub(began.0).as_secs_f64();
+        // If even the newest call is overdue, calls have become slower than the average says.
+        let call = self.busy.last().map_or(0.0, age).max(usual).max(1e-6);
+        let taken_by_busy = self.busy.iter().map(|began| {
+            // The longer a call is overdue, the longer it is likely to go on.
+            let left = (usual - age(began)).abs();
+            if left <= start { 1.0 + (start - left) / call } else { 0.0 }
+        });
+        let taken_by_new = f64::from(self.starting) * (start / call).max(1.0);
+        self.queue.len() as f64 > taken_by_busy.sum::<f64>() + taken_by_new
+    }
+}

@@ -1,0 +1,351 @@
+//! Decides which instance takes which call, and when instances start and stop. It has no I/O or
+//! clock: it is told what happened, and gives orders.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::hash::Hash;
+use std::time::Duration;
+
+use levada_engine::Time;
+use rustc_hash::FxHashMap;
+
+use super::pool::{Pool, Settings};
+use super::{InstanceId, PoolId};
+
+const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
+/// A function's last instance stays longer, as a call would have to wait for the next.
+const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
+/// An instance that has been idle this long gives way to any function with calls waiting.
+const EVICTABLE_AFTER: Duration = Duration::from_secs(1);
+
+/// What a node can hold, or what its instances take.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Room {
+    pub slots: u32,
+    pub memory_bytes: u64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Order<C> {
+    Start(InstanceId, PoolId),
+    Run(InstanceId, C),
+    Stop(InstanceId),
+}
+
+struct Instance<C> {
+    pool: PoolId,
+    state: State<C>,
+}
+
+#[derive(Clone, Copy)]
+enum State<C> {
+    Starting,
+    Idle,
+    /// With no call once that has been cancelled.
+    Busy {
+        since: Time,
+        call: Option<C>,
+    },
+    Stopping,
+}
+
+enum Spot {
+    Queued(PoolId),
+    Running(InstanceId),
+}
+
+/// Calls are served in the order of `C`.
+pub(super) struct Scaler<C> {
+    capacity: Room,
+    used: Room,
+    pools: BTreeMap<PoolId, Pool<C>>,
+    instances: FxHashMap<InstanceId, Instance<C>>,
+    calls: FxHashMap<C, Spot>,
+    /// Pools that want another instance.
+    hungry: BTreeSet<PoolId>,
+    stopping: u32,
+    /// Instances whose call was cancelled, with when it began and when their grace ends.
+    graces: Vec<(InstanceId, Time, Time)>,
+    last_instance: u64,
+    wake_at: Option<Time>,
+    orders: VecDeque<Order<C>>,
+}
+
+impl<C: Copy + Ord + Hash> Scaler<C> {
+    pub fn new(capacity: Room) -> Self {
+        Self {
+            capacity,
+            used: Room::default(),
+            pools: BTreeMap::new(),
+            instances: FxHashMap::default(),
+            calls: FxHashMap::default(),
+            hungry: BTreeSet::new(),
+            stopping: 0,
+            graces: Vec::new(),
+            last_instance: 0,
+            wake_at: None,
+            orders: VecDeque::new(),
+        }
+    }
+
+    pub fn poll_order(&mut self) -> Option<Order<C>> {
+        self.orders.pop_front()
+    }
+
+    /// When `tick` is next needed. It is also needed about once a second.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.wake_at
+    }
+
+    pub fn add_pool(&mut self, id: PoolId, settings: Settings) {
+        self.pools.insert(id, Pool::new(settings));
+    }
+
+    pub fn set_min_instances(&mut self, id: PoolId, count: u32, now: Time) {
+        self.pool(id).min_instances = count;
+        self.serve(id, now);
+    }
+
+    /// Stops its instances, and returns the calls that it had.
+    pub fn close_pool(&mut self, id: PoolId) -> Vec<C> {
+        self.pool(id).settings.max_instances = 0;
+        let mut calls = self.empty_queue(id);
+        let own = self.instances.iter().filter(|(_, instance)| instance.pool == id);
+        for instance in own.map(|(instance, _)| *instance).collect::<Vec<_>>() {
+            calls.extend(self.stop(instance));
+        }
+        self.drop_if_closed(id);
+        calls
+    }
+
+    pub fn submit(&mut self, id: PoolId, call: C, now: Time) {
+        self.pool(id).queue.insert(call);
+        self.calls.insert(call, Spot::Queued(id));
+        self.serve(id, now);
+    }
+
+    pub fn cancel(&mut self, call: C, now: Time) {
+        match self.calls.remove(&call) {
+            Some(Spot::Queued(id)) => _ = self.pool(id).queue.remove(&call),
+            Some(Spot::Running(id)) => {
+                let Some(Instance { pool, state: State::Busy { since, call } }) =
+                    self.instances.get_mut(&id)
+                else {
+                    return;
+                };
+                *call = None;
+                let deadline = now.saturating_add(self.pools[pool].settings.grace);
+                self.graces.push((id, *since, deadline));
+                self.wake_by(deadline);
+            }
+            None => {}
+        }
+    }
+
+    pub fn started(&mut self, id: InstanceId, took: Duration, now: Time) {
+        let Some(&Instance { pool, state: State::Starting }) = self.instances.get(&id) else {
+            return;
+        };
+        self.pool(pool).note_start(took);
+        self.change(id, State::Idle, now);
+        self.serve(pool, now);
+    }
+
+    /// Returns the calls that fail with it: all that are queued, unless another instance is up.
+    pub fn start_failed(&mut self, id: InstanceId, now: Time) -> Vec<C> {
+        let Some(&Instance { pool: pool_id, state: State::Starting }) = self.instances.get(&id)
+        else {
+            return Vec::new();
+        };
+        self.stop(id);
+        let pool = self.pool(pool_id);
+        pool.note_failed_start(now);
+        if pool.size() == pool.starting { self.empty_queue(pool_id) } else { Vec::new() }
+    }
+
+    /// Returns the call that it answered, unless that was cancelled.
+    pub fn answered(&mut self, id: InstanceId, now: Time) -> Option<C> {
+        let &Instance { pool, state: State::Busy { since, .. } } = self.instances.get(&id)? else {
+            return None;
+        };
+        self.pool(pool).note_call(now.saturating_sub(since));
+        let call = self.change(id, State::Idle, now);
+        // Before its next call, so that a busy function cannot keep the node to itself.
+        self.feed(now);
+        self.serve(pool, now);
+        call
+    }
+
+    /// Returns the call that it was running.
+    pub fn stop(&mut self, id: InstanceId) -> Option<C> {
+        if matches!(self.instances.get(&id)?.state, State::Stopping) {
+            return None;
+        }
+        self.orders.push_back(Order::Stop(id));
+        self.change(id, State::Stopping, Time::ZERO)
+    }
+
+    /// A stopped instance has ended, and its room is free.
+    pub fn gone(&mut self, id: InstanceId, now: Time) {
+        let Some(Instance { pool: pool_id, .. }) = self.instances.remove(&id) else { return };
+        let pool = self.pool(pool_id);
+        pool.stopping -= 1;
+        let memory_bytes = pool.settings.memory_bytes;
+        self.stopping -= 1;
+        self.used.slots -= 1;
+        self.used.memory_bytes -= memory_bytes;
+        self.serve(pool_id, now);
+        self.feed(now);
+        self.drop_if_closed(pool_id);
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        self.wake_at = None;
+        for (id, began, deadline) in std::mem::take(&mut self.graces) {
+            let state = self.instances.get(&id).map(|instance| instance.state);
+            if !matches!(state, Some(State::Busy { since, call: None }) if since == began) {
+                continue;
+            }
+            if deadline <= now {
+                self.stop(id);
+            } else {
+                self.graces.push((id, began, deadline));
+                self.wake_by(deadline);
+            }
+        }
+        for id in self.pools.keys().copied().collect::<Vec<_>>() {
+            while let Some(instance) = self.expired(id, now) {
+                self.stop(instance);
+            }
+            self.serve(id, now);
+        }
+    }
+
+    fn expired(&self, id: PoolId, now: Time) -> Option<InstanceId> {
+        let pool = &self.pools[&id];
+        let life = if pool.size() == 1 { LAST_IDLE_LIFE } else { SPARE_IDLE_LIFE };
+        let &(since, instance) = pool.idle.first()?;
+        (pool.size() > pool.min_instances && now >= since + life).then_some(instance)
+    }
+
+    /// Gives queued calls to idle instances, and asks for more instances if that is quicker.
+    fn serve(&mut self, id: PoolId, now: Time) {
+        while let pool = self.pool(id)
+            && let Some(&(_, instance)) = pool.idle.last()
+            && let Some(call) = pool.queue.pop_first()
+        {
+            self.calls.insert(call, Spot::Running(instance));
+            self.change(instance, State::Busy { since: now, call: Some(call) }, now);
+            self.orders.push_back(Order::Run(instance, call));
+        }
+        let pool = &self.pools[&id];
+        if pool.wants_another(now) {
+            self.hungry.insert(id);
+            self.feed(now);
+        }
+        let pool = &self.pools[&id];
+        if let Some(start_time) = pool.start_time.filter(|_| !pool.queue.is_empty()) {
+            self.wake_by(now + (start_time / 8).max(Duration::from_millis(1)));
+        }
+    }
+
+    /// Starts instances for hungry pools, the smallest first, and makes room where that is fair.
+    fn feed(&mut self, now: Time) {
+        while !self.hungry.is_empty() {
+            self.hungry.retain(|id| self.pools.get(id).is_some_and(|pool| pool.wants_another(now)));
+            let need = |id: &PoolId| {
+                let pool = &self.pools[id];
+                (pool.queue.is_empty(), pool.size(), pool.queue.first().copied())
+            };
+            let Some(id) = self.hungry.iter().copied().min_by_key(need) else { return };
+            let memory_bytes = self.pools[&id].settings.memory_bytes;
+            let fits = self.used.slots < self.capacity.slots
+                && self.used.memory_bytes.saturating_add(memory_bytes)
+                    <= self.capacity.memory_bytes;
+            // `memory` is a ceiling that a function may never reach, so alone it always gets to try.
+            if fits || self.used.slots == 0 {
+                self.start(id);
+                continue;
+            }
+            if self.stopping == 0
+                && let Some(victim) = self.victim(id, now)
+            {
+                self.stop(victim);
+            }
+            return;
+        }
+    }
+
+    /// The longest-idle instance that should give way to this pool's waiting calls.
+    fn victim(&self, for_pool: PoolId, now: Time) -> Option<InstanceId> {
+        let needy = self.pools.get(&for_pool).filter(|pool| !pool.queue.is_empty())?.size();
+        let candidates = self.pools.iter().filter_map(|(id, pool)| {
+            let &(since, instance) = pool.idle.first().filter(|_| *id != for_pool)?;
+            let spare = pool.size() > pool.min_instances;
+            let fair = pool.size() > needy + 1 || now >= since + EVICTABLE_AFTER;
+            (needy == 0 || spare && fair).then_some((!spare, since, instance))
+        });
+        candidates.min().map(|(_, _, instance)| instance)
+    }
+
+    fn start(&mut self, pool_id: PoolId) {
+        let pool = self.pool(pool_id);
+        pool.starting += 1;
+        let memory_bytes = pool.settings.memory_bytes;
+        self.used.slots += 1;
+        self.used.memory_bytes += memory_bytes;
+        self.last_instance += 1;
+        let id = InstanceId(self.last_instance);
+        self.instances.insert(id, Instance { pool: pool_id, state: State::Starting });
+        self.orders.push_back(Order::Start(id, pool_id));
+    }
+
+    /// Moves an instance between its pool's lists. Returns the call that it no longer runs.
+    fn change(&mut self, id: InstanceId, state: State<C>, now: Time) -> Option<C> {
+        let instance = self.instances.get_mut(&id)?;
+        let pool = self.pools.get_mut(&instance.pool)?;
+        let mut left = None;
+        match std::mem::replace(&mut instance.state, state) {
+            State::Starting => pool.starting -= 1,
+            State::Idle => pool.idle.retain(|idle| idle.1 != id),
+            State::Busy { since, call } => {
+                pool.busy.remove(&(since, id));
+                left = call.inspect(|call| _ = self.calls.remove(call));
+            }
+            State::Stopping => unreachable!("a stopped instance can only end"),
+        }
+        match state {
+            State::Starting => unreachable!("an instance starts once"),
+            State::Idle => pool.idle.push((now, id)),
+            State::Busy { since, .. } => _ = pool.busy.insert((since, id)),
+            State::Stopping => {
+                pool.stopping += 1;
+                self.stopping += 1;
+            }
+        }
+        left
+    }
+
+    fn empty_queue(&mut self, id: PoolId) -> Vec<C> {
+        let calls = Vec::from_iter(std::mem::take(&mut self.pool(id).queue));
+        calls.iter().for_each(|call| _ = self.calls.remove(call));
+        calls
+    }
+
+    fn drop_if_closed(&mut self, id: PoolId) {
+        let pool = &self.pools[&id];
+        if pool.settings.max_instances == 0 && pool.stopping == 0 {
+            self.pools.remove(&id);
+        }
+    }
+
+    fn wake_by(&mut self, deadline: Time) {
+        self.wake_at = Some(self.wake_at.map_or(deadline, |known| known.min(deadline)));
+    }
+
+    fn pool(&mut self, id: PoolId) -> &mut Pool<C> {
+        self.pools.get_mut(&id).expect("a pool outlives its calls and instances")
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,192 @@
+use super::*;
+
+const START: Duration = Duration::from_millis(50);
+
+enum Due {
+    Started,
+    Answered,
+    Gone,
+}
+
+/// A node in virtual time, whose instances take `START` to start.
+struct Node {
+    scaler: Scaler<usize>,
+    now: Time,
+    due: Vec<(Time, InstanceId, Due)>,
+    /// For each call, how long it takes and when it ended.
+    calls: Vec<(Duration, Option<Time>)>,
+    starts: usize,
+    most_alive: u32,
+}
+
+impl Node {
+    fn new(slots: u32, max_instances: u32) -> Self {
+        let mut scaler = Scaler::new(Room { slots, memory_bytes: 100 });
+        for (pool, memory_bytes) in [(0, 1), (1, 1), (2, 40), (3, 500)] {
+            let grace = Duration::from_secs(1);
+            scaler.add_pool(PoolId(pool), Settings { max_instances, memory_bytes, grace });
+        }
+        Self { scaler, now: Time::ZERO, due: vec![], calls: vec![], starts: 0, most_alive: 0 }
+    }
+
+    fn submit(&mut self, pool: u64, count: usize, microseconds: u64) {
+        for _ in 0..count {
+            self.scaler.submit(PoolId(pool), self.calls.len(), self.now);
+            self.calls.push((Duration::from_micros(microseconds), None));
+        }
+    }
+
+    fn pass(&mut self, seconds: f64) {
+        let end = self.now + Duration::from_secs_f64(seconds);
+        while self.now < end {
+            while let Some(order) = self.scaler.poll_order() {
+                self.obey(order);
+            }
+            self.most_alive = self.most_alive.max(self.scaler.used.slots);
+            let tick =
+                self.scaler.next_deadline().unwrap_or(end).min(self.now + Duration::from_secs(1));
+            self.due.sort_by_key(|due| std::cmp::Reverse(due.0));
+            let Some((at, id, due)) = self.due.pop_if(|due| due.0 < tick.min(end)) else {
+                self.now = tick.min(end);
+                self.scaler.tick(self.now);
+                continue;
+            };
+            self.now = at;
+            match due {
+                Due::Started => self.scaler.started(id, START, at),
+                Due::Gone => self.scaler.gone(id, at),
+                Due::Answered => {
+                    self.scaler
+                        .answered(id, at)
+                        .into_iter()
+                        .for_each(|c| self.calls[c].1 = Some(at));
+                }
+            }
+        }
+    }
+
+    fn obey(&mut self, order: Order<usize>) {
+        let (delay, id, due) = match order {
+            Order::Start(id, _) => {
+                self.starts += 1;
+                (START, id, Due::Started)
+            }
+            Order::Run(id, call) => (self.calls[call].0, id, Due::Answered),
+            Order::Stop(id) => (Duration::from_millis(1), id, Due::Gone),
+        };
+        self.due.push((self.now + delay, id, due));
+    }
+
+    fn ended(&self) -> usize {
+        self.calls.iter().filter(|call| call.1.is_some()).count()
+    }
+}
+
+#[test]
+fn slow_calls_run_side_by_side() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 16, 1_000_000);
+    node.pass(1.25);
+    assert_eq!((node.ended(), node.starts), (16, 16));
+    node.submit(0, 17, 1_000_000);
+    node.pass(1.06);
+    assert_eq!((node.ended(), node.starts), (33, 17));
+}
+
+#[test]
+fn quick_calls_wait_for_a_warm_instance() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 500, 30);
+    node.pass(0.1);
+    assert_eq!((node.ended(), node.starts), (500, 1));
+}
+
+#[test]
+fn a_stuck_call_does_not_hold_up_the_next() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 100, 30);
+    node.submit(0, 1, 100_000_000);
+    node.submit(0, 100, 30);
+    node.pass(0.25);
+    assert_eq!(node.ended(), 200);
+}
+
+#[test]
+fn instances_keep_within_their_maximum_the_slots_and_the_memory() {
+    for (pool, slots, max_instances, expected) in
+        [(0, 64, 3, 3), (0, 5, 99, 5), (2, 64, 99, 2), (3, 64, 99, 1)]
+    {
+        let mut node = Node::new(slots, max_instances);
+        node.submit(pool, 20, 1_000_000);
+        node.pass(21.0);
+        assert_eq!((node.ended(), node.most_alive), (20, expected));
+    }
+}
+
+#[test]
+fn a_function_with_a_backlog_shares_the_node() {
+    let mut node = Node::new(4, u32::MAX);
+    node.submit(0, 1000, 100_000);
+    node.pass(1.0);
+    node.submit(1, 20, 100_000);
+    node.pass(1.4);
+    assert!(node.calls[1000..].iter().all(|call| call.1.is_some()));
+    assert_eq!(node.most_alive, 4);
+    node.pass(27.0);
+    assert_eq!(node.ended(), 1020);
+}
+
+#[test]
+fn more_functions_than_slots_take_turns() {
+    let mut node = Node::new(1, u32::MAX);
+    node.scaler.set_min_instances(PoolId(0), 1, Time::ZERO);
+    (0..12).for_each(|call| node.submit(call % 3, 1, 1000));
+    node.pass(1.0);
+    assert_eq!((node.ended(), node.most_alive), (12, 1));
+}
+
+#[test]
+fn idle_instances_go_down_to_the_minimum() {
+    let mut node = Node::new(64, u32::MAX);
+    node.scaler.set_min_instances(PoolId(1), 2, Time::ZERO);
+    node.submit(0, 8, 1_000_000);
+    node.submit(1, 8, 1_000_000);
+    for (seconds, alive) in [(30.0, 16), (60.0, 3), (600.0, 2)] {
+        node.pass(seconds);
+        assert_eq!(node.scaler.used.slots, alive);
+    }
+}
+
+#[test]
+fn a_cancelled_call_has_its_grace_and_no_more() {
+    for (microseconds, alive) in [(900_000, 1), (5_000_000, 0)] {
+        let mut node = Node::new(64, u32::MAX);
+        node.submit(0, 1, microseconds);
+        node.pass(0.1);
+        node.scaler.cancel(0, node.now);
+        node.pass(1.1);
+        assert_eq!((node.ended(), node.scaler.used.slots), (0, alive));
+    }
+}
+
+#[test]
+fn a_failed_start_fails_the_queue_and_the_next_call_tries_again() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 3, 1000);
+    let Some(Order::Start(id, _)) = node.scaler.poll_order() else { panic!("nothing started") };
+    assert_eq!(node.scaler.start_failed(id, node.now), [0, 1, 2]);
+    node.submit(0, 1, 1000);
+    node.pass(0.1);
+    assert_eq!(node.ended(), 1);
+}
+
+#[test]
+fn a_closed_pool_leaves_nothing() {
+    let mut node = Node::new(2, u32::MAX);
+    node.submit(0, 5, 1_000_000);
+    node.pass(0.5);
+    assert_eq!(node.scaler.close_pool(PoolId(0)).len(), 5);
+    node.pass(2.0);
+    let Scaler { pools, instances, calls, used, .. } = &node.scaler;
+    assert_eq!((pools.len(), instances.len(), calls.len(), used.memory_bytes), (3, 0, 0, 0));
+}

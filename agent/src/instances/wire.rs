@@ -1,0 +1,97 @@
+//! The frames of `docs/instance-protocol.md`.
+
+use std::io::{self, IoSlice};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use bytes::{Buf, BufMut, Bytes};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
+use tokio::net::UnixStream;
+
+pub const VERSION: u32 = 1;
+
+pub const INIT: u8 = 1;
+pub const MAP: u8 = 2;
+pub const FORGET: u8 = 3;
+pub const CALL: u8 = 4;
+pub const GRANTED: u8 = 5;
+pub const READY: u8 = 16;
+pub const ALLOC: u8 = 17;
+pub const RETURN: u8 = 18;
+pub const RAISE: u8 = 19;
+
+pub const MAX_FRAME_BYTES: usize = 2 << 30;
+const HEADER_BYTES: usize = 5;
+
+pub(super) fn broken(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}
+
+pub(super) struct Socket(BufReader<UnixStream>);
+
+impl Socket {
+    pub fn new(stream: UnixStream) -> Self {
+        Self(BufReader::with_capacity(16 << 10, stream))
+    }
+
+    /// Returns when the instance has closed its socket or spoken out of turn. Cancel-safe.
+    pub async fn disturbed(&mut self) {
+        _ = self.0.fill_buf().await;
+    }
+
+    pub async fn receive(&mut self) -> io::Result<(u8, Bytes)> {
+        let mut header = [0; HEADER_BYTES];
+        self.0.read_exact(&mut header).await?;
+        let length = (&header[..]).get_u32_le() as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(broken("it sent more than 2 GiB in one message"));
+        }
+        // Grows as bytes come, so that a length alone cannot take memory.
+        let mut body = Vec::with_capacity(length.min(1 << 20));
+        while let left @ 1.. = length - body.len() {
+            if self.0.read_buf(&mut (&mut body).limit(left)).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+        Ok((header[4], body.into()))
+    }
+
+    pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.0.get_mut().write_all(bytes).await
+    }
+
+    pub async fn send(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {
+        self.write(&frame(kind, body)).await
+    }
+
+    pub async fn send_with(
+        &mut self,
+        kind: u8,
+        body: &[u8],
+        file: BorrowedFd<'_>,
+    ) -> io::Result<()> {
+        let (frame, stream) = (frame(kind, body), self.0.get_ref());
+        let send = || {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file]);
+            control.push(SendAncillaryMessage::ScmRights(&files));
+            let data = [IoSlice::new(&frame)];
+            Ok(rustix::net::sendmsg(stream.as_fd(), &data, &mut control, SendFlags::NOSIGNAL)?)
+        };
+        let sent = stream.async_io(Interest::WRITABLE, send).await?;
+        self.write(&frame[sent..]).await
+    }
+}
+
+pub(super) fn put_header(out: &mut Vec<u8>, kind: u8, length: usize) {
+    out.put_u32_le(length as u32);
+    out.put_u8(kind);
+}
+
+fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
+    let mut frame = Vec::with_capacity(HEADER_BYTES + body.len());
+    put_header(&mut frame, kind, body.len());
+    frame.extend_from_slice(body);
+    frame
+}

@@ -1,0 +1,158 @@
+//! The agent's Prometheus metrics. Series are looked up once, not at each call.
+
+use std::sync::{Arc, OnceLock};
+
+use levada_proto::OpId;
+use levada_workflow::Workflow;
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
+};
+
+#[rustfmt::skip]
+const SECONDS: [f64; 20] = [
+    0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05,
+    0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0, 3600.0,
+];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    runs: IntCounterVec,
+    run_duration: HistogramVec,
+    active_runs: IntGaugeVec,
+    step_duration: HistogramVec,
+    step_queue: HistogramVec,
+    edge_bytes: IntCounterVec,
+    instances: IntGaugeVec,
+    cold_starts: IntCounterVec,
+    pub store_bytes: IntGauge,
+    pub peer_messages: IntCounter,
+    pub controller_messages: IntCounter,
+    pub active_calls: IntGauge,
+    pub engine_entries: IntGauge,
+    pub io_uring: IntGauge,
+}
+
+impl Metrics {
+    pub fn new() -> Arc<Self> {
+        let registry =
+            Registry::new_custom(Some("levada".into()), None).expect("it is a valid prefix");
+        let counter = |name, help, labels: &[&str]| {
+            add(&registry, IntCounterVec::new(Opts::new(name, help), labels))
+        };
+        let gauge = |name, help, labels: &[&str]| {
+            add(&registry, IntGaugeVec::new(Opts::new(name, help), labels))
+        };
+        let seconds = |name, help, labels: &[&str]| {
+            let options = HistogramOpts::new(name, help).buckets(SECONDS.into());
+            add(&registry, HistogramVec::new(options, labels))
+        };
+        let lone_counter = |name, help| add(&registry, IntCounter::new(name, help));
+        let lone_gauge = |name, help| add(&registry, IntGauge::new(name, help));
+        let (step, function) = (&["workflow", "step"], &["workflow", "function"]);
+        Arc::new(Self {
+            runs: counter("runs_total", "Runs that ended here", &["workflow", "status"]),
+            run_duration: seconds("run_duration_seconds", "From accepted to ended", &["workflow"]),
+            active_runs: gauge("active_runs", "Runs under way with their home here", &["workflow"]),
+            step_duration: seconds("step_duration_seconds", "A call's time on its instance", step),
+            step_queue: seconds("step_queue_seconds", "A call's wait for an instance", step),
+            edge_bytes: counter(
+                "edge_bytes_total",
+                "Bytes passed from a step here to a reader",
+                &["workflow", "from", "to", "path"],
+            ),
+            instances: gauge("instances", "Processes or containers", function),
+            cold_starts: counter("cold_starts_total", "Instances started", function),
+            store_bytes: gauge("store_bytes", "Live values in the store", &["tier"])
+                .with_label_values(&["memory"]),
+            peer_messages: lone_counter("peer_messages_total", "Messages sent to other agents"),
+            controller_messages: lone_counter(
+                "controller_messages_total",
+                "Reports sent to the controller",
+            ),
+            active_calls: lone_gauge("active_calls", "Calls that are queued or running here"),
+            engine_entries: lone_gauge(
+                "engine_entries",
+                "Runs, scopes, calls and timers remembered",
+            ),
+            io_uring: lone_gauge("io_uring", "1 if io_uring is in use, 0 if it is forbidden"),
+            registry,
+        })
+    }
+
+    pub fn text(&self) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("its name and labels are valid");
+    registry.register(Box::new(metric.clone())).expect("its name is unique");
+    metric
+}
+
+/// The series of one version of a workflow.
+pub(crate) struct Meters {
+    metrics: Arc<Metrics>,
+    workflow: Arc<Workflow>,
+    /// By op. Only steps that run on this node get series.
+    steps: Vec<OnceLock<StepMeters>>,
+    pub succeeded: IntCounter,
+    pub failed: IntCounter,
+    pub run_duration: Histogram,
+    pub active_runs: IntGauge,
+}
+
+pub(crate) struct StepMeters {
+    pub duration: Histogram,
+    pub queue: Histogram,
+}
+
+pub(crate) struct FunctionMeters {
+    pub instances: IntGauge,
+    pub cold_starts: IntCounter,
+}
+
+impl Meters {
+    pub fn new(metrics: &Arc<Metrics>, workflow: &Arc<Workflow>) -> Self {
+        let name = workflow.name.as_str();
+        Self {
+            metrics: metrics.clone(),
+            workflow: workflow.clone(),
+            steps: workflow.graph.ops().map(|_| OnceLock::new()).collect(),
+            succeeded: metrics.runs.with_label_values(&[name, "succeeded"]),
+            failed: metrics.runs.with_label_values(&[name, "failed"]),
+            run_duration: metrics.run_duration.with_label_values(&[name]),
+            active_runs: metrics.active_runs.with_label_values(&[name]),
+        }
+    }
+
+    pub fn step(&self, op: OpId) -> &StepMeters {
+        self.steps[op.index()].get_or_init(|| {
+            let labels = [&self.workflow.name, &self.workflow.graph.op(op).label];
+            StepMeters {
+                duration: self.metrics.step_duration.with_label_values(&labels),
+                queue: self.metrics.step_queue.with_label_values(&labels),
+            }
+        })
+    }
+
+    pub fn function(&self, index: usize) -> FunctionMeters {
+        let labels = [&self.workflow.name, &self.workflow.functions[index].name];
+        FunctionMeters {
+            instances: self.metrics.instances.with_label_values(&labels),
+            cold_starts: self.metrics.cold_starts.with_label_values(&labels),
+        }
+    }
+
+    pub fn edge(&self, from: OpId, to: OpId, path: &str) -> IntCounter {
+        let label = |op| self.workflow.graph.op(op).label.as_str();
+        self.metrics.edge_bytes.with_label_values(&[
+            &self.workflow.name,
+            label(from),
+            label(to),
+            path,
+        ])
+    }
+}

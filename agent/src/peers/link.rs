@@ -1,0 +1,147 @@
+//! The connection to one peer. The node with the lower id dials.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use levada_engine::Event;
+use levada_proto::peer::Message;
+use levada_proto::{NodeId, link};
+use quinn::{Connection, RecvStream, SendStream};
+use tokio::io::BufReader;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use super::{Ends, wire};
+
+const REDIAL_DELAY: Duration = Duration::from_millis(250);
+/// Small messages that are waiting go out together, up to about this much.
+const BATCH_BYTES: usize = 64 << 10;
+
+/// A connection, with its stream for small messages.
+pub(super) struct Line {
+    pub connection: Connection,
+    pub send: SendStream,
+    pub receive: RecvStream,
+}
+
+pub(super) struct Link {
+    pub ends: Ends,
+    pub peer: NodeId,
+    pub address: watch::Receiver<SocketAddr>,
+    pub accepted: mpsc::Receiver<Line>,
+    pub outbox: mpsc::UnboundedReceiver<Message>,
+    pub connected: watch::Sender<bool>,
+}
+
+impl Link {
+    pub async fn run(mut self) {
+        let mut next = None;
+        loop {
+            let line = match next.take() {
+                Some(line) => line,
+                None => self.connect().await,
+            };
+            self.connected.send_replace(true);
+            self.ends.deliver(Event::NodeBack(self.peer));
+            let connection = line.connection.clone();
+            tokio::select! {
+                Err(error) = carry(line, &mut self.outbox, &self.ends) => {
+                    tracing::debug!("lost node {}: {error}", self.peer.0);
+                }
+                Some(newer) = self.accepted.recv() => next = Some(newer),
+            }
+            // Messages may have been lost, so both sides must count each other as lost.
+            connection.close(0u32.into(), b"");
+            self.connected.send_replace(false);
+            self.ends.deliver(Event::NodeLost(self.peer));
+            while self.outbox.try_recv().is_ok() {}
+        }
+    }
+
+    async fn connect(&mut self) -> Line {
+        loop {
+            let line = match self.ends.node < self.peer {
+                true => self.dial().await.ok(),
+                false => self.accepted.recv().await,
+            };
+            match line {
+                Some(line) => return line,
+                None => tokio::time::sleep(REDIAL_DELAY).await,
+            }
+        }
+    }
+
+    async fn dial(&self) -> io::Result<Line> {
+        let address = *self.address.borrow();
+        let connection =
+            link::connect(&self.ends.endpoint, address, &link::node_name(self.peer)).await?;
+        let (mut send, mut receive) = connection.open_bi().await?;
+        link::write_frame(&mut send, &self.ends.node).await?;
+        // The peer answers once it knows this node for a member.
+        link::read_frame::<NodeId>(&mut receive).await?;
+        Ok(Line { connection, send, receive })
+    }
+}
+
+async fn carry(
+    Line { connection, send, receive }: Line,
+    outbox: &mut mpsc::UnboundedReceiver<Message>,
+    ends: &Ends,
+) -> io::Result<Infallible> {
+    tokio::select! {
+        broken = send_all(&connection, send, outbox) => broken,
+        broken = receive_small(receive, ends) => broken,
+        broken = receive_bulky(&connection, ends) => broken,
+    }
+}
+
+async fn send_all(
+    connection: &Connection,
+    mut stream: SendStream,
+    outbox: &mut mpsc::UnboundedReceiver<Message>,
+) -> io::Result<Infallible> {
+    let mut transfers = JoinSet::<io::Result<()>>::new();
+    let mut batch = Vec::new();
+    loop {
+        let mut waiting = tokio::select! {
+            Some(message) = outbox.recv() => Some(message),
+            Some(sent) = transfers.join_next() => sent?.map(|()| None)?,
+            else => return Err(io::Error::other("the peer has left the cluster")),
+        };
+        while let Some(message) = waiting {
+            if wire::is_bulky(&message) {
+                let connection = connection.clone();
+                transfers.spawn(async move {
+                    wire::write_bulky(connection.open_uni().await?, message).await
+                });
+            } else {
+                wire::put_small(&mut batch, message)?;
+            }
+            waiting = if batch.len() < BATCH_BYTES { outbox.try_recv().ok() } else { None };
+        }
+        stream.write_all(&batch).await?;
+        batch.clear();
+    }
+}
+
+async fn receive_small(stream: RecvStream, ends: &Ends) -> io::Result<Infallible> {
+    let mut stream = BufReader::new(stream);
+    loop {
+        ends.deliver(Event::Message(wire::read(&mut stream, &ends.catalog).await?));
+    }
+}
+
+async fn receive_bulky(connection: &Connection, ends: &Ends) -> io::Result<Infallible> {
+    let mut transfers = JoinSet::new();
+    loop {
+        tokio::select! {
+            stream = connection.accept_uni() => {
+                let (mut stream, catalog) = (stream?, ends.catalog.clone());
+                transfers.spawn(async move { wire::read(&mut stream, &catalog).await });
+            }
+            Some(message) = transfers.join_next() => ends.deliver(Event::Message(message??)),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! Carries the engine's messages to and from the other agents, over QUIC with mutual TLS.
+
+mod link;
+mod wire;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::Event;
+use levada_proto::NodeId;
+use levada_proto::control::Member;
+use levada_proto::link::{is_node, read_frame, write_frame};
+use levada_proto::peer::Message;
+use link::{Line, Link};
+use prometheus::IntCounter;
+use quinn::{Endpoint, Incoming};
+use rustc_hash::FxHashMap;
+use tokio::sync::{mpsc, watch};
+use tokio::task::AbortHandle;
+use tokio::time::timeout;
+
+use crate::catalog::CatalogView;
+use crate::scheduler::{self, Input};
+
+/// How long a node that has dialled may wait for this one to learn that it is a member.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What every link shares.
+#[derive(Clone)]
+pub(crate) struct Ends {
+    pub node: NodeId,
+    pub endpoint: Endpoint,
+    pub catalog: CatalogView,
+    pub scheduler: scheduler::Handle,
+}
+
+impl Ends {
+    fn deliver(&self, event: Event) {
+        self.scheduler.tell(Input::Engine(event));
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Peers {
+    ends: Ends,
+    peers: watch::Sender<FxHashMap<NodeId, Arc<Peer>>>,
+    sent: IntCounter,
+}
+
+struct Peer {
+    address: watch::Sender<SocketAddr>,
+    accepted: mpsc::Sender<Line>,
+    outbox: mpsc::UnboundedSender<Message>,
+    connected: watch::Receiver<bool>,
+    task: AbortHandle,
+}
+
+impl Peers {
+    pub fn start(ends: Ends, sent: IntCounter) -> Self {
+        let peers = Self { ends, peers: watch::Sender::default(), sent };
+        tokio::spawn(peers.clone().accept_all());
+        peers
+    }
+
+    pub fn send(&self, node: NodeId, message: Message) {
+        match self.peers.borrow().get(&node).filter(|peer| *peer.connected.borrow()) {
+            Some(peer) => {
+                self.sent.inc();
+                _ = peer.outbox.send(message);
+            }
+            None => self.ends.deliver(Event::NodeLost(node)),
+        }
+    }
+
+    pub fn set_members(&self, members: &[Member]) {
+        self.peers.send_modify(|peers| {
+            for (id, peer) in
+                peers.extract_if(|id, _| members.iter().all(|member| member.id != *id))
+            {
+                peer.task.abort();
+                self.ends.deliver(Event::NodeLost(id));
+            }
+            for member in members.iter().filter(|member| member.id != self.ends.node) {
+                let peer = peers.entry(member.id).or_insert_with(|| self.add(member));
+                peer.address.send_replace(member.address);
+            }
+        });
+    }
+
+    /// Returns once there is a connection to each of these.
+    pub async fn reach(&self, nodes: impl Iterator<Item = NodeId>) {
+        for node in nodes {
+            let connected = self.peers.borrow().get(&node).map(|peer| peer.connected.clone());
+            if let Some(mut connected) = connected {
+                _ = connected.wait_for(|connected| *connected).await;
+            }
+        }
+    }
+
+    fn add(&self, member: &Member) -> Arc<Peer> {
+        let (address, address_seen) = watch::channel(member.address);
+        let (accepted, lines) = mpsc::channel(1);
+        let (outbox, messages) = mpsc::unbounded_channel();
+        let (set_connected, connected) = watch::channel(false);
+        let link = Link {
+            ends: self.ends.clone(),
+            peer: member.id,
+            address: address_seen,
+            accepted: lines,
+            outbox: messages,
+            connected: set_connected,
+        };
+        let task = tokio::spawn(link.run()).abort_handle();
+        Arc::new(Peer { address, accepted, outbox, connected, task })
+    }
+
+    async fn accept_all(self) {
+        while let Some(incoming) = self.ends.endpoint.accept().await {
+            tokio::spawn(timeout(GREETING_TIMEOUT, self.clone().greet(incoming)));
+        }
+    }
+
+    async fn greet(self, incoming: Incoming) -> io::Result<()> {
+        let connection = incoming.await?;
+        let (mut send, mut receive) = connection.accept_bi().await?;
+        let node: NodeId = read_frame(&mut receive).await?;
+        if !is_node(&connection, node) {
+            return Err(io::Error::other("its certificate names another node"));
+        }
+        let mut peers = self.peers.subscribe();
+        let known = peers.wait_for(|peers| peers.contains_key(&node)).await;
+        let peer = known.map(|peers| peers[&node].clone()).map_err(io::Error::other)?;
+        write_frame(&mut send, &self.ends.node).await?;
+        _ = peer.accepted.send(Line { connection, send, receive }).await;
+        Ok(())
+    }
+}

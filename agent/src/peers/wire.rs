@@ -1,0 +1,91 @@
+//! A message on a QUIC stream: a frame with its news and the outline of its value, and then the
+//! value's bytes.
+
+use std::io;
+
+use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
+use levada_proto::link::{put_frame, read_frame};
+use levada_proto::peer::{Message, News};
+use levada_proto::value::{Part, PartKind};
+use levada_proto::{Blob, Value};
+use quinn::SendStream;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::catalog::CatalogView;
+use crate::store::Writer;
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    news: News,
+    /// Each part's kind, offset and length. None stands for null.
+    parts: Vec<(PartKind, u32, u64)>,
+}
+
+/// Whether it should have a stream of its own, so as not to hold up other messages.
+pub(super) fn is_bulky(message: &Message) -> bool {
+    message.value.weight().total_bytes() > INLINE_BYTES as u64
+}
+
+/// Appends the head, and returns the bytes that must follow it.
+fn put_head(out: &mut Vec<u8>, Message { news, value }: Message) -> io::Result<Vec<Part>> {
+    let parts = if matches!(value, Value::Null) { Vec::new() } else { value.to_parts() };
+    let outline = parts.iter().map(|part| (part.kind, part.offset, part.blob.len() as u64));
+    put_frame(out, &Head { news, parts: outline.collect() })?;
+    Ok(parts)
+}
+
+pub(super) fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
+    put_head(out, message)?.iter().for_each(|part| out.extend_from_slice(&part.blob));
+    Ok(())
+}
+
+/// Sends straight from the store, whose buffers stay leased until the peer has them.
+pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io::Result<()> {
+    let mut head = Vec::new();
+    let parts = put_head(&mut head, message)?;
+    let mut chunks = vec![head.into()];
+    chunks.extend(parts.into_iter().map(|part| part.blob.into_bytes()));
+    stream.set_priority(-1)?;
+    stream.write_all_chunks(&mut chunks).await?;
+    Ok(stream.finish()?)
+}
+
+/// Large parts are read straight into the shared memory in which their readers will find them.
+pub(super) async fn read(
+    stream: &mut (impl AsyncRead + Unpin),
+    catalog: &CatalogView,
+) -> io::Result<Message> {
+    let Head { news, parts: outline } = read_frame(stream).await?;
+    if outline.is_empty() {
+        return Ok(news.into());
+    }
+    if outline.len() > 2 * VALUE_PARTS {
+        return Err(io::Error::other("a value has too many parts"));
+    }
+    let version = match &news {
+        News::Ended { plan, .. } => {
+            catalog.borrow().plans.get(plan).map(|plan| plan.version.clone())
+        }
+        _ => None,
+    };
+    let mut parts = Vec::with_capacity(outline.len());
+    for (kind, offset, length) in outline {
+        let lease = match version.as_ref().filter(|_| length > INLINE_BYTES as u64) {
+            Some(version) => version.buffers.lease(Writer::Agent, length as usize).await,
+            None => None,
+        };
+        let blob = if let Some(mut lease) = lease {
+            stream.read_exact(lease.bytes_mut()).await?;
+            lease.into_blob()
+        } else {
+            let mut bytes = Vec::with_capacity((length as usize).min(INLINE_BYTES));
+            if stream.take(length).read_to_end(&mut bytes).await? as u64 != length {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            Blob::from(bytes)
+        };
+        parts.push(Part { kind, offset, blob });
+    }
+    Ok(Message { news, value: Value::from_parts(parts).map_err(io::Error::other)? })
+}

@@ -1,0 +1,228 @@
+//! The task that owns the engine: it feeds it events, and carries out its actions.
+
+mod handle;
+mod plans;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+pub(crate) use handle::{Handle, Inbox, Input, Refusal};
+use levada_engine::{Action, Engine, Event, Outcome, Time};
+use levada_proto::{Failure, FailureKind, NodeId, PlanId, RunId, Value};
+use plans::Plans;
+use rustc_hash::FxHashMap;
+use tokio::sync::{SetOnce, watch};
+
+use crate::catalog::Catalog;
+use crate::history::{End, History, Record};
+use crate::instances::Instances;
+use crate::metrics::Metrics;
+use crate::peers::Peers;
+use crate::store::Store;
+
+const MAX_ACTIVE_RUNS: usize = 10_000;
+
+/// How many ops run before sockets get their turn.
+const OPS_A_TURN: u32 = 256;
+
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+/// The other parts of the agent that the scheduler drives.
+pub(crate) struct Parts {
+    pub instances: Instances,
+    pub peers: Peers,
+    pub store: Arc<Store>,
+    pub history: Arc<History>,
+    pub metrics: Arc<Metrics>,
+    pub catalog: watch::Sender<Arc<Catalog>>,
+    pub drained: watch::Sender<Vec<PlanId>>,
+}
+
+pub(crate) struct Scheduler {
+    engine: Engine,
+    parts: Parts,
+    plans: Plans,
+    runs: FxHashMap<RunId, HomeRun>,
+    origin: Instant,
+    stopping: bool,
+}
+
+struct HomeRun {
+    record: Arc<Record>,
+    plan: PlanId,
+    began: Time,
+}
+
+impl Scheduler {
+    pub fn new(node: NodeId, boot: u64, parts: Parts) -> Self {
+        Self {
+            engine: Engine::new(node, boot),
+            parts,
+            plans: Plans::new(node),
+            runs: FxHashMap::default(),
+            origin: Instant::now(),
+            stopping: false,
+        }
+    }
+
+    /// Returns after `Input::Stop`, once every instance is gone.
+    pub async fn run(mut self, mut inbox: Inbox) {
+        let mut alarm_at = HOUSEKEEPING;
+        let mut alarm = pin!(tokio::time::sleep(alarm_at));
+        let mut has_work = false;
+        while !(self.stopping && self.parts.instances.all_gone()) {
+            let input = tokio::select! {
+                biased;
+                () = &mut alarm => None,
+                input = inbox.recv() => Some(input.unwrap_or(Input::Stop)),
+                () = tokio::task::yield_now(), if has_work => Some(Input::Resume),
+            };
+            let now = self.origin.elapsed();
+            let rang = input.is_none();
+            match input {
+                Some(input) => self.take(input, now),
+                None => self.tick(now),
+            }
+            has_work = self.settle(now);
+
+            // An alarm that rings early does no harm, so it is moved only when it must be.
+            let deadlines = [self.engine.next_deadline(), self.parts.instances.next_deadline()];
+            let due = deadlines.into_iter().flatten().fold(now + HOUSEKEEPING, Time::min);
+            if rang || due < alarm_at {
+                alarm_at = due;
+                alarm.as_mut().reset((self.origin + due).into());
+            }
+        }
+    }
+
+    fn take(&mut self, input: Input, now: Time) {
+        match input {
+            Input::Start { workflow, input, reply } => {
+                _ = reply.send(self.start_run(&workflow, input, now))
+            }
+            Input::Engine(event) => self.engine.handle(event, now),
+            Input::Instance(id, report) => self.parts.instances.hear(id, report, now),
+            Input::Adopt { catalog, done } => {
+                if !self.stopping {
+                    self.plans.adopt(&catalog, &mut self.engine, &mut self.parts.instances, now);
+                    self.parts.catalog.send_replace(Arc::new(catalog));
+                    self.report_drained();
+                }
+                _ = done.send(());
+            }
+            Input::Measure { done } => {
+                self.parts.metrics.active_calls.set(self.parts.instances.calls() as i64);
+                self.parts.metrics.engine_entries.set(self.engine.live_entries() as i64);
+                _ = done.send(());
+            }
+            Input::Resume => {}
+            Input::Stop => {
+                self.stopping = true;
+                self.parts.instances.retain_versions(|_| false, now);
+            }
+        }
+    }
+
+    fn tick(&mut self, now: Time) {
+        self.engine.handle(Event::Timer, now);
+        self.parts.instances.tick(now);
+        self.parts.store.free_unused(self.origin + now);
+    }
+
+    /// Works until nothing is ready, or returns true if it is others' turn first.
+    fn settle(&mut self, now: Time) -> bool {
+        let mut ops = 0;
+        loop {
+            if let Some(action) = self.engine.poll_action() {
+                self.act(action, now);
+            } else if let Some(event) = self.parts.instances.poll_event(now) {
+                self.engine.handle(event, now);
+            } else if ops == OPS_A_TURN || !self.engine.advance() {
+                return ops == OPS_A_TURN;
+            } else {
+                ops += 1;
+            }
+        }
+    }
+
+    fn act(&mut self, action: Action, now: Time) {
+        match action {
+            Action::Call(call) => match self.plans.version(call.plan).filter(|_| !self.stopping) {
+                Some(version) => self.parts.instances.submit(version, call, now),
+                None => {
+                    let message = "the node no longer runs this version of the workflow";
+                    let failure = Failure::new(FailureKind::Crashed, message);
+                    self.engine.handle(Event::CallEnded(call.id, Err(failure)), now);
+                }
+            },
+            Action::CancelCall(call) => self.parts.instances.cancel(call, now),
+            Action::Send(node, message) => self.parts.peers.send(node, message),
+            Action::Passed { plan, from, to, weight, pushed } => {
+                let path = match (pushed, weight.stored) {
+                    (true, _) => "peer",
+                    (false, true) => "memory",
+                    (false, false) => "inline",
+                };
+                self.plans.count_edge(plan, (from, to, path), weight.total_bytes());
+            }
+            Action::RunEnded(id, outcome) => self.end_run(id, outcome, now),
+        }
+    }
+
+    fn start_run(
+        &mut self,
+        workflow: &str,
+        input: Value,
+        now: Time,
+    ) -> Result<Arc<Record>, Refusal> {
+        if self.stopping {
+            return Err(Refusal::Stopping);
+        }
+        if self.runs.len() >= MAX_ACTIVE_RUNS {
+            return Err(Refusal::Full);
+        }
+        let catalog = self.parts.catalog.borrow();
+        let deployed = catalog.active.get(workflow).ok_or(Refusal::Unknown)?;
+        let id = self.engine.start_run(deployed.id, input, now).ok_or(Refusal::Unknown)?;
+        let record = Arc::new(Record {
+            id,
+            workflow: workflow.to_owned(),
+            version: deployed.version.id.clone(),
+            created_at: SystemTime::now(),
+            end: SetOnce::new(),
+        });
+        deployed.version.meters.active_runs.inc();
+        self.plans.run_began(deployed.id);
+        self.parts.history.add(record.clone());
+        self.runs.insert(id, HomeRun { record: record.clone(), plan: deployed.id, began: now });
+        Ok(record)
+    }
+
+    fn end_run(&mut self, id: RunId, outcome: Outcome, now: Time) {
+        let Some(HomeRun { record, plan, began }) = self.runs.remove(&id) else { return };
+        let Some((version, drained)) = self.plans.run_ended(plan) else { return };
+        if drained {
+            self.report_drained();
+        }
+        let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight().total_bytes();
+        let history = self.parts.history.clone();
+        let finish = move || {
+            let (end, meters) = (End::new(outcome), &version.meters);
+            meters.active_runs.dec();
+            meters.run_duration.observe((now - began).as_secs_f64());
+            if end.failure.is_some() { &meters.failed } else { &meters.succeeded }.inc();
+            history.end(&record, end);
+        };
+        if bytes <= crate::LARGE_BYTES {
+            finish();
+        } else {
+            tokio::task::spawn_blocking(finish);
+        }
+    }
+
+    fn report_drained(&self) {
+        let drained = self.plans.drained();
+        self.parts.drained.send_if_modified(|known| std::mem::replace(known, drained) != *known);
+    }
+}

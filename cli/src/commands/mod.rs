@@ -1,0 +1,66 @@
+//! One file for each command.
+
+mod dev;
+mod init;
+mod invoke;
+mod run;
+mod validate;
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+
+use crate::local;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a new workflow in a folder
+    Init(init::Arguments),
+    /// Check a workflow without running it
+    Validate(validate::Arguments),
+    /// Run a workflow once on a private cluster, and print its output
+    Run(run::Arguments),
+    /// Keep a local cluster up, and deploy folders again when they change
+    Dev(dev::Arguments),
+    /// Run a deployed workflow, and print its output
+    Invoke(invoke::Arguments),
+    #[command(hide = true)]
+    LocalAgent,
+    #[command(hide = true)]
+    Janitor { duties: String },
+}
+
+/// The command was used wrongly: exit status 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Usage(pub String);
+
+impl Command {
+    pub fn execute(self) -> Result<()> {
+        match self {
+            Self::Init(arguments) => init::execute(arguments),
+            Self::Validate(arguments) => validate::execute(arguments),
+            Self::Run(arguments) => block_on(run::execute(arguments)),
+            Self::Dev(arguments) => block_on(dev::execute(arguments)),
+            Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
+            Self::LocalAgent => local::agent::main(),
+            Self::Janitor { duties } => block_on(local::janitor::main(&duties)),
+        }
+    }
+}
+
+fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    runtime.shutdown_background();
+    outcome
+}
+
+/// Prints what the command was asked for. A reader that has had enough, such as `head`, is no error.
+pub fn answer(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        written => written.context("cannot write to stdout"),
+    }
+}

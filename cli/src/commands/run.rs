@@ -1,0 +1,67 @@
+use std::path::PathBuf;
+
+use anyhow::Result;
+use levada_workflow::Workflow;
+
+use crate::client::{Client, InputArguments, OutputArguments};
+use crate::local::{self, ClusterArguments, LocalCluster};
+use crate::progress;
+use crate::signals::Signals;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The workflow's folder
+    dir: PathBuf,
+    #[command(flatten)]
+    input: InputArguments,
+    #[command(flatten)]
+    output: OutputArguments,
+    #[command(flatten)]
+    cluster: ClusterArguments,
+}
+
+pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Result<()> {
+    let workflow = Workflow::load(&dir)?;
+    let input = input.read()?;
+    output.prepare()?;
+    let mut signals = Signals::catch()?;
+    let token = local::new_token()?;
+    let mut cluster = LocalCluster::start(&cluster, local::ANY_PORT, None, &token)?;
+    let controller = cluster.controller.clone();
+    let nodes = cluster.nodes();
+    let work = async {
+        let members = controller.members(nodes).await;
+        let version = local::folder::short_hash(workflow.source.as_bytes());
+        controller.deploy(&workflow, version, dir.canonicalize()?).await?;
+        let urls = members.iter().map(|member| format!("http://{}", member.address));
+        let agents =
+            urls.map(|url| Client::new(&url, Some(token.clone()))).collect::<Result<Vec<_>>>()?;
+        let run = tokio::select! {
+            run = agents[0].start(&workflow.name, input, true) => run?,
+            never = progress::show(async || describe_calls(&agents).await) => match never {},
+        };
+        output.collect(&agents[0], run).await
+    };
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        failure = cluster.failure() => Err(failure),
+        signal = signals.next() => Err(signal.into()),
+    };
+    // First, so that the output comes after all that the functions printed.
+    cluster.stop(&mut signals).await;
+    super::answer(outcome?)
+}
+
+async fn describe_calls(agents: &[Client]) -> String {
+    let (mut done, mut active) = (0, 0);
+    for agent in agents {
+        let metrics = agent.metrics().await.unwrap_or_default();
+        let sum = |name| -> u64 {
+            let samples = metrics.lines().filter(|line| line.starts_with(name));
+            samples.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
+        };
+        done += sum("levada_step_duration_seconds_count");
+        active += sum("levada_active_calls");
+    }
+    format!("calls: {done} done, {active} under way")
+}

@@ -1,0 +1,70 @@
+//! A small process that outlives a local cluster, however that ends, and clears it away.
+//!
+//! It waits on a pipe that the parent and every agent hold open.
+
+use std::fs::DirBuilder;
+use std::io::{self, PipeWriter};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+use levada_runtime::Options;
+use tokio::process::{Child, Command};
+
+use crate::signals::Signals;
+
+pub(super) struct Janitor {
+    child: Child,
+    leash: PipeWriter,
+}
+
+impl Janitor {
+    /// Makes `work_dir`, once there is someone to remove it.
+    pub fn start(work_dir: &Path, runtime: &Options) -> Result<Self> {
+        let (theirs, leash) = io::pipe()?;
+        let child = Command::new(std::env::current_exe()?)
+            .arg("janitor")
+            .arg(serde_json::to_string(&(work_dir, runtime))?)
+            .stdin(theirs)
+            .stdout(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .context("cannot start the janitor")?;
+        let parent = work_dir.parent().map_or(Ok(()), std::fs::create_dir_all);
+        let made = parent.and_then(|()| DirBuilder::new().mode(0o700).create(work_dir));
+        made.with_context(|| format!("cannot make {}", work_dir.display()))?;
+        Ok(Self { child, leash })
+    }
+
+    /// The janitor waits while this is open.
+    pub fn leash(&self) -> io::Result<PipeWriter> {
+        self.leash.try_clone()
+    }
+
+    pub async fn finish(mut self) {
+        drop(self.leash);
+        _ = self.child.wait().await;
+    }
+}
+
+/// The child's side.
+pub async fn main(duties: &str) -> Result<()> {
+    // So that `pkill levada` does not stop it before its work is done.
+    let _caught = Signals::catch()?;
+    let (work_dir, runtime): (PathBuf, Options) = serde_json::from_str(duties)?;
+    io::copy(&mut io::stdin(), &mut io::sink())?;
+    let swept = match levada_runtime::sweep(&runtime).await {
+        // The agents have said so, and have started nothing.
+        Err(levada_runtime::Error::Connect { .. }) => Ok(()),
+        swept => swept,
+    };
+    // An instance that is just dying may still add a file.
+    for _ in 0..10 {
+        match std::fs::remove_dir_all(&work_dir) {
+            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
+            _ => break,
+        }
+    }
+    Ok(swept?)
+}

@@ -1,0 +1,41 @@
+//! Stderr: messages, and on a terminal one line of progress below them.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+/// A run that ends sooner shows nothing.
+const QUIET_TIME: Duration = Duration::from_millis(500);
+const REFRESH: Duration = Duration::from_millis(200);
+
+static TERMINAL: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+
+/// Unlike `eprintln!`, this does not panic when nobody is listening.
+pub fn say(message: impl Display) {
+    write(format!("{message}\n").as_bytes());
+}
+
+pub fn write(text: &[u8]) {
+    TERMINAL.suspend(|| _ = io::stderr().write_all(text));
+}
+
+/// Shows what `describe` says until this is dropped.
+pub async fn show(mut describe: impl AsyncFnMut() -> String) -> Infallible {
+    if !io::stderr().is_terminal() {
+        return std::future::pending().await;
+    }
+    tokio::time::sleep(QUIET_TIME).await;
+    let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}");
+    let bar = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    let bar = TERMINAL
+        .add(bar.with_style(style.expect("the template is valid")).with_elapsed(QUIET_TIME));
+    loop {
+        bar.set_message(describe().await);
+        bar.tick();
+        tokio::time::sleep(REFRESH).await;
+    }
+}
