@@ -1,0 +1,45 @@
+mod api;
+mod daemon;
+mod user;
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+pub use api::Api;
+pub use daemon::Daemon;
+pub use user::{Finish, User};
+
+pub const TOKEN: &str = "the-token-of-these-tests";
+
+pub fn repository() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().to_owned()
+}
+
+/// None, after saying so, where the corpus is not beside the repository.
+pub fn books() -> Option<PathBuf> {
+    let books = repository().join("../shared/corpus/books");
+    if !books.is_dir() {
+        levada_rig::skip("the corpus of books is not here");
+    }
+    books.is_dir().then_some(books)
+}
+
+/// Polls until there is something. The limit only keeps a broken test from hanging.
+#[track_caller]
+pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn assert_says(text: &str, pieces: &[&str]) {
+    for piece in pieces {
+        assert!(text.contains(piece), "expected {piece:?} in:\n{text}");
+    }
+}

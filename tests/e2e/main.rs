@@ -1,0 +1,11 @@
+//! The `levada` binary, used as people use it.
+
+mod cleanup;
+mod commands;
+mod docs;
+mod examples;
+mod failures;
+mod harness;
+mod http;
+mod scaling;
+mod values;
