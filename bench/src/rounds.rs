@@ -66,7 +66,7 @@ pub fn measure(
 
     report.note(format!(
         "Workloads: the median of {ROUNDS} rounds of {MEASURE:?}, each after {WARM_UP:?} of \
-         warm-up. Levada is called over HTTP and its runs are durable."
+         warm-up. Levada is called over HTTP, with its default settings."
     ));
     report.note(match ray_skipped {
         Some(reason) => format!("Ray was skipped: {reason}."),

@@ -2,6 +2,7 @@
 
 mod handle;
 mod plans;
+mod spin;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -70,21 +71,27 @@ impl Scheduler {
     pub async fn run(mut self, mut inbox: Inbox) {
         let mut alarm_at = HOUSEKEEPING;
         let mut alarm = pin!(tokio::time::sleep(alarm_at));
-        let mut has_work = false;
+        let mut spin = spin::Spin::default();
+        let (mut has_work, mut awake) = (false, false);
         while !(self.stopping && self.parts.instances.all_gone()) {
             let input = tokio::select! {
                 biased;
                 () = &mut alarm => None,
                 input = inbox.recv() => Some(input.unwrap_or(Input::Stop)),
-                () = tokio::task::yield_now(), if has_work => Some(Input::Resume),
+                () = tokio::task::yield_now(), if awake => Some(Input::Resume),
             };
             let now = self.origin.elapsed();
             let rang = input.is_none();
             match input {
-                Some(input) => self.take(input, now),
+                Some(Input::Resume) if !has_work => spin.give_way(now),
+                Some(input) => {
+                    spin.note_event(now);
+                    self.take(input, now);
+                }
                 None => self.tick(now),
             }
             has_work = self.settle(now);
+            awake = has_work || spin.is_on(now);
 
             // An alarm that rings early does no harm, so it is moved only when it must be.
             let deadlines = [self.engine.next_deadline(), self.parts.instances.next_deadline()];

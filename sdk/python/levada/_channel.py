@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import _socket
 from _struct import Struct, pack, unpack_from
+from os import sched_yield
+from select import POLLIN, poll
+from time import monotonic
 
 from . import _process
 
@@ -21,6 +24,13 @@ INLINE = 0
 
 # Under the size at which malloc turns to mmap.
 _READ_BYTES = 96 << 10
+# Waking a sleeping core takes longer than a short call. So while frames come within this long of
+# being waited for, the next is polled for, as long again at most.
+_SPIN_SECONDS = 0.0002
+# To be off the core this long after yielding means that something is computing there. A sleeper
+# would be woken ahead of that, so polling pauses.
+_CROWDED_SECONDS = 0.001
+_PAUSE_SECONDS = 0.1
 # Linux passes at most this many descriptors at once.
 _ANCILLARY_BYTES = _socket.CMSG_SPACE(253 * 4)
 
@@ -42,6 +52,10 @@ class Channel:
         self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         self._socket.connect(path)
         self._unread = b""
+        self._poll = poll()
+        self._poll.register(self._socket.fileno(), POLLIN)
+        self._is_busy = False
+        self._paused_until = 0.0
         self.descriptors: list[int] = []
 
     def close(self) -> None:
@@ -75,13 +89,26 @@ class Channel:
         self._unread = chunk[length:]
         return b"".join(chunks)
 
+    def _spin(self, until: float) -> None:
+        is_readable = self._poll.poll
+        now = 0.0
+        while now < until and not is_readable(0):
+            sched_yield()
+            now = monotonic()
+        if now > until + _CROWDED_SECONDS:
+            self._paused_until = now + _PAUSE_SECONDS
+
     def _read(self) -> bytes:
+        patience = monotonic() + _SPIN_SECONDS
+        if self._is_busy and patience > self._paused_until:
+            self._spin(patience)
         try:
             data, ancillary, flags, _ = self._socket.recvmsg(
                 _READ_BYTES, _ANCILLARY_BYTES, _socket.MSG_CMSG_CLOEXEC
             )
         except ConnectionError:
             data = b""
+        self._is_busy = monotonic() < patience
         if not data:
             _process.end_group()
         if flags & _socket.MSG_CTRUNC:
