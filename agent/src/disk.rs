@@ -93,7 +93,7 @@ pub(crate) async fn aside_if_large<T: Send + 'static>(
     bytes: u64,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
-    if bytes <= crate::LARGE_BYTES {
+    if bytes <= levada_proto::limits::LARGE_BYTES {
         return work();
     }
     match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {

@@ -33,14 +33,19 @@ pub(crate) struct End {
 impl End {
     /// Takes time in proportion to the value's size.
     pub fn new(outcome: Outcome) -> Self {
-        let (value, failure) = match outcome {
+        let (original, failure) = match outcome {
             Ok(output) => (output, None),
             Err(mut failure) => (std::mem::take(&mut failure.data), Some(failure)),
         };
-        match value.to_json() {
+        match original.to_json() {
             Ok(mut value) => {
                 // Copied, so that a record holds no buffer of the store and no larger message.
-                value.blobs.iter_mut().for_each(|(_, blob)| *blob = Blob::from(blob.to_vec()));
+                let mut copies = FxHashMap::default();
+                for (_, blob) in &mut value.blobs {
+                    let copy =
+                        copies.entry(blob.identity()).or_insert_with(|| Blob::from(blob.to_vec()));
+                    *blob = copy.clone();
+                }
                 value.text.shrink_to_fit();
                 Self { at: SystemTime::now(), failure, value }
             }

@@ -35,9 +35,6 @@ use serde::{Deserialize, Serialize};
 use store::Store;
 use tokio::sync::watch;
 
-/// Parsing or copying more than this would hold up other runs, so another thread does it.
-const LARGE_BYTES: u64 = 1 << 20;
-
 #[derive(Serialize, Deserialize)]
 pub struct Options {
     pub node: NodeId,
@@ -104,6 +101,7 @@ async fn serve(options: Options, disk: Disk, stop: impl Future<Output = ()>) -> 
     let peers = Peers::start(ends, metrics.peer_messages.clone());
 
     let parts = scheduler::Parts {
+        own_handle: scheduler.clone(),
         instances: Instances::new(site.clone(), host::room()),
         peers: peers.clone(),
         store: store.clone(),

@@ -5,7 +5,6 @@
 #![forbid(unsafe_code)]
 
 mod authority;
-mod partition;
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -15,6 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use authority::Authority;
+use levada_partition::{Node, Partitioner};
 use levada_proto::control::{Cluster, Deployment, Member, Report, Stage};
 use levada_proto::link::{self, Identity};
 use levada_proto::{NodeId, PlanId, TokenHash};
@@ -84,7 +84,12 @@ impl Controller {
         let mut id = PlanId(0);
         self.publish(|cluster| {
             id = PlanId(cluster.revision);
-            let nodes: Vec<NodeId> = cluster.members.iter().map(|member| member.id).collect();
+            let nodes = cluster.members.iter().map(|member| Node {
+                id: member.id,
+                capacity: Default::default(),
+                busy: 0.0,
+            });
+            let nodes: Vec<Node> = nodes.collect();
             cluster.deployments.push(Deployment {
                 id,
                 stage: Stage::Preparing,
@@ -92,7 +97,7 @@ impl Controller {
                 version,
                 source: workflow.source.clone(),
                 folder,
-                plan: partition::by_hash(workflow, &nodes),
+                plan: Partitioner::new(workflow, &Default::default(), &nodes).by_hash(),
             });
         })
         .await;

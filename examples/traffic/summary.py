@@ -29,7 +29,7 @@ class File(TypedDict):
 def tally_requests(rows: Iterable[Request | None]) -> Tally:
     """None stands for a row that could not be read."""
     parsed = list(rows)
-    requests = [request for request in parsed if request]
+    requests = [request for request in parsed if request and 100 <= request.status < 600]
     return {
         "unreadable_rows": len(parsed) - len(requests),
         "bytes_sent": sum(request.size for request in requests),

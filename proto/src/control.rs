@@ -61,3 +61,15 @@ pub struct Report {
     /// Retired deployments of which this agent is home to no run.
     pub drained: Vec<PlanId>,
 }
+
+/// What a node can hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// Instances.
+    pub slots: u32,
+    pub cores: u32,
+    /// For the `memory` of its instances.
+    pub memory_bytes: u64,
+    /// For values in the store.
+    pub quota_bytes: u64,
+}

@@ -14,6 +14,6 @@ pub mod value;
 
 pub use failure::{Failure, FailureKind};
 pub use ids::{NodeId, OpId, PlanId, RunId, Scope};
-pub use plan::{Group, Plan, Strategy};
+pub use plan::{EdgeVerdict, Explanation, Group, Plan, Strategy};
 pub use token::TokenHash;
 pub use value::{Blob, Value};

@@ -13,8 +13,8 @@ pub struct Message {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum News {
-    /// An op has ended, with the message's value.
-    Ended { run: RunId, plan: PlanId, op: OpId, scope: Scope },
+    /// An op has ended, with the message's value. `turn` is the run's choice among a group's nodes.
+    Ended { run: RunId, plan: PlanId, turn: u32, op: OpId, scope: Scope },
     /// To the home: a step has failed for good. The message's value is the failure's data.
     Failed { run: RunId, failure: Box<Failure> },
     /// From the home: stop this run's calls and drop its state.

@@ -171,3 +171,33 @@ def f():
     let (stdout, stderr) = user.levada("run loud").ends_with(0);
     assert_eq!((stdout.as_str(), stderr.matches('x').count()), ("\"done\"\n", 20_000_000));
 }
+
+#[test]
+fn a_call_whose_arguments_kill_its_instance_is_not_tried_for_ever() {
+    let user = User::new();
+    let python = "
+import resource
+def make(): return [bytes([n]) * 70_000 for n in range(200)]
+def take(all): pass
+";
+    let yaml = "functions: {make: {handler: main.make}, take: {handler: tight.take}}
+steps: [{call: make}, {call: take, with: {all: '${ make }'}}]";
+    user.workflow("choke", yaml, python);
+    user.write(
+        "choke/tight.py",
+        format!("{python}resource.setrlimit(resource.RLIMIT_NOFILE, (50, 50))"),
+    );
+    assert_says(&user.levada("run choke").fails(1), &["step `take` failed (crashed)"]);
+}
+
+#[test]
+fn run_waits_out_the_grace_of_a_call_that_timed_out() {
+    let user = User::new();
+    let python = "import time\ndef f():\n    time.sleep(1)\n    print('tidied up')";
+    user.workflow(
+        "slow",
+        "functions: {f: {handler: main.f, timeout: 100ms, grace: 1m}}\nsteps: [{call: f}]",
+        python,
+    );
+    assert_says(&user.levada("run slow").fails(1), &["(timeout)", "tidied up"]);
+}

@@ -1,6 +1,6 @@
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Finish, User, eventually};
+use crate::harness::{Api, Finish, User, eventually, status_kib};
 
 const CHAIN: &str = "
 functions: {next: {handler: main.step, max_instances: 2}}
@@ -131,7 +131,5 @@ fn mixed_runs(api: &Api, count: usize) {
 
 /// Private memory in KiB, and open descriptors.
 fn footprint(pid: i32) -> (usize, usize) {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kib = status.split_once("RssAnon:").unwrap().1.split_whitespace().next().unwrap();
-    (kib.parse().unwrap(), std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count())
+    (status_kib(pid, "RssAnon"), std::fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count())
 }

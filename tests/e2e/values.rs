@@ -179,3 +179,21 @@ fn the_agent_works_where_io_uring_is_forbidden() {
     });
     confined.join().unwrap();
 }
+
+#[test]
+fn bytes_that_stand_in_many_places_are_moved_and_kept_once() {
+    let user = User::new();
+    let python = "def make(): return bytes(20 << 20)\ndef size(all: list[memoryview]): return sum(map(len, all))";
+    let yaml = "functions: {make: {handler: main.make}, size: {handler: main.size}}
+steps:
+  - call: make
+  - {id: all, value: '${ input.map(n, make) }'}
+  - {call: size, with: {all: '${ all }'}}
+output: ['${ size }', '${ all }']";
+    user.workflow("many", yaml, python);
+    let (_dev, api) = user.dev("many --nodes 2");
+    assert_eq!(api.output("many", &(0..100).collect())[0], 2000 << 20);
+    for agent in user.pids_of("local-agent") {
+        assert!(crate::harness::status_kib(agent, "VmHWM") < 500 << 10);
+    }
+}

@@ -1,5 +1,6 @@
 //! A workflow's functions and their settings.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use indexmap::IndexMap;
@@ -20,8 +21,11 @@ const KEYS: &[&str] = &[
     "min_instances",
     "max_instances",
     "env",
+    "avoid",
 ];
-const PLANNED_KEYS: &[&str] = &["command", "protocol", "rate", "secrets", "avoid"];
+const PLANNED_KEYS: &[&str] = &["command", "protocol", "rate", "secrets"];
+
+const RETRIED_KINDS: [&str; 4] = ["exception", "timeout", "out_of_memory", "crashed"];
 
 // Settings are copied from `defaults` to each function, and from there to each call.
 const MAX_FUNCTIONS: usize = 1000;
@@ -44,6 +48,8 @@ pub struct Function {
     pub min_instances: u32,
     pub max_instances: Option<u32>,
     pub env: Vec<(String, String)>,
+    /// The functions that must not share its node, whichever of the two said so. Sorted.
+    pub avoid: Vec<usize>,
     pub(crate) handler_span: Span,
 }
 
@@ -99,7 +105,17 @@ impl Retry {
 fn error_name(node: &Node) -> Result<String, Mistake> {
     let name = node.short_text("each of `errors`")?;
     match name.rsplit_once('.') {
-        None => Ok(name.to_owned()),
+        None => {
+            let is_near =
+                |kind: &&str| *kind != name && strsim::damerau_levenshtein(kind, name) <= 2;
+            // Classes have capitals, and one may well be called `Timeout`.
+            match RETRIED_KINDS.into_iter().find(is_near).filter(|_| name == name.to_lowercase()) {
+                Some(kind) => Err(node
+                    .mistake(format!("no kind of failure is called `{name}`"))
+                    .suggest(name, [kind])),
+                None => Ok(name.to_owned()),
+            }
+        }
         Some((_, class)) => Err(node
             .mistake("an exception goes by its bare class name")
             .help(format!("write `{class}`"))),
@@ -112,18 +128,45 @@ pub(crate) fn read_all(
 ) -> Result<Vec<Function>, Mistake> {
     let defaults =
         defaults.map(|node| node.fields("`defaults`", KEYS, PLANNED_KEYS)).transpose()?;
-    let mut base = Function::standard();
-    defaults.map(|fields| base.apply(fields)).transpose()?;
     let entries = functions.map_or(Ok(&[][..]), |node| node.entries("`functions`"))?;
     if let Some(extra) = entries.get(MAX_FUNCTIONS) {
         let message = format!("a workflow may have at most {MAX_FUNCTIONS} functions");
         return Err(Mistake::new(extra.key_span.clone(), message)
             .help("let one function serve several steps, each with its own `id`"));
     }
-    entries.iter().map(|entry| read(entry, &base)).collect()
+    let mut base = Function::standard();
+    defaults.map(|fields| base.apply(fields, entries)).transpose()?;
+    let functions = entries.iter().map(|entry| read(entry, &base, entries));
+    let mut functions: Vec<Function> = functions.collect::<Result<_, _>>()?;
+    for index in 0..functions.len() {
+        for other in functions[index].avoid.clone() {
+            functions[other].avoid.push(index);
+        }
+    }
+    for (index, Function { avoid, .. }) in functions.iter_mut().enumerate() {
+        // `defaults` may have it avoid itself.
+        avoid.retain(|other| *other != index);
+        avoid.sort_unstable();
+        avoid.dedup();
+    }
+    Ok(functions)
 }
 
-fn read(entry: &Entry, defaults: &Function) -> Result<Function, Mistake> {
+fn avoided(node: &Node, own_name: &str, all: &[Entry]) -> Result<Vec<usize>, Mistake> {
+    let index = |node: &Node| match node.short_text("each of `avoid`")? {
+        name if name == own_name => {
+            Err(node.mistake("a function cannot avoid itself").help("write `max_instances: 1`"))
+        }
+        name => all.iter().position(|entry| entry.key == name).ok_or_else(|| {
+            let known = all.iter().map(|entry| entry.key.as_str());
+            node.mistake(format!("unknown function `{name}`")).suggest(name, known)
+        }),
+    };
+    let indexes = node.one_or_more().iter().map(index);
+    indexes.collect::<Result<BTreeSet<_>, _>>().map(Vec::from_iter)
+}
+
+fn read(entry: &Entry, defaults: &Function, all: &[Entry]) -> Result<Function, Mistake> {
     let name = &entry.key;
     crate::names::check_label(name, "a function's name", entry.key_span.clone())?;
     let what = format!("function `{name}`");
@@ -133,7 +176,7 @@ fn read(entry: &Entry, defaults: &Function) -> Result<Function, Mistake> {
         return Err(entry.value.expected(&what, "a map of settings").help(handler_help));
     }
     let mut function = Function { name: name.clone(), ..defaults.clone() };
-    function.apply(entry.value.fields(&what, KEYS, PLANNED_KEYS)?)?;
+    function.apply(entry.value.fields(&what, KEYS, PLANNED_KEYS)?, all)?;
     if function.handler.is_empty() {
         let message = format!("{what} has no `handler`");
         return Err(Mistake::new(entry.key_span.clone(), message).help(handler_help));
@@ -157,11 +200,12 @@ impl Function {
             min_instances: 0,
             max_instances: None,
             env: Vec::new(),
+            avoid: Vec::new(),
             handler_span: 0..0,
         }
     }
 
-    fn apply(&mut self, settings: Fields) -> Result<(), Mistake> {
+    fn apply(&mut self, settings: Fields, all: &[Entry]) -> Result<(), Mistake> {
         for Entry { key, value: node, .. } in settings.entries {
             let what = &format!("`{key}`");
             match key.as_str() {
@@ -179,6 +223,7 @@ impl Function {
                 "min_instances" => self.min_instances = node.count(what, 0)?,
                 "max_instances" => self.max_instances = Some(node.count(what, 1)?),
                 "env" => self.env = merge_env(std::mem::take(&mut self.env), node)?,
+                "avoid" => self.avoid = avoided(node, &self.name, all)?,
                 _ => unreachable!("`settings` holds only `KEYS`"),
             }
         }

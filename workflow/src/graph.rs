@@ -148,6 +148,41 @@ impl Graph {
         }
         op
     }
+
+    /// The blocks around an op, innermost first.
+    pub fn blocks_around(&self, op: OpId) -> impl Iterator<Item = OpId> {
+        let owner = |op: &OpId| self.body(self.op(*op).body).owner;
+        std::iter::successors(owner(&op), owner)
+    }
+
+    /// The `foreach` around an op that has `depth` others around it.
+    pub fn foreach_at(&self, op: OpId, depth: usize) -> Option<OpId> {
+        self.blocks_around(op).find(|block| {
+            let Op { kind, body, .. } = self.op(*block);
+            matches!(kind, OpKind::Foreach { .. }) && self.body(*body).depth == depth
+        })
+    }
+
+    /// For each op, the call on whose node it runs; None for the run's home.
+    ///
+    /// A plan places only calls. A block goes with the first call inside it, the workflow's two
+    /// ends to the home, and any other op to where its data is.
+    pub fn anchors(&self) -> Vec<Option<OpId>> {
+        let mut anchors = vec![None; self.ops().len()];
+        for (call, _) in self.ops().filter(|(_, op)| matches!(op.kind, OpKind::Call(_))) {
+            for op in [call].into_iter().chain(self.blocks_around(call)) {
+                anchors[op.index()].get_or_insert(call);
+            }
+        }
+        for (id, op) in self.ops() {
+            let beside = match op.kind {
+                OpKind::Start | OpKind::Finish(_) => self.body(op.body).owner,
+                _ => self.predecessors(id).max_by_key(|&(from, link)| (link, from)).map(|e| e.0),
+            };
+            anchors[id.index()] = anchors[id.index()].or(beside.and_then(|op| anchors[op.index()]));
+        }
+        anchors
+    }
 }
 
 pub(crate) fn op_id(index: NodeIndex) -> OpId {

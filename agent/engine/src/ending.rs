@@ -86,20 +86,20 @@ impl Engine {
         }
     }
 
-    fn send(&mut self, node: NodeId, message: Message) {
+    pub(crate) fn send(&mut self, node: NodeId, message: Message) {
         if !self.liveness.is_lost(node) {
             self.actions.push_back(Action::Send(node, message));
         }
     }
 
-    fn runs_where(&self, wanted: impl Fn(RunId, &Run) -> bool) -> Vec<RunId> {
+    pub(crate) fn runs_where(&self, wanted: impl Fn(RunId, &Run) -> bool) -> Vec<RunId> {
         let runs = self.runs.iter().filter(|(id, run)| wanted(**id, run));
         let mut ids: Vec<RunId> = runs.map(|(id, _)| *id).collect();
         ids.sort_unstable();
         ids
     }
 
-    fn drop_run(&mut self, id: RunId) -> Option<Run> {
+    pub(crate) fn drop_run(&mut self, id: RunId) -> Option<Run> {
         let run = self.runs.remove(&id)?;
         if let Some(deadline) = run.deadline {
             self.timers.remove(&(deadline, Timer::Run(id)));

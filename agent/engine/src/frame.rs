@@ -75,7 +75,7 @@ impl Run {
     /// False if a value from an outer body is still on its way; `place` is then ready again when
     /// that has come.
     pub fn has_captures(&mut self, routes: &Routes, place: &Place) -> bool {
-        routes.of(place.op).captures.iter().all(|captured| {
+        routes.of(place.op, &place.scope).captures.iter().all(|captured| {
             let slot = self.slot(*captured, &place.scope);
             if !slot.ended {
                 slot.parked.push(place.clone());
@@ -86,7 +86,7 @@ impl Run {
 
     /// Lets go of the values that `place` has now read.
     pub fn finish_reading(&mut self, routes: &Routes, place: &Place) {
-        for read in &routes.of(place.op).reads {
+        for read in &routes.of(place.op, &place.scope).reads {
             self.slot(*read, &place.scope).release();
         }
     }
@@ -100,7 +100,7 @@ impl Run {
         ready: &mut impl Extend<Place>,
     ) {
         let position = |op: OpId| routes.graph().op(op).position;
-        let route = routes.of(place.op);
+        let route = routes.of(place.op, &place.scope);
         let frame = self.frame(place.op, &place.scope);
         let slot = &mut frame.slots[position(place.op)];
         if std::mem::replace(&mut slot.ended, true) {
@@ -135,10 +135,10 @@ impl Run {
         let (body, routes) = (key.0, &self.routes);
         self.frames.entry(key).or_insert_with(|| {
             let slots = routes.graph().body(body).ops.iter().map(|op| {
-                let route = routes.of(*op);
+                let route = routes.of(*op, scope);
                 Slot { waits: route.waits, readers: route.readers, ..Slot::default() }
             });
-            Frame { slots: slots.collect(), ends_to_see: routes.ends_seen(body) }
+            Frame { slots: slots.collect(), ends_to_see: routes.ends_seen(body, scope) }
         })
     }
 }

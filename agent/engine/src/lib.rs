@@ -12,6 +12,7 @@ mod calls;
 mod ending;
 mod frame;
 mod liveness;
+mod placement;
 mod routes;
 mod steps;
 
@@ -28,7 +29,8 @@ use rustc_hash::FxHashMap;
 use calls::OpenCall;
 use frame::Run;
 use liveness::Liveness;
-use routes::{Placed, Routes};
+use placement::Placed;
+use routes::Routes;
 
 /// Since any fixed moment.
 pub type Time = Duration;
@@ -47,6 +49,8 @@ pub enum Event {
     Message(Message),
     NodeLost(NodeId),
     NodeBack(NodeId),
+    /// Answers `Action::Parse`.
+    Parsed,
     /// `next_deadline` has passed.
     Timer,
 }
@@ -65,6 +69,8 @@ pub enum Action {
         weight: Weight,
         pushed: bool,
     },
+    /// Unpack this where that holds nothing up. The engine asks for one at a time.
+    Parse(Value),
     /// Only at the run's home.
     RunEnded(RunId, Outcome),
 }
@@ -106,6 +112,7 @@ pub struct Engine {
     liveness: Liveness,
     timers: BTreeSet<(Time, Timer)>,
     ready: VecDeque<Place>,
+    awaiting_parse: Vec<Place>,
     actions: VecDeque<Action>,
     jitter: fastrand::Rng,
     now: Time,
@@ -123,6 +130,7 @@ impl Engine {
             liveness: Liveness::default(),
             timers: BTreeSet::new(),
             ready: VecDeque::new(),
+            awaiting_parse: Vec::new(),
             actions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(boot ^ u64::from(node.0)),
             now: Time::ZERO,
@@ -133,15 +141,19 @@ impl Engine {
         self.plans.insert(id, Placed::new(id, workflow, plan));
     }
 
+    /// For when no home has a run on it any more.
     pub fn forget_plan(&mut self, id: PlanId) {
         self.plans.remove(&id);
+        for run in self.runs_where(|_, run| run.routes.plan == id) {
+            self.drop_run(run);
+        }
     }
 
     /// Makes this node the home of a new run. None if the plan is not known.
     pub fn start_run(&mut self, plan: PlanId, input: Value, now: Time) -> Option<RunId> {
         self.now = now;
         let id = self.next_run;
-        let routes = self.plans.get_mut(&plan)?.routes(id.home, id.home);
+        let routes = self.plans.get_mut(&plan)?.next_routes(id.home);
         self.next_run.serial += 1;
         let mut run = Run::new(routes.clone());
         run.deadline = routes.workflow.timeout.map(|timeout| now.saturating_add(timeout));
@@ -165,6 +177,7 @@ impl Engine {
             Event::Message(message) => self.receive(message),
             Event::NodeLost(node) => self.node_lost(node),
             Event::NodeBack(node) => self.node_back(node),
+            Event::Parsed => self.ready.extend(self.awaiting_parse.drain(..)),
             Event::Timer => self.fire_timers(),
         }
     }
@@ -194,8 +207,8 @@ impl Engine {
 
     fn receive(&mut self, Message { news, value }: Message) {
         match news {
-            News::Ended { run, plan, op, scope } => {
-                if let Some(routes) = self.join_run(run, plan) {
+            News::Ended { run, plan, turn, op, scope } => {
+                if let Some(routes) = self.join_run(run, plan, turn) {
                     self.observe_end(&routes, Place { run, op, scope }, value);
                 }
             }
@@ -210,7 +223,7 @@ impl Engine {
 
     /// The run's routes, with state made for it if this is the first that is heard of it.
     /// None if it has ended.
-    fn join_run(&mut self, id: RunId, plan: PlanId) -> Option<Arc<Routes>> {
+    fn join_run(&mut self, id: RunId, plan: PlanId, turn: u32) -> Option<Arc<Routes>> {
         if let Some(run) = self.runs.get(&id) {
             return Some(run.routes.clone());
         }
@@ -220,10 +233,11 @@ impl Engine {
         }
         let Some(placed) = self.plans.get_mut(&plan) else {
             let message = format!("node {} does not have this version of the workflow", node.0);
-            self.fail_run(id, Failure::new(FailureKind::Crashed, message));
+            let failure = Failure::new(FailureKind::Crashed, message);
+            self.send(id.home, News::Failed { run: id, failure }.into());
             return None;
         };
-        let routes = placed.routes(id.home, node);
+        let routes = placed.routes(id.home, turn, node);
         self.runs.insert(id, Run::new(routes.clone()));
         Some(routes)
     }

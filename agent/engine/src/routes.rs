@@ -1,4 +1,4 @@
-//! What one node does in the runs of one plan and one home, worked out once.
+//! What one node does in the runs of one placement, worked out once.
 //!
 //! Every node derives the same placement, so each knows which ends it will hear of. That is why a
 //! run that succeeds needs no message to clear its state away.
@@ -6,42 +6,21 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use levada_proto::{NodeId, OpId, Plan, PlanId};
-use levada_workflow::{BodyId, Graph, Link, OpKind, Workflow};
-use rustc_hash::FxHashMap;
+use levada_proto::{NodeId, OpId, PlanId};
+use levada_workflow::{BodyId, Graph, Link, Workflow};
 
-/// A workflow with its plan.
-pub(crate) struct Placed {
-    id: PlanId,
-    workflow: Arc<Workflow>,
-    calls: FxHashMap<String, NodeId>,
-    by_home: FxHashMap<NodeId, Arc<Routes>>,
-}
-
-impl Placed {
-    pub fn new(id: PlanId, workflow: Arc<Workflow>, plan: &Plan) -> Self {
-        let groups = plan.groups.iter();
-        let calls = groups.flat_map(|group| group.steps.iter().map(|s| (s.clone(), group.node)));
-        Self { id, workflow, calls: calls.collect(), by_home: FxHashMap::default() }
-    }
-
-    pub fn routes(&mut self, home: NodeId, here: NodeId) -> Arc<Routes> {
-        let routes = self.by_home.entry(home).or_insert_with(|| {
-            let owners = place(&self.workflow.graph, &self.calls, home);
-            Arc::new(Routes::new(self.id, self.workflow.clone(), &owners, here))
-        });
-        routes.clone()
-    }
-}
+use crate::placement::{Lanes, Placement};
 
 pub(crate) struct Routes {
     pub plan: PlanId,
+    pub turn: u32,
     pub workflow: Arc<Workflow>,
     /// Every node that takes part.
     pub nodes: BTreeSet<NodeId>,
-    ops: Vec<Route>,
-    /// For each body, how many of its ops' ends this node sees.
-    ends_seen: Vec<u32>,
+    /// By op, and then by lane.
+    ops: Vec<Vec<Route>>,
+    /// For each body and lane, how many of its ops' ends this node sees.
+    bodies: Vec<(Lanes, Vec<u32>)>,
 }
 
 #[derive(Default)]
@@ -65,53 +44,77 @@ pub(crate) struct Route {
 }
 
 impl Routes {
-    fn new(plan: PlanId, workflow: Arc<Workflow>, owners: &[NodeId], here: NodeId) -> Self {
-        let graph = &workflow.graph;
-        let mut ops: Vec<Route> = owners.iter().map(|_| Route::default()).collect();
+    pub fn new(
+        plan: PlanId,
+        turn: u32,
+        workflow: Arc<Workflow>,
+        placement: &Placement,
+        here: NodeId,
+    ) -> Self {
+        let (graph, owners) = (&workflow.graph, &placement.owners);
+        let mut ops: Vec<Vec<Route>> =
+            owners.iter().map(|lanes| lanes.iter().map(|_| Route::default()).collect()).collect();
         for (from, to, link) in links(graph) {
-            let reader = owners[to.index()];
-            let is_data = link == Link::Data;
-            let mut hear = |op: OpId, with_value: bool| {
-                let remote = owners[op.index()] != reader;
-                let wanted = remote.then(|| ops[op.index()].hearers.entry(reader).or_default());
-                wanted.is_some_and(|wanted| with_value && !std::mem::replace(wanted, true))
-            };
-            let block = graph.enclosing(to, graph.op(from).body);
-            if block != to {
-                hear(block, false);
-            }
-            let pushed = hear(from, is_data);
-            ops[from.index()].edges.extend(is_data.then_some((to, pushed)));
-            if reader != here {
-                continue;
-            }
-            if block == to {
-                ops[from.index()].successors.push(to);
-                ops[from.index()].readers += u32::from(is_data);
-                ops[to.index()].waits += 1;
-                ops[to.index()].reads.extend(is_data.then_some(from));
-            } else {
-                ops[to.index()].captures.push(from);
-                ops[from.index()].readers += u32::from(ops[block.index()].keeps.insert(from));
+            let (block, is_data) = (graph.enclosing(to, graph.op(from).body), link == Link::Data);
+            for (lane, &reader) in owners[to.index()].iter().enumerate() {
+                // `from` and `block` share a body, which has this lane or only one.
+                let outer = lane % owners[from.index()].len();
+                let mut hear = |op: OpId, with_value: bool| {
+                    let remote = owners[op.index()][outer] != reader;
+                    let wanted =
+                        remote.then(|| ops[op.index()][outer].hearers.entry(reader).or_default());
+                    wanted.is_some_and(|wanted| with_value && !std::mem::replace(wanted, true))
+                };
+                if block != to {
+                    hear(block, false);
+                }
+                let pushed = hear(from, is_data);
+                let counts = is_data && (pushed || lane == outer);
+                ops[from.index()][outer].edges.extend(counts.then_some((to, pushed)));
+                if reader != here {
+                    continue;
+                }
+                let is_new_reader = if block == to {
+                    ops[from.index()][outer].successors.push(to);
+                    ops[to.index()][lane].waits += 1;
+                    ops[to.index()][lane].reads.extend(is_data.then_some(from));
+                    is_data
+                } else {
+                    ops[to.index()][lane].captures.push(from);
+                    ops[block.index()][outer].keeps.insert(from)
+                };
+                ops[from.index()][outer].readers += u32::from(is_new_reader);
             }
         }
-        let seen =
-            |op: &&OpId| owners[op.index()] == here || ops[op.index()].hearers.contains_key(&here);
-        let ends_seen =
-            graph.bodies().iter().map(|body| body.ops.iter().filter(seen).count() as u32).collect();
-        Self { plan, nodes: owners.iter().copied().collect(), ops, ends_seen, workflow }
+        let bodies = graph.bodies().iter().zip(&placement.lanes).map(|(body, &lanes)| {
+            let seen = |op: &OpId, lane: usize| {
+                owners[op.index()][lane] == here
+                    || ops[op.index()][lane].hearers.contains_key(&here)
+            };
+            let ends_seen = |lane| body.ops.iter().filter(|op| seen(op, lane)).count() as u32;
+            (lanes, (0..lanes.count).map(ends_seen).collect())
+        });
+        let (bodies, nodes) = (bodies.collect(), owners.iter().flatten().copied().collect());
+        Self { plan, turn, nodes, ops, bodies, workflow }
     }
 
     pub fn graph(&self) -> &Graph {
         &self.workflow.graph
     }
 
-    pub fn of(&self, op: OpId) -> &Route {
-        &self.ops[op.index()]
+    pub fn of(&self, op: OpId, scope: &[u32]) -> &Route {
+        &self.ops[op.index()][self.lane(self.graph().op(op).body, scope)]
     }
 
-    pub fn ends_seen(&self, body: BodyId) -> u32 {
-        self.ends_seen[body.0 as usize]
+    pub fn ends_seen(&self, body: BodyId, scope: &[u32]) -> u32 {
+        self.bodies[body.0 as usize].1[self.lane(body, scope)]
+    }
+
+    fn lane(&self, body: BodyId, scope: &[u32]) -> usize {
+        match self.bodies[body.0 as usize].0 {
+            Lanes { count: 1, .. } => 0,
+            Lanes { count, depth } => scope[depth] as usize % count,
+        }
     }
 }
 
@@ -132,27 +135,4 @@ fn links(graph: &Graph) -> Vec<(OpId, OpId, Link)> {
         links.extend(loose.map(|op| (*op, *finish, Link::Order)));
     }
     links
-}
-
-/// A plan places calls. A block goes with the first call inside it, the workflow's two ends to
-/// the home, and any other op to where its data is.
-fn place(graph: &Graph, calls: &FxHashMap<String, NodeId>, home: NodeId) -> Vec<NodeId> {
-    let mut chosen: Vec<Option<NodeId>> = vec![None; graph.ops().len()];
-    for (id, op) in graph.ops().filter(|(_, op)| matches!(op.kind, OpKind::Call(_))) {
-        let node = calls.get(&op.label).copied().unwrap_or(home);
-        let mut next = Some(id);
-        while let Some(op) = next.filter(|op| chosen[op.index()].is_none()) {
-            chosen[op.index()] = Some(node);
-            next = graph.body(graph.op(op).body).owner;
-        }
-    }
-    let mut owners: Vec<NodeId> = Vec::with_capacity(chosen.len());
-    for (id, op) in graph.ops() {
-        let beside = match op.kind {
-            OpKind::Start | OpKind::Finish(_) => graph.body(op.body).owner,
-            _ => graph.predecessors(id).max_by_key(|&(from, link)| (link, from)).map(|edge| edge.0),
-        };
-        owners.push(chosen[id.index()].or(beside.map(|op| owners[op.index()])).unwrap_or(home));
-    }
-    owners
 }

@@ -1,7 +1,7 @@
 //! Runs an op that is ready, and spreads the news when one ends.
 
 use levada_proto::peer::{Message, News};
-use levada_proto::value::Entries;
+use levada_proto::value::{Entries, unless_long_parsing};
 use levada_proto::{Failure, FailureKind, Scope, Value};
 use levada_workflow::{BodyId, Case, Formula, OpKind, Source};
 
@@ -34,7 +34,15 @@ impl Engine {
         if !run.has_captures(&routes, &place) {
             return;
         }
-        let decided = decide(run, &place, &routes.graph().op(place.op).kind);
+        let kind = &routes.graph().op(place.op).kind;
+        let decided = match unless_long_parsing(|| decide(run, &place, kind)) {
+            Ok(decided) => decided,
+            Err(document) => {
+                self.actions
+                    .extend(self.awaiting_parse.is_empty().then_some(Action::Parse(document)));
+                return self.awaiting_parse.push(place);
+            }
+        };
         run.finish_reading(&routes, &place);
         match decided {
             Ok(Move::End(value)) => self.end_op(&routes, place, value),
@@ -55,14 +63,15 @@ impl Engine {
 
     /// Ends one of this node's ops.
     pub(crate) fn end_op(&mut self, routes: &Routes, place: Place, value: Value) {
-        let (route, plan) = (routes.of(place.op), routes.plan);
+        let (route, plan) = (routes.of(place.op, &place.scope), routes.plan);
         for (&node, &needs_value) in &route.hearers {
             if self.liveness.is_lost(node) {
                 return self.fail_run(place.run, ending::node_lost(node));
             }
             let Place { run, op, scope } = place.clone();
             let value = if needs_value { value.clone() } else { Value::Null };
-            let message = Message { news: News::Ended { run, plan, op, scope }, value };
+            let message =
+                Message { news: News::Ended { run, plan, turn: routes.turn, op, scope }, value };
             self.actions.push_back(Action::Send(node, message));
         }
         let (from, weight) = (place.op, value.weight());
@@ -88,7 +97,9 @@ impl Engine {
     pub(crate) fn fail_step(&mut self, routes: &Routes, place: &Place, mut failure: Box<Failure>) {
         failure.step = Some(routes.graph().op(place.op).label.clone());
         failure.items = place.scope.clone();
-        failure.message.truncate(failure.message.floor_char_boundary(MAX_MESSAGE_BYTES));
+        for text in failure.types.iter_mut().chain([&mut failure.message]) {
+            text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
+        }
         self.fail_run(place.run, failure);
     }
 

@@ -16,8 +16,9 @@ pub(super) async fn plan(
 ) -> Result<Response, Problem> {
     let deployed = api.active(&workflow?.0)?;
     let groups = deployed.plan.groups.iter();
-    let groups = groups
-        .map(|group| json!({"steps": group.steps, "nodes": [format!("node-{}", group.node.0)]}));
+    let groups = groups.map(
+        |group| json!({"steps": group.steps, "nodes": [format!("node-{}", group.nodes[0].0)]}),
+    );
     let plan = json!({
         "version": deployed.version.id,
         "revision": 1,

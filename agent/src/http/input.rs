@@ -7,7 +7,7 @@ use axum::http::{StatusCode, header};
 use bytes::Bytes;
 use levada_proto::Value;
 use levada_proto::limits::{INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large};
-use levada_proto::value::Entries;
+use levada_proto::value::{Entries, ValueError};
 
 use super::problem::Problem;
 use crate::disk::aside_if_large;
@@ -47,7 +47,11 @@ async fn parse(body: Bytes) -> Result<Value, Problem> {
         [] => Ok(Value::map(Entries::new())),
         text => Value::from_json(text),
     };
-    aside_if_large(length, parse).await.map_err(|e| Problem::bad_request(format!("bad input: {e}")))
+    aside_if_large(length, parse).await.map_err(|error| {
+        let hint = matches!(error, ValueError::Syntax(_))
+            .then_some("; send bytes as application/octet-stream");
+        Problem::bad_request(format!("bad input: {error}{}", hint.unwrap_or_default()))
+    })
 }
 
 /// The part `input` is a JSON map. A part `NAME` sets `input.NAME` to its bytes, and parts

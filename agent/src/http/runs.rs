@@ -19,6 +19,7 @@ use crate::scheduler::Refusal;
 type Segments<T> = Result<Path<T>, PathRejection>;
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct Waiting {
     wait: Option<String>,
 }
@@ -124,7 +125,7 @@ fn find(api: &Api, id: &str) -> Result<Arc<Record>, Problem> {
     let unknown =
         || Problem::not_found(format!("no run `{id}` is known; only the latest are kept"));
     let run: RunId = id.parse().map_err(|()| unknown())?;
-    if run.home != api.node {
+    if run.home != api.node && api.catalog.borrow().members.iter().any(|node| node.id == run.home) {
         let detail = format!("ask node {}, which accepted this run", run.home.0);
         return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
     }

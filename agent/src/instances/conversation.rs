@@ -16,6 +16,7 @@ use serde::Deserialize;
 
 use super::InstanceId;
 use super::wire::{self, Socket, broken};
+use crate::disk::aside_if_large;
 use crate::store::{self, Buffer, Lease, Writer};
 
 const PART_HEADER_BYTES: usize = 20;
@@ -102,7 +103,9 @@ impl Conversation {
         socket: &mut Socket,
         call: &Call,
     ) -> io::Result<Result<(), Box<Failure>>> {
-        let (context, parts) = (self.context(call)?, call.arguments.to_parts());
+        let (context, arguments) = (self.context(call)?, call.arguments.clone());
+        let parts =
+            aside_if_large(arguments.weight().text_bytes, move || arguments.to_parts()).await;
         let inline = parts.iter().filter(|part| self.pool.lease_of(&part.blob).is_none());
         let inline_bytes: usize = inline.map(|part| part.blob.len()).sum();
         let length = 8 + context.len() + parts.len() * PART_HEADER_BYTES + inline_bytes;
@@ -114,7 +117,8 @@ impl Conversation {
         for part in &parts {
             if let Some(lease) = self.pool.lease_of(&part.blob) {
                 self.lent.insert(lease.buffer.id, lease.clone());
-                self.map(socket, &lease.buffer, false).await?;
+                // If it dies of what it is sent, so would the next instance.
+                self.delivered |= self.map(socket, &lease.buffer, false).await?;
             }
         }
 
@@ -131,7 +135,6 @@ impl Conversation {
             out.put_u64_le(blob.len() as u64);
             if buffer == 0 && out.len() + blob.len() > INLINE_BYTES {
                 socket.write(&out).await?;
-                // If it dies of what it is sent, so would the next instance.
                 self.delivered = true;
                 socket.write(blob).await?;
                 out.clear();
@@ -156,20 +159,24 @@ impl Conversation {
         Ok(json)
     }
 
+    /// False if it was mapped already.
     async fn map(
         &mut self,
         socket: &mut Socket,
         buffer: &Arc<Buffer>,
         writable: bool,
-    ) -> io::Result<()> {
+    ) -> io::Result<bool> {
         if self.mapped.insert(buffer.id, Arc::downgrade(buffer)).is_some() {
-            return Ok(());
+            return Ok(false);
         }
         let mut body = Vec::new();
         body.put_u32_le(buffer.id);
         body.put_u64_le(buffer.capacity() as u64);
         body.put_u8(writable.into());
-        socket.send_with(wire::MAP, &body, buffer.descriptor(writable)?.as_fd()).await
+        socket
+            .send_with(wire::MAP, &body, buffer.descriptor(writable)?.as_fd())
+            .await
+            .map(|()| true)
     }
 
     async fn forget_freed(&mut self, socket: &mut Socket) -> io::Result<()> {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -63,17 +64,32 @@ enum Ending {
 
 impl Life {
     /// `stop` is dropped to end the instance at once.
-    pub async fn run(self, calls: mpsc::Receiver<Arc<Call>>, stop: oneshot::Receiver<()>) {
+    pub async fn run(self, calls: mpsc::Receiver<Arc<Call>>, mut stop: oneshot::Receiver<()>) {
         let dir = self.site.instances_dir.join(self.id.0.to_string());
         let began = Instant::now();
-        match self.launch(&dir).await {
-            Ok((listener, sandbox, output)) => {
+        let mut launch = pin!(self.launch(&dir));
+        let launched = tokio::select! {
+            launched = timeout(self.function().start_timeout, &mut launch) => launched.ok(),
+            _ = &mut stop => None,
+        };
+        match launched {
+            Some(Ok((listener, sandbox, output))) => {
                 let launch_time = began.elapsed().min(USUAL_LAUNCH);
                 self.serve(listener, sandbox, output, launch_time, calls, stop).await;
             }
-            Err(cause) => {
+            Some(Err(cause)) => {
                 let message = format!("cannot start an instance: {cause}");
                 self.report(Report::StartFailed(Failure::new(FailureKind::Crashed, message)));
+            }
+            None => {
+                // A launch cannot be cut short cleanly, so it goes on with nobody waiting for it.
+                self.report(Report::StartFailed(self.while_loading(self.too_slow())));
+                self.report(Report::Gone);
+                if let Ok((_, sandbox, _)) = launch.await {
+                    sandbox.remove().await;
+                }
+                _ = tokio::fs::remove_dir_all(&dir).await;
+                return;
             }
         }
         _ = tokio::fs::remove_dir_all(&dir).await;
@@ -160,11 +176,7 @@ impl Life {
             let loaded = Conversation::open(&mut socket, &function.handler, node, theirs.into());
             io::Result::Ok(loaded.await?.map(|()| socket))
         };
-        let too_slow = |_| {
-            let message =
-                format!("it took longer than its `start_timeout` of {:?}", function.start_timeout);
-            Ok(Err(Failure::new(FailureKind::Timeout, message)))
-        };
+        let too_slow = |_| Ok(Err(self.too_slow()));
         let mut socket =
             match timeout(function.start_timeout, load).await.unwrap_or_else(too_slow)? {
                 Ok(socket) => socket,
@@ -185,6 +197,14 @@ impl Life {
             drop(call);
             self.report(Report::Answered(outcome));
         }
+    }
+
+    fn too_slow(&self) -> Box<Failure> {
+        let limit = self.function().start_timeout;
+        Failure::new(
+            FailureKind::Timeout,
+            format!("it took longer than its `start_timeout` of {limit:?}"),
+        )
     }
 
     fn while_loading(&self, mut failure: Box<Failure>) -> Box<Failure> {

@@ -42,6 +42,17 @@ impl PoolId {
     }
 }
 
+/// How many instances may die just before they get a call, before the call is blamed.
+const MAX_MISSED_DELIVERIES: u32 = 3;
+
+/// The failure of a call whose version has been closed.
+pub(crate) fn shut_out() -> Box<Failure> {
+    Failure::new(
+        FailureKind::Crashed,
+        "the agent is stopping, or has been cut off from the run's home",
+    )
+}
+
 pub(crate) struct Instances {
     site: Arc<Site>,
     scaler: Scaler<CallId>,
@@ -62,6 +73,7 @@ struct Job {
     version: Arc<Version>,
     /// When it was queued, and then when it began.
     since: Time,
+    missed_deliveries: u32,
 }
 
 impl Instances {
@@ -97,8 +109,7 @@ impl Instances {
         for (_, version) in unwanted {
             for function in 0..version.workflow.functions.len() {
                 for call in self.scaler.close_pool(PoolId::of(&version, function)) {
-                    let message = "the node no longer runs this version of the workflow";
-                    self.end(call, Err(Failure::new(FailureKind::Crashed, message)));
+                    self.end(call, Err(shut_out()));
                 }
             }
         }
@@ -110,7 +121,15 @@ impl Instances {
 
     pub fn submit(&mut self, version: &Arc<Version>, call: Call, now: Time) {
         let (id, pool) = (call.id, PoolId::of(version, call.function));
-        self.jobs.insert(id, Job { call: Arc::new(call), version: version.clone(), since: now });
+        self.jobs.insert(
+            id,
+            Job {
+                call: Arc::new(call),
+                version: version.clone(),
+                since: now,
+                missed_deliveries: 0,
+            },
+        );
         self.scaler.submit(pool, id, now);
     }
 
@@ -131,7 +150,7 @@ impl Instances {
             }
             Report::Answered(outcome) => {
                 let Some(call) = self.scaler.answered(id, now) else { return };
-                let Job { call: answered, version, since } = &self.jobs[&call];
+                let Job { call: answered, version, since, .. } = &self.jobs[&call];
                 version
                     .meters
                     .step(answered.place.op)
@@ -139,14 +158,22 @@ impl Instances {
                     .observe((now - *since).as_secs_f64());
                 self.end(call, outcome);
             }
-            Report::Lost(failure) => match (self.scaler.stop(id), failure) {
-                (Some(call), Some(failure)) => self.end(call, Err(failure)),
-                (Some(call), None) => {
-                    let job = &self.jobs[&call];
-                    self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
+            Report::Lost(failure) => {
+                let Some(call) = self.scaler.lost(id, now) else { return };
+                match (failure, self.jobs.get_mut(&call)) {
+                    (None, Some(job)) if job.missed_deliveries < MAX_MISSED_DELIVERIES => {
+                        job.missed_deliveries += 1;
+                        self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
+                    }
+                    (failure, _) => {
+                        let message = "its instances keep ending before they can be given the call";
+                        self.end(
+                            call,
+                            Err(failure.unwrap_or(Failure::new(FailureKind::Crashed, message))),
+                        );
+                    }
                 }
-                (None, _) => {}
-            },
+            }
             Report::Gone => {
                 self.handles.remove(&id).inspect(|handle| handle.count.dec());
                 self.scaler.gone(id, now);

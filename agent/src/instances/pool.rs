@@ -56,7 +56,6 @@ impl<C> Pool<C> {
 
     pub fn note_start(&mut self, took: Duration) {
         self.start_time = Some(self.start_time.map_or(took, |best| best.min(took)));
-        self.failed_starts = 0;
     }
 
     pub fn note_failed_start(&mut self, now: Time) {
@@ -65,6 +64,7 @@ impl<C> Pool<C> {
     }
 
     pub fn note_call(&mut self, took: Duration) {
+        self.failed_starts = 0;
         self.call_time = Some(self.call_time.map_or(took, |mean| (mean * 7 + took) / 8));
     }
 

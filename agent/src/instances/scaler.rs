@@ -105,11 +105,13 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         self.serve(id, now);
     }
 
-    /// Stops its instances, and returns the calls that it had.
+    /// Stops its instances, those of cancelled calls after their grace, and returns the calls that it had.
     pub fn close_pool(&mut self, id: PoolId) -> Vec<C> {
         self.pool(id).settings.max_instances = 0;
         let mut calls = self.empty_queue(id);
         let own = self.instances.iter().filter(|(_, instance)| instance.pool == id);
+        let own =
+            own.filter(|(_, instance)| !matches!(instance.state, State::Busy { call: None, .. }));
         for instance in own.map(|(instance, _)| *instance).collect::<Vec<_>>() {
             calls.extend(self.stop(instance));
         }
@@ -169,14 +171,25 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         };
         self.pool(pool).note_call(now.saturating_sub(since));
         let call = self.change(id, State::Idle, now);
+        if self.pool(pool).settings.max_instances == 0 {
+            self.stop(id);
+        }
         // Before its next call, so that a busy function cannot keep the node to itself.
         self.feed(now);
         self.serve(pool, now);
         call
     }
 
-    /// Returns the call that it was running.
-    pub fn stop(&mut self, id: InstanceId) -> Option<C> {
+    /// An instance has died. Returns the call that it was running.
+    pub fn lost(&mut self, id: InstanceId, now: Time) -> Option<C> {
+        if let Instance { pool, state: State::Idle } = *self.instances.get(&id)? {
+            // With no call to blame, its replacement would die too.
+            self.pool(pool).note_failed_start(now);
+        }
+        self.stop(id)
+    }
+
+    fn stop(&mut self, id: InstanceId) -> Option<C> {
         if matches!(self.instances.get(&id)?.state, State::Stopping) {
             return None;
         }
@@ -333,7 +346,7 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
 
     fn drop_if_closed(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
-        if pool.settings.max_instances == 0 && pool.stopping == 0 {
+        if pool.settings.max_instances == 0 && pool.size() + pool.stopping == 0 {
             self.pools.remove(&id);
         }
     }

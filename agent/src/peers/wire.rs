@@ -7,8 +7,9 @@ use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
 use levada_proto::link::{put_frame, read_frame};
 use levada_proto::peer::{Message, News};
 use levada_proto::value::{Part, PartKind};
-use levada_proto::{Blob, Value};
+use levada_proto::{Blob, Failure, FailureKind, Value};
 use quinn::SendStream;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
@@ -18,8 +19,16 @@ use crate::store::Writer;
 #[derive(Serialize, Deserialize)]
 struct Head {
     news: News,
-    /// Each part's kind, offset and length. None stands for null.
-    parts: Vec<(PartKind, u32, u64)>,
+    /// Each part's kind, offset and contents. None stands for null.
+    parts: Vec<(PartKind, u32, Contents)>,
+}
+
+#[derive(Serialize, Deserialize)]
+enum Contents {
+    /// This many bytes, in their turn after the head.
+    Follow(u64),
+    /// Those of an earlier part.
+    Repeat(u32),
 }
 
 /// Whether it should have a stream of its own, so as not to hold up other messages.
@@ -28,24 +37,30 @@ pub(super) fn is_bulky(message: &Message) -> bool {
 }
 
 /// Appends the head, and returns the bytes that must follow it.
-fn put_head(out: &mut Vec<u8>, Message { news, value }: Message) -> io::Result<Vec<Part>> {
+fn put_head(out: &mut Vec<u8>, Message { news, value }: Message) -> io::Result<Vec<Blob>> {
     let parts = if matches!(value, Value::Null) { Vec::new() } else { value.to_parts() };
-    let outline = parts.iter().map(|part| (part.kind, part.offset, part.blob.len() as u64));
+    let (mut blobs, mut firsts) = (Vec::new(), FxHashMap::default());
+    let outline = parts.iter().zip(0..).map(|(Part { kind, offset, blob }, index)| {
+        let first = *firsts.entry(blob.identity()).or_insert(index);
+        blobs.extend((first == index).then(|| blob.clone()));
+        let follow = Contents::Follow(blob.len() as u64);
+        (*kind, *offset, if first == index { follow } else { Contents::Repeat(first) })
+    });
     put_frame(out, &Head { news, parts: outline.collect() })?;
-    Ok(parts)
+    Ok(blobs)
 }
 
 pub(super) fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
-    put_head(out, message)?.iter().for_each(|part| out.extend_from_slice(&part.blob));
+    put_head(out, message)?.iter().for_each(|blob| out.extend_from_slice(blob));
     Ok(())
 }
 
 /// Sends straight from the store, whose buffers stay leased until the peer has them.
 pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io::Result<()> {
     let mut head = Vec::new();
-    let parts = put_head(&mut head, message)?;
+    let blobs = put_head(&mut head, message)?;
     let mut chunks = vec![head.into()];
-    chunks.extend(parts.into_iter().map(|part| part.blob.into_bytes()));
+    chunks.extend(blobs.into_iter().map(Blob::into_bytes));
     stream.set_priority(-1)?;
     stream.write_all_chunks(&mut chunks).await?;
     Ok(stream.finish()?)
@@ -69,8 +84,16 @@ pub(super) async fn read(
         }
         _ => None,
     };
-    let mut parts = Vec::with_capacity(outline.len());
-    for (kind, offset, length) in outline {
+    let mut parts: Vec<Part> = Vec::with_capacity(outline.len());
+    for (kind, offset, contents) in outline {
+        let length = match contents {
+            Contents::Follow(length) => length,
+            Contents::Repeat(first) => {
+                let first = parts.get(first as usize).ok_or(io::ErrorKind::InvalidData)?;
+                parts.push(Part { kind, offset, blob: first.blob.clone() });
+                continue;
+            }
+        };
         let lease = match version.as_ref().filter(|_| length > INLINE_BYTES as u64) {
             Some(version) => version.buffers.lease(Writer::Agent, length as usize).await,
             None => None,
@@ -87,5 +110,13 @@ pub(super) async fn read(
         };
         parts.push(Part { kind, offset, blob });
     }
-    Ok(Message { news, value: Value::from_parts(parts).map_err(io::Error::other)? })
+    Ok(match (Value::from_parts(parts), news) {
+        (Ok(value), news) => Message { news, value },
+        // Such as one that proves too large once it is written out. Only its own run need fail.
+        (Err(error), News::Ended { run, .. }) => {
+            News::Failed { run, failure: Failure::new(FailureKind::Expression, error.to_string()) }
+                .into()
+        }
+        (Err(_), news) => news.into(),
+    })
 }

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant, SystemTime};
 
 pub(crate) use handle::{Handle, Inbox, Input, Refusal};
 use levada_engine::{Action, Engine, Event, Outcome, Time};
-use levada_proto::{Failure, FailureKind, NodeId, PlanId, RunId, Value};
+use levada_proto::{NodeId, PlanId, RunId, Value};
 use plans::Plans;
 use rustc_hash::FxHashMap;
 use tokio::sync::{SetOnce, watch};
 
 use crate::catalog::Catalog;
 use crate::history::{End, History, Record};
-use crate::instances::Instances;
+use crate::instances::{Instances, shut_out};
 use crate::metrics::Metrics;
 use crate::peers::Peers;
 use crate::store::Store;
@@ -27,10 +27,13 @@ const MAX_ACTIVE_RUNS: usize = 10_000;
 /// How many ops run before sockets get their turn.
 const OPS_A_TURN: u32 = 256;
 
+const CATCH_UP_TURNS: u32 = 3;
+
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
 /// The other parts of the agent that the scheduler drives.
 pub(crate) struct Parts {
+    pub own_handle: Handle,
     pub instances: Instances,
     pub peers: Peers,
     pub store: Arc<Store>,
@@ -80,8 +83,11 @@ impl Scheduler {
                 input = inbox.recv() => Some(input.unwrap_or(Input::Stop)),
                 () = tokio::task::yield_now(), if awake => Some(Input::Resume),
             };
-            let now = self.origin.elapsed();
             let rang = input.is_none();
+            if rang {
+                self.catch_up(&mut inbox).await;
+            }
+            let now = self.origin.elapsed();
             match input {
                 Some(Input::Resume) if !has_work => spin.give_way(now),
                 Some(input) => {
@@ -90,7 +96,7 @@ impl Scheduler {
                 }
                 None => self.tick(now),
             }
-            has_work = self.settle(now);
+            has_work = self.settle();
             awake = has_work || spin.is_on(now);
 
             // An alarm that rings early does no harm, so it is moved only when it must be.
@@ -99,6 +105,19 @@ impl Scheduler {
             if rang || due < alarm_at {
                 alarm_at = due;
                 alarm.as_mut().reset((self.origin + due).into());
+            }
+        }
+    }
+
+    /// If this thread was held up, answers that came in time may still be in their sockets. They
+    /// must be read before their timeouts fire.
+    async fn catch_up(&mut self, inbox: &mut Inbox) {
+        let is_due = self.engine.next_deadline().is_some_and(|due| due <= self.origin.elapsed());
+        for _ in 0..if is_due { CATCH_UP_TURNS } else { 0 } {
+            tokio::task::yield_now().await;
+            while let Ok(input) = inbox.try_recv() {
+                self.take(input, self.origin.elapsed());
+                self.settle();
             }
         }
     }
@@ -138,8 +157,8 @@ impl Scheduler {
     }
 
     /// Works until nothing is ready, or returns true if it is others' turn first.
-    fn settle(&mut self, now: Time) -> bool {
-        let mut ops = 0;
+    fn settle(&mut self) -> bool {
+        let (mut ops, mut now) = (0, self.origin.elapsed());
         loop {
             if let Some(action) = self.engine.poll_action() {
                 self.act(action, now);
@@ -149,6 +168,7 @@ impl Scheduler {
                 return ops == OPS_A_TURN;
             } else {
                 ops += 1;
+                now = self.origin.elapsed();
             }
         }
     }
@@ -158,9 +178,7 @@ impl Scheduler {
             Action::Call(call) => match self.plans.version(call.plan).filter(|_| !self.stopping) {
                 Some(version) => self.parts.instances.submit(version, call, now),
                 None => {
-                    let message = "the node no longer runs this version of the workflow";
-                    let failure = Failure::new(FailureKind::Crashed, message);
-                    self.engine.handle(Event::CallEnded(call.id, Err(failure)), now);
+                    self.engine.handle(Event::CallEnded(call.id, Err(shut_out())), now);
                 }
             },
             Action::CancelCall(call) => self.parts.instances.cancel(call, now),
@@ -172,6 +190,13 @@ impl Scheduler {
                     (false, false) => "inline",
                 };
                 self.plans.count_edge(plan, (from, to, path), weight.total_bytes());
+            }
+            Action::Parse(document) => {
+                let scheduler = self.parts.own_handle.clone();
+                tokio::task::spawn_blocking(move || {
+                    _ = document.unpacked();
+                    scheduler.tell(Input::Engine(Event::Parsed));
+                });
             }
             Action::RunEnded(id, outcome) => self.end_run(id, outcome, now),
         }
@@ -221,7 +246,7 @@ impl Scheduler {
             if end.failure.is_some() { &meters.failed } else { &meters.succeeded }.inc();
             history.end(&record, end);
         };
-        if bytes <= crate::LARGE_BYTES {
+        if bytes <= levada_proto::limits::LARGE_BYTES {
             finish();
         } else {
             tokio::task::spawn_blocking(finish);

@@ -70,7 +70,7 @@ impl Plans {
     }
 
     fn functions_here(&self, deployed: &Deployed) -> BTreeSet<usize> {
-        let groups = deployed.plan.groups.iter().filter(|group| group.node == self.node);
+        let groups = deployed.plan.groups.iter().filter(|group| group.nodes.contains(&self.node));
         let steps: BTreeSet<&String> = groups.flat_map(|group| &group.steps).collect();
         let calls = deployed.version.workflow.graph.calls();
         calls.filter(|(op, _)| steps.contains(&op.label)).map(|(_, call)| call.function).collect()

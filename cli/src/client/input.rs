@@ -47,7 +47,12 @@ impl InputArguments {
             (text, None) => (Ok(text.into()), "--input"),
         };
         let text = text.map_err(|error| Usage(format!("cannot read {source}: {error}")))?;
-        let value = Value::from_json(&text).map_err(|error| Usage(format!("{source}: {error}")))?;
+        let value = Value::from_json(&text).map_err(|error| {
+            let hint = Path::new(&self.input)
+                .is_file()
+                .then(|| format!("; for the file, write @{}", self.input));
+            Usage(format!("{source}: {error}{}", hint.unwrap_or_default()))
+        })?;
         match value {
             _ if self.files.is_empty() => Ok(Input::Json(text)),
             Value::Map(entries) => form(Entries::clone(&entries), &self.files).map(Input::Form),

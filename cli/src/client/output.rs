@@ -134,6 +134,7 @@ impl fmt::Display for RunError {
         }
         // A crash's trace is what the instance printed, which is on the terminal already.
         let trace = self.trace.as_ref().filter(|_| self.kind == "exception");
+        let trace = trace.filter(|trace| trace.trim_end().contains('\n'));
         trace.map_or(Ok(()), |trace| write!(f, "\n{}", trace.trim_end()))
     }
 }

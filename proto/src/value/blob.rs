@@ -30,6 +30,11 @@ impl Blob {
         }
     }
 
+    /// Equal for clones, so that bytes which stand in many places can be copied once.
+    pub fn identity(&self) -> (usize, usize) {
+        (self.as_ptr().addr(), self.len())
+    }
+
     /// The same memory, for libraries that take `Bytes`.
     pub fn into_bytes(self) -> Bytes {
         match self {

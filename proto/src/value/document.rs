@@ -48,6 +48,10 @@ impl Document {
         self.weight
     }
 
+    pub(super) fn unparsed_bytes(&self) -> usize {
+        if self.parsed.get().is_some() { 0 } else { self.text.len() }
+    }
+
     pub(super) fn parsed(&self) -> Result<&Value, ValueError> {
         // From a copy: the instance that wrote a shared buffer could change it under the parser.
         let parsed = self.parsed.get_or_init(|| parse::parse(&Vec::from(&*self.text), &self.holes));

@@ -5,6 +5,7 @@ mod document;
 mod json;
 mod parse;
 mod parts;
+mod postpone;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -14,6 +15,7 @@ pub use document::Document;
 use indexmap::IndexMap;
 pub use json::Json;
 pub use parts::{Part, PartKind};
+pub use postpone::unless_long_parsing;
 
 use crate::limits;
 
@@ -51,6 +53,8 @@ pub enum ValueError {
     TooManyParts,
     #[error("the parts of a value do not fit together")]
     BadParts,
+    #[error("the value is not parsed yet")]
+    Postponed,
 }
 
 /// What a value costs, known without walking it.
@@ -133,6 +137,9 @@ impl Value {
     /// This value with its outermost layer parsed: never `Packed`.
     pub fn unpacked(&self) -> Result<&Self, ValueError> {
         match self {
+            Self::Packed(document) if postpone::postpones(self, document.unparsed_bytes()) => {
+                Err(ValueError::Postponed)
+            }
             Self::Packed(document) => document.parsed()?.unpacked(),
             other => Ok(other),
         }

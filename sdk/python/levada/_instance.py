@@ -104,6 +104,7 @@ class Instance:
 
     def serve(self, handler: Callable[..., object]) -> NoReturn:
         channel, buffers = self._channel, self._buffers
+        working_dir = os.open(".", os.O_PATH)
         while True:
             kind, frame = channel.receive()
             if kind != CALL:
@@ -119,6 +120,7 @@ class Instance:
             _process.flush_output()
             channel.send(kind, body)
             del frame, answer, body
+            os.fchdir(working_dir)
             self._scratch.empty()
 
     def context(self) -> levada.Context | None:

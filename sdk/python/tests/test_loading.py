@@ -63,4 +63,4 @@ def test_a_small_call_imports_little(start):
     bare = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     loaded = start("import sys\ndef run(): return list(sys.modules)").call()
     added = {name for name in set(loaded) - set(bare) if not name.startswith(("levada", "_"))}
-    assert added <= {"main", "faulthandler", "fcntl", "gc", "mmap", "resource"}
+    assert added <= {"main", "faulthandler", "fcntl", "gc", "mmap", "resource", "select", "time"}

@@ -123,3 +123,8 @@ def test_the_soft_descriptor_limit_is_raised(start):
         launcher=["sh", "-c", 'ulimit -Sn 64; exec "$@"', "sh"],
     )
     assert agent.call() == min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 65536)
+
+
+def test_a_change_of_directory_ends_with_its_call(start):
+    agent = start("import os\ndef run(): return [os.getcwd(), os.chdir('/')]")
+    assert agent.call() == agent.call()

@@ -43,3 +43,17 @@ pub fn assert_says(text: &str, pieces: &[&str]) {
         assert!(text.contains(piece), "expected {piece:?} in:\n{text}");
     }
 }
+
+/// A figure from `/proc/PID/status`.
+pub fn status_kib(pid: i32, name: &str) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status
+        .split_once(&format!("{name}:"))
+        .unwrap()
+        .1
+        .split_whitespace()
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
+}

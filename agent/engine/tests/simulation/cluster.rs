@@ -3,14 +3,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_engine::{Action, CallId, Engine, Event, Outcome, Time};
-use levada_proto::{Group, NodeId, Plan, PlanId, RunId, Strategy, Value};
-use levada_workflow::Workflow;
+use levada_proto::{Group, NodeId, OpId, Plan, PlanId, RunId, Value};
+use levada_workflow::{Graph, OpKind, Workflow};
 
 const PLAN: PlanId = PlanId(1);
 
 /// A call as its function sees it.
 pub struct Seen {
     pub run: RunId,
+    pub node: usize,
     pub step: String,
     pub scope: Vec<u32>,
     pub function: String,
@@ -34,25 +35,56 @@ pub struct Cluster {
     running: HashMap<(usize, CallId), usize>,
     pub calls: Vec<Seen>,
     pub messages: usize,
+    pub parses: usize,
     pub outcomes: HashMap<RunId, Outcome>,
     pub most_entries: usize,
 }
 
 impl Cluster {
-    /// Places each call on a random node.
+    /// With a random plan: some calls have several nodes, and some `foreach` blocks are spread.
     pub fn new(yaml: &str, nodes: u16, seed: u64) -> Self {
         let mut rng = fastrand::Rng::with_seed(!seed);
-        Self::placed(yaml, nodes, seed, |_| rng.u16(..nodes))
+        Self::planned(yaml, nodes, seed, |graph| {
+            let spread_blocks: Vec<bool> = graph.ops().map(|_| rng.u32(..3) == 0).collect();
+            let mut groups: BTreeMap<OpId, Group> = BTreeMap::new();
+            for (call, op) in graph.ops().filter(|(_, op)| matches!(op.kind, OpKind::Call(_))) {
+                let blocks =
+                    (0..).map_while(|depth| Some((graph.foreach_at(call, depth as usize)?, depth)));
+                let spread = blocks.into_iter().find(|(block, _)| spread_blocks[block.index()]);
+                let count =
+                    if spread.is_some() || rng.bool() { rng.usize(1..=nodes.into()) } else { 1 };
+                let nodes = rng.choose_multiple((0..nodes).map(NodeId), count);
+                let group =
+                    Group { steps: Vec::new(), nodes, spread: spread.map(|spread| spread.1) };
+                let group = groups.entry(spread.map_or(call, |spread| spread.0)).or_insert(group);
+                group.steps.push(op.label.clone());
+            }
+            groups.into_values().collect()
+        })
     }
 
-    pub fn placed(yaml: &str, nodes: u16, seed: u64, mut place: impl FnMut(&str) -> u16) -> Self {
+    pub fn placed(yaml: &str, nodes: u16, seed: u64, place: impl Fn(&str) -> u16) -> Self {
+        Self::planned(yaml, nodes, seed, |graph| {
+            let steps = graph.calls().map(|(op, _)| op.label.clone());
+            steps
+                .map(|step| Group {
+                    nodes: vec![NodeId(place(&step))],
+                    steps: vec![step],
+                    spread: None,
+                })
+                .collect()
+        })
+    }
+
+    pub fn planned(
+        yaml: &str,
+        nodes: u16,
+        seed: u64,
+        groups: impl FnOnce(&Graph) -> Vec<Group>,
+    ) -> Self {
         let workflow = Workflow::parse(yaml, "levada.yaml".as_ref());
         let workflow = Arc::new(workflow.unwrap_or_else(|error| panic!("seed {seed}: {error}")));
-        let groups = workflow
-            .graph
-            .calls()
-            .map(|(op, _)| Group { steps: vec![op.label.clone()], node: NodeId(place(&op.label)) });
-        let plan = Plan { strategy: Strategy::Hash, groups: groups.collect() };
+        let plan = Plan { groups: groups(&workflow.graph), ..Plan::default() };
         let mut engines: Vec<_> = (0..nodes).map(|node| Engine::new(NodeId(node), 1)).collect();
         engines.iter_mut().for_each(|engine| engine.add_plan(PLAN, workflow.clone(), &plan));
         Self {
@@ -64,6 +96,7 @@ impl Cluster {
             running: HashMap::new(),
             calls: Vec::new(),
             messages: 0,
+            parses: 0,
             outcomes: HashMap::new(),
             most_entries: 0,
         }
@@ -123,6 +156,7 @@ impl Cluster {
                 Action::Call(call) => {
                     let mut seen = Seen {
                         run: call.place.run,
+                        node,
                         step: self.workflow.graph.op(call.place.op).label.clone(),
                         scope: call.place.scope.to_vec(),
                         function: self.workflow.functions[call.function].name.clone(),
@@ -152,6 +186,11 @@ impl Cluster {
                     self.schedule(delay, to.0.into(), Event::Message(message));
                 }
                 Action::Passed { .. } => {}
+                Action::Parse(document) => {
+                    self.parses += 1;
+                    document.unpacked().unwrap();
+                    self.schedule(Duration::from_secs(1), node, Event::Parsed);
+                }
                 Action::RunEnded(run, outcome) => {
                     assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
                 }

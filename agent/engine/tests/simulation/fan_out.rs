@@ -1,3 +1,4 @@
+use levada_proto::{Group, NodeId};
 use serde_json::json;
 
 use crate::cluster::{Cluster, after_ms, json};
@@ -38,5 +39,36 @@ fn only_hops_between_nodes_send_messages() {
         let mut cluster = Cluster::placed(&yaml, 3, 0, place);
         cluster.run(json!({}), |_| after_ms(1, json!(0))).unwrap();
         assert_eq!(cluster.messages, messages, "{nodes:?}");
+    }
+}
+
+#[test]
+fn runs_take_turns_over_a_groups_nodes_and_spread_items_go_round_them() {
+    let yaml = format!("{HEAD}- {{foreach: [1, 2, 3, 4], as: x, steps: [{{call: f}}]}}");
+    for (spread, expected) in
+        [(None, [2, 2, 2, 2, 1, 1, 1, 1]), (Some(0), [2, 1, 2, 1, 1, 2, 1, 2])]
+    {
+        let group = Group { steps: vec!["f".into()], nodes: vec![NodeId(1), NodeId(2)], spread };
+        let mut cluster = Cluster::planned(&yaml, 3, 0, |_| vec![group]);
+        for _ in 0..2 {
+            cluster.run(json!({}), |_| after_ms(1, json!(0))).unwrap();
+        }
+        cluster.calls.sort_by_key(|call| (call.run, call.scope.clone()));
+        assert!(cluster.calls.iter().map(|call| call.node).eq(expected), "{spread:?}");
+    }
+}
+
+#[test]
+fn a_large_result_is_parsed_aside_once_and_only_if_it_is_looked_into() {
+    for (argument, parses) in [("big", 0), ("size(big) > x || true", 1)] {
+        let inner = format!("{{call: f, with: {{x: '${{ {argument} }}'}}}}");
+        let yaml =
+            format!("{HEAD}- {{id: big, call: f}}\n- {{foreach: [1, 2], as: x, steps: [{inner}]}}");
+        let mut cluster = Cluster::new(&yaml, 1, 0);
+        let output = cluster.run(json!({}), |call| match &*call.step {
+            "big" => after_ms(1, json!(["x".repeat(2 << 20)])),
+            _ => after_ms(1, json!(1)),
+        });
+        assert_eq!((json(&output.unwrap()), cluster.parses), (json!([1, 1]), parses));
     }
 }

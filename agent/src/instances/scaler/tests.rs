@@ -190,3 +190,29 @@ fn a_closed_pool_leaves_nothing() {
     let Scaler { pools, instances, calls, used, .. } = &node.scaler;
     assert_eq!((pools.len(), instances.len(), calls.len(), used.memory_bytes), (3, 0, 0, 0));
 }
+
+#[test]
+fn instances_that_die_while_idle_are_replaced_ever_more_slowly() {
+    let mut node = Node::new(64, u32::MAX);
+    node.scaler.set_min_instances(PoolId(0), 1, Time::ZERO);
+    for _ in 0..300 {
+        node.pass(0.1);
+        if let Some(&(_, id)) = node.scaler.pools[&PoolId(0)].idle.first() {
+            node.scaler.lost(id, node.now);
+        }
+    }
+    assert_eq!(node.starts, 5);
+}
+
+#[test]
+fn closing_a_pool_does_not_cut_a_grace_short() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 1, 700_000);
+    node.pass(0.1);
+    node.scaler.cancel(0, node.now);
+    node.scaler.close_pool(PoolId(0));
+    for alive in [1, 0] {
+        node.pass(0.4);
+        assert_eq!(node.scaler.used.slots, alive);
+    }
+}

@@ -1,0 +1,143 @@
+//! What some steps ask of a node.
+
+use std::collections::BTreeMap;
+
+use crate::Node;
+use crate::shape::{Shape, Step};
+
+/// So that noise around a whole number does not cost a slot.
+const SLACK: f64 = 0.05;
+
+#[derive(Clone, Default)]
+pub(crate) struct Demand {
+    /// By function: its steps' `burst` and `wanted`.
+    functions: BTreeMap<usize, (f64, f64)>,
+    pub instances: f64,
+    pub memory_bytes: f64,
+    /// Busy instances, each weighted by its `cpu`.
+    pub load: f64,
+    /// Core-seconds in one run.
+    pub work: f64,
+    /// Large values of one run that pass between these steps.
+    pub stored_bytes: f64,
+}
+
+impl Demand {
+    pub fn of_step(shape: &Shape, step: usize) -> Self {
+        let Step { function, burst, busy, wanted, seconds, calls, .. } = shape.steps[step];
+        let cpu = shape.function(function).cpu;
+        // A wider fan-out queues; it does not need more of a node than there is.
+        let burst = burst.min(shape.nodes.iter().map(Node::free_slots).fold(0.0, f64::max));
+        let mut demand = Self { load: busy * cpu, work: seconds * calls * cpu, ..Self::default() };
+        demand.add_function(shape, function, (burst, wanted));
+        demand
+    }
+
+    pub fn add(&mut self, shape: &Shape, other: &Self) {
+        other
+            .functions
+            .iter()
+            .for_each(|(function, more)| self.add_function(shape, *function, *more));
+        self.load += other.load;
+        self.work += other.work;
+        self.stored_bytes += other.stored_bytes;
+    }
+
+    /// One node's part, when runs take turns over `nodes`, or if `spread` each run uses them all.
+    pub fn share(&self, shape: &Shape, nodes: usize, spread: bool) -> Self {
+        let (nodes, lanes) = (nodes as f64, if spread { nodes as f64 } else { 1.0 });
+        let (load, work, stored_bytes) =
+            (self.load / nodes, self.work / lanes, self.stored_bytes / lanes);
+        let mut share = Self { load, work, stored_bytes, ..Self::default() };
+        for (function, (burst, wanted)) in &self.functions {
+            share.add_function(shape, *function, (burst / lanes, wanted / nodes));
+        }
+        share
+    }
+
+    /// The instances and their memory, had `other` been added.
+    pub fn with(&self, shape: &Shape, other: &Self) -> (f64, f64) {
+        other.functions.iter().fold((self.instances, self.memory_bytes), |sum, (function, more)| {
+            let extra = self.extra_instances(shape, *function, *more);
+            (sum.0 + extra, sum.1 + extra * shape.function(*function).memory_bytes as f64)
+        })
+    }
+
+    /// Pairs of a function here and one there that must not share a node.
+    pub fn rivalries<'a>(
+        &'a self,
+        shape: &'a Shape,
+        other: &'a Self,
+    ) -> impl Iterator<Item = (usize, usize)> {
+        other.functions.keys().flat_map(move |&theirs| {
+            let rivals = shape.contention.rivals(theirs).iter();
+            rivals.filter(|ours| self.functions.contains_key(ours)).map(move |ours| (*ours, theirs))
+        })
+    }
+
+    pub fn rival_count(&self, shape: &Shape) -> usize {
+        self.functions.keys().map(|function| shape.contention.rivals(*function).len()).sum()
+    }
+
+    /// The most nodes that it may take, leaving some for its rivals.
+    pub fn node_limit(&self, shape: &Shape) -> usize {
+        (shape.nodes.len() / (1 + self.rival_count(shape))).max(1)
+    }
+
+    /// How many nodes it takes to carry its load.
+    pub fn nodes_needed(&self, shape: &Shape) -> usize {
+        let most = |of: fn(&Node) -> f64| shape.nodes.iter().map(of).fold(1.0, f64::max);
+        let wanted = self.functions.values().map(|(_, wanted)| wanted).sum::<f64>();
+        let by_function = self.functions.iter().filter_map(|(function, (_, wanted))| {
+            Some(wanted / f64::from(shape.function(*function).max_instances?))
+        });
+        let by_node = (wanted / most(Node::free_slots)).max(self.load / most(Node::width));
+        ((by_function.fold(by_node, f64::max) - SLACK).ceil() as usize)
+            .clamp(1, self.node_limit(shape))
+    }
+
+    /// How far calls outnumber what `max_instances` allows.
+    pub fn backlog(&self, shape: &Shape) -> f64 {
+        let backlogs = self.functions.iter().filter_map(|(function, (_, wanted))| {
+            Some(excess(wanted - SLACK, shape.function(*function).max_instances?.into()))
+        });
+        backlogs.sum()
+    }
+
+    fn add_function(&mut self, shape: &Shape, function: usize, more: (f64, f64)) {
+        let extra = self.extra_instances(shape, function, more);
+        self.instances += extra;
+        self.memory_bytes += extra * shape.function(function).memory_bytes as f64;
+        let known = self.functions.entry(function).or_default();
+        *known = (known.0 + more.0, known.1 + more.1);
+    }
+
+    /// Steps of one function share its instances.
+    fn extra_instances(&self, shape: &Shape, function: usize, more: (f64, f64)) -> f64 {
+        let settings = shape.function(function);
+        let instances = |(burst, wanted): (f64, f64)| {
+            let most = settings.max_instances.map_or(f64::MAX, f64::from);
+            (burst.max(wanted) - SLACK).ceil().clamp(settings.min_instances.max(1).into(), most)
+        };
+        match self.functions.get(&function) {
+            Some(known) => instances((known.0 + more.0, known.1 + more.1)) - instances(*known),
+            None => instances(more),
+        }
+    }
+}
+
+/// How far these go past what the node has: 0 if they fit.
+pub(crate) fn overflow(
+    node: &Node,
+    (instances, memory_bytes): (f64, f64),
+    stored_bytes: f64,
+) -> f64 {
+    excess(instances, node.free_slots())
+        + excess(memory_bytes, node.capacity.memory_bytes as f64)
+        + excess(stored_bytes, node.capacity.quota_bytes as f64)
+}
+
+/// The part of `amount` that is over the limit.
+fn excess(amount: f64, limit: f64) -> f64 {
+    if amount > limit { (amount - limit) / amount } else { 0.0 }
+}

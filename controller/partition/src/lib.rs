@@ -1,0 +1,123 @@
+//! The partitioner, a pure function: a graph, measurements and nodes in; a plan and reasons out.
+//!
+//! `shape` weighs the graph, `merge` grows groups along its critical path, `pack` puts them on
+//! nodes, and `rate` is the cost model that says whether that is better than what there is.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod demand;
+mod explain;
+mod hash;
+mod merge;
+mod pack;
+mod rate;
+mod shape;
+
+use std::collections::BTreeMap;
+
+use levada_proto::control::Capacity;
+use levada_proto::{NodeId, Plan, Strategy};
+use levada_workflow::{Function, Workflow};
+use pack::Layout;
+pub use rate::Rating;
+use shape::Shape;
+
+/// Moving steps costs cold starts, so a new layout must be rated this much faster.
+const WORTH_MOVING: f64 = 0.9;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Node {
+    pub id: NodeId,
+    pub capacity: Capacity,
+    /// Instances that other workflows keep busy there.
+    pub busy: f64,
+}
+
+/// Averages over recent runs. What is missing counts as zero.
+#[derive(Clone, Debug, Default)]
+pub struct Measurements {
+    pub runs_per_second: f64,
+    pub run_seconds: f64,
+    pub steps: BTreeMap<String, StepMeasurements>,
+    /// Bytes in one run, by the labels of the two ends.
+    pub edges: BTreeMap<(String, String), f64>,
+    /// The share of runs that each node accepted.
+    pub homes: BTreeMap<NodeId, f64>,
+    /// Between nodes, if any large value has crossed.
+    pub bytes_per_second: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StepMeasurements {
+    /// Of one call.
+    pub seconds: f64,
+    pub queue_seconds: f64,
+    /// In one run: its map.
+    pub calls: f64,
+}
+
+/// Says which functions must not share a node.
+pub trait Contention {
+    /// Sorted, and mutual.
+    fn rivals(&self, function: usize) -> &[usize];
+}
+
+/// What the workflow itself declares, with `avoid`.
+impl Contention for Vec<Function> {
+    fn rivals(&self, function: usize) -> &[usize] {
+        &self[function].avoid
+    }
+}
+
+/// One workflow on one cluster, which must have a node.
+pub struct Partitioner<'a> {
+    shape: Shape<'a>,
+}
+
+impl<'a> Partitioner<'a> {
+    pub fn new(workflow: &'a Workflow, measured: &Measurements, nodes: &'a [Node]) -> Self {
+        Self { shape: Shape::new(workflow, &workflow.functions, measured, nodes) }
+    }
+
+    /// The plan for a workflow that has not been measured.
+    pub fn by_hash(&self) -> Plan {
+        let layout = hash::layout(&self.shape);
+        let mut plan = layout.to_plan(&self.shape, Strategy::Hash);
+        plan.explanation.warnings = explain::warnings(&self.shape, &layout);
+        plan
+    }
+
+    /// Never rated worse than `by_hash`. It has the groups of `current` unless others are clearly
+    /// better.
+    pub fn best(&self, current: Option<&Plan>) -> Plan {
+        let shape = &self.shape;
+        let merged = merge::along_critical_path(shape);
+        let warm = current.map_or_else(Layout::default, |plan| Layout::of_plan(shape, plan));
+        let rated = |strategy, layout: Layout| {
+            // As `rate` would see it: sums of floats depend on their order.
+            let layout = Layout::of_plan(shape, &layout.to_plan(shape, strategy));
+            (rate::rate(shape, &layout), strategy, layout)
+        };
+        let grouped = rated(Strategy::Grouped, pack::best_fit(shape, &merged, &warm));
+        let hashed = rated(Strategy::Hash, hash::layout(shape));
+        let floor = hashed.0;
+        let mut best = if grouped.0 <= hashed.0 { grouped } else { hashed };
+        if current.is_some_and(|plan| plan.strategy == Strategy::Grouped) && warm.is_whole(shape) {
+            let kept = rated(Strategy::Grouped, warm);
+            if kept.0 <= floor && kept.0.scaled(WORTH_MOVING) <= best.0 {
+                best = kept;
+            }
+        }
+        let (rating, strategy, layout) = best;
+        let explanation = explain::explain(shape, &layout, strategy, &merged, rating);
+        Plan { explanation, ..layout.to_plan(shape, strategy) }
+    }
+
+    /// None if the plan lacks a step, or uses a node that is not there.
+    pub fn rate(&self, plan: &Plan) -> Option<Rating> {
+        let layout = Layout::of_plan(&self.shape, plan);
+        layout.is_whole(&self.shape).then(|| rate::rate(&self.shape, &layout))
+    }
+}

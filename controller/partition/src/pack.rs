@@ -1,0 +1,177 @@
+//! Puts groups on nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use levada_proto::{Group, Plan, Strategy};
+
+use crate::demand::{Demand, overflow};
+use crate::merge::{Clump, Merged};
+use crate::shape::Shape;
+
+/// What it is worth to a whole group to stay where it is, as a share of a run's time.
+const STAYING: f64 = 0.05;
+
+/// A plan, with steps and nodes by index.
+#[derive(Default)]
+pub(crate) struct Layout {
+    pub parts: Vec<Part>,
+    /// By step.
+    pub part_of: Vec<Option<usize>>,
+}
+
+pub(crate) struct Part {
+    pub steps: Vec<usize>,
+    pub nodes: Vec<usize>,
+    pub spread: Option<u32>,
+}
+
+impl Layout {
+    pub fn new(shape: &Shape) -> Self {
+        Self { parts: Vec::new(), part_of: vec![None; shape.steps.len()] }
+    }
+
+    pub fn push(&mut self, part: Part) {
+        part.steps.iter().for_each(|step| self.part_of[*step] = Some(self.parts.len()));
+        self.parts.push(part);
+    }
+
+    pub fn part(&self, step: usize) -> Option<&Part> {
+        Some(&self.parts[(*self.part_of.get(step)?)?])
+    }
+
+    /// Leaves out the groups that no longer make sense for these steps and nodes.
+    pub fn of_plan(shape: &Shape, plan: &Plan) -> Self {
+        let by_label: BTreeMap<&str, usize> =
+            shape.steps.iter().map(|step| step.label).zip(0..).collect();
+        let mut layout = Self::new(shape);
+        for Group { steps, nodes, spread } in &plan.groups {
+            let steps: Vec<usize> =
+                steps.iter().filter_map(|step| by_label.get(&**step).copied()).collect();
+            let nodes = nodes.iter().map(|id| shape.nodes.iter().position(|node| node.id == *id));
+            let is_a_block = |depth: u32| {
+                let block = |step: usize| {
+                    shape.workflow.graph.foreach_at(shape.steps[step].op, depth as usize)
+                };
+                let inside = (0..shape.steps.len())
+                    .filter(|step| block(*step).is_some() && block(*step) == block(steps[0]));
+                inside.eq(BTreeSet::from_iter(steps.iter().copied()))
+            };
+            if let Some(nodes) = nodes.collect()
+                && !steps.is_empty()
+                && spread.is_none_or(is_a_block)
+            {
+                layout.push(Part { steps, nodes, spread: *spread });
+            }
+        }
+        layout
+    }
+
+    pub fn is_whole(&self, shape: &Shape) -> bool {
+        (0..shape.steps.len()).all(|step| self.part(step).is_some())
+    }
+
+    /// In the order of the workflow's file, so that equal layouts give equal plans.
+    pub fn to_plan(&self, shape: &Shape, strategy: Strategy) -> Plan {
+        let groups = self.parts.iter().map(|part| {
+            let steps = BTreeSet::from_iter(part.steps.iter().copied());
+            let group = Group {
+                steps: steps.iter().map(|step| shape.steps[*step].label.to_owned()).collect(),
+                nodes: part.nodes.iter().map(|node| shape.nodes[*node].id).collect(),
+                spread: part.spread,
+            };
+            (steps.first().copied(), group)
+        });
+        Plan {
+            strategy,
+            groups: BTreeMap::from_iter(groups).into_values().collect(),
+            ..Plan::default()
+        }
+    }
+}
+
+/// The most constrained groups choose first. Each takes the nodes that break the fewest limits,
+/// then those nearest its data and its warm instances, then the fullest.
+pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout {
+    let mut clumps: Vec<&Clump> = merged.clumps.iter().filter(|c| !c.steps.is_empty()).collect();
+    let urgency = |Clump { demand, .. }: &Clump| {
+        [demand.rival_count(shape) as f64, demand.instances, demand.stored_bytes, demand.work]
+    };
+    clumps.sort_by(|a, b| compare(&urgency(b), &urgency(a)));
+    let mut layout = Layout::new(shape);
+    let mut taken = vec![Demand::default(); shape.nodes.len()];
+    for clump in clumps {
+        let Clump { steps, demand, spread } = clump;
+        let count = spread.map_or(1, |(_, lanes)| lanes).max(demand.nodes_needed(shape));
+        let share = demand.share(shape, count, spread.is_some());
+        let pulls = pulls(shape, steps, &layout, warm, merged.path_seconds);
+        let score = |index: usize| {
+            let (node, there, Pull { seconds, stored_bytes }) =
+                (&shape.nodes[index], &taken[index], pulls[index]);
+            let after = there.with(shape, &share);
+            let before = overflow(node, (there.instances, there.memory_bytes), there.stored_bytes);
+            let crowding = (node.busy + there.load + share.load) / node.width();
+            let delay = (there.work + share.work) / node.width() - merged.path_seconds;
+            [
+                there.rivalries(shape, &share).count() as f64,
+                overflow(node, after, there.stored_bytes + share.stored_bytes + stored_bytes)
+                    - before,
+                (crowding - 1.0).max(0.0) * merged.path_seconds + delay.max(0.0) - seconds,
+                node.free_slots() - after.0,
+            ]
+        };
+        let mut ranked: Vec<_> = (0..shape.nodes.len()).map(|node| (score(node), node)).collect();
+        ranked.select_nth_unstable_by(count - 1, |a, b| compare(&a.0, &b.0).then(a.1.cmp(&b.1)));
+        let nodes = BTreeSet::from_iter(ranked[..count].iter().map(|(_, node)| *node));
+        for node in &nodes {
+            taken[*node].add(shape, &share);
+            taken[*node].stored_bytes += pulls[*node].stored_bytes;
+        }
+        let spread = spread.map(|(depth, _)| depth);
+        layout.push(Part { steps: steps.clone(), nodes: nodes.into_iter().collect(), spread });
+    }
+    layout
+}
+
+/// What a node would save some steps, and the bytes that it would then have to store.
+#[derive(Clone, Copy, Default)]
+struct Pull {
+    seconds: f64,
+    stored_bytes: f64,
+}
+
+fn pulls(
+    shape: &Shape,
+    steps: &[usize],
+    placed: &Layout,
+    warm: &Layout,
+    path_seconds: f64,
+) -> Vec<Pull> {
+    let mut pulls = vec![Pull::default(); shape.nodes.len()];
+    let mut to_home = 0.0;
+    let mut shared = BTreeSet::new();
+    for &step in steps {
+        for node in warm.part(step).into_iter().flat_map(|part| &part.nodes) {
+            pulls[*node].seconds += 1.0 / steps.len() as f64;
+        }
+    }
+    // A steep curve: it holds a group that is there whole, and only breaks ties for a part of one.
+    pulls.iter_mut().for_each(|pull| pull.seconds = pull.seconds.powi(16) * STAYING * path_seconds);
+    for &index in steps.iter().flat_map(|step| &shape.incident[*step]) {
+        let (edge, ends) = (&shape.edges[index], shape.ends(index));
+        to_home += if ends.contains(&None) { edge.seconds } else { 0.0 };
+        for part in ends.into_iter().flatten().filter_map(|step| placed.part(step)) {
+            for &node in &part.nodes {
+                pulls[node].seconds += edge.seconds / part.nodes.len() as f64;
+                if edge.stored_bytes() > 0.0 && shared.insert((node, edge.from)) {
+                    pulls[node].stored_bytes += edge.bytes;
+                }
+            }
+        }
+    }
+    pulls.iter_mut().zip(&shape.homes).for_each(|(pull, share)| pull.seconds += to_home * share);
+    pulls
+}
+
+fn compare(a: &[f64; 4], b: &[f64; 4]) -> std::cmp::Ordering {
+    a.partial_cmp(b).unwrap_or(std::cmp::Ordering::Equal)
+}
