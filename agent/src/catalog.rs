@@ -1,12 +1,12 @@
-//! The workflows and tokens that are in force on this node. A snapshot never changes; the
+//! The workflows that are in force on this node. A snapshot never changes; the
 //! scheduler publishes a new one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use levada_proto::control::{Member, Stage};
-use levada_proto::{Plan, PlanId, TokenHash};
+use levada_proto::cluster::Deployment;
+use levada_proto::{NodeId, PlanId};
 use levada_workflow::Workflow;
 
 use crate::metrics::Meters;
@@ -26,20 +26,31 @@ pub(crate) struct Version {
 
 #[derive(Clone)]
 pub(crate) struct Deployed {
-    pub id: PlanId,
-    pub stage: Stage,
+    pub deployment: Arc<Deployment>,
     pub version: Arc<Version>,
-    pub plan: Arc<Plan>,
+}
+
+impl Deployed {
+    /// The functions that its plan puts on this node.
+    pub fn functions_on(&self, node: NodeId) -> BTreeSet<usize> {
+        let groups = self.deployment.plan.groups.iter().filter(|group| group.nodes.contains(&node));
+        let steps: BTreeSet<&String> = groups.flat_map(|group| &group.steps).collect();
+        let calls = self.version.workflow.graph.calls();
+        calls.filter(|(op, _)| steps.contains(&op.label)).map(|(_, call)| call.function).collect()
+    }
 }
 
 #[derive(Default)]
 pub(crate) struct Catalog {
-    pub ready: bool,
-    pub members: Vec<Member>,
-    pub tokens: Vec<TokenHash>,
+    /// Why the agent takes no runs.
+    pub closed: Option<&'static str>,
     pub plans: BTreeMap<PlanId, Deployed>,
     /// By workflow.
     pub active: BTreeMap<String, Deployed>,
+}
+
+impl Catalog {
+    pub const STARTING: Option<&str> = Some("the agent is starting");
 }
 
 pub(crate) type CatalogView = tokio::sync::watch::Receiver<Arc<Catalog>>;

@@ -94,12 +94,8 @@ pub(crate) async fn aside_if_large<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
     if bytes <= levada_proto::limits::LARGE_BYTES {
-        return work();
-    }
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // The agent is shutting down, and is about to drop the caller as well.
-        Err(Err(_)) => std::future::pending().await,
+        work()
+    } else {
+        levada_proto::aside(work).await
     }
 }

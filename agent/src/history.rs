@@ -85,6 +85,11 @@ impl History {
         self.0.lock().by_id.get(&id).cloned()
     }
 
+    pub fn under_way(&self) -> usize {
+        let records = self.0.lock();
+        records.by_id.len() - records.ended.len()
+    }
+
     pub fn end(&self, record: &Record, end: End) {
         let records = &mut *self.0.lock();
         records.bytes += end.bytes();

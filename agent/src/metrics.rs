@@ -3,11 +3,12 @@
 use std::sync::{Arc, OnceLock};
 
 use levada_proto::OpId;
+use levada_proto::control::{MEASURED, Sample, Series};
 use levada_workflow::Workflow;
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
-    Registry, TextEncoder,
+    Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry,
 };
 
 #[rustfmt::skip]
@@ -17,7 +18,7 @@ const SECONDS: [f64; 20] = [
 ];
 
 pub(crate) struct Metrics {
-    registry: Registry,
+    pub registry: Registry,
     runs: IntCounterVec,
     run_duration: HistogramVec,
     active_runs: IntGaugeVec,
@@ -28,7 +29,11 @@ pub(crate) struct Metrics {
     cold_starts: IntCounterVec,
     pub store_bytes: IntGauge,
     pub peer_messages: IntCounter,
-    pub controller_messages: IntCounter,
+    pub peer_transfer_bytes: IntCounter,
+    pub peer_transfer_seconds: Counter,
+    pub controller_messages: IntCounterVec,
+    pub packs_fetched: IntCounter,
+    pub store_quota_bytes: IntGauge,
     pub active_calls: IntGauge,
     pub engine_entries: IntGauge,
     pub io_uring: IntGauge,
@@ -67,10 +72,24 @@ impl Metrics {
             store_bytes: gauge("store_bytes", "Live values in the store", &["tier"])
                 .with_label_values(&["memory"]),
             peer_messages: lone_counter("peer_messages_total", "Messages sent to other agents"),
-            controller_messages: lone_counter(
-                "controller_messages_total",
-                "Reports sent to the controller",
+            peer_transfer_bytes: lone_counter(
+                "peer_transfer_bytes_total",
+                "Large values received from peers",
             ),
+            peer_transfer_seconds: add(
+                &registry,
+                Counter::new("peer_transfer_seconds_total", "The time that those took"),
+            ),
+            controller_messages: counter(
+                "controller_messages_total",
+                "Sent to the controller",
+                &["kind"],
+            ),
+            packs_fetched: lone_counter(
+                "packs_fetched_total",
+                "Versions fetched from the controller",
+            ),
+            store_quota_bytes: lone_gauge("store_quota_bytes", "What plans may keep in the store"),
             active_calls: lone_gauge("active_calls", "Calls that are queued or running here"),
             engine_entries: lone_gauge(
                 "engine_entries",
@@ -81,8 +100,35 @@ impl Metrics {
         })
     }
 
-    pub fn text(&self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+    /// The series from which the controller plans.
+    pub fn samples(&self) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        for family in self.registry.gather() {
+            for metric in family.get_metric() {
+                let label = |key: &str| {
+                    Some(
+                        metric
+                            .get_label()
+                            .iter()
+                            .find(|pair| pair.name() == key)?
+                            .value()
+                            .to_owned(),
+                    )
+                };
+                let histogram = metric.get_histogram();
+                let (count, sum) =
+                    (histogram.get_sample_count() as f64, histogram.get_sample_sum());
+                for (suffix, value) in
+                    [("", metric.get_counter().get_value()), ("_count", count), ("_sum", sum)]
+                {
+                    let name = format!("{}{suffix}", family.name().trim_start_matches("levada_"));
+                    samples.extend(
+                        MEASURED.contains(&&*name).then(|| (Series::new(&name, label), value)),
+                    );
+                }
+            }
+        }
+        samples
     }
 }
 

@@ -10,6 +10,7 @@ mod idle;
 mod levada;
 mod load;
 mod options;
+mod partition;
 mod ray;
 mod report;
 mod rounds;
@@ -74,6 +75,9 @@ fn run(options: &Options) -> Result<()> {
     }
     if options.selects("idle") {
         idle::measure(&levada, &mut report).context("idle")?;
+    }
+    if options.selects("partition") {
+        partition::measure(&mut report).context("partition")?;
     }
 
     print!("{}", report.markdown());

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-const ROWS: [&str; 8] =
-    ["chain10", "fan32", "pass1m", "pass64m", "throughput", "floor", "start", "idle"];
+const ROWS: [&str; 9] =
+    ["chain10", "fan32", "pass1m", "pass64m", "throughput", "floor", "start", "idle", "partition"];
 
 pub fn usage() -> String {
     format!(

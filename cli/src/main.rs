@@ -11,6 +11,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use commands::{Command, Usage};
 use signals::Interrupted;
+use tracing::Level;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -25,12 +26,15 @@ struct Arguments {
 
 fn main() -> ExitCode {
     let Arguments { command } = Arguments::parse();
+    // `run` says only what its own functions do, and what goes wrong.
+    let level = if matches!(command, Command::Run(_)) { Level::WARN } else { Level::INFO };
     tracing_subscriber::fmt()
+        .with_max_level(level)
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false)
         .init();
-    _ = levada_proto::link::crypto_provider().install_default();
+    _ = levada_proto::tls::crypto_provider().install_default();
     let Err(error) = command.execute() else { return ExitCode::SUCCESS };
     if let Some(Interrupted(signal)) = error.downcast_ref() {
         return ExitCode::from(128 + *signal as u8);

@@ -23,8 +23,15 @@ pub fn write(text: &[u8]) {
     TERMINAL.suspend(|| _ = io::stderr().write_all(text));
 }
 
-/// Shows what `describe` says until this is dropped.
-pub async fn show(mut describe: impl AsyncFnMut() -> String) -> Infallible {
+/// Shows what `describe` says while the work goes on.
+pub async fn during<T>(work: impl Future<Output = T>, describe: impl AsyncFnMut() -> String) -> T {
+    tokio::select! {
+        result = work => result,
+        never = show(describe) => match never {},
+    }
+}
+
+async fn show(mut describe: impl AsyncFnMut() -> String) -> Infallible {
     if !io::stderr().is_terminal() {
         return std::future::pending().await;
     }

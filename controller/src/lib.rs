@@ -1,188 +1,122 @@
-//! The controller: knows the members, and gives each workflow a plan. It is in no run's path.
+//! The controller: keeps the members, tokens and versions, and gives each workflow a plan. It is in
+//! no run's path.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
 #![forbid(unsafe_code)]
 
 mod authority;
+mod feedback;
+mod http;
+mod ledger;
+mod link;
+mod local;
+mod members;
+mod metrics;
+mod rollout;
+mod start;
+mod tokens;
+mod versions;
 
-use std::collections::BTreeMap;
-use std::convert::Infallible;
+use std::collections::HashMap;
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
-use authority::Authority;
-use levada_partition::{Node, Partitioner};
-use levada_proto::control::{Cluster, Deployment, Member, Report, Stage};
-use levada_proto::link::{self, Identity};
-use levada_proto::{NodeId, PlanId, TokenHash};
-use levada_workflow::Workflow;
-use quinn::{Endpoint, Incoming, RecvStream, SendStream};
-use tokio::sync::watch;
+use feedback::Tended;
+use ledger::{Ledger, State};
+use levada_proto::cluster::Cluster;
+use levada_proto::{NodeId, aside};
+use members::Sessions;
+use parking_lot::Mutex;
+pub use rollout::Check;
+pub use start::{ADMIN_TOKEN_FILE, Options, Tuning};
+use tokio::sync::{RwLock, watch};
+use tokio::time::Interval;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot start the controller: {0}")]
-    Start(#[from] io::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
     #[error("cannot make a certificate: {0}")]
     Certificate(#[from] rcgen::Error),
-    #[error("node {} cannot run it: {cause}", node.0)]
-    Refused { node: NodeId, cause: String },
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Conflict(String),
+    #[error("it cannot start on node {node}: {cause}")]
+    Refused { node: String, cause: String },
+    #[error("no node is up to take work; `levada nodes` shows them")]
+    NoNodes,
+    #[error("a node went down meanwhile; try again")]
+    NodeLost,
+    #[error("no workflow `{0}` is deployed")]
+    UnknownWorkflow(String),
+    #[error("no node is named {0}; `levada nodes` shows them")]
+    UnknownNode(String),
+    #[error("no token has the id {0}; `levada token list` shows them")]
+    UnknownToken(String),
+    #[error("the join token is wrong or has expired; `levada token create --role join` makes one")]
+    BadJoinToken,
+    #[error("this node was removed from the cluster; to join again, empty its data folder")]
+    Removed,
 }
 
 pub struct Controller {
-    authority: Authority,
-    address: SocketAddr,
-    cluster: watch::Sender<Cluster>,
-    /// The latest from each agent that is connected.
-    reports: watch::Sender<BTreeMap<NodeId, Report>>,
+    ledger: Ledger,
+    sessions: watch::Sender<Sessions>,
+    tended: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tended>>>>,
+    /// Instances that are busy, by node and workflow.
+    busy: Mutex<HashMap<(NodeId, String), f64>>,
+    packs_dir: PathBuf,
+    /// Read while a pack is on disk but not yet in the state.
+    pack_use: RwLock<()>,
+    metrics: metrics::Metrics,
+    certificate_lifetime: Duration,
+    cooling_off: Duration,
+    _lock: std::fs::File,
 }
 
 impl Controller {
-    pub fn start(listen: SocketAddr, admin: TokenHash) -> Result<Arc<Self>, Error> {
-        let authority = Authority::generate()?;
-        let identity = authority.issue(link::CONTROLLER_NAME)?;
-        let endpoint = link::endpoint(UdpSocket::bind(listen)?, &identity)?;
-        let controller = Arc::new(Self {
-            authority,
-            address: endpoint.local_addr()?,
-            cluster: watch::Sender::new(Cluster { tokens: vec![admin], ..Cluster::default() }),
-            reports: watch::Sender::default(),
-        });
-        tokio::spawn(controller.clone().accept_all(endpoint));
-        Ok(controller)
+    pub fn cluster(&self) -> Arc<Cluster> {
+        self.ledger.cluster()
     }
 
-    pub fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    pub fn enrol(&self, node: NodeId) -> Result<Identity, Error> {
-        Ok(self.authority.issue(&link::node_name(node))?)
-    }
-
-    /// Waits for that many, and gives them in the order of their ids.
-    pub async fn members(&self, count: usize) -> Vec<Member> {
-        _ = self.cluster.subscribe().wait_for(|cluster| cluster.members.len() >= count).await;
-        self.cluster.borrow().members.clone()
-    }
-
-    /// Has the agents report ready.
-    pub async fn open(&self) {
-        self.publish(|cluster| cluster.serving = true).await;
-    }
-
-    /// Makes a version ready on every node, and then gives it all new runs.
-    pub async fn deploy(
+    /// Makes a change, and returns once every agent that is up has it in force and on disk.
+    async fn publish<T>(
         &self,
-        workflow: &Workflow,
-        version: String,
-        folder: PathBuf,
-    ) -> Result<(), Error> {
-        let mut id = PlanId(0);
-        self.publish(|cluster| {
-            id = PlanId(cluster.revision);
-            let nodes = cluster.members.iter().map(|member| Node {
-                id: member.id,
-                capacity: Default::default(),
-                busy: 0.0,
-            });
-            let nodes: Vec<Node> = nodes.collect();
-            cluster.deployments.push(Deployment {
-                id,
-                stage: Stage::Preparing,
-                workflow: workflow.name.clone(),
-                version,
-                source: workflow.source.clone(),
-                folder,
-                plan: Partitioner::new(workflow, &Default::default(), &nodes).by_hash(),
-            });
+        change: impl FnOnce(&mut State) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let result = self.ledger.change(change).await?;
+        let revision = self.cluster().revision;
+        self.wait_for(|cluster, sessions| {
+            let has_it = |node| {
+                sessions.get(node).is_some_and(|session| session.report.revision >= revision)
+            };
+            cluster.members.iter().all(|member| !member.up || has_it(&member.id)).then_some(())
         })
         .await;
-        let refusal = self.reports.borrow().iter().find_map(|(&node, report)| {
-            let (_, cause) = report.refused.iter().find(|(plan, _)| *plan == id)?;
-            Some(Error::Refused { node, cause: cause.clone() })
-        });
-        if let Some(refusal) = refusal {
-            self.publish(|cluster| cluster.deployments.retain(|other| other.id != id)).await;
-            return Err(refusal);
-        }
-        self.publish(|cluster| {
-            for deployment in cluster.deployments.iter_mut().filter(|d| d.workflow == workflow.name)
-            {
-                deployment.stage = if deployment.id == id { Stage::Active } else { Stage::Retired };
+        Ok(result)
+    }
+
+    async fn wait_for<T>(&self, look: impl Fn(&Cluster, &Sessions) -> Option<T>) -> T {
+        let (mut cluster, mut sessions) = (self.ledger.view(), self.sessions.subscribe());
+        loop {
+            let now = cluster.borrow_and_update().clone();
+            if let Some(found) = look(&now, &sessions.borrow_and_update()) {
+                return found;
             }
-        })
-        .await;
-        Ok(())
-    }
-
-    /// Returns once every connected agent has the change in force.
-    async fn publish(&self, change: impl FnOnce(&mut Cluster)) {
-        let revision = self.change(change);
-        let applied =
-            |reports: &BTreeMap<_, Report>| reports.values().all(|r| r.revision >= revision);
-        _ = self.reports.subscribe().wait_for(applied).await;
-    }
-
-    fn change(&self, change: impl FnOnce(&mut Cluster)) -> u64 {
-        self.cluster.send_modify(|cluster| {
-            cluster.revision += 1;
-            change(cluster);
-        });
-        self.cluster.borrow().revision
-    }
-
-    async fn accept_all(self: Arc<Self>, endpoint: Endpoint) {
-        while let Some(incoming) = endpoint.accept().await {
-            tokio::spawn(self.clone().lead(incoming));
-        }
-    }
-
-    async fn lead(self: Arc<Self>, incoming: Incoming) -> io::Result<Infallible> {
-        let connection = incoming.await?;
-        let (send, mut receive) = connection.accept_bi().await?;
-        let member: Member = link::read_frame(&mut receive).await?;
-        let node = member.id;
-        if !link::is_node(&connection, node) {
-            return Err(io::Error::other("its certificate names another node"));
-        }
-        self.reports.send_modify(|reports| _ = reports.insert(node, Report::default()));
-        self.change(|cluster| {
-            cluster.members.retain(|other| other.id != node);
-            cluster.members.push(member);
-            cluster.members.sort_by_key(|member| member.id);
-        });
-        let broken = tokio::select! {
-            broken = self.describe_all(send) => broken,
-            broken = self.hear_all(node, receive) => broken,
-        };
-        self.reports.send_modify(|reports| _ = reports.remove(&node));
-        broken
-    }
-
-    async fn describe_all(&self, mut stream: SendStream) -> io::Result<Infallible> {
-        let mut changes = self.cluster.subscribe();
-        loop {
-            let cluster = changes.borrow_and_update().clone();
-            link::write_frame(&mut stream, &cluster).await?;
-            changes.changed().await.map_err(io::Error::other)?;
-        }
-    }
-
-    async fn hear_all(&self, node: NodeId, mut stream: RecvStream) -> io::Result<Infallible> {
-        loop {
-            let report: Report = link::read_frame(&mut stream).await?;
-            let mut drained = report.drained.clone();
-            self.reports.send_modify(|reports| {
-                reports.insert(node, report);
-                drained.retain(|plan| reports.values().all(|other| other.drained.contains(plan)));
-            });
-            if self.cluster.borrow().deployments.iter().any(|known| drained.contains(&known.id)) {
-                self.change(|cluster| cluster.deployments.retain(|old| !drained.contains(&old.id)));
+            tokio::select! {
+                _ = cluster.changed() => {}
+                _ = sessions.changed() => {}
             }
         }
+    }
+
+    /// Ticks whenever a third of a certificate's life has passed.
+    fn renewals(&self) -> Interval {
+        let period = self.certificate_lifetime / 3;
+        tokio::time::interval_at(tokio::time::Instant::now() + period, period)
     }
 }

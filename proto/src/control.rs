@@ -1,75 +1,115 @@
 //! The link between an agent and the controller. No run sends anything over it.
 //!
 //! The controller says what should be, never what to do: it sends the whole [`Cluster`] after each
-//! change, and each agent answers with a [`Report`] once it has caught up.
+//! change, and each agent sends a [`Report`] when it has caught up and as its heartbeat. Those use
+//! the connection's first stream. Later ones each carry a [`Request`], or if the controller opened
+//! them, its request for [`Sample`]s.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Plan, PlanId, TokenHash};
+use crate::cluster::{Capacity, Cluster};
+use crate::tls::Identity;
+use crate::{NodeId, PlanId};
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Cluster {
-    /// Rises with each change.
-    pub revision: u64,
-    /// Whether agents should report ready.
-    pub serving: bool,
-    pub members: Vec<Member>,
-    pub tokens: Vec<TokenHash>,
-    pub deployments: Vec<Deployment>,
-}
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// The first thing that an agent sends.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Member {
-    pub id: NodeId,
-    /// Both the HTTP and the QUIC address.
+/// The first thing that an agent sends. The answer is a `Result<Welcome, String>`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Greeting {
+    pub claim: Claim,
     pub address: SocketAddr,
+    pub capacity: Capacity,
 }
 
-/// A version of a workflow with its plan.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Deployment {
-    pub id: PlanId,
-    pub stage: Stage,
-    pub workflow: String,
-    pub version: String,
-    /// The text of `levada.yaml`. Every agent compiles the same graph from it.
-    pub source: String,
-    pub folder: PathBuf,
-    pub plan: Plan,
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Claim {
+    /// Shown by its certificate.
+    Member(NodeId),
+    /// If `exact` is false and the name is taken, the controller adds a number to it.
+    Newcomer { token: String, name: String, exact: bool, public_key: Vec<u8> },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Stage {
-    /// Agents get ready for peers' messages about it.
-    Preparing,
-    /// It takes its workflow's new runs.
-    Active,
-    /// Its last runs are ending.
-    Retired,
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Welcome {
+    pub node: NodeId,
+    pub name: String,
+    pub root: Vec<u8>,
+    pub certificate: Vec<u8>,
+}
+
+/// What makes an agent a member.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Membership {
+    pub node: NodeId,
+    pub name: String,
+    pub identity: Identity,
+    pub controller: SocketAddr,
+    /// The id of the last join token that it was started with.
+    pub joined_with: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToAgent {
+    Cluster(Arc<Cluster>),
+    Certificate(Vec<u8>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Of the newest `Cluster` that is in force here.
+    /// Of the newest `Cluster` that is in force here, and on disk.
     pub revision: u64,
-    /// Deployments that this agent cannot run, and why.
-    pub refused: Vec<(PlanId, String)>,
+    pub capacity: Capacity,
+    /// It has loaded what is deployed, and looked for its peers.
+    pub booted: bool,
+    /// The deployments being prepared that are ready here, or why they never will be.
+    pub prepared: Vec<(PlanId, Result<(), String>)>,
     /// Retired deployments of which this agent is home to no run.
     pub drained: Vec<PlanId>,
+    /// Under way, with their home here.
+    pub runs: usize,
 }
 
-/// What a node can hold.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Capacity {
-    /// Instances.
-    pub slots: u32,
-    pub cores: u32,
-    /// For the `memory` of its instances.
-    pub memory_bytes: u64,
-    /// For values in the store.
-    pub quota_bytes: u64,
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Answered with the bytes of that version's pack.
+    Pack(String),
+    /// A client's request, whose body follows. Answered with its status, and then its JSON body.
+    Http { method: String, uri: String, authorization: Vec<u8> },
+}
+
+/// The series of an agent's metrics from which the controller plans, without their `levada_`.
+pub const MEASURED: [&str; 9] = [
+    "active_calls",
+    "run_duration_seconds_count",
+    "run_duration_seconds_sum",
+    "step_duration_seconds_count",
+    "step_duration_seconds_sum",
+    "step_queue_seconds_sum",
+    "edge_bytes_total",
+    "peer_transfer_bytes_total",
+    "peer_transfer_seconds_total",
+];
+
+pub type Sample = (Series, f64);
+
+/// A label that the series lacks is empty.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Series {
+    pub name: String,
+    pub workflow: String,
+    pub step: String,
+    pub from: String,
+    pub to: String,
+}
+
+impl Series {
+    pub fn new(name: &str, label: impl Fn(&str) -> Option<String>) -> Self {
+        let [workflow, step, from, to] =
+            ["workflow", "step", "from", "to"].map(|key| label(key).unwrap_or_default());
+        Self { name: name.trim_start_matches("levada_").to_owned(), workflow, step, from, to }
+    }
 }

@@ -2,6 +2,7 @@
 //!
 //! This crate is internal to Levada and promises no stable API.
 
+pub mod cluster;
 pub mod control;
 mod failure;
 mod ids;
@@ -9,11 +10,23 @@ pub mod limits;
 pub mod link;
 pub mod peer;
 mod plan;
-mod token;
+pub mod stored;
+pub mod tls;
+pub mod token;
 pub mod value;
 
 pub use failure::{Failure, FailureKind};
 pub use ids::{NodeId, OpId, PlanId, RunId, Scope};
 pub use plan::{EdgeVerdict, Explanation, Group, Plan, Strategy};
-pub use token::TokenHash;
+pub use token::{Role, Token};
 pub use value::{Blob, Value};
+
+/// Runs blocking work on another thread. A panic there is a panic here.
+pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // Tokio is shutting down, and is about to drop the caller as well.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}

@@ -1,135 +1,153 @@
 //! QUIC with mutual TLS, and the frames on its streams.
 
 use std::io;
-use std::net::{SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use quinn_proto::HashedConnectionIdGenerator;
+use rustls::pki_types::CertificateDer;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::NodeId;
+use crate::tls::{self, Admit, Credentials, Pin};
 
 /// The version of the peer and control protocols. TLS refuses a party that speaks another.
 const PROTOCOL: &[u8] = b"levada/1";
-
-pub const CONTROLLER_NAME: &str = "controller.levada";
 
 const MAX_FRAME_BYTES: usize = 64 << 20;
 
 /// Enough for jumbo frames and loopback; path discovery finds what a link really carries.
 const MAX_DATAGRAM_BYTES: u16 = 6500;
 
-/// The name in a node's certificate.
-pub fn node_name(node: NodeId) -> String {
-    format!("node-{}.levada", node.0)
-}
-
-/// A member's certificate and key, and the cluster's root certificate, all in DER.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Identity {
-    pub root: Vec<u8>,
-    pub certificate: Vec<u8>,
-    pub key: Vec<u8>,
-}
+/// QUIC waits ever longer between its own tries, so a caller does better to start over.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Binds one port for both HTTP and QUIC. Port 0 stands for any that is free for both.
 pub fn bind(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
-    let mut tries_left = if address.port() == 0 { 20 } else { 0 };
-    loop {
+    let once = || {
         let tcp = TcpListener::bind(address)?;
         tcp.set_nonblocking(true)?;
-        match UdpSocket::bind(tcp.local_addr()?) {
-            Err(_) if tries_left > 0 => tries_left -= 1,
-            udp => return Ok((tcp, udp?)),
-        }
-    }
+        UdpSocket::bind(tcp.local_addr()?).map(|udp| (tcp, udp))
+    };
+    let retries = if address.port() == 0 { 20 } else { 0 };
+    (0..retries).fold(once(), |bound, _| bound.or_else(|_| once())).map_err(|error| {
+        io::Error::other(format!(
+            "cannot listen on {address}: {error}; choose another with --listen"
+        ))
+    })
 }
 
-/// An endpoint that talks only to holders of a certificate from the same root.
-pub fn endpoint(socket: UdpSocket, identity: &Identity) -> io::Result<Endpoint> {
-    let (server, client) = configs(identity).map_err(io::Error::other)?;
+/// Where others reach a listener: the given address, else its own, else the one from which this
+/// host reaches `toward` or the world.
+pub fn advertised(
+    listener: SocketAddr,
+    given: Option<IpAddr>,
+    toward: Option<SocketAddr>,
+) -> io::Result<SocketAddr> {
+    let by_route = || {
+        // These are set aside for documentation, and connecting a UDP socket sends nothing.
+        let world = match listener {
+            SocketAddr::V4(_) => (Ipv4Addr::new(192, 0, 2, 1), 9).into(),
+            SocketAddr::V6(_) => (Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), 9).into(),
+        };
+        let socket = UdpSocket::bind((listener.ip(), 0))?;
+        socket.connect(toward.unwrap_or(world)).and_then(|()| socket.local_addr())
+    };
+    let ip = match given.or(Some(listener.ip()).filter(|ip| !ip.is_unspecified())) {
+        Some(ip) => ip,
+        None => by_route().map(|own| own.ip()).map_err(|error| {
+            io::Error::other(format!(
+                "cannot tell this host's address: {error}; give it with --advertise"
+            ))
+        })?,
+    };
+    Ok(SocketAddr::new(ip.to_canonical(), listener.port()))
+}
+
+/// An endpoint that dials only holders of a certificate from the same root.
+pub fn endpoint(
+    socket: UdpSocket,
+    credentials: &Arc<Credentials>,
+    admit: Admit,
+) -> io::Result<Endpoint> {
+    let (mut server, client) = credentials.for_quic(admit).map_err(io::Error::other)?;
+    server.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let server = QuicServerConfig::try_from(server).map_err(io::Error::other)?;
+    let mut server = quinn::ServerConfig::with_crypto(Arc::new(server));
+    server.transport_config(transport()?);
+
     let state = quinn::udp::UdpSocketState::new((&socket).into())?;
     // The kernel caps these at its own maximum. Small buffers drop packets in a bulk transfer.
     state.set_recv_buffer_size((&socket).into(), 8 << 20)?;
     state.set_send_buffer_size((&socket).into(), 8 << 20)?;
-    let mut config = EndpointConfig::default();
+    // With the same keys after a restart, it resets its old connections instead of letting them
+    // time out.
+    let (id_key, reset_key) = credentials.secret.split_first_chunk().expect("it is 32 bytes");
+    let mut config =
+        EndpointConfig::new(Arc::new(ring::hmac::Key::new(ring::hmac::HMAC_SHA256, reset_key)));
+    let id_key = u64::from_le_bytes(*id_key);
+    config.cid_generator(move || Box::new(HashedConnectionIdGenerator::from_key(id_key)));
     config.max_udp_payload_size(MAX_DATAGRAM_BYTES).map_err(io::Error::other)?;
     let mut endpoint = Endpoint::new(config, Some(server), socket, Arc::new(quinn::TokioRuntime))?;
-    endpoint.set_default_client_config(client);
+    endpoint.set_default_client_config(client_config(client)?);
     Ok(endpoint)
 }
 
-#[allow(deprecated, reason = "only because ring has no post-quantum algorithms")]
-pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
+/// For one who has no certificate yet, to dial the controller of the cluster with this pin.
+pub fn newcomer_endpoint(controller: SocketAddr, pin: Pin) -> io::Result<Endpoint> {
+    let any: IpAddr = if controller.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
+    let mut endpoint = Endpoint::client((any, 0).into())?;
+    endpoint.set_default_client_config(client_config(pin.client_config(tls::CONTROLLER_NAME))?);
+    Ok(endpoint)
 }
 
-fn configs(
-    identity: &Identity,
-) -> Result<(quinn::ServerConfig, quinn::ClientConfig), Box<dyn std::error::Error + Send + Sync>> {
-    let provider = Arc::new(crypto_provider());
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add(CertificateDer::from(identity.root.clone()))?;
-    let roots = Arc::new(roots);
-    let chain = vec![CertificateDer::from(identity.certificate.clone())];
-    let key = PrivateKeyDer::try_from(identity.key.clone())?;
-
-    let clients = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone());
-    let mut server = rustls::ServerConfig::builder_with_provider(provider.clone())
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_client_cert_verifier(clients.build()?)
-        .with_single_cert(chain.clone(), key.clone_key())?;
-    server.alpn_protocols = vec![PROTOCOL.to_vec()];
-    let mut client = rustls::ClientConfig::builder_with_provider(provider)
-        .with_protocol_versions(&[&rustls::version::TLS13])?
-        .with_root_certificates(roots)
-        .with_client_auth_cert(chain, key)?;
-    client.alpn_protocols = vec![PROTOCOL.to_vec()];
-
-    let transport = Arc::new(transport()?);
-    let mut server =
-        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server)?));
-    server.transport_config(transport.clone());
-    let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client)?));
-    client.transport_config(transport);
-    Ok((server, client))
+fn client_config(mut tls: rustls::ClientConfig) -> io::Result<quinn::ClientConfig> {
+    tls.alpn_protocols = vec![PROTOCOL.to_vec()];
+    let mut client = quinn::ClientConfig::new(Arc::new(
+        QuicClientConfig::try_from(tls).map_err(io::Error::other)?,
+    ));
+    client.transport_config(transport()?);
+    Ok(client)
 }
 
 /// quinn's defaults suit the internet; these suit one network.
-fn transport() -> Result<TransportConfig, quinn::VarIntBoundsExceeded> {
+fn transport() -> io::Result<Arc<TransportConfig>> {
     let mut discovery = MtuDiscoveryConfig::default();
     discovery.upper_bound(MAX_DATAGRAM_BYTES);
     let mut transport = TransportConfig::default();
     transport
         .initial_rtt(Duration::from_millis(5))
-        .keep_alive_interval(Some(Duration::from_secs(2)))
-        .max_idle_timeout(Some(Duration::from_secs(30).try_into()?))
+        .keep_alive_interval(Some(Duration::from_secs(1)))
+        .max_idle_timeout(Some(Duration::from_secs(15).try_into().map_err(io::Error::other)?))
         .stream_receive_window((4u32 << 20).into())
         .send_window(32 << 20)
         .max_concurrent_uni_streams(16u32.into())
         .mtu_discovery_config(Some(discovery));
-    Ok(transport)
+    Ok(Arc::new(transport))
 }
 
 pub async fn connect(endpoint: &Endpoint, to: SocketAddr, name: &str) -> io::Result<Connection> {
-    Ok(endpoint.connect(to, name).map_err(io::Error::other)?.await?)
+    let connecting = endpoint.connect(to, name).map_err(io::Error::other)?;
+    let no_answer = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer on UDP");
+    Ok(tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(no_answer)??)
 }
 
 /// Whether the other side's certificate was issued to this node.
 pub fn is_node(connection: &Connection, node: NodeId) -> bool {
-    let check = || {
-        let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
-        let certificate = ParsedCertificate::try_from(chain.first()?).ok()?;
-        let name = ServerName::try_from(node_name(node)).ok()?;
-        rustls::client::verify_server_name(&certificate, &name).ok()
-    };
-    check().is_some()
+    let chain =
+        connection.peer_identity().and_then(|any| any.downcast::<Vec<CertificateDer>>().ok());
+    chain.is_some_and(|chain| {
+        chain.first().is_some_and(|own| tls::check_name(own, &tls::node_name(node)).is_ok())
+    })
 }
 
 /// Appends a length and the encoded message.
@@ -154,8 +172,12 @@ pub async fn write_frame(
 pub async fn read_frame<T: DeserializeOwned>(
     stream: &mut (impl AsyncRead + Unpin),
 ) -> io::Result<T> {
-    let mut frame = vec![0; checked_length(stream.read_u32_le().await? as usize)?];
-    stream.read_exact(&mut frame).await?;
+    let length = checked_length(stream.read_u32_le().await? as usize)?;
+    // Grows as bytes come, so that a length alone cannot take memory.
+    let mut frame = Vec::with_capacity(length.min(4096));
+    if stream.take(length as u64).read_to_end(&mut frame).await? < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
     postcard::from_bytes(&frame).map_err(io::Error::other)
 }
 

@@ -87,7 +87,7 @@ def f():
     let old = api.post("/v1/workflows/one/runs", &json!({})).json(202);
     dev.wait_for("[f] began");
     user.write("one/main.py", "def f(): return 'new'");
-    dev.wait_for("Deployed one again");
+    dev.wait_for("Deployed one");
     assert_eq!(api.output("one", &json!({})), "new");
 
     user.write("go", "");
@@ -95,9 +95,54 @@ def f():
     assert_eq!(old["output"], "old");
     eventually("the old instance's end", || (api.total("instances", &[]) == 1.0).then_some(()));
 
-    user.write("one/levada.yaml", "name: one\nstepz: []");
-    dev.wait_for("serves on");
-    assert_eq!(api.output("one", &json!({})), "new");
+    for (file, broken) in [("one/main.py", "def f(:"), ("one/levada.yaml", "name: one\nstepz: []")]
+    {
+        user.write(file, broken);
+        dev.wait_for("serves on");
+        assert_eq!(api.output("one", &json!({})), "new");
+    }
+}
+
+#[test]
+fn dev_follows_links_and_new_names_and_not_its_own_files() {
+    let user = User::new();
+    user.workflow("one", ONE_STEP, "def f(): return 1");
+    let (mut dev, api) = user.dev("one --data-dir one/data");
+    let mut expect = |name: &str, output: i32| {
+        dev.wait_for(&format!("Deployed {name}"));
+        assert_eq!(api.output(name, &json!({})), output);
+    };
+    user.write("shared.py", "def f(): return open('log', 'a').write('xx')");
+    std::os::unix::fs::symlink("../shared.py", user.path("link")).unwrap();
+    std::fs::rename(user.path("link"), user.path("one/main.py")).unwrap();
+    expect("one", 2);
+    user.write("shared.py", "def f(): return 3");
+    expect("one", 3);
+    user.write("one/levada.yaml", format!("name: two\n{ONE_STEP}"));
+    expect("two", 3);
+    eventually("the old name's end", || {
+        (api.get("/v1/workflows/one/plan").status == 404).then_some(())
+    });
+    assert_eq!(dev.log().matches("Deployed").count(), 4);
+}
+
+#[test]
+fn dev_keeps_its_workflows_and_token_in_a_data_folder() {
+    let user = User::new();
+    user.workflow("one", ONE_STEP, "def f(): return 1");
+    for arguments in ["one --nodes 3", "--nodes 1"] {
+        let mut dev = user.spawn(
+            &mut user.levada(&format!("dev --listen 127.0.0.1:0 --data-dir data {arguments}")),
+        );
+        dev.wait_for("Ready at");
+        assert_eq!(user.levada("invoke one").json(), 1);
+        assert_says(
+            &user.levada("dev --listen 127.0.0.1:0 --data-dir data").fails(1),
+            &["another levada"],
+        );
+        dev.signal(Signal::INT);
+        assert!(dev.wait().success());
+    }
 }
 
 #[test]

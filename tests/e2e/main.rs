@@ -1,6 +1,7 @@
 //! The `levada` binary, used as people use it.
 
 mod cleanup;
+mod cluster;
 mod commands;
 mod docs;
 mod examples;

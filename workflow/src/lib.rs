@@ -12,6 +12,7 @@ mod handlers;
 mod lower;
 mod mistake;
 mod names;
+pub mod pack;
 mod syntax;
 mod units;
 mod yaml;

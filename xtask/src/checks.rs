@@ -16,7 +16,7 @@ pub fn run_all() -> Result<()> {
     let venv = Venv::ensure(&workspace, "test", python::OLDEST_FOR_TOOLS)?;
     let protoc = Protoc::ensure(&workspace)?;
     ensure_cargo_tools(&workspace)?;
-    ensure_container_tools()?;
+    ensure_test_programs()?;
 
     let path = venv.search_path()?;
     let cargo = |args: &str| {
@@ -52,21 +52,22 @@ fn ensure_cargo_tools(workspace: &Workspace) -> Result<()> {
     Ok(())
 }
 
-fn ensure_container_tools() -> Result<()> {
+fn ensure_test_programs() -> Result<()> {
     if !apt::is_root() {
-        eprintln!("not root: the container tests will skip");
+        eprintln!("not root: the tests of containers and networks will skip");
         return Ok(());
     }
     // Going by program, not package, leaves Docker's own build of containerd in place.
-    let missing = |names: [&'static str; 2]| -> Vec<&str> {
-        names.into_iter().filter(|name| !on_path(name)).collect()
+    let missing = |names: &[&'static str]| -> Vec<&str> {
+        names.iter().copied().filter(|name| !on_path(name)).collect()
     };
-    let advice = |names: &[&str]| format!("install {} for the container tests", names.join(", "));
-    let programs = missing(["runc", "mmdebstrap"]);
+    let advice = |names: &[&str]| format!("install {} for the tests", names.join(", "));
+    let mut programs = missing(&["runc", "mmdebstrap"]);
+    programs.extend((!on_path("ip")).then_some("iproute2"));
     if !programs.is_empty() {
         apt::install(&programs).with_context(|| advice(&programs))?;
     }
-    let services = missing(["containerd", "docker-registry"]);
+    let services = missing(&["containerd", "docker-registry", "prometheus"]);
     if !services.is_empty() {
         apt::install_dormant(&services).with_context(|| advice(&services))?;
     }

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{StatusCode, header};
 use bytes::Bytes;
+use levada_api::Problem;
 use levada_proto::Value;
 use levada_proto::limits::{INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large};
 use levada_proto::value::{Entries, ValueError};
 
-use super::problem::Problem;
 use crate::disk::aside_if_large;
 use crate::store::Pool;
 

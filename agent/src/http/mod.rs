@@ -1,100 +1,74 @@
-//! The HTTP API.
+//! The agent's HTTP API: runs here, and all else by way of `levada_api` or the controller.
 
-mod cluster;
+mod forward;
 mod input;
-mod problem;
 mod runs;
 
-use std::io;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
-use axum::middleware::{self, Next};
-use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use axum::serve::ListenerExt;
+use axum::extract::{DefaultBodyLimit, State};
+use axum::response::Response;
+use axum::routing::{delete, get, post, put};
+use forward::to_controller;
+use levada_api::{ClusterView, Problem, metrics_response, views};
 use levada_proto::NodeId;
-use problem::Problem;
-use tokio::net::TcpListener;
+use levada_workflow::pack::MAX_TAR_BYTES;
 
 use crate::catalog::{CatalogView, Deployed};
+use crate::control::ControllerHandle;
 use crate::history::History;
 use crate::metrics::Metrics;
 use crate::scheduler;
 
 pub(crate) struct Api {
     pub node: NodeId,
+    pub cluster: ClusterView,
     pub catalog: CatalogView,
     pub scheduler: scheduler::Handle,
+    pub controller: ControllerHandle,
     pub history: Arc<History>,
     pub metrics: Arc<Metrics>,
 }
 
 impl Api {
-    pub async fn serve(self, listener: TcpListener) -> io::Result<()> {
+    pub fn routes(self) -> Router {
         let api = Arc::new(self);
-        let wrong_method = async || {
-            Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method")
-        };
-        let routes = Router::new()
+        let deploy = put(to_controller).layer(DefaultBodyLimit::max(MAX_TAR_BYTES));
+        let own = Router::new()
             .route("/v1/workflows/{name}/runs", post(runs::create))
             .route("/v1/workflows/{name}/invoke", post(runs::invoke))
             .route("/v1/runs/{id}", get(runs::show))
             .route("/v1/runs/{id}/blobs/{blob}", get(runs::blob))
-            .route("/v1/workflows/{name}/plan", get(cluster::plan))
-            .route("/v1/nodes", get(cluster::nodes))
             .route("/metrics", get(metrics))
-            .fallback(async || Problem::not_found("there is no such route"))
-            .method_not_allowed_fallback(wrong_method)
-            .layer(middleware::from_fn_with_state(api.clone(), admit))
-            .route("/healthz", get("ok\n"))
-            .route("/readyz", get(ready))
-            .with_state(api);
-        let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-        axum::serve(listener, routes.into_make_service()).await
+            .route("/v1/workflows/{name}", deploy.delete(to_controller))
+            .route("/v1/workflows/{name}/rollback", post(to_controller))
+            .route("/v1/tokens", post(to_controller))
+            .route("/v1/tokens/{id}", delete(to_controller))
+            .route("/v1/nodes/{name}", delete(to_controller))
+            .route("/v1/nodes/{name}/drain", post(to_controller).delete(to_controller))
+            .with_state(api.clone());
+        levada_api::complete(own, get(ready).with_state(api.clone()), api.cluster.clone())
     }
 
     fn active(&self, workflow: &str) -> Result<Deployed, Problem> {
         let catalog = self.catalog.borrow();
-        catalog.active.get(workflow).cloned().ok_or_else(|| match catalog.ready {
-            true => Problem::not_found(format!("no workflow `{workflow}` is deployed")),
-            false => not_ready(),
-        })
+        match (catalog.closed, catalog.active.get(workflow)) {
+            (Some(why), _) => Err(Problem::unavailable(why)),
+            (None, Some(deployed)) => Ok(deployed.clone()),
+            (None, None) if self.cluster.borrow().active(workflow).is_some() => {
+                Err(Problem::unavailable(format!("`{workflow}` is not loaded on this node yet")))
+            }
+            (None, None) => Err(views::unknown_workflow(workflow)),
+        }
     }
-}
-
-async fn admit(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let bearer = given
-        .and_then(|text| text.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let admitted = bearer.is_some_and(|(_, token)| {
-        api.catalog.borrow().tokens.iter().any(|known| known.admits(token.trim().as_bytes()))
-    });
-    if admitted {
-        return next.run(request).await;
-    }
-    let detail = "send a valid token, as `Authorization: Bearer TOKEN`";
-    Problem::new(StatusCode::UNAUTHORIZED, detail).into_response()
 }
 
 async fn ready(State(api): State<Arc<Api>>) -> Result<&'static str, Problem> {
-    api.catalog.borrow().ready.then_some("ready\n").ok_or_else(not_ready)
-}
-
-fn not_ready() -> Problem {
-    Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the agent is starting")
+    api.catalog.borrow().closed.map_or(Ok("ready\n"), |why| Err(Problem::unavailable(why)))
 }
 
 async fn metrics(State(api): State<Arc<Api>>) -> Result<Response, Problem> {
     api.scheduler.measure().await;
-    let text = api.metrics.text();
-    let text = text.map_err(|e| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, e.to_string()))?;
-    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
-}
-
-fn json_response(text: String) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], text).into_response()
+    metrics_response(&api.metrics.registry)
 }

@@ -3,20 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::rejection::{PathRejection, QueryRejection};
-use axum::extract::{Path, Query, Request, State};
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Extension, Query, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
+use levada_api::{OnlyWorkflow, Problem, Segments, json_response};
+use levada_proto::cluster::url;
 use levada_proto::{Blob, Failure, FailureKind, RunId};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::problem::Problem;
-use super::{Api, input, json_response};
+use super::{Api, input};
 use crate::history::{End, Record};
 use crate::scheduler::Refusal;
 
-type Segments<T> = Result<Path<T>, PathRejection>;
+type Only = Option<Extension<OnlyWorkflow>>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -91,9 +92,10 @@ pub(super) async fn invoke(
 pub(super) async fn show(
     State(api): State<Arc<Api>>,
     id: Segments<String>,
+    only: Only,
     query: Result<Query<Waiting>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let record = find(&api, &id?.0)?;
+    let record = find(&api, &id?.0, only)?;
     Wait::read(query)?.on(&record).await;
     Ok(json_response(describe(&record)))
 }
@@ -101,9 +103,10 @@ pub(super) async fn show(
 pub(super) async fn blob(
     State(api): State<Arc<Api>>,
     path: Segments<(String, String)>,
+    only: Only,
 ) -> Result<Response, Problem> {
     let (id, blob) = path?.0;
-    let record = find(&api, &id)?;
+    let record = find(&api, &id, only)?;
     let found = record.end.get().zip(blob.parse().ok());
     let found = found.and_then(|(end, index): (&End, usize)| end.value.blobs.get(index));
     let (_, bytes) =
@@ -117,19 +120,25 @@ async fn start(api: &Api, workflow: String, request: Request) -> Result<Arc<Reco
     api.scheduler.start(workflow, input).await.map_err(|refusal| match refusal {
         Refusal::Unknown => Problem::not_found("the workflow has just been deleted"),
         Refusal::Full => Problem::new(StatusCode::TOO_MANY_REQUESTS, "too many runs are under way"),
-        Refusal::Stopping => Problem::new(StatusCode::SERVICE_UNAVAILABLE, "the agent is stopping"),
+        Refusal::Closed(why) => Problem::unavailable(why),
     })
 }
 
-fn find(api: &Api, id: &str) -> Result<Arc<Record>, Problem> {
+fn find(api: &Api, id: &str, only: Only) -> Result<Arc<Record>, Problem> {
     let unknown =
         || Problem::not_found(format!("no run `{id}` is known; only the latest are kept"));
     let run: RunId = id.parse().map_err(|()| unknown())?;
-    if run.home != api.node && api.catalog.borrow().members.iter().any(|node| node.id == run.home) {
-        let detail = format!("ask node {}, which accepted this run", run.home.0);
-        return Err(Problem::new(StatusCode::SERVICE_UNAVAILABLE, detail));
+    if let Some(home) = api.cluster.borrow().member(run.home).filter(|home| home.id != api.node) {
+        return Err(Problem::unavailable(format!(
+            "ask {} at {}, which accepted this run",
+            home.name,
+            url(home.address)
+        )));
     }
-    api.history.get(run).ok_or_else(unknown)
+    let record = api.history.get(run).ok_or_else(unknown)?;
+    only.is_none_or(|only| only.0.0 == record.workflow)
+        .then_some(record)
+        .ok_or_else(Problem::forbidden)
 }
 
 fn bytes_response(blob: &Blob) -> Response {

@@ -7,6 +7,7 @@ mod output;
 mod pool;
 mod scaler;
 pub(crate) mod sdk;
+mod warming;
 mod wire;
 
 use std::collections::VecDeque;
@@ -59,6 +60,7 @@ pub(crate) struct Instances {
     versions: FxHashMap<u32, Arc<Version>>,
     handles: FxHashMap<InstanceId, Handle>,
     jobs: FxHashMap<CallId, Job>,
+    warming: warming::Warming,
     events: VecDeque<Event>,
 }
 
@@ -84,6 +86,7 @@ impl Instances {
             versions: FxHashMap::default(),
             handles: FxHashMap::default(),
             jobs: FxHashMap::default(),
+            warming: warming::Warming::default(),
             events: VecDeque::new(),
         }
     }
@@ -115,8 +118,39 @@ impl Instances {
         }
     }
 
-    pub fn set_min_instances(&mut self, version: &Version, function: usize, count: u32, now: Time) {
+    /// None for a function that no plan puts here, whose instances are not kept at all.
+    pub fn set_min_instances(
+        &mut self,
+        version: &Version,
+        function: usize,
+        count: Option<u32>,
+        now: Time,
+    ) {
         self.scaler.set_min_instances(PoolId::of(version, function), count, now);
+    }
+
+    /// Starts that many instances of each function, as far as there is room, but at least one.
+    pub fn warm(
+        &mut self,
+        version: &Version,
+        wanted: Vec<(usize, u32)>,
+        reply: warming::Reply,
+        now: Time,
+    ) {
+        if self.versions.contains_key(&version.number) {
+            let pools: Vec<_> = wanted
+                .into_iter()
+                .map(|(function, count)| (PoolId::of(version, function), count))
+                .collect();
+            self.scaler.warm(&pools, now);
+            self.warming.add(pools.into_iter().map(|(pool, _)| pool).collect(), reply);
+            self.warming.check(&mut self.scaler);
+        }
+    }
+
+    /// The instances of a function that have had a call lately.
+    pub fn in_use(&self, version: &Version, function: usize, now: Time) -> u32 {
+        self.scaler.in_use(PoolId::of(version, function), now)
     }
 
     pub fn submit(&mut self, version: &Arc<Version>, call: Call, now: Time) {
@@ -142,8 +176,14 @@ impl Instances {
 
     pub fn hear(&mut self, id: InstanceId, report: Report, now: Time) {
         match report {
-            Report::Started { took } => self.scaler.started(id, took, now),
+            Report::Started { took } => {
+                self.scaler.started(id, took, now);
+                self.warming.check(&mut self.scaler);
+            }
             Report::StartFailed(failure) => {
+                if let Some(pool) = self.scaler.starting_pool(id) {
+                    self.warming.fail(pool, &failure, &mut self.scaler);
+                }
                 for call in self.scaler.start_failed(id, now) {
                     self.end(call, Err(failure.clone()));
                 }
@@ -183,6 +223,7 @@ impl Instances {
 
     pub fn tick(&mut self, now: Time) {
         self.scaler.tick(now);
+        self.warming.check(&mut self.scaler);
     }
 
     pub fn next_deadline(&self) -> Option<Time> {

@@ -7,6 +7,10 @@ use levada_engine::Time;
 
 use super::InstanceId;
 
+const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
+/// A function's last instance stays longer, as a call would have to wait for the next.
+const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub max_instances: u32,
@@ -16,8 +20,10 @@ pub(crate) struct Settings {
 
 pub(super) struct Pool<C> {
     pub settings: Settings,
-    /// Kept even when idle.
-    pub min_instances: u32,
+    /// Kept even when idle. None if no plan puts the function on this node.
+    pub min_instances: Option<u32>,
+    /// What a new deployment is waiting for.
+    pub warming: u32,
     pub queue: BTreeSet<C>,
     /// With when each became idle, oldest first. The newest is used first, so the others age out.
     pub idle: Vec<(Time, InstanceId)>,
@@ -37,7 +43,8 @@ impl<C> Pool<C> {
     pub fn new(settings: Settings) -> Self {
         Self {
             settings,
-            min_instances: 0,
+            min_instances: Some(0),
+            warming: 0,
             queue: BTreeSet::new(),
             idle: Vec::new(),
             busy: BTreeSet::new(),
@@ -52,6 +59,26 @@ impl<C> Pool<C> {
 
     pub fn size(&self) -> u32 {
         (self.idle.len() + self.busy.len()) as u32 + self.starting
+    }
+
+    /// Whether something waits for it, so that it may take the room of idle instances.
+    pub fn is_needy(&self) -> bool {
+        !self.queue.is_empty() || self.warming > 0 && self.start_time.is_none() && self.size() == 0
+    }
+
+    pub fn has_spare(&self) -> bool {
+        self.size() > self.min_instances.unwrap_or(0)
+    }
+
+    /// An instance that has been idle for long enough.
+    pub fn expired(&self, now: Time) -> Option<InstanceId> {
+        let life = match self.min_instances {
+            None => Duration::ZERO,
+            Some(_) if self.size() == 1 => LAST_IDLE_LIFE,
+            Some(_) => SPARE_IDLE_LIFE,
+        };
+        let &(since, instance) = self.idle.first()?;
+        (self.has_spare() && now >= since + life).then_some(instance)
     }
 
     pub fn note_start(&mut self, took: Duration) {
@@ -72,12 +99,12 @@ impl<C> Pool<C> {
         if self.size() + self.stopping >= self.settings.max_instances {
             return false;
         }
-        // A call always gets its chance, whatever happened to earlier starts.
-        if self.size() == 0 && !self.queue.is_empty() {
+        // A call or a deployment always gets its chance, whatever happened to earlier starts.
+        if self.size() < self.warming || self.size() == 0 && !self.queue.is_empty() {
             return true;
         }
         now >= self.paused_until
-            && (self.size() < self.min_instances || self.waiting_is_slower(now))
+            && (self.size() < self.min_instances.unwrap_or(0) || self.waiting_is_slower(now))
     }
 
     /// Whether some call would still be queued by the time that a new instance had started.

@@ -11,9 +11,6 @@ use rustc_hash::FxHashMap;
 use super::pool::{Pool, Settings};
 use super::{InstanceId, PoolId};
 
-const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
-/// A function's last instance stays longer, as a call would have to wait for the next.
-const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
 /// An instance that has been idle this long gives way to any function with calls waiting.
 const EVICTABLE_AFTER: Duration = Duration::from_secs(1);
 
@@ -100,7 +97,7 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         self.pools.insert(id, Pool::new(settings));
     }
 
-    pub fn set_min_instances(&mut self, id: PoolId, count: u32, now: Time) {
+    pub fn set_min_instances(&mut self, id: PoolId, count: Option<u32>, now: Time) {
         self.pool(id).min_instances = count;
         self.serve(id, now);
     }
@@ -226,18 +223,11 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
             }
         }
         for id in self.pools.keys().copied().collect::<Vec<_>>() {
-            while let Some(instance) = self.expired(id, now) {
+            while let Some(instance) = self.pools[&id].expired(now) {
                 self.stop(instance);
             }
             self.serve(id, now);
         }
-    }
-
-    fn expired(&self, id: PoolId, now: Time) -> Option<InstanceId> {
-        let pool = &self.pools[&id];
-        let life = if pool.size() == 1 { LAST_IDLE_LIFE } else { SPARE_IDLE_LIFE };
-        let &(since, instance) = pool.idle.first()?;
-        (pool.size() > pool.min_instances && now >= since + life).then_some(instance)
     }
 
     /// Gives queued calls to idle instances, and asks for more instances if that is quicker.
@@ -267,7 +257,7 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
             self.hungry.retain(|id| self.pools.get(id).is_some_and(|pool| pool.wants_another(now)));
             let need = |id: &PoolId| {
                 let pool = &self.pools[id];
-                (pool.queue.is_empty(), pool.size(), pool.queue.first().copied())
+                (!pool.is_needy(), pool.size(), pool.queue.first().copied())
             };
             let Some(id) = self.hungry.iter().copied().min_by_key(need) else { return };
             let memory_bytes = self.pools[&id].settings.memory_bytes;
@@ -290,10 +280,10 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
 
     /// The longest-idle instance that should give way to this pool's waiting calls.
     fn victim(&self, for_pool: PoolId, now: Time) -> Option<InstanceId> {
-        let needy = self.pools.get(&for_pool).filter(|pool| !pool.queue.is_empty())?.size();
+        let needy = self.pools.get(&for_pool).filter(|pool| pool.is_needy())?.size();
         let candidates = self.pools.iter().filter_map(|(id, pool)| {
             let &(since, instance) = pool.idle.first().filter(|_| *id != for_pool)?;
-            let spare = pool.size() > pool.min_instances;
+            let spare = pool.has_spare();
             let fair = pool.size() > needy + 1 || now >= since + EVICTABLE_AFTER;
             (needy == 0 || spare && fair).then_some((!spare, since, instance))
         });
@@ -362,3 +352,4 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
 
 #[cfg(test)]
 mod tests;
+mod warm;

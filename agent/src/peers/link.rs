@@ -3,11 +3,11 @@
 use std::convert::Infallible;
 use std::io;
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use levada_engine::Event;
 use levada_proto::peer::Message;
-use levada_proto::{NodeId, link};
+use levada_proto::{NodeId, link, tls};
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::io::BufReader;
 use tokio::sync::{mpsc, watch};
@@ -63,26 +63,30 @@ impl Link {
     async fn connect(&mut self) -> Line {
         loop {
             let line = match self.ends.node < self.peer {
-                true => self.dial().await.ok(),
+                true => {
+                    let address = *self.address.borrow_and_update();
+                    tokio::select! {
+                        line = dial(&self.ends, self.peer, address) => line.ok(),
+                        Ok(()) = self.address.changed() => continue,
+                    }
+                }
                 false => self.accepted.recv().await,
             };
             match line {
                 Some(line) => return line,
-                None => tokio::time::sleep(REDIAL_DELAY).await,
+                None => _ = tokio::time::timeout(REDIAL_DELAY, self.address.changed()).await,
             }
         }
     }
+}
 
-    async fn dial(&self) -> io::Result<Line> {
-        let address = *self.address.borrow();
-        let connection =
-            link::connect(&self.ends.endpoint, address, &link::node_name(self.peer)).await?;
-        let (mut send, mut receive) = connection.open_bi().await?;
-        link::write_frame(&mut send, &self.ends.node).await?;
-        // The peer answers once it knows this node for a member.
-        link::read_frame::<NodeId>(&mut receive).await?;
-        Ok(Line { connection, send, receive })
-    }
+async fn dial(ends: &Ends, peer: NodeId, address: SocketAddr) -> io::Result<Line> {
+    let connection = link::connect(&ends.endpoint, address, &tls::node_name(peer)).await?;
+    let (mut send, mut receive) = connection.open_bi().await?;
+    link::write_frame(&mut send, &ends.node).await?;
+    // The peer answers once it knows this node for a member.
+    link::read_frame::<NodeId>(&mut receive).await?;
+    Ok(Line { connection, send, receive })
 }
 
 async fn carry(
@@ -138,10 +142,18 @@ async fn receive_bulky(connection: &Connection, ends: &Ends) -> io::Result<Infal
     loop {
         tokio::select! {
             stream = connection.accept_uni() => {
-                let (mut stream, catalog) = (stream?, ends.catalog.clone());
-                transfers.spawn(async move { wire::read(&mut stream, &catalog).await });
+                transfers.spawn(receive_one(stream?, ends.clone()));
             }
-            Some(message) = transfers.join_next() => ends.deliver(Event::Message(message??)),
+            Some(received) = transfers.join_next() => received??,
         }
     }
+}
+
+async fn receive_one(mut stream: RecvStream, ends: Ends) -> io::Result<()> {
+    let began = Instant::now();
+    let message = wire::read(&mut stream, &ends.catalog).await?;
+    ends.metrics.peer_transfer_seconds.inc_by(began.elapsed().as_secs_f64());
+    ends.metrics.peer_transfer_bytes.inc_by(message.value.weight().total_bytes());
+    ends.deliver(Event::Message(message));
+    Ok(())
 }

@@ -10,11 +10,10 @@ use std::time::Duration;
 
 use levada_engine::Event;
 use levada_proto::NodeId;
-use levada_proto::control::Member;
+use levada_proto::cluster::Member;
 use levada_proto::link::{is_node, read_frame, write_frame};
 use levada_proto::peer::Message;
 use link::{Line, Link};
-use prometheus::IntCounter;
 use quinn::{Endpoint, Incoming};
 use rustc_hash::FxHashMap;
 use tokio::sync::{mpsc, watch};
@@ -22,6 +21,7 @@ use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
 use crate::catalog::CatalogView;
+use crate::metrics::Metrics;
 use crate::scheduler::{self, Input};
 
 /// How long a node that has dialled may wait for this one to learn that it is a member.
@@ -34,6 +34,7 @@ pub(crate) struct Ends {
     pub endpoint: Endpoint,
     pub catalog: CatalogView,
     pub scheduler: scheduler::Handle,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Ends {
@@ -46,7 +47,6 @@ impl Ends {
 pub(crate) struct Peers {
     ends: Ends,
     peers: watch::Sender<FxHashMap<NodeId, Arc<Peer>>>,
-    sent: IntCounter,
 }
 
 struct Peer {
@@ -58,8 +58,8 @@ struct Peer {
 }
 
 impl Peers {
-    pub fn start(ends: Ends, sent: IntCounter) -> Self {
-        let peers = Self { ends, peers: watch::Sender::default(), sent };
+    pub fn start(ends: Ends) -> Self {
+        let peers = Self { ends, peers: watch::Sender::default() };
         tokio::spawn(peers.clone().accept_all());
         peers
     }
@@ -67,7 +67,7 @@ impl Peers {
     pub fn send(&self, node: NodeId, message: Message) {
         match self.peers.borrow().get(&node).filter(|peer| *peer.connected.borrow()) {
             Some(peer) => {
-                self.sent.inc();
+                self.ends.metrics.peer_messages.inc();
                 _ = peer.outbox.send(message);
             }
             None => self.ends.deliver(Event::NodeLost(node)),
@@ -84,13 +84,14 @@ impl Peers {
             }
             for member in members.iter().filter(|member| member.id != self.ends.node) {
                 let peer = peers.entry(member.id).or_insert_with(|| self.add(member));
-                peer.address.send_replace(member.address);
+                peer.address
+                    .send_if_modified(|known| std::mem::replace(known, member.address) != *known);
             }
         });
     }
 
     /// Returns once there is a connection to each of these.
-    pub async fn reach(&self, nodes: impl Iterator<Item = NodeId>) {
+    pub async fn reach(self, nodes: Vec<NodeId>) {
         for node in nodes {
             let connected = self.peers.borrow().get(&node).map(|peer| peer.connected.clone());
             if let Some(mut connected) = connected {

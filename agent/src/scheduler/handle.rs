@@ -6,7 +6,7 @@ use levada_engine::Event;
 use levada_proto::Value;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Deployed};
 use crate::history::Record;
 use crate::instances::{InstanceId, Report};
 
@@ -15,6 +15,7 @@ pub(crate) enum Input {
     Engine(Event),
     Instance(InstanceId, Report),
     Adopt { catalog: Catalog, done: oneshot::Sender<()> },
+    Warm { deployed: Deployed, reply: oneshot::Sender<Result<(), String>> },
     Measure { done: oneshot::Sender<()> },
     Resume,
     Stop,
@@ -24,8 +25,10 @@ pub(crate) enum Input {
 pub(crate) enum Refusal {
     Unknown,
     Full,
-    Stopping,
+    Closed(&'static str),
 }
+
+pub(super) const STOPPING: &str = "the agent is stopping";
 
 pub(crate) type Inbox = mpsc::UnboundedReceiver<Input>;
 
@@ -45,11 +48,16 @@ impl Handle {
 
     pub async fn start(&self, workflow: String, input: Value) -> Result<Arc<Record>, Refusal> {
         let started = self.ask(|reply| Input::Start { workflow, input, reply });
-        started.await.unwrap_or(Err(Refusal::Stopping))
+        started.await.unwrap_or(Err(Refusal::Closed(STOPPING)))
     }
 
     pub async fn adopt(&self, catalog: Catalog) {
         self.ask(|done| Input::Adopt { catalog, done }).await;
+    }
+
+    /// Returns when the functions that a plan puts here have loaded, or one has failed to.
+    pub async fn warm(&self, deployed: Deployed) -> Result<(), String> {
+        self.ask(|reply| Input::Warm { deployed, reply }).await.unwrap_or(Err(STOPPING.to_owned()))
     }
 
     /// Brings the scheduler's gauges up to date.

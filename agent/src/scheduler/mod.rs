@@ -40,7 +40,8 @@ pub(crate) struct Parts {
     pub history: Arc<History>,
     pub metrics: Arc<Metrics>,
     pub catalog: watch::Sender<Arc<Catalog>>,
-    pub drained: watch::Sender<Vec<PlanId>>,
+    /// Plans that take no new runs, but still have some with their home here.
+    pub draining: watch::Sender<Vec<PlanId>>,
 }
 
 pub(crate) struct Scheduler {
@@ -133,9 +134,13 @@ impl Scheduler {
                 if !self.stopping {
                     self.plans.adopt(&catalog, &mut self.engine, &mut self.parts.instances, now);
                     self.parts.catalog.send_replace(Arc::new(catalog));
-                    self.report_drained();
+                    self.report_draining();
                 }
                 _ = done.send(());
+            }
+            Input::Warm { deployed, reply } => {
+                let wanted = self.plans.wanted_warm(&deployed, &self.parts.instances, now);
+                self.parts.instances.warm(&deployed.version, wanted, reply, now);
             }
             Input::Measure { done } => {
                 self.parts.metrics.active_calls.set(self.parts.instances.calls() as i64);
@@ -208,15 +213,16 @@ impl Scheduler {
         input: Value,
         now: Time,
     ) -> Result<Arc<Record>, Refusal> {
-        if self.stopping {
-            return Err(Refusal::Stopping);
+        let catalog = self.parts.catalog.borrow();
+        if let Some(why) = self.stopping.then_some(handle::STOPPING).or(catalog.closed) {
+            return Err(Refusal::Closed(why));
         }
         if self.runs.len() >= MAX_ACTIVE_RUNS {
             return Err(Refusal::Full);
         }
-        let catalog = self.parts.catalog.borrow();
         let deployed = catalog.active.get(workflow).ok_or(Refusal::Unknown)?;
-        let id = self.engine.start_run(deployed.id, input, now).ok_or(Refusal::Unknown)?;
+        let id =
+            self.engine.start_run(deployed.deployment.id, input, now).ok_or(Refusal::Unknown)?;
         let record = Arc::new(Record {
             id,
             workflow: workflow.to_owned(),
@@ -225,9 +231,12 @@ impl Scheduler {
             end: SetOnce::new(),
         });
         deployed.version.meters.active_runs.inc();
-        self.plans.run_began(deployed.id);
+        self.plans.run_began(deployed.deployment.id);
         self.parts.history.add(record.clone());
-        self.runs.insert(id, HomeRun { record: record.clone(), plan: deployed.id, began: now });
+        self.runs.insert(
+            id,
+            HomeRun { record: record.clone(), plan: deployed.deployment.id, began: now },
+        );
         Ok(record)
     }
 
@@ -235,7 +244,7 @@ impl Scheduler {
         let Some(HomeRun { record, plan, began }) = self.runs.remove(&id) else { return };
         let Some((version, drained)) = self.plans.run_ended(plan) else { return };
         if drained {
-            self.report_drained();
+            self.report_draining();
         }
         let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight().total_bytes();
         let history = self.parts.history.clone();
@@ -253,8 +262,8 @@ impl Scheduler {
         }
     }
 
-    fn report_drained(&self) {
-        let drained = self.plans.drained();
-        self.parts.drained.send_if_modified(|known| std::mem::replace(known, drained) != *known);
+    fn report_draining(&self) {
+        let draining = self.plans.draining();
+        self.parts.draining.send_if_modified(|known| std::mem::replace(known, draining) != *known);
     }
 }

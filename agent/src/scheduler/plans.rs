@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use levada_engine::{Engine, Time};
-use levada_proto::control::Stage;
+use levada_proto::cluster::Stage;
 use levada_proto::{NodeId, OpId, PlanId};
 use prometheus::IntCounter;
 use rustc_hash::FxHashMap;
@@ -22,6 +22,9 @@ pub(super) struct Plans {
 
 struct Entry {
     deployed: Deployed,
+    /// Those that it puts on this node.
+    functions: BTreeSet<usize>,
+    active: bool,
     home_runs: usize,
     edges: FxHashMap<Edge, IntCounter>,
 }
@@ -39,41 +42,71 @@ impl Plans {
         now: Time,
     ) {
         for (id, deployed) in &catalog.plans {
-            let entry = self.entries.entry(*id).or_insert_with(|| {
-                engine.add_plan(*id, deployed.version.workflow.clone(), &deployed.plan);
+            self.entries.entry(*id).or_insert_with(|| {
+                engine.add_plan(*id, deployed.version.workflow.clone(), &deployed.deployment.plan);
                 instances.add_version(&deployed.version);
-                Entry { deployed: deployed.clone(), home_runs: 0, edges: FxHashMap::default() }
+                let functions = deployed.functions_on(self.node);
+                Entry {
+                    deployed: deployed.clone(),
+                    functions,
+                    active: false,
+                    home_runs: 0,
+                    edges: FxHashMap::default(),
+                }
             });
-            entry.deployed.stage = deployed.stage;
+        }
+        for (id, entry) in &mut self.entries {
+            entry.active =
+                catalog.plans.get(id).is_some_and(|plan| plan.deployment.stage == Stage::Active);
         }
         let unwanted = |id: &PlanId, entry: &mut Entry| {
             !catalog.plans.contains_key(id) && entry.home_runs == 0
         };
         self.entries.extract_if(.., unwanted).for_each(|(id, _)| engine.forget_plan(id));
 
-        let mut kept_warm: BTreeMap<u32, (&Version, BTreeSet<usize>)> = BTreeMap::new();
-        for Entry { deployed, .. } in self.entries.values() {
-            let version = &*deployed.version;
-            let (_, functions) =
-                kept_warm.entry(version.number).or_insert((version, BTreeSet::new()));
-            if deployed.stage == Stage::Active {
-                functions.extend(self.functions_here(deployed));
-            }
-        }
-        instances.retain_versions(|number| kept_warm.contains_key(&number), now);
-        for (version, functions) in kept_warm.values() {
+        let mut versions: BTreeMap<u32, Vec<&Entry>> = BTreeMap::new();
+        self.entries.values().for_each(|entry| {
+            versions.entry(entry.deployed.version.number).or_default().push(entry)
+        });
+        instances.retain_versions(|number| versions.contains_key(&number), now);
+        for plans in versions.values() {
+            let version = &plans[0].deployed.version;
             for (index, function) in version.workflow.functions.iter().enumerate() {
-                let count = if functions.contains(&index) { function.min_instances } else { 0 };
+                let here = plans.iter().filter(|plan| plan.functions.contains(&index));
+                let count =
+                    here.map(|plan| if plan.active { function.min_instances } else { 0 }).max();
                 instances.set_min_instances(version, index, count, now);
             }
         }
     }
 
-    fn functions_here(&self, deployed: &Deployed) -> BTreeSet<usize> {
-        let groups = deployed.plan.groups.iter().filter(|group| group.nodes.contains(&self.node));
-        let steps: BTreeSet<&String> = groups.flat_map(|group| &group.steps).collect();
-        let calls = deployed.version.workflow.graph.calls();
-        calls.filter(|(op, _)| steps.contains(&op.label)).map(|(_, call)| call.function).collect()
+    /// For each function that must load here, how many instances it should have ready.
+    pub fn wanted_warm(
+        &self,
+        new: &Deployed,
+        instances: &Instances,
+        now: Time,
+    ) -> Vec<(usize, u32)> {
+        let Some(busy) = &new.deployment.warm else { return Vec::new() };
+        let serves = |entry: &&Entry| {
+            entry.active && entry.deployed.deployment.workflow == new.deployment.workflow
+        };
+        let old = self.entries.values().find(serves).map(|entry| &entry.deployed.version);
+        let wanted = |index: usize| {
+            let function = &new.version.workflow.functions[index];
+            let before = old.and_then(|old| {
+                Some((old, old.workflow.functions.iter().position(|f| f.name == function.name)?))
+            });
+            let in_use = before.map_or(0, |(old, index)| instances.in_use(old, index, now));
+            (
+                index,
+                [function.min_instances, in_use]
+                    .into_iter()
+                    .chain(busy.get(&function.name).copied())
+                    .fold(1, u32::max),
+            )
+        };
+        new.functions_on(self.node).into_iter().map(wanted).collect()
     }
 
     pub fn version(&self, plan: PlanId) -> Option<&Arc<Version>> {
@@ -97,16 +130,12 @@ impl Plans {
     pub fn run_ended(&mut self, plan: PlanId) -> Option<(Arc<Version>, bool)> {
         let entry = self.entries.get_mut(&plan)?;
         entry.home_runs -= 1;
-        Some((entry.deployed.version.clone(), entry.is_drained()))
+        Some((entry.deployed.version.clone(), !entry.active && entry.home_runs == 0))
     }
 
-    pub fn drained(&self) -> Vec<PlanId> {
-        self.entries.iter().filter(|(_, entry)| entry.is_drained()).map(|(id, _)| *id).collect()
-    }
-}
-
-impl Entry {
-    fn is_drained(&self) -> bool {
-        self.deployed.stage == Stage::Retired && self.home_runs == 0
+    pub fn draining(&self) -> Vec<PlanId> {
+        let draining =
+            self.entries.iter().filter(|(_, entry)| !entry.active && entry.home_runs > 0);
+        draining.map(|(id, _)| *id).collect()
     }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use bytes::Bytes;
 use levada_proto::Value;
 use levada_proto::limits::{INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES};
 use levada_proto::value::Entries;
@@ -23,17 +24,23 @@ pub struct InputArguments {
     files: Vec<(String, PathBuf)>,
 }
 
-pub enum Input {
-    Json(Vec<u8>),
-    Form(Form),
+pub struct Input {
+    json: Bytes,
+    /// Each part's name, file name and contents. None if there is no `--file`.
+    files: Option<Vec<(String, Option<String>, Bytes)>>,
 }
 
 impl Input {
-    pub(super) fn attach_to(self, request: RequestBuilder) -> RequestBuilder {
-        match self {
-            Self::Json(text) => request.header(header::CONTENT_TYPE, "application/json").body(text),
-            Self::Form(form) => request.multipart(form),
-        }
+    pub(super) fn attach_to(&self, request: RequestBuilder) -> RequestBuilder {
+        let Some(files) = &self.files else {
+            return request
+                .header(header::CONTENT_TYPE, "application/json")
+                .body(self.json.clone());
+        };
+        let form = Form::new().percent_encode_noop().part("input", Part::stream(self.json.clone()));
+        request.multipart(files.iter().cloned().fold(form, |form, (name, file_name, contents)| {
+            form.part(name, file_name.into_iter().fold(Part::stream(contents), Part::file_name))
+        }))
     }
 }
 
@@ -54,8 +61,8 @@ impl InputArguments {
             Usage(format!("{source}: {error}{}", hint.unwrap_or_default()))
         })?;
         match value {
-            _ if self.files.is_empty() => Ok(Input::Json(text)),
-            Value::Map(entries) => form(Entries::clone(&entries), &self.files).map(Input::Form),
+            _ if self.files.is_empty() => Ok(Input { json: text.into(), files: None }),
+            Value::Map(entries) => form(Entries::clone(&entries), &self.files),
             other => Err(Usage(format!(
                 "with --file, the input must be a map, not {}",
                 other.type_name()
@@ -64,7 +71,7 @@ impl InputArguments {
     }
 }
 
-fn form(mut json: Entries, files: &[(String, PathBuf)]) -> Result<Form, Usage> {
+fn form(mut json: Entries, files: &[(String, PathBuf)]) -> Result<Input, Usage> {
     let mut parts = Vec::new();
     let mut room = INPUT_BYTES;
     let mut read = |path: &Path| {
@@ -72,14 +79,14 @@ fn form(mut json: Entries, files: &[(String, PathBuf)]) -> Result<Form, Usage> {
         let bytes =
             bytes.map_err(|error| Usage(format!("cannot read {}: {error}", path.display())))?;
         room -= bytes.len();
-        Ok(Part::bytes(bytes))
+        Ok(Bytes::from(bytes))
     };
     for (index, (name, path)) in files.iter().enumerate() {
         if json.contains_key(name.as_str()) || files[..index].iter().any(|other| other.0 == *name) {
             return Err(Usage(format!("input.{name} is given twice")));
         }
         if !path.is_dir() {
-            parts.push((name.clone(), read(path)?));
+            parts.push((name.clone(), None, read(path)?));
             continue;
         }
         let listed = list(path)?;
@@ -87,12 +94,11 @@ fn form(mut json: Entries, files: &[(String, PathBuf)]) -> Result<Form, Usage> {
             json.insert(name.as_str().into(), Value::list(Vec::new()));
         }
         for file in listed {
-            parts.push((format!("{name}[]"), read(&path.join(&file))?.file_name(file)));
+            parts.push((format!("{name}[]"), Some(file.clone()), read(&path.join(file))?));
         }
     }
     let json = Value::map(json).to_json().map_err(|error| Usage(error.to_string()))?;
-    let form = Form::new().percent_encode_noop().text("input", json.text);
-    Ok(parts.into_iter().fold(form, |form, (name, part)| form.part(name, part)))
+    Ok(Input { json: json.text.into(), files: Some(parts) })
 }
 
 /// The files in a folder and below it, but not hidden ones.

@@ -1,59 +1,50 @@
 //! The saved tokens. Each is sent only to the URL that it was saved for.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
+use levada_proto::stored;
 use serde::{Deserialize, Serialize};
-
-const FORMAT: u32 = 1;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Logins {
-    format: u32,
     /// The URL that was saved last.
     current: Option<String>,
-    tokens: BTreeMap<String, String>,
+    by_url: BTreeMap<String, Login>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Login {
+    pub token: String,
+    /// Of the cluster's root certificate.
+    pub pin: Option<String>,
 }
 
 impl Logins {
     pub fn read() -> Result<Self> {
         let Ok(path) = path() else { return Ok(Self::default()) };
-        let read = || -> Result<Self> {
-            let logins: Self = match std::fs::read(&path) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Self::default()),
-                text => serde_json::from_slice(&text?)?,
-            };
-            ensure!(logins.format <= FORMAT, "a newer Levada wrote it");
-            Ok(logins)
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
+        Ok(stored::load(&path)?.unwrap_or_default())
     }
 
-    pub fn current(&self) -> Option<String> {
-        self.current.clone()
+    pub fn current(&self) -> Option<&str> {
+        self.current.as_deref()
     }
 
-    pub fn token_for(&self, url: &str) -> Option<String> {
-        self.tokens.get(url.trim_end_matches('/')).cloned()
+    pub fn get(&self, url: &str) -> Option<Login> {
+        let url = url.trim_end_matches('/');
+        self.by_url
+            .get(url)
+            .or(self.by_url.get(&url.replace("//localhost:", "//127.0.0.1:")))
+            .cloned()
     }
 
     /// Returns the file's path.
-    pub fn save(url: &str, token: &str) -> Result<PathBuf> {
+    pub fn save(url: &str, login: Login) -> Result<PathBuf> {
         let (path, url) = (path()?, url.trim_end_matches('/').to_owned());
-        let mut logins = Self { format: FORMAT, current: Some(url.clone()), ..Self::read()? };
-        logins.tokens.insert(url, token.to_owned());
-        let write = || -> Result<()> {
-            let dir = path.parent().context("it has no folder")?;
-            std::fs::create_dir_all(dir)?;
-            // Readable by its owner alone.
-            let mut file = tempfile::NamedTempFile::new_in(dir)?;
-            file.write_all(&serde_json::to_vec_pretty(&logins)?)?;
-            Ok(file.persist(&path).map(drop)?)
-        };
-        write().with_context(|| format!("cannot save the token in {}", path.display()))?;
-        Ok(path)
+        let mut logins = Self { current: Some(url.clone()), ..Self::read()? };
+        logins.by_url.insert(url, login);
+        Ok(stored::save(&path, &logins).map(|()| path)?)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The client of the HTTP API.
 
+mod connection;
 mod input;
 mod logins;
 mod output;
@@ -7,44 +8,23 @@ mod output;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
+pub use connection::{ConnectionArguments, DEFAULT_URL, pin_from_env, token_from_env, web_url};
 pub use input::{Input, InputArguments};
-pub use logins::Logins;
+use levada_proto::tls::{MEMBER_NAME, Pin};
+pub use logins::{Login, Logins};
 pub use output::OutputArguments;
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url, header, redirect};
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::commands::Usage;
 
-const DEFAULT_URL: &str = "http://127.0.0.1:7400";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(clap::Args)]
-pub struct ConnectionArguments {
-    /// Any agent of the cluster [default: the saved one, else http://127.0.0.1:7400]
-    #[arg(long, env = "LEVADA_URL")]
-    url: Option<String>,
-}
-
-impl ConnectionArguments {
-    pub fn client(self) -> Result<Client> {
-        let url = self.url.filter(|url| !url.is_empty());
-        let token = token_from_env();
-        let logins =
-            if url.is_some() && token.is_some() { Logins::default() } else { Logins::read()? };
-        let url = url.or(logins.current()).unwrap_or(DEFAULT_URL.to_owned());
-        Client::new(&url, token.or(logins.token_for(&url)))
-    }
-}
-
-pub fn token_from_env() -> Option<String> {
-    let token = std::env::var("LEVADA_TOKEN").ok()?;
-    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
-}
 
 #[derive(Deserialize)]
 pub struct Run {
     pub id: String,
-    output: serde_json::Value,
+    output: Value,
     blobs: Vec<String>,
     error: Option<output::RunError>,
 }
@@ -52,62 +32,129 @@ pub struct Run {
 pub struct Client {
     http: reqwest::Client,
     url: Url,
-    token: Option<String>,
+    token: String,
 }
 
 impl Client {
-    pub fn new(url: &str, token: Option<String>) -> Result<Self> {
-        let parsed = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-        let url =
-            parsed.ok_or_else(|| Usage(format!("`{url}` is not a URL such as {DEFAULT_URL}")))?;
-        let mut http = reqwest::Client::builder().connect_timeout(CONNECT_TIMEOUT);
-        if url.scheme() == "http" {
-            // No proxy should see the token, and loading the system's certificates takes time.
-            http = http.no_proxy().tls_certs_only([]);
-        }
-        Ok(Self { http: http.build()?, url, token })
+    pub fn new(url: &str, Login { token, pin }: Login) -> Result<Self> {
+        let url = web_url(url)
+            .ok_or_else(|| Usage(format!("`{url}` is not a URL such as {DEFAULT_URL}")))?;
+        // No proxy should see the token.
+        let http = reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT);
+        let http = match pin.and_then(|pin| pin.parse::<Pin>().ok()) {
+            Some(pin) => http.tls_backend_preconfigured(pin.client_config(MEMBER_NAME)),
+            // Loading the system's certificates takes time.
+            None if url.scheme() == "http" => http.tls_certs_only([]),
+            None => http,
+        };
+        Ok(Self { http: http.redirect(redirect::Policy::none()).build()?, url, token })
     }
 
-    pub async fn start(&self, workflow: &str, input: Input, wait: bool) -> Result<Run> {
-        let query = if wait { "wait=true" } else { "" };
-        let request = self.request(Method::POST, &["v1", "workflows", workflow, "runs"], query);
-        let body = self.send(input.attach_to(request)).await?.bytes().await?;
+    /// Calls a route under `/v1`, and gives its JSON, or null if there is none.
+    pub async fn call(
+        &self,
+        method: Method,
+        path: &[&str],
+        body: impl Into<Body>,
+    ) -> Result<Value> {
+        let request = self.http.request(method, self.url_of(&[&["v1"], path].concat())).body(body);
+        match self.checked(self.send(request).await?).await?.bytes().await? {
+            body if body.is_empty() => Ok(Value::Null),
+            body => serde_json::from_slice(&body)
+                .with_context(|| format!("{} did not answer with JSON", self.url)),
+        }
+    }
+
+    pub async fn check_token(&self) -> Result<()> {
+        match self.send(self.http.get(self.url_of(&["v1", "nodes"]))).await? {
+            // It is known, though its role may not read.
+            response if response.status() == StatusCode::FORBIDDEN => Ok(()),
+            response => self.checked(response).await.map(drop),
+        }
+    }
+
+    pub async fn start(&self, workflow: &str, input: &Input, wait: bool) -> Result<Run> {
+        let mut url = self.url_of(&["v1", "workflows", workflow, "runs"]);
+        url.set_query(wait.then_some("wait=true"));
+        let body = self
+            .at_an_agent(url, |url| input.attach_to(self.http.post(url)))
+            .await?
+            .bytes()
+            .await?;
         serde_json::from_slice(&body)
             .with_context(|| format!("{} did not answer with a run", self.url))
     }
 
     async fn blob(&self, run: &str, blob: &str) -> Result<Response> {
-        self.send(self.request(Method::GET, &["v1", "runs", run, "blobs", blob], "")).await
+        self.at_an_agent(self.url_of(&["v1", "runs", run, "blobs", blob]), |url| self.http.get(url))
+            .await
     }
 
     pub async fn metrics(&self) -> Result<String> {
-        Ok(self.send(self.request(Method::GET, &["metrics"], "")).await?.text().await?)
+        Ok(self.send(self.http.get(self.url_of(&["metrics"]))).await?.text().await?)
     }
 
-    fn request(&self, method: Method, path: &[&str], query: &str) -> RequestBuilder {
+    /// The controller sends requests about runs on to an agent.
+    async fn at_an_agent(
+        &self,
+        url: Url,
+        request: impl Fn(Url) -> RequestBuilder,
+    ) -> Result<Response> {
+        let mut response = self.send(request(url)).await?;
+        let location = response
+            .headers()
+            .get(header::LOCATION)
+            .and_then(|value| web_url(value.to_str().ok()?));
+        // A token goes unencrypted only from one place on this machine to another.
+        let is_local = |url: &Url| {
+            url.socket_addrs(|| None).is_ok_and(|all| all.iter().all(|a| a.ip().is_loopback()))
+        };
+        let is_safe =
+            |agent: &Url| agent.scheme() == "https" || is_local(agent) && is_local(&self.url);
+        if let Some(agent) =
+            location.filter(is_safe).filter(|_| response.status() == StatusCode::TEMPORARY_REDIRECT)
+        {
+            response = self.send(request(agent)).await?;
+        }
+        self.checked(response).await
+    }
+
+    fn url_of(&self, path: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
-        url.set_query(Some(query).filter(|query| !query.is_empty()));
-        self.token.iter().fold(self.http.request(method, url), RequestBuilder::bearer_auth)
+        url
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        request.bearer_auth(&self.token).send().await.map_err(|error| {
+            let url = error.url().unwrap_or(&self.url).origin().ascii_serialization();
+            let (is_connect, cause) = (error.is_connect(), anyhow!(error).root_cause().to_string());
+            let advice = match is_connect {
+                true if cause.contains("certificate") => {
+                    "; set LEVADA_CA to the controller's ca.pem"
+                }
+                true if !cause.contains("refused") => "",
+                true => "; is `levada dev` or a daemon running there?",
+                false => "; it speaks http on loopback and https elsewhere",
+            };
+            anyhow!("no answer from {url}: {cause}{advice}")
+        })
+    }
+
+    async fn checked(&self, response: Response) -> Result<Response> {
         let url = &self.url;
-        let response = request.send().await.map_err(|error| {
-            let advice = if error.is_connect() { "; is `levada dev` running there?" } else { "" };
-            anyhow!("no answer from {url}: {}{advice}", anyhow!(error).root_cause())
-        })?;
         match response.status() {
             status if status.is_success() => Ok(response),
-            StatusCode::UNAUTHORIZED => Err(anyhow!("{url} needs a valid token; set LEVADA_TOKEN")),
+            StatusCode::UNAUTHORIZED => {
+                Err(anyhow!("{url} needs a valid token; set LEVADA_TOKEN, or use `levada login`"))
+            }
             status => {
-                #[derive(Deserialize)]
-                struct Problem {
-                    detail: String,
-                }
-                let problem = serde_json::from_slice::<Problem>(&response.bytes().await?);
+                let problem: Value =
+                    serde_json::from_slice(&response.bytes().await?).unwrap_or_default();
                 Err(anyhow!(
-                    problem.map_or(format!("{url} answered {status}"), |problem| problem.detail)
+                    problem["detail"]
+                        .as_str()
+                        .map_or(format!("{url} answered {status}"), str::to_owned)
                 ))
             }
         }

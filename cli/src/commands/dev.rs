@@ -1,22 +1,26 @@
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use levada_controller::Controller;
+use levada_controller::{Check, Controller};
+use levada_proto::cluster::url;
+use levada_proto::{aside, token};
 use levada_workflow::Workflow;
-use notify::{RecursiveMode, Watcher};
-use tokio::sync::watch;
+use levada_workflow::pack::{self, Pack};
 
 use super::Usage;
-use crate::client::{self, Logins};
-use crate::local::{self, ClusterArguments, LocalCluster, folder};
+use crate::client::{self, Login, Logins};
+use crate::local::{self, ClusterArguments, LocalCluster};
 use crate::progress::say;
 use crate::signals::Signals;
 
-/// An editor saves in several steps.
-const SETTLE_TIME: Duration = Duration::from_millis(100);
+/// Folders are polled: unlike inotify, that sees through links and folders that are made anew.
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+/// A large folder is polled less often, so that it takes one part in this many of a core.
+const POLL_SHARE: u32 = 30;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -26,7 +30,7 @@ pub struct Arguments {
     /// The address of the first agent
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400", value_parser = local::loopback)]
     listen: SocketAddr,
-    /// Where the cluster keeps its files [default: a temporary folder]
+    /// Keep workflows and tokens here from one start to the next [default: a temporary folder]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -35,43 +39,47 @@ pub struct Arguments {
 
 struct Watched {
     dir: PathBuf,
-    version: String,
-    workflow: Workflow,
+    /// Of the workflow that was last deployed from it.
+    name: String,
+    /// As it was when a deploy was last tried, and at the last poll.
+    tried: Snapshot,
+    seen: Snapshot,
 }
 
+/// Each file's name, size, inode and time of change. None if the folder cannot be read.
+type Snapshot = Option<Vec<(PathBuf, u64, u64, i64, i64)>>;
+
 pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -> Result<()> {
-    let (changed, changes) = watch::channel(());
-    let mut watcher = notify::recommended_watcher(move |event: notify::Result<notify::Event>| {
-        if !event.is_ok_and(|event| event.kind.is_access()) {
-            changed.send_replace(());
-        }
-    })?;
     let mut folders: Vec<Watched> = Vec::new();
     for dir in dirs {
-        let workflow = load(&dir, &folders)?;
-        let watching = watcher.watch(&dir, RecursiveMode::Recursive);
-        watching.with_context(|| format!("cannot watch {} for changes", dir.display()))?;
-        folders.push(Watched { version: folder::fingerprint(&dir), dir, workflow });
+        let (seen, name) = (snapshot(&dir), name_of(&dir, &folders)?);
+        folders.push(Watched { dir, name, tried: seen.clone(), seen });
     }
     let mut signals = Signals::catch()?;
-    let token = client::token_from_env().map_or_else(local::new_token, Ok)?;
-    let mut cluster = LocalCluster::start(&cluster, listen, data_dir.as_deref(), &token)?;
-    let (controller, nodes) = (cluster.controller.clone(), cluster.nodes());
+    let token = client::token_from_env();
+    let token = match (token, &data_dir) {
+        (Some(token), _) => token,
+        (None, Some(dir)) => local::kept_token(dir)?,
+        (None, None) => token::random_hex(24),
+    };
+    let mut cluster = LocalCluster::start(&cluster, listen, data_dir.as_deref(), &token).await?;
+    let controller = cluster.controller.clone();
     let serve = async {
-        let url = format!("http://{}", controller.members(nodes).await[0].address);
-        for Watched { dir, version, workflow } in &folders {
-            controller.deploy(workflow, version.clone(), dir.canonicalize()?).await?;
-            say(format_args!("Deployed {}", workflow.name));
+        controller.gather().await;
+        for Watched { dir, name, .. } in &folders {
+            // With no version to fall back on, it is better that runs show what is wrong.
+            deploy(&controller, dir, name, Check::Nothing).await?;
         }
-        match Logins::save(&url, &token) {
+        let url = url(controller.cluster().members[0].address);
+        match Logins::save(&url, Login { token, pin: None }) {
             Ok(path) => say(format_args!("Its token is saved in {}", path.display())),
             Err(error) => {
                 say(format_args!("warning: {error:#}; set LEVADA_TOKEN to choose the token"))
             }
         }
-        controller.open().await;
+        controller.open().await?;
         say(format_args!("Ready at {url}; Ctrl-C stops it"));
-        follow_changes(&controller, folders, changes).await
+        anyhow::Ok(follow_changes(&controller, folders).await)
     };
     let outcome = tokio::select! {
         Err(error) = serve => Err(error),
@@ -82,46 +90,72 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
     outcome
 }
 
-fn load(dir: &Path, folders: &[Watched]) -> Result<Workflow> {
-    let workflow = Workflow::load(dir)?;
-    match folders.iter().find(|other| other.workflow.name == workflow.name && other.dir != dir) {
-        None => Ok(workflow),
-        Some(Watched { dir: other, .. }) => {
-            let (dir, other, name) = (dir.display(), other.display(), workflow.name);
-            Err(Usage(format!("{other} and {dir} are both named `{name}`")).into())
-        }
+fn name_of(dir: &Path, folders: &[Watched]) -> Result<String> {
+    let name = Workflow::load(dir)?.name;
+    match folders.iter().find(|other| other.name == name && other.dir != dir) {
+        None => Ok(name),
+        Some(other) => Err(Usage(format!(
+            "{} and {} are both named `{name}`",
+            other.dir.display(),
+            dir.display()
+        ))
+        .into()),
     }
 }
 
-async fn follow_changes(
-    controller: &Controller,
-    mut folders: Vec<Watched>,
-    mut changes: watch::Receiver<()>,
-) -> Result<Infallible> {
+async fn deploy(controller: &Controller, dir: &Path, name: &str, check: Check) -> Result<()> {
+    let folder = dir.to_owned();
+    let pack =
+        aside(move || Pack::of_folder(&folder)).await.map_err(|error| Usage(error.to_string()))?;
+    let version = pack.version();
+    if controller
+        .deploy(name, pack.into_bytes(), check)
+        .await
+        .with_context(|| format!("cannot deploy {name}"))?
+    {
+        say(format_args!("Deployed {name} {version}"));
+    }
+    Ok(())
+}
+
+async fn follow_changes(controller: &Controller, mut folders: Vec<Watched>) -> Infallible {
+    let mut polling = Duration::ZERO;
     loop {
-        changes.changed().await?;
-        tokio::time::sleep(SETTLE_TIME).await;
-        changes.mark_unchanged();
+        tokio::time::sleep(POLL_INTERVAL.max(std::mem::take(&mut polling) * POLL_SHARE)).await;
         for index in 0..folders.len() {
-            let dir = folders[index].dir.clone();
-            let version = folder::fingerprint(&dir);
-            if std::mem::replace(&mut folders[index].version, version.clone()) == version {
+            let (dir, began) = (folders[index].dir.clone(), Instant::now());
+            let (now, dir) = aside(move || (snapshot(&dir), dir)).await;
+            polling += began.elapsed();
+            let folder = &mut folders[index];
+            // An editor saves in several steps, so it waits until two polls agree.
+            if std::mem::replace(&mut folder.seen, now) != folder.seen
+                || folder.seen == folder.tried
+            {
                 continue;
             }
-            let deploy = async {
-                let workflow = load(&dir, &folders)?;
-                controller.deploy(&workflow, version, dir.canonicalize()?).await?;
-                anyhow::Ok(workflow)
+            folder.tried = folder.seen.clone();
+            let redeploy = async {
+                let name = name_of(&dir, &folders)?;
+                deploy(controller, &dir, &name, Check::Handlers).await.map(|()| name)
             };
-            match deploy.await {
-                Ok(workflow) => {
-                    say(format_args!("Deployed {} again", workflow.name));
-                    folders[index].workflow = workflow;
+            match redeploy.await {
+                Ok(name) if name != folders[index].name => {
+                    _ = controller.delete(&std::mem::replace(&mut folders[index].name, name)).await;
                 }
+                Ok(_) => {}
                 Err(error) => {
                     say(format_args!("error: {error:#}\nThe last good version serves on"))
                 }
             }
         }
     }
+}
+
+fn snapshot(dir: &Path) -> Snapshot {
+    let files = pack::list(dir).ok()?.into_iter();
+    Some(
+        files
+            .map(|(name, file)| (name, file.size(), file.ino(), file.ctime(), file.ctime_nsec()))
+            .collect(),
+    )
 }

@@ -23,9 +23,7 @@ pub async fn execute(
 ) -> Result<()> {
     let (client, input) = (connection.client()?, input.read()?);
     output.prepare()?;
-    let run = tokio::select! {
-        run = client.start(&name, input, !detach) => run?,
-        never = progress::show(async || format!("running {name}")) => match never {},
-    };
+    let run = client.start(&name, &input, !detach);
+    let run = progress::during(run, async || format!("running {name}")).await?;
     super::answer(if detach { run.id } else { output.collect(&client, run).await? })
 }

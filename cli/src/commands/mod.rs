@@ -1,10 +1,16 @@
-//! One file for each command.
+//! The commands.
 
+mod access;
+mod daemons;
 mod dev;
 mod init;
 mod invoke;
+mod nodes;
+mod plan;
 mod run;
+mod table;
 mod validate;
+mod versions;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -25,6 +31,29 @@ pub enum Command {
     Dev(dev::Arguments),
     /// Run a deployed workflow, and print its output
     Invoke(invoke::Arguments),
+    /// Make a folder the active version of its workflow
+    Deploy(versions::DeployArguments),
+    /// List the deployed workflows
+    Workflows(table::ListArguments),
+    /// Go back to a workflow's version before
+    Rollback(versions::NameArguments),
+    /// Remove a workflow and its versions
+    Delete(versions::NameArguments),
+    /// Show where a workflow's steps run, and why
+    Plan(plan::Arguments),
+    /// List the cluster's nodes
+    Nodes(table::ListArguments),
+    /// Move all work off a node
+    Drain(nodes::DrainArguments),
+    /// Make, list and revoke tokens
+    #[command(subcommand)]
+    Token(access::TokenCommand),
+    /// Save a cluster's URL, and the token on stdin, for the other commands
+    Login(access::LoginArguments),
+    /// Run a cluster's controller
+    Controller(daemons::ControllerArguments),
+    /// Run a node of a cluster
+    Agent(daemons::AgentArguments),
     #[command(hide = true)]
     LocalAgent,
     #[command(hide = true)]
@@ -44,6 +73,17 @@ impl Command {
             Self::Run(arguments) => block_on(run::execute(arguments)),
             Self::Dev(arguments) => block_on(dev::execute(arguments)),
             Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
+            Self::Deploy(arguments) => block_on(versions::deploy(arguments)),
+            Self::Workflows(arguments) => block_on(versions::list(arguments)),
+            Self::Rollback(arguments) => block_on(versions::rollback(arguments)),
+            Self::Delete(arguments) => block_on(versions::delete(arguments)),
+            Self::Plan(arguments) => block_on(plan::execute(arguments)),
+            Self::Nodes(arguments) => block_on(nodes::list(arguments)),
+            Self::Drain(arguments) => block_on(nodes::drain(arguments)),
+            Self::Token(command) => block_on(access::token(command)),
+            Self::Login(arguments) => block_on(access::login(arguments)),
+            Self::Controller(arguments) => block_on(daemons::controller(arguments)),
+            Self::Agent(arguments) => daemons::agent(arguments),
             Self::LocalAgent => local::agent::main(),
             Self::Janitor { duties } => block_on(local::janitor::main(&duties)),
         }

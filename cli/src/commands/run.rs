@@ -1,9 +1,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use levada_proto::cluster::{Member, url};
+use levada_proto::token;
 use levada_workflow::Workflow;
 
-use crate::client::{Client, InputArguments, OutputArguments};
+use crate::client::{Client, InputArguments, Login, OutputArguments};
 use crate::local::{self, ClusterArguments, LocalCluster};
 use crate::progress;
 use crate::signals::Signals;
@@ -25,21 +27,19 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
     let input = input.read()?;
     output.prepare()?;
     let mut signals = Signals::catch()?;
-    let token = local::new_token()?;
-    let mut cluster = LocalCluster::start(&cluster, local::ANY_PORT, None, &token)?;
-    let controller = cluster.controller.clone();
-    let nodes = cluster.nodes();
+    let token = token::random_hex(24);
+    let mut cluster = LocalCluster::start(&cluster, local::ANY_PORT, None, &token).await?;
+    let (controller, name) = (cluster.controller.clone(), workflow.name.clone());
     let work = async {
-        let members = controller.members(nodes).await;
-        let version = local::folder::short_hash(workflow.source.as_bytes());
-        controller.deploy(&workflow, version, dir.canonicalize()?).await?;
-        let urls = members.iter().map(|member| format!("http://{}", member.address));
-        let agents =
-            urls.map(|url| Client::new(&url, Some(token.clone()))).collect::<Result<Vec<_>>>()?;
-        let run = tokio::select! {
-            run = agents[0].start(&workflow.name, input, true) => run?,
-            never = progress::show(async || describe_calls(&agents).await) => match never {},
+        controller.gather().await;
+        controller.deploy_in_place(workflow, dir.canonicalize()?).await?;
+        controller.open().await?;
+        let client = |member: &Member| {
+            Client::new(&url(member.address), Login { token: token.clone(), pin: None })
         };
+        let agents = controller.cluster().members.iter().map(client).collect::<Result<Vec<_>>>()?;
+        let run = agents[0].start(&name, &input, true);
+        let run = progress::during(run, async || describe_calls(&agents).await).await?;
         output.collect(&agents[0], run).await
     };
     let outcome = tokio::select! {

@@ -13,14 +13,14 @@ use tokio::task::JoinHandle;
 use crate::progress;
 
 pub(super) struct Agent {
-    node: u16,
+    name: String,
     child: Child,
     stdin: PipeWriter,
     relay: Option<JoinHandle<()>>,
 }
 
 impl Agent {
-    pub fn start(options: &Options, leash: PipeWriter) -> Result<Self> {
+    pub fn start(name: String, options: &Options, leash: PipeWriter) -> Result<Self> {
         let (theirs, mut stdin) = io::pipe()?;
         let mut child = Command::new(std::env::current_exe()?)
             .arg("local-agent")
@@ -34,12 +34,12 @@ impl Agent {
             .spawn()?;
         stdin.write_all((serde_json::to_string(options)? + "\n").as_bytes())?;
         let relay = child.stderr.take().map(|stderr| tokio::spawn(relay(stderr)));
-        Ok(Self { node: options.node.0, child, stdin, relay })
+        Ok(Self { name, child, stdin, relay })
     }
 
     pub async fn failure(&mut self) -> anyhow::Error {
         match self.child.wait().await {
-            Ok(status) => anyhow!("the agent of node {} stopped ({status})", self.node),
+            Ok(status) => anyhow!("the agent {} stopped ({status})", self.name),
             Err(error) => error.into(),
         }
     }

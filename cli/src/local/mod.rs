@@ -1,7 +1,6 @@
 //! The private cluster of `run` and `dev`: a controller in this process, and agents as children.
 
 pub mod agent;
-pub mod folder;
 pub mod janitor;
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
@@ -12,8 +11,9 @@ use std::time::Duration;
 use agent::Agent;
 use anyhow::{Context, Result};
 use janitor::Janitor;
-use levada_controller::Controller;
-use levada_proto::{NodeId, TokenHash};
+use levada_agent::{Allowance, Life};
+use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
+use levada_proto::{stored, token};
 use levada_runtime::Kind;
 
 use crate::signals::Signals;
@@ -33,12 +33,23 @@ pub struct ClusterArguments {
     runtime: Runtime,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Runtime {
+#[derive(Clone, Copy, clap::ValueEnum, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Runtime {
     /// Plain processes, for code that you trust
     Process,
     /// Containers
     Containerd,
+}
+
+impl Runtime {
+    pub fn options(self, owner: String) -> levada_runtime::Options {
+        let kind = match self {
+            Self::Process => Kind::Process,
+            Self::Containerd => Kind::Containerd,
+        };
+        levada_runtime::Options::from_env(kind, owner)
+    }
 }
 
 pub struct LocalCluster {
@@ -48,39 +59,42 @@ pub struct LocalCluster {
 }
 
 impl LocalCluster {
-    /// The first agent listens on `listen`. All files go in a new folder in `data_dir`.
-    pub fn start(
+    /// The first agent listens on `listen`. With a `data_dir` the controller's state outlives it.
+    pub async fn start(
         arguments: &ClusterArguments,
         listen: SocketAddr,
         data_dir: Option<&Path>,
         token: &str,
     ) -> Result<Self> {
-        let kind = match arguments.runtime {
-            Runtime::Process => Kind::Process,
-            Runtime::Containerd => Kind::Containerd,
-        };
-        let owner = format!("levada-{}", &new_token()?[..12]);
+        let owner = format!("levada-{}", token::random_hex(6));
         let work_dir =
             std::path::absolute(data_dir.map_or_else(std::env::temp_dir, Into::into))?.join(&owner);
-        let runtime = levada_runtime::Options::from_env(kind, owner);
+        let runtime = arguments.runtime.options(owner);
         let janitor = Janitor::start(&work_dir, &runtime)?;
-        let controller = Controller::start(ANY_PORT, TokenHash::of(token.as_bytes()))?;
-        let agents = (0..arguments.nodes).map(NodeId).map(|node| {
-            let options = levada_agent::Options {
-                node,
-                identity: controller.enrol(node)?,
-                controller: controller.address(),
-                listen: if node.0 == 0 { listen } else { SocketAddr::new(listen.ip(), 0) },
-                work_dir: work_dir.join(node.0.to_string()),
-                runtime: runtime.clone(),
-            };
-            Agent::start(&options, janitor.leash()?).context("cannot start an agent")
-        });
+        let controller = Controller::start(levada_controller::Options {
+            data_dir: data_dir.unwrap_or(&work_dir).to_owned(),
+            durable: data_dir.is_some(),
+            listen: SocketAddr::new(listen.ip(), 0),
+            advertise: None,
+            admin_token: Some(token.to_owned()),
+            prometheus: None,
+            tuning: Tuning::default(),
+        })
+        .await?;
+        let agents =
+            controller.enrol(arguments.nodes, token).await?.into_iter().map(|membership| {
+                let (node, name) = (membership.node.0, membership.name.clone());
+                let options = levada_agent::Options {
+                    life: Life::Local(membership),
+                    data_dir: work_dir.join(node.to_string()),
+                    listen: if node == 0 { listen } else { SocketAddr::new(listen.ip(), 0) },
+                    advertise: None,
+                    allowance: Allowance::default(),
+                    runtime: runtime.clone(),
+                };
+                Agent::start(name, &options, janitor.leash()?).context("cannot start an agent")
+            });
         Ok(Self { agents: agents.collect::<Result<_>>()?, controller, janitor })
-    }
-
-    pub fn nodes(&self) -> usize {
-        self.agents.len()
     }
 
     /// Returns if an agent ends by itself.
@@ -103,11 +117,14 @@ impl LocalCluster {
     }
 }
 
-pub fn new_token() -> Result<String> {
-    let mut bytes = [0; 24];
-    getrandom::fill(&mut bytes)
-        .map_err(|error| anyhow::anyhow!("cannot get random bytes: {error}"))?;
-    Ok(hex::encode(bytes))
+/// The token of a `dev` that has a data folder, made at its first start.
+pub fn kept_token(data_dir: &Path) -> Result<String> {
+    let path = data_dir.join(ADMIN_TOKEN_FILE);
+    let _lock = stored::lock(data_dir)?;
+    if !path.exists() {
+        stored::replace(&path, format!("{}\n", token::random_hex(24)).as_bytes())?;
+    }
+    Ok(std::fs::read_to_string(&path).map_err(stored::at("read", &path))?.trim().to_owned())
 }
 
 /// Reads `--listen`.

@@ -17,7 +17,7 @@ mod shape;
 
 use std::collections::BTreeMap;
 
-use levada_proto::control::Capacity;
+use levada_proto::cluster::Capacity;
 use levada_proto::{NodeId, Plan, Strategy};
 use levada_workflow::{Function, Workflow};
 use pack::Layout;

@@ -1,7 +1,7 @@
 //! What the partitioner makes of particular workflows.
 
 use levada_partition::{Measurements, Node, Partitioner, StepMeasurements};
-use levada_proto::control::Capacity;
+use levada_proto::cluster::Capacity;
 use levada_proto::{NodeId, Plan, Strategy};
 use levada_workflow::Workflow;
 

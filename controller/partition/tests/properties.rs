@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fastrand::Rng;
 use levada_partition::{Measurements, Node, Partitioner, StepMeasurements};
-use levada_proto::control::Capacity;
+use levada_proto::cluster::Capacity;
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::{NodeId, Plan};
 use levada_workflow::{Link, OpKind, Workflow};

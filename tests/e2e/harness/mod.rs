@@ -1,4 +1,5 @@
 mod api;
+mod cluster;
 mod daemon;
 mod user;
 
@@ -6,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
+pub use cluster::{Cluster, under_load};
 pub use daemon::Daemon;
 pub use user::{Finish, User};
 
@@ -56,4 +58,25 @@ pub fn status_kib(pid: i32, name: &str) -> usize {
         .unwrap()
         .parse()
         .unwrap()
+}
+
+/// The first block of this language under a heading of the manual.
+pub fn documented(page: &str, heading: &str, language: &str) -> String {
+    let text = std::fs::read_to_string(repository().join("docs").join(page)).unwrap();
+    let block = text
+        .split_once(&format!("# {heading}\n"))
+        .unwrap()
+        .1
+        .split_once(&format!("```{language}\n"));
+    block.unwrap().1.split_once("```").unwrap().0.to_owned()
+}
+
+/// False, after saying so, if the program is not installed.
+pub fn has_program(name: &str) -> bool {
+    let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())
+        .any(|dir| dir.join(name).exists());
+    if !found {
+        levada_rig::skip(&format!("`{name}` is not installed"));
+    }
+    found
 }

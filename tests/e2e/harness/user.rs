@@ -58,9 +58,12 @@ impl User {
         fs::write(self.path(name), contents).unwrap();
     }
 
-    /// A folder `name` with that workflow, and the Python as `main.py`.
+    /// A folder `name` with that workflow, and the Python as `main.py`. In that, `../` is the home.
     pub fn workflow(&self, name: &str, yaml: &str, python: &str) {
-        self.write(&format!("{name}/main.py"), python);
+        self.write(
+            &format!("{name}/main.py"),
+            python.replace("../", &self.path("").to_string_lossy()),
+        );
         self.write(&format!("{name}/levada.yaml"), format!("name: {name}\n{yaml}"));
     }
 

@@ -139,7 +139,7 @@ fn a_function_with_a_backlog_shares_the_node() {
 #[test]
 fn more_functions_than_slots_take_turns() {
     let mut node = Node::new(1, u32::MAX);
-    node.scaler.set_min_instances(PoolId(0), 1, Time::ZERO);
+    node.scaler.set_min_instances(PoolId(0), Some(1), Time::ZERO);
     (0..12).for_each(|call| node.submit(call % 3, 1, 1000));
     node.pass(1.0);
     assert_eq!((node.ended(), node.most_alive), (12, 1));
@@ -148,7 +148,7 @@ fn more_functions_than_slots_take_turns() {
 #[test]
 fn idle_instances_go_down_to_the_minimum() {
     let mut node = Node::new(64, u32::MAX);
-    node.scaler.set_min_instances(PoolId(1), 2, Time::ZERO);
+    node.scaler.set_min_instances(PoolId(1), Some(2), Time::ZERO);
     node.submit(0, 8, 1_000_000);
     node.submit(1, 8, 1_000_000);
     for (seconds, alive) in [(30.0, 16), (60.0, 3), (600.0, 2)] {
@@ -194,7 +194,7 @@ fn a_closed_pool_leaves_nothing() {
 #[test]
 fn instances_that_die_while_idle_are_replaced_ever_more_slowly() {
     let mut node = Node::new(64, u32::MAX);
-    node.scaler.set_min_instances(PoolId(0), 1, Time::ZERO);
+    node.scaler.set_min_instances(PoolId(0), Some(1), Time::ZERO);
     for _ in 0..300 {
         node.pass(0.1);
         if let Some(&(_, id)) = node.scaler.pools[&PoolId(0)].idle.first() {
@@ -215,4 +215,28 @@ fn closing_a_pool_does_not_cut_a_grace_short() {
         node.pass(0.4);
         assert_eq!(node.scaler.used.slots, alive);
     }
+}
+
+#[test]
+fn a_new_version_can_prove_itself_on_a_node_that_is_full() {
+    let mut node = Node::new(2, u32::MAX);
+    node.submit(0, 1000, 100_000);
+    node.pass(1.0);
+    node.scaler.warm(&[(PoolId(1), 2), (PoolId(2), 2)], node.now);
+    let mut waiting = vec![PoolId(1), PoolId(2)];
+    for _ in 0..100 {
+        node.pass(0.01);
+        waiting.retain(|pool| !node.scaler.finish_warming(*pool));
+    }
+    assert_eq!((waiting, node.most_alive), (vec![], 2));
+}
+
+#[test]
+fn instances_end_when_no_plan_puts_their_function_here() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 1, 1000);
+    node.pass(1.0);
+    node.scaler.set_min_instances(PoolId(0), None, node.now);
+    node.pass(1.1);
+    assert_eq!((node.ended(), node.scaler.used.slots), (1, 0));
 }

@@ -1,0 +1,162 @@
+//! The connection to the controller, made again whenever it breaks. No run waits for it.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use levada_proto::cluster::{Capacity, Cluster};
+use levada_proto::control::{
+    Claim, Greeting, HEARTBEAT, Membership, Report, Request, ToAgent, Welcome,
+};
+use levada_proto::link;
+use levada_proto::tls::{CONTROLLER_NAME, Credentials};
+use levada_workflow::pack::MAX_TAR_BYTES;
+use quinn::{Connection, Endpoint, RecvStream, SendStream};
+use tokio::sync::watch;
+
+use super::Saved;
+use crate::Error;
+use crate::history::History;
+use crate::metrics::Metrics;
+
+const REDIAL_DELAY: Duration = Duration::from_millis(250);
+
+pub(crate) struct Link {
+    pub endpoint: Endpoint,
+    pub credentials: Arc<Credentials>,
+    pub membership: Membership,
+    pub saved: Option<Saved>,
+    pub address: SocketAddr,
+    pub capacity: Capacity,
+    pub metrics: Arc<Metrics>,
+    pub history: Arc<History>,
+    /// What the controller last said.
+    pub cluster: watch::Sender<Option<Arc<Cluster>>>,
+    pub report: watch::Receiver<Report>,
+    pub handle: ControllerHandle,
+}
+
+/// For asking things of the controller.
+#[derive(Clone, Default)]
+pub(crate) struct ControllerHandle(watch::Sender<Option<Connection>>);
+
+impl Link {
+    /// Returns only if the controller turns this node away.
+    pub async fn keep(self) -> Error {
+        let mut is_news = true;
+        loop {
+            let broken = match self.connect().await {
+                Ok(Err(refusal)) => return Error::Refused(refusal),
+                Ok(Ok((connection, send, receive))) => {
+                    if !std::mem::replace(&mut is_news, true) {
+                        tracing::info!("the controller is back");
+                    }
+                    self.handle.0.send_replace(Some(connection.clone()));
+                    let Err(broken) = tokio::select! {
+                        broken = self.hear_all(receive) => broken,
+                        broken = self.report_all(send) => broken,
+                        broken = self.measure_all(&connection) => broken,
+                    };
+                    self.handle.0.send_replace(None);
+                    broken
+                }
+                Err(broken) => broken,
+            };
+            if std::mem::take(&mut is_news) {
+                let controller = self.membership.controller;
+                tracing::warn!("cannot reach the controller at {controller}: {broken}; runs go on");
+            }
+            tokio::time::sleep(REDIAL_DELAY).await;
+        }
+    }
+
+    async fn connect(&self) -> io::Result<Result<(Connection, SendStream, RecvStream), String>> {
+        let connection =
+            link::connect(&self.endpoint, self.membership.controller, CONTROLLER_NAME).await?;
+        let (mut send, mut receive) = connection.open_bi().await?;
+        let claim = Claim::Member(self.membership.node);
+        link::write_frame(
+            &mut send,
+            &Greeting { claim, address: self.address, capacity: self.capacity },
+        )
+        .await?;
+        match link::read_frame(&mut receive).await? {
+            Ok(Welcome { certificate, .. }) => self.renew(certificate).await,
+            Err(refusal) => return Ok(Err(refusal)),
+        }
+        Ok(Ok((connection, send, receive)))
+    }
+
+    async fn renew(&self, certificate: Vec<u8>) {
+        self.credentials.renew(certificate.clone());
+        let mut membership = self.membership.clone();
+        membership.identity.certificate = certificate;
+        if let Some(saved) = &self.saved
+            && let Err(error) = saved.save_membership(membership).await
+        {
+            tracing::error!("the new certificate will be lost at a restart: {error}");
+        }
+    }
+
+    async fn hear_all(&self, mut stream: RecvStream) -> io::Result<Infallible> {
+        loop {
+            match link::read_frame(&mut stream).await? {
+                ToAgent::Cluster(cluster) => _ = self.cluster.send_replace(Some(cluster)),
+                ToAgent::Certificate(certificate) => self.renew(certificate).await,
+            }
+        }
+    }
+
+    async fn report_all(&self, mut stream: SendStream) -> io::Result<Infallible> {
+        let mut reports = self.report.clone();
+        // What was made from the last connection's word may not hold for this one's.
+        let mut clusters = self.cluster.subscribe();
+        clusters.changed().await.map_err(io::Error::other)?;
+        reports.mark_unchanged();
+        loop {
+            let is_news = tokio::time::timeout(HEARTBEAT, reports.changed()).await.is_ok();
+            let (capacity, runs) = (self.capacity, self.history.under_way());
+            let report = Report { capacity, runs, ..reports.borrow_and_update().clone() };
+            self.metrics
+                .controller_messages
+                .with_label_values(&[if is_news { "report" } else { "heartbeat" }])
+                .inc();
+            link::write_frame(&mut stream, &report).await?;
+        }
+    }
+
+    async fn measure_all(&self, connection: &Connection) -> io::Result<Infallible> {
+        loop {
+            let (mut send, _) = connection.accept_bi().await?;
+            // The controller may have stopped waiting.
+            _ = link::write_frame(&mut send, &self.metrics.samples()).await;
+        }
+    }
+}
+
+impl ControllerHandle {
+    /// Waits for the controller, if it is away.
+    pub async fn fetch_pack(&self, version: &str) -> io::Result<Vec<u8>> {
+        _ = self.0.subscribe().wait_for(Option::is_some).await;
+        let mut answer = self.ask(&Request::Pack(version.to_owned()), Bytes::new()).await?;
+        answer.read_to_end(MAX_TAR_BYTES).await.map_err(io::Error::other)
+    }
+
+    /// The status and body of the controller's answer to a client's request.
+    pub async fn forward(&self, request: &Request, body: Bytes) -> io::Result<(u16, Vec<u8>)> {
+        let mut answer = self.ask(request, body).await?;
+        let status = link::read_frame(&mut answer).await?;
+        Ok((status, answer.read_to_end(MAX_TAR_BYTES).await.map_err(io::Error::other)?))
+    }
+
+    async fn ask(&self, request: &Request, body: Bytes) -> io::Result<RecvStream> {
+        let connection = self.0.borrow().clone().ok_or(io::ErrorKind::NotConnected)?;
+        let (mut send, receive) = connection.open_bi().await?;
+        link::write_frame(&mut send, request).await?;
+        send.write_chunk(body).await?;
+        Ok(receive)
+    }
+}

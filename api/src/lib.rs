@@ -1,0 +1,51 @@
+//! The part of the HTTP API that agents and the controller share: errors, access, TLS, and the
+//! routes that describe the cluster.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod listener;
+mod problem;
+pub mod views;
+
+use std::sync::Arc;
+
+pub use access::OnlyWorkflow;
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, get};
+use axum::{Router, middleware};
+use levada_proto::cluster::Cluster;
+pub use listener::serve;
+pub use problem::Problem;
+
+pub type ClusterView = tokio::sync::watch::Receiver<Arc<Cluster>>;
+
+/// A path's variables. Unlike axum's own refusal, the error becomes a `Problem`.
+pub type Segments<T> = Result<Path<T>, PathRejection>;
+
+/// Adds the shared routes to a daemon's own, and puts all but the health routes behind a token.
+pub fn complete(own: Router, ready: MethodRouter, cluster: ClusterView) -> Router {
+    let wrong_method =
+        async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method");
+    own.merge(views::routes(cluster.clone()))
+        .fallback(async || Problem::not_found("there is no such route"))
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(cluster, access::admit))
+        .route("/healthz", get("ok\n"))
+        .route("/readyz", ready)
+}
+
+pub fn json_response(text: impl ToString) -> Response {
+    ([(header::CONTENT_TYPE, "application/json")], text.to_string()).into_response()
+}
+
+pub fn metrics_response(registry: &prometheus::Registry) -> Result<Response, Problem> {
+    let text = prometheus::TextEncoder::new().encode_to_string(&registry.gather());
+    let text = text.map_err(|e| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, e.to_string()))?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
+}

@@ -1,0 +1,187 @@
+//! `controller` and `agent`. Each option may also be in a TOML file.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use levada_agent::{Allowance, Joining, Life};
+use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
+use levada_proto::cluster::url;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::Usage;
+use crate::client::token_from_env;
+use crate::local::Runtime;
+use crate::signals::Signals;
+
+const SHORTEST_CERTIFICATE: Duration = Duration::from_secs(3);
+const LONGEST: Duration = Duration::from_secs(3650 * 24 * 3600);
+
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ControllerArguments {
+    /// Where it keeps the cluster's state
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The address for both HTTP and QUIC
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address at which others reach it, if --listen does not say
+    #[arg(long, value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// Read metrics from this Prometheus, and not from the agents
+    #[arg(long, value_name = "URL")]
+    prometheus: Option<String>,
+    /// After a new plan, how long a regression waits for the next [default: 15s]
+    #[arg(long, value_name = "DURATION")]
+    cooling_off: Option<String>,
+    /// How long members' certificates last [default: 30d]
+    #[arg(long, value_name = "DURATION")]
+    certificate_lifetime: Option<String>,
+    /// A TOML file of these options, with _ for -
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AgentArguments {
+    /// Where it keeps its membership and the workflows' code
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The address for both HTTP and QUIC
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address at which others reach it, if --listen does not say
+    #[arg(long, value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// From `levada token create --role join`; needed once
+    #[arg(long, value_name = "TOKEN")]
+    join: Option<String>,
+    /// The node's name, when it joins [default: the host's]
+    #[arg(long)]
+    name: Option<String>,
+    /// What functions run in [default: containerd]
+    #[arg(long, value_enum)]
+    runtime: Option<Runtime>,
+    /// The most that its instances' `memory` may add up to [default: the machine's]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// The most instances [default: 8 a core, at least 64]
+    #[arg(long, value_name = "N")]
+    slots: Option<std::num::NonZeroU32>,
+    /// The large values of one run that plans may keep on this node [default: 256Mi]
+    #[arg(long, value_name = "SIZE")]
+    store_floor: Option<String>,
+    /// A TOML file of these options, with _ for -
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+pub async fn controller(flags: ControllerArguments) -> Result<()> {
+    let file: ControllerArguments = read_config(flags.config.as_deref())?;
+    let data_dir = required("data-dir", flags.data_dir.or(file.data_dir))?;
+    let duration = |name, text, least: Duration| {
+        let what = format!("a duration from {least:?} to 3650d");
+        parse(name, text, &what, |text| {
+            levada_workflow::parse_duration(text).filter(|d| (least..=LONGEST).contains(d))
+        })
+    };
+    let lifetime = flags.certificate_lifetime.or(file.certificate_lifetime);
+    let lifetime = duration("certificate-lifetime", lifetime, SHORTEST_CERTIFICATE)?;
+    let cooling_off =
+        duration("cooling-off", flags.cooling_off.or(file.cooling_off), Duration::ZERO)?;
+    let prometheus = flags.prometheus.or(file.prometheus);
+    let usual = Tuning::default();
+    let options = levada_controller::Options {
+        data_dir: data_dir.clone(),
+        durable: true,
+        listen: listen(flags.listen.or(file.listen))?,
+        advertise: flags.advertise.or(file.advertise),
+        admin_token: token_from_env(),
+        prometheus: parse(
+            "prometheus",
+            prometheus,
+            "a URL such as http://localhost:9090",
+            crate::client::web_url,
+        )?,
+        tuning: Tuning {
+            certificate_lifetime: lifetime.unwrap_or(usual.certificate_lifetime),
+            cooling_off: cooling_off.unwrap_or(usual.cooling_off),
+        },
+    };
+    let mut signals = Signals::catch()?;
+    let controller = Controller::start(options).await?;
+    let url = controller.cluster().controller.map(url).unwrap_or_default();
+    let token_file = data_dir.join(ADMIN_TOKEN_FILE);
+    if token_file.exists() {
+        tracing::info!("to use it: levada login {url} < {}", token_file.display());
+    }
+    tracing::info!("the controller is at {url}");
+    signals.next().await;
+    Ok(())
+}
+
+pub fn agent(flags: AgentArguments) -> Result<()> {
+    let file: AgentArguments = read_config(flags.config.as_deref())?;
+    let size =
+        |name, text| parse(name, text, "a size such as 512Mi or 8Gi", levada_workflow::parse_size);
+    let runtime = flags.runtime.or(file.runtime).unwrap_or(Runtime::Containerd);
+    let options = levada_agent::Options {
+        life: Life::Daemon(Joining {
+            token: flags.join.or(file.join),
+            name: flags.name.or(file.name),
+        }),
+        data_dir: std::path::absolute(required("data-dir", flags.data_dir.or(file.data_dir))?)?,
+        listen: listen(flags.listen.or(file.listen))?,
+        advertise: flags.advertise.or(file.advertise),
+        allowance: Allowance {
+            slots: flags.slots.or(file.slots).map(u32::from),
+            memory_bytes: size("memory", flags.memory.or(file.memory))?,
+            store_floor_bytes: size("store-floor", flags.store_floor.or(file.store_floor))?,
+        },
+        runtime: runtime.options("levada".to_owned()),
+    };
+    let stop = async {
+        match Signals::catch() {
+            Ok(mut signals) => _ = signals.next().await,
+            Err(error) => tracing::error!("cannot catch signals: {error}"),
+        }
+    };
+    Ok(levada_agent::run(options, stop)?)
+}
+
+fn read_config<T: Default + DeserializeOwned>(path: Option<&Path>) -> Result<T, Usage> {
+    let Some(path) = path else { return Ok(T::default()) };
+    let text = std::fs::read_to_string(path)
+        .map_err(|error| Usage(format!("cannot read {}: {error}", path.display())))?;
+    toml::from_str(&text)
+        .map_err(|error| Usage(format!("{}: {}", path.display(), error.to_string().trim_end())))
+}
+
+fn required<T>(name: &str, value: Option<T>) -> Result<T, Usage> {
+    value.ok_or_else(|| {
+        Usage(format!("give --{name}, or `{}` in a --config file", name.replace('-', "_")))
+    })
+}
+
+fn listen(text: Option<String>) -> Result<SocketAddr, Usage> {
+    let resolve = |text: &str| text.to_socket_addrs().ok()?.next();
+    required("listen", parse("listen", text, "an address such as 10.0.0.1:7400", resolve)?)
+}
+
+fn parse<T>(
+    name: &str,
+    text: Option<String>,
+    what: &str,
+    read: impl Fn(&str) -> Option<T>,
+) -> Result<Option<T>, Usage> {
+    text.map(|text| {
+        read(&text).ok_or_else(|| Usage(format!("--{name} must be {what}, not `{text}`")))
+    })
+    .transpose()
+}

@@ -1,0 +1,65 @@
+//! `deploy`, `workflows`, `rollback` and `delete`.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use levada_workflow::Workflow;
+use levada_workflow::pack::Pack;
+use reqwest::Method;
+use serde_json::Value;
+
+use super::table::{ListArguments, text, warn};
+use super::{Usage, answer};
+use crate::client::ConnectionArguments;
+use crate::progress;
+
+#[derive(clap::Args)]
+pub struct DeployArguments {
+    /// The workflow's folder
+    dir: PathBuf,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
+pub struct NameArguments {
+    /// The workflow's name
+    name: String,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+pub async fn deploy(DeployArguments { dir, connection }: DeployArguments) -> Result<()> {
+    let name = Workflow::load(&dir)?.name;
+    let pack = Pack::of_folder(&dir).map_err(|error| Usage(error.to_string()))?;
+    switch(connection, Method::PUT, &["workflows", &name], pack.into_bytes()).await
+}
+
+pub async fn rollback(NameArguments { name, connection }: NameArguments) -> Result<()> {
+    switch(connection, Method::POST, &["workflows", &name, "rollback"], Vec::new()).await
+}
+
+async fn switch(
+    connection: ConnectionArguments,
+    method: Method,
+    path: &[&str],
+    body: Vec<u8>,
+) -> Result<()> {
+    let client = connection.client()?;
+    let active = progress::during(client.call(method, path, body), async || {
+        "starting it on the nodes".to_owned()
+    })
+    .await?;
+    warn(&active);
+    let unchanged = if active["changed"] == false { " (unchanged)" } else { "" };
+    answer(format_args!("{} {}{unchanged}", text(&active["name"]), text(&active["version"])))
+}
+
+pub async fn list(arguments: ListArguments) -> Result<()> {
+    let row = |workflow: &Value| ["name", "version", "deployed_at"].map(|key| text(&workflow[key]));
+    arguments.show("workflows", ["NAME", "VERSION", "DEPLOYED"], row).await
+}
+
+pub async fn delete(NameArguments { name, connection }: NameArguments) -> Result<()> {
+    connection.client()?.call(Method::DELETE, &["workflows", &name], "").await.map(drop)
+}

@@ -1,0 +1,127 @@
+//! Where measurements come from: a Prometheus, or the agents themselves.
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use levada_proto::cluster::Cluster;
+use levada_proto::control::{MEASURED, Sample, Series};
+use levada_proto::{NodeId, link};
+use quinn::Connection;
+use reqwest::Url;
+use serde::Deserialize;
+
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// Counters as they stand, by node.
+pub(super) type Readings = BTreeMap<NodeId, Vec<Sample>>;
+
+pub(crate) enum Source {
+    Agents,
+    Prometheus { http: reqwest::Client, query_url: Url },
+}
+
+impl Source {
+    pub fn new(prometheus: Option<Url>) -> io::Result<Self> {
+        let Some(mut query_url) = prometheus else { return Ok(Self::Agents) };
+        let mut http = reqwest::Client::builder().timeout(TIMEOUT).no_proxy();
+        if query_url.scheme() == "http" {
+            http = http.tls_certs_only([]);
+        }
+        let path = query_url
+            .path_segments_mut()
+            .map_err(|()| io::Error::other("Prometheus's URL has no host"));
+        path?.pop_if_empty().extend(["api", "v1", "query"]);
+        Ok(Self::Prometheus { http: http.build().map_err(io::Error::other)?, query_url })
+    }
+
+    /// An error, as a sentence, unless every node that is up is in it: a part would mislead.
+    pub(super) async fn read(
+        &self,
+        cluster: &Cluster,
+        agents: Vec<(NodeId, Connection)>,
+    ) -> Result<Readings, String> {
+        let (readings, lacks) = match self {
+            Self::Agents => {
+                let asked =
+                    agents.iter().map(async |(node, agent)| Some((*node, ask(agent).await.ok()?)));
+                (join_all(asked).await.into_iter().flatten().collect(), "no metrics have come from")
+            }
+            Self::Prometheus { http, query_url } => {
+                let readings = query(http, query_url.clone(), cluster).await;
+                (
+                    readings.map_err(|why| format!("cannot read Prometheus: {why}"))?,
+                    "Prometheus has no metrics of",
+                )
+            }
+        };
+        let readings: Readings = readings;
+        match cluster.members.iter().find(|member| member.up && !readings.contains_key(&member.id))
+        {
+            Some(missing) => Err(format!("{lacks} node {}", missing.name)),
+            None => Ok(readings),
+        }
+    }
+}
+
+async fn ask(agent: &Connection) -> io::Result<Vec<Sample>> {
+    let exchange = async {
+        let (mut send, mut receive) = agent.open_bi().await?;
+        link::write_frame(&mut send, &()).await?;
+        link::read_frame(&mut receive).await
+    };
+    tokio::time::timeout(TIMEOUT, exchange).await?
+}
+
+async fn query(
+    http: &reqwest::Client,
+    mut url: Url,
+    cluster: &Cluster,
+) -> Result<Readings, String> {
+    #[derive(Deserialize)]
+    struct Answer {
+        data: Vector,
+    }
+    #[derive(Deserialize)]
+    struct Vector {
+        result: Vec<Point>,
+    }
+    #[derive(Deserialize)]
+    struct Point {
+        metric: HashMap<String, String>,
+        value: (f64, String),
+    }
+    // `max` folds the copies that two jobs scraping one agent would give.
+    let series = format!(
+        r#"{{__name__=~"levada_({})",levada_cluster="{}"}}"#,
+        MEASURED.join("|"),
+        cluster.id
+    );
+    let promql =
+        format!("max by (__name__, levada_node, workflow, step, from, to, path) ({series})");
+    url.query_pairs_mut().append_pair("query", &promql);
+    let fetch = async { http.get(url).send().await?.error_for_status()?.bytes().await };
+    let body = fetch.await.map_err(|error| {
+        // The URL may hold a password.
+        let error = error.without_url();
+        let causes =
+            std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source());
+        causes.last().map(ToString::to_string).unwrap_or_default()
+    })?;
+    let answer: Answer =
+        serde_json::from_slice(&body).map_err(|_| "its answer is not that of a query")?;
+    let mut readings = Readings::new();
+    for Point { metric, value } in answer.data.result {
+        let node =
+            cluster.members.iter().find(|member| metric.get("levada_node") == Some(&member.name));
+        let value = value.1.parse().ok().filter(|value: &f64| value.is_finite());
+        if let (Some(node), Some(name), Some(value)) = (node, metric.get("__name__"), value) {
+            readings
+                .entry(node.id)
+                .or_default()
+                .push((Series::new(name, |key| metric.get(key).cloned()), value));
+        }
+    }
+    Ok(readings)
+}

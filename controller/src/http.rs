@@ -1,0 +1,189 @@
+//! The routes that change the cluster. Agents pass these on to here.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Redirect, Response};
+use axum::routing::{any, delete, get, post, put};
+use futures_util::StreamExt;
+use levada_api::{Problem, Segments, json_response, metrics_response, views};
+use levada_proto::cluster::url;
+use levada_proto::{Role, RunId};
+use levada_workflow::pack::MAX_TAR_BYTES;
+use serde::Deserialize;
+use serde_json::json;
+
+use crate::members::is_drained;
+use crate::{Check, Controller, Error};
+
+/// How long a request to drain waits before it answers that the node is still at work.
+const DRAIN_WAIT: Duration = Duration::from_secs(5);
+
+type Shared = State<Arc<Controller>>;
+type Answer = Result<Response, Problem>;
+
+pub(crate) fn routes(controller: &Arc<Controller>) -> Router {
+    let own = Router::new()
+        .route(
+            "/v1/workflows/{name}",
+            put(deploy).layer(DefaultBodyLimit::max(MAX_TAR_BYTES)).delete(remove_workflow),
+        )
+        .route("/v1/workflows/{name}/rollback", post(roll_back))
+        .route("/v1/tokens", post(create_token))
+        .route("/v1/tokens/{id}", delete(revoke_token))
+        .route("/v1/nodes/{name}", delete(remove_node))
+        .route("/v1/nodes/{name}/drain", post(drain).delete(undrain))
+        .route("/v1/workflows/{name}/runs", any(to_an_agent))
+        .route("/v1/workflows/{name}/invoke", any(to_an_agent))
+        .route("/v1/runs/{*rest}", any(to_an_agent))
+        .route(
+            "/metrics",
+            get(async |State(controller): Shared| metrics_response(&controller.metrics.registry)),
+        )
+        .with_state(controller.clone());
+    levada_api::complete(own, get("ready\n"), controller.ledger.view())
+}
+
+/// In a task of its own, so that a client that hangs up leaves no change half made.
+async fn finish(change: impl Future<Output = Result<Response, Error>> + Send + 'static) -> Answer {
+    let outcome = tokio::spawn(change).await;
+    Ok(outcome
+        .map_err(|panic| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, panic.to_string()))??)
+}
+
+async fn deploy(
+    State(controller): Shared,
+    name: Segments<String>,
+    tar: Result<Bytes, BytesRejection>,
+) -> Answer {
+    let (name, tar) = (name?.0, tar?);
+    finish(async move {
+        let changed = controller.deploy(&name, tar, Check::Handlers).await?;
+        describe(&controller, &name, changed)
+    })
+    .await
+}
+
+async fn roll_back(State(controller): Shared, name: Segments<String>) -> Answer {
+    let name = name?.0;
+    finish(async move {
+        controller.roll_back(&name).await.and_then(|()| describe(&controller, &name, true))
+    })
+    .await
+}
+
+fn describe(controller: &Controller, name: &str, changed: bool) -> Result<Response, Error> {
+    let cluster = controller.ledger.cluster();
+    let active = cluster.active(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
+    let mut workflow = views::workflow(active);
+    workflow["changed"] = json!(changed);
+    workflow["warnings"] = json!(active.plan.explanation.warnings);
+    Ok(json_response(workflow))
+}
+
+async fn remove_workflow(State(controller): Shared, name: Segments<String>) -> Answer {
+    let name = name?.0;
+    finish(async move { controller.delete(&name).await.map(no_content) }).await
+}
+
+async fn create_token(State(controller): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Wanted {
+        role: Role,
+        workflow: Option<String>,
+        ttl: Option<String>,
+    }
+    let wanted =
+        serde_json::from_slice(&body?).map_err(|error| Problem::bad_request(error.to_string()));
+    let Wanted { role, workflow, ttl } = wanted?;
+    let not_a_duration = || Problem::bad_request("`ttl` must be a duration such as `1h`");
+    let ttl = ttl
+        .map(|text| levada_workflow::parse_duration(&text).ok_or_else(not_a_duration))
+        .transpose()?;
+    finish(async move {
+        let (text, token) = controller.create_token(role, workflow, ttl).await?;
+        let mut token = views::token(&token);
+        token["token"] = json!(text);
+        Ok((StatusCode::CREATED, json_response(token)).into_response())
+    })
+    .await
+}
+
+async fn revoke_token(State(controller): Shared, id: Segments<String>) -> Answer {
+    let id = id?.0;
+    finish(async move { controller.revoke_token(&id).await.map(no_content) }).await
+}
+
+async fn drain(State(controller): Shared, name: Segments<String>) -> Answer {
+    let name = name?.0;
+    finish(async move {
+        let node = controller.set_draining(&name, true).await?;
+        let drained = controller
+            .wait_for(|cluster, sessions| is_drained(cluster, sessions, node).then_some(()));
+        let drained = tokio::time::timeout(DRAIN_WAIT, drained).await.is_ok();
+        let status = if drained { StatusCode::OK } else { StatusCode::ACCEPTED };
+        Ok((status, json_response(json!({"name": name, "drained": drained}))).into_response())
+    })
+    .await
+}
+
+async fn undrain(State(controller): Shared, name: Segments<String>) -> Answer {
+    let name = name?.0;
+    finish(async move { controller.set_draining(&name, false).await.map(no_content) }).await
+}
+
+async fn remove_node(State(controller): Shared, name: Segments<String>) -> Answer {
+    let name = name?.0;
+    finish(async move { controller.remove_member(&name).await.map(no_content) }).await
+}
+
+fn no_content<T>(_: T) -> Response {
+    StatusCode::NO_CONTENT.into_response()
+}
+
+/// The controller is in no run's path, so it only says where to go.
+async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
+    let (head, body) = request.into_parts();
+    // A client that is cut off while it is sending never reads the answer.
+    body.into_data_stream().take_while(|chunk| std::future::ready(chunk.is_ok())).count().await;
+    let cluster = controller.ledger.cluster();
+    let agent = match head.uri.path().split('/').collect::<Vec<_>>()[..] {
+        ["", "v1", "runs", id, ..] => {
+            let home = id.parse().ok().and_then(|run: RunId| cluster.member(run.home));
+            home.ok_or_else(|| Problem::not_found(format!("no run `{id}` is known")))?
+        }
+        ["", "v1", "workflows", name, _] => {
+            let plan = &cluster.active(name).ok_or_else(|| views::unknown_workflow(name))?.plan;
+            let nearest = plan.nodes().filter_map(|node| cluster.member(node));
+            nearest
+                .chain(&cluster.members)
+                .find(|member| member.takes_work())
+                .ok_or(Error::NoNodes)?
+        }
+        _ => return Err(Problem::not_found("there is no such route")),
+    };
+    let path = head.uri.path_and_query().map_or("", |path| path.as_str());
+    Ok(Redirect::temporary(&format!("{}{path}", url(agent.address))).into_response())
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let status = match &error {
+            Error::UnknownWorkflow(name) => return views::unknown_workflow(name),
+            Error::UnknownNode(_) | Error::UnknownToken(_) => StatusCode::NOT_FOUND,
+            Error::Invalid(_) => StatusCode::BAD_REQUEST,
+            Error::Refused { .. } => StatusCode::UNPROCESSABLE_ENTITY,
+            Error::Conflict(_) => StatusCode::CONFLICT,
+            Error::NoNodes | Error::NodeLost => StatusCode::SERVICE_UNAVAILABLE,
+            Error::BadJoinToken | Error::Removed => StatusCode::FORBIDDEN,
+            Error::Io(_) | Error::Certificate(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        };
+        Self::new(status, error.to_string())
+    }
+}

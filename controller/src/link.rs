@@ -1,0 +1,138 @@
+//! The controller's end of each agent's connection.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::body::{Body, to_bytes};
+use axum::http::header;
+use levada_proto::control::{Claim, Greeting, Request, ToAgent};
+use levada_proto::{NodeId, link};
+use levada_workflow::pack::MAX_TAR_BYTES;
+use quinn::{Connection, ConnectionError, Endpoint, Incoming, RecvStream, SendStream};
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
+use tower::ServiceExt;
+
+use crate::Controller;
+use crate::members::Session;
+
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+/// Anyone may greet, so little of it is read.
+const MAX_GREETING_BYTES: u64 = 4096;
+
+impl Controller {
+    pub(crate) async fn accept_all(self: Arc<Self>, endpoint: Endpoint, routes: Router) {
+        while let Some(incoming) = endpoint.accept().await {
+            tokio::spawn(self.clone().lead(incoming, routes.clone()));
+        }
+    }
+
+    async fn lead(self: Arc<Self>, incoming: Incoming, routes: Router) -> io::Result<()> {
+        let greeted = async {
+            let connection = incoming.await?;
+            let (send, mut receive) = connection.accept_bi().await?;
+            let greeting: Greeting =
+                link::read_frame(&mut (&mut receive).take(MAX_GREETING_BYTES)).await?;
+            io::Result::Ok((connection, send, receive, greeting))
+        };
+        let (connection, mut send, receive, greeting) =
+            timeout(GREETING_TIMEOUT, greeted).await??;
+        let member = match greeting.claim {
+            Claim::Member(node) if link::is_node(&connection, node) => Some(node),
+            Claim::Member(_) => return Err(io::Error::other("its certificate names another node")),
+            Claim::Newcomer { .. } => None,
+        };
+        let welcome = self.welcome(greeting).await.map_err(|error| error.to_string());
+        link::write_frame(&mut send, &welcome).await?;
+        let Some(node) = member.filter(|_| welcome.is_ok()) else {
+            // Closing first could lose the answer.
+            return Ok(timeout(GREETING_TIMEOUT, connection.closed()).await.map(drop)?);
+        };
+
+        self.sessions.send_modify(|sessions| {
+            let older = sessions.insert(node, Session::new(Some(connection.clone())));
+            older
+                .and_then(|older| older.connection)
+                .inspect(|older| older.close(0u32.into(), b"replaced"));
+        });
+        let Err(broken) = tokio::select! {
+            broken = self.describe_all(node, send) => broken,
+            broken = self.hear_all(node, receive) => broken,
+            broken = self.answer_all(&connection, &routes) => broken,
+        };
+        // Only an agent that said goodbye is surely gone. Another is judged by its silence.
+        if let Some(ConnectionError::ApplicationClosed(_)) = connection.close_reason() {
+            let is_this = |known: &Connection| known.stable_id() == connection.stable_id();
+            self.sessions.send_modify(|all| {
+                all.retain(|_, known| !known.connection.as_ref().is_some_and(is_this))
+            });
+        }
+        connection.close(0u32.into(), b"");
+        Err(broken)
+    }
+
+    async fn describe_all(&self, node: NodeId, mut stream: SendStream) -> io::Result<Infallible> {
+        let mut cluster = self.ledger.view();
+        cluster.mark_changed();
+        let mut renewal = self.renewals();
+        loop {
+            let message = tokio::select! {
+                Ok(()) = cluster.changed() => ToAgent::Cluster(cluster.borrow_and_update().clone()),
+                _ = renewal.tick() => ToAgent::Certificate(self.certify(node).await.map_err(io::Error::other)?.certificate),
+            };
+            link::write_frame(&mut stream, &message).await?;
+        }
+    }
+
+    async fn hear_all(&self, node: NodeId, mut stream: RecvStream) -> io::Result<Infallible> {
+        loop {
+            let report = link::read_frame(&mut stream).await?;
+            let known = self.sessions.send_if_modified(|sessions| {
+                let session = sessions.get_mut(&node);
+                session
+                    .map(|session| (session.report, session.heard) = (report, Instant::now()))
+                    .is_some()
+            });
+            if !known {
+                return Err(io::Error::other("it was given up for gone, and must connect again"));
+            }
+        }
+    }
+
+    async fn answer_all(
+        self: &Arc<Self>,
+        connection: &Connection,
+        routes: &Router,
+    ) -> io::Result<Infallible> {
+        loop {
+            let (send, receive) = connection.accept_bi().await?;
+            tokio::spawn(self.clone().answer(send, receive, routes.clone()));
+        }
+    }
+
+    async fn answer(
+        self: Arc<Self>,
+        mut send: SendStream,
+        mut receive: RecvStream,
+        routes: Router,
+    ) -> io::Result<()> {
+        let body = match link::read_frame(&mut receive).await? {
+            Request::Pack(version) => self.read_pack(&version).await?.into(),
+            Request::Http { method, uri, authorization } => {
+                let body = RecvStream::read_to_end(&mut receive, MAX_TAR_BYTES)
+                    .await
+                    .map_err(io::Error::other)?;
+                let request = axum::http::Request::builder().method(&*method).uri(uri);
+                let request =
+                    request.header(header::AUTHORIZATION, authorization).body(Body::from(body));
+                let Ok(response) = routes.oneshot(request.map_err(io::Error::other)?).await;
+                link::write_frame(&mut send, &response.status().as_u16()).await?;
+                to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)?
+            }
+        };
+        Ok(send.write_chunk(body).await?)
+    }
+}

@@ -1,0 +1,225 @@
+//! Who is in the cluster: joining, being up or down, draining and leaving.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use levada_proto::cluster::{Cluster, Member, Stage};
+use levada_proto::control::{Claim, Greeting, Report, Welcome};
+use levada_proto::tls::node_name;
+use levada_proto::{NodeId, Role, Token};
+
+use crate::ledger::State;
+use crate::{Controller, Error};
+
+/// A node that has been silent this long is down, and is planned around.
+const DOWN_AFTER: Duration = Duration::from_secs(5);
+/// Until this long it may still have runs on a retired plan, which others must keep for it.
+const GONE_AFTER: Duration = Duration::from_secs(30);
+
+const MAX_NODES: usize = 1000;
+const MAX_NAME_BYTES: usize = 100;
+
+/// What is known of the members that may be alive.
+pub(crate) type Sessions = BTreeMap<NodeId, Session>;
+
+pub(crate) struct Session {
+    /// None until it has connected to this controller.
+    pub connection: Option<quinn::Connection>,
+    pub report: Report,
+    pub heard: Instant,
+}
+
+impl Session {
+    pub fn new(connection: Option<quinn::Connection>) -> Self {
+        Self { connection, report: Report::default(), heard: Instant::now() }
+    }
+}
+
+impl Controller {
+    /// Admits a newcomer, or notes where a member now is. The caller has checked a member's claim.
+    pub(crate) async fn welcome(
+        &self,
+        Greeting { claim, address, capacity }: Greeting,
+    ) -> Result<Welcome, Error> {
+        let member = Member {
+            id: NodeId(0),
+            name: String::new(),
+            address,
+            capacity,
+            up: false,
+            draining: false,
+        };
+        let node = match claim {
+            Claim::Newcomer { token, name, exact, public_key } => {
+                let admit = |state: &mut State| {
+                    let token = Token::find(&state.cluster.tokens, &token);
+                    token.filter(|token| token.role == Role::Join).ok_or(Error::BadJoinToken)?;
+                    add_member(state, Member { name, ..member }, exact, hex::encode(public_key))
+                };
+                self.ledger.change(admit).await?
+            }
+            Claim::Member(node) => {
+                self.ledger.cluster().member(node).ok_or(Error::Removed)?;
+                self.edit_member(node, |known| {
+                    (known.address, known.capacity) = (address, capacity)
+                })
+                .await;
+                node
+            }
+        };
+        self.certify(node).await
+    }
+
+    pub(crate) async fn certify(&self, node: NodeId) -> Result<Welcome, Error> {
+        let issue = |State { authority, cluster, keys, .. }: &State| {
+            let Member { name, address, .. } = cluster.member(node).ok_or(Error::Removed)?;
+            let key =
+                keys.get(&node).and_then(|key| hex::decode(key).ok()).ok_or(Error::Removed)?;
+            let certificate =
+                authority.issue(&node_name(node), address.ip(), &key, self.certificate_lifetime)?;
+            Ok(Welcome { node, name: name.clone(), root: authority.root.clone(), certificate })
+        };
+        self.ledger.read(issue).await
+    }
+
+    /// Brings the members' state in line with what they report, and forgets plans that all are done with.
+    pub(crate) async fn review(&self) -> Result<(), Error> {
+        let cluster = self.ledger.cluster();
+        self.sessions.send_if_modified(|sessions| {
+            let is_gone = |id: &NodeId, session: &mut Session| {
+                session.heard.elapsed() > GONE_AFTER
+                    || cluster.member(*id).is_none() && session.connection.is_none()
+            };
+            sessions.extract_if(.., is_gone).count() > 0
+        });
+        for member in &cluster.members {
+            let seen = self.sessions.borrow().get(&member.id).map(|session| {
+                let has_reported = session.report.revision > 0;
+                (
+                    session.heard.elapsed() < DOWN_AFTER,
+                    has_reported.then_some(session.report.capacity),
+                )
+            });
+            let (up, capacity) = seen.unwrap_or((false, None));
+            if up != member.up {
+                tracing::info!("node {} is {}", member.name, if up { "up" } else { "down" });
+            }
+            self.edit_member(member.id, |member| {
+                (member.up, member.capacity) = (up, capacity.unwrap_or(member.capacity))
+            })
+            .await;
+        }
+        let retired = cluster.in_stage(Stage::Retired).map(|deployment| deployment.id);
+        let drained: Vec<_> = retired
+            .filter(|id| self.sessions.borrow().values().all(|s| s.report.drained.contains(id)))
+            .collect();
+        if drained.is_empty() {
+            return Ok(());
+        }
+        let forget = |state: &mut State| {
+            state.cluster.deployments.retain(|deployment| !drained.contains(&deployment.id));
+            Ok(())
+        };
+        self.ledger.change(forget).await?;
+        self.remove_unused_packs().await
+    }
+
+    /// Takes a node out of all plans, or with `false` lets it back in.
+    pub(crate) async fn set_draining(&self, name: &str, draining: bool) -> Result<NodeId, Error> {
+        let mark = |State { cluster, .. }: &mut State| {
+            let is_last =
+                cluster.members.iter().all(|other| other.name == name || !other.takes_work());
+            let needed = is_last && cluster.in_stage(Stage::Active).next().is_some();
+            let member = cluster.members.iter_mut().find(|member| member.name == name);
+            let member = member.ok_or_else(|| Error::UnknownNode(name.to_owned()))?;
+            if draining && needed && member.takes_work() {
+                return Err(Error::Conflict(format!(
+                    "{name} is the only node that can run the workflows"
+                )));
+            }
+            member.draining = draining;
+            Ok(member.id)
+        };
+        self.publish(mark).await
+    }
+
+    pub(crate) async fn remove_member(&self, name: &str) -> Result<(), Error> {
+        let remove = |State { cluster, keys, .. }: &mut State| {
+            let member = cluster.members.iter().find(|member| member.name == name);
+            let &Member { id, up, .. } =
+                member.ok_or_else(|| Error::UnknownNode(name.to_owned()))?;
+            if up && !is_drained(cluster, &self.sessions.borrow(), id) {
+                return Err(Error::Conflict(format!("{name} is still at work; drain it first")));
+            }
+            cluster.members.retain(|member| member.id != id);
+            keys.remove(&id);
+            Ok(id)
+        };
+        let node = self.publish(remove).await?;
+        self.sessions.send_modify(|sessions| {
+            let connection = sessions.remove(&node).and_then(|session| session.connection);
+            connection.inspect(|connection| connection.close(0u32.into(), b"removed"));
+        });
+        Ok(())
+    }
+
+    async fn edit_member(&self, node: NodeId, edit: impl Fn(&mut Member)) {
+        let Some(known) = self.ledger.cluster().member(node).cloned() else { return };
+        let mut edited = known.clone();
+        edit(&mut edited);
+        if edited != known {
+            let apply = |cluster: &mut Cluster| {
+                cluster.members.iter_mut().filter(|m| m.id == node).for_each(edit)
+            };
+            self.ledger.observe(apply).await;
+        }
+    }
+}
+
+/// Whether it takes no runs, has none, and is in no plan.
+pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -> bool {
+    cluster.member(node).is_none_or(|member| member.draining)
+        && sessions.get(&node).is_none_or(|session| session.report.runs == 0)
+        && cluster
+            .deployments
+            .iter()
+            .all(|deployment| deployment.plan.nodes().all(|used| used != node))
+}
+
+pub(crate) fn add_member(
+    state: &mut State,
+    mut member: Member,
+    exact: bool,
+    key: String,
+) -> Result<NodeId, Error> {
+    // It joined before, and did not hear the answer.
+    if let Some((node, _)) = state.keys.iter().find(|(_, known)| **known == key) {
+        return Ok(*node);
+    }
+    let (members, wanted) = (&mut state.cluster.members, member.name.clone());
+    let is_plain = wanted.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    if !is_plain || !wanted.starts_with(char::is_alphanumeric) || wanted.len() > MAX_NAME_BYTES {
+        let rule = format!("use up to {MAX_NAME_BYTES} letters, digits, `_`, `-` and `.`");
+        return Err(Error::Invalid(format!("{wanted:?} cannot be a node's name; {rule}")));
+    }
+    if members.len() >= MAX_NODES || state.next_node == u16::MAX {
+        return Err(Error::Conflict(format!(
+            "a cluster may have {MAX_NODES} nodes at once, and {} in all",
+            u16::MAX
+        )));
+    }
+    for number in 2.. {
+        if members.iter().all(|other| other.name != member.name) {
+            break;
+        } else if exact {
+            let advice = format!("choose another, or run `levada drain {wanted} --remove`");
+            return Err(Error::Conflict(format!("a node is already named {wanted}; {advice}")));
+        }
+        member.name = format!("{wanted}-{number}");
+    }
+    let id = NodeId(state.next_node);
+    state.next_node += 1;
+    state.keys.insert(id, key);
+    members.push(Member { id, ..member });
+    Ok(id)
+}

@@ -1,0 +1,160 @@
+//! Opens the data folder, and sets the controller's tasks going.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_proto::cluster::{Cluster, Stage};
+use levada_proto::tls::{Admit, CONTROLLER_NAME, Credentials, Identity};
+use levada_proto::{Role, Token, link, stored, token};
+use rcgen::KeyPair;
+use tokio::sync::watch;
+
+use crate::authority::Authority;
+use crate::feedback::Source;
+use crate::ledger::{Ledger, State};
+use crate::members::Session;
+use crate::metrics::Metrics;
+use crate::{Controller, Error, http};
+
+/// In the data folder, if the controller made the first admin token itself.
+pub const ADMIN_TOKEN_FILE: &str = "admin-token";
+
+const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
+
+pub struct Options {
+    pub data_dir: PathBuf,
+    /// False for a cluster that will never start again.
+    pub durable: bool,
+    pub listen: SocketAddr,
+    /// Where others reach it, if `listen` does not say.
+    pub advertise: Option<IpAddr>,
+    /// Used at the first start alone.
+    pub admin_token: Option<String>,
+    pub prometheus: Option<reqwest::Url>,
+    pub tuning: Tuning,
+}
+
+#[derive(Clone, Copy)]
+pub struct Tuning {
+    pub certificate_lifetime: Duration,
+    /// After a new plan, how long a regression must wait for the next.
+    pub cooling_off: Duration,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            certificate_lifetime: Duration::from_secs(30 * 24 * 3600),
+            cooling_off: Duration::from_secs(15),
+        }
+    }
+}
+
+impl Controller {
+    pub async fn start(options: Options) -> Result<Arc<Self>, Error> {
+        let Options { data_dir, durable, listen, advertise, admin_token, prometheus, tuning } =
+            options;
+        let lock = stored::lock(&data_dir)?;
+        let (tcp, udp) = link::bind(listen)?;
+        let address = link::advertised(tcp.local_addr()?, advertise, None)?;
+        let file = data_dir.join("controller.json");
+        let mut state = match stored::load(&file)? {
+            Some(state) => state,
+            None => first_state(durable.then_some(&data_dir), admin_token)?,
+        };
+        state.cluster.controller = Some(address);
+        state.cluster.measuring_problem = None;
+        state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
+        // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.
+        state.cluster.members.iter_mut().for_each(|member| member.up = true);
+        let sessions =
+            state.cluster.members.iter().map(|member| (member.id, Session::new(None))).collect();
+
+        let (authority, lifetime) = (state.authority.clone(), tuning.certificate_lifetime);
+        let key = KeyPair::from_pem(&authority.controller_key_pem)?;
+        let identity = Identity {
+            root: authority.root.clone(),
+            certificate: Vec::new(),
+            key: key.serialize_der(),
+        };
+        let certify =
+            move || authority.issue(CONTROLLER_NAME, address.ip(), key.public_key_raw(), lifetime);
+        let credentials = Credentials::new(&Identity { certificate: certify()?, ..identity })
+            .map_err(io::Error::other)?;
+        let endpoint = link::endpoint(udp, &credentials, Admit::Applicants)?;
+
+        let controller = Arc::new(Self {
+            ledger: Ledger::new(durable.then_some(file), state),
+            sessions: watch::Sender::new(sessions),
+            tended: Default::default(),
+            busy: Default::default(),
+            packs_dir: data_dir.join("packs"),
+            pack_use: Default::default(),
+            metrics: Metrics::new().map_err(io::Error::other)?,
+            certificate_lifetime: lifetime,
+            cooling_off: tuning.cooling_off,
+            _lock: lock,
+        });
+        controller.ledger.change(|_| Ok(())).await?;
+        let routes = http::routes(&controller);
+        tokio::spawn(levada_api::serve(
+            tokio::net::TcpListener::from_std(tcp)?,
+            credentials.clone(),
+            routes.clone(),
+        ));
+        tokio::spawn(controller.clone().accept_all(endpoint, routes));
+        tokio::spawn(controller.clone().measure_forever(Source::new(prometheus)?));
+        tokio::spawn(controller.clone().review_forever());
+        let mut renewals = controller.renewals();
+        tokio::spawn(async move {
+            loop {
+                renewals.tick().await;
+                certify().map_or_else(
+                    |error| tracing::error!("cannot renew the certificate: {error}"),
+                    |new| credentials.renew(new),
+                );
+            }
+        });
+        Ok(controller)
+    }
+
+    async fn review_forever(self: Arc<Self>) {
+        let mut sessions = self.sessions.subscribe();
+        let mut complaint = None;
+        loop {
+            // A node that has just connected is up at once; all else can wait for the next turn.
+            let has_news = |all: &crate::Sessions| {
+                all.iter().any(|(id, s)| {
+                    s.heard.elapsed() < REVIEW_INTERVAL
+                        && self.cluster().member(*id).is_some_and(|m| !m.up)
+                })
+            };
+            _ = tokio::time::timeout(REVIEW_INTERVAL, sessions.wait_for(has_news)).await.is_ok();
+            let problem = self.review().await.err().map(|error| error.to_string());
+            if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
+                tracing::error!("{problem}");
+            }
+            complaint = problem;
+            self.follow_nodes();
+        }
+    }
+}
+
+/// `files` is where the operator finds the root certificate, and the token if it is made here.
+fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<State, Error> {
+    let authority = Authority::generate()?;
+    let made = token::mint(authority.pin(), None);
+    if let Some(dir) = files {
+        stored::replace(&dir.join("ca.pem"), authority.root_pem.as_bytes())?;
+        if admin_token.is_none() {
+            stored::replace(&dir.join(ADMIN_TOKEN_FILE), format!("{made}\n").as_bytes())?;
+        }
+    }
+    let tokens = vec![Token::new(&admin_token.unwrap_or(made), Role::Admin)];
+    let cluster = Cluster { id: token::random_hex(6), tokens, ..Cluster::default() };
+    Ok(State { authority, cluster, keys: BTreeMap::new(), next_node: 0, versions: BTreeMap::new() })
+}

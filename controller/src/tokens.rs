@@ -1,0 +1,68 @@
+//! Making and revoking tokens.
+
+use std::time::{Duration, SystemTime};
+
+use levada_proto::{Role, Token, token};
+
+use crate::ledger::State;
+use crate::{Controller, Error};
+
+const JOIN_LIFETIME: Duration = Duration::from_secs(3600);
+const MAX_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
+const MAX_TOKENS: usize = 1000;
+
+impl Controller {
+    /// The token's text, which is kept nowhere, and what is kept of it.
+    pub(crate) async fn create_token(
+        &self,
+        role: Role,
+        workflow: Option<String>,
+        lifetime: Option<Duration>,
+    ) -> Result<(String, Token), Error> {
+        if workflow.is_some() && role != Role::Invoke {
+            return Err(Error::Invalid(
+                "only an `invoke` token can be limited to a workflow".into(),
+            ));
+        }
+        if lifetime > Some(MAX_LIFETIME) {
+            return Err(Error::Invalid(
+                "a token may last 3650 days, or with no `ttl` for ever".into(),
+            ));
+        }
+        let create = |State { authority, cluster, .. }: &mut State| {
+            cluster.tokens.retain(|token| !token.has_expired());
+            if cluster.tokens.len() >= MAX_TOKENS {
+                return Err(Error::Conflict(format!(
+                    "a cluster may have {MAX_TOKENS} tokens; revoke some"
+                )));
+            }
+            let joins = role == Role::Join;
+            let text = token::mint(authority.pin(), cluster.controller.filter(|_| joins));
+            let mut token = Token::new(&text, role);
+            token.workflow = workflow;
+            token.expires_at =
+                lifetime.or(joins.then_some(JOIN_LIFETIME)).map(|life| SystemTime::now() + life);
+            cluster.tokens.push(token.clone());
+            Ok((text, token))
+        };
+        self.publish(create).await
+    }
+
+    pub(crate) async fn revoke_token(&self, id: &str) -> Result<(), Error> {
+        let revoke = |State { cluster, .. }: &mut State| {
+            let index = cluster.tokens.iter().position(|token| token.id() == id);
+            cluster.tokens.remove(index.ok_or_else(|| Error::UnknownToken(id.to_owned()))?);
+            if !cluster
+                .tokens
+                .iter()
+                .any(|token| token.role == Role::Admin && token.expires_at.is_none())
+            {
+                return Err(Error::Conflict(
+                    "it is the last admin token that never expires; create another first".into(),
+                ));
+            }
+            Ok(())
+        };
+        self.publish(revoke).await
+    }
+}

@@ -1,0 +1,117 @@
+//! What the controller says the cluster should be. Both it and the agents keep this on disk.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{NodeId, Plan, PlanId, Token};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Cluster {
+    /// Tells its metrics from another cluster's.
+    pub id: String,
+    /// Rises with each change.
+    pub revision: u64,
+    pub controller: Option<SocketAddr>,
+    /// Agents take no runs while this is set.
+    pub closed: bool,
+    /// In the order of their ids.
+    pub members: Vec<Member>,
+    pub tokens: Vec<Token>,
+    pub deployments: Vec<Arc<Deployment>>,
+    /// Why the controller has no measurements.
+    pub measuring_problem: Option<String>,
+}
+
+impl Cluster {
+    pub fn member(&self, id: NodeId) -> Option<&Member> {
+        self.members.iter().find(|member| member.id == id)
+    }
+
+    pub fn active(&self, workflow: &str) -> Option<&Arc<Deployment>> {
+        self.in_stage(Stage::Active).find(|deployment| deployment.workflow == workflow)
+    }
+
+    pub fn in_stage(&self, stage: Stage) -> impl Iterator<Item = &Arc<Deployment>> {
+        self.deployments.iter().filter(move |deployment| deployment.stage == stage)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: NodeId,
+    pub name: String,
+    /// Both the HTTP and the QUIC address.
+    pub address: SocketAddr,
+    pub capacity: Capacity,
+    pub up: bool,
+    pub draining: bool,
+}
+
+impl Member {
+    pub fn takes_work(&self) -> bool {
+        self.up && !self.draining
+    }
+}
+
+/// What a node can hold.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capacity {
+    /// Instances.
+    pub slots: u32,
+    pub cores: u32,
+    /// For the `memory` of its instances.
+    pub memory_bytes: u64,
+    /// For values in the store.
+    pub quota_bytes: u64,
+}
+
+/// A version of a workflow with one plan.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Deployment {
+    pub id: PlanId,
+    pub stage: Stage,
+    pub workflow: String,
+    pub version: Version,
+    pub plan: Plan,
+    /// Counts the plans of this version, from 1.
+    pub revision: u32,
+    pub reason: String,
+    pub made_at: SystemTime,
+    /// If set, each function must load on its nodes before this takes runs. By function, the
+    /// instances that are busy on each of its nodes.
+    pub warm: Option<BTreeMap<String, u32>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Version {
+    pub id: String,
+    /// The text of `levada.yaml`. Every agent compiles the same graph from it.
+    pub source: Arc<str>,
+    /// Where the code lies for `levada run`. Otherwise it is the controller's pack of this id.
+    pub folder: Option<PathBuf>,
+    pub deployed_at: SystemTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// Agents fetch its code and warm its instances.
+    Preparing,
+    /// It takes its workflow's new runs.
+    Active,
+    /// Its last runs are ending.
+    Retired,
+}
+
+/// Plain HTTP on loopback, and TLS elsewhere.
+pub fn scheme(address: SocketAddr) -> &'static str {
+    if address.ip().to_canonical().is_loopback() { "http" } else { "https" }
+}
+
+pub fn url(address: SocketAddr) -> String {
+    format!("{}://{address}", scheme(address))
+}

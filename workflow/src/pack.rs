@@ -1,0 +1,167 @@
+//! A workflow's folder as one file. Equal contents give an equal pack, whose hash is the version.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Read};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path, PathBuf};
+
+use levada_proto::stored::{LOCK_FILE, at};
+use sha2::{Digest, Sha256};
+use tar::{Archive, Builder, EntryType, Header};
+
+pub const IGNORE_FILE: &str = ".levadaignore";
+
+const MAX_BYTES: u64 = 256 << 20;
+const MAX_FILES: usize = 50_000;
+/// The most that a tar within those limits can take, with its headers.
+pub const MAX_TAR_BYTES: usize = MAX_BYTES as usize + MAX_FILES * 2048;
+
+/// A tar of plain files in order, with no owners or times.
+pub struct Pack(Vec<u8>);
+
+/// By path: whether it is executable, and its contents.
+#[derive(Default)]
+struct Files {
+    files: BTreeMap<PathBuf, (bool, Vec<u8>)>,
+    bytes: u64,
+}
+
+impl Pack {
+    pub fn of_folder(folder: &Path) -> io::Result<Self> {
+        let mut files = Files::default();
+        for (name, metadata) in list(folder)? {
+            let path = folder.join(&name);
+            let added = File::open(&path)
+                .and_then(|file| files.add(name, metadata.permissions().mode(), file));
+            added.map_err(at("pack", &path))?;
+        }
+        files.pack()
+    }
+
+    /// From any tar of a folder's contents.
+    pub fn of_tar(tar: &[u8]) -> io::Result<Self> {
+        Files::read(tar)?.pack()
+    }
+
+    pub fn version(&self) -> String {
+        version_of(&self.0)
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.0
+    }
+
+    /// Any user can read what this writes, as containers run as another user.
+    pub fn unpack(tar: &[u8], folder: &Path) -> io::Result<()> {
+        fs::create_dir_all(folder).map_err(at("write", folder))?;
+        for (name, (executable, contents)) in Files::read(tar)?.files {
+            let path = folder.join(&name);
+            let write = || {
+                fs::create_dir_all(path.parent().unwrap_or(folder))?;
+                fs::write(&path, contents)?;
+                name.ancestors().enumerate().try_for_each(|(height, part)| {
+                    fs::set_permissions(
+                        folder.join(part),
+                        Permissions::from_mode(mode(executable || height > 0)),
+                    )
+                })
+            };
+            write().map_err(at("unpack", &name))?;
+        }
+        Ok(())
+    }
+}
+
+pub fn version_of(pack: &[u8]) -> String {
+    hex::encode(&Sha256::digest(pack)[..8])
+}
+
+/// The files that a pack of this folder holds, in order. Links are followed.
+pub fn list(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
+    let mut walk = ignore::WalkBuilder::new(folder);
+    walk.standard_filters(false).add_custom_ignore_filename(IGNORE_FILE).follow_links(true);
+    walk.sort_by_file_name(Ord::cmp).filter_entry(|entry| {
+        let is_clutter = [".git", "__pycache__"].iter().any(|name| entry.file_name() == *name);
+        let holds = |marker: &&str| entry.path().join(marker).exists();
+        let is_dir = entry.file_type().is_some_and(|kind| kind.is_dir());
+        !(is_clutter || is_dir && ["pyvenv.cfg", LOCK_FILE].iter().any(holds))
+    });
+    let mut files = Vec::new();
+    for entry in walk.build() {
+        let (metadata, entry) = match entry.and_then(|entry| Ok((entry.metadata()?, entry))) {
+            Ok(found) => found,
+            // Editors leave dangling links as locks, and their temporary files come and go.
+            Err(error) if error.io_error().is_some_and(|e| e.kind() == io::ErrorKind::NotFound) => {
+                continue;
+            }
+            Err(error) => return Err(at("pack", folder)(io::Error::other(error))),
+        };
+        if let Some(error) = entry.error() {
+            return Err(at("pack", folder)(io::Error::other(error.to_string())));
+        }
+        if let Some(name) = entry.path().strip_prefix(folder).ok().filter(|_| metadata.is_file()) {
+            files.push((name.to_owned(), metadata));
+        }
+        if files.len() > MAX_FILES {
+            return Err(at("pack", folder)(too_large()));
+        }
+    }
+    Ok(files)
+}
+
+impl Files {
+    fn read(tar: &[u8]) -> io::Result<Self> {
+        let mut files = Self::default();
+        for entry in Archive::new(tar).entries()? {
+            let entry = entry?;
+            let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
+            let name: PathBuf =
+                path.components().filter(|part| *part != Component::CurDir).collect();
+            let is_inside = name.components().all(|part| matches!(part, Component::Normal(_)));
+            let added = match kind {
+                EntryType::Directory | EntryType::XGlobalHeader => Ok(()),
+                _ if !is_inside || name.as_os_str().is_empty() => {
+                    Err(io::Error::other("it lies outside the folder"))
+                }
+                EntryType::Regular => files.add(name, entry.header().mode()?, entry),
+                _ => Err(io::Error::other("it is not a plain file; have tar follow links")),
+            };
+            added.map_err(at("take", &path))?;
+        }
+        Ok(files)
+    }
+
+    fn add(&mut self, name: PathBuf, mode: u32, source: impl Read) -> io::Result<()> {
+        let mut contents = Vec::new();
+        self.bytes += source.take(MAX_BYTES - self.bytes + 1).read_to_end(&mut contents)? as u64;
+        self.files.insert(name, (mode & 0o111 != 0, contents));
+        if self.bytes > MAX_BYTES || self.files.len() > MAX_FILES {
+            Err(too_large())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn pack(self) -> io::Result<Pack> {
+        let mut tar = Builder::new(Vec::new());
+        for (name, (executable, contents)) in self.files {
+            let mut header = Header::new_gnu();
+            header.set_size(contents.len() as u64);
+            header.set_mode(mode(executable));
+            tar.append_data(&mut header, name, &*contents)?;
+        }
+        tar.into_inner().map(Pack)
+    }
+}
+
+fn mode(executable: bool) -> u32 {
+    if executable { 0o755 } else { 0o644 }
+}
+
+fn too_large() -> io::Error {
+    let mib = MAX_BYTES >> 20;
+    io::Error::other(format!(
+        "a workflow's folder may hold {MAX_FILES} files and {mib} MiB; list what it does not need in {IGNORE_FILE}"
+    ))
+}
