@@ -30,10 +30,7 @@ pub enum Error {
          its PATH, and see containerd's log"
     )]
     Start { image: String, cause: String },
-    #[error(
-        "cannot remove the containers of {owner}: {cause}; `ctr --namespace levada containers ls` \
-         shows what is left"
-    )]
+    #[error("cannot remove the instances of {owner}: {cause}")]
     Sweep { owner: String, cause: String },
 }
 

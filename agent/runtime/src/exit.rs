@@ -7,7 +7,7 @@ use rustix::process::Signal;
 pub enum Exit {
     Code(i32),
     Signal(i32),
-    /// The kernel killed a container at its memory limit. Processes have no limit.
+    /// The kernel killed it at its memory limit.
     OutOfMemory,
     Unknown,
 }

@@ -13,7 +13,9 @@ mod stage;
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use levada_cgroup::Memory;
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
@@ -29,7 +31,7 @@ pub enum Kind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
     pub kind: Kind,
-    /// Marks this cluster's containers, for [`sweep`]; `[a-z0-9-]`.
+    /// Marks this cluster's containers and cgroups, for [`sweep`]; `[a-z0-9-]`.
     pub owner: String,
     pub containerd_address: PathBuf,
     pub default_image: String,
@@ -88,17 +90,24 @@ impl Launch {
 }
 
 pub struct Runtime {
-    containerd: Option<containerd::Containerd>,
+    starter: Starter,
+}
+
+enum Starter {
+    Processes(Arc<process::Processes>),
+    Containerd(containerd::Containerd),
 }
 
 impl Runtime {
     /// For containerd, fails quickly when its socket is missing, refused or forbidden.
     pub async fn connect(options: Options) -> Result<Runtime, Error> {
-        let containerd = match options.kind {
-            Kind::Process => None,
-            Kind::Containerd => Some(containerd::Containerd::connect(options).await?),
+        let starter = match options.kind {
+            Kind::Process => Starter::Processes(Arc::new(process::Processes::new(options.owner))),
+            Kind::Containerd => {
+                Starter::Containerd(containerd::Containerd::connect(options).await?)
+            }
         };
-        Ok(Runtime { containerd })
+        Ok(Runtime { starter })
     }
 
     /// The folder that instances of a workflow version will run in: `folder` itself for
@@ -106,7 +115,7 @@ impl Runtime {
     ///
     /// Any user can read the copy, so `copy_to` belongs in a private folder.
     pub async fn stage(&self, folder: &Path, copy_to: &Path) -> Result<PathBuf, Error> {
-        if self.containerd.is_none() {
+        if matches!(self.starter, Starter::Processes(_)) {
             return Ok(folder.to_owned());
         }
         let (folder, copy_to) = (folder.to_owned(), copy_to.to_owned());
@@ -122,11 +131,14 @@ impl Runtime {
         tokio::fs::create_dir_all(&tmp_dir)
             .await
             .map_err(|error| Error::prepare(&tmp_dir, error))?;
-        let started = match &self.containerd {
-            None => off_thread(move || process::Group::start(&launch))
-                .await
-                .map(|(group, output)| (Running::Group(group), output)),
-            Some(containerd) => Box::pin(containerd.start(launch))
+        let started = match &self.starter {
+            Starter::Processes(processes) => {
+                let processes = processes.clone();
+                off_thread(move || processes.start(&launch))
+                    .await
+                    .map(|(group, output)| (Running::Group(group), output))
+            }
+            Starter::Containerd(containerd) => Box::pin(containerd.start(launch))
                 .await
                 .map(|(task, output)| (Running::Task(task), output)),
         };
@@ -149,6 +161,23 @@ enum Running {
 }
 
 impl Sandbox {
+    /// Its memory cgroup. A process has none where [`process_cgroups`] fails.
+    pub fn memory(&self) -> Option<Arc<Memory>> {
+        match &self.running {
+            Running::Group(group) => group.memory().cloned(),
+            Running::Task(task) => task.memory.clone(),
+        }
+    }
+
+    /// Its first process, as the host sees it. `None` once [`Sandbox::exited`] has returned.
+    pub fn pid(&self) -> Option<u32> {
+        match &self.running {
+            _ if self.exit.is_some() => None,
+            Running::Group(group) => group.id(),
+            Running::Task(task) => Some(task.pid),
+        }
+    }
+
     /// Cancel-safe, and may be called again after it has returned.
     pub async fn exited(&mut self) -> Exit {
         let exit = match (self.exit, &mut self.running) {
@@ -174,9 +203,18 @@ impl Sandbox {
 /// It works however late it comes, and whether or not the instances' folders still exist.
 pub async fn sweep(options: &Options) -> Result<(), Error> {
     match options.kind {
-        Kind::Process => Ok(()),
+        Kind::Process => {
+            let owner = options.owner.clone();
+            off_thread(move || process::sweep(owner)).await
+        }
         Kind::Containerd => containerd::sweep(options).await,
     }
+}
+
+/// What the `process` runtime can enforce here, or why nothing and what to do about it. Changes
+/// nothing.
+pub fn process_cgroups() -> Result<String, String> {
+    levada_cgroup::Parent::describe()
 }
 
 /// Runs blocking work where it does not hold up the caller's event loop.

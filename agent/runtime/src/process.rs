@@ -1,34 +1,87 @@
-//! An instance as the leader of a process group.
+//! An instance as the leader of a process group, in a cgroup of its own where Levada may make one.
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::Stdio;
+use std::sync::{Arc, OnceLock};
 use std::{env, io};
 
+use levada_cgroup::{Cgroup, Memory, Parent};
 use rustix::fs::{Access, access};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{self, SignalKind};
 
-use crate::{Error, Exit, Launch};
+use crate::{Error, Exit, Launch, off_thread};
 
 /// What fits in `sockaddr_un`.
 const MAX_SOCKET_PATH_BYTES: usize = 107;
+
+pub(crate) struct Processes {
+    owner: String,
+    /// Prepared by the first start, so that an agent that runs nothing changes nothing.
+    parent: OnceLock<Option<Parent>>,
+}
+
+impl Processes {
+    pub(crate) fn new(owner: String) -> Processes {
+        Processes { owner, parent: OnceLock::new() }
+    }
+
+    /// Blocks.
+    pub(crate) fn start(&self, launch: &Launch) -> Result<(Group, pipe::Receiver), Error> {
+        let cgroup = self.parent().map_or(Ok(None), |parent| {
+            let made = parent.create(&self.owner, &launch.name, launch.memory_bytes, launch.cpu);
+            unless_forbidden(made, launch)
+        })?;
+        let (mut group, output) = Group::start(launch)?;
+        if let Some(cgroup) = cgroup {
+            unless_forbidden(group.enter(cgroup), launch)?;
+        }
+        Ok((group, output))
+    }
+
+    fn parent(&self) -> Option<&Parent> {
+        let explain = |why: &String| tracing::debug!("`memory` and `cpu` are not enforced: {why}");
+        self.parent.get_or_init(|| Parent::prepare().inspect_err(explain).ok()).as_ref()
+    }
+}
+
+/// Where cgroups turn out to be forbidden, an instance runs without. Other failures stop it.
+fn unless_forbidden<T>(result: io::Result<T>, launch: &Launch) -> Result<Option<T>, Error> {
+    use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+    match result {
+        Ok(value) => Ok(Some(value)),
+        Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {
+            tracing::debug!("`memory` and `cpu` are not enforced: {error}");
+            Ok(None)
+        }
+        Err(error) => Err(Error::prepare(&launch.instance_dir, error)),
+    }
+}
+
+/// Blocks.
+pub(crate) fn sweep(owner: String) -> Result<(), Error> {
+    levada_cgroup::sweep(&owner).map_err(|error| Error::Sweep {
+        owner,
+        cause: format!("{error}; its `cgroup.procs` shows what is left"),
+    })
+}
 
 /// The leader is reaped only after the last signal to its group: until then, even as a zombie, it
 /// keeps the kernel from giving the group's id to anyone else.
 pub(crate) struct Group {
     leader: Child,
     child_ended: unix::Signal,
+    cgroup: Option<Cgroup>,
     /// Held open because a long socket path is reached through it.
     _instance_dir: Option<File>,
 }
 
 impl Group {
-    /// Blocks.
-    pub(crate) fn start(launch: &Launch) -> Result<(Group, pipe::Receiver), Error> {
+    fn start(launch: &Launch) -> Result<(Group, pipe::Receiver), Error> {
         let python = find_python().ok_or(Error::FindPython)?;
         let (socket, instance_dir) =
             short_socket_path(launch).map_err(|error| Error::prepare(&launch.socket(), error))?;
@@ -48,13 +101,31 @@ impl Group {
                 .stderr(writer)
                 .process_group(0)
                 .spawn()?;
-            Ok((Group { leader, child_ended, _instance_dir: instance_dir }, output))
+            Ok((Group { leader, child_ended, cgroup: None, _instance_dir: instance_dir }, output))
         };
         spawn().map_err(|error| Error::Spawn {
             python,
             folder: launch.folder.clone(),
             cause: error.to_string(),
         })
+    }
+
+    /// The move takes milliseconds. The leader is stopped meanwhile, since what it allocates or
+    /// starts until then stays outside.
+    fn enter(&mut self, cgroup: Cgroup) -> io::Result<()> {
+        let (Some(id), Some(pid)) = (self.id(), self.pid()) else { return Ok(()) };
+        kill_process_group(pid, Signal::STOP)?;
+        let added = cgroup.add(id);
+        kill_process_group(pid, Signal::CONT)?;
+        added.map(|()| self.cgroup = Some(cgroup))
+    }
+
+    pub(crate) fn memory(&self) -> Option<&Arc<Memory>> {
+        self.cgroup.as_ref().map(Cgroup::memory)
+    }
+
+    pub(crate) fn id(&self) -> Option<u32> {
+        self.leader.id()
     }
 
     pub(crate) async fn exited(&mut self) -> Exit {
@@ -69,6 +140,10 @@ impl Group {
         };
         // As in a container, children end with the leader. They would hold the output open.
         self.kill();
+        let was_killed = status.terminating_signal() == Some(Signal::KILL.as_raw());
+        if was_killed && self.memory().is_some_and(|memory| memory.has_killed()) {
+            return Exit::OutOfMemory;
+        }
         let code = status.exit_status().map(Exit::Code);
         code.or(status.terminating_signal().map(Exit::Signal)).unwrap_or(Exit::Unknown)
     }
@@ -78,14 +153,19 @@ impl Group {
         if let Err(error) = self.leader.wait().await {
             tracing::warn!("cannot wait for an instance's process: {error}");
         }
+        let Some(cgroup) = self.cgroup.take() else { return };
+        if let Err(error) = off_thread(move || cgroup.remove()).await {
+            tracing::warn!("cannot remove an instance's cgroup: {error}");
+        }
     }
 
     /// `None` once the leader has been reaped.
     fn pid(&self) -> Option<Pid> {
-        Pid::from_raw(self.leader.id()?.try_into().ok()?)
+        Pid::from_raw(self.id()?.try_into().ok()?)
     }
 
     fn kill(&mut self) {
+        self.cgroup.iter().for_each(Cgroup::kill);
         let Some(pid) = self.pid() else { return };
         match kill_process_group(pid, Signal::KILL) {
             Ok(()) | Err(rustix::io::Errno::SRCH) => {}

@@ -32,7 +32,8 @@ pub(crate) async fn sweep(options: &Options) -> Result<(), Error> {
             Err(error) => cause = error,
         }
     }
-    Err(Error::Sweep { owner: options.owner.clone(), cause: format!("{cause:#}") })
+    let cause = format!("{cause:#}; `ctr --namespace levada containers ls` shows what is left");
+    Err(Error::Sweep { owner: options.owner.clone(), cause })
 }
 
 /// Returns how many things it found. Each snapshot belongs to a container or a lease, and goes

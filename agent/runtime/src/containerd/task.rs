@@ -1,5 +1,6 @@
 //! The life of one container: its record, its snapshot and its task.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use containerd_client::services::v1::snapshots::{PrepareSnapshotRequest, RemoveSnapshotRequest};
@@ -8,12 +9,12 @@ use containerd_client::services::v1::{
     DeleteTaskRequest, KillRequest, StartRequest, WaitRequest, container,
 };
 use containerd_client::tonic::Code;
+use levada_cgroup::Memory;
 use prost_types::Any;
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::task::JoinHandle;
 
-use super::cgroup::OomKills;
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique, within};
 use super::image::Image;
 use super::output::Fifo;
@@ -30,6 +31,8 @@ pub(crate) struct Task {
     daemon: Daemon,
     id: String,
     exit: JoinHandle<Exit>,
+    pub(crate) pid: u32,
+    pub(crate) memory: Option<Arc<Memory>>,
 }
 
 /// Names the container, its snapshot and its cgroup. containerd allows 76 characters, and no two
@@ -57,8 +60,9 @@ impl Task {
                 tracing::warn!("cannot clear up after container {id}: {error:#}");
             }
         }
-        let exit = tokio::spawn(wait(daemon.clone(), id.clone(), started?));
-        Ok(Task { daemon: daemon.clone(), id, exit })
+        let (pid, memory) = started?;
+        let exit = tokio::spawn(wait(daemon.clone(), id.clone(), memory.clone()));
+        Ok(Task { daemon: daemon.clone(), id, exit, pid, memory })
     }
 
     /// Not to be called again once it has returned.
@@ -85,7 +89,7 @@ async fn run(
     image: &Image,
     spec: &Value,
     fifo: &Fifo,
-) -> anyhow::Result<Option<OomKills>> {
+) -> anyhow::Result<(u32, Option<Arc<Memory>>)> {
     let container = Container {
         id: id.into(),
         labels: daemon.owner_labels(),
@@ -118,20 +122,22 @@ async fn run(
         ..Default::default()
     });
     let pid = daemon.tasks().create(create).await.answer("creating its task")?.pid;
-    let oom_kills = OomKills::find(id, pid);
+    let memory = Memory::of_process(pid, id)
+        .inspect_err(|error| tracing::warn!("cannot watch the memory of container {id}: {error}"));
     let start = request(StartRequest { container_id: id.into(), ..Default::default() });
     daemon.tasks().start(start).await.answer("starting its task")?;
-    Ok(oom_kills)
+    Ok((pid, memory.ok().map(Arc::new)))
 }
 
-async fn wait(daemon: Daemon, id: String, oom_kills: Option<OomKills>) -> Exit {
+async fn wait(daemon: Daemon, id: String, memory: Option<Arc<Memory>>) -> Exit {
     let mut failures = 0;
     loop {
         let wait = request(WaitRequest { container_id: id.clone(), ..Default::default() });
         let status = match daemon.tasks().wait(wait).await {
             // containerd reports a signal as shells do, so `exit(139)` looks like one too.
             Ok(reply) => match reply.into_inner().exit_status as i32 {
-                KILLED if oom_kills.as_ref().is_some_and(OomKills::any) => {
+                // containerd's own event may come after the exit, or never.
+                KILLED if memory.as_deref().is_some_and(Memory::has_killed) => {
                     return Exit::OutOfMemory;
                 }
                 status @ 129..=192 => return Exit::Signal(status - 128),

@@ -24,7 +24,9 @@ pub struct Site {
 
 impl Site {
     pub async fn for_processes() -> Site {
-        Site::new(Options::from_env(Kind::Process, "test".into())).await
+        // Tests share a cgroup, and one's sweep must not take another's instances.
+        let owner = format!("test-{:x}", fastrand::u64(..));
+        Site::new(Options::from_env(Kind::Process, owner)).await
     }
 
     pub async fn for_containers(rig: &Containerd, owner: &str) -> Site {

@@ -1,0 +1,128 @@
+//! The life of a cgroup that Levada makes itself.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fs, io, mem, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::control::{failed, set};
+use crate::hierarchy::{Folders, Version};
+use crate::{Memory, v1, v2};
+
+const REMOVE_TIMEOUT: Duration = Duration::from_secs(30);
+/// Short, since a drop may be on an event loop. What outlasts it is left to `sweep`.
+const DROP_TIMEOUT: Duration = Duration::from_millis(100);
+const MAX_PAUSE: Duration = Duration::from_millis(50);
+
+/// The cgroup of one instance; on v1, one in each hierarchy.
+pub struct Cgroup {
+    made: Made,
+    memory: Arc<Memory>,
+}
+
+struct Made(Vec<PathBuf>);
+
+impl Drop for Made {
+    fn drop(&mut self) {
+        let _ = remove_all(&self.0, DROP_TIMEOUT);
+    }
+}
+
+impl Cgroup {
+    pub(crate) fn create(folders: Folders, memory_bytes: u64, cpu: f64) -> io::Result<Cgroup> {
+        let mut made = Made(Vec::new());
+        for dir in folders.iter() {
+            fs::create_dir(dir).map_err(failed("make", dir))?;
+            made.0.push(dir.clone());
+        }
+        match folders.version {
+            Version::V1 => {
+                v1::limit_memory(&folders.memory, memory_bytes)?;
+                folders.cpu.iter().try_for_each(|dir| v1::share_cpu(dir, cpu))?;
+            }
+            Version::V2 => {
+                v2::limit_memory(&folders.memory, memory_bytes)?;
+                v2::share_cpu(&folders.memory, cpu)?;
+            }
+        }
+        Ok(Cgroup { made, memory: Arc::new(Memory::open(folders.version, &folders.memory)?) })
+    }
+
+    pub fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    /// Moves a process in, without the memory and the children that it has already. Blocks.
+    pub fn add(&self, pid: u32) -> io::Result<()> {
+        let (memory, others) = self.made.0.split_first().expect("`create` made it first");
+        set(memory, "cgroup.procs", pid)?;
+        // v1's `cpu` turns a real-time process away, to which a share would mean nothing anyway.
+        others.iter().for_each(|dir| _ = set(dir, "cgroup.procs", pid));
+        Ok(())
+    }
+
+    /// Signals every member, and does not wait.
+    pub fn kill(&self) {
+        self.made.0.iter().for_each(|dir| kill(dir));
+    }
+
+    /// Kills every member, waits for them, and removes the cgroup. Blocks.
+    pub fn remove(mut self) -> io::Result<()> {
+        remove_all(&mem::take(&mut self.made.0), REMOVE_TIMEOUT)
+    }
+}
+
+/// Makes a cgroup and removes it, since a security module may forbid what the mode allows.
+pub(crate) fn probe(dir: &Path) -> io::Result<()> {
+    fs::create_dir(dir).map_err(failed("make", dir))?;
+    fs::remove_dir(dir).map_err(failed("remove", dir))
+}
+
+pub(crate) fn remove_all(dirs: &[PathBuf], timeout: Duration) -> io::Result<()> {
+    let deadline = Instant::now() + timeout;
+    let mut pause = Duration::from_micros(500);
+    loop {
+        // In every pass, since a member may fork between being listed and being killed.
+        dirs.iter().for_each(|dir| kill(dir));
+        match dirs.iter().map(|dir| remove(dir)).fold(Ok(()), Result::and) {
+            Err(error)
+                if error.kind() == io::ErrorKind::ResourceBusy && Instant::now() < deadline => {}
+            result => return result,
+        }
+        thread::sleep(pause);
+        pause = MAX_PAUSE.min(pause * 2);
+    }
+}
+
+/// With any cgroups that the instance made below its own.
+fn remove(dir: &Path) -> io::Result<()> {
+    children(dir).iter().try_for_each(|child| remove(child))?;
+    match fs::remove_dir(dir) {
+        Err(error) if dir.exists() => Err(failed("remove", dir)(error)),
+        _ => Ok(()),
+    }
+}
+
+fn kill(dir: &Path) {
+    // Only v2 has it, from Linux 5.14.
+    if set(dir, "cgroup.kill", 1).is_ok() {
+        return;
+    }
+    for pid in members(dir) {
+        let _ = kill_process(pid, Signal::KILL);
+    }
+    children(dir).iter().for_each(|child| kill(child));
+}
+
+pub(crate) fn members(dir: &Path) -> Vec<Pid> {
+    let text = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
+    text.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
+}
+
+pub(crate) fn children(dir: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    dirs.map(|entry| entry.path()).collect()
+}
