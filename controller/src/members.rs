@@ -176,14 +176,15 @@ impl Controller {
     }
 }
 
-/// Whether it takes no runs, has none, and is in no plan.
+/// Whether it takes no runs, and either is down or has none and is in no plan.
 pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -> bool {
-    cluster.member(node).is_none_or(|member| member.draining)
-        && sessions.get(&node).is_none_or(|session| session.report.runs == 0)
-        && cluster
-            .deployments
-            .iter()
-            .all(|deployment| deployment.plan.nodes().all(|used| used != node))
+    let Some(member) = cluster.member(node) else { return true };
+    let has_runs = sessions.get(&node).is_some_and(|session| session.report.runs > 0);
+    let is_planned = cluster
+        .deployments
+        .iter()
+        .any(|deployment| deployment.plan.nodes().any(|used| used == node));
+    member.draining && !(member.up && (has_runs || is_planned))
 }
 
 pub(crate) fn add_member(

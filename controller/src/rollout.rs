@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use levada_partition::{Measurements, Node};
 use levada_proto::cluster::{Cluster, Deployment, Stage, Version};
@@ -13,6 +13,9 @@ use levada_workflow::Workflow;
 use crate::ledger::State;
 use crate::members::Sessions;
 use crate::{Controller, Error};
+
+/// For fetching the code and waiting for slots, on top of the time that a function has to start.
+const SPARE_TIME: Duration = Duration::from_secs(60);
 
 /// Whether each handler must load before a deployment takes runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,11 +85,21 @@ impl Controller {
             record(state);
             Ok(())
         };
-        let outcome =
-            match self.wait_for(|cluster, sessions| readiness(&new, cluster, sessions)).await {
-                Ok(()) => self.publish(activate).await,
-                refused => refused,
-            };
+        let patience = workflow
+            .functions
+            .iter()
+            .map(|function| function.start_timeout)
+            .max()
+            .unwrap_or_default()
+            + SPARE_TIME;
+        let ready = self.wait_for(|cluster, sessions| readiness(&new, cluster, sessions));
+        let outcome = match tokio::time::timeout(patience, ready).await {
+            Ok(Ok(())) => self.publish(activate).await,
+            Ok(refused) => refused,
+            Err(_) => Err(Error::Conflict(format!(
+                "it was not ready on every node after {patience:?}; their slots may all be busy"
+            ))),
+        };
         if outcome.is_err() {
             // A restart drops it too.
             self.ledger
@@ -112,11 +125,11 @@ fn readiness(
     cluster: &Cluster,
     sessions: &Sessions,
 ) -> Option<Result<(), Error>> {
-    if new.plan.nodes().any(|node| cluster.member(node).is_none_or(|member| !member.up)) {
+    if new.plan.nodes().any(|node| cluster.member(node).is_none_or(|member| !member.takes_work())) {
         return Some(Err(Error::NodeLost));
     }
     let mut all_ready = true;
-    for member in cluster.members.iter().filter(|member| member.up) {
+    for member in cluster.members.iter().filter(|member| member.takes_work()) {
         let prepared =
             sessions.get(&member.id).into_iter().flat_map(|session| &session.report.prepared);
         match prepared.into_iter().find(|(id, _)| *id == new.id) {

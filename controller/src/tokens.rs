@@ -2,6 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
+use levada_proto::cluster::Member;
 use levada_proto::{Role, Token, token};
 
 use crate::ledger::State;
@@ -63,6 +64,18 @@ impl Controller {
             }
             Ok(())
         };
-        self.publish(revoke).await
+        self.publish(revoke).await?;
+        let (cluster, sessions) = (self.cluster(), self.sessions.borrow());
+        let unsaved = |member: &Member| {
+            let (node, why) = (&member.name, sessions.get(&member.id)?.report.unsaved.as_ref()?);
+            Some(format!(
+                "it is revoked, but node {node} will forget that if it restarts alone: {why}"
+            ))
+        };
+        cluster
+            .members
+            .iter()
+            .find_map(unsaved)
+            .map_or(Ok(()), |why| Err(std::io::Error::other(why).into()))
     }
 }

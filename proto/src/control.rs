@@ -60,8 +60,10 @@ pub enum ToAgent {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Of the newest `Cluster` that is in force here, and on disk.
+    /// Of the newest `Cluster` that is in force here.
     pub revision: u64,
+    /// Why that is not on disk.
+    pub unsaved: Option<String>,
     pub capacity: Capacity,
     /// It has loaded what is deployed, and looked for its peers.
     pub booted: bool,

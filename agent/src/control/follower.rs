@@ -82,19 +82,30 @@ impl Follower {
                     Done::Dialled => progress.boot = Boot::Done,
                     Done::Prepared(id, outcome) => _ = progress.prepared.entry(id).and_modify(|slot| *slot = Some(outcome)),
                 },
-                _ = tidying.tick() => self.versions.tidy(&progress.cluster).await,
+                _ = tidying.tick() => {
+                    self.versions.tidy(&progress.cluster).await;
+                    if progress.unsaved.is_some() {
+                        self.save(&mut progress).await;
+                    }
+                }
             }
         }
     }
 
     async fn take_news(&mut self, progress: &mut Progress) {
         let Some(cluster) = self.heard.borrow_and_update().clone() else { return };
-        if let Some(saved) = &self.saved {
-            progress.unsaved =
-                saved.save_cluster(cluster.clone()).await.err().map(|error| error.to_string());
-            progress.unsaved.iter().for_each(|error| tracing::error!("{error}"));
-        }
         progress.cluster = cluster;
+        self.save(progress).await;
+    }
+
+    async fn save(&self, progress: &mut Progress) {
+        let Some(saved) = &self.saved else { return };
+        let unsaved =
+            saved.save_cluster(progress.cluster.clone()).await.err().map(|error| error.to_string());
+        if let Some(error) = unsaved.as_ref().filter(|_| progress.unsaved.is_none()) {
+            tracing::error!("{error}");
+        }
+        progress.unsaved = unsaved;
     }
 
     async fn reconcile(&mut self, progress: &mut Progress) {
@@ -145,8 +156,10 @@ impl Follower {
         for deployed in preparing.into_iter().filter(|_| progress.boot == Boot::Done) {
             let id = deployed.deployment.id;
             progress.prepared.entry(id).or_insert_with(|| {
-                let (reached, scheduler, unsaved) =
-                    (reach(), self.scheduler.clone(), progress.unsaved.clone());
+                let (reached, scheduler) = (reach(), self.scheduler.clone());
+                // A full disk stops new versions, but must not stop work from moving off this node.
+                let unsaved =
+                    progress.unsaved.clone().filter(|_| deployed.deployment.revision == 1);
                 progress.tasks.spawn(async move {
                     let (_, warmed) = tokio::join!(reached, scheduler.warm(deployed));
                     Done::Prepared(id, unsaved.map_or(warmed, Err))
@@ -157,11 +170,12 @@ impl Follower {
         self.send_report(progress);
     }
 
-    fn send_report(&mut self, Progress { cluster, boot, prepared, .. }: &Progress) {
+    fn send_report(&mut self, Progress { cluster, boot, prepared, unsaved, .. }: &Progress) {
         let draining = self.draining.borrow_and_update();
         let retired = cluster.in_stage(Stage::Retired).map(|deployment| deployment.id);
         let report = Report {
             revision: cluster.revision,
+            unsaved: unsaved.clone(),
             booted: *boot == Boot::Done,
             prepared: prepared
                 .iter()

@@ -55,9 +55,10 @@ impl Link {
                         tracing::info!("the controller is back");
                     }
                     self.handle.0.send_replace(Some(connection.clone()));
+                    let clusters = self.cluster.subscribe();
                     let Err(broken) = tokio::select! {
                         broken = self.hear_all(receive) => broken,
-                        broken = self.report_all(send) => broken,
+                        broken = self.report_all(send, clusters) => broken,
                         broken = self.measure_all(&connection) => broken,
                     };
                     self.handle.0.send_replace(None);
@@ -110,10 +111,13 @@ impl Link {
         }
     }
 
-    async fn report_all(&self, mut stream: SendStream) -> io::Result<Infallible> {
+    async fn report_all(
+        &self,
+        mut stream: SendStream,
+        mut clusters: watch::Receiver<Option<Arc<Cluster>>>,
+    ) -> io::Result<Infallible> {
         let mut reports = self.report.clone();
         // What was made from the last connection's word may not hold for this one's.
-        let mut clusters = self.cluster.subscribe();
         clusters.changed().await.map_err(io::Error::other)?;
         reports.mark_unchanged();
         loop {

@@ -94,7 +94,9 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
     }
 
     pub fn add_pool(&mut self, id: PoolId, settings: Settings) {
-        self.pools.insert(id, Pool::new(settings));
+        // A version may come back while its last instances are still ending.
+        let pool = self.pools.entry(id).or_insert_with(|| Pool::new(settings));
+        (pool.settings, pool.start_time) = (settings, None);
     }
 
     pub fn set_min_instances(&mut self, id: PoolId, count: Option<u32>, now: Time) {

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use levada_proto::{EdgeVerdict, Explanation, Strategy};
+use levada_proto::{EdgeVerdict, Explanation};
 
 use crate::merge::{Merged, Verdict};
 use crate::pack::Layout;
 use crate::shape::Shape;
-use crate::{Node, Rating, rate};
+use crate::{Choice, Node, Rating, rate};
 
 pub(crate) fn explain(
     shape: &Shape,
     layout: &Layout,
-    strategy: Strategy,
+    choice: Choice,
     merged: &Merged,
     rating: Rating,
 ) -> Explanation {
@@ -33,10 +33,11 @@ pub(crate) fn explain(
     let edges = between.into_iter().map(|((from, to), (bytes, verdict))| {
         let is_merged = layout.part_of[from] == layout.part_of[to];
         let would_merge = matches!(verdict, Some(Verdict::Critical | Verdict::OneForeach));
-        let why = match strategy {
+        let why = match choice {
             _ if is_merged == would_merge => reason(shape, verdict),
-            Strategy::Hash => "no grouping is rated better than hash".to_owned(),
-            Strategy::Grouped => "left as it was, since a change would gain too little".to_owned(),
+            Choice::Hashed => "no grouping is rated better than hash".to_owned(),
+            Choice::Grouped => "no node had room left for their whole group".to_owned(),
+            Choice::Kept => "left as it was, since a change would gain too little".to_owned(),
         };
         let [from, to] = [from, to].map(|step| shape.steps[step].label.to_owned());
         EdgeVerdict { from, to, bytes: bytes.round() as u64, merged: is_merged, why }

@@ -71,6 +71,14 @@ impl Contention for Vec<Function> {
     }
 }
 
+/// Which layout won.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Choice {
+    Hashed,
+    Grouped,
+    Kept,
+}
+
 /// One workflow on one cluster, which must have a node.
 pub struct Partitioner<'a> {
     shape: Shape<'a>,
@@ -95,23 +103,24 @@ impl<'a> Partitioner<'a> {
         let shape = &self.shape;
         let merged = merge::along_critical_path(shape);
         let warm = current.map_or_else(Layout::default, |plan| Layout::of_plan(shape, plan));
-        let rated = |strategy, layout: Layout| {
+        let rated = |choice, layout: Layout| {
             // As `rate` would see it: sums of floats depend on their order.
-            let layout = Layout::of_plan(shape, &layout.to_plan(shape, strategy));
-            (rate::rate(shape, &layout), strategy, layout)
+            let layout = Layout::of_plan(shape, &layout.to_plan(shape, Strategy::Grouped));
+            (rate::rate(shape, &layout), choice, layout)
         };
-        let grouped = rated(Strategy::Grouped, pack::best_fit(shape, &merged, &warm));
-        let hashed = rated(Strategy::Hash, hash::layout(shape));
+        let grouped = rated(Choice::Grouped, pack::best_fit(shape, &merged, &warm));
+        let hashed = rated(Choice::Hashed, hash::layout(shape));
         let floor = hashed.0;
         let mut best = if grouped.0 <= hashed.0 { grouped } else { hashed };
         if current.is_some_and(|plan| plan.strategy == Strategy::Grouped) && warm.is_whole(shape) {
-            let kept = rated(Strategy::Grouped, warm);
+            let kept = rated(Choice::Kept, warm);
             if kept.0 <= floor && kept.0.scaled(WORTH_MOVING) <= best.0 {
                 best = kept;
             }
         }
-        let (rating, strategy, layout) = best;
-        let explanation = explain::explain(shape, &layout, strategy, &merged, rating);
+        let (rating, choice, layout) = best;
+        let strategy = if choice == Choice::Hashed { Strategy::Hash } else { Strategy::Grouped };
+        let explanation = explain::explain(shape, &layout, choice, &merged, rating);
         Plan { explanation, ..layout.to_plan(shape, strategy) }
     }
 

@@ -12,7 +12,7 @@ use crate::shape::{HOP_SECONDS, Shape};
 const WORTH_SPREADING: (f64, f64) = (0.2, 0.002);
 
 /// A group that has no nodes yet.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Clump {
     pub steps: Vec<usize>,
     pub demand: Demand,

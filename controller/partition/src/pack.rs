@@ -92,15 +92,16 @@ impl Layout {
 /// The most constrained groups choose first. Each takes the nodes that break the fewest limits,
 /// then those nearest its data and its warm instances, then the fullest.
 pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout {
-    let mut clumps: Vec<&Clump> = merged.clumps.iter().filter(|c| !c.steps.is_empty()).collect();
+    let mut clumps: Vec<Clump> =
+        merged.clumps.iter().filter(|c| !c.steps.is_empty()).cloned().collect();
     let urgency = |Clump { demand, .. }: &Clump| {
         [demand.rival_count(shape) as f64, demand.instances, demand.stored_bytes, demand.work]
     };
-    clumps.sort_by(|a, b| compare(&urgency(b), &urgency(a)));
+    clumps.sort_by(|a, b| compare(&urgency(a), &urgency(b)).then(b.steps.cmp(&a.steps)));
     let mut layout = Layout::new(shape);
     let mut taken = vec![Demand::default(); shape.nodes.len()];
-    for clump in clumps {
-        let Clump { steps, demand, spread } = clump;
+    while let Some(clump) = clumps.pop() {
+        let Clump { steps, demand, spread } = &clump;
         let count = spread.map_or(1, |(_, lanes)| lanes).max(demand.nodes_needed(shape));
         let share = demand.share(shape, count, spread.is_some());
         let pulls = pulls(shape, steps, &layout, warm, merged.path_seconds);
@@ -121,6 +122,11 @@ pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout 
         };
         let mut ranked: Vec<_> = (0..shape.nodes.len()).map(|node| (score(node), node)).collect();
         ranked.select_nth_unstable_by(count - 1, |a, b| compare(&a.0, &b.0).then(a.1.cmp(&b.1)));
+        let overfills = ranked[..count].iter().any(|(score, _)| score[1] > 0.0);
+        if overfills && steps.len() > 1 && spread.is_none() && shape.nodes.len() > count {
+            clumps.extend(halves(shape, steps).into_iter().rev());
+            continue;
+        }
         let nodes = BTreeSet::from_iter(ranked[..count].iter().map(|(_, node)| *node));
         for node in &nodes {
             taken[*node].add(shape, &share);
@@ -130,6 +136,27 @@ pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout 
         layout.push(Part { steps: steps.clone(), nodes: nodes.into_iter().collect(), spread });
     }
     layout
+}
+
+/// For a group that no node has room left for.
+fn halves(shape: &Shape, steps: &[usize]) -> [Clump; 2] {
+    let mut steps = steps.to_vec();
+    steps.sort_unstable();
+    <[&[usize]; 2]>::from(steps.split_at(steps.len() / 2)).map(|steps| {
+        let mut demand = Demand::default();
+        steps.iter().for_each(|step| demand.add(shape, &Demand::of_step(shape, *step)));
+        let is_inside =
+            |end: &Option<usize>| end.is_some_and(|step| steps.binary_search(&step).is_ok());
+        let edges = steps.iter().flat_map(|step| &shape.incident[*step]);
+        let inner = edges
+            .filter(|edge| shape.ends(**edge).iter().all(is_inside))
+            .map(|edge| &shape.edges[*edge]);
+        let values = BTreeMap::from_iter(
+            inner.filter(|edge| edge.stored_bytes() > 0.0).map(|edge| (edge.from, edge.bytes)),
+        );
+        demand.stored_bytes = values.values().sum();
+        Clump { steps: steps.to_vec(), demand, spread: None }
+    })
 }
 
 /// What a node would save some steps, and the bytes that it would then have to store.

@@ -153,3 +153,35 @@ fn a_busy_workflow_does_not_starve_another() {
     agent.output("meek", &json!([1, 2, 3]));
     assert!(agent.metric("active_runs", &[hog]) == 1.0 && agent.metric("instances", &[]) <= 2.0);
 }
+
+#[test]
+fn a_restart_of_the_controller_takes_no_node_down() {
+    let mut cluster = Cluster::start(4, "", "");
+    cluster.controller = None;
+    cluster.start_controller();
+    std::thread::sleep(Duration::from_secs(8));
+    assert!(!cluster.controller.as_ref().unwrap().log().contains("is down"));
+}
+
+#[test]
+fn a_node_that_cannot_write_its_disk_or_is_dead_can_still_be_taken_out() {
+    let mut cluster = Cluster::start(2, "", "");
+    cluster.deploy("chain", CHAIN, CHAIN_PYTHON);
+    let (token, _) = cluster.levada("token create --role read").ends_with(0);
+    eventually("a folder in the way", || {
+        _ = std::fs::remove_file(cluster.user.path("n1/cluster.json"));
+        std::fs::create_dir(cluster.user.path("n1/cluster.json")).ok()
+    });
+    assert_says(
+        &cluster.levada(&format!("token revoke {token}")).fails(1),
+        &["node n1 will forget"],
+    );
+    cluster.user.write("chain/new", "");
+    assert_says(&cluster.levada("deploy chain").fails(1), &["node n1", "cluster.json"]);
+    cluster.levada("drain n1").ends_with(0);
+    cluster.levada("deploy chain").ends_with(0);
+
+    cluster.agents[0] = None;
+    cluster.wait_for_status(0, "down");
+    cluster.levada("drain n0 --remove").ends_with(0);
+}

@@ -240,3 +240,16 @@ fn instances_end_when_no_plan_puts_their_function_here() {
     node.pass(1.1);
     assert_eq!((node.ended(), node.scaler.used.slots), (1, 0));
 }
+
+#[test]
+fn a_pool_can_open_again_before_its_instances_have_ended() {
+    let mut node = Node::new(64, u32::MAX);
+    node.submit(0, 1, 1000);
+    node.pass(0.1);
+    let settings = node.scaler.pools[&PoolId(0)].settings;
+    node.scaler.close_pool(PoolId(0));
+    node.scaler.add_pool(PoolId(0), settings);
+    node.submit(0, 1, 1000);
+    node.pass(0.1);
+    assert_eq!((node.ended(), node.scaler.used.slots), (2, 1));
+}
