@@ -1,0 +1,135 @@
+//! The probes that follow the memory of watched cgroups. `levada-probes` loads and attaches them.
+
+#![no_std]
+#![no_main]
+#![feature(core_intrinsics)]
+#![allow(internal_features)]
+
+mod kernel;
+mod layout;
+mod word;
+
+use core::sync::atomic::AtomicU64;
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::helpers::generated::bpf_get_current_task;
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
+use aya_ebpf::programs::RawTracePointContext;
+
+use crate::kernel::MemoryCgroup;
+use crate::layout::{MAX_WATCHES, NEAR, OOM_KILLED, Record, Slot};
+use crate::word::Word;
+
+const SIGKILL: u32 = 9;
+/// Stands for the `siginfo` of a signal that the kernel itself sends.
+const SEND_SIG_PRIV: u64 = 1;
+/// The verifier wants a bound. A try fails only if another CPU has just moved the peak.
+const PEAK_TRIES: usize = 4;
+
+/// From a cgroup's id to its index in `SLOTS`.
+#[map]
+static WATCHED: HashMap<u64, u32> = HashMap::with_max_entries(MAX_WATCHES, 0);
+#[map]
+static SLOTS: Array<Slot> = Array::with_max_entries(MAX_WATCHES, BPF_F_MMAPABLE);
+#[map]
+static EVENTS: RingBuf = RingBuf::with_byte_size(128 << 10, 0);
+#[map]
+static LAST_KILL: PerCpuArray<Kill> = PerCpuArray::with_max_entries(1, 0);
+
+#[repr(C)]
+struct Kill {
+    sender_task: AtomicU64,
+    cgroup_id: AtomicU64,
+}
+
+/// Reads no argument, so it fits any tracepoint of any kernel.
+#[raw_tracepoint]
+fn sample_charge(_: RawTracePointContext) -> i32 {
+    sample();
+    0
+}
+
+/// On `signal_generate`. Older kernels tell `mark_victim` only a pid, but all of them send the
+/// victim SIGKILL just before it, under one spinlock, and so on the same CPU.
+#[raw_tracepoint]
+fn note_kill(context: RawTracePointContext) -> i32 {
+    if context.arg::<u32>(0) == SIGKILL
+        && context.arg::<u64>(1) == SEND_SIG_PRIV
+        && let Some(kill) = LAST_KILL.get(0)
+    {
+        let victim = MemoryCgroup::of_task(context.arg(2)).and_then(MemoryCgroup::id);
+        kill.cgroup_id.write(victim.filter(|&id| slot_of(id).is_some()).unwrap_or(0));
+        kill.sender_task.write(current_task());
+    }
+    0
+}
+
+/// On `mark_victim`, which also fires, with no signal, for a task that was dying anyway.
+#[raw_tracepoint]
+fn report_oom_kill(_: RawTracePointContext) -> i32 {
+    if let Some(kill) = LAST_KILL.get(0)
+        && kill.sender_task.replace(current_task(), 0)
+    {
+        let cgroup_id = kill.cgroup_id.read();
+        if let Some(slot) = slot_of(cgroup_id) {
+            slot.oom_killed.write(1);
+            send([OOM_KILLED, cgroup_id]);
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn sample() -> Option<()> {
+    let cgroup = MemoryCgroup::of_task(current_task())?;
+    let cgroup_id = cgroup.id()?;
+    let slot = slot_of(cgroup_id)?;
+    let pages = cgroup.charge_pages()?;
+
+    // The kernel charges in batches, so most samples need not dirty the cache line.
+    if slot.latest_pages.read() != pages {
+        slot.latest_pages.write(pages);
+    }
+    for _ in 0..PEAK_TRIES {
+        let peak = slot.peak_pages.read();
+        if pages <= peak || slot.peak_pages.replace(peak, pages) {
+            break;
+        }
+    }
+    let mark = slot.warn_pages.read();
+    let is_due = mark != 0 && pages >= mark && slot.warn_pages.replace(mark, 0);
+    if is_due && !send([NEAR, cgroup_id]) {
+        // The ring is full: leave the warning to a later sample.
+        slot.warn_pages.replace(0, mark);
+    }
+    Some(())
+}
+
+#[inline(always)]
+fn slot_of(cgroup_id: u64) -> Option<&'static Slot> {
+    // SAFETY: the map is preallocated, so the entry stays readable even if it is removed now.
+    SLOTS.get(*unsafe { WATCHED.get(cgroup_id) }?)
+}
+
+#[inline(always)]
+fn send(record: Record) -> bool {
+    EVENTS.output::<Record>(record, 0).is_ok()
+}
+
+#[inline(always)]
+fn current_task() -> u64 {
+    // SAFETY: the helper takes nothing, and may be called from any tracepoint.
+    unsafe { bpf_get_current_task() }
+}
+
+/// The kernel lets only programs under a GPL-compatible licence read its memory.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "license")]
+static LICENSE: [u8; 4] = *b"GPL\0";
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    // The verifier refuses a program that can get here.
+    loop {}
+}
