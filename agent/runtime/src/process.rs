@@ -9,7 +9,9 @@ use std::{env, io};
 
 use levada_cgroup::{Cgroup, Memory, Parent};
 use rustix::fs::{Access, access};
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process_group, waitid};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid,
+};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{self, SignalKind};
@@ -114,9 +116,10 @@ impl Group {
     /// starts until then stays outside.
     fn enter(&mut self, cgroup: Cgroup) -> io::Result<()> {
         let (Some(id), Some(pid)) = (self.id(), self.pid()) else { return Ok(()) };
-        kill_process_group(pid, Signal::STOP)?;
+        // Not the group: a child that is being forked would get the stop, and miss its end.
+        kill_process(pid, Signal::STOP)?;
         let added = cgroup.add(id);
-        kill_process_group(pid, Signal::CONT)?;
+        kill_process(pid, Signal::CONT)?;
         added.map(|()| self.cgroup = Some(cgroup))
     }
 

@@ -1,9 +1,11 @@
 //! Real processes and a real containerd, with a stand-in for the SDK.
 
 mod both;
+mod cgroups;
 mod containers;
 mod images;
 mod kills;
+mod memory;
 mod rig;
 mod site;
 mod staging;

@@ -3,11 +3,11 @@
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use levada_rig::Containerd;
-use levada_runtime::{Exit, Kind, Launch, Options, Runtime, Sandbox};
+use levada_runtime::{Exit, Kind, Launch, Options, Runtime, Sandbox, process_cgroups};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixListener;
@@ -27,6 +27,12 @@ impl Site {
         // Tests share a cgroup, and one's sweep must not take another's instances.
         let owner = format!("test-{:x}", fastrand::u64(..));
         Site::new(Options::from_env(Kind::Process, owner)).await
+    }
+
+    /// For processes; `None`, after `skip`, where they get no cgroups.
+    pub async fn with_cgroups() -> Option<Site> {
+        process_cgroups().inspect_err(|why| levada_rig::skip(why)).ok()?;
+        Some(Site::for_processes().await)
     }
 
     pub async fn for_containers(rig: &Containerd, owner: &str) -> Site {
@@ -98,6 +104,21 @@ pub async fn read_to_end(mut output: pipe::Receiver) -> String {
     let read = tokio::time::timeout(Duration::from_secs(120), output.read_to_string(&mut text));
     read.await.expect("something still holds the output open").unwrap();
     text
+}
+
+pub fn is_v1() -> bool {
+    fs::read_to_string("/proc/self/cgroup").unwrap().contains(":memory:")
+}
+
+/// The folder of the cgroup in which `controller` holds `pid`.
+pub fn cgroup_of(pid: u32, controller: &str) -> PathBuf {
+    let (mount, listed) = if is_v1() { (controller, controller) } else { ("", "") };
+    let memberships = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
+    let path = memberships.lines().find_map(|line| {
+        let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
+        controllers.split(',').any(|name| name == listed).then_some(path)
+    });
+    Path::new(&format!("/sys/fs/cgroup/{mount}{}", path.unwrap())).components().collect()
 }
 
 pub fn write(path: &Path, text: &str, mode: u32) {
