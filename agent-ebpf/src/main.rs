@@ -26,6 +26,8 @@ const SIGKILL: u32 = 9;
 const SEND_SIG_PRIV: u64 = 1;
 /// The verifier wants a bound. A try fails only if another CPU has just moved the peak.
 const PEAK_TRIES: usize = 4;
+/// The kernel charges 32 or 64 pages at a time, so a sample for every page would show no more.
+const PAGES_PER_SAMPLE: u64 = 8;
 
 /// From a cgroup's id to its index in `SLOTS`.
 #[map]
@@ -35,6 +37,8 @@ static SLOTS: Array<Slot> = Array::with_max_entries(MAX_WATCHES, BPF_F_MMAPABLE)
 #[map]
 static EVENTS: RingBuf = RingBuf::with_byte_size(128 << 10, 0);
 #[map]
+static UNSAMPLED_PAGES: PerCpuArray<AtomicU64> = PerCpuArray::with_max_entries(1, 0);
+#[map]
 static LAST_KILL: PerCpuArray<Kill> = PerCpuArray::with_max_entries(1, 0);
 
 #[repr(C)]
@@ -43,9 +47,23 @@ struct Kill {
     cgroup_id: AtomicU64,
 }
 
-/// Reads no argument, so it fits any tracepoint of any kernel.
+/// On `mm_page_alloc` and `mm_page_free`, whose second argument is the block's order.
 #[raw_tracepoint]
-fn sample_charge(_: RawTracePointContext) -> i32 {
+fn count_pages(context: RawTracePointContext) -> i32 {
+    sample_if_due(1 << (context.arg::<u32>(1) & 31));
+    0
+}
+
+/// On `mm_lru_insertion`, which follows the charge for a block.
+#[raw_tracepoint]
+fn settle(_: RawTracePointContext) -> i32 {
+    sample_if_due(0);
+    0
+}
+
+/// Reads no argument, so it can stand in for `count_pages` where their arguments differ.
+#[raw_tracepoint]
+fn sample_always(_: RawTracePointContext) -> i32 {
     sample();
     0
 }
@@ -81,13 +99,26 @@ fn report_oom_kill(_: RawTracePointContext) -> i32 {
 }
 
 #[inline(always)]
+fn sample_if_due(pages: u64) {
+    let Some(unsampled) = UNSAMPLED_PAGES.get(0) else { return };
+    let total = unsampled.read() + pages;
+    if total < PAGES_PER_SAMPLE {
+        unsampled.write(total);
+    } else {
+        // A large block has yet to be charged, so the next trigger is due as well.
+        unsampled.write(if pages >= PAGES_PER_SAMPLE { PAGES_PER_SAMPLE } else { 0 });
+        sample();
+    }
+}
+
+#[inline(always)]
 fn sample() -> Option<()> {
     let cgroup = MemoryCgroup::of_task(current_task())?;
     let cgroup_id = cgroup.id()?;
     let slot = slot_of(cgroup_id)?;
     let pages = cgroup.charge_pages()?;
 
-    // The kernel charges in batches, so most samples need not dirty the cache line.
+    // Most samples find no change, and need not dirty the cache line.
     if slot.latest_pages.read() != pages {
         slot.latest_pages.write(pages);
     }

@@ -11,6 +11,7 @@ const MAGIC: u16 = 0xeb9f;
 /// Every type starts with three words: name, kind and count, and a size or another type.
 const HEAD_BYTES: usize = 12;
 
+const INTEGER: u32 = 1;
 const POINTER: u32 = 2;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
@@ -18,12 +19,13 @@ const ENUM: u32 = 6;
 const TYPEDEF: u32 = 8;
 const PROTOTYPE: u32 = 13;
 
+/// Its megabytes are kept out of the allocator, so that they go back to the system at once.
 pub struct Btf {
-    /// Megabytes, kept out of the allocator so that they go back to the system at once.
     bytes: Mmap,
     names_at: usize,
-    /// In the order of their ids, which start at 1.
-    types: Vec<Type>,
+    /// Where each type starts, a word for each, in the order of their ids.
+    starts: MmapMut,
+    count: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -41,10 +43,11 @@ impl Type {
         (self.info & 0xff_ffff) as usize
     }
 
+    /// The numbers are the kinds of `linux/btf.h` that are only skipped.
     fn body_bytes(self) -> Option<usize> {
         Some(match self.kind() {
             POINTER | 7..=12 | 16 | 18 => 0,
-            1 | 14 | 17 => 4,
+            INTEGER | 14 | 17 => 4,
             3 => 12,
             ENUM | PROTOTYPE => 8 * self.count(),
             STRUCT | UNION | 15 | 19 => 12 * self.count(),
@@ -60,31 +63,30 @@ impl Type {
 
 impl Btf {
     pub fn of_kernel() -> Result<Self, Error> {
-        let read = || -> io::Result<Mmap> {
+        let read = || -> io::Result<Self> {
             let mut file = File::open("/sys/kernel/btf/vmlinux")?;
             let mut bytes = MmapMut::map_anon(file.metadata()?.len() as usize)?;
             file.read_exact(&mut bytes)?;
-            bytes.make_read_only()
+            let starts = MmapMut::map_anon(bytes.len() / HEAD_BYTES * 4)?;
+            Ok(Self { bytes: bytes.make_read_only()?, names_at: 0, starts, count: 0 })
         };
-        Self::index(read().map_err(Error::NoBtf)?).ok_or(Error::BadBtf)
+        read().map_err(Error::NoBtf)?.indexed().ok_or(Error::BadBtf)
     }
 
-    fn index(bytes: Mmap) -> Option<Self> {
-        bytes.starts_with(&MAGIC.to_ne_bytes()).then_some(())?;
-        let mut btf = Self { bytes, names_at: 0, types: Vec::new() };
-        let [header, types_at, types_bytes, names_at] =
-            [4, 8, 12, 16].map(|at| btf.word(at).map(|word| word as usize));
-        btf.names_at = header? + names_at?;
-        let mut at = header? + types_at?;
-        let end = at + types_bytes?;
+    fn indexed(mut self) -> Option<Self> {
+        self.bytes.starts_with(&MAGIC.to_ne_bytes()).then_some(())?;
+        let header = self.word(4)?;
+        self.names_at = header as usize + self.word(16)? as usize;
+        let mut at = header.checked_add(self.word(8)?)?;
+        let end = at.checked_add(self.word(12)?)?;
         while at < end {
-            let found = Type { at: at.try_into().ok()?, info: btf.word(at + 4)? };
             // A newer kind has an unknown size. The types before it may well be enough.
-            let Some(body_bytes) = found.body_bytes() else { break };
-            btf.types.push(found);
-            at += HEAD_BYTES + body_bytes;
+            let Some(body_bytes) = self.starting_at(at)?.body_bytes() else { break };
+            *self.starts.as_chunks_mut().0.get_mut(self.count)? = at.to_ne_bytes();
+            self.count += 1;
+            at = at.checked_add((HEAD_BYTES + body_bytes) as u32)?;
         }
-        Some(btf)
+        Some(self)
     }
 
     /// In bytes.
@@ -104,15 +106,27 @@ impl Btf {
 
     /// The name of the type that one of a tracepoint's arguments points to.
     pub fn tracepoint_pointee(&self, name: &str, argument: usize) -> Option<&[u8]> {
-        // The first parameter is the tracer's own.
-        let parameter = self.tracepoint(name)?.entries(8).nth(argument + 1)?;
-        let pointer = self.type_at(parameter + 4).filter(|found| found.kind() == POINTER)?;
+        let pointer = self.argument(name, argument).filter(|found| found.kind() == POINTER)?;
         let mut pointee = self.target(pointer)?;
         // Past `volatile`, `const` and `restrict`.
         while matches!(pointee.kind(), 9..=11) {
             pointee = self.target(pointee)?;
         }
-        self.name_onwards(pointee.at as usize)?.split(|&byte| byte == 0).next()
+        self.name(pointee)
+    }
+
+    /// The name of the type of one of a tracepoint's arguments, if it is an integer.
+    pub fn tracepoint_integer(&self, name: &str, argument: usize) -> Option<&[u8]> {
+        self.name(self.argument(name, argument).filter(|found| found.kind() == INTEGER)?)
+    }
+
+    fn argument(&self, tracepoint: &str, index: usize) -> Option<Type> {
+        // The first parameter is the tracer's own.
+        self.type_at(self.tracepoint(tracepoint)?.entries(8).nth(index + 1)? + 4)
+    }
+
+    fn name(&self, of: Type) -> Option<&[u8]> {
+        self.name_onwards(of.at as usize)?.split(|&byte| byte == 0).next()
     }
 
     fn tracepoint(&self, name: &str) -> Option<Type> {
@@ -135,7 +149,7 @@ impl Btf {
     }
 
     fn named(&self, kind: u32, name: &str) -> impl Iterator<Item = Type> {
-        let types = self.types.iter().copied();
+        let types = self.starts().iter().filter_map(|&at| self.starting_at(u32::from_ne_bytes(at)));
         types.filter(move |found| found.kind() == kind && self.is_named(found.at as usize, name))
     }
 
@@ -154,7 +168,16 @@ impl Btf {
 
     /// The type whose id is stored at `at`.
     fn type_at(&self, at: usize) -> Option<Type> {
-        self.types.get(self.word(at)?.checked_sub(1)? as usize).copied()
+        let start = self.starts().get(self.word(at)?.checked_sub(1)? as usize)?;
+        self.starting_at(u32::from_ne_bytes(*start))
+    }
+
+    fn starts(&self) -> &[[u8; 4]] {
+        &self.starts.as_chunks().0[..self.count]
+    }
+
+    fn starting_at(&self, at: u32) -> Option<Type> {
+        Some(Type { at, info: self.word(at as usize + 4)? })
     }
 
     fn word(&self, at: usize) -> Option<u32> {

@@ -9,6 +9,7 @@ mod events;
 mod layout;
 mod load;
 mod offsets;
+mod program;
 mod slots;
 mod watch;
 

@@ -1,57 +1,57 @@
 //! Putting the embedded object into the kernel, and attaching its programs.
 
-use aya::maps::{HashMap, Map, MapData, RingBuf};
-use aya::programs::RawTracePoint;
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
+use aya_obj::Object;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::Error;
 use crate::btf::Btf;
 use crate::layout::Offsets;
+use crate::program::Program;
 use crate::slots::Slots;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../probes.bpf.o");
 
-/// When to read the charge. None of these fires on a small message through a socket.
-///
-/// - `mm_page_alloc` sees every kind of growth, but comes before the page's own charge.
-/// - `mm_lru_insertion` comes after it, which matters when the last page is a huge one.
-/// - `mm_page_free` comes after the refund. `rss_stat` comes before, and would make each peak
-///   start from the one before it.
-const TRIGGERS: [&str; 3] = ["mm_page_alloc", "mm_lru_insertion", "mm_page_free"];
-const OPTIONAL_TRIGGER: &str = "mm_lru_insertion";
+type Maps = BTreeMap<String, MapData>;
 
 pub struct Loaded {
-    pub programs: Ebpf,
+    pub links: Vec<OwnedFd>,
     pub watched: HashMap<MapData, u64, u32>,
     pub slots: Slots,
     pub ring: RingBuf<MapData>,
 }
+
+/// A program, and the tracepoint that runs it.
+type Hook = (&'static str, &'static str);
 
 impl Loaded {
     pub fn new() -> Result<Self, Error> {
         if !is_privileged() {
             return Err(Error::NoPrivilege);
         }
-        let (offsets, triggers) = survey_kernel()?;
-        let mut programs = EbpfLoader::new()
-            .btf(None)
-            .verifier_log_level(VerifierLogLevel::DISABLE)
-            .override_global("OFFSETS", &offsets, true)
-            .load(OBJECT)
-            .map_err(|error| Error::refused("create the probes' maps", error))?;
-        attach(&mut programs, "sample_charge", &triggers)?;
-        attach(&mut programs, "note_kill", &["signal_generate"])?;
-        attach(&mut programs, "report_oom_kill", &["mark_victim"])?;
+        let btf = Btf::of_kernel()?;
+        let (offsets, hooks) = (Offsets::find(&btf)?, choose_hooks(&btf)?);
+        drop(btf);
 
-        let mut take = |name| programs.take_map(name).expect("the object has this map");
-        let unopened = |error| Error::refused("open the probes' maps", error);
-        let watched = HashMap::try_from(take("WATCHED")).map_err(unopened)?;
-        let ring = RingBuf::try_from(take("EVENTS")).map_err(unopened)?;
-        let Map::Array(array) = take("SLOTS") else { unreachable!("SLOTS is an array") };
+        let mut object = Object::parse(OBJECT).expect("the embedded object is valid");
+        let unmade = |error: MapError| Error::refused("create the probes' maps", error);
+        let mut maps = create_maps(&mut object).map_err(unmade)?;
+        let mut take = |name| maps.remove(name).expect("the object has this map");
+        // `OFFSETS` is the only global. The map must stay open until the programs hold it.
+        let mut globals = Array::try_from(Map::Array(take(".rodata"))).map_err(unmade)?;
+        Array::<_, Offsets>::set(&mut globals, 0, offsets, 0).map_err(unmade)?;
+        let watched = HashMap::try_from(Map::HashMap(take("WATCHED"))).map_err(unmade)?;
+        let ring = RingBuf::try_from(Map::RingBuf(take("EVENTS"))).map_err(unmade)?;
+        let array = take("SLOTS");
         let slots = Slots::map(array.fd());
         let slots = slots.map_err(|error| Error::refused("map the probes' slots", error))?;
-        Ok(Self { programs, watched, slots, ring })
+
+        let links =
+            hooks.into_iter().map(|hook| attach(&object, hook)).collect::<Result<_, _>>()?;
+        Ok(Self { links, watched, slots, ring })
     }
 }
 
@@ -62,28 +62,47 @@ fn is_privileged() -> bool {
     })
 }
 
-/// The offsets, and the triggers that this kernel has.
-fn survey_kernel() -> Result<(Offsets, Vec<&'static str>), Error> {
-    let btf = Btf::of_kernel()?;
-    let offsets = Offsets::find(&btf)?;
-    let mut triggers = Vec::from(TRIGGERS);
-    triggers.retain(|&name| name != OPTIONAL_TRIGGER || btf.has_tracepoint(name));
-    if let Some(name) = triggers.iter().chain(&["mark_victim"]).find(|n| !btf.has_tracepoint(n)) {
-        return Err(Error::Lacks(format!("the tracepoint {name}")));
-    }
-    // The only tracepoint whose arguments are read.
+/// None of these fires on a small message through a socket.
+///
+/// - `mm_page_alloc` sees every kind of growth, but comes before the page's own charge.
+/// - `mm_lru_insertion` comes after it, which matters only when the last page is a huge one.
+/// - `mm_page_free` comes after the refund. `rss_stat` comes before, and would make each peak
+///   start from the one before it.
+fn choose_hooks(btf: &Btf) -> Result<Vec<Hook>, Error> {
     if btf.tracepoint_pointee("signal_generate", 2) != Some(b"task_struct") {
         return Err(Error::Lacks("the usual tracepoint signal_generate".into()));
     }
-    Ok((offsets, triggers))
+    let mut hooks = vec![("note_kill", "signal_generate"), ("report_oom_kill", "mark_victim")];
+    for name in ["mm_page_alloc", "mm_page_free"] {
+        let has_order = btf.tracepoint_integer(name, 1) == Some(b"unsigned int");
+        hooks.push((if has_order { "count_pages" } else { "sample_always" }, name));
+    }
+    if let Some((_, name)) = hooks.iter().find(|(_, name)| !btf.has_tracepoint(name)) {
+        return Err(Error::Lacks(format!("the tracepoint {name}")));
+    }
+    hooks.extend(btf.has_tracepoint("mm_lru_insertion").then_some(("settle", "mm_lru_insertion")));
+    Ok(hooks)
 }
 
-fn attach(programs: &mut Ebpf, name: &str, tracepoints: &[&str]) -> Result<(), Error> {
-    let program = programs.program_mut(name).and_then(|program| program.try_into().ok());
-    let program: &mut RawTracePoint = program.expect("the object has this raw tracepoint");
-    program.load().map_err(|error| Error::refused("load a probe", error))?;
-    for tracepoint in tracepoints {
-        program.attach(tracepoint).map_err(|error| Error::refused("attach a probe", error))?;
+/// Also points the object's instructions at them.
+fn create_maps(object: &mut Object) -> Result<Maps, MapError> {
+    let definitions: Vec<_> = object.maps.drain().collect();
+    let mut maps = Maps::new();
+    for (name, definition) in &definitions {
+        maps.insert(name.clone(), MapData::create(definition.clone(), name, None)?);
     }
-    Ok(())
+    let created = definitions
+        .iter()
+        .map(|(name, definition)| (name.as_str(), maps[name].fd().as_fd().as_raw_fd(), definition));
+    let code = object.functions.keys().map(|(section, _)| *section).collect();
+    object.relocate_maps(created, &code).expect("the object names only its own maps");
+    object.relocate_calls(&code).expect("the object calls only its own functions");
+    Ok(maps)
+}
+
+fn attach(object: &Object, (name, tracepoint): Hook) -> Result<OwnedFd, Error> {
+    let function = &object.functions[&object.programs[name].function_key()];
+    let program = Program::load(name, &function.instructions, &object.license);
+    let program = program.map_err(|error| Error::refused("load a probe", error))?;
+    program.attach(tracepoint).map_err(|error| Error::refused("attach a probe", error))
 }

@@ -1,10 +1,10 @@
 //! Choosing the cgroups that the probes record, and reading what they saw.
 
 use std::collections::VecDeque;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use aya::Ebpf;
 use aya::maps::{HashMap, MapData};
 use parking_lot::Mutex;
 
@@ -21,7 +21,7 @@ struct Shared {
     slots: Slots,
     table: Mutex<Table>,
     page_bytes: u64,
-    _programs: Ebpf,
+    _links: Vec<OwnedFd>,
 }
 
 struct Table {
@@ -32,10 +32,10 @@ struct Table {
 
 impl Probes {
     pub fn load() -> Result<(Probes, Events), Error> {
-        let Loaded { programs, watched, slots, ring } = Loaded::new()?;
+        let Loaded { links, watched, slots, ring } = Loaded::new()?;
         let table = Mutex::new(Table { watched, free: (0..MAX_WATCHES).collect() });
         let page_bytes = rustix::param::page_size() as u64;
-        Ok((Self(Arc::new(Shared { slots, table, page_bytes, _programs: programs })), Events(ring)))
+        Ok((Self(Arc::new(Shared { slots, table, page_bytes, _links: links })), Events(ring)))
     }
 
     /// `cgroup_id` is the inode of a memory cgroup's folder, v1 or v2. Only its own processes
