@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::apt;
 use crate::command::{Run, on_path};
+use crate::probes;
 use crate::protoc::Protoc;
 use crate::python::{self, Venv};
 use crate::workspace::Workspace;
@@ -31,6 +32,11 @@ pub fn run_all() -> Result<()> {
 
     cargo("fmt --all --check")?;
     cargo("clippy --workspace --all-targets --locked -- -D warnings")?;
+    // Their toolchain takes minutes to set up, and few changes touch them.
+    if std::env::var_os("CI").is_some() {
+        probes::lint()?;
+        probes::check()?;
+    }
     tool("ruff").arg("check").run()?;
     tool("ruff").args(["format", "--check"]).run()?;
     for source in python_sources(workspace.root())? {
@@ -52,7 +58,7 @@ fn ensure_cargo_tools(workspace: &Workspace) -> Result<()> {
     Ok(())
 }
 
-fn ensure_test_programs() -> Result<()> {
+pub fn ensure_test_programs() -> Result<()> {
     if !apt::is_root() {
         eprintln!("not root: the tests of containers and networks will skip");
         return Ok(());

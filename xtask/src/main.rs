@@ -4,8 +4,10 @@
 mod apt;
 mod checks;
 mod command;
+mod probes;
 mod protoc;
 mod python;
+mod vm;
 mod workspace;
 
 use std::ffi::OsString;
@@ -25,6 +27,9 @@ usage: cargo xtask TASK
 
   demo [FOLDER]              count the words of a folder of texts on a three-node cluster
   test                       check formatting, lints and types, then run every test
+  probes [--check]           rebuild the eBPF object, or check that it matches its source
+  test-vm [--kernel 6.1|6.12]... [FILTER...]
+                             run the tests of memory and cgroups on cgroup v2, under QEMU
   bench [ROW...] [--no-ray]  measure Levada beside Ray Compiled Graphs
 
 Each task first installs what it lacks: system packages with apt-get, the rest in target/tools.";
@@ -40,6 +45,9 @@ fn main() -> ExitCode {
         (Some("demo"), []) => demo(None),
         (Some("demo"), [texts]) => demo(Some(Path::new(texts))),
         (Some("test"), []) => checks::run_all(),
+        (Some("probes"), []) => probes::rebuild(),
+        (Some("probes"), [flag]) if flag == "--check" => probes::check(),
+        (Some("test-vm"), options) => vm::run_from_options(options),
         (Some("bench"), options) => bench(options),
         _ => {
             eprintln!("{USAGE}");

@@ -25,6 +25,10 @@ impl Workspace {
         &self.root
     }
 
+    pub fn target(&self) -> &Path {
+        &self.target
+    }
+
     pub fn tools(&self) -> PathBuf {
         self.target.join("tools")
     }

@@ -1,0 +1,93 @@
+//! `cargo xtask test-vm`: the tests that depend on the kernel, on cgroup v2 under QEMU.
+
+mod disk;
+mod guest;
+mod qemu;
+mod suite;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::time::Instant;
+use std::{env, fmt};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use self::disk::Disk;
+use self::guest::Guest;
+use self::suite::Suite;
+use crate::workspace::Workspace;
+use crate::{apt, checks};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    V6_1,
+    V6_12,
+}
+
+impl Kernel {
+    const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::V6_1 => "6.1",
+            Self::V6_12 => "6.12",
+        })
+    }
+}
+
+pub fn run_from_options(options: &[OsString]) -> Result<()> {
+    let (mut kernels, mut filters) = (Vec::new(), Vec::new());
+    let mut options = options.iter().map(|option| option.to_string_lossy());
+    while let Some(option) = options.next() {
+        if option == "--kernel" {
+            let series = options.next().unwrap_or_default();
+            let kernel = Kernel::ALL.into_iter().find(|kernel| kernel.to_string() == series);
+            kernels.push(kernel.context("--kernel takes 6.1 or 6.12")?);
+        } else if option.starts_with('-') {
+            bail!("test-vm has no option `{option}`; see `cargo xtask help`");
+        } else {
+            filters.push(option.into_owned());
+        }
+    }
+    let kernels = if kernels.is_empty() { &Kernel::ALL[..] } else { &kernels };
+    run(&Workspace::locate()?, kernels, &filters)
+}
+
+/// Runs the tests whose names hold one of `filters`, or without any the default ones.
+pub fn run(workspace: &Workspace, kernels: &[Kernel], filters: &[String]) -> Result<()> {
+    ensure!(env::consts::ARCH == "x86_64", "the guest is x86-64, and runs this host's binaries");
+    ensure!(apt::is_root(), "test-vm needs root, to build the guest and the containers' image");
+    let limit = qemu::time_limit()?;
+    let suite = Suite::build(workspace, filters)?;
+    checks::ensure_test_programs()?;
+    suite.ensure_rig_image(workspace)?;
+
+    let folder = workspace.target().join("vm");
+    fs::create_dir_all(&folder)?;
+    let lock = File::create(folder.join("lock"))?;
+    if lock.try_lock().is_err() {
+        eprintln!("waiting for another test-vm to end");
+        lock.lock()?;
+    }
+    let guest = Guest::ensure(&folder)?;
+    let disk = Disk::build(workspace, &suite, &folder)?;
+
+    let mut failed = Vec::new();
+    for &kernel in kernels {
+        let (start, count) = (Instant::now(), suite.count());
+        eprintln!("Linux {kernel}: booting for {count} test(s)");
+        let outcome = qemu::boot(&guest, kernel, &disk, &folder, limit);
+        let seconds = start.elapsed().as_secs();
+        match outcome {
+            Ok(()) => eprintln!("Linux {kernel}: passed in {seconds} s"),
+            Err(error) => {
+                eprintln!("Linux {kernel}: failed after {seconds} s: {error:#}");
+                failed.push(kernel.to_string());
+            }
+        }
+    }
+    ensure!(failed.is_empty(), "test-vm failed on Linux {}", failed.join(" and "));
+    Ok(())
+}
