@@ -8,7 +8,9 @@ use std::sync::Arc;
 use levada_proto::cluster::Deployment;
 use levada_proto::{NodeId, PlanId};
 use levada_workflow::Workflow;
+use parking_lot::Mutex;
 
+use crate::memory::Footprint;
 use crate::metrics::Meters;
 use crate::store;
 
@@ -22,6 +24,8 @@ pub(crate) struct Version {
     pub folder: PathBuf,
     pub buffers: store::Pool,
     pub meters: Meters,
+    /// By function.
+    pub footprints: Vec<Mutex<Footprint>>,
 }
 
 #[derive(Clone)]

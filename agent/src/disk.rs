@@ -3,10 +3,13 @@
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use rustix::fs::FallocateFlags;
 use tokio::sync::{mpsc, oneshot};
+use tokio_uring::fs::File as UringFile;
 
 /// The agent's one thread.
 pub(crate) enum Reactor {
@@ -36,29 +39,39 @@ impl Reactor {
 
 #[derive(Clone, Default)]
 pub(crate) struct Disk {
-    ring: Option<mpsc::UnboundedSender<Request>>,
+    ring: Option<mpsc::UnboundedSender<Job>>,
 }
 
-struct Request {
-    file: File,
-    mode: FallocateFlags,
-    length: u64,
-    done: oneshot::Sender<io::Result<()>>,
-}
+/// tokio-uring's futures are not `Send`, so they are made and run in tasks of their own.
+type Job = Box<dyn FnOnce() + Send>;
 
 impl Disk {
     pub fn uses_io_uring(&self) -> bool {
         self.ring.is_some()
     }
 
-    /// Gives the file's first bytes their pages, at this process's expense.
+    /// Gives the file's first bytes their pages or blocks, at this process's expense.
     pub async fn allocate(&self, file: &Arc<File>, length: u64) -> io::Result<()> {
         self.fallocate(file, FallocateFlags::empty(), length).await
     }
 
-    /// Frees the pages, even where they are still mapped.
+    /// Frees them, even where they are still mapped.
     pub async fn punch(&self, file: &Arc<File>, length: u64) -> io::Result<()> {
         self.fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, length).await
+    }
+
+    pub async fn write(&self, file: &Arc<File>, bytes: Bytes, offset: u64) -> io::Result<()> {
+        let same = bytes.clone();
+        let on_ring = async move |file: UringFile| file.write_all_at(same, offset).await.0;
+        self.either(file, on_ring, move |file| file.write_all_at(&bytes, offset)).await
+    }
+
+    pub async fn read(&self, file: &Arc<File>, length: usize, offset: u64) -> io::Result<Vec<u8>> {
+        let on_ring = async move |file: UringFile| {
+            let (read, bytes) = file.read_exact_at(vec![0; length], offset).await;
+            read.map(|()| bytes)
+        };
+        self.either(file, on_ring, move |file| read_blocking(file, length, offset)).await
     }
 
     async fn fallocate(
@@ -67,25 +80,38 @@ impl Disk {
         mode: FallocateFlags,
         length: u64,
     ) -> io::Result<()> {
+        let on_ring =
+            async move |file: UringFile| file.fallocate(0, length, mode.bits() as i32).await;
+        self.either(file, on_ring, move |file| Ok(rustix::fs::fallocate(file, mode, 0, length)?))
+            .await
+    }
+
+    async fn either<T: Send + 'static>(
+        &self,
+        file: &Arc<File>,
+        on_ring: impl AsyncFnOnce(UringFile) -> io::Result<T> + Send + 'static,
+        blocking: impl FnOnce(&File) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
         let Some(ring) = &self.ring else {
             let file = file.clone();
-            let call = move || rustix::fs::fallocate(&*file, mode, 0, length);
-            return Ok(tokio::task::spawn_blocking(call).await??);
+            return levada_proto::aside(move || blocking(&file)).await;
         };
-        let (done, result) = oneshot::channel();
-        _ = ring.send(Request { file: file.try_clone()?, mode, length, done });
+        let (file, (done, result)) = (file.try_clone()?, oneshot::channel());
+        let job = async move || _ = done.send(on_ring(UringFile::from_std(file)).await);
+        _ = ring.send(Box::new(move || drop(tokio_uring::spawn(job()))));
         result.await.map_err(io::Error::other)?
     }
 }
 
-/// tokio-uring's futures are not `Send`, so they live in tasks of their own.
-async fn submit(mut requests: mpsc::UnboundedReceiver<Request>) {
-    while let Some(Request { file, mode, length, done }) = requests.recv().await {
-        tokio_uring::spawn(async move {
-            let file = tokio_uring::fs::File::from_std(file);
-            _ = done.send(file.fallocate(0, length, mode.bits() as i32).await);
-        });
+async fn submit(mut jobs: mpsc::UnboundedReceiver<Job>) {
+    while let Some(job) = jobs.recv().await {
+        job();
     }
+}
+
+pub(crate) fn read_blocking(file: &File, length: usize, offset: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; length];
+    file.read_exact_at(&mut bytes, offset).map(|()| bytes)
 }
 
 /// Runs work on a value here if it is small, and on another thread if it would hold up other runs.

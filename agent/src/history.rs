@@ -1,11 +1,12 @@
 //! The records of runs whose home is this node: all that are under way, and the latest to end.
 
 use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::SystemTime;
 
 use levada_engine::Outcome;
-use levada_proto::value::Json;
+use levada_proto::value::{Json, ValueError};
 use levada_proto::{Blob, Failure, FailureKind, RunId, Value};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -31,24 +32,14 @@ pub(crate) struct End {
 }
 
 impl End {
-    /// Takes time in proportion to the value's size.
+    /// Blocks, in proportion to the value's size.
     pub fn new(outcome: Outcome) -> Self {
         let (original, failure) = match outcome {
             Ok(output) => (output, None),
             Err(mut failure) => (std::mem::take(&mut failure.data), Some(failure)),
         };
-        match original.to_json() {
-            Ok(mut value) => {
-                // Copied, so that a record holds no buffer of the store and no larger message.
-                let mut copies = FxHashMap::default();
-                for (_, blob) in &mut value.blobs {
-                    let copy =
-                        copies.entry(blob.identity()).or_insert_with(|| Blob::from(blob.to_vec()));
-                    *blob = copy.clone();
-                }
-                value.text.shrink_to_fit();
-                Self { at: SystemTime::now(), failure, value }
-            }
+        match original.to_json().and_then(detached) {
+            Ok(value) => Self { at: SystemTime::now(), failure, value },
             Err(error) => {
                 let unwritable = format!("the output cannot be written: {error}");
                 let failure = failure.unwrap_or(Failure::new(FailureKind::Exception, unwritable));
@@ -63,6 +54,19 @@ impl End {
             self.failure.iter().map(|f| f.message.len() + f.trace.as_ref().map_or(0, String::len));
         self.value.text.len() + blobs.chain(failure).sum::<usize>()
     }
+}
+
+/// Copies the bytes, so that a record holds nothing of the store and no larger message.
+fn detached(mut json: Json) -> Result<Json, ValueError> {
+    let mut copies: FxHashMap<_, Blob> = FxHashMap::default();
+    for (_, blob) in &mut json.blobs {
+        *blob = match copies.entry(blob.identity()) {
+            Entry::Occupied(copy) => copy.get().clone(),
+            Entry::Vacant(slot) => slot.insert(blob.contents()?.to_vec().into()).clone(),
+        };
+    }
+    json.text.shrink_to_fit();
+    Ok(json)
 }
 
 #[derive(Default)]

@@ -4,46 +4,60 @@ use levada_proto::cluster::Capacity;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
-use crate::store;
+use crate::Error;
 
 /// Functions often wait rather than compute, so a node holds more instances than it has cores.
 const SLOTS_A_CORE: u32 = 8;
 const MIN_SLOTS: u32 = 64;
 
-const STORE_FLOOR_BYTES: u64 = 256 << 20;
+/// The store's floor by default, and the reserve, are each one part in this many of the memory.
+const SHARE: u64 = 16;
 
 /// Each buffer is a mapping too, and Linux allows a process 65,530 by default.
 const MAX_BUFFERS: u64 = 16_384;
 
 /// What the operator allows. The machine decides the rest.
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Allowance {
     pub slots: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub store_floor_bytes: Option<u64>,
+    pub spill_limit_bytes: Option<u64>,
+    /// `s3://BUCKET/PREFIX`
+    pub remote_store: Option<String>,
+    /// After how many calls of a function its instances' limits are lowered. 0 is never.
+    pub reclaim_after: Option<u32>,
+    pub no_probes: bool,
+}
+
+/// The node's memory, in three parts that add up to it.
+pub(crate) struct Budget {
+    /// For the `memory` of instances.
+    pub instance_bytes: u64,
+    pub floor_bytes: u64,
+    /// Covers a function that grows, until the store has spilled.
+    pub reserve_bytes: u64,
 }
 
 impl Allowance {
-    pub(crate) fn capacity(self) -> Capacity {
+    pub(crate) fn divide(&self) -> Result<(Capacity, Budget), Error> {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-        Capacity {
-            slots: self.slots.unwrap_or((cores * SLOTS_A_CORE).max(MIN_SLOTS)),
-            cores,
-            memory_bytes: self.memory_bytes.unwrap_or_else(memory_bytes),
-            quota_bytes: self.store_floor_bytes.unwrap_or(STORE_FLOOR_BYTES),
-        }
+        let system = rustix::system::sysinfo();
+        let memory_bytes =
+            self.memory_bytes.unwrap_or(system.totalram as u64 * u64::from(system.mem_unit));
+        let (floor_bytes, reserve_bytes) =
+            (self.store_floor_bytes.unwrap_or(memory_bytes / SHARE), memory_bytes / SHARE);
+        let instance_bytes =
+            (memory_bytes - reserve_bytes).checked_sub(floor_bytes).ok_or(Error::FloorTooHigh)?;
+        let slots = self.slots.unwrap_or((cores * SLOTS_A_CORE).max(MIN_SLOTS));
+        let capacity = Capacity { slots, cores, memory_bytes, quota_bytes: floor_bytes };
+        Ok((capacity, Budget { instance_bytes, floor_bytes, reserve_bytes }))
     }
 }
 
 /// Raises the limit on open files as far as it goes, and gives the store half of that.
-pub(crate) fn store_limits() -> store::Limits {
+pub(crate) fn max_buffers() -> usize {
     let maximum = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    store::Limits { bytes: memory_bytes() / 2, buffers: (files / 2).min(MAX_BUFFERS) as usize }
-}
-
-fn memory_bytes() -> u64 {
-    let system = rustix::system::sysinfo();
-    system.totalram as u64 * u64::from(system.mem_unit)
+    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2).min(MAX_BUFFERS) as usize
 }

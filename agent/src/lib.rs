@@ -7,10 +7,12 @@
 mod catalog;
 mod control;
 mod disk;
+pub mod doctor;
 mod history;
 mod host;
 mod http;
 mod instances;
+mod memory;
 mod metrics;
 mod peers;
 mod scheduler;
@@ -65,6 +67,8 @@ pub enum Error {
     OtherCluster,
     #[error("cannot join the controller at {controller}: {cause}")]
     Join { controller: SocketAddr, cause: io::Error },
+    #[error("--store-floor leaves nothing of --memory for functions")]
+    FloorTooHigh,
     #[error("the controller refuses: {0}")]
     Refused(String),
 }

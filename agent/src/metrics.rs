@@ -11,6 +11,8 @@ use prometheus::{
     IntGaugeVec, Opts, Registry,
 };
 
+use crate::store::Tier;
+
 #[rustfmt::skip]
 const SECONDS: [f64; 20] = [
     0.000_05, 0.000_1, 0.000_25, 0.000_5, 0.001, 0.002_5, 0.005, 0.01, 0.025, 0.05,
@@ -27,7 +29,12 @@ pub(crate) struct Metrics {
     edge_bytes: IntCounterVec,
     instances: IntGaugeVec,
     cold_starts: IntCounterVec,
-    pub store_bytes: IntGauge,
+    squeezed: IntCounterVec,
+    memory_peak: IntGaugeVec,
+    memory_highest: IntGaugeVec,
+    /// By tier.
+    pub store_bytes: [IntGauge; 3],
+    pub reclaimed_bytes: IntGauge,
     pub peer_messages: IntCounter,
     pub peer_transfer_bytes: IntCounter,
     pub peer_transfer_seconds: Counter,
@@ -56,6 +63,7 @@ impl Metrics {
         let lone_counter = |name, help| add(&registry, IntCounter::new(name, help));
         let lone_gauge = |name, help| add(&registry, IntGauge::new(name, help));
         let (step, function) = (&["workflow", "step"], &["workflow", "function"]);
+        let store_bytes = gauge("store_bytes", "Live values in the store", &["tier"]);
         Arc::new(Self {
             runs: counter("runs_total", "Runs that ended here", &["workflow", "status"]),
             run_duration: seconds("run_duration_seconds", "From accepted to ended", &["workflow"]),
@@ -69,8 +77,19 @@ impl Metrics {
             ),
             instances: gauge("instances", "Processes or containers", function),
             cold_starts: counter("cold_starts_total", "Instances started", function),
-            store_bytes: gauge("store_bytes", "Live values in the store", &["tier"])
-                .with_label_values(&["memory"]),
+            squeezed: counter(
+                "calls_repeated_total",
+                "Refused reclaimed memory, and run again",
+                function,
+            ),
+            memory_peak: gauge(
+                "function_memory_peak_bytes",
+                "Of its latest call",
+                &["workflow", "function", "source"],
+            ),
+            memory_highest: gauge("function_memory_highest_bytes", "Of any of its calls", function),
+            store_bytes: Tier::ALL.map(|tier| store_bytes.with_label_values(&[tier.name()])),
+            reclaimed_bytes: lone_gauge("memory_reclaimed_bytes", "Taken from instances' limits"),
             peer_messages: lone_counter("peer_messages_total", "Messages sent to other agents"),
             peer_transfer_bytes: lone_counter(
                 "peer_transfer_bytes_total",
@@ -89,7 +108,7 @@ impl Metrics {
                 "packs_fetched_total",
                 "Versions fetched from the controller",
             ),
-            store_quota_bytes: lone_gauge("store_quota_bytes", "What plans may keep in the store"),
+            store_quota_bytes: lone_gauge("store_quota_bytes", "The memory that the store may use"),
             active_calls: lone_gauge("active_calls", "Calls that are queued or running here"),
             engine_entries: lone_gauge(
                 "engine_entries",
@@ -118,9 +137,11 @@ impl Metrics {
                 let histogram = metric.get_histogram();
                 let (count, sum) =
                     (histogram.get_sample_count() as f64, histogram.get_sample_sum());
-                for (suffix, value) in
-                    [("", metric.get_counter().get_value()), ("_count", count), ("_sum", sum)]
-                {
+                for (suffix, value) in [
+                    ("", metric.get_counter().get_value() + metric.get_gauge().get_value()),
+                    ("_count", count),
+                    ("_sum", sum),
+                ] {
                     let name = format!("{}{suffix}", family.name().trim_start_matches("levada_"));
                     samples.extend(
                         MEASURED.contains(&&*name).then(|| (Series::new(&name, label), value)),
@@ -158,6 +179,7 @@ pub(crate) struct StepMeters {
 pub(crate) struct FunctionMeters {
     pub instances: IntGauge,
     pub cold_starts: IntCounter,
+    pub squeezed: IntCounter,
 }
 
 impl Meters {
@@ -189,7 +211,19 @@ impl Meters {
         FunctionMeters {
             instances: self.metrics.instances.with_label_values(&labels),
             cold_starts: self.metrics.cold_starts.with_label_values(&labels),
+            squeezed: self.metrics.squeezed.with_label_values(&labels),
         }
+    }
+
+    /// The latest peak, and the highest.
+    pub fn memory(&self, index: usize, source: &str) -> [IntGauge; 2] {
+        let (workflow, function) =
+            (self.workflow.name.as_str(), self.workflow.functions[index].name.as_str());
+        let Metrics { memory_peak, memory_highest, .. } = &*self.metrics;
+        [
+            memory_peak.with_label_values(&[workflow, function, source]),
+            memory_highest.with_label_values(&[workflow, function]),
+        ]
     }
 
     pub fn edge(&self, from: OpId, to: OpId, path: &str) -> IntCounter {

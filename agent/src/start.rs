@@ -17,10 +17,11 @@ use crate::control::{ControllerHandle, Follower, Link, Saved, Versions, next_boo
 use crate::disk::Disk;
 use crate::history::History;
 use crate::instances::{self, Instances, Room, Site};
+use crate::memory::Warden;
 use crate::metrics::Metrics;
 use crate::peers::{self, Peers};
 use crate::scheduler::{self, Input, Scheduler};
-use crate::store::Store;
+use crate::store::{self, Quota, Remote, Store, Tier};
 use crate::{Error, Life, Options, host, http};
 
 /// How long a daemon waits for its goodbyes to be sent.
@@ -31,6 +32,7 @@ pub(crate) struct Agent {
     follower: Follower,
     from_disk: Option<Cluster>,
     scheduling: JoinHandle<()>,
+    store: Arc<Store>,
     _lock: std::fs::File,
 }
 
@@ -41,7 +43,7 @@ impl Agent {
         let (tcp, udp) = link::bind(listen)?;
         let listen = tcp.local_addr()?;
         let address = |controller| link::advertised(listen, advertise, Some(controller));
-        let (capacity, work_dir) = (allowance.capacity(), data_dir.join("work"));
+        let ((capacity, budget), work_dir) = (allowance.divide()?, data_dir.join("work"));
         let (membership, saved) = match life {
             Life::Local(membership) => (membership, None),
             Life::Daemon(joining) => {
@@ -66,16 +68,32 @@ impl Agent {
 
         let metrics = Metrics::new();
         metrics.io_uring.set(disk.uses_io_uring().into());
-        metrics.store_quota_bytes.set(capacity.quota_bytes as i64);
-        let store = Store::new(host::store_limits(), disk, metrics.store_bytes.clone());
+        let gauges = [metrics.store_quota_bytes.clone(), metrics.reclaimed_bytes.clone()];
+        let quota = Arc::new(Quota::new(budget.floor_bytes, budget.reserve_bytes, gauges));
+        let remote_bytes = &metrics.store_bytes[Tier::Remote as usize];
+        let open_remote = |url| {
+            Remote::open(url, &format!("{}-{}", runtime.owner, node.0), boot, remote_bytes.clone())
+        };
+        let store = Store::start(store::Options {
+            quota: quota.clone(),
+            max_buffers: host::max_buffers(),
+            disk,
+            spill_dir: work_dir.clone(),
+            max_spilled_bytes: allowance.spill_limit_bytes.unwrap_or(u64::MAX),
+            remote: allowance.remote_store.as_deref().map(open_remote).transpose()?,
+            live_bytes: metrics.store_bytes.clone(),
+        });
         let (history, controller) = (Arc::<History>::default(), ControllerHandle::default());
         let (scheduler, inbox) = scheduler::Handle::new();
         let (publish, catalog) =
             watch::channel(Arc::new(Catalog { closed: Catalog::STARTING, ..Catalog::default() }));
         let (in_force, cluster) = watch::channel(Arc::new(from_disk.clone().unwrap_or_default()));
+        let warden = Warden::start(quota.clone(), allowance.reclaim_after, allowance.no_probes)?;
+        tokio::spawn(warden.clone().tend_forever());
         let reports = scheduler.clone();
         let site = Arc::new(Site {
             runtime: Runtime::connect(runtime).await?,
+            warden,
             node_name: name.clone(),
             sdk_dir,
             instances_dir: work_dir.join("instances"),
@@ -92,7 +110,7 @@ impl Agent {
             own_handle: scheduler.clone(),
             instances: Instances::new(
                 site.clone(),
-                Room { slots: capacity.slots, memory_bytes: capacity.memory_bytes },
+                Room { slots: capacity.slots, memory_bytes: budget.instance_bytes },
             ),
             peers: peers.clone(),
             store: store.clone(),
@@ -106,7 +124,7 @@ impl Agent {
         let follower = Follower {
             node,
             saved: saved.clone(),
-            versions: Versions::new(site, store, metrics.clone(), controller.clone(), dirs),
+            versions: Versions::new(site, store.clone(), metrics.clone(), controller.clone(), dirs),
             peers,
             scheduler: scheduler.clone(),
             heard: heard.subscribe(),
@@ -140,17 +158,18 @@ impl Agent {
             saved,
             address,
             capacity,
+            quota,
             metrics,
             history,
             cluster: heard,
             report,
             handle: controller,
         };
-        Ok(Self { link, follower, from_disk, scheduling, _lock: lock })
+        Ok(Self { link, follower, from_disk, scheduling, store, _lock: lock })
     }
 
     pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { link, follower, from_disk, mut scheduling, _lock } = self;
+        let Self { link, follower, from_disk, mut scheduling, store, _lock } = self;
         let (endpoint, scheduler, is_daemon) =
             (link.endpoint.clone(), follower.scheduler.clone(), link.saved.is_some());
         let outcome = tokio::select! {
@@ -162,6 +181,7 @@ impl Agent {
         };
         scheduler.tell(Input::Stop);
         _ = scheduling.await;
+        store.finish().await;
         endpoint.close(0u32.into(), b"");
         if is_daemon {
             _ = tokio::time::timeout(GOODBYE, endpoint.wait_idle()).await;

@@ -8,7 +8,7 @@ use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::StatusCode;
-use axum::response::{IntoResponse, Redirect, Response};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
 use futures_util::StreamExt;
 use levada_api::{Problem, Segments, json_response, metrics_response, views};
@@ -19,7 +19,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::members::is_drained;
-use crate::{Check, Controller, Error};
+use crate::{Check, Controller, Error, versions};
 
 /// How long a request to drain waits before it answers that the node is still at work.
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
@@ -34,6 +34,7 @@ pub(crate) fn routes(controller: &Arc<Controller>) -> Router {
             put(deploy).layer(DefaultBodyLimit::max(MAX_TAR_BYTES)).delete(remove_workflow),
         )
         .route("/v1/workflows/{name}/rollback", post(roll_back))
+        .route("/v1/workflows/{name}/memory", get(memory))
         .route("/v1/tokens", post(create_token))
         .route("/v1/tokens/{id}", delete(revoke_token))
         .route("/v1/nodes/{name}", delete(remove_node))
@@ -86,6 +87,18 @@ fn describe(controller: &Controller, name: &str, changed: bool) -> Result<Respon
     Ok(json_response(workflow))
 }
 
+async fn memory(State(controller): Shared, name: Segments<String>) -> Answer {
+    let (cluster, name) = (controller.cluster(), name?.0);
+    let active = cluster.active(&name).ok_or_else(|| views::unknown_workflow(&name))?;
+    let functions = versions::compile(&active.version).await?.functions.into_iter().map(|function| {
+        let peak = controller.peaks.lock().get(&(name.clone(), function.name.clone())).copied().filter(|peak| *peak > 0);
+        // Half as much again, as later inputs may be larger.
+        let suggested = peak.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
+        json!({"name": function.name, "memory_bytes": function.memory_bytes, "peak_bytes": peak, "suggested_bytes": suggested})
+    });
+    Ok(json_response(json!({"functions": Vec::from_iter(functions)})))
+}
+
 async fn remove_workflow(State(controller): Shared, name: Segments<String>) -> Answer {
     let name = name?.0;
     finish(async move { controller.delete(&name).await.map(no_content) }).await
@@ -97,14 +110,17 @@ async fn create_token(State(controller): Shared, body: Result<Bytes, BytesReject
     struct Wanted {
         role: Role,
         workflow: Option<String>,
-        ttl: Option<String>,
+        ttl: Option<serde_json::Value>,
     }
     let wanted =
         serde_json::from_slice(&body?).map_err(|error| Problem::bad_request(error.to_string()));
     let Wanted { role, workflow, ttl } = wanted?;
     let not_a_duration = || Problem::bad_request("`ttl` must be a duration such as `1h`");
     let ttl = ttl
-        .map(|text| levada_workflow::parse_duration(&text).ok_or_else(not_a_duration))
+        .map(|text| {
+            levada_workflow::parse_duration(text.to_string().trim_matches('"'))
+                .ok_or_else(not_a_duration)
+        })
         .transpose()?;
     finish(async move {
         let (text, token) = controller.create_token(role, workflow, ttl).await?;
@@ -169,7 +185,12 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
         _ => return Err(Problem::not_found("there is no such route")),
     };
     let path = head.uri.path_and_query().map_or("", |path| path.as_str());
-    Ok(Redirect::temporary(&format!("{}{path}", url(agent.address))).into_response())
+    let there = format!("{}{path}", url(agent.address));
+    let why = Problem::new(
+        StatusCode::TEMPORARY_REDIRECT,
+        format!("agents take runs: ask {there}, with the token"),
+    );
+    Ok(([(axum::http::header::LOCATION, there)], why).into_response())
 }
 
 impl From<Error> for Problem {

@@ -22,6 +22,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use feedback::Tended;
@@ -67,6 +68,12 @@ pub struct Controller {
     ledger: Ledger,
     sessions: watch::Sender<Sessions>,
     tended: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tended>>>>,
+    /// By workflow, a mark that each change waiting for its lock holds.
+    waiting: Mutex<HashMap<String, Arc<()>>>,
+    /// Set for `run` and `dev`, whose agents cannot leave.
+    is_local: AtomicBool,
+    /// The highest that a call has used, by workflow and function.
+    peaks: Mutex<HashMap<(String, String), u64>>,
     /// Instances that are busy, by node and workflow.
     busy: Mutex<HashMap<(NodeId, String), f64>>,
     packs_dir: PathBuf,

@@ -1,6 +1,7 @@
 //! For `run` and `dev`, which start their agents themselves.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use levada_proto::cluster::{Capacity, Member, Stage};
@@ -42,6 +43,7 @@ impl Controller {
             };
             keys.iter().enumerate().map(add).collect::<Result<Vec<_>, _>>()
         };
+        self.is_local.store(true, Ordering::Relaxed);
         self.sessions.send_modify(|sessions| sessions.clear());
         let mut memberships = Vec::new();
         for (node, key) in self.ledger.change(enrol).await?.into_iter().zip(keys) {

@@ -1,6 +1,7 @@
 //! Who is in the cluster: joining, being up or down, draining and leaving.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use levada_proto::cluster::{Cluster, Member, Stage};
@@ -101,6 +102,9 @@ impl Controller {
                 )
             });
             let (up, capacity) = seen.unwrap_or((false, None));
+            // The quota moves all the time, and each change here goes to every agent's disk.
+            let known = member.capacity.quota_bytes;
+            let capacity = capacity.filter(|now| now.quota_bytes.abs_diff(known) > known / 4);
             if up != member.up {
                 tracing::info!("node {} is {}", member.name, if up { "up" } else { "down" });
             }
@@ -144,6 +148,11 @@ impl Controller {
     }
 
     pub(crate) async fn remove_member(&self, name: &str) -> Result<(), Error> {
+        if self.is_local.load(Ordering::Relaxed) {
+            return Err(Error::Conflict(
+                "`dev` keeps its nodes; start it with fewer --nodes".into(),
+            ));
+        }
         let remove = |State { cluster, keys, .. }: &mut State| {
             let member = cluster.members.iter().find(|member| member.name == name);
             let &Member { id, up, .. } =

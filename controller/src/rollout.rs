@@ -1,21 +1,26 @@
 //! Red-black deployment, of versions and of plans alike: the new one is made ready on every node,
 //! and only then takes all new runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use levada_partition::{Measurements, Node};
 use levada_proto::cluster::{Cluster, Deployment, Stage, Version};
-use levada_proto::{Plan, PlanId};
+use levada_proto::{NodeId, Plan, PlanId};
 use levada_workflow::Workflow;
+use tokio::sync::OwnedMutexGuard;
 
+use crate::feedback::Tended;
 use crate::ledger::State;
 use crate::members::Sessions;
 use crate::{Controller, Error};
 
 /// For fetching the code and waiting for slots, on top of the time that a function has to start.
 const SPARE_TIME: Duration = Duration::from_secs(60);
+
+/// A rollout that has taken this long gives way to a later change.
+const PATIENCE_OF_OTHERS: Duration = Duration::from_secs(3);
 
 /// Whether each handler must load before a deployment takes runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,16 +43,40 @@ impl Controller {
     /// The nodes that a plan for this workflow may use.
     pub(crate) fn nodes_for(&self, workflow: &str) -> Result<Vec<Node>, Error> {
         let (cluster, busy) = (self.ledger.cluster(), self.busy.lock());
+        let sessions = self.sessions.borrow();
         let nodes = cluster.members.iter().filter(|member| member.takes_work()).map(|member| {
+            let report = sessions
+                .get(&member.id)
+                .map(|session| &session.report)
+                .filter(|report| report.revision > 0);
             let others =
                 busy.iter().filter(|((node, other), _)| *node == member.id && other != workflow);
             Node {
                 id: member.id,
-                capacity: member.capacity,
+                capacity: report.map_or(member.capacity, |report| report.capacity),
                 busy: others.map(|(_, busy)| busy).sum(),
             }
         });
         Some(nodes.collect::<Vec<_>>()).filter(|nodes| !nodes.is_empty()).ok_or(Error::NoNodes)
+    }
+
+    /// Takes a workflow's lock for an operator's change, ahead of a rollout that is stuck.
+    pub(crate) async fn lock_for_change(&self, workflow: &str) -> OwnedMutexGuard<Tended> {
+        let tended = self.tended(workflow);
+        // Its holder sees that someone is waiting, for as long as this is alive.
+        let _waiting = self.waiting.lock().entry(workflow.to_owned()).or_default().clone();
+        tended.lock_owned().await
+    }
+
+    async fn superseded(&self, workflow: &str) {
+        loop {
+            tokio::time::sleep(PATIENCE_OF_OTHERS).await;
+            let mut waiting = self.waiting.lock();
+            waiting.retain(|_, waiters| Arc::strong_count(waiters) > 1);
+            if waiting.contains_key(workflow) {
+                return;
+            }
+        }
     }
 
     /// `record` makes its own changes in the same step in which the deployment becomes active.
@@ -92,13 +121,23 @@ impl Controller {
             .max()
             .unwrap_or_default()
             + SPARE_TIME;
-        let ready = self.wait_for(|cluster, sessions| readiness(&new, cluster, sessions));
-        let outcome = match tokio::time::timeout(patience, ready).await {
-            Ok(Ok(())) => self.publish(activate).await,
-            Ok(refused) => refused,
-            Err(_) => Err(Error::Conflict(format!(
-                "it was not ready on every node after {patience:?}; their slots may all be busy"
-            ))),
+        let before = self.cluster();
+        let serving =
+            before.active(&new.workflow).into_iter().flat_map(|active| active.plan.nodes());
+        let serving =
+            serving.filter(|node| before.member(*node).is_some_and(|member| member.takes_work()));
+        // If the plan in force loses a node, mending that comes first.
+        let needed: BTreeSet<NodeId> = new.plan.nodes().chain(serving).collect();
+        let ready = tokio::select! {
+            ready = self.wait_for(|cluster, sessions| readiness(new.id, &needed, cluster, sessions)) => ready,
+            () = tokio::time::sleep(patience) => {
+                Err(Error::Conflict(format!("it was not ready on every node after {patience:?}; their slots may all be busy")))
+            }
+            () = self.superseded(&new.workflow) => Err(Error::Conflict("a later change took its place".into())),
+        };
+        let outcome = match ready {
+            Ok(()) => self.publish(activate).await,
+            refused => refused,
         };
         if outcome.is_err() {
             // A restart drops it too.
@@ -121,18 +160,19 @@ pub(crate) fn retire(cluster: &mut Cluster, workflow: &str) {
 
 /// None while some node is still at it.
 fn readiness(
-    new: &Deployment,
+    new: PlanId,
+    needed: &BTreeSet<NodeId>,
     cluster: &Cluster,
     sessions: &Sessions,
 ) -> Option<Result<(), Error>> {
-    if new.plan.nodes().any(|node| cluster.member(node).is_none_or(|member| !member.takes_work())) {
+    if needed.iter().any(|node| cluster.member(*node).is_none_or(|member| !member.takes_work())) {
         return Some(Err(Error::NodeLost));
     }
     let mut all_ready = true;
     for member in cluster.members.iter().filter(|member| member.takes_work()) {
         let prepared =
             sessions.get(&member.id).into_iter().flat_map(|session| &session.report.prepared);
-        match prepared.into_iter().find(|(id, _)| *id == new.id) {
+        match prepared.into_iter().find(|(id, _)| *id == new) {
             Some((_, Err(cause))) => {
                 return Some(Err(Error::Refused {
                     node: member.name.clone(),

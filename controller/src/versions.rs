@@ -8,7 +8,7 @@ use std::time::SystemTime;
 use levada_partition::{Measurements, Partitioner};
 use levada_proto::cluster::Version;
 use levada_proto::stored;
-use levada_workflow::pack::{self, Pack};
+use levada_workflow::pack::{self, IGNORE_FILE, Pack};
 use levada_workflow::{FILE_NAME, Workflow};
 
 use crate::feedback::Tended;
@@ -37,8 +37,7 @@ impl Controller {
                 workflow.name
             )));
         }
-        let tended = self.tended(name);
-        let mut tended = tended.lock().await;
+        let mut tended = self.lock_for_change(name).await;
         let version = new_version(&workflow, pack.version(), None);
         if self.ledger.cluster().active(name).is_some_and(|active| active.version.id == version.id)
         {
@@ -63,8 +62,7 @@ impl Controller {
     }
 
     pub(crate) async fn roll_back(&self, name: &str) -> Result<(), Error> {
-        let tended = self.tended(name);
-        let mut tended = tended.lock().await;
+        let mut tended = self.lock_for_change(name).await;
         let versions = self.ledger.read(|state| state.versions.get(name).cloned()).await;
         let versions = versions.ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
         let [.., earlier, _] = &versions[..] else {
@@ -78,14 +76,14 @@ impl Controller {
 
     /// Its runs that are under way end as usual.
     pub async fn delete(&self, name: &str) -> Result<(), Error> {
-        let tended = self.tended(name);
-        let mut tended = tended.lock().await;
+        let mut tended = self.lock_for_change(name).await;
         let delete = |state: &mut State| {
             state.versions.remove(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
             retire(&mut state.cluster, name);
             Ok(())
         };
         self.publish(delete).await?;
+        tracing::info!("{name} is deleted");
         *tended = Tended::default();
         Ok(())
     }
@@ -129,7 +127,7 @@ impl Controller {
                 versions.drain(..versions.len().saturating_sub(KEPT_VERSIONS));
             };
             match self.roll_out(rollout, record).await {
-                Err(Error::NodeLost) => {}
+                Err(Error::NodeLost) => self.mend(&workflow.name, tended).await,
                 outcome => return outcome.inspect(|()| tended.begin_version(workflow.clone())),
             }
         }
@@ -181,13 +179,18 @@ fn new_version(workflow: &Workflow, id: String, folder: Option<PathBuf>) -> Vers
 
 /// Checks the folder as agents will have it.
 fn inspect(tar: &[u8], scratch: &Path) -> Result<(Workflow, Pack), Error> {
-    let pack = Pack::of_tar(tar)
-        .map_err(|error| Error::Invalid(format!("not a tar of a workflow's folder: {error}")))?;
+    let pack = Pack::of_tar(tar).map_err(|error| {
+        Error::Invalid(format!("not an uncompressed tar of a workflow's folder: {error}"))
+    })?;
     std::fs::create_dir_all(scratch).map_err(stored::at("write", scratch))?;
     let folder = tempfile::tempdir_in(scratch).map_err(stored::at("write", scratch))?;
     Pack::unpack(tar, folder.path())?;
-    let without_scratch = |text: String| text.replace(&format!("{}/", folder.path().display()), "");
-    let workflow = Workflow::load(folder.path())
-        .map_err(|error| Error::Invalid(without_scratch(error.to_string())))?;
+    let workflow = Workflow::load(folder.path()).map_err(|error| {
+        let has_ignore_file = folder.path().join(IGNORE_FILE).exists();
+        let note =
+            has_ignore_file.then(|| format!("\n  note: this is without what {IGNORE_FILE} lists"));
+        let text = error.to_string().replace(&format!("{}/", folder.path().display()), "");
+        Error::Invalid(text + &note.unwrap_or_default())
+    })?;
     Ok((workflow, pack))
 }

@@ -84,7 +84,8 @@ pub enum Request {
 }
 
 /// The series of an agent's metrics from which the controller plans, without their `levada_`.
-pub const MEASURED: [&str; 9] = [
+pub const MEASURED: [&str; 10] = [
+    HIGHEST_MEMORY,
     "active_calls",
     "run_duration_seconds_count",
     "run_duration_seconds_sum",
@@ -96,6 +97,9 @@ pub const MEASURED: [&str; 9] = [
     "peer_transfer_seconds_total",
 ];
 
+/// A gauge, unlike the others.
+pub const HIGHEST_MEMORY: &str = "function_memory_highest_bytes";
+
 pub type Sample = (Series, f64);
 
 /// A label that the series lacks is empty.
@@ -103,6 +107,7 @@ pub type Sample = (Series, f64);
 pub struct Series {
     pub name: String,
     pub workflow: String,
+    pub function: String,
     pub step: String,
     pub from: String,
     pub to: String,
@@ -110,8 +115,15 @@ pub struct Series {
 
 impl Series {
     pub fn new(name: &str, label: impl Fn(&str) -> Option<String>) -> Self {
-        let [workflow, step, from, to] =
-            ["workflow", "step", "from", "to"].map(|key| label(key).unwrap_or_default());
-        Self { name: name.trim_start_matches("levada_").to_owned(), workflow, step, from, to }
+        let [workflow, function, step, from, to] = ["workflow", "function", "step", "from", "to"]
+            .map(|key| label(key).unwrap_or_default());
+        Self {
+            name: name.trim_start_matches("levada_").to_owned(),
+            workflow,
+            function,
+            step,
+            from,
+            to,
+        }
     }
 }

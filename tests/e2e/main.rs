@@ -8,5 +8,7 @@ mod examples;
 mod failures;
 mod harness;
 mod http;
+mod memory;
 mod scaling;
+mod tiers;
 mod values;

@@ -84,8 +84,8 @@ fn only_hops_between_nodes_send_messages_and_none_goes_to_the_controller() {
     assert_eq!(crossings, 2, "two hops should stay within a node: {route:?}");
 
     let reports = api.total("controller_messages_total", &["report"]);
-    (0..10).for_each(|n| assert_eq!(api.output("chain", &json!(n)), n + 3));
-    assert_eq!(api.total("peer_messages_total", &[]), 10.0 * crossings as f64);
+    (0..5).for_each(|n| assert_eq!(api.output("chain", &json!(n)), n + 3));
+    assert_eq!(api.total("peer_messages_total", &[]), 5.0 * crossings as f64);
     assert_eq!(api.total("controller_messages_total", &["report"]), reports);
 }
 

@@ -95,8 +95,13 @@ pub fn list(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
             Err(error) if error.io_error().is_some_and(|e| e.kind() == io::ErrorKind::NotFound) => {
                 continue;
             }
+            // A link to a folder above it leads only to files that are listed anyway.
+            Err(error) if is_loop(&error) => continue,
             Err(error) => return Err(at("pack", folder)(io::Error::other(error))),
         };
+        if metadata.is_dir() {
+            check_ignore_file(&entry.path().join(IGNORE_FILE))?;
+        }
         if let Some(error) = entry.error() {
             return Err(at("pack", folder)(io::Error::other(error.to_string())));
         }
@@ -108,6 +113,27 @@ pub fn list(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
         }
     }
     Ok(files)
+}
+
+fn is_loop(error: &ignore::Error) -> bool {
+    match error {
+        ignore::Error::WithDepth { err, .. } | ignore::Error::WithPath { err, .. } => is_loop(err),
+        other => matches!(other, ignore::Error::Loop { .. }),
+    }
+}
+
+/// One that is misread matches nothing, and what it should keep out would be deployed.
+fn check_ignore_file(path: &Path) -> io::Result<()> {
+    let text = match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        text => text.map_err(at("read", path))?,
+    };
+    if text.contains('\0') || text.lines().any(|line| line.contains('\r')) {
+        return Err(at("read", path)(io::Error::other(
+            "save it as UTF-8, with LF or CRLF line ends",
+        )));
+    }
+    Ok(())
 }
 
 impl Files {

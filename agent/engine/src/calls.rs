@@ -50,13 +50,17 @@ impl Engine {
 
     pub(crate) fn call_started(&mut self, id: CallId) {
         let Some(call) = self.calls.get_mut(&id) else { return };
-        // A call that never reached its instance starts again on another.
-        if let Stage::Running { until } = call.stage {
-            self.timers.remove(&(until, Timer::Call(id)));
-        }
         let until = self.now.saturating_add(call.timeout);
         call.stage = Stage::Running { until };
         self.timers.insert((until, Timer::Call(id)));
+    }
+
+    pub(crate) fn call_requeued(&mut self, id: CallId) {
+        let stage =
+            self.calls.get_mut(&id).map(|call| std::mem::replace(&mut call.stage, Stage::Queued));
+        if let Some(Stage::Running { until }) = stage {
+            self.timers.remove(&(until, Timer::Call(id)));
+        }
     }
 
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {

@@ -11,8 +11,11 @@ use crate::{Action, Engine, Outcome, Timer};
 /// How long after an abort the home says which runs are live, so that peers can forget the rest.
 const BEAT_DELAY: Duration = Duration::from_secs(1);
 
-pub(crate) fn node_lost(node: NodeId) -> Box<Failure> {
-    Failure::new(FailureKind::Crashed, format!("node {} cannot be reached", node.0))
+pub(crate) fn node_lost() -> Box<Failure> {
+    Failure::new(
+        FailureKind::Crashed,
+        "a node of its plan cannot be reached; `levada nodes` shows them",
+    )
 }
 
 impl Engine {
@@ -54,7 +57,7 @@ impl Engine {
     pub(crate) fn node_lost(&mut self, node: NodeId) {
         self.liveness.set_lost(node, true);
         for id in self.runs_where(|_, run| run.routes.nodes.contains(&node)) {
-            self.fail_run(id, node_lost(node));
+            self.fail_run(id, node_lost());
         }
     }
 

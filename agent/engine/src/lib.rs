@@ -21,7 +21,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::peer::{Message, News};
-use levada_proto::value::Weight;
 use levada_proto::{Failure, FailureKind, NodeId, OpId, Plan, PlanId, RunId, Scope, Value};
 use levada_workflow::{BodyId, Workflow};
 use rustc_hash::FxHashMap;
@@ -45,12 +44,14 @@ pub struct CallId(u64);
 pub enum Event {
     /// An instance has taken the call, so its timeout begins.
     CallStarted(CallId),
+    /// Through no fault of its own it must start again, so its timeout stops.
+    CallRequeued(CallId),
     CallEnded(CallId, Outcome),
     Message(Message),
     NodeLost(NodeId),
     NodeBack(NodeId),
-    /// Answers `Action::Parse`.
-    Parsed,
+    /// Answers `Action::Prepare`.
+    Prepared,
     /// `next_deadline` has passed.
     Timer,
 }
@@ -66,11 +67,11 @@ pub enum Action {
         plan: PlanId,
         from: OpId,
         to: OpId,
-        weight: Weight,
+        value: Value,
         pushed: bool,
     },
-    /// Unpack this where that holds nothing up. The engine asks for one at a time.
-    Parse(Value),
+    /// Call `prepare` on this where that holds nothing up. The engine asks for one at a time.
+    Prepare(Value),
     /// Only at the run's home.
     RunEnded(RunId, Outcome),
 }
@@ -112,7 +113,7 @@ pub struct Engine {
     liveness: Liveness,
     timers: BTreeSet<(Time, Timer)>,
     ready: VecDeque<Place>,
-    awaiting_parse: Vec<Place>,
+    postponed: Vec<Place>,
     actions: VecDeque<Action>,
     jitter: fastrand::Rng,
     now: Time,
@@ -130,7 +131,7 @@ impl Engine {
             liveness: Liveness::default(),
             timers: BTreeSet::new(),
             ready: VecDeque::new(),
-            awaiting_parse: Vec::new(),
+            postponed: Vec::new(),
             actions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(boot ^ u64::from(node.0)),
             now: Time::ZERO,
@@ -160,7 +161,7 @@ impl Engine {
         self.timers.extend(run.deadline.map(|deadline| (deadline, Timer::Run(id))));
         self.runs.insert(id, run);
         match routes.nodes.iter().find(|node| self.liveness.is_lost(**node)) {
-            Some(lost) => self.fail_run(id, ending::node_lost(*lost)),
+            Some(_) => self.fail_run(id, ending::node_lost()),
             None => {
                 let op = routes.graph().body(BodyId::ROOT).ops[0];
                 self.end_op(&routes, Place { run: id, op, scope: Scope::new() }, input);
@@ -173,11 +174,12 @@ impl Engine {
         self.now = now;
         match event {
             Event::CallStarted(id) => self.call_started(id),
+            Event::CallRequeued(id) => self.call_requeued(id),
             Event::CallEnded(id, outcome) => self.call_ended(id, outcome),
             Event::Message(message) => self.receive(message),
             Event::NodeLost(node) => self.node_lost(node),
             Event::NodeBack(node) => self.node_back(node),
-            Event::Parsed => self.ready.extend(self.awaiting_parse.drain(..)),
+            Event::Prepared => self.ready.extend(self.postponed.drain(..)),
             Event::Timer => self.fire_timers(),
         }
     }
@@ -232,7 +234,7 @@ impl Engine {
             return None;
         }
         let Some(placed) = self.plans.get_mut(&plan) else {
-            let message = format!("node {} does not have this version of the workflow", node.0);
+            let message = "a node of its plan does not have this version of the workflow";
             let failure = Failure::new(FailureKind::Crashed, message);
             self.send(id.home, News::Failed { run: id, failure }.into());
             return None;

@@ -1,7 +1,7 @@
 //! Runs an op that is ready, and spreads the news when one ends.
 
 use levada_proto::peer::{Message, News};
-use levada_proto::value::{Entries, unless_long_parsing};
+use levada_proto::value::{Entries, unless_slow};
 use levada_proto::{Failure, FailureKind, Scope, Value};
 use levada_workflow::{BodyId, Case, Formula, OpKind, Source};
 
@@ -35,12 +35,11 @@ impl Engine {
             return;
         }
         let kind = &routes.graph().op(place.op).kind;
-        let decided = match unless_long_parsing(|| decide(run, &place, kind)) {
+        let decided = match unless_slow(|| decide(run, &place, kind)) {
             Ok(decided) => decided,
-            Err(document) => {
-                self.actions
-                    .extend(self.awaiting_parse.is_empty().then_some(Action::Parse(document)));
-                return self.awaiting_parse.push(place);
+            Err(slow) => {
+                self.actions.extend(self.postponed.is_empty().then_some(Action::Prepare(slow)));
+                return self.postponed.push(place);
             }
         };
         run.finish_reading(&routes, &place);
@@ -66,7 +65,7 @@ impl Engine {
         let (route, plan) = (routes.of(place.op, &place.scope), routes.plan);
         for (&node, &needs_value) in &route.hearers {
             if self.liveness.is_lost(node) {
-                return self.fail_run(place.run, ending::node_lost(node));
+                return self.fail_run(place.run, ending::node_lost());
             }
             let Place { run, op, scope } = place.clone();
             let value = if needs_value { value.clone() } else { Value::Null };
@@ -74,13 +73,13 @@ impl Engine {
                 Message { news: News::Ended { run, plan, turn: routes.turn, op, scope }, value };
             self.actions.push_back(Action::Send(node, message));
         }
-        let (from, weight) = (place.op, value.weight());
+        let from = place.op;
         let edges = route.edges.iter();
         self.actions.extend(edges.map(|&(to, pushed)| Action::Passed {
             plan,
             from,
             to,
-            weight,
+            value: value.clone(),
             pushed,
         }));
         self.observe_end(routes, place, value);

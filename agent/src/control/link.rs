@@ -21,6 +21,7 @@ use super::Saved;
 use crate::Error;
 use crate::history::History;
 use crate::metrics::Metrics;
+use crate::store::Quota;
 
 const REDIAL_DELAY: Duration = Duration::from_millis(250);
 
@@ -31,6 +32,7 @@ pub(crate) struct Link {
     pub saved: Option<Saved>,
     pub address: SocketAddr,
     pub capacity: Capacity,
+    pub quota: Arc<Quota>,
     pub metrics: Arc<Metrics>,
     pub history: Arc<History>,
     /// What the controller last said.
@@ -122,7 +124,8 @@ impl Link {
         reports.mark_unchanged();
         loop {
             let is_news = tokio::time::timeout(HEARTBEAT, reports.changed()).await.is_ok();
-            let (capacity, runs) = (self.capacity, self.history.under_way());
+            let capacity = Capacity { quota_bytes: self.quota.bytes(), ..self.capacity };
+            let runs = self.history.under_way();
             let report = Report { capacity, runs, ..reports.borrow_and_update().clone() };
             self.metrics
                 .controller_messages

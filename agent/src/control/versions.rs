@@ -132,7 +132,8 @@ impl Loader {
             }
         };
         let (buffers, meters) = (self.store.new_pool(), Meters::new(&self.metrics, &workflow));
-        Ok(Version { number, id, workflow, folder, buffers, meters })
+        let footprints = workflow.functions.iter().map(|_| Default::default()).collect();
+        Ok(Version { number, id, workflow, folder, buffers, meters, footprints })
     }
 
     /// From the disk, or if it is missing or damaged there, from the controller.

@@ -31,7 +31,15 @@ pub(super) async fn read(mut request: Request, buffers: &Pool) -> Result<Value, 
         return read_form(Multipart::from_request(request, &()).await?, buffers).await;
     }
     let body = Bytes::from_request(request, &()).await?;
-    if raw { Ok(Value::Bytes(buffers.adopt(body).await)) } else { parse(body).await }
+    if raw { stored(body, buffers).await } else { parse(body).await }
+}
+
+async fn stored(bytes: Bytes, buffers: &Pool) -> Result<Value, Problem> {
+    buffers
+        .adopt(bytes)
+        .await
+        .map(Value::Bytes)
+        .map_err(|why| Problem::new(StatusCode::INSUFFICIENT_STORAGE, why))
 }
 
 fn too_large() -> Problem {
@@ -73,7 +81,7 @@ async fn read_form(mut form: Multipart, buffers: &Pool) -> Result<Value, Problem
             json = Some(parse(bytes).await?);
             continue;
         }
-        let data = Value::Bytes(buffers.adopt(bytes).await);
+        let data = stored(bytes, buffers).await?;
         match name.strip_suffix("[]") {
             Some(folder) => folders.entry(folder.to_owned()).or_default().push((file_name, data)),
             None => files.push((name, data)),

@@ -43,6 +43,7 @@ impl Api {
             .route("/metrics", get(metrics))
             .route("/v1/workflows/{name}", deploy.delete(to_controller))
             .route("/v1/workflows/{name}/rollback", post(to_controller))
+            .route("/v1/workflows/{name}/memory", get(to_controller))
             .route("/v1/tokens", post(to_controller))
             .route("/v1/tokens/{id}", delete(to_controller))
             .route("/v1/nodes/{name}", delete(to_controller))

@@ -17,7 +17,7 @@ use serde::Deserialize;
 use super::InstanceId;
 use super::wire::{self, Socket, broken};
 use crate::disk::aside_if_large;
-use crate::store::{self, Buffer, Lease, Writer};
+use crate::store::{self, Buffer, Loan, Opened};
 
 const PART_HEADER_BYTES: usize = 20;
 const MAX_RAISE_BYTES: usize = 1 << 20;
@@ -31,9 +31,9 @@ pub(super) struct Conversation {
     /// `pool.freed()` when `mapped` was last looked through.
     freed_seen: u64,
     /// Those of the running call, and those of which the function has kept a view.
-    lent: FxHashMap<u32, Arc<Lease>>,
+    lent: FxHashMap<u32, Loan>,
     /// The buffers that the running call may return.
-    granted: FxHashMap<u32, Arc<Lease>>,
+    granted: FxHashMap<u32, Loan>,
     /// Whether the function may have begun the latest call.
     pub delivered: bool,
 }
@@ -87,8 +87,7 @@ impl Conversation {
         };
         let held = held_list(&mut body)?;
         let outcome = match kind {
-            wire::RETURN => Value::from_parts(self.returned_parts(body, &held)?)
-                .map_err(|error| Failure::new(FailureKind::Exception, error.to_string())),
+            wire::RETURN => self.assemble(self.returned_parts(body, &held)?).await,
             wire::RAISE => Err(raised(&body)?),
             _ => return Err(broken("it sent a message of an unknown kind")),
         };
@@ -106,19 +105,31 @@ impl Conversation {
         let (context, arguments) = (self.context(call)?, call.arguments.clone());
         let parts =
             aside_if_large(arguments.weight().text_bytes, move || arguments.to_parts()).await;
-        let inline = parts.iter().filter(|part| self.pool.lease_of(&part.blob).is_none());
-        let inline_bytes: usize = inline.map(|part| part.blob.len()).sum();
+        let mut opened = Vec::with_capacity(parts.len());
+        for part in &parts {
+            match self.pool.lend(&part.blob).await {
+                Ok(part) => opened.push(part),
+                Err(why) => {
+                    return Ok(Err(Failure::new(
+                        FailureKind::Crashed,
+                        format!("cannot read its arguments: {why}"),
+                    )));
+                }
+            }
+        }
+        let inline =
+            opened.iter().map(|part| if let Opened::Bytes(bytes) = part { bytes.len() } else { 0 });
+        let inline_bytes: usize = inline.sum();
         let length = 8 + context.len() + parts.len() * PART_HEADER_BYTES + inline_bytes;
         if length > wire::MAX_FRAME_BYTES {
             let message = "the arguments hold more than 2 GiB that is not in shared memory";
             return Ok(Err(Failure::new(FailureKind::OutOfMemory, message)));
         }
         self.forget_freed(socket).await?;
-        for part in &parts {
-            if let Some(lease) = self.pool.lease_of(&part.blob) {
-                self.lent.insert(lease.buffer.id, lease.clone());
+        for part in &opened {
+            if let Opened::Buffer(loan, _) = part {
                 // If it dies of what it is sent, so would the next instance.
-                self.delivered |= self.map(socket, &lease.buffer, false).await?;
+                self.delivered |= self.map(socket, loan.buffer(), false).await?;
             }
         }
 
@@ -127,19 +138,26 @@ impl Conversation {
         out.put_u32_le(context.len() as u32);
         out.extend_from_slice(&context);
         out.put_u32_le(parts.len() as u32);
-        for Part { kind, offset, blob } in &parts {
-            let buffer = self.pool.lease_of(blob).map_or(0, |lease| lease.buffer.id);
+        for (Part { kind, offset, blob }, opened) in parts.iter().zip(opened) {
+            let (buffer, inline) = match opened {
+                Opened::Bytes(bytes) => (0, bytes),
+                Opened::Buffer(loan, _) => {
+                    let id = loan.buffer().id;
+                    self.lent.insert(id, loan);
+                    (id, Bytes::new())
+                }
+            };
             out.put_i32_le(if let PartKind::Json { holes } = kind { *holes as i32 } else { -1 });
             out.put_u32_le(*offset);
             out.put_u32_le(buffer);
             out.put_u64_le(blob.len() as u64);
-            if buffer == 0 && out.len() + blob.len() > INLINE_BYTES {
+            if out.len() + inline.len() > INLINE_BYTES {
                 socket.write(&out).await?;
                 self.delivered = true;
-                socket.write(blob).await?;
+                socket.write(&inline).await?;
                 out.clear();
-            } else if buffer == 0 {
-                out.extend_from_slice(blob);
+            } else {
+                out.extend_from_slice(&inline);
             }
         }
         socket.write(&out).await.map(Ok)
@@ -171,7 +189,7 @@ impl Conversation {
         }
         let mut body = Vec::new();
         body.put_u32_le(buffer.id);
-        body.put_u64_le(buffer.capacity() as u64);
+        body.put_u64_le(buffer.capacity as u64);
         body.put_u8(writable.into());
         socket
             .send_with(wire::MAP, &body, buffer.descriptor(writable)?.as_fd())
@@ -196,14 +214,29 @@ impl Conversation {
         let mut ids = Vec::new();
         while sizes.has_remaining() {
             let length = sizes.try_get_u64_le().map_err(cut_short)? as usize;
-            let lease = self.pool.lease(Writer::Instance(self.instance.0), length).await;
-            ids.put_u32_le(lease.as_ref().map_or(0, |lease| lease.buffer.id));
-            if let Some(lease) = lease.map(Arc::new) {
-                self.granted.insert(lease.buffer.id, lease.clone());
-                self.map(socket, &lease.buffer, true).await?;
+            let loan = self.pool.grant(self.instance.0, length).await;
+            let buffer = loan.as_ref().map(|loan| loan.buffer().clone());
+            ids.put_u32_le(buffer.as_ref().map_or(0, |buffer| buffer.id));
+            if let Some((buffer, loan)) = buffer.zip(loan) {
+                self.granted.insert(buffer.id, loan);
+                self.map(socket, &buffer, true).await?;
             }
         }
         socket.send(wire::GRANTED, &ids).await
+    }
+
+    /// Large parts come inline only if no buffer could be granted. The remote store may take them.
+    async fn assemble(&self, mut parts: Vec<Part>) -> Outcome {
+        for Part { blob, .. } in &mut parts {
+            if let Blob::Heap(bytes) = blob
+                && bytes.len() > INLINE_BYTES
+            {
+                let adopted = self.pool.adopt(std::mem::take(bytes)).await;
+                *blob = adopted.map_err(|why| Failure::new(FailureKind::OutOfMemory, why))?;
+            }
+        }
+        Value::from_parts(parts)
+            .map_err(|error| Failure::new(FailureKind::Exception, error.to_string()))
     }
 
     fn returned_parts(&self, mut body: Bytes, held: &[u32]) -> io::Result<Vec<Part>> {
@@ -219,7 +252,7 @@ impl Conversation {
             } else {
                 let lease =
                     self.granted.get(&buffer).filter(|_| held.binary_search(&buffer).is_err());
-                let blob = lease.and_then(|lease| lease.prefix(length));
+                let blob = lease.and_then(|loan| self.pool.written(loan, length));
                 blob.ok_or_else(|| broken("it returned memory that was not its to give"))?
             };
             Ok(Part { kind, offset, blob })

@@ -21,6 +21,7 @@ use super::conversation::Conversation;
 use super::output::Output;
 use super::wire::Socket;
 use crate::catalog::Version;
+use crate::memory::{Gauge, Warden};
 
 /// A runtime that takes longer than this was pulling an image, which the next start will not do.
 const USUAL_LAUNCH: Duration = Duration::from_millis(500);
@@ -30,6 +31,7 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 /// What every instance on this node is started with.
 pub(crate) struct Site {
     pub runtime: Runtime,
+    pub warden: Arc<Warden>,
     pub node_name: String,
     pub sdk_dir: PathBuf,
     pub instances_dir: PathBuf,
@@ -44,6 +46,8 @@ pub(crate) enum Report {
     Answered(Outcome),
     /// With no failure if it had not been given its call.
     Lost(Option<Box<Failure>>),
+    /// Its call was refused memory that had been reclaimed, and must run again.
+    Squeezed,
     /// Always the last report.
     Gone,
 }
@@ -58,6 +62,7 @@ pub(super) struct Life {
 /// Why an instance's conversation ended.
 enum Ending {
     Stopped,
+    Squeezed,
     NotLoaded(Box<Failure>),
     Broke(io::Error),
 }
@@ -112,7 +117,9 @@ impl Life {
             memory_bytes: function.memory_bytes,
             cpu: function.cpu,
         };
-        let (sandbox, pipe) = self.site.runtime.start(&launch).await.map_err(io::Error::other)?;
+        let (started, _) =
+            tokio::join!(self.site.runtime.start(&launch), self.site.warden.probes());
+        let (sandbox, pipe) = started.map_err(io::Error::other)?;
         Ok((listener, sandbox, Output::forward(pipe, &function.name)))
     }
 
@@ -127,7 +134,8 @@ impl Life {
     ) {
         let Version { workflow, buffers, .. } = &*self.version;
         let mut conversation = Conversation::new(self.id, workflow.clone(), buffers.clone());
-        let mut progress = Progress::default();
+        let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
+        let mut progress = Progress { gauge, loaded: false, lifeline: None };
         let exited = async {
             sandbox.exited().await;
             // What it sent before it exited is still to be read.
@@ -143,12 +151,16 @@ impl Life {
         };
         match ending {
             Ending::Stopped => {}
+            Ending::Squeezed => self.report(Report::Squeezed),
             Ending::NotLoaded(failure) => self.report(Report::StartFailed(failure)),
             Ending::Broke(_) if progress.loaded && !conversation.delivered => {
                 self.report(Report::Lost(None));
             }
+            Ending::Broke(_) if progress.gauge.was_squeezed() => self.report(Report::Squeezed),
             Ending::Broke(error) => {
-                let failure = explain(error, &mut sandbox, &mut output, self.function()).await;
+                let peak = progress.gauge.take_peak();
+                let failure =
+                    explain(error, &mut sandbox, &mut output, self.function(), peak).await;
                 self.report(match progress.loaded {
                     true => Report::Lost(Some(failure)),
                     false => Report::StartFailed(self.while_loading(failure)),
@@ -184,6 +196,8 @@ impl Life {
             };
         drop(listener);
         progress.loaded = true;
+        // What loading took at its height says nothing of a call.
+        progress.gauge.take_peak();
         self.report(Report::Started { took: launch_time + began.elapsed() });
         loop {
             let call = tokio::select! {
@@ -192,7 +206,13 @@ impl Life {
                 call = calls.recv() => call,
             };
             let Some(call) = call else { return Ok(Ending::Stopped) };
+            progress.gauge.begin_call();
             let outcome = conversation.call(&mut socket, &call).await?;
+            if progress.gauge.was_squeezed() {
+                // It may have swallowed the error, so neither its answer nor its state is trusted.
+                return Ok(Ending::Squeezed);
+            }
+            progress.gauge.end_call();
             // First, so that its arguments' buffers are free for the next call.
             drop(call);
             self.report(Report::Answered(outcome));
@@ -222,8 +242,8 @@ impl Life {
 }
 
 /// What must outlast a conversation that is cut short.
-#[derive(Default)]
 struct Progress {
+    gauge: Arc<Gauge>,
     loaded: bool,
     /// The instance kills itself when this closes, which would hide how it really ended.
     lifeline: Option<io::PipeWriter>,
@@ -234,6 +254,7 @@ async fn explain(
     sandbox: &mut Sandbox,
     output: &mut Output,
     function: &Function,
+    peak_bytes: Option<u64>,
 ) -> Box<Failure> {
     let crashed = |what: String| Failure::new(FailureKind::Crashed, format!("the instance {what}"));
     if error.kind() == io::ErrorKind::InvalidData {
@@ -242,7 +263,11 @@ async fn explain(
     let mut failure = match timeout(LAST_WORDS, sandbox.exited()).await {
         Ok(Exit::OutOfMemory) => {
             let limit = function.memory_bytes >> 20;
-            let message = format!("the instance needed more than its `memory` of {limit} MiB");
+            let reached = peak_bytes.map(|peak| format!("; it had reached {} MiB", peak >> 20));
+            let message = format!(
+                "the instance needed more than its `memory` of {limit} MiB{}",
+                reached.unwrap_or_default()
+            );
             Failure::new(FailureKind::OutOfMemory, message)
         }
         Ok(exit) => crashed(exit.to_string()),

@@ -204,6 +204,7 @@ impl Instances {
                     (None, Some(job)) if job.missed_deliveries < MAX_MISSED_DELIVERIES => {
                         job.missed_deliveries += 1;
                         self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
+                        self.events.push_back(Event::CallRequeued(call));
                     }
                     (failure, _) => {
                         let message = "its instances keep ending before they can be given the call";
@@ -212,6 +213,15 @@ impl Instances {
                             Err(failure.unwrap_or(Failure::new(FailureKind::Crashed, message))),
                         );
                     }
+                }
+            }
+            Report::Squeezed => {
+                if let Some((call, job)) =
+                    self.scaler.lost(id, now).and_then(|call| Some((call, self.jobs.get(&call)?)))
+                {
+                    job.version.meters.function(job.call.function).squeezed.inc();
+                    self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
+                    self.events.push_back(Event::CallRequeued(call));
                 }
             }
             Report::Gone => {

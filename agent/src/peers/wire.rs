@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::catalog::CatalogView;
-use crate::store::Writer;
+use crate::store;
 
 #[derive(Serialize, Deserialize)]
 struct Head {
@@ -51,22 +51,45 @@ fn put_head(out: &mut Vec<u8>, Message { news, value }: Message) -> io::Result<V
 }
 
 pub(super) fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
-    put_head(out, message)?.iter().for_each(|blob| out.extend_from_slice(blob));
+    for blob in put_head(out, message)? {
+        out.extend_from_slice(&blob.contents().map_err(io::Error::other)?);
+    }
     Ok(())
 }
 
 /// Sends straight from the store, whose buffers stay leased until the peer has them.
 pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io::Result<()> {
-    let mut head = Vec::new();
-    let blobs = put_head(&mut head, message)?;
-    let mut chunks = vec![head.into()];
-    chunks.extend(blobs.into_iter().map(Blob::into_bytes));
+    let (mut head, news) = (Vec::new(), message.news.clone());
+    let mut opened = Vec::new();
+    for blob in put_head(&mut head, message)? {
+        match store::open(&blob).await {
+            Ok(part) => opened.push(part),
+            Err(why) => {
+                (head, opened) = (Vec::new(), Vec::new());
+                put_head(&mut head, without_value(news, why))?;
+                break;
+            }
+        }
+    }
     stream.set_priority(-1)?;
-    stream.write_all_chunks(&mut chunks).await?;
+    stream.write_chunk(head.into()).await?;
+    for part in opened {
+        part.send(&mut stream).await?;
+    }
     Ok(stream.finish()?)
 }
 
-/// Large parts are read straight into the shared memory in which their readers will find them.
+/// For news whose value cannot be moved. Only its own run need fail.
+fn without_value(news: News, why: String) -> Message {
+    match news {
+        News::Ended { run, .. } => {
+            News::Failed { run, failure: Failure::new(FailureKind::OutOfMemory, why) }.into()
+        }
+        other => other.into(),
+    }
+}
+
+/// Large parts are read straight into the tier in which their readers will find them.
 pub(super) async fn read(
     stream: &mut (impl AsyncRead + Unpin),
     catalog: &CatalogView,
@@ -84,6 +107,7 @@ pub(super) async fn read(
         }
         _ => None,
     };
+    let mut no_room = None;
     let mut parts: Vec<Part> = Vec::with_capacity(outline.len());
     for (kind, offset, contents) in outline {
         let length = match contents {
@@ -94,13 +118,12 @@ pub(super) async fn read(
                 continue;
             }
         };
-        let lease = match version.as_ref().filter(|_| length > INLINE_BYTES as u64) {
-            Some(version) => version.buffers.lease(Writer::Agent, length as usize).await,
-            None => None,
-        };
-        let blob = if let Some(mut lease) = lease {
-            stream.read_exact(lease.bytes_mut()).await?;
-            lease.into_blob()
+        let blob = if let Some(version) = version.as_ref().filter(|_| length > INLINE_BYTES as u64)
+        {
+            version.buffers.receive(stream, length as usize).await?.unwrap_or_else(|why| {
+                no_room = Some(why);
+                Blob::from(Vec::new())
+            })
         } else {
             let mut bytes = Vec::with_capacity((length as usize).min(INLINE_BYTES));
             if stream.take(length).read_to_end(&mut bytes).await? as u64 != length {
@@ -110,13 +133,12 @@ pub(super) async fn read(
         };
         parts.push(Part { kind, offset, blob });
     }
-    Ok(match (Value::from_parts(parts), news) {
-        (Ok(value), news) => Message { news, value },
-        // Such as one that proves too large once it is written out. Only its own run need fail.
-        (Err(error), News::Ended { run, .. }) => {
-            News::Failed { run, failure: Failure::new(FailureKind::Expression, error.to_string()) }
-                .into()
-        }
-        (Err(_), news) => news.into(),
-    })
+    Ok(
+        match no_room
+            .map_or_else(|| Value::from_parts(parts).map_err(|error| error.to_string()), Err)
+        {
+            Ok(value) => Message { news, value },
+            Err(why) => without_value(news, why),
+        },
+    )
 }

@@ -158,7 +158,7 @@ impl Scheduler {
     fn tick(&mut self, now: Time) {
         self.engine.handle(Event::Timer, now);
         self.parts.instances.tick(now);
-        self.parts.store.free_unused(self.origin + now);
+        self.parts.store.tidy(self.origin + now);
     }
 
     /// Works until nothing is ready, or returns true if it is others' turn first.
@@ -188,19 +188,14 @@ impl Scheduler {
             },
             Action::CancelCall(call) => self.parts.instances.cancel(call, now),
             Action::Send(node, message) => self.parts.peers.send(node, message),
-            Action::Passed { plan, from, to, weight, pushed } => {
-                let path = match (pushed, weight.stored) {
-                    (true, _) => "peer",
-                    (false, true) => "memory",
-                    (false, false) => "inline",
-                };
-                self.plans.count_edge(plan, (from, to, path), weight.total_bytes());
+            Action::Passed { plan, from, to, value, pushed } => {
+                self.plans.count_edge(plan, from, to, &value, pushed)
             }
-            Action::Parse(document) => {
+            Action::Prepare(slow) => {
                 let scheduler = self.parts.own_handle.clone();
                 tokio::task::spawn_blocking(move || {
-                    _ = document.unpacked();
-                    scheduler.tell(Input::Engine(Event::Parsed));
+                    slow.prepare();
+                    scheduler.tell(Input::Engine(Event::Prepared));
                 });
             }
             Action::RunEnded(id, outcome) => self.end_run(id, outcome, now),
@@ -246,7 +241,7 @@ impl Scheduler {
         if drained {
             self.report_draining();
         }
-        let bytes = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight().total_bytes();
+        let weight = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight();
         let history = self.parts.history.clone();
         let finish = move || {
             let (end, meters) = (End::new(outcome), &version.meters);
@@ -255,7 +250,7 @@ impl Scheduler {
             if end.failure.is_some() { &meters.failed } else { &meters.succeeded }.inc();
             history.end(&record, end);
         };
-        if bytes <= levada_proto::limits::LARGE_BYTES {
+        if weight.total_bytes() <= levada_proto::limits::LARGE_BYTES && !weight.stored {
             finish();
         } else {
             tokio::task::spawn_blocking(finish);

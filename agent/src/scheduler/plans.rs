@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use levada_engine::{Engine, Time};
 use levada_proto::cluster::Stage;
-use levada_proto::{NodeId, OpId, PlanId};
+use levada_proto::{Blob, NodeId, OpId, PlanId, Value};
 use prometheus::IntCounter;
 use rustc_hash::FxHashMap;
 
 use crate::catalog::{Catalog, Deployed, Version};
 use crate::instances::Instances;
+use crate::store::Cell;
 
-/// From, to, and the path's label.
-type Edge = (OpId, OpId, &'static str);
+/// From, to, and whether it leaves the node.
+type Edge = (OpId, OpId, bool);
 
 pub(super) struct Plans {
     node: NodeId,
@@ -113,12 +114,20 @@ impl Plans {
         self.entries.get(&plan).map(|entry| &entry.deployed.version)
     }
 
-    pub fn count_edge(&mut self, plan: PlanId, edge: Edge, bytes: u64) {
+    pub fn count_edge(&mut self, plan: PlanId, from: OpId, to: OpId, value: &Value, pushed: bool) {
         let Some(Entry { deployed, edges, .. }) = self.entries.get_mut(&plan) else { return };
-        let (from, to, path) = edge;
+        let (version, bytes) = (&deployed.version, value.weight().total_bytes());
+        if let Some(cell) = value.any_stored().filter(|_| !pushed).and_then(Blob::stored_as::<Cell>)
+        {
+            // It may yet be spilled.
+            let version = version.clone();
+            return cell
+                .on_release(move |tier| version.meters.edge(from, to, tier.name()).inc_by(bytes));
+        }
+        let path = if pushed { "peer" } else { "inline" };
         edges
-            .entry(edge)
-            .or_insert_with(|| deployed.version.meters.edge(from, to, path))
+            .entry((from, to, pushed))
+            .or_insert_with(|| version.meters.edge(from, to, path))
             .inc_by(bytes);
     }
 

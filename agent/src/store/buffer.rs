@@ -1,10 +1,11 @@
-//! One piece of shared memory, mapped for as long as it exists.
+//! A file that instances map: shared memory, or an unnamed file on disk.
 
 #![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 
 use memmap2::MmapRaw;
@@ -13,23 +14,34 @@ use rustix::fs::{MemfdFlags, Mode, SealFlags};
 pub(crate) struct Buffer {
     /// Never 0, and never used again.
     pub id: u32,
+    pub capacity: usize,
     pub(super) file: Arc<File>,
-    map: MmapRaw,
+    /// The size of a file on disk cannot be sealed, so the agent maps only shared memory.
+    map: Option<MmapRaw>,
 }
 
 impl Buffer {
-    pub(super) fn create(id: u32, capacity: usize) -> io::Result<Self> {
+    pub(super) fn in_memory(id: u32, capacity: usize) -> io::Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = File::from(rustix::fs::memfd_create("levada", flags)?);
         file.set_len(capacity as u64)?;
-        // No instance can shrink it under a reader, or open its read-only descriptor for writing.
         rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-        rustix::fs::fchmod(&file, Mode::RUSR)?;
-        Ok(Self { id, map: MmapRaw::map_raw(&file)?, file: Arc::new(file) })
+        Self::new(id, capacity, Some(MmapRaw::map_raw(&file)?), file)
     }
 
-    pub fn capacity(&self) -> usize {
-        self.map.len()
+    /// Empty until it is allocated. Having no name, it cannot outlive those who use it.
+    pub(super) fn on_disk(id: u32, capacity: usize, dir: &Path) -> io::Result<Self> {
+        Self::new(id, capacity, None, tempfile::tempfile_in(dir)?)
+    }
+
+    fn new(id: u32, capacity: usize, map: Option<MmapRaw>, file: File) -> io::Result<Self> {
+        // So that another user cannot open a read-only descriptor again for writing.
+        rustix::fs::fchmod(&file, Mode::RUSR)?;
+        Ok(Self { id, capacity, file: Arc::new(file), map })
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.map.is_some()
     }
 
     pub fn descriptor(&self, writable: bool) -> io::Result<OwnedFd> {
@@ -41,15 +53,18 @@ impl Buffer {
 }
 
 impl super::Lease {
-    pub fn bytes(&self) -> &[u8] {
+    /// None if it is on disk.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        let map = self.buffer.map.as_ref()?;
         // SAFETY: the mapping lives as long as the lease, its size is sealed, and `length` is within
         // it. In this process only `bytes_mut` writes to it. The instance that may write to it has
         // ended its call; if it writes anyway, readers get other bytes, which they only copy.
-        unsafe { std::slice::from_raw_parts(self.buffer.map.as_ptr(), self.length) }
+        Some(unsafe { std::slice::from_raw_parts(map.as_ptr(), self.length) })
     }
 
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let map = self.buffer.map.as_ref()?;
         // SAFETY: as in `bytes`, and a buffer has one lease at a time, which is borrowed mutably.
-        unsafe { std::slice::from_raw_parts_mut(self.buffer.map.as_mut_ptr(), self.length) }
+        Some(unsafe { std::slice::from_raw_parts_mut(map.as_mut_ptr(), self.length) })
     }
 }

@@ -2,84 +2,134 @@ use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
+use levada_proto::Blob;
+
 use super::*;
 use crate::disk::Reactor;
 
 const MIB: usize = 1 << 20;
 
+/// With a floor of 8 MiB, and room for 8 MiB on disk.
 fn store(disk: Disk) -> Arc<Store> {
-    let limits = Limits { bytes: 8 * MIB as u64, buffers: 4 };
-    Store::new(limits, disk, IntGauge::new("live", "live").unwrap())
+    let gauge = || IntGauge::new("any", "any").unwrap();
+    Store::start(Options {
+        quota: Arc::new(Quota::new(8 << 20, 0, [gauge(), gauge()])),
+        max_buffers: 16,
+        disk,
+        spill_dir: std::env::temp_dir(),
+        max_spilled_bytes: 8 << 20,
+        remote: None,
+        live_bytes: [gauge(), gauge(), gauge()],
+    })
 }
 
-async fn id_of(pool: &Pool, writer: Writer) -> u32 {
-    pool.lease(writer, MIB).await.unwrap().buffer.id
+/// In memory and on disk.
+fn live_mib(store: &Store) -> [usize; 2] {
+    [Tier::Memory, Tier::Disk].map(|tier| store.live(tier).get() as usize / MIB)
+}
+
+async fn adopt(pool: &Pool, byte: u8, mib: usize) -> Blob {
+    pool.adopt(vec![byte; mib * MIB].into()).await.unwrap()
+}
+
+fn is_all(blob: &Blob, byte: u8) -> bool {
+    blob.contents().unwrap() == vec![byte; blob.len()]
+}
+
+async fn until(condition: impl Fn() -> bool) {
+    let wait = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), wait).await.unwrap();
+}
+
+fn with_and_without_io_uring(test: impl AsyncFn(Arc<Store>)) {
+    let plain = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    for reactor in [Reactor::new().unwrap(), Reactor::Plain(plain)] {
+        reactor.run(async |disk| test(store(disk)).await);
+    }
 }
 
 #[tokio::test]
 async fn a_buffer_is_used_again_only_by_its_own_writer_and_pool() {
     let store = store(Disk::default());
     let (ours, theirs) = (store.new_pool(), store.new_pool());
-    let first = id_of(&ours, Writer::Instance(1)).await;
-    assert_ne!(id_of(&ours, Writer::Instance(2)).await, first);
-    assert_ne!(id_of(&theirs, Writer::Instance(1)).await, first);
-    assert_eq!(id_of(&ours, Writer::Instance(1)).await, first);
+    let id_of = async |pool: &Pool, instance| pool.grant(instance, MIB).await.unwrap().buffer().id;
+    let first = id_of(&ours, 1).await;
+    assert_ne!(id_of(&ours, 2).await, first);
+    assert_ne!(id_of(&theirs, 1).await, first);
+    assert_eq!(id_of(&ours, 1).await, first);
 
-    let blob = ours.adopt(vec![7; MIB].into()).await;
-    assert!(ours.lease_of(&blob).is_some() && theirs.lease_of(&blob).is_none());
+    let blob = adopt(&ours, 7, 1).await;
+    assert!(matches!(ours.lend(&blob).await, Ok(Opened::Buffer(..))));
+    assert!(matches!(theirs.lend(&blob).await, Ok(Opened::Bytes(_))));
+}
+
+#[test]
+fn values_fill_memory_then_the_disk_and_are_then_refused() {
+    with_and_without_io_uring(async |store| {
+        let pool = store.new_pool();
+        drop(adopt(&pool, 0, 7).await);
+        let first = adopt(&pool, 1, 6).await;
+        let second = pool.receive(&mut &vec![2; 5 * MIB][..], 5 * MIB).await.unwrap().unwrap();
+        assert_eq!(live_mib(&store), [6, 5]);
+        assert!(pool.adopt(vec![3; 4 * MIB].into()).await.unwrap_err().contains("--spill-limit"));
+        let mut stream = &vec![3; 4 * MIB + 1][..];
+        assert!(pool.receive(&mut stream, 4 * MIB).await.unwrap().is_err() && stream.len() == 1);
+        assert!(pool.grant(1, usize::MAX).await.is_none());
+        assert!(is_all(&first, 1) && is_all(&second, 2));
+        drop((first, second));
+        assert_eq!(live_mib(&store), [0, 0]);
+    });
+}
+
+#[test]
+fn when_the_quota_shrinks_values_spill_unless_they_are_lent() {
+    with_and_without_io_uring(async |store| {
+        let (pool, quota) = (store.new_pool(), &store.options.quota);
+        quota.grow(8 << 20);
+        let (lent, waiting) = (adopt(&pool, 1, 7).await, adopt(&pool, 2, 6).await);
+        let loan = pool.lend(&lent).await;
+        quota.shrink(8 << 20);
+        until(|| live_mib(&store) == [7, 6] && !store.is_over_quota()).await;
+        assert!(loan.is_ok() && is_all(&lent, 1) && is_all(&waiting, 2));
+    });
 }
 
 #[tokio::test]
-async fn a_value_is_released_with_its_last_reader() {
+async fn no_more_memory_is_lent_than_can_never_be_called_back() {
     let store = store(Disk::default());
+    store.options.quota.grow(100 << 20);
     let pool = store.new_pool();
-    let first = pool.adopt(vec![1; MIB].into()).await;
-    let second = first.clone();
-    drop(first);
-    let other = pool.adopt(vec![2; MIB].into()).await;
-    assert!(second.iter().all(|byte| *byte == 1));
-    drop(other);
-    assert_eq!(store.live_bytes.get(), MIB as i64);
-    drop(second);
-    assert_eq!(store.live_bytes.get(), 0);
-}
-
-#[tokio::test]
-async fn a_full_store_frees_idle_buffers_before_it_refuses() {
-    let pool = store(Disk::default()).new_pool();
-    let held = pool.lease(Writer::Instance(1), 6 * MIB).await.unwrap();
-    assert!(pool.lease(Writer::Instance(2), 3 * MIB).await.is_none());
-    assert!(!pool.adopt(vec![0; 3 * MIB].into()).await.is_stored());
-    drop(held);
-    assert!(pool.lease(Writer::Instance(2), 3 * MIB).await.is_some());
-    assert!(pool.lease(Writer::Instance(2), usize::MAX).await.is_none());
+    let (_first, value) = (pool.grant(1, 7 * MIB).await, adopt(&pool, 1, 3).await);
+    let _others = (pool.grant(1, 2 * MIB).await, pool.lend(&value).await);
+    assert_eq!(live_mib(&store), [7, 5]);
 }
 
 #[tokio::test]
 async fn a_reader_cannot_write_and_a_writer_cannot_resize() {
-    let lease = store(Disk::default()).new_pool().lease(Writer::Agent, MIB).await.unwrap();
-    assert!(File::from(lease.buffer.descriptor(false).unwrap()).write(b"x").is_err());
-    assert!(File::from(lease.buffer.descriptor(true).unwrap()).set_len(1).is_err());
+    let loan = store(Disk::default()).new_pool().grant(1, MIB).await.unwrap();
+    assert!(File::from(loan.buffer().descriptor(false).unwrap()).write(b"x").is_err());
+    assert!(File::from(loan.buffer().descriptor(true).unwrap()).set_len(1).is_err());
 }
 
 #[test]
-fn an_idle_buffer_gives_its_pages_back_with_and_without_io_uring() {
-    let plain = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    for reactor in [Reactor::new().unwrap(), Reactor::Plain(plain)] {
-        reactor.run(async |disk| {
-            let store = store(disk);
-            let lease = store.new_pool().lease(Writer::Agent, 3 * MIB).await.unwrap();
-            let reader = File::from(lease.buffer.descriptor(false).unwrap());
-            let allocated = || reader.metadata().unwrap().blocks() as usize * 512;
-            assert!(allocated() >= 3 * MIB);
-            drop(lease);
-            store.free_unused(Instant::now() + IDLE_LIFE);
-            let emptied = async {
-                while allocated() > 0 {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-            };
-            tokio::time::timeout(Duration::from_secs(30), emptied).await.unwrap();
-        });
-    }
+fn a_buffer_gives_its_pages_or_blocks_back_though_an_instance_has_it_open() {
+    with_and_without_io_uring(async |store| {
+        let pool = store.new_pool();
+        let loans = [pool.grant(1, 6 * MIB).await.unwrap(), pool.grant(1, 6 * MIB).await.unwrap()];
+        let readers =
+            loans.each_ref().map(|loan| File::from(loan.buffer().descriptor(false).unwrap()));
+        let allocated = || {
+            readers
+                .each_ref()
+                .map(|reader| reader.metadata().unwrap().blocks() as usize * 512 / MIB)
+        };
+        assert_eq!((live_mib(&store), allocated()), ([6, 6], [6, 6]));
+        drop(loans);
+        store.tidy(Instant::now() + IDLE_LIFE);
+        until(|| allocated() == [0, 0]).await;
+    });
 }

@@ -1,4 +1,4 @@
-//! The saved tokens. Each is sent only to the URL that it was saved for.
+//! The saved tokens. Each is sent only to the URL, or the cluster, that it was saved for.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -36,6 +36,11 @@ impl Logins {
         self.by_url
             .get(url)
             .or(self.by_url.get(&url.replace("//localhost:", "//127.0.0.1:")))
+            // A pin lets the token reach its own cluster alone, at whichever address.
+            .or(self
+                .by_url
+                .get(self.current()?)
+                .filter(|login| login.pin.is_some() && url.starts_with("https:")))
             .cloned()
     }
 

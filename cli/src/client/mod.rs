@@ -133,9 +133,13 @@ impl Client {
                 true if cause.contains("certificate") => {
                     "; set LEVADA_CA to the controller's ca.pem"
                 }
+                true if cause.contains("corrupt") => "; it speaks http on loopback",
                 true if !cause.contains("refused") => "",
                 true => "; is `levada dev` or a daemon running there?",
-                false => "; it speaks http on loopback and https elsewhere",
+                false if url.starts_with("http:") && cause.contains("pars") => {
+                    "; it speaks https off loopback"
+                }
+                false => "; the request may have taken effect all the same",
             };
             anyhow!("no answer from {url}: {cause}{advice}")
         })
@@ -151,11 +155,14 @@ impl Client {
             status => {
                 let problem: Value =
                     serde_json::from_slice(&response.bytes().await?).unwrap_or_default();
-                Err(anyhow!(
-                    problem["detail"]
-                        .as_str()
-                        .map_or(format!("{url} answered {status}"), str::to_owned)
-                ))
+                let detail = problem["detail"]
+                    .as_str()
+                    .map_or(format!("{url} answered {status}"), str::to_owned);
+                Err(if status == StatusCode::BAD_REQUEST {
+                    Usage(detail).into()
+                } else {
+                    anyhow!(detail)
+                })
             }
         }
     }

@@ -15,7 +15,6 @@ use crate::progress;
 #[derive(clap::Args)]
 pub struct LoginArguments {
     /// The controller's or any agent's
-    #[arg(conflicts_with = "url")]
     address: Option<String>,
     #[command(flatten)]
     connection: ConnectionArguments,

@@ -67,15 +67,28 @@ pub struct AgentArguments {
     /// What functions run in [default: containerd]
     #[arg(long, value_enum)]
     runtime: Option<Runtime>,
-    /// The most that its instances' `memory` may add up to [default: the machine's]
+    /// For its instances and its store [default: the machine's]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
     /// The most instances [default: 8 a core, at least 64]
     #[arg(long, value_name = "N")]
     slots: Option<std::num::NonZeroU32>,
-    /// The large values of one run that plans may keep on this node [default: 256Mi]
+    /// The store's memory before any is reclaimed [default: a 16th of --memory]
     #[arg(long, value_name = "SIZE")]
     store_floor: Option<String>,
+    /// The most that the store may keep on disk [default: what the disk holds]
+    #[arg(long, value_name = "SIZE")]
+    spill_limit: Option<String>,
+    /// Where values go that fit neither memory nor disk; the AWS_ variables give the rest
+    #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+    remote_store: Option<String>,
+    /// Lower instances' limits after this many calls of their function; 0 is never [default: 20]
+    #[arg(long, value_name = "CALLS")]
+    reclaim_after: Option<u32>,
+    /// Measure memory from cgroup files, and load no eBPF
+    #[arg(long)]
+    #[serde(default)]
+    no_probes: bool,
     /// A TOML file of these options, with _ for -
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
@@ -128,8 +141,7 @@ pub async fn controller(flags: ControllerArguments) -> Result<()> {
 
 pub fn agent(flags: AgentArguments) -> Result<()> {
     let file: AgentArguments = read_config(flags.config.as_deref())?;
-    let size =
-        |name, text| parse(name, text, "a size such as 512Mi or 8Gi", levada_workflow::parse_size);
+    let allowance = flags.allowance(&file)?;
     let runtime = flags.runtime.or(file.runtime).unwrap_or(Runtime::Containerd);
     let options = levada_agent::Options {
         life: Life::Daemon(Joining {
@@ -139,11 +151,7 @@ pub fn agent(flags: AgentArguments) -> Result<()> {
         data_dir: std::path::absolute(required("data-dir", flags.data_dir.or(file.data_dir))?)?,
         listen: listen(flags.listen.or(file.listen))?,
         advertise: flags.advertise.or(file.advertise),
-        allowance: Allowance {
-            slots: flags.slots.or(file.slots).map(u32::from),
-            memory_bytes: size("memory", flags.memory.or(file.memory))?,
-            store_floor_bytes: size("store-floor", flags.store_floor.or(file.store_floor))?,
-        },
+        allowance,
         runtime: runtime.options("levada".to_owned()),
     };
     let stop = async {
@@ -153,6 +161,30 @@ pub fn agent(flags: AgentArguments) -> Result<()> {
         }
     };
     Ok(levada_agent::run(options, stop)?)
+}
+
+impl AgentArguments {
+    /// For the agents of `run` and `dev`.
+    pub fn allowance_in(config: Option<&Path>) -> Result<Allowance, Usage> {
+        Self::default().allowance(&read_config(config)?)
+    }
+
+    fn allowance(&self, file: &Self) -> Result<Allowance, Usage> {
+        let size = |name, of: fn(&Self) -> &Option<String>| {
+            let read =
+                |text: &str| if text == "0" { Some(0) } else { levada_workflow::parse_size(text) };
+            parse(name, of(self).clone().or(of(file).clone()), "a size such as 512Mi or 8Gi", read)
+        };
+        Ok(Allowance {
+            slots: self.slots.or(file.slots).map(u32::from),
+            memory_bytes: size("memory", |given| &given.memory)?,
+            store_floor_bytes: size("store-floor", |given| &given.store_floor)?,
+            spill_limit_bytes: size("spill-limit", |given| &given.spill_limit)?,
+            remote_store: self.remote_store.clone().or(file.remote_store.clone()),
+            reclaim_after: self.reclaim_after.or(file.reclaim_after),
+            no_probes: self.no_probes || file.no_probes,
+        })
+    }
 }
 
 fn read_config<T: Default + DeserializeOwned>(path: Option<&Path>) -> Result<T, Usage> {

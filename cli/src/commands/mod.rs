@@ -3,6 +3,7 @@
 mod access;
 mod daemons;
 mod dev;
+mod doctor;
 mod init;
 mod invoke;
 mod nodes;
@@ -16,6 +17,8 @@ use std::fmt::Display;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result};
+
+pub use daemons::AgentArguments;
 
 use crate::local;
 
@@ -45,6 +48,8 @@ pub enum Command {
     Nodes(table::ListArguments),
     /// Move all work off a node
     Drain(nodes::DrainArguments),
+    /// Show what this host lets Levada do
+    Doctor(doctor::Arguments),
     /// Make, list and revoke tokens
     #[command(subcommand)]
     Token(access::TokenCommand),
@@ -53,7 +58,7 @@ pub enum Command {
     /// Run a cluster's controller
     Controller(daemons::ControllerArguments),
     /// Run a node of a cluster
-    Agent(daemons::AgentArguments),
+    Agent(AgentArguments),
     #[command(hide = true)]
     LocalAgent,
     #[command(hide = true)]
@@ -80,6 +85,7 @@ impl Command {
             Self::Plan(arguments) => block_on(plan::execute(arguments)),
             Self::Nodes(arguments) => block_on(nodes::list(arguments)),
             Self::Drain(arguments) => block_on(nodes::drain(arguments)),
+            Self::Doctor(arguments) => block_on(doctor::execute(arguments)),
             Self::Token(command) => block_on(access::token(command)),
             Self::Login(arguments) => block_on(access::login(arguments)),
             Self::Controller(arguments) => block_on(daemons::controller(arguments)),

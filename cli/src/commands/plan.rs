@@ -1,8 +1,10 @@
 use std::fmt::Write;
+use std::time::Duration;
 
 use anyhow::Result;
 use reqwest::Method;
 use serde_json::Value;
+use tokio::time::timeout;
 
 use super::table::{items, size, table, text, warn};
 use crate::client::ConnectionArguments;
@@ -22,7 +24,15 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { name, json, dot, connection }: Arguments) -> Result<()> {
-    let plan = connection.client()?.call(Method::GET, &["workflows", &name, "plan"], "").await?;
+    let client = connection.client()?;
+    let mut plan = client.call(Method::GET, &["workflows", &name, "plan"], "").await?;
+    // Only the controller knows these, and the plan is worth showing without them.
+    let memory = ["workflows", &name, "memory"];
+    if let Ok(Ok(mut memory)) =
+        timeout(Duration::from_secs(2), client.call(Method::GET, &memory, "")).await
+    {
+        plan["functions"] = memory["functions"].take();
+    }
     warn(&plan);
     super::answer(match (json, dot) {
         (true, _) => format!("{plan:#}"),
@@ -58,6 +68,25 @@ fn prose(name: &str, plan: &Value) -> Result<String> {
             ]
         };
         write!(out, "\n\n{}", table(["EDGE", "A RUN", "MERGED", "WHY"], edges.iter().map(row))?)?;
+    }
+    let measured: Vec<&Value> =
+        items(&plan["functions"]).iter().filter(|f| !f["peak_bytes"].is_null()).collect();
+    if !measured.is_empty() {
+        let row = |function: &Value| {
+            let suggested =
+                format!("memory: {}Mi", function["suggested_bytes"].as_u64().unwrap_or(0) >> 20);
+            [
+                text(&function["name"]),
+                size(&function["memory_bytes"]),
+                size(&function["peak_bytes"]),
+                suggested,
+            ]
+        };
+        write!(
+            out,
+            "\n\n{}",
+            table(["FUNCTION", "ASKED", "PEAK", "SUGGESTED"], measured.into_iter().map(row))?
+        )?;
     }
     Ok(out)
 }

@@ -4,18 +4,19 @@ pub mod agent;
 pub mod janitor;
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use agent::Agent;
 use anyhow::{Context, Result};
 use janitor::Janitor;
-use levada_agent::{Allowance, Life};
+use levada_agent::Life;
 use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
 use levada_proto::{stored, token};
 use levada_runtime::Kind;
 
+use crate::commands::AgentArguments;
 use crate::signals::Signals;
 
 pub const ANY_PORT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0));
@@ -31,6 +32,9 @@ pub struct ClusterArguments {
     /// What functions run in
     #[arg(long, value_enum, default_value_t = Runtime::Process)]
     runtime: Runtime,
+    /// A TOML file as for `levada agent`, from which the agents take their slots, memory and store
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum, serde::Deserialize)]
@@ -66,6 +70,7 @@ impl LocalCluster {
         data_dir: Option<&Path>,
         token: &str,
     ) -> Result<Self> {
+        let allowance = AgentArguments::allowance_in(arguments.config.as_deref())?;
         let owner = format!("levada-{}", token::random_hex(6));
         let work_dir =
             std::path::absolute(data_dir.map_or_else(std::env::temp_dir, Into::into))?.join(&owner);
@@ -89,7 +94,7 @@ impl LocalCluster {
                     data_dir: work_dir.join(node.to_string()),
                     listen: if node == 0 { listen } else { SocketAddr::new(listen.ip(), 0) },
                     advertise: None,
-                    allowance: Allowance::default(),
+                    allowance: allowance.clone(),
                     runtime: runtime.clone(),
                 };
                 Agent::start(name, &options, janitor.leash()?).context("cannot start an agent")

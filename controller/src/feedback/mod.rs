@@ -98,6 +98,7 @@ impl Controller {
                 self.report_measuring(readings.as_ref().err()).await;
             }
             let Ok(readings) = readings else { continue };
+            *self.peaks.lock() = tally::peaks(&readings);
             let mut grown = counters.advance(readings);
             self.note_busy(&grown, std::mem::replace(&mut last_read, Instant::now()).elapsed());
             for (active, tended) in self.idle_workflows() {
@@ -119,6 +120,15 @@ impl Controller {
             self.idle_workflows().filter(|(_, tended)| !nodes().eq(tended.nodes.iter().copied()))
         {
             tokio::spawn(self.clone().tend(active, tended, None));
+        }
+    }
+
+    /// The same, for one who holds the workflow's lock.
+    pub(crate) async fn mend(&self, workflow: &str, tended: &mut Tended) {
+        if let Some(active) = self.ledger.cluster().active(workflow)
+            && self.improve(active, tended, None).await.is_err()
+        {
+            tended.nodes.clear();
         }
     }
 

@@ -98,8 +98,9 @@ async fn query(
         MEASURED.join("|"),
         cluster.id
     );
-    let promql =
-        format!("max by (__name__, levada_node, workflow, step, from, to, path) ({series})");
+    let promql = format!(
+        "max by (__name__, levada_node, workflow, function, step, from, to, path) ({series})"
+    );
     url.query_pairs_mut().append_pair("query", &promql);
     let fetch = async { http.get(url).send().await?.error_for_status()?.bytes().await };
     let body = fetch.await.map_err(|error| {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use levada_partition::{Measurements, StepMeasurements};
 use levada_proto::NodeId;
-use levada_proto::control::Series;
+use levada_proto::control::{HIGHEST_MEMORY, Series};
 
 use super::source::Readings;
 
@@ -29,7 +29,10 @@ impl Counters {
                 .into_iter()
                 .for_each(|(series, value)| *now.entry(series).or_default() += value);
             let before = self.0.remove(&node).unwrap_or_default();
-            for (series, &value) in now.iter().filter(|(series, _)| !series.workflow.is_empty()) {
+            for (series, &value) in now
+                .iter()
+                .filter(|(series, _)| !series.workflow.is_empty() && series.name != HIGHEST_MEMORY)
+            {
                 // A counter that has fallen began again with its agent.
                 let growth =
                     value - before.get(series).filter(|before| **before <= value).unwrap_or(&0.0);
@@ -59,6 +62,18 @@ impl Counters {
             (total("peer_transfer_bytes_total"), total("peer_transfer_seconds_total"));
         (bytes > ENOUGH_TRANSFERRED_BYTES && seconds > 0.0).then(|| bytes / seconds)
     }
+}
+
+/// The most that a call has used on any node, by workflow and function.
+pub(super) fn peaks(readings: &Readings) -> HashMap<(String, String), u64> {
+    let mut peaks: HashMap<_, u64> = HashMap::new();
+    for (series, bytes) in
+        readings.values().flatten().filter(|(series, _)| series.name == HIGHEST_MEMORY)
+    {
+        let peak = peaks.entry((series.workflow.clone(), series.function.clone())).or_default();
+        *peak = (*peak).max(*bytes as u64);
+    }
+    peaks
 }
 
 impl Growth {

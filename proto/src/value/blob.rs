@@ -1,13 +1,24 @@
 use std::any::Any;
 use std::fmt;
-use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-/// Bytes that the store holds. They are released when the last `Blob` of them is dropped.
+use super::{Value, ValueError, postpone};
+
+/// Bytes that the store holds, in any of its tiers. They are released when the last `Blob` of them
+/// is dropped. An error is a sentence.
 pub trait Stored: Any + Send + Sync {
-    fn bytes(&self) -> &[u8];
+    fn length(&self) -> usize;
+
+    /// None if reading them would mean waiting.
+    fn at_hand(&self) -> Option<Result<Bytes, String>>;
+
+    /// Blocks.
+    fn read(&self) -> Result<Bytes, String>;
+
+    /// Blocks, and from then on they are at hand.
+    fn fetch(&self);
 }
 
 /// Immutable bytes, on the heap or in the store.
@@ -18,46 +29,52 @@ pub enum Blob {
 }
 
 impl Blob {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Heap(bytes) => bytes.len(),
+            Self::Stored(stored) => stored.length(),
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
     pub fn is_stored(&self) -> bool {
         matches!(self, Self::Stored(_))
     }
 
     /// The store's own handle, if it is a `T`.
-    pub fn stored_as<T: Stored>(&self) -> Option<&T> {
+    pub fn stored_as<T: Stored>(&self) -> Option<Arc<T>> {
         match self {
-            Self::Stored(stored) => (&**stored as &dyn Any).downcast_ref(),
+            Self::Stored(stored) => (stored.clone() as Arc<dyn Any + Send + Sync>).downcast().ok(),
             Self::Heap(_) => None,
         }
     }
 
     /// Equal for clones, so that bytes which stand in many places can be copied once.
     pub fn identity(&self) -> (usize, usize) {
-        (self.as_ptr().addr(), self.len())
-    }
-
-    /// The same memory, for libraries that take `Bytes`.
-    pub fn into_bytes(self) -> Bytes {
         match self {
-            Self::Heap(bytes) => bytes,
-            stored => Bytes::from_owner(stored),
+            Self::Heap(bytes) => (bytes.as_ptr().addr(), bytes.len()),
+            Self::Stored(stored) => (Arc::as_ptr(stored).addr(), stored.length()),
         }
     }
-}
 
-impl Deref for Blob {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Heap(bytes) => bytes,
-            Self::Stored(stored) => stored.bytes(),
-        }
+    pub fn is_at_hand(&self) -> bool {
+        !matches!(self, Self::Stored(stored) if stored.at_hand().is_none())
     }
-}
 
-impl AsRef<[u8]> for Blob {
-    fn as_ref(&self) -> &[u8] {
-        self
+    /// Blocks if they are on disk or further away, or is postponed where that is not allowed.
+    pub fn contents(&self) -> Result<Bytes, ValueError> {
+        match self {
+            Self::Heap(bytes) => Ok(bytes.clone()),
+            Self::Stored(stored) => match stored.at_hand() {
+                None if postpone::postpones(&Value::Bytes(self.clone())) => {
+                    Err(ValueError::Postponed)
+                }
+                near => near.unwrap_or_else(|| stored.read()).map_err(ValueError::Unreadable),
+            },
+        }
     }
 }
 

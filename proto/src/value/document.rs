@@ -29,7 +29,11 @@ impl Document {
         let mut free_from = 0;
         for (offset, filling) in &holes {
             let offset = *offset as usize;
-            if offset < free_from || text.get(offset..offset + HOLE.len()) != Some(HOLE) {
+            let is_a_hole = match &text {
+                Blob::Heap(text) => text.get(offset..offset + HOLE.len()) == Some(HOLE),
+                Blob::Stored(_) => offset + HOLE.len() <= text.len(),
+            };
+            if offset < free_from || !is_a_hole {
                 return Err(ValueError::BadParts);
             }
             free_from = offset + HOLE.len();
@@ -48,13 +52,16 @@ impl Document {
         self.weight
     }
 
-    pub(super) fn unparsed_bytes(&self) -> usize {
-        if self.parsed.get().is_some() { 0 } else { self.text.len() }
+    pub(super) fn is_slow_to_open(&self) -> bool {
+        self.parsed.get().is_none()
+            && (self.text.len() as u64 > limits::LARGE_BYTES || !self.text.is_at_hand())
     }
 
     pub(super) fn parsed(&self) -> Result<&Value, ValueError> {
         // From a copy: the instance that wrote a shared buffer could change it under the parser.
-        let parsed = self.parsed.get_or_init(|| parse::parse(&Vec::from(&*self.text), &self.holes));
+        let parsed = self
+            .parsed
+            .get_or_init(|| parse::parse(&Vec::from(&*self.text.contents()?), &self.holes));
         parsed.as_ref().map_err(Clone::clone)
     }
 }
@@ -93,11 +100,14 @@ impl Writer {
                 }
                 self.text.push(b'}');
             }
-            Value::Packed(document) if document.text.len() <= limits::INLINE_BYTES => {
+            Value::Packed(document)
+                if let Blob::Heap(text) = &document.text
+                    && text.len() <= limits::INLINE_BYTES =>
+            {
                 let shift = self.text.len() as u32;
                 let holes = document.holes.iter();
                 self.holes.extend(holes.map(|(offset, filling)| (offset + shift, filling.clone())));
-                self.text.extend_from_slice(&document.text);
+                self.text.extend_from_slice(text);
             }
             Value::Bytes(_) | Value::Packed(_) => {
                 self.holes.push((self.text.len() as u32, value.clone()));

@@ -15,7 +15,7 @@ pub use document::Document;
 use indexmap::IndexMap;
 pub use json::Json;
 pub use parts::{Part, PartKind};
-pub use postpone::unless_long_parsing;
+pub use postpone::unless_slow;
 
 use crate::limits;
 
@@ -53,8 +53,10 @@ pub enum ValueError {
     TooManyParts,
     #[error("the parts of a value do not fit together")]
     BadParts,
-    #[error("the value is not parsed yet")]
+    #[error("the value is not at hand yet")]
     Postponed,
+    #[error("a value cannot be read from the store: {0}")]
+    Unreadable(String),
 }
 
 /// What a value costs, known without walking it.
@@ -137,7 +139,7 @@ impl Value {
     /// This value with its outermost layer parsed: never `Packed`.
     pub fn unpacked(&self) -> Result<&Self, ValueError> {
         match self {
-            Self::Packed(document) if postpone::postpones(self, document.unparsed_bytes()) => {
+            Self::Packed(document) if document.is_slow_to_open() && postpone::postpones(self) => {
                 Err(ValueError::Postponed)
             }
             Self::Packed(document) => document.parsed()?.unpacked(),
@@ -159,6 +161,22 @@ impl Value {
             Self::List(list) => list.weight,
             Self::Map(map) => map.weight,
             Self::Packed(document) => document.weight(),
+        }
+    }
+
+    /// Some part of it that lies in the store.
+    pub fn any_stored(&self) -> Option<&Blob> {
+        match self {
+            _ if !self.weight().stored => None,
+            Self::Bytes(blob) => Some(blob),
+            Self::List(items) => items.iter().find_map(Self::any_stored),
+            Self::Map(entries) => entries.values().find_map(Self::any_stored),
+            Self::Packed(document) => document
+                .holes
+                .iter()
+                .find_map(|(_, filling)| filling.any_stored())
+                .or(Some(&document.text)),
+            _ => None,
         }
     }
 

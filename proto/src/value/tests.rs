@@ -6,7 +6,7 @@ fn shown(value: &Value) -> String {
         Value::Map(map) => {
             format!("{:?}", map.iter().map(|(k, v)| (k, shown(v))).collect::<Vec<_>>())
         }
-        Value::Bytes(blob) => format!("bytes {:?}", &blob[..]),
+        Value::Bytes(blob) => format!("bytes {:?}", &blob.contents().unwrap()[..]),
         scalar => format!("{scalar:?}"),
     }
 }
@@ -23,7 +23,7 @@ fn bytes(contents: &[u8]) -> Value {
 fn json_arrives_as_it_was_written() {
     let text = r#"{"z":18446744073709551615,"a":[-9223372036854775808,1.0,0.1,""],"é😀":null}"#;
     let parts = Value::from_json(text.as_bytes()).unwrap().to_parts();
-    assert_eq!(std::str::from_utf8(&parts[0].blob), Ok(text));
+    assert_eq!(std::str::from_utf8(&parts[0].blob.contents().unwrap()), Ok(text));
 }
 
 #[test]
@@ -38,8 +38,8 @@ fn a_large_document_is_passed_on_without_a_copy() {
     let large = sent(&Value::list(vec!["x".repeat(100_000).as_str().into(), bytes(b"in")]));
     let wrapped = Value::list(vec![Value::Int(1), large.clone()]);
     let parts = wrapped.to_parts();
-    assert_eq!(&*parts[0].blob, br#"[1,""]"#);
-    assert_eq!(parts[1].blob.as_ptr(), large.to_parts()[0].blob.as_ptr());
+    assert_eq!(&*parts[0].blob.contents().unwrap(), br#"[1,""]"#);
+    assert_eq!(parts[1].blob.identity(), large.to_parts()[0].blob.identity());
     assert_eq!(shown(&sent(&wrapped)), shown(&wrapped));
 }
 

@@ -59,13 +59,14 @@ fn a_version_is_its_contents_less_what_is_ignored() {
     ["keep.log", "a.log", "big data/x", "lib/é.txt", ".env", ".git/HEAD", "venv/pyvenv.cfg"]
         .into_iter()
         .for_each(|name| user.write(&format!("app/{name}"), "x"));
+    std::os::unix::fs::symlink(".", user.path("app/loop")).unwrap();
     let first = cluster.deploy("app", YAML, python);
     let files = json!([".env", "keep.log", "levada.yaml", "lib", "lib/é.txt", "main.py"]);
     assert_eq!(cluster.levada("invoke app").json()[0], files);
 
     let state = || {
         (
-            cluster.levada("plan app --json").json(),
+            cluster.api().get("/v1/workflows/app/plan").json(200),
             cluster.agent(0).metric("cold_starts_total", &[]),
         )
     };
@@ -75,7 +76,11 @@ fn a_version_is_its_contents_less_what_is_ignored() {
     assert_eq!(state(), before);
 
     user.write("app/.levadaignore", "main.py");
-    assert_says(&cluster.levada("deploy app").fails(1), &["levada.yaml:", "needs main.py"]);
+    assert_says(&cluster.levada("deploy app").fails(2), &["needs main.py", ".levadaignore"]);
+    for misread in [&b"\xff\xfe.\0e\0n\0v\0"[..], b".\0e\0n\0v\0", b"*.log\r.env\r"] {
+        user.write("app/.levadaignore", misread);
+        assert_says(&cluster.levada("deploy app").fails(2), &[".levadaignore", "UTF-8"]);
+    }
 }
 
 #[test]
@@ -144,4 +149,25 @@ fn an_upload_is_a_tar_of_plain_files_that_stay_in_their_folder() {
     assert_eq!(cluster.api().send("PUT", "/v1/workflows/app", "", &[7; 2000]).status, 400);
     assert_eq!(upload("app", "data", tar::EntryType::Regular).json(200)["changed"], true);
     assert_eq!(cluster.levada("invoke app").json(), json!([1, 1, 1]));
+}
+
+#[test]
+fn a_deploy_that_is_stuck_gives_way_to_a_lost_node_and_to_the_next_deploy() {
+    let mut cluster = Cluster::start(3, "", "");
+    cluster.deploy("app", YAML, &code(1));
+    cluster.user.workflow(
+        "app",
+        YAML,
+        &format!("import time\nprint('stuck')\ntime.sleep(1000)\n{}", code(2)),
+    );
+    let mut stuck = cluster.user.spawn(&mut cluster.levada("deploy app"));
+    cluster.agents[2].as_mut().unwrap().wait_for("stuck");
+    cluster.agents[2] = None;
+    cluster.wait_for_plan("app", |plan| !Cluster::nodes_of(plan).contains("n2"));
+    assert_eq!(cluster.agent(0).output("app", &json!({})), json!([1, 1, 1]));
+
+    cluster.deploy("app", YAML, &code(3));
+    assert_eq!(stuck.wait().code(), Some(1));
+    assert_says(&stuck.log(), &["a later change took its place"]);
+    assert_eq!(cluster.agent(0).output("app", &json!({})), json!([3, 3, 3]));
 }

@@ -113,7 +113,7 @@ fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Valu
         ("string", Bytes(bytes)) => {
             budget.spend_on_bytes(bytes.len())?;
             // From a copy: the instance that wrote a shared buffer could change it after the check.
-            str::from_utf8(Vec::from(&**bytes).as_slice())
+            str::from_utf8(Vec::from(&*bytes.contents()?).as_slice())
                 .map_err(|_| "the bytes are not UTF-8 text")?
                 .into()
         }

@@ -122,7 +122,7 @@ pub(super) fn compare(left: &Value, right: &Value) -> Option<Ordering> {
     match (left, right) {
         (Value::Bool(a), Value::Bool(b)) => Some(a.cmp(b)),
         (Value::Text(a), Value::Text(b)) => Some(a.cmp(b)),
-        (Value::Bytes(a), Value::Bytes(b)) => Some(a[..].cmp(b)),
+        (Value::Bytes(a), Value::Bytes(b)) => Some(a.contents().ok()?.cmp(&b.contents().ok()?)),
         (Value::Float(a), Value::Float(b)) => a.partial_cmp(b),
         (_, Value::Float(b)) => mixed(left.as_integer()?, *b),
         (Value::Float(a), _) => mixed(right.as_integer()?, *a).map(Ordering::reverse),
@@ -160,7 +160,10 @@ fn equal(left: &Value, right: &Value, depth: u32, budget: &mut Budget) -> Result
                 return Ok(false);
             }
             budget.spend_on_reading(a)?;
-            Ok(compare(a, b) == Some(Ordering::Equal))
+            match (a, b) {
+                (Value::Bytes(a), Value::Bytes(b)) => Ok(a.contents()? == b.contents()?),
+                _ => Ok(compare(a, b) == Some(Ordering::Equal)),
+            }
         }
         (a, b) => Ok(compare(a, b) == Some(Ordering::Equal)),
     }
@@ -192,7 +195,7 @@ fn concatenate(left: &Value, right: &Value, budget: &mut Budget) -> Result<Optio
         }
         (Value::Bytes(a), Value::Bytes(b)) => {
             budget.spend_on_bytes(a.len() + b.len())?;
-            Value::Bytes([&**a, b].concat().into())
+            Value::Bytes([a.contents()?, b.contents()?].concat().into())
         }
         (Value::List(a), Value::List(b)) => {
             budget.spend(a.len() + b.len())?;

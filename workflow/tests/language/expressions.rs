@@ -54,5 +54,5 @@ fn bytes_pass_through_without_a_copy() {
     let (_, finish) = workflow.graph.ops().last().unwrap();
     let result = crate::formulas(&finish.kind)[0].evaluate(&|_| input.clone());
     let (Ok(Value::Bytes(result)), Value::Bytes(input)) = (result, &input) else { panic!() };
-    assert_eq!(result.as_ptr(), input.as_ptr());
+    assert_eq!(result.identity(), input.identity());
 }

@@ -186,10 +186,10 @@ impl Cluster {
                     self.schedule(delay, to.0.into(), Event::Message(message));
                 }
                 Action::Passed { .. } => {}
-                Action::Parse(document) => {
+                Action::Prepare(slow) => {
                     self.parses += 1;
-                    document.unpacked().unwrap();
-                    self.schedule(Duration::from_secs(1), node, Event::Parsed);
+                    slow.prepare();
+                    self.schedule(Duration::from_secs(1), node, Event::Prepared);
                 }
                 Action::RunEnded(run, outcome) => {
                     assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
