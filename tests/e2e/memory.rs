@@ -65,14 +65,11 @@ fn cgroups(mark: &str) -> Vec<PathBuf> {
     let cgroup = |process: std::fs::DirEntry| {
         let lines = std::fs::read_to_string(process.path().join("cgroup")).ok();
         let lines = lines.filter(|lines| lines.contains(mark))?;
-        let v1 = lines
-            .lines()
-            .find_map(|line| line.split_once(":memory:"))
-            .map(|(_, path)| format!("memory{path}"));
-        Some(PathBuf::from(format!(
-            "/sys/fs/cgroup/{}",
-            v1.or(Some(lines.trim().strip_prefix("0::")?.into()))?
-        )))
+        let v1 = lines.lines().find_map(|line| line.split_once(":memory:"));
+        Some(PathBuf::from(match v1 {
+            Some((_, path)) => format!("/sys/fs/cgroup/memory{path}"),
+            None => format!("/sys/fs/cgroup{}", lines.trim().strip_prefix("0::")?),
+        }))
     };
     let all: BTreeSet<_> =
         std::fs::read_dir("/proc").unwrap().flatten().filter_map(cgroup).collect();

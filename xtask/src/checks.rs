@@ -1,5 +1,6 @@
 //! `cargo xtask test`: every check in turn, up to the first that fails.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -10,6 +11,7 @@ use crate::command::{Run, on_path};
 use crate::probes;
 use crate::protoc::Protoc;
 use crate::python::{self, Venv};
+use crate::vm;
 use crate::workspace::Workspace;
 
 pub fn run_all() -> Result<()> {
@@ -19,7 +21,8 @@ pub fn run_all() -> Result<()> {
     ensure_cargo_tools(&workspace)?;
     ensure_test_programs()?;
 
-    let path = venv.search_path()?;
+    let mut path = venv.search_path()?;
+    add_s3_server(&workspace, &mut path)?;
     let cargo = |args: &str| {
         let mut cargo = workspace.cargo();
         cargo.args(args.split(' ')).env("PATH", &path).env("PROTOC", protoc.path()).run()
@@ -33,7 +36,8 @@ pub fn run_all() -> Result<()> {
     cargo("fmt --all --check")?;
     cargo("clippy --workspace --all-targets --locked -- -D warnings")?;
     // Their toolchain takes minutes to set up, and few changes touch them.
-    if std::env::var_os("CI").is_some() {
+    let is_ci = std::env::var_os("CI").is_some();
+    if is_ci {
         probes::lint()?;
         probes::check()?;
     }
@@ -43,7 +47,28 @@ pub fn run_all() -> Result<()> {
         tool("mypy").arg("--strict").arg(source).run()?;
     }
     tool("pytest").arg("sdk/python/tests").run()?;
-    cargo("test --workspace --locked")
+    cargo("test --workspace --locked")?;
+    if is_ci {
+        vm::run(&workspace, &[vm::Kernel::V6_1], &[])?;
+    }
+    Ok(())
+}
+
+/// Debian has none, so it comes from conda-forge.
+pub fn add_s3_server(workspace: &Workspace, path: &mut OsString) -> Result<()> {
+    let prefix = workspace.tools().join("minio");
+    if !on_path("minio") && !prefix.join("bin/minio").exists() {
+        if !on_path("micromamba") {
+            eprintln!("neither minio nor micromamba is installed: what needs S3 will skip");
+            return Ok(());
+        }
+        let mut create = workspace.command("micromamba");
+        create.args(["create", "-y", "-q", "-c", "conda-forge", "minio-server", "-p"]);
+        create.arg(&prefix).run_aside()?;
+    }
+    path.push(":");
+    path.push(prefix.join("bin"));
+    Ok(())
 }
 
 /// rustup's minimal profile, usual in containers, has neither of these.

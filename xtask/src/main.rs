@@ -88,7 +88,9 @@ fn bench(options: &[OsString]) -> Result<()> {
     // Built apart, so that the benchmark's crate features stay out of the binary it measures.
     build_release(&workspace, &protoc, "levada")?;
     let mut run = workspace.command(build_release(&workspace, &protoc, "levada-bench")?);
-    run.args(options).env("PATH", venv.search_path()?);
+    let mut path = venv.search_path()?;
+    checks::add_s3_server(&workspace, &mut path)?;
+    run.args(options).env("PATH", path);
     Err(run.announce().exec()).context("could not start levada-bench")
 }
 

@@ -12,7 +12,7 @@ use levada_engine::Event;
 use levada_proto::NodeId;
 use levada_proto::cluster::Member;
 use levada_proto::link::{is_node, read_frame, write_frame};
-use levada_proto::peer::Message;
+use levada_proto::peer::{Message, News};
 use link::{Line, Link};
 use quinn::{Endpoint, Incoming};
 use rustc_hash::FxHashMap;
@@ -67,7 +67,8 @@ impl Peers {
     pub fn send(&self, node: NodeId, message: Message) {
         match self.peers.borrow().get(&node).filter(|peer| *peer.connected.borrow()) {
             Some(peer) => {
-                self.ends.metrics.peer_messages.inc();
+                let is_beat = matches!(message.news, News::Live { .. });
+                self.ends.metrics.peer_messages.inc_by((!is_beat).into());
                 _ = peer.outbox.send(message);
             }
             None => self.ends.deliver(Event::NodeLost(node)),

@@ -70,7 +70,7 @@ fn too_few_slots_keep_a_chain_apart() {
 
 #[test]
 fn too_small_a_quota_keeps_a_chain_apart() {
-    stays_apart("--store-floor 4Mi", CHAIN, "over the store's quota");
+    stays_apart("--store-floor 4Mi --reclaim-after 0", CHAIN, "over the store's quota");
 }
 
 #[test]

@@ -49,7 +49,7 @@ impl Suite {
                 chosen.push((index, names));
             }
         }
-        ensure!(!chosen.is_empty(), "no test of levada-cgroup, levada-probes or e2e was selected");
+        ensure!(!chosen.is_empty(), "no test of levada-cgroup, levada-probes, runtime or e2e was selected");
         Ok(Self { binaries, chosen })
     }
 
@@ -103,7 +103,7 @@ impl Binary {
         match (self.package.as_str(), self.target.as_str()) {
             _ if !self.holds_tests => None,
             ("levada-cgroup" | "levada-probes", _) => Some(""),
-            ("levada", "e2e") => Some("memory::"),
+            ("levada", "e2e") | ("levada-runtime", "runtime") => Some("memory::"),
             _ => None,
         }
     }
