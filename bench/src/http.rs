@@ -36,6 +36,17 @@ impl Connection {
         self.stream.write_all(request).context("could not send a request")
     }
 
+    /// The body of a 200.
+    pub fn exchange(&mut self, request: &[u8]) -> Result<Vec<u8>> {
+        self.send(request)?;
+        loop {
+            if let Some(Response { status, body }) = self.receive()? {
+                ensure!(status == 200, "status {status}: {}", String::from_utf8_lossy(body));
+                return Ok(body.to_vec());
+            }
+        }
+    }
+
     /// Reads once, and gives the response if that completed it.
     pub fn receive(&mut self) -> Result<Option<Response<'_>>> {
         ensure!(self.filled < self.buffer.len(), "the response is too large");
@@ -53,8 +64,10 @@ impl AsFd for Connection {
     }
 }
 
-pub fn get(address: SocketAddr, path: &str) -> Vec<u8> {
-    format!("GET {path} HTTP/1.1\r\nHost: {address}\r\n\r\n").into_bytes()
+pub fn get(address: SocketAddr, path: &str, token: &str) -> Vec<u8> {
+    let token =
+        if token.is_empty() { "".into() } else { format!("Authorization: Bearer {token}\r\n") };
+    format!("GET {path} HTTP/1.1\r\nHost: {address}\r\n{token}\r\n").into_bytes()
 }
 
 pub fn post(address: SocketAddr, path: &str, token: &str, json: &str) -> Vec<u8> {

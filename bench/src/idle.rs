@@ -19,7 +19,7 @@ const TICKS_PER_SECOND: f64 = 100.0;
 
 pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
     eprintln!("idle: watching the agent for {SECONDS} s");
-    let (rss_mib, cpu_percent) = levada.with_dev(&[CHAIN10], |dev| {
+    let (rss_mib, cpu_percent) = levada.with_dev(&[CHAIN10.workflow], |dev| {
         Load::connect(dev, CHAIN10)?.drive(Duration::ZERO, 1)?;
         watch(&find_agent(dev.id())?)
     })?;

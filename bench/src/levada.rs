@@ -12,15 +12,21 @@ use tempfile::TempDir;
 
 use crate::child::Child;
 use crate::http::{self, Connection};
-use crate::workload::Workload;
 
 pub struct Levada {
     binary: PathBuf,
+    /// The agent's options, as TOML.
+    config: &'static str,
+    pub env: Vec<(&'static str, String)>,
 }
 
 impl Levada {
     pub fn new(binary: PathBuf) -> Self {
-        Self { binary }
+        Self { binary, config: "", env: Vec::new() }
+    }
+
+    pub fn configured(&self, config: &'static str) -> Self {
+        Self { config, ..Self::new(self.binary.clone()) }
     }
 
     pub fn command(&self, scratch: &Path) -> Command {
@@ -33,13 +39,16 @@ impl Levada {
     /// Does the work on a fresh, ready agent that has those workflows, then stops the agent.
     pub fn with_dev<T>(
         &self,
-        workloads: &[Workload],
+        workflows: &[&str],
         work: impl FnOnce(&Dev) -> Result<T>,
     ) -> Result<T> {
         let scratch = scratch_on_disk()?;
         let (address, token) = (free_address()?, random_token()?);
         let mut command = self.command(scratch.path());
-        command.arg("dev").args(workloads.iter().map(folder).collect::<BTreeSet<_>>());
+        command.arg("dev").args(workflows.iter().copied().map(folder).collect::<BTreeSet<_>>());
+        let config = scratch.path().join("agent.toml");
+        std::fs::write(&config, self.config)?;
+        command.arg("--config").arg(config).envs(self.env.iter().cloned());
         command.args(["--listen", &address.to_string()]);
         command.arg("--data-dir").arg(scratch.path().join("data")).env("LEVADA_TOKEN", &token);
 
@@ -52,8 +61,8 @@ impl Levada {
     }
 }
 
-pub fn folder(workload: &Workload) -> PathBuf {
-    Path::new(crate::SOURCES).join("workflows").join(workload.workflow)
+pub fn folder(workflow: &str) -> PathBuf {
+    Path::new(crate::SOURCES).join("workflows").join(workflow)
 }
 
 /// A running `levada dev`.
@@ -88,25 +97,19 @@ impl Dev {
     }
 
     fn ask_if_ready(&self) -> Result<()> {
-        let mut connection = Connection::open(self.address)?;
-        connection.send(&http::get(self.address, "/readyz"))?;
-        loop {
-            if let Some(response) = connection.receive()? {
-                ensure!(response.status == 200, "/readyz answers {}", response.status);
-                return Ok(());
-            }
-        }
+        let request = http::get(self.address, "/readyz", "");
+        Connection::open(self.address)?.exchange(&request).map(drop)
     }
 }
 
 /// `/tmp` is often in memory, where durable runs would cost less than they do in use.
-fn scratch_on_disk() -> Result<TempDir> {
+pub fn scratch_on_disk() -> Result<TempDir> {
     let parent = env::var_os("TMPDIR").unwrap_or_else(|| "/var/tmp".into());
     TempDir::with_prefix_in("levada-bench-", parent).context("could not make a data directory")
 }
 
 /// The agent takes the same port for HTTP and for QUIC.
-fn free_address() -> Result<SocketAddr> {
+pub fn free_address() -> Result<SocketAddr> {
     for _ in 0..20 {
         let address = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?.local_addr()?;
         if UdpSocket::bind(address).is_ok() {

@@ -9,13 +9,16 @@ mod http;
 mod idle;
 mod levada;
 mod load;
+mod moving;
 mod options;
 mod partition;
+mod probes;
 mod ray;
 mod report;
 mod rounds;
 mod samples;
 mod start;
+mod words;
 mod workload;
 
 use std::env;
@@ -78,6 +81,12 @@ fn run(options: &Options) -> Result<()> {
     }
     if options.selects("partition") {
         partition::measure(&mut report).context("partition")?;
+    }
+    if options.selects("probes") {
+        probes::measure(&levada, &mut report).context("probes")?;
+    }
+    if options.selects("moving") {
+        moving::measure(&levada, &mut report).context("moving")?;
     }
 
     print!("{}", report.markdown());

@@ -4,8 +4,19 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
 
-const ROWS: [&str; 9] =
-    ["chain10", "fan32", "pass1m", "pass64m", "throughput", "floor", "start", "idle", "partition"];
+const ROWS: &[&str] = &[
+    "chain10",
+    "fan32",
+    "pass1m",
+    "pass64m",
+    "throughput",
+    "floor",
+    "start",
+    "idle",
+    "partition",
+    "probes",
+    "moving",
+];
 
 pub fn usage() -> String {
     format!(

@@ -30,6 +30,7 @@ pub enum Target {
     AtMostPeer,
     AtLeastPeer,
     Under(f64),
+    RatioUnder(f64),
 }
 
 pub struct Row {
@@ -51,6 +52,7 @@ impl Row {
             Target::AtMostPeer => self.ratio()? <= 1.0,
             Target::AtLeastPeer => self.ratio()? >= 1.0,
             Target::Under(limit) => self.levada?.value < limit,
+            Target::RatioUnder(limit) => self.ratio()? < limit,
         })
     }
 
@@ -59,6 +61,7 @@ impl Row {
             Target::AtMostPeer => "≤ 1×".into(),
             Target::AtLeastPeer => "≥ 1×".into(),
             Target::Under(limit) => format!("< {limit} {}", self.unit),
+            Target::RatioUnder(limit) => format!("< {limit}×"),
         })
     }
 
@@ -75,7 +78,7 @@ impl Row {
             p99(self.levada),
             value(self.peer),
             p99(self.peer),
-            self.ratio().map(|ratio| format!("{ratio:.2}×")),
+            self.ratio().map(|ratio| format!("{ratio:.3}×")),
             self.target_text(),
             result.map(String::from),
         ];

@@ -35,10 +35,11 @@ pub fn measure(
     ray_names.dedup();
     let mut ray_skipped = options.no_ray.then(|| "--no-ray was given".to_owned());
 
+    let workflows: Vec<&str> = workloads.iter().map(|workload| workload.workflow).collect();
     let mut ours = vec![Vec::new(); workloads.len()];
     let mut rays: BTreeMap<&str, Vec<Summary>> = BTreeMap::new();
     for round in 1..=ROUNDS {
-        levada.with_dev(&workloads, |dev| {
+        levada.with_dev(&workflows, |dev| {
             for (workload, rounds) in workloads.iter().zip(&mut ours) {
                 let label = workload.label();
                 let summary = on_levada(dev, *workload).with_context(|| label.clone())?;

@@ -31,7 +31,7 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
 fn run_ms(levada: &Levada, seed: u8) -> Result<f64> {
     let scratch = tempfile::tempdir()?;
     let mut command = levada.command(scratch.path());
-    command.arg("run").arg(levada::folder(&START)).args(["--input", &START.input(seed)]);
+    command.arg("run").arg(levada::folder(START.workflow)).args(["--input", &START.input(seed)]);
 
     let began = Instant::now();
     let mut child = Child::spawn(&mut command)?;

@@ -49,7 +49,10 @@ impl Suite {
                 chosen.push((index, names));
             }
         }
-        ensure!(!chosen.is_empty(), "no test of levada-cgroup, levada-probes, runtime or e2e was selected");
+        ensure!(
+            !chosen.is_empty(),
+            "no test of levada-cgroup, levada-probes, runtime or e2e was selected"
+        );
         Ok(Self { binaries, chosen })
     }
 

@@ -1,0 +1,39 @@
+//! Word count, and how much of a run passes outside its functions.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use crate::http::{self, Connection};
+use crate::levada::Dev;
+use crate::samples::percentile;
+
+pub const WORKFLOW: &str = "words";
+const BOOKS: u64 = 8;
+const WORDS_A_BOOK: u64 = 70_000;
+const WARM_UP_RUNS: u64 = 3;
+
+/// Medians.
+pub struct Times {
+    pub run_ms: f64,
+    pub moving_ms: f64,
+}
+
+pub fn measure(dev: &Dev, runs: u64) -> Result<Times> {
+    let mut connection = Connection::open(dev.address())?;
+    let (mut whole, mut moving) = (Vec::new(), Vec::new());
+    for more in 0..WARM_UP_RUNS + runs {
+        let (path, input) =
+            (format!("/v1/workflows/{WORKFLOW}/invoke"), format!(r#"{{"words":{more}}}"#));
+        let began = Instant::now();
+        let body = connection.exchange(&http::post(dev.address(), &path, dev.token(), &input))?;
+        let took = began.elapsed();
+        let (words, computing_s): (u64, f64) = serde_json::from_slice(&body)?;
+        ensure!(words == BOOKS * (WORDS_A_BOOK + more), "wrong result: {words} words");
+        if more >= WARM_UP_RUNS {
+            whole.push(took.as_secs_f64() * 1e3);
+            moving.push((took - Duration::from_secs_f64(computing_s)).as_secs_f64() * 1e3);
+        }
+    }
+    Ok(Times { run_ms: percentile(&mut whole, 50), moving_ms: percentile(&mut moving, 50) })
+}
