@@ -16,6 +16,9 @@ use crate::workspace::Workspace;
 /// The image is sparse, so only what is written takes room.
 const SIZE: &str = "16G";
 
+/// Each takes seconds under emulation.
+const EMULATED_JUMPS: &str = "6";
+
 /// Dropping it deletes the image.
 pub struct Disk {
     folder: PathBuf,
@@ -106,6 +109,8 @@ fn script(workspace: &Workspace, suite: &Suite, mounts: &[PathBuf]) -> String {
     if let Some(value) = env::var_os("RUST_BACKTRACE") {
         lines.push(format!("export RUST_BACKTRACE={}", quote(value)));
     }
+    let jumps = env::var_os("JUMPS").unwrap_or(EMULATED_JUMPS.into());
+    lines.push(format!("export JUMPS={}", quote(jumps)));
     for (binary, names) in suite.chosen() {
         let (path, folder) = (quote(&binary.path), quote(&binary.folder));
         let names = names.iter().map(quote).collect::<Vec<_>>().join(" ");
