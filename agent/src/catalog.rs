@@ -44,7 +44,7 @@ impl Deployed {
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Catalog {
     /// Why the agent takes no runs.
     pub closed: Option<&'static str>,
@@ -55,6 +55,7 @@ pub(crate) struct Catalog {
 
 impl Catalog {
     pub const STARTING: Option<&str> = Some("the agent is starting");
+    pub const STOPPING: &str = "the agent is stopping";
 }
 
 pub(crate) type CatalogView = tokio::sync::watch::Receiver<Arc<Catalog>>;

@@ -11,32 +11,6 @@ use rustix::fs::FallocateFlags;
 use tokio::sync::{mpsc, oneshot};
 use tokio_uring::fs::File as UringFile;
 
-/// The agent's one thread.
-pub(crate) enum Reactor {
-    Uring(tokio_uring::Runtime),
-    Plain(tokio::runtime::Runtime),
-}
-
-impl Reactor {
-    pub fn new() -> io::Result<Self> {
-        tokio_uring::Runtime::new(&tokio_uring::builder()).map(Self::Uring).or_else(|error| {
-            tracing::debug!("io_uring is not available: {error}");
-            tokio::runtime::Builder::new_current_thread().enable_all().build().map(Self::Plain)
-        })
-    }
-
-    pub fn run<T>(self, main: impl AsyncFnOnce(Disk) -> T) -> T {
-        match self {
-            Self::Plain(runtime) => runtime.block_on(main(Disk::default())),
-            Self::Uring(runtime) => runtime.block_on(async {
-                let (ring, requests) = mpsc::unbounded_channel();
-                tokio_uring::spawn(submit(requests));
-                main(Disk { ring: Some(ring) }).await
-            }),
-        }
-    }
-}
-
 #[derive(Clone, Default)]
 pub(crate) struct Disk {
     ring: Option<mpsc::UnboundedSender<Job>>,
@@ -46,6 +20,30 @@ pub(crate) struct Disk {
 type Job = Box<dyn FnOnce() + Send>;
 
 impl Disk {
+    /// The ring gets a thread of its own: tokio-uring submits only when its thread has nothing else
+    /// to do, which on the agent's may be never. The thread ends with the last clone.
+    pub fn start(name: &str) -> io::Result<Self> {
+        let ((ring, jobs), (report, started)) =
+            (mpsc::unbounded_channel(), std::sync::mpsc::channel());
+        let serve = move || match tokio_uring::Runtime::new(&tokio_uring::builder()) {
+            Ok(runtime) => {
+                _ = report.send(());
+                runtime.block_on(submit(jobs));
+            }
+            Err(error) => tracing::debug!("io_uring is not available: {error}"),
+        };
+        std::thread::Builder::new().name(name.to_owned()).spawn(serve)?;
+        Ok(Self { ring: started.recv().ok().map(|()| ring) })
+    }
+
+    /// For a task that does little but use this disk.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        match &self.ring {
+            Some(ring) => _ = ring.send(Box::new(move || drop(tokio_uring::spawn(task)))),
+            None => drop(tokio::spawn(task)),
+        }
+    }
+
     pub fn uses_io_uring(&self) -> bool {
         self.ring.is_some()
     }
@@ -64,6 +62,10 @@ impl Disk {
         let same = bytes.clone();
         let on_ring = async move |file: UringFile| file.write_all_at(same, offset).await.0;
         self.either(file, on_ring, move |file| file.write_all_at(&bytes, offset)).await
+    }
+
+    pub async fn sync_data(&self, file: &Arc<File>) -> io::Result<()> {
+        self.either(file, async |file: UringFile| file.sync_data().await, File::sync_data).await
     }
 
     pub async fn read(&self, file: &Arc<File>, length: usize, offset: u64) -> io::Result<Vec<u8>> {
@@ -112,16 +114,4 @@ async fn submit(mut jobs: mpsc::UnboundedReceiver<Job>) {
 pub(crate) fn read_blocking(file: &File, length: usize, offset: u64) -> io::Result<Vec<u8>> {
     let mut bytes = vec![0; length];
     file.read_exact_at(&mut bytes, offset).map(|()| bytes)
-}
-
-/// Runs work on a value here if it is small, and on another thread if it would hold up other runs.
-pub(crate) async fn aside_if_large<T: Send + 'static>(
-    bytes: u64,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> T {
-    if bytes <= levada_proto::limits::LARGE_BYTES {
-        work()
-    } else {
-        levada_proto::aside(work).await
-    }
 }

@@ -8,10 +8,11 @@ mod catalog;
 mod control;
 mod disk;
 pub mod doctor;
-mod history;
+mod home;
 mod host;
 mod http;
 mod instances;
+mod journal;
 mod memory;
 mod metrics;
 mod peers;
@@ -24,19 +25,26 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 pub use control::Joining;
+pub use home::RunSettings;
 pub use host::Allowance;
 use levada_proto::control::Membership;
+use levada_proto::tls::OwnCertificate;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub struct Options {
     pub life: Life,
     pub data_dir: PathBuf,
+    /// For what must outlive this process: the journal and the code that it needs. Without it, no
+    /// run is durable.
+    pub kept_dir: Option<PathBuf>,
     /// For both HTTP and QUIC.
     pub listen: SocketAddr,
     /// Where others reach it, if `listen` does not say.
     pub advertise: Option<IpAddr>,
     pub allowance: Allowance,
+    pub runs: RunSettings,
+    pub certificate: Option<OwnCertificate>,
     /// A daemon's `owner` is made unique to its node.
     pub runtime: levada_runtime::Options,
 }
@@ -69,18 +77,24 @@ pub enum Error {
     Join { controller: SocketAddr, cause: io::Error },
     #[error("--store-floor leaves nothing of --memory for functions")]
     FloorTooHigh,
+    #[error(
+        "the journal in {} has lost data: {damage}; restore it from a backup, or copy it and start once with --salvage-journal to go on without that",
+        path.display()
+    )]
+    Damaged { path: PathBuf, damage: String },
     #[error("the controller refuses: {0}")]
     Refused(String),
 }
 
-/// Takes over this thread until `stop` is ready, and then ends every instance.
-pub fn run(options: Options, stop: impl Future<Output = ()>) -> Result<(), Error> {
-    disk::Reactor::new()?.run(async |disk| {
-        let mut stop = std::pin::pin!(stop);
-        tokio::select! {
+/// Takes over this thread until `stop` returns, and then ends every instance. A daemon first finishes
+/// its work, unless `stop` returns again.
+pub fn run(options: Options, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let agent = tokio::select! {
             biased;
-            () = &mut stop => Ok(()),
-            agent = start::Agent::start(options, disk) => agent?.serve(stop).await,
-        }
+            () = stop() => return Ok(()),
+            agent = start::Agent::start(options) => agent?,
+        };
+        agent.serve(stop).await
     })
 }

@@ -22,6 +22,7 @@ const SECONDS: [f64; 20] = [
 pub(crate) struct Metrics {
     pub registry: Registry,
     runs: IntCounterVec,
+    recoveries: IntCounterVec,
     run_duration: HistogramVec,
     active_runs: IntGaugeVec,
     step_duration: HistogramVec,
@@ -44,6 +45,7 @@ pub(crate) struct Metrics {
     pub active_calls: IntGauge,
     pub engine_entries: IntGauge,
     pub io_uring: IntGauge,
+    pub journal_syncs: IntCounter,
 }
 
 impl Metrics {
@@ -66,6 +68,11 @@ impl Metrics {
         let store_bytes = gauge("store_bytes", "Live values in the store", &["tier"]);
         Arc::new(Self {
             runs: counter("runs_total", "Runs that ended here", &["workflow", "status"]),
+            recoveries: counter(
+                "recoveries_total",
+                "Runs begun again for a lost node or link",
+                &["workflow"],
+            ),
             run_duration: seconds("run_duration_seconds", "From accepted to ended", &["workflow"]),
             active_runs: gauge("active_runs", "Runs under way with their home here", &["workflow"]),
             step_duration: seconds("step_duration_seconds", "A call's time on its instance", step),
@@ -115,6 +122,10 @@ impl Metrics {
                 "Runs, scopes, calls and timers remembered",
             ),
             io_uring: lone_gauge("io_uring", "1 if io_uring is in use, 0 if it is forbidden"),
+            journal_syncs: lone_counter(
+                "journal_syncs_total",
+                "Times that the journal waited for the disk",
+            ),
             registry,
         })
     }
@@ -167,6 +178,8 @@ pub(crate) struct Meters {
     steps: Vec<OnceLock<StepMeters>>,
     pub succeeded: IntCounter,
     pub failed: IntCounter,
+    pub cancelled: IntCounter,
+    pub recoveries: IntCounter,
     pub run_duration: Histogram,
     pub active_runs: IntGauge,
 }
@@ -191,6 +204,8 @@ impl Meters {
             steps: workflow.graph.ops().map(|_| OnceLock::new()).collect(),
             succeeded: metrics.runs.with_label_values(&[name, "succeeded"]),
             failed: metrics.runs.with_label_values(&[name, "failed"]),
+            cancelled: metrics.runs.with_label_values(&[name, "cancelled"]),
+            recoveries: metrics.recoveries.with_label_values(&[name]),
             run_duration: metrics.run_duration.with_label_values(&[name]),
             active_runs: metrics.active_runs.with_label_values(&[name]),
         }

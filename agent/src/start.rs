@@ -13,19 +13,26 @@ use tokio::sync::watch;
 use tokio::task::JoinHandle;
 
 use crate::catalog::Catalog;
-use crate::control::{ControllerHandle, Follower, Link, Saved, Versions, next_boot};
+use crate::control::{
+    ControllerHandle, Follower, Handed, Link, Saved, Versions, next_boot, take_keys_over,
+};
 use crate::disk::Disk;
-use crate::history::History;
+use crate::home::{Home, Node};
 use crate::instances::{self, Instances, Room, Site};
 use crate::memory::Warden;
 use crate::metrics::Metrics;
 use crate::peers::{self, Peers};
 use crate::scheduler::{self, Input, Scheduler};
 use crate::store::{self, Quota, Remote, Store, Tier};
-use crate::{Error, Life, Options, host, http};
+use crate::{Error, Life, Options, host, http, journal};
 
 /// How long a daemon waits for its goodbyes to be sent.
 const GOODBYE: Duration = Duration::from_millis(200);
+
+const LEAVE_POLL: Duration = Duration::from_millis(50);
+
+/// Inputs on the heap may take one part in this many of the node's memory.
+const INPUT_SHARE: u64 = 16;
 
 pub(crate) struct Agent {
     link: Link,
@@ -33,12 +40,23 @@ pub(crate) struct Agent {
     from_disk: Option<Cluster>,
     scheduling: JoinHandle<()>,
     store: Arc<Store>,
+    stop_timeout: Duration,
     _lock: std::fs::File,
 }
 
 impl Agent {
-    pub async fn start(options: Options, disk: Disk) -> Result<Self, Error> {
-        let Options { life, data_dir, listen, advertise, allowance, mut runtime } = options;
+    pub async fn start(options: Options) -> Result<Self, Error> {
+        let Options {
+            life,
+            data_dir,
+            kept_dir,
+            listen,
+            advertise,
+            allowance,
+            runs,
+            certificate,
+            mut runtime,
+        } = options;
         let lock = stored::lock(&data_dir)?;
         let (tcp, udp) = link::bind(listen)?;
         let listen = tcp.local_addr()?;
@@ -58,15 +76,21 @@ impl Agent {
             }
         };
         let Membership { node, ref name, ref identity, controller, .. } = membership;
-        let (address, boot) =
-            (address(controller)?, next_boot(saved.as_ref().map(|saved| &*saved.0))?);
+        let (address, boot) = (address(controller)?, next_boot(kept_dir.as_deref())?);
         let from_disk = saved.as_ref().map(Saved::cluster).transpose()?.flatten();
         let credentials = Credentials::new(identity).map_err(io::Error::other)?;
+        credentials.show_also(certificate, address.ip())?;
         let endpoint = link::endpoint(udp, &credentials, Admit::Members)?;
         let sdk_dir = work_dir.join("sdk");
         instances::sdk::unpack(&sdk_dir).map_err(stored::at("write", &sdk_dir))?;
 
-        let metrics = Metrics::new();
+        let (metrics, disk) = (Metrics::new(), Disk::start("store")?);
+        let journal = match &kept_dir {
+            Some(dir) => {
+                Some(journal::open(dir, runs.salvage_journal, metrics.journal_syncs.clone()).await?)
+            }
+            None => None,
+        };
         metrics.io_uring.set(disk.uses_io_uring().into());
         let gauges = [metrics.store_quota_bytes.clone(), metrics.reclaimed_bytes.clone()];
         let quota = Arc::new(Quota::new(budget.floor_bytes, budget.reserve_bytes, gauges));
@@ -83,7 +107,7 @@ impl Agent {
             remote: allowance.remote_store.as_deref().map(open_remote).transpose()?,
             live_bytes: metrics.store_bytes.clone(),
         });
-        let (history, controller) = (Arc::<History>::default(), ControllerHandle::default());
+        let (controller, handed) = (ControllerHandle::default(), Handed::default());
         let (scheduler, inbox) = scheduler::Handle::new();
         let (publish, catalog) =
             watch::channel(Arc::new(Catalog { closed: Catalog::STARTING, ..Catalog::default() }));
@@ -99,12 +123,14 @@ impl Agent {
             instances_dir: work_dir.join("instances"),
             report: Box::new(move |id, report| reports.tell(Input::Instance(id, report))),
         });
+        let peer_routes = Arc::default();
         let peers = Peers::start(peers::Ends {
             node,
             endpoint: endpoint.clone(),
             catalog: catalog.clone(),
             scheduler: scheduler.clone(),
             metrics: metrics.clone(),
+            routes: Arc::clone(&peer_routes),
         });
         let parts = scheduler::Parts {
             own_handle: scheduler.clone(),
@@ -114,18 +140,37 @@ impl Agent {
             ),
             peers: peers.clone(),
             store: store.clone(),
-            history: history.clone(),
             metrics: metrics.clone(),
             catalog: publish,
             draining: watch::Sender::default(),
         };
-        let dirs = [data_dir.join("packs"), work_dir.join("versions")];
+        let dirs = [kept_dir.unwrap_or(data_dir).join("packs"), work_dir.join("versions")];
+        let versions =
+            Versions::new(site, store.clone(), metrics.clone(), controller.clone(), dirs);
+        let home = Home::open(
+            Node { scheduler: scheduler.clone(), versions: versions.handle() },
+            journal,
+            levada_home::Options {
+                node,
+                boot,
+                max_runs: runs.max_runs(),
+                retention: runs.retention(),
+            },
+        )?;
+        tokio::spawn(take_keys_over(
+            node,
+            cluster.clone(),
+            peers.clone(),
+            home.clone(),
+            handed.clone(),
+        ));
         let heard = watch::Sender::default();
         let follower = Follower {
             node,
             saved: saved.clone(),
-            versions: Versions::new(site, store.clone(), metrics.clone(), controller.clone(), dirs),
-            peers,
+            versions,
+            home: home.clone(),
+            peers: peers.clone(),
             scheduler: scheduler.clone(),
             heard: heard.subscribe(),
             in_force,
@@ -138,14 +183,19 @@ impl Agent {
             catalog,
             scheduler,
             controller: controller.clone(),
-            history: history.clone(),
+            peers,
+            home: home.clone(),
+            handed: handed.clone(),
+            inputs: http::Budget::new(capacity.memory_bytes / INPUT_SHARE),
             metrics: metrics.clone(),
         };
+        let (routes, for_peers) = api.routes();
+        _ = peer_routes.set(for_peers);
         let scheduling = tokio::spawn(Scheduler::new(node, boot, parts).run(inbox));
         tokio::spawn(levada_api::serve(
             tokio::net::TcpListener::from_std(tcp)?,
             credentials.clone(),
-            api.routes(),
+            routes,
         ));
         if saved.is_some() {
             tracing::info!("node {name} is at {}", url(address));
@@ -160,21 +210,40 @@ impl Agent {
             capacity,
             quota,
             metrics,
-            history,
+            home,
+            handed,
             cluster: heard,
             report,
             handle: controller,
         };
-        Ok(Self { link, follower, from_disk, scheduling, store, _lock: lock })
+        Ok(Self {
+            link,
+            follower,
+            from_disk,
+            scheduling,
+            store,
+            stop_timeout: runs.stop_timeout(),
+            _lock: lock,
+        })
     }
 
-    pub async fn serve(self, stop: impl Future<Output = ()>) -> Result<(), Error> {
-        let Self { link, follower, from_disk, mut scheduling, store, _lock } = self;
+    pub async fn serve(self, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
+        let Self { link, follower, from_disk, mut scheduling, store, stop_timeout, _lock } = self;
         let (endpoint, scheduler, is_daemon) =
             (link.endpoint.clone(), follower.scheduler.clone(), link.saved.is_some());
+        let home = link.home.clone();
+        let stopped = async {
+            stop().await;
+            if is_daemon {
+                tokio::select! {
+                    () = finish_work(&scheduler, &home, stop_timeout) => {}
+                    () = stop() => {}
+                }
+            }
+        };
         let outcome = tokio::select! {
             biased;
-            () = stop => Ok(()),
+            () = stopped => Ok(()),
             refusal = link.keep() => Err(refusal),
             never = follower.follow(from_disk) => match never {},
             Err(panic) = &mut scheduling => std::panic::resume_unwind(panic.into_panic()),
@@ -187,6 +256,23 @@ impl Agent {
             _ = tokio::time::timeout(GOODBYE, endpoint.wait_idle()).await;
         }
         outcome
+    }
+}
+
+async fn finish_work(scheduler: &scheduler::Handle, home: &Home, patience: Duration) {
+    tracing::info!("finishing its work, for up to {patience:?}; another signal stops it at once");
+    let finish = async {
+        loop {
+            let is_done = scheduler.leave().await && home.under_way() == 0;
+            // After the last run too, whose answer is on its way.
+            tokio::time::sleep(LEAVE_POLL).await;
+            if is_done {
+                break;
+            }
+        }
+    };
+    if tokio::time::timeout(patience, finish).await.is_err() {
+        tracing::warn!("stopping with work under way, which will be recovered");
     }
 }
 

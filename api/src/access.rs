@@ -45,6 +45,7 @@ fn allows(token: &Token, method: &Method, path: &str) -> bool {
                 token.workflow.as_ref().is_none_or(|only| only == name)
             }
             ["", "v1", "runs", _] | ["", "v1", "runs", _, "blobs", _] => reads,
+            ["", "v1", "runs", _, "cancel" | "redrive"] => true,
             _ => false,
         },
     }

@@ -41,6 +41,7 @@ pub(crate) fn routes(controller: &Arc<Controller>) -> Router {
         .route("/v1/nodes/{name}/drain", post(drain).delete(undrain))
         .route("/v1/workflows/{name}/runs", any(to_an_agent))
         .route("/v1/workflows/{name}/invoke", any(to_an_agent))
+        .route("/v1/runs", any(to_an_agent))
         .route("/v1/runs/{*rest}", any(to_an_agent))
         .route(
             "/metrics",
@@ -170,9 +171,19 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
     body.into_data_stream().take_while(|chunk| std::future::ready(chunk.is_ok())).count().await;
     let cluster = controller.ledger.cluster();
     let agent = match head.uri.path().split('/').collect::<Vec<_>>()[..] {
+        ["", "v1", "runs"] => {
+            cluster.members.iter().find(|member| member.up).ok_or(Error::NoNodes)?
+        }
         ["", "v1", "runs", id, ..] => {
             let home = id.parse().ok().and_then(|run: RunId| cluster.member(run.home));
-            home.ok_or_else(|| Problem::not_found(format!("no run `{id}` is known")))?
+            let home = home.ok_or_else(|| Problem::not_found(format!("no run `{id}` is known")))?;
+            let is_down = || {
+                Problem::unavailable(format!(
+                    "node {}, which is this run's home, is down",
+                    home.name
+                ))
+            };
+            Some(home).filter(|home| home.up).ok_or_else(is_down)?
         }
         ["", "v1", "workflows", name, _] => {
             let plan = &cluster.active(name).ok_or_else(|| views::unknown_workflow(name))?.plan;

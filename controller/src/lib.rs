@@ -8,6 +8,7 @@
 mod authority;
 mod feedback;
 mod http;
+mod keepers;
 mod ledger;
 mod link;
 mod local;

@@ -10,7 +10,7 @@ use levada_proto::tls::node_name;
 use levada_proto::{NodeId, Role, Token};
 
 use crate::ledger::State;
-use crate::{Controller, Error};
+use crate::{Controller, Error, keepers};
 
 /// A node that has been silent this long is down, and is planned around.
 const DOWN_AFTER: Duration = Duration::from_secs(5);
@@ -113,6 +113,13 @@ impl Controller {
             })
             .await;
         }
+        if keepers::review(&cluster, &self.sessions.borrow()) != cluster.keepers {
+            let move_keys = |state: &mut State| {
+                self.review_keepers(&mut state.cluster);
+                Ok(())
+            };
+            self.ledger.change(move_keys).await?;
+        }
         let retired = cluster.in_stage(Stage::Retired).map(|deployment| deployment.id);
         let drained: Vec<_> = retired
             .filter(|id| self.sessions.borrow().values().all(|s| s.report.drained.contains(id)))
@@ -126,6 +133,10 @@ impl Controller {
         };
         self.ledger.change(forget).await?;
         self.remove_unused_packs().await
+    }
+
+    pub(crate) fn review_keepers(&self, cluster: &mut Cluster) {
+        cluster.keepers = keepers::review(cluster, &self.sessions.borrow());
     }
 
     /// Takes a node out of all plans, or with `false` lets it back in.
@@ -142,7 +153,9 @@ impl Controller {
                 )));
             }
             member.draining = draining;
-            Ok(member.id)
+            let node = member.id;
+            self.review_keepers(cluster);
+            Ok(node)
         };
         self.publish(mark).await
     }
@@ -162,6 +175,7 @@ impl Controller {
             }
             cluster.members.retain(|member| member.id != id);
             keys.remove(&id);
+            self.review_keepers(cluster);
             Ok(id)
         };
         let node = self.publish(remove).await?;
@@ -185,7 +199,7 @@ impl Controller {
     }
 }
 
-/// Whether it takes no runs, and either is down or has none and is in no plan.
+/// Whether it takes no runs, and either is down or has none, no keys and no part in a plan.
 pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -> bool {
     let Some(member) = cluster.member(node) else { return true };
     let has_runs = sessions.get(&node).is_some_and(|session| session.report.runs > 0);
@@ -193,7 +207,8 @@ pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -
         .deployments
         .iter()
         .any(|deployment| deployment.plan.nodes().any(|used| used == node));
-    member.draining && !(member.up && (has_runs || is_planned))
+    member.draining
+        && !(member.up && (has_runs || is_planned || keepers::holds_keys(cluster, node)))
 }
 
 pub(crate) fn add_member(

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::cluster::{Cluster, Stage};
-use levada_proto::tls::{Admit, CONTROLLER_NAME, Credentials, Identity};
+use levada_proto::tls::{Admit, CONTROLLER_NAME, Credentials, Identity, OwnCertificate};
 use levada_proto::{Role, Token, link, stored, token};
 use rcgen::KeyPair;
 use tokio::sync::watch;
@@ -35,6 +35,7 @@ pub struct Options {
     /// Used at the first start alone.
     pub admin_token: Option<String>,
     pub prometheus: Option<reqwest::Url>,
+    pub certificate: Option<OwnCertificate>,
     pub tuning: Tuning,
 }
 
@@ -56,8 +57,16 @@ impl Default for Tuning {
 
 impl Controller {
     pub async fn start(options: Options) -> Result<Arc<Self>, Error> {
-        let Options { data_dir, durable, listen, advertise, admin_token, prometheus, tuning } =
-            options;
+        let Options {
+            data_dir,
+            durable,
+            listen,
+            advertise,
+            admin_token,
+            prometheus,
+            certificate,
+            tuning,
+        } = options;
         let lock = stored::lock(&data_dir)?;
         let (tcp, udp) = link::bind(listen)?;
         let address = link::advertised(tcp.local_addr()?, advertise, None)?;
@@ -85,6 +94,7 @@ impl Controller {
             move || authority.issue(CONTROLLER_NAME, address.ip(), key.public_key_raw(), lifetime);
         let credentials = Credentials::new(&Identity { certificate: certify()?, ..identity })
             .map_err(io::Error::other)?;
+        credentials.show_also(certificate, address.ip())?;
         let endpoint = link::endpoint(udp, &credentials, Admit::Applicants)?;
 
         let controller = Arc::new(Self {

@@ -23,6 +23,8 @@ pub struct Cluster {
     pub members: Vec<Member>,
     pub tokens: Vec<Token>,
     pub deployments: Vec<Arc<Deployment>>,
+    /// By workflow.
+    pub keepers: BTreeMap<String, Keeper>,
     /// Why the controller has no measurements.
     pub measuring_problem: Option<String>,
 }
@@ -56,6 +58,16 @@ impl Member {
     pub fn takes_work(&self) -> bool {
         self.up && !self.draining
     }
+}
+
+/// The one agent that takes a workflow's new idempotency keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Keeper {
+    pub node: NodeId,
+    /// The keeper before, until `node` has its keys.
+    pub from: Option<NodeId>,
+    /// The revision from which this holds.
+    pub since: u64,
 }
 
 /// What a node can hold.

@@ -73,6 +73,8 @@ pub struct Report {
     pub drained: Vec<PlanId>,
     /// Under way, with their home here.
     pub runs: usize,
+    /// The keys that it has taken over, by workflow and `Keeper::since`.
+    pub handed: Vec<(String, u64)>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

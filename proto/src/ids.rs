@@ -33,6 +33,15 @@ pub struct RunId {
     pub serial: u64,
 }
 
+/// One try at a run, from its start. Each recovery begins another, so that what is left of an
+/// earlier one can do no harm.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Epoch {
+    pub home: NodeId,
+    pub boot: u64,
+    pub serial: u64,
+}
+
 impl fmt::Display for RunId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:x}-{:x}-{:x}", self.home.0, self.boot, self.serial)

@@ -4,6 +4,7 @@
 
 pub mod cluster;
 pub mod control;
+mod durability;
 mod failure;
 mod ids;
 pub mod limits;
@@ -15,8 +16,9 @@ pub mod tls;
 pub mod token;
 pub mod value;
 
+pub use durability::Durability;
 pub use failure::{Failure, FailureKind};
-pub use ids::{NodeId, OpId, PlanId, RunId, Scope};
+pub use ids::{Epoch, NodeId, OpId, PlanId, RunId, Scope};
 pub use plan::{EdgeVerdict, Explanation, Group, Plan, Strategy};
 pub use token::{Role, Token};
 pub use value::{Blob, Value};
@@ -29,4 +31,12 @@ pub async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static)
         // Tokio is shutting down, and is about to drop the caller as well.
         Err(Err(_)) => std::future::pending().await,
     }
+}
+
+/// Runs work on a value here if it is small, and on another thread if it would hold up other runs.
+pub async fn aside_if_large<T: Send + 'static>(
+    bytes: u64,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    if bytes <= limits::LARGE_BYTES { work() } else { aside(work).await }
 }

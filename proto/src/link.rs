@@ -27,6 +27,13 @@ const MAX_DATAGRAM_BYTES: u16 = 6500;
 /// QUIC waits ever longer between its own tries, so a caller does better to start over.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
+/// After this long a party is lost, and its work goes to others.
+const SILENCE: Duration = Duration::from_secs(3);
+const KEEP_ALIVE: Duration = Duration::from_millis(400);
+
+/// Passed on to one party at once. Each that is allowed takes a little memory, used or not.
+const MAX_REQUESTS: u32 = 2048;
+
 /// Binds one port for both HTTP and QUIC. Port 0 stands for any that is free for both.
 pub fn bind(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     let once = || {
@@ -126,11 +133,12 @@ fn transport() -> io::Result<Arc<TransportConfig>> {
     let mut transport = TransportConfig::default();
     transport
         .initial_rtt(Duration::from_millis(5))
-        .keep_alive_interval(Some(Duration::from_secs(1)))
-        .max_idle_timeout(Some(Duration::from_secs(15).try_into().map_err(io::Error::other)?))
+        .keep_alive_interval(Some(KEEP_ALIVE))
+        .max_idle_timeout(Some(SILENCE.try_into().map_err(io::Error::other)?))
         .stream_receive_window((4u32 << 20).into())
         .send_window(32 << 20)
         .max_concurrent_uni_streams(16u32.into())
+        .max_concurrent_bidi_streams(MAX_REQUESTS.into())
         .mtu_discovery_config(Some(discovery));
     Ok(Arc::new(transport))
 }

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 pub use function::{Function, Retry};
 pub use graph::{Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source};
+use levada_proto::Durability;
 pub use mistake::Invalid;
 use mistake::Mistake;
 pub use units::{parse_duration, parse_size};
@@ -38,6 +39,7 @@ const PARSER_STACK_BYTES: usize = 128 << 20;
 pub struct Workflow {
     pub name: String,
     pub timeout: Option<Duration>,
+    pub durability: Durability,
     pub functions: Vec<Function>,
     pub graph: Graph,
     /// The text that this was compiled from.
@@ -76,8 +78,8 @@ impl Workflow {
         let file = syntax::File::read(&root)?;
         let orders = names::check(&file)?;
         let graph = lower::lower(&file, &orders);
-        let syntax::File { name, timeout, functions, .. } = file;
-        Ok(Self { name, timeout, functions, graph, source: source.to_owned() })
+        let syntax::File { name, timeout, durability, functions, .. } = file;
+        Ok(Self { name, timeout, durability, functions, graph, source: source.to_owned() })
     }
 }
 

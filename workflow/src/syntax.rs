@@ -8,6 +8,7 @@ use crate::function::{self, Function, Retry};
 use crate::mistake::{Mistake, Span};
 use crate::yaml::{Fields, Kind, Node};
 use crate::{names, units};
+use levada_proto::Durability;
 
 const FILE_KEYS: &[&str] =
     &["name", "description", "defaults", "functions", "steps", "output", "timeout", "durability"];
@@ -28,6 +29,7 @@ const PLANNED_STEPS: &[&str] =
 pub(crate) struct File {
     pub name: String,
     pub timeout: Option<Duration>,
+    pub durability: Durability,
     pub functions: Vec<Function>,
     pub steps: Vec<Step>,
     pub output: Option<Template>,
@@ -81,7 +83,7 @@ impl File {
             read_name(fields.require("name", "add a line such as `name: hello`")?, "`name`")?;
         names::check_label(&name.text, "a workflow's name", name.span)?;
         fields.get("description").map(|node| node.text("`description`")).transpose()?;
-        fields.get("durability").map(check_durability).transpose()?;
+        let durability = fields.get("durability").map(read_durability).transpose()?;
         let functions = function::read_all(fields.get("functions"), fields.get("defaults"))?;
         let reader = StepReader {
             functions: &functions,
@@ -90,6 +92,7 @@ impl File {
         Ok(Self {
             name: name.text,
             timeout: fields.get("timeout").map(|n| units::timeout(n, "`timeout`")).transpose()?,
+            durability: durability.unwrap_or_default(),
             steps: reader.body(fields)?,
             output: fields.get("output").map(Template::read).transpose()?,
             functions,
@@ -97,15 +100,14 @@ impl File {
     }
 }
 
-fn check_durability(node: &Node) -> Result<(), Mistake> {
+fn read_durability(node: &Node) -> Result<Durability, Mistake> {
     match node.text("`durability`")? {
-        "none" => Ok(()),
-        mode @ ("run" | "step") => Err(node
-            .mistake(format!("this release of Levada does not support `durability: {mode}`"))
-            .help("runs are kept in memory alone; write `none` or leave the key out")),
-        other => {
-            Err(node.mistake(format!("unknown durability `{other}`")).suggest(other, ["none"]))
-        }
+        "none" => Ok(Durability::None),
+        "run" => Ok(Durability::Run),
+        "step" => Ok(Durability::Step),
+        other => Err(node
+            .mistake(format!("unknown durability `{other}`"))
+            .suggest(other, ["none", "run", "step"])),
     }
 }
 

@@ -27,6 +27,7 @@ usage: cargo xtask TASK
 
   demo [FOLDER]              count the words of a folder of texts on a three-node cluster
   test                       check formatting, lints and types, then run every test
+  sim [COUNT]                simulate a failing cluster with that many seeds, by default 100,000
   probes [--check]           rebuild the eBPF object, or check that it matches its source
   test-vm [--kernel 6.1|6.12]... [FILTER...]
                              run the tests of memory and cgroups on cgroup v2, under QEMU
@@ -45,6 +46,7 @@ fn main() -> ExitCode {
         (Some("demo"), []) => demo(None),
         (Some("demo"), [texts]) => demo(Some(Path::new(texts))),
         (Some("test"), []) => checks::run_all(),
+        (Some("sim"), count @ ([] | [_])) => simulate(count),
         (Some("probes"), []) => probes::rebuild(),
         (Some("probes"), [flag]) if flag == "--check" => probes::check(),
         (Some("test-vm"), options) => vm::run_from_options(options),
@@ -79,6 +81,14 @@ fn demo(texts: Option<&Path>) -> Result<()> {
     let mut run = workspace.command(levada);
     run.args(["run", "examples/wordcount", "--nodes", "3", "--file"]).arg(books);
     Err(run.announce().exec()).context("could not start levada")
+}
+
+fn simulate(count: &[OsString]) -> Result<()> {
+    let mut cargo = Workspace::locate()?.cargo();
+    cargo
+        .args(["run", "--profile", "checked", "--locked", "--package", "levada-sim", "--"])
+        .args(count)
+        .run()
 }
 
 fn bench(options: &[OsString]) -> Result<()> {

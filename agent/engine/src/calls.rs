@@ -2,55 +2,52 @@
 
 use std::time::Duration;
 
-use levada_proto::{Failure, FailureKind, OpId, Value};
+use levada_proto::peer::Ticket;
+use levada_proto::{Durability, Failure, FailureKind, OpId, Value};
 use levada_workflow::{OpKind, Retry};
 
 use crate::routes::Routes;
 use crate::{Action, Call, CallId, Engine, Outcome, Place, Time, Timer};
 
 pub(crate) struct OpenCall {
-    place: Place,
-    /// Kept only while another attempt may follow.
-    arguments: Value,
-    attempt: u32,
-    timeout: Duration,
-    stage: Stage,
+    pub place: Place,
+    /// Its arguments while another attempt may follow, and its value while that is being recorded.
+    pub kept: Value,
+    pub attempt: u32,
+    pub stage: Stage,
 }
 
 #[derive(Clone, Copy)]
-enum Stage {
+pub(crate) enum Stage {
+    Recalling,
     Queued,
     Running { until: Time },
     BackingOff { until: Time },
+    Recording,
 }
 
 impl Engine {
     pub(crate) fn begin_call(
         &mut self,
         routes: &Routes,
-        settings: &levada_workflow::Call,
         place: Place,
         arguments: Value,
         attempt: u32,
     ) {
-        let timeout = settings.timeout;
-        let kept = if attempt < settings.retry.attempts { arguments.clone() } else { Value::Null };
-        let call = OpenCall {
-            place: place.clone(),
-            arguments: kept,
-            attempt,
-            timeout,
-            stage: Stage::Queued,
-        };
-        let id = self.open_call(call);
-        let (plan, function) = (routes.plan, settings.function);
-        let call = Call { id, plan, function, place, attempt, timeout, arguments };
+        let &levada_workflow::Call { function, timeout, ref retry, .. } =
+            settings(routes, place.op);
+        let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
+        let id =
+            self.open_call(OpenCall { place: place.clone(), kept, attempt, stage: Stage::Queued });
+        let Ticket { run, round, plan, .. } = self.runs[&place.epoch].ticket;
+        let call = Call { id, run, round, plan, function, place, attempt, timeout, arguments };
         self.actions.push_back(Action::Call(call));
     }
 
     pub(crate) fn call_started(&mut self, id: CallId) {
         let Some(call) = self.calls.get_mut(&id) else { return };
-        let until = self.now.saturating_add(call.timeout);
+        let timeout = settings(&self.runs[&call.place.epoch].routes, call.place.op).timeout;
+        let until = self.now.saturating_add(timeout);
         call.stage = Stage::Running { until };
         self.timers.insert((until, Timer::Call(id)));
     }
@@ -65,8 +62,11 @@ impl Engine {
 
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
         let Some(call) = self.close_call(id) else { return };
-        let routes = self.runs[&call.place.run].routes.clone();
+        let routes = self.runs[&call.place.epoch].routes.clone();
         let mut failure = match outcome {
+            Ok(value) if routes.workflow.durability == Durability::Step => {
+                return self.record(call, value);
+            }
             Ok(value) => return self.end_op(&routes, call.place, value),
             Err(failure) => failure,
         };
@@ -82,14 +82,15 @@ impl Engine {
     }
 
     pub(crate) fn call_timer(&mut self, id: CallId) {
-        let Some(&OpenCall { stage, timeout, .. }) = self.calls.get(&id) else { return };
+        let Some(OpenCall { stage, place, .. }) = self.calls.get(&id) else { return };
+        let routes = self.runs[&place.epoch].routes.clone();
         if let Stage::Running { .. } = stage {
+            let timeout = settings(&routes, place.op).timeout;
             self.actions.push_back(Action::CancelCall(id));
             let message = format!("the call did not end within its `timeout` of {timeout:?}");
             self.call_ended(id, Err(Failure::new(FailureKind::Timeout, message)));
-        } else if let Some(OpenCall { place, arguments, attempt, .. }) = self.close_call(id) {
-            let routes = self.runs[&place.run].routes.clone();
-            self.begin_call(&routes, settings(&routes, place.op), place, arguments, attempt + 1);
+        } else if let Some(OpenCall { place, kept, attempt, .. }) = self.close_call(id) {
+            self.begin_call(&routes, place, kept, attempt + 1);
         }
     }
 
@@ -101,20 +102,20 @@ impl Engine {
         }
     }
 
-    fn open_call(&mut self, call: OpenCall) -> CallId {
+    pub(crate) fn open_call(&mut self, call: OpenCall) -> CallId {
         self.next_call += 1;
         let id = CallId(self.next_call);
-        self.runs.get_mut(&call.place.run).expect("a call's run is live").calls.insert(id);
+        self.runs.get_mut(&call.place.epoch).expect("a call's run is live").calls.insert(id);
         self.calls.insert(id, call);
         id
     }
 
-    fn close_call(&mut self, id: CallId) -> Option<OpenCall> {
+    pub(crate) fn close_call(&mut self, id: CallId) -> Option<OpenCall> {
         let call = self.calls.remove(&id)?;
         if let Stage::Running { until } | Stage::BackingOff { until } = call.stage {
             self.timers.remove(&(until, Timer::Call(id)));
         }
-        if let Some(run) = self.runs.get_mut(&call.place.run) {
+        if let Some(run) = self.runs.get_mut(&call.place.epoch) {
             run.calls.remove(&id);
         }
         Some(call)

@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
+use levada_proto::peer::Ticket;
 use levada_proto::{OpId, Scope, Value};
 use levada_workflow::BodyId;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::routes::Routes;
-use crate::{CallId, Place, Time};
+use crate::{CallId, Place};
 
+/// One epoch of it.
 pub(crate) struct Run {
+    pub ticket: Ticket,
     pub routes: Arc<Routes>,
     frames: FxHashMap<(BodyId, Scope), Frame>,
     pub calls: FxHashSet<CallId>,
     /// Items of this node's `foreach` blocks that have begun and not ended.
     pub open_items: u32,
-    pub deadline: Option<Time>,
 }
 
 struct Frame {
@@ -46,13 +48,13 @@ pub(crate) struct Fan {
 }
 
 impl Run {
-    pub fn new(routes: Arc<Routes>) -> Self {
+    pub fn new(ticket: Ticket, routes: Arc<Routes>) -> Self {
         Self {
+            ticket,
             routes,
             frames: FxHashMap::default(),
             calls: FxHashSet::default(),
             open_items: 0,
-            deadline: None,
         }
     }
 

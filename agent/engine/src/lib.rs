@@ -2,7 +2,8 @@
 //!
 //! Every node has an engine, and none directs another. `routes` says which ops are this node's and
 //! who must hear of their ends, `frame` counts ends, `steps` runs the ops that become ready,
-//! `calls` times and retries functions, and `ending` clears away runs that failed.
+//! `calls` times and retries functions, `records` has the home keep their values, `ending` clears
+//! away what failed, and `losses` finds the runs that a lost node or link has broken.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -11,22 +12,26 @@
 mod calls;
 mod ending;
 mod frame;
+mod links;
 mod liveness;
+mod losses;
 mod placement;
+mod records;
 mod routes;
 mod steps;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::{Message, News};
-use levada_proto::{Failure, FailureKind, NodeId, OpId, Plan, PlanId, RunId, Scope, Value};
+use levada_proto::peer::{Message, News, Receipt, Ticket};
+use levada_proto::{Epoch, Failure, NodeId, OpId, Plan, PlanId, RunId, Scope, Value};
 use levada_workflow::{BodyId, Workflow};
 use rustc_hash::FxHashMap;
 
 use calls::OpenCall;
 use frame::Run;
+use links::Links;
 use liveness::Liveness;
 use placement::Placed;
 use routes::Routes;
@@ -47,9 +52,16 @@ pub enum Event {
     /// Through no fault of its own it must start again, so its timeout stops.
     CallRequeued(CallId),
     CallEnded(CallId, Outcome),
-    Message(Message),
+    Message(NodeId, Message),
+    /// Messages to and from it may have been lost. Every node counts as lost at first.
     NodeLost(NodeId),
     NodeBack(NodeId),
+    /// Ends a run whose home is here, with no notice.
+    Stop(RunId),
+    /// Answers `Notice::Record`.
+    Recorded(Receipt),
+    /// Answers `Notice::Recall`.
+    Recalled(Receipt, Option<Value>),
     /// Answers `Action::Prepare`.
     Prepared,
     /// `next_deadline` has passed.
@@ -73,12 +85,44 @@ pub enum Action {
     /// Call `prepare` on this where that holds nothing up. The engine asks for one at a time.
     Prepare(Value),
     /// Only at the run's home.
-    RunEnded(RunId, Outcome),
+    Notice(RunId, Notice),
+}
+
+/// Begins an epoch of a run.
+#[derive(Debug)]
+pub struct Start {
+    pub run: RunId,
+    pub input: Value,
+    /// Nodes to do without, besides those that are known to be out of reach.
+    pub avoid: Vec<NodeId>,
+    pub round: u32,
+    pub replays: bool,
+}
+
+/// What the engine tells a run's home.
+#[derive(Debug)]
+pub enum Notice {
+    Ended(Outcome),
+    /// This epoch is over, and another must begin, without that node if one is to blame.
+    Broken(Option<NodeId>),
+    /// No reader gets the value until it is on disk. `step` is unique within the run.
+    Record {
+        receipt: Receipt,
+        step: String,
+        value: Value,
+    },
+    Recall {
+        receipt: Receipt,
+        step: String,
+    },
 }
 
 #[derive(Debug)]
 pub struct Call {
     pub id: CallId,
+    pub run: RunId,
+    /// See `Ticket`.
+    pub round: u32,
     pub plan: PlanId,
     /// An index into the workflow's functions.
     pub function: usize,
@@ -91,7 +135,7 @@ pub struct Call {
 /// One execution of an op.
 #[derive(Clone, Debug)]
 pub struct Place {
-    pub run: RunId,
+    pub epoch: Epoch,
     pub op: OpId,
     pub scope: Scope,
 }
@@ -99,18 +143,27 @@ pub struct Place {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Call(CallId),
-    Run(RunId),
     Beat,
+    Leave,
 }
 
 pub struct Engine {
-    /// The id of the next run that starts here.
-    next_run: RunId,
+    /// The next that begins here.
+    next_epoch: Epoch,
     next_call: u64,
     plans: FxHashMap<PlanId, Placed>,
-    runs: FxHashMap<RunId, Run>,
+    runs: FxHashMap<Epoch, Run>,
+    /// The live epoch of each run whose home is here.
+    own: FxHashMap<RunId, Epoch>,
     calls: FxHashMap<CallId, OpenCall>,
+    /// The sum of the runs' own counts.
+    open_items: u32,
+    links: Links,
     liveness: Liveness,
+    /// Nodes that are connected, but get no new work until then.
+    shunned: BTreeMap<NodeId, Time>,
+    /// Set once this node is leaving.
+    released_by: Option<BTreeSet<NodeId>>,
     timers: BTreeSet<(Time, Timer)>,
     ready: VecDeque<Place>,
     postponed: Vec<Place>,
@@ -123,12 +176,17 @@ impl Engine {
     /// `boot` must be higher each time this node starts.
     pub fn new(node: NodeId, boot: u64) -> Self {
         Self {
-            next_run: RunId { home: node, boot, serial: 1 },
+            next_epoch: Epoch { home: node, boot, serial: 0 },
             next_call: 0,
             plans: FxHashMap::default(),
             runs: FxHashMap::default(),
+            own: FxHashMap::default(),
             calls: FxHashMap::default(),
+            open_items: 0,
+            links: Links::new(boot),
             liveness: Liveness::default(),
+            shunned: BTreeMap::new(),
+            released_by: None,
             timers: BTreeSet::new(),
             ready: VecDeque::new(),
             postponed: Vec::new(),
@@ -139,35 +197,34 @@ impl Engine {
     }
 
     pub fn add_plan(&mut self, id: PlanId, workflow: Arc<Workflow>, plan: &Plan) {
-        self.plans.insert(id, Placed::new(id, workflow, plan));
+        self.plans.insert(id, Placed::new(workflow, plan));
     }
 
-    /// For when no home has a run on it any more.
+    /// For when no home should have a run on it any more.
     pub fn forget_plan(&mut self, id: PlanId) {
         self.plans.remove(&id);
-        for run in self.runs_where(|_, run| run.routes.plan == id) {
-            self.drop_run(run);
+        for epoch in self.runs_where(|run| run.ticket.plan == id) {
+            self.get_stuck(epoch, self.node());
         }
     }
 
-    /// Makes this node the home of a new run. None if the plan is not known.
-    pub fn start_run(&mut self, plan: PlanId, input: Value, now: Time) -> Option<RunId> {
+    /// At the run's home, which has added the plan, and has no live epoch of this run.
+    pub fn start_run(&mut self, plan: PlanId, start: Start, now: Time) {
         self.now = now;
-        let id = self.next_run;
-        let routes = self.plans.get_mut(&plan)?.next_routes(id.home);
-        self.next_run.serial += 1;
-        let mut run = Run::new(routes.clone());
-        run.deadline = routes.workflow.timeout.map(|timeout| now.saturating_add(timeout));
-        self.timers.extend(run.deadline.map(|deadline| (deadline, Timer::Run(id))));
-        self.runs.insert(id, run);
-        match routes.nodes.iter().find(|node| self.liveness.is_lost(**node)) {
-            Some(_) => self.fail_run(id, ending::node_lost()),
-            None => {
-                let op = routes.graph().body(BodyId::ROOT).ops[0];
-                self.end_op(&routes, Place { run: id, op, scope: Scope::new() }, input);
-            }
-        }
-        Some(id)
+        let (epoch, Start { run, input, avoid, round, replays }) = (self.next_epoch, start);
+        self.next_epoch.serial += 1;
+        let is_out = |node: &NodeId| {
+            let is_shunned = self.shunned.get(node).is_some_and(|until| now < *until);
+            *node != epoch.home && (!self.links.is_up(*node) || is_shunned || avoid.contains(node))
+        };
+        let placed = self.plans.get_mut(&plan).expect("the caller has added it");
+        let without = placed.nodes.iter().copied().filter(is_out).collect();
+        let ticket = Ticket { run, epoch, plan, turn: placed.next_turn(), without, round, replays };
+        let routes = placed.routes(&ticket, epoch.home);
+        self.runs.insert(epoch, Run::new(ticket, routes.clone()));
+        self.own.insert(run, epoch);
+        let op = routes.graph().body(BodyId::ROOT).ops[0];
+        self.end_op(&routes, Place { epoch, op, scope: Scope::new() }, input);
     }
 
     pub fn handle(&mut self, event: Event, now: Time) {
@@ -176,9 +233,18 @@ impl Engine {
             Event::CallStarted(id) => self.call_started(id),
             Event::CallRequeued(id) => self.call_requeued(id),
             Event::CallEnded(id, outcome) => self.call_ended(id, outcome),
-            Event::Message(message) => self.receive(message),
+            Event::Message(from, Message { stamp, news, value }) => {
+                if self.links.is_news(from, stamp) {
+                    self.receive(from, news, value);
+                }
+            }
             Event::NodeLost(node) => self.node_lost(node),
             Event::NodeBack(node) => self.node_back(node),
+            Event::Stop(run) => _ = self.own.get(&run).copied().and_then(|epoch| self.abort(epoch)),
+            Event::Recorded(receipt) => self.answer(receipt, News::Recorded { receipt }, None),
+            Event::Recalled(receipt, value) => {
+                self.answer(receipt, News::Recalled { receipt, found: value.is_some() }, value)
+            }
             Event::Prepared => self.ready.extend(self.postponed.drain(..)),
             Event::Timer => self.fire_timers(),
         }
@@ -200,47 +266,72 @@ impl Engine {
     /// How many things the engine remembers about runs. Zero soon after the last has ended.
     pub fn live_entries(&self) -> usize {
         let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
-        frames + self.calls.len() + self.timers.len() + self.liveness.tombstones()
+        let others = self.own.len() + self.open_items as usize + self.liveness.tombstones();
+        frames + self.calls.len() + self.timers.len() + others
     }
 
     fn node(&self) -> NodeId {
-        self.next_run.home
+        self.next_epoch.home
     }
 
-    fn receive(&mut self, Message { news, value }: Message) {
+    /// News for this node itself is taken at once, and that for a lost node is dropped.
+    fn send(&mut self, to: NodeId, news: News, value: Value) {
+        if to == self.node() {
+            self.receive(to, news, value);
+        } else if let Some(stamp) = self.links.stamp(to) {
+            self.actions.push_back(Action::Send(to, Message { stamp, news, value }));
+        }
+    }
+
+    fn tell(&mut self, to: NodeId, news: News) {
+        self.send(to, news, Value::Null);
+    }
+
+    fn receive(&mut self, from: NodeId, news: News, value: Value) {
         match news {
-            News::Ended { run, plan, turn, op, scope } => {
-                if let Some(routes) = self.join_run(run, plan, turn) {
-                    self.observe_end(&routes, Place { run, op, scope }, value);
+            News::Ended { ticket, op, scope } => {
+                let epoch = ticket.epoch;
+                if let Some(routes) = self.join_run(ticket) {
+                    self.observe_end(&routes, Place { epoch, op, scope }, value);
                 }
             }
-            News::Failed { run, mut failure } => {
+            News::Failed { epoch, mut failure } => {
                 failure.data = value;
-                self.fail_run(run, failure);
+                self.fail_run(epoch, failure);
             }
-            News::Abort { run } => self.abandon_run(run),
+            News::Stuck { epoch, node } => self.get_stuck(epoch, node),
+            News::Cut { other, upto } => self.hear_of_cut([from, other], upto),
+            News::Abort { epoch } => self.abandon_run(epoch),
             News::Live { beat, next, serials } => self.hear_beat(beat, next, serials),
+            News::Record { receipt, op, scope } => {
+                self.ask_home(receipt, op, &scope, |step| Notice::Record { receipt, step, value })
+            }
+            News::Recall { receipt, op, scope } => {
+                self.ask_home(receipt, op, &scope, |step| Notice::Recall { receipt, step })
+            }
+            News::Recorded { receipt } => self.hear_home(receipt, None),
+            News::Recalled { receipt, found } => self.hear_home(receipt, found.then_some(value)),
+            News::Leaving => self.let_go(from),
+            News::Released => self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from)),
         }
     }
 
-    /// The run's routes, with state made for it if this is the first that is heard of it.
-    /// None if it has ended.
-    fn join_run(&mut self, id: RunId, plan: PlanId, turn: u32) -> Option<Arc<Routes>> {
-        if let Some(run) = self.runs.get(&id) {
+    /// The epoch's routes, with state made for it if this is the first that is heard of it.
+    /// None if it is over.
+    fn join_run(&mut self, ticket: Ticket) -> Option<Arc<Routes>> {
+        let (epoch, node) = (ticket.epoch, self.node());
+        if let Some(run) = self.runs.get(&epoch) {
             return Some(run.routes.clone());
         }
-        let node = self.node();
-        if id.home == node || self.liveness.has_ended(id) {
+        if epoch.home == node || !self.liveness.admits(epoch, self.links.is_up(epoch.home)) {
             return None;
         }
-        let Some(placed) = self.plans.get_mut(&plan) else {
-            let message = "a node of its plan does not have this version of the workflow";
-            let failure = Failure::new(FailureKind::Crashed, message);
-            self.send(id.home, News::Failed { run: id, failure }.into());
+        let Some(placed) = self.plans.get_mut(&ticket.plan) else {
+            self.get_stuck(epoch, node);
             return None;
         };
-        let routes = placed.routes(id.home, turn, node);
-        self.runs.insert(id, Run::new(routes.clone()));
+        let routes = placed.routes(&ticket, node);
+        self.runs.insert(epoch, Run::new(ticket, routes.clone()));
         Some(routes)
     }
 
@@ -251,8 +342,8 @@ impl Engine {
             self.timers.pop_first();
             match timer {
                 Timer::Call(id) => self.call_timer(id),
-                Timer::Run(id) => self.run_timed_out(id),
                 Timer::Beat => self.send_beat(),
+                Timer::Leave => self.ask_to_leave(),
             }
         }
     }

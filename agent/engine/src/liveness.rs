@@ -1,71 +1,96 @@
-//! Which nodes are lost, and which runs of other homes have ended.
+//! Which epochs of other homes are over.
 //!
-//! A late message must not bring an aborted run back, so the run leaves a tombstone. The home's
-//! next beat lists its live runs, and then stands in for all of its tombstones.
+//! A late message must not bring an aborted epoch back, so that leaves a tombstone. The home's
+//! next beat lists its live epochs, and then stands in for all of its tombstones.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
-use levada_proto::{NodeId, RunId};
-use rustc_hash::{FxHashMap, FxHashSet};
+use levada_proto::{Epoch, NodeId};
 
 #[derive(Default)]
 pub(crate) struct Liveness {
-    lost: FxHashSet<NodeId>,
-    tombstones: FxHashSet<RunId>,
-    heard: FxHashMap<NodeId, Beat>,
+    homes: BTreeMap<NodeId, Home>,
     beats_sent: u64,
     owed: BTreeSet<NodeId>,
 }
 
+#[derive(Default)]
+struct Home {
+    /// The latest of its epochs that this node has heard of.
+    latest: Option<Epoch>,
+    /// This one and those before were given up when the home was out of reach.
+    given_up: Option<Epoch>,
+    tombstones: BTreeSet<Epoch>,
+    beat: Option<Beat>,
+}
+
 struct Beat {
     number: u64,
-    next: RunId,
+    next: Epoch,
     /// Sorted.
     serials: Vec<u64>,
 }
 
 impl Beat {
-    fn rules_out(&self, run: RunId) -> bool {
-        let listed = run.boot == self.next.boot && self.serials.binary_search(&run.serial).is_ok();
-        run.home == self.next.home && run < self.next && !listed
+    fn rules_out(&self, epoch: Epoch) -> bool {
+        let is_listed = || self.serials.binary_search(&epoch.serial).is_ok();
+        epoch < self.next && !(epoch.boot == self.next.boot && is_listed())
     }
 }
 
 impl Liveness {
-    pub fn is_lost(&self, node: NodeId) -> bool {
-        self.lost.contains(&node)
+    /// Whether this node may take part in it.
+    pub fn admits(&mut self, epoch: Epoch, home_is_up: bool) -> bool {
+        let home = self.homes.entry(epoch.home).or_default();
+        home.latest = home.latest.max(Some(epoch));
+        if !home_is_up {
+            self.give_up(epoch.home);
+        }
+        !self.is_over(epoch)
     }
 
-    pub fn set_lost(&mut self, node: NodeId, lost: bool) {
-        if lost {
-            self.lost.insert(node);
-        } else {
-            self.lost.remove(&node);
+    pub fn is_over(&self, epoch: Epoch) -> bool {
+        self.homes.get(&epoch.home).is_some_and(|home| {
+            Some(epoch) <= home.given_up
+                || home.tombstones.contains(&epoch)
+                || home.beat.as_ref().is_some_and(|beat| beat.rules_out(epoch))
+        })
+    }
+
+    pub fn bury(&mut self, epoch: Epoch, home_is_up: bool) {
+        if self.admits(epoch, home_is_up) {
+            self.homes.entry(epoch.home).or_default().tombstones.insert(epoch);
         }
     }
 
-    pub fn has_ended(&self, run: RunId) -> bool {
-        self.is_lost(run.home)
-            || self.tombstones.contains(&run)
-            || self.heard.get(&run.home).is_some_and(|beat| beat.rules_out(run))
+    /// Counts all that has been heard of from this home as over.
+    pub fn give_up(&mut self, home: NodeId) {
+        if let Some(home) = self.homes.get_mut(&home) {
+            home.given_up = home.latest;
+            home.tombstones.clear();
+        }
     }
 
-    pub fn bury(&mut self, run: RunId) {
-        if !self.has_ended(run) {
-            self.tombstones.insert(run);
-        }
+    /// For each home that has given this node work.
+    pub fn latest_epochs(&self) -> Vec<Epoch> {
+        self.homes.values().filter_map(|home| home.latest).collect()
+    }
+
+    pub fn given_up(&self, home: NodeId) -> Option<Epoch> {
+        self.homes.get(&home)?.given_up
     }
 
     pub fn tombstones(&self) -> usize {
-        self.tombstones.len()
+        self.homes.values().map(|home| home.tombstones.len()).sum()
     }
 
-    pub fn hear_beat(&mut self, number: u64, next: RunId, serials: Vec<u64>) {
+    pub fn hear_beat(&mut self, number: u64, next: Epoch, serials: Vec<u64>) {
         let age = |beat: &Beat| (beat.next.boot, beat.number);
-        let beat = Beat { number, next, serials };
-        if self.heard.get(&next.home).is_none_or(|known| age(known) < age(&beat)) {
-            self.tombstones.retain(|run| !beat.rules_out(*run));
-            self.heard.insert(next.home, beat);
+        let (home, beat) =
+            (self.homes.entry(next.home).or_default(), Beat { number, next, serials });
+        if home.beat.as_ref().is_none_or(|known| age(known) < age(&beat)) {
+            home.tombstones.retain(|epoch| !beat.rules_out(*epoch));
+            home.beat = Some(beat);
         }
     }
 

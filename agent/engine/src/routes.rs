@@ -6,14 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use levada_proto::{NodeId, OpId, PlanId};
+use levada_proto::{NodeId, OpId};
 use levada_workflow::{BodyId, Graph, Link, Workflow};
 
 use crate::placement::{Lanes, Placement};
 
 pub(crate) struct Routes {
-    pub plan: PlanId,
-    pub turn: u32,
     pub workflow: Arc<Workflow>,
     /// Every node that takes part.
     pub nodes: BTreeSet<NodeId>,
@@ -44,13 +42,7 @@ pub(crate) struct Route {
 }
 
 impl Routes {
-    pub fn new(
-        plan: PlanId,
-        turn: u32,
-        workflow: Arc<Workflow>,
-        placement: &Placement,
-        here: NodeId,
-    ) -> Self {
+    pub fn new(workflow: Arc<Workflow>, placement: &Placement, here: NodeId) -> Self {
         let (graph, owners) = (&workflow.graph, &placement.owners);
         let mut ops: Vec<Vec<Route>> =
             owners.iter().map(|lanes| lanes.iter().map(|_| Route::default()).collect()).collect();
@@ -95,7 +87,7 @@ impl Routes {
             (lanes, (0..lanes.count).map(ends_seen).collect())
         });
         let (bodies, nodes) = (bodies.collect(), owners.iter().flatten().copied().collect());
-        Self { plan, turn, nodes, ops, bodies, workflow }
+        Self { nodes, ops, bodies, workflow }
     }
 
     pub fn graph(&self) -> &Graph {

@@ -7,7 +7,7 @@ use levada_workflow::{BodyId, Case, Formula, OpKind, Source};
 
 use crate::frame::{Fan, Run};
 use crate::routes::Routes;
-use crate::{Action, Engine, Place, ending};
+use crate::{Action, Engine, Place};
 
 /// How many items of a `foreach` with no `concurrency` are under way at once.
 const DEFAULT_WINDOW: u32 = 1024;
@@ -16,12 +16,15 @@ const DEFAULT_WINDOW: u32 = 1024;
 /// it, nested windows would multiply.
 const MAX_OPEN_ITEMS: u32 = 4096;
 
+/// The same, over all runs.
+const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
+
 const MAX_MESSAGE_BYTES: usize = 64 << 10;
 
 /// What an op does, once its expressions have their values.
-enum Move<'a> {
+enum Move {
     End(Value),
-    Call(&'a levada_workflow::Call, Value),
+    Call(Value),
     Enter(BodyId),
     FanOut(Value),
     Leave(Value),
@@ -29,7 +32,7 @@ enum Move<'a> {
 
 impl Engine {
     pub(crate) fn run_op(&mut self, place: Place) {
-        let Some(run) = self.runs.get_mut(&place.run) else { return };
+        let Some(run) = self.runs.get_mut(&place.epoch) else { return };
         let routes = run.routes.clone();
         if !run.has_captures(&routes, &place) {
             return;
@@ -45,7 +48,8 @@ impl Engine {
         run.finish_reading(&routes, &place);
         match decided {
             Ok(Move::End(value)) => self.end_op(&routes, place, value),
-            Ok(Move::Call(call, arguments)) => self.begin_call(&routes, call, place, arguments, 1),
+            Ok(Move::Call(arguments)) if run.ticket.replays => self.recall(place, arguments),
+            Ok(Move::Call(arguments)) => self.begin_call(&routes, place, arguments, 1),
             Ok(Move::Enter(body)) => {
                 let op = routes.graph().body(body).ops[0];
                 self.end_op(&routes, Place { op, ..place }, Value::Null);
@@ -62,16 +66,15 @@ impl Engine {
 
     /// Ends one of this node's ops.
     pub(crate) fn end_op(&mut self, routes: &Routes, place: Place, value: Value) {
-        let (route, plan) = (routes.of(place.op, &place.scope), routes.plan);
+        let (route, epoch) = (routes.of(place.op, &place.scope), place.epoch);
+        let Some(Run { ticket, .. }) = self.runs.get(&epoch) else { return };
+        let plan = ticket.plan;
         for (&node, &needs_value) in &route.hearers {
-            if self.liveness.is_lost(node) {
-                return self.fail_run(place.run, ending::node_lost());
-            }
-            let Place { run, op, scope } = place.clone();
+            let Some(stamp) = self.links.stamp(node) else { return self.get_stuck(epoch, node) };
+            let news =
+                News::Ended { ticket: ticket.clone(), op: place.op, scope: place.scope.clone() };
             let value = if needs_value { value.clone() } else { Value::Null };
-            let message =
-                Message { news: News::Ended { run, plan, turn: routes.turn, op, scope }, value };
-            self.actions.push_back(Action::Send(node, message));
+            self.actions.push_back(Action::Send(node, Message { stamp, news, value }));
         }
         let from = place.op;
         let edges = route.edges.iter();
@@ -86,10 +89,10 @@ impl Engine {
     }
 
     pub(crate) fn observe_end(&mut self, routes: &Routes, place: Place, value: Value) {
-        let Some(run) = self.runs.get_mut(&place.run) else { return };
+        let Some(run) = self.runs.get_mut(&place.epoch) else { return };
         run.record_end(routes, &place, value, &mut self.ready);
-        if run.frame_count() == 0 && place.run.home != self.next_run.home {
-            self.runs.remove(&place.run);
+        if run.frame_count() == 0 && place.epoch.home != self.next_epoch.home {
+            self.runs.remove(&place.epoch);
         }
     }
 
@@ -99,26 +102,30 @@ impl Engine {
         for text in failure.types.iter_mut().chain([&mut failure.message]) {
             text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
         }
-        self.fail_run(place.run, failure);
+        self.fail_run(place.epoch, failure);
     }
 
     /// A body's `Finish` is on the node of the block that opened it.
     fn leave_body(&mut self, routes: &Routes, finish: Place, value: Value) {
         let graph = routes.graph();
         let Some(owner) = graph.body(graph.op(finish.op).body).owner else {
-            return self.end_run(finish.run, Ok(value));
+            return self.succeed(finish.epoch, value);
         };
         let mut block = Place { op: owner, ..finish.clone() };
         self.observe_end(routes, finish, Value::Null);
         if matches!(graph.op(owner).kind, OpKind::Switch(_)) {
             return self.end_op(routes, block, value);
         }
-        let Some(run) = self.runs.get_mut(&block.run) else { return };
+        let Some(run) = self.runs.get_mut(&block.epoch) else { return };
         let item = block.scope.pop().expect("a foreach's body has an item in its scope");
-        run.open_items -= 1;
-        let fan = run.slot(owner, &block.scope).fan.as_mut().expect("its block is under way");
+        let Some(fan) = run.slot(owner, &block.scope).fan.as_mut() else {
+            // The block began before this node restarted.
+            return self.get_stuck(block.epoch, self.node());
+        };
         fan.results[item as usize] = value;
         fan.open -= 1;
+        run.open_items -= 1;
+        self.open_items -= 1;
         self.slide_window(routes, block);
     }
 
@@ -127,8 +134,9 @@ impl Engine {
         let OpKind::Foreach { concurrency, body, .. } = routes.graph().op(block.op).kind else {
             unreachable!("only a foreach has a window")
         };
-        while let Some(run) = self.runs.get_mut(&block.run) {
-            let crowded = run.open_items >= MAX_OPEN_ITEMS;
+        while let Some(run) = self.runs.get_mut(&block.epoch) {
+            let crowded =
+                run.open_items >= MAX_OPEN_ITEMS || self.open_items >= MAX_OPEN_ITEMS_IN_ALL;
             let window = if crowded { 1 } else { concurrency.unwrap_or(DEFAULT_WINDOW) };
             let slot = run.slot(block.op, &block.scope);
             let fan = slot.fan.as_mut().expect("the block is under way");
@@ -139,9 +147,10 @@ impl Engine {
                     fan.results.push(Value::Null);
                     fan.open += 1;
                     run.open_items += 1;
+                    self.open_items += 1;
                     let scope: Scope = block.scope.iter().copied().chain([index as u32]).collect();
                     let op = routes.graph().body(body).ops[0];
-                    self.end_op(routes, Place { run: block.run, op, scope }, item);
+                    self.end_op(routes, Place { epoch: block.epoch, op, scope }, item);
                 }
                 None if fan.open == 0 => {
                     let results = std::mem::take(&mut fan.results);
@@ -157,12 +166,12 @@ impl Engine {
     }
 }
 
-fn decide<'a>(run: &Run, place: &Place, kind: &'a OpKind) -> Result<Move<'a>, Box<Failure>> {
+fn decide(run: &Run, place: &Place, kind: &OpKind) -> Result<Move, Box<Failure>> {
     let read = |source| match source {
         Source::Op(op) => run.value(op, &place.scope),
         Source::Index(depth) => Value::Int(place.scope[depth].into()),
         Source::Run => Value::map(Entries::from_iter([
-            ("id".into(), place.run.to_string().as_str().into()),
+            ("id".into(), run.ticket.run.to_string().as_str().into()),
             ("scheduled_at".into(), Value::Null),
         ])),
         Source::Null => Value::Null,
@@ -178,7 +187,7 @@ fn decide<'a>(run: &Run, place: &Place, kind: &'a OpKind) -> Result<Move<'a>, Bo
         OpKind::Finish(formula) => Ok(Move::Leave(evaluate(formula)?)),
         OpKind::Fail(formula) => Err(raised(unpacked(formula)?)),
         OpKind::Call(call) => match unpacked(&call.arguments)? {
-            arguments @ Value::Map(_) => Ok(Move::Call(call, arguments)),
+            arguments @ Value::Map(_) => Ok(Move::Call(arguments)),
             other => wrong("`with` must be a map of arguments", other),
         },
         OpKind::Foreach { list, .. } => match unpacked(list)? {

@@ -16,6 +16,7 @@ use tokio::time::timeout;
 use super::versions::Load;
 use super::{Saved, Versions};
 use crate::catalog::{Catalog, Deployed};
+use crate::home::Home;
 use crate::peers::Peers;
 use crate::scheduler;
 
@@ -29,6 +30,7 @@ pub(crate) struct Follower {
     pub node: NodeId,
     pub saved: Option<Saved>,
     pub versions: Versions,
+    pub home: Arc<Home>,
     pub peers: Peers,
     pub scheduler: scheduler::Handle,
     /// What the controller last said.
@@ -83,7 +85,7 @@ impl Follower {
                     Done::Prepared(id, outcome) => _ = progress.prepared.entry(id).and_modify(|slot| *slot = Some(outcome)),
                 },
                 _ = tidying.tick() => {
-                    self.versions.tidy(&progress.cluster).await;
+                    self.versions.tidy(&progress.cluster, self.home.needed_versions()).await;
                     if progress.unsaved.is_some() {
                         self.save(&mut progress).await;
                     }
@@ -113,7 +115,10 @@ impl Follower {
         let mut catalog = Catalog::default();
         let (mut is_loading, mut preparing) = (false, Vec::new());
         for deployment in &cluster.deployments {
-            match (self.versions.get(&deployment.version), deployment.stage) {
+            match (
+                self.versions.get(&deployment.version.id, Some(&deployment.version)),
+                deployment.stage,
+            ) {
                 (Load::Done(version), stage) => {
                     let deployed = Deployed { deployment: deployment.clone(), version };
                     preparing.extend((stage == Stage::Preparing).then(|| deployed.clone()));
@@ -123,7 +128,7 @@ impl Follower {
                     );
                     catalog.plans.insert(deployment.id, deployed);
                 }
-                (Load::Failed(cause, _), Stage::Preparing) => {
+                (Load::Failed { cause, .. }, Stage::Preparing) => {
                     _ = progress.prepared.insert(deployment.id, Some(Err(cause)))
                 }
                 (Load::UnderWay, Stage::Active | Stage::Retired) => is_loading = true,
@@ -137,6 +142,10 @@ impl Follower {
         };
         self.scheduler.adopt(catalog).await;
         self.in_force.send_replace(cluster.clone());
+        // Runs that are recovered should find their peers.
+        if progress.boot == Boot::Done {
+            self.versions.answer();
+        }
 
         // Peers may speak of any plan once they are connected, so that waits until plans are loaded.
         if progress.boot != Boot::Loading || !is_loading {

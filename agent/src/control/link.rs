@@ -17,9 +17,9 @@ use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use tokio::sync::watch;
 
-use super::Saved;
+use super::{Handed, Saved};
 use crate::Error;
-use crate::history::History;
+use crate::home::Home;
 use crate::metrics::Metrics;
 use crate::store::Quota;
 
@@ -34,7 +34,8 @@ pub(crate) struct Link {
     pub capacity: Capacity,
     pub quota: Arc<Quota>,
     pub metrics: Arc<Metrics>,
-    pub history: Arc<History>,
+    pub home: Arc<Home>,
+    pub handed: Handed,
     /// What the controller last said.
     pub cluster: watch::Sender<Option<Arc<Cluster>>>,
     pub report: watch::Receiver<Report>,
@@ -125,8 +126,9 @@ impl Link {
         loop {
             let is_news = tokio::time::timeout(HEARTBEAT, reports.changed()).await.is_ok();
             let capacity = Capacity { quota_bytes: self.quota.bytes(), ..self.capacity };
-            let runs = self.history.under_way();
-            let report = Report { capacity, runs, ..reports.borrow_and_update().clone() };
+            let (runs, handed) =
+                (self.home.under_way(), self.handed.borrow().iter().cloned().collect());
+            let report = Report { capacity, runs, handed, ..reports.borrow_and_update().clone() };
             self.metrics
                 .controller_messages
                 .with_label_values(&[if is_news { "report" } else { "heartbeat" }])

@@ -3,11 +3,13 @@
 
 mod follower;
 mod join;
+mod keys;
 mod link;
 mod versions;
 
 pub(crate) use follower::Follower;
 pub use join::Joining;
 pub(crate) use join::{Saved, next_boot};
+pub(crate) use keys::{Handed, take_keys_over};
 pub(crate) use link::{ControllerHandle, Link};
-pub(crate) use versions::Versions;
+pub(crate) use versions::{Versions, VersionsHandle};

@@ -1,6 +1,6 @@
 //! Gets versions of workflows ready to run here: their code on disk, and their graphs compiled.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,6 +10,7 @@ use levada_proto::cluster::{self, Cluster};
 use levada_proto::{aside, stored};
 use levada_workflow::pack::{self, Pack};
 use levada_workflow::{FILE_NAME, Workflow};
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use super::ControllerHandle;
@@ -24,7 +25,26 @@ const RETRY_DELAY: Duration = Duration::from_secs(5);
 pub(super) enum Load {
     UnderWay,
     Done(Arc<Version>),
-    Failed(String, Instant),
+    Failed { cause: String, at: Instant, is_final: bool },
+}
+
+type Request = (String, oneshot::Sender<Result<Arc<Version>, String>>);
+
+/// For runs that are recovered or redriven, whose version may be deployed no longer.
+#[derive(Clone)]
+pub(crate) struct VersionsHandle(mpsc::UnboundedSender<Request>);
+
+impl VersionsHandle {
+    /// Waits out whatever may pass, such as a full disk.
+    pub async fn load(&self, id: &str) -> Result<Arc<Version>, String> {
+        let (reply, answer) = oneshot::channel();
+        _ = self.0.send((id.to_owned(), reply));
+        match answer.await {
+            Ok(loaded) => loaded,
+            // The agent is stopping, which must not fail the run.
+            Err(_) => std::future::pending().await,
+        }
+    }
 }
 
 pub(crate) struct Versions {
@@ -33,6 +53,9 @@ pub(crate) struct Versions {
     loads: BTreeMap<String, Load>,
     tasks: JoinSet<(String, io::Result<Version>)>,
     last_number: u32,
+    handle: VersionsHandle,
+    requests: mpsc::UnboundedReceiver<Request>,
+    asked: Vec<Request>,
 }
 
 struct Loader {
@@ -55,46 +78,73 @@ impl Versions {
         [packs_dir, folders_dir]: [PathBuf; 2],
     ) -> Self {
         let loader = Arc::new(Loader { site, store, metrics, controller, packs_dir, folders_dir });
-        Self { loader, loads: BTreeMap::new(), tasks: JoinSet::new(), last_number: 0 }
+        let (handle, requests) = mpsc::unbounded_channel();
+        let (handle, asked) = (VersionsHandle(handle), Vec::new());
+        Self {
+            loader,
+            loads: BTreeMap::new(),
+            tasks: JoinSet::new(),
+            last_number: 0,
+            handle,
+            requests,
+            asked,
+        }
     }
 
-    /// Begins to load it, if that is yet to be done.
-    pub(super) fn get(&mut self, version: &cluster::Version) -> Load {
-        let load = self.loads.entry(version.id.clone()).or_insert_with(|| {
+    pub fn handle(&self) -> VersionsHandle {
+        self.handle.clone()
+    }
+
+    /// Begins to load it, if that is yet to be done. One that is not deployed is known by its pack alone.
+    pub(super) fn get(&mut self, id: &str, deployed: Option<&cluster::Version>) -> Load {
+        let load = self.loads.entry(id.to_owned()).or_insert_with(|| {
             self.last_number += 1;
-            let (loader, version, number) =
-                (self.loader.clone(), version.clone(), self.last_number);
-            self.tasks
-                .spawn(async move { (version.id.clone(), loader.load(version, number).await) });
+            let (loader, id, deployed, number) =
+                (self.loader.clone(), id.to_owned(), deployed.cloned(), self.last_number);
+            self.tasks.spawn(async move { (id.clone(), loader.load(id, deployed, number).await) });
             Load::UnderWay
         });
         load.clone()
     }
 
-    /// Returns when a load has ended.
+    /// Returns when a load has ended, or one is asked for.
     pub(super) async fn progress(&mut self) {
-        let Some(Ok((id, loaded))) = self.tasks.join_next().await else {
-            return std::future::pending().await;
+        let (id, loaded) = tokio::select! {
+            Some(Ok(ended)) = self.tasks.join_next() => ended,
+            _ = self.requests.recv_many(&mut self.asked, usize::MAX) => return,
         };
-        let load = loaded.map(Arc::new).map_or_else(
-            |error| {
-                tracing::error!("cannot load version {id}: {error}");
-                Load::Failed(error.to_string(), Instant::now())
-            },
-            Load::Done,
-        );
+        let failed = |error: io::Error| {
+            tracing::error!("cannot load version {id}: {error}");
+            let is_final = error.kind() == io::ErrorKind::InvalidData;
+            Load::Failed { cause: error.to_string(), at: Instant::now(), is_final }
+        };
+        let load = loaded.map(Arc::new).map_or_else(failed, Load::Done);
         self.loads.insert(id, load);
     }
 
-    /// Removes what nothing uses any more, and lets failed loads be tried again.
-    pub(super) async fn tidy(&mut self, cluster: &Cluster) {
+    /// Answers the handle's requests, as far as it can.
+    pub(super) fn answer(&mut self) {
+        for (id, reply) in
+            std::mem::take(&mut self.asked).into_iter().filter(|(_, reply)| !reply.is_closed())
+        {
+            match self.get(&id, None) {
+                Load::Done(version) => _ = reply.send(Ok(version)),
+                Load::Failed { cause, is_final: true, .. } => _ = reply.send(Err(cause)),
+                _ => self.asked.push((id, reply)),
+            }
+        }
+    }
+
+    /// Removes what nothing uses any more, and lets failed loads be tried again. Runs that are
+    /// kept may yet need the packs of `pinned`.
+    pub(super) async fn tidy(&mut self, cluster: &Cluster, pinned: BTreeSet<Arc<str>>) {
         self.loads.retain(|id, load| {
             let is_deployed =
                 cluster.deployments.iter().any(|deployment| deployment.version.id == *id);
             match load {
                 Load::UnderWay => true,
                 Load::Done(version) => is_deployed || Arc::strong_count(version) > 1,
-                Load::Failed(_, at) => is_deployed && at.elapsed() < RETRY_DELAY,
+                Load::Failed { at, .. } => is_deployed && at.elapsed() < RETRY_DELAY,
             }
         });
         let deployed = cluster.deployments.iter().map(|deployment| &deployment.version.id);
@@ -107,7 +157,11 @@ impl Versions {
             {
                 let name = path.file_stem().and_then(|name| name.to_str()).unwrap_or_default();
                 // A hidden file is a pack that is being written.
-                if !(wanted.iter().any(|id| id == name) || is_loading && name.starts_with('.')) {
+                let is_pinned = path.starts_with(&loader.packs_dir) && pinned.contains(name);
+                if !(wanted.iter().any(|id| id == name)
+                    || is_pinned
+                    || is_loading && name.starts_with('.'))
+                {
                     _ = std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path));
                 }
             }
@@ -117,10 +171,14 @@ impl Versions {
 }
 
 impl Loader {
-    async fn load(&self, version: cluster::Version, number: u32) -> io::Result<Version> {
-        let cluster::Version { id, source, folder, .. } = version;
-        let workflow = aside(move || Workflow::parse(&source, FILE_NAME.as_ref())).await;
-        let workflow = Arc::new(workflow.map_err(io::Error::other)?);
+    async fn load(
+        &self,
+        id: String,
+        deployed: Option<cluster::Version>,
+        number: u32,
+    ) -> io::Result<Version> {
+        let (source, folder) =
+            deployed.map_or((None, None), |version| (Some(version.source), version.folder));
         let own_folder = self.folders_dir.join(&id);
         let folder = match folder {
             Some(folder) => {
@@ -131,6 +189,14 @@ impl Loader {
                 aside(move || Pack::unpack(&pack, &own_folder).map(|()| own_folder)).await?
             }
         };
+        let file = folder.join(FILE_NAME);
+        let compile = move || {
+            let source =
+                source.map_or_else(|| std::fs::read_to_string(file).map(Into::into), Ok)?;
+            Workflow::parse(&source, FILE_NAME.as_ref())
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+        };
+        let workflow = Arc::new(aside(compile).await?);
         let (buffers, meters) = (self.store.new_pool(), Meters::new(&self.metrics, &workflow));
         let footprints = workflow.functions.iter().map(|_| Default::default()).collect();
         Ok(Version { number, id, workflow, folder, buffers, meters, footprints })
@@ -150,7 +216,8 @@ impl Loader {
         self.metrics.packs_fetched.inc();
         aside(move || {
             if pack::version_of(&pack) != id {
-                return Err(io::Error::other(
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
                     "the controller's copy of its code is missing or damaged",
                 ));
             }

@@ -1,17 +1,59 @@
-//! Passes changes to the cluster on to the controller.
+//! Passes requests on: changes to the cluster to the controller, and those about a run to its home.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::body::Bytes;
-use axum::extract::State;
 use axum::extract::rejection::BytesRejection;
+use axum::extract::{self, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use levada_api::Problem;
 use levada_proto::control::Request;
+use levada_proto::{NodeId, RunId};
 
-use super::Api;
+use super::{Api, runs};
+
+/// On a request that another agent has passed on.
+#[derive(Clone)]
+pub(super) struct FromPeer;
+
+pub(super) async fn to_home(
+    State(api): State<Arc<Api>>,
+    request: extract::Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let run = request.uri().path().split('/').nth(3).and_then(|id| id.parse::<RunId>().ok());
+    match run.filter(|run| run.home != api.node) {
+        None => Ok(next.run(request).await),
+        Some(run) if api.cluster.borrow().member(run.home).is_none() => {
+            Err(api.check_open().err().unwrap_or_else(|| runs::unknown(&run.to_string())))
+        }
+        Some(run) => to_agent(&api, run.home, request, "is this run's home").await,
+    }
+}
+
+/// `role` says why it is that one.
+pub(super) async fn to_agent(
+    api: &Api,
+    node: NodeId,
+    request: extract::Request,
+    role: &str,
+) -> Result<Response, Problem> {
+    api.peers.ask(node, request).await.map_err(|error| {
+        let name =
+            api.cluster.borrow().member(node).map(|member| member.name.clone()).unwrap_or_default();
+        match error.kind() {
+            io::ErrorKind::WouldBlock => Problem::new(
+                StatusCode::TOO_MANY_REQUESTS,
+                format!("too many requests are waiting for node {name}"),
+            ),
+            _ => Problem::unavailable(format!("node {name}, which {role}, cannot be reached")),
+        }
+    })
+}
 
 pub(super) async fn to_controller(
     State(api): State<Arc<Api>>,

@@ -1,19 +1,49 @@
 //! A request's body as a run's input.
 
 use std::collections::BTreeMap;
+use std::future::ready;
+use std::sync::Arc;
 
+use axum::body::{Body, HttpBody};
 use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{StatusCode, header};
 use bytes::Bytes;
+use futures_util::TryStreamExt;
 use levada_api::Problem;
-use levada_proto::Value;
-use levada_proto::limits::{INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large};
-use levada_proto::value::{Entries, ValueError};
+use levada_proto::limits::{
+    INLINE_BYTES, INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large,
+};
+use levada_proto::value::{Entries, ValueError, Weight};
+use levada_proto::{Blob, Value};
 
-use crate::disk::aside_if_large;
+use super::budget::{Budget, Charge};
 use crate::store::Pool;
+use levada_proto::aside_if_large;
 
-pub(super) async fn read(mut request: Request, buffers: &Pool) -> Result<Value, Problem> {
+/// About how many times its text a parsed value takes.
+const PARSED_FACTOR: u64 = 8;
+
+/// Without `buffers`, large bytes stay on the heap.
+pub(super) async fn read(
+    request: Request,
+    buffers: Option<&Pool>,
+    budget: &Arc<Budget>,
+) -> Result<(Value, Arc<Charge>), Problem> {
+    let charge = Arc::new(budget.open());
+    let input = match read_charged(request, buffers, &charge).await {
+        _ if charge.was_refused() => return Err(crowded()),
+        input => input?,
+    };
+    let Weight { text_bytes, blob_bytes, blobs, .. } = input.weight();
+    charge.set(text_bytes * PARSED_FACTOR + blob_bytes.min(u64::from(blobs) * INLINE_BYTES as u64));
+    Ok((input, charge))
+}
+
+async fn read_charged(
+    mut request: Request,
+    buffers: Option<&Pool>,
+    charge: &Arc<Charge>,
+) -> Result<Value, Problem> {
     let headers = request.headers();
     let text_of = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let media_type = text_of(header::CONTENT_TYPE).and_then(|text| text.split(';').next());
@@ -21,20 +51,32 @@ pub(super) async fn read(mut request: Request, buffers: &Pool) -> Result<Value, 
         |wanted: &str| media_type.is_some_and(|given| given.trim().eq_ignore_ascii_case(wanted));
     let (raw, form) = (is("application/octet-stream"), is("multipart/form-data"));
     let limit = if raw || form { INPUT_BYTES } else { INPUT_JSON_BYTES };
-    if text_of(header::CONTENT_LENGTH).and_then(|text| text.parse::<u64>().ok())
-        > Some(limit as u64)
-    {
-        return Err(too_large());
+    match request.body().size_hint().exact() {
+        Some(length) if length > limit as u64 => return Err(too_large()),
+        Some(length) => charge.add(length).then_some(()).ok_or_else(crowded)?,
+        None => {
+            let charge = charge.clone();
+            let pay = move |chunk: Bytes| {
+                ready(
+                    charge
+                        .add(chunk.len() as u64)
+                        .then_some(chunk)
+                        .ok_or_else(|| axum::Error::new("no room")),
+                )
+            };
+            request = request.map(|body| Body::from_stream(body.into_data_stream().and_then(pay)));
+        }
     }
     DefaultBodyLimit::max(limit).apply(&mut request);
     if form {
-        return read_form(Multipart::from_request(request, &()).await?, buffers).await;
+        return read_form(Multipart::from_request(request, &()).await?, buffers, charge).await;
     }
     let body = Bytes::from_request(request, &()).await?;
-    if raw { stored(body, buffers).await } else { parse(body).await }
+    if raw { stored(body, buffers).await } else { parse(body, charge).await }
 }
 
-async fn stored(bytes: Bytes, buffers: &Pool) -> Result<Value, Problem> {
+async fn stored(bytes: Bytes, buffers: Option<&Pool>) -> Result<Value, Problem> {
+    let Some(buffers) = buffers else { return Ok(Value::Bytes(Blob::Heap(bytes))) };
     buffers
         .adopt(bytes)
         .await
@@ -46,11 +88,16 @@ fn too_large() -> Problem {
     Problem::new(StatusCode::PAYLOAD_TOO_LARGE, input_too_large())
 }
 
-async fn parse(body: Bytes) -> Result<Value, Problem> {
+fn crowded() -> Problem {
+    Problem::new(StatusCode::TOO_MANY_REQUESTS, "the inputs of other runs fill this node's memory")
+}
+
+async fn parse(body: Bytes, charge: &Charge) -> Result<Value, Problem> {
     if body.len() > INPUT_JSON_BYTES {
         return Err(too_large());
     }
     let length = body.len() as u64;
+    charge.add(length * PARSED_FACTOR).then_some(()).ok_or_else(crowded)?;
     let parse = move || match body.trim_ascii_end() {
         [] => Ok(Value::map(Entries::new())),
         text => Value::from_json(text),
@@ -64,7 +111,11 @@ async fn parse(body: Bytes) -> Result<Value, Problem> {
 
 /// The part `input` is a JSON map. A part `NAME` sets `input.NAME` to its bytes, and parts
 /// `NAME[]` set it to a list of `{name, data}`.
-async fn read_form(mut form: Multipart, buffers: &Pool) -> Result<Value, Problem> {
+async fn read_form(
+    mut form: Multipart,
+    buffers: Option<&Pool>,
+    charge: &Charge,
+) -> Result<Value, Problem> {
     let mut json = None;
     let mut files = Vec::new();
     let mut folders: BTreeMap<String, Vec<(String, Value)>> = BTreeMap::new();
@@ -78,7 +129,7 @@ async fn read_form(mut form: Multipart, buffers: &Pool) -> Result<Value, Problem
         let file_name = part.file_name().unwrap_or_default().to_owned();
         let bytes = part.bytes().await?;
         if name == "input" && json.is_none() {
-            json = Some(parse(bytes).await?);
+            json = Some(parse(bytes, charge).await?);
             continue;
         }
         let data = stored(bytes, buffers).await?;

@@ -1,24 +1,31 @@
 //! The agent's HTTP API: runs here, and all else by way of `levada_api` or the controller.
 
+mod budget;
+mod describe;
 mod forward;
 mod input;
+mod keys;
+mod list;
 mod runs;
+mod starting;
 
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
-use forward::to_controller;
+use axum::{Extension, Router, middleware};
+pub(crate) use budget::Budget;
+use forward::{FromPeer, to_controller};
 use levada_api::{ClusterView, Problem, metrics_response, views};
 use levada_proto::NodeId;
 use levada_workflow::pack::MAX_TAR_BYTES;
 
 use crate::catalog::{CatalogView, Deployed};
-use crate::control::ControllerHandle;
-use crate::history::History;
+use crate::control::{ControllerHandle, Handed};
+use crate::home::Home;
 use crate::metrics::Metrics;
+use crate::peers::Peers;
 use crate::scheduler;
 
 pub(crate) struct Api {
@@ -27,19 +34,27 @@ pub(crate) struct Api {
     pub catalog: CatalogView,
     pub scheduler: scheduler::Handle,
     pub controller: ControllerHandle,
-    pub history: Arc<History>,
+    pub peers: Peers,
+    pub home: Arc<Home>,
+    pub handed: Handed,
+    pub inputs: Arc<Budget>,
     pub metrics: Arc<Metrics>,
 }
 
 impl Api {
-    pub fn routes(self) -> Router {
+    /// For clients, and for peers. What a peer passes on has its token checked again.
+    pub fn routes(self) -> (Router, Router) {
         let api = Arc::new(self);
         let deploy = put(to_controller).layer(DefaultBodyLimit::max(MAX_TAR_BYTES));
         let own = Router::new()
-            .route("/v1/workflows/{name}/runs", post(runs::create))
-            .route("/v1/workflows/{name}/invoke", post(runs::invoke))
             .route("/v1/runs/{id}", get(runs::show))
             .route("/v1/runs/{id}/blobs/{blob}", get(runs::blob))
+            .route("/v1/runs/{id}/cancel", post(runs::cancel))
+            .route("/v1/runs/{id}/redrive", post(runs::redrive))
+            .route_layer(middleware::from_fn_with_state(api.clone(), forward::to_home))
+            .route("/v1/runs", get(list::list))
+            .route("/v1/workflows/{name}/runs", post(starting::create))
+            .route("/v1/workflows/{name}/invoke", post(starting::invoke))
             .route("/metrics", get(metrics))
             .route("/v1/workflows/{name}", deploy.delete(to_controller))
             .route("/v1/workflows/{name}/rollback", post(to_controller))
@@ -49,24 +64,33 @@ impl Api {
             .route("/v1/nodes/{name}", delete(to_controller))
             .route("/v1/nodes/{name}/drain", post(to_controller).delete(to_controller))
             .with_state(api.clone());
-        levada_api::complete(own, get(ready).with_state(api.clone()), api.cluster.clone())
+        let public =
+            levada_api::complete(own, get(ready).with_state(api.clone()), api.cluster.clone());
+        let hand_on = get(keys::hand_on).with_state(api);
+        (
+            public.clone(),
+            public.route("/peer/keys/{workflow}/{since}", hand_on).layer(Extension(FromPeer)),
+        )
+    }
+
+    fn check_open(&self) -> Result<(), Problem> {
+        self.catalog.borrow().closed.map_or(Ok(()), |why| Err(Problem::unavailable(why)))
     }
 
     fn active(&self, workflow: &str) -> Result<Deployed, Problem> {
-        let catalog = self.catalog.borrow();
-        match (catalog.closed, catalog.active.get(workflow)) {
-            (Some(why), _) => Err(Problem::unavailable(why)),
-            (None, Some(deployed)) => Ok(deployed.clone()),
-            (None, None) if self.cluster.borrow().active(workflow).is_some() => {
+        self.check_open()?;
+        match self.catalog.borrow().active.get(workflow) {
+            Some(deployed) => Ok(deployed.clone()),
+            None if self.cluster.borrow().active(workflow).is_some() => {
                 Err(Problem::unavailable(format!("`{workflow}` is not loaded on this node yet")))
             }
-            (None, None) => Err(views::unknown_workflow(workflow)),
+            None => Err(views::unknown_workflow(workflow)),
         }
     }
 }
 
 async fn ready(State(api): State<Arc<Api>>) -> Result<&'static str, Problem> {
-    api.catalog.borrow().closed.map_or(Ok("ready\n"), |why| Err(Problem::unavailable(why)))
+    api.check_open().map(|()| "ready\n")
 }
 
 async fn metrics(State(api): State<Arc<Api>>) -> Result<Response, Problem> {

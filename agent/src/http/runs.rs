@@ -1,23 +1,21 @@
-//! Starting runs, and reading them.
+//! One run's routes, at its home.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Extension, Query, Request, State};
+use axum::extract::{Extension, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use levada_api::{OnlyWorkflow, Problem, Segments, json_response};
-use levada_proto::cluster::url;
-use levada_proto::{Blob, Failure, FailureKind, RunId};
+use levada_home::{End, Refusal, Run, Status};
 use serde::Deserialize;
-use serde_json::json;
 
-use super::{Api, input};
-use crate::history::{End, Record};
-use crate::scheduler::Refusal;
+use super::{Api, describe};
 
 type Only = Option<Extension<OnlyWorkflow>>;
+pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,14 +23,15 @@ pub(super) struct Waiting {
     wait: Option<String>,
 }
 
-enum Wait {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Wait {
     No,
     For(Duration),
     ToTheEnd,
 }
 
 impl Wait {
-    fn read(query: Result<Query<Waiting>, QueryRejection>) -> Result<Self, Problem> {
+    pub fn read(query: WaitQuery) -> Result<Self, Problem> {
         match query?.wait.as_deref() {
             None | Some("false") => Ok(Self::No),
             Some("true" | "") => Ok(Self::ToTheEnd),
@@ -42,62 +41,61 @@ impl Wait {
         }
     }
 
-    /// Whether it saw the run end.
-    async fn on(self, record: &Record) -> bool {
+    async fn on(self, run: &Run) -> Result<(), Problem> {
         match self {
-            Self::No => return false,
-            Self::For(limit) => _ = tokio::time::timeout(limit, record.end.wait()).await,
-            Self::ToTheEnd => _ = record.end.wait().await,
+            Self::No => Ok(()),
+            Self::For(limit) => {
+                tokio::time::timeout(limit, run.wait()).await.unwrap_or(Ok(())).map_err(refused)
+            }
+            Self::ToTheEnd => run.wait().await.map_err(refused),
         }
-        record.end.initialized()
     }
 }
 
-pub(super) async fn create(
-    State(api): State<Arc<Api>>,
-    workflow: Segments<String>,
-    query: Result<Query<Waiting>, QueryRejection>,
-    request: Request,
-) -> Result<Response, Problem> {
-    let wait = Wait::read(query)?;
-    let record = start(&api, workflow?.0, request).await?;
-    let status = if wait.on(&record).await { StatusCode::OK } else { StatusCode::ACCEPTED };
-    let location = [(header::LOCATION, format!("/v1/runs/{}", record.id))];
-    Ok((status, location, json_response(describe(&record))).into_response())
+/// Answers for a run that has just been started, or started again.
+pub(super) async fn acknowledge(api: &Api, run: Run, wait: Wait) -> Result<Response, Problem> {
+    let (run, end) = look(api, run, wait).await?;
+    if end.is_none() {
+        run.secure().await.map_err(refused)?;
+    }
+    let status =
+        if end.is_some() && wait != Wait::No { StatusCode::OK } else { StatusCode::ACCEPTED };
+    let location = [(header::LOCATION, format!("/v1/runs/{}", run.id))];
+    Ok((status, location, json_response(describe::run(&run, end.as_deref()))).into_response())
 }
 
-pub(super) async fn invoke(
-    State(api): State<Arc<Api>>,
-    workflow: Segments<String>,
-    request: Request,
-) -> Result<Response, Problem> {
-    let record = start(&api, workflow?.0, request).await?;
-    let End { failure, value, .. } = record.end.wait().await;
-    let answer = match (failure, &value.blobs[..]) {
-        (None, [(pointer, blob)]) if pointer.is_empty() => bytes_response(blob),
-        (None, _) => json_response(value.text.clone()),
-        (Some(failure), _) => {
-            let status = match failure.kind {
-                FailureKind::Timeout => StatusCode::GATEWAY_TIMEOUT,
-                _ => StatusCode::INTERNAL_SERVER_ERROR,
-            };
-            let step = failure.step.as_ref().map(|step| format!("step `{step}` failed: "));
-            let detail = step.unwrap_or_default() + &failure.message;
-            Problem::new(status, detail).with_error(error_of(failure, &value.text)).into_response()
+/// The run after the wait, with its end if it has one.
+pub(super) async fn look(
+    api: &Api,
+    mut run: Run,
+    wait: Wait,
+) -> Result<(Run, Option<Arc<End>>), Problem> {
+    loop {
+        wait.on(&run).await?;
+        match api.home.end_of(&run).await {
+            // It was redriven just now.
+            Ok(None) if run.head.ended.is_some() => run = find(api, &run.id.to_string(), None)?,
+            Ok(end) => return Ok((run, end)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(unknown(&run.id.to_string()));
+            }
+            Err(error) => {
+                let detail = format!("the result of run {} cannot be read: {error}", run.id);
+                tracing::error!("{detail}");
+                return Err(Problem::new(StatusCode::INTERNAL_SERVER_ERROR, detail));
+            }
         }
-    };
-    Ok(([("levada-run", record.id.to_string())], answer).into_response())
+    }
 }
 
 pub(super) async fn show(
     State(api): State<Arc<Api>>,
     id: Segments<String>,
     only: Only,
-    query: Result<Query<Waiting>, QueryRejection>,
+    query: WaitQuery,
 ) -> Result<Response, Problem> {
-    let record = find(&api, &id?.0, only)?;
-    Wait::read(query)?.on(&record).await;
-    Ok(json_response(describe(&record)))
+    let (run, end) = look(&api, find(&api, &id?.0, only)?, Wait::read(query)?).await?;
+    Ok(json_response(describe::run(&run, end.as_deref())))
 }
 
 pub(super) async fn blob(
@@ -106,81 +104,63 @@ pub(super) async fn blob(
     only: Only,
 ) -> Result<Response, Problem> {
     let (id, blob) = path?.0;
-    let record = find(&api, &id, only)?;
-    let found = record.end.get().zip(blob.parse().ok());
-    let found = found.and_then(|(end, index): (&End, usize)| end.value.blobs.get(index));
+    let (_, end) = look(&api, find(&api, &id, only)?, Wait::No).await?;
+    let found = end
+        .as_ref()
+        .zip(blob.parse().ok())
+        .and_then(|(end, index): (_, usize)| end.value.blobs.get(index));
     let (_, bytes) =
         found.ok_or_else(|| Problem::not_found(format!("run {id} has no blob `{blob}`")))?;
-    Ok(bytes_response(bytes))
+    Ok(describe::bytes(bytes))
 }
 
-async fn start(api: &Api, workflow: String, request: Request) -> Result<Arc<Record>, Problem> {
-    let version = api.active(&workflow)?.version;
-    let input = input::read(request, &version.buffers).await?;
-    api.scheduler.start(workflow, input).await.map_err(|refusal| match refusal {
-        Refusal::Unknown => Problem::not_found("the workflow has just been deleted"),
-        Refusal::Full => Problem::new(StatusCode::TOO_MANY_REQUESTS, "too many runs are under way"),
-        Refusal::Closed(why) => Problem::unavailable(why),
-    })
-}
-
-fn find(api: &Api, id: &str, only: Only) -> Result<Arc<Record>, Problem> {
-    let unknown =
-        || Problem::not_found(format!("no run `{id}` is known; only the latest are kept"));
-    let run: RunId = id.parse().map_err(|()| unknown())?;
-    if let Some(home) = api.cluster.borrow().member(run.home).filter(|home| home.id != api.node) {
-        return Err(Problem::unavailable(format!(
-            "ask {} at {}, which accepted this run",
-            home.name,
-            url(home.address)
-        )));
+pub(super) async fn cancel(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+    only: Only,
+) -> Result<Response, Problem> {
+    let run = find(&api, &id?.0, only)?;
+    run.cancel();
+    let (run, end) = look(&api, run, Wait::ToTheEnd).await?;
+    match end.as_ref().map(|end| end.ended.status).filter(|status| *status != Status::Cancelled) {
+        None => Ok(json_response(describe::run(&run, end.as_deref()))),
+        Some(status) => Err(Problem::new(
+            StatusCode::CONFLICT,
+            format!("run {} has already {}", run.id, status.name()),
+        )),
     }
-    let record = api.history.get(run).ok_or_else(unknown)?;
-    only.is_none_or(|only| only.0.0 == record.workflow)
-        .then_some(record)
+}
+
+pub(super) async fn redrive(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+    only: Only,
+    query: WaitQuery,
+) -> Result<Response, Problem> {
+    let (failed, wait) = (find(&api, &id?.0, only)?, Wait::read(query)?);
+    api.check_open()?;
+    acknowledge(&api, api.home.redrive(failed.id).map_err(refused)?, wait).await
+}
+
+fn find(api: &Api, id: &str, only: Only) -> Result<Run, Problem> {
+    let run = id.parse().ok().and_then(|id| api.home.find(id)).ok_or_else(|| unknown(id))?;
+    only.is_none_or(|only| *only.0.0 == *run.head.workflow)
+        .then_some(run)
         .ok_or_else(Problem::forbidden)
 }
 
-/// A record's blobs are on the heap, so reading them cannot fail.
-fn bytes_response(blob: &Blob) -> Response {
-    ([(header::CONTENT_TYPE, "application/octet-stream")], blob.contents().unwrap_or_default())
-        .into_response()
+pub(super) fn unknown(id: &str) -> Problem {
+    Problem::not_found(format!("no run `{id}` is kept; `levada runs` lists those that are"))
 }
 
-/// Written by hand around the output, which is JSON already. Names and ids need no escapes.
-fn describe(Record { id, workflow, version, created_at, end }: &Record) -> String {
-    let time = |at| humantime::format_rfc3339_micros(at);
-    let (status, output, blobs, error, ended_at) = match end.get() {
-        None => ("running", "null", json!([]), json!(null), "null".to_owned()),
-        Some(End { at, failure: None, value }) => {
-            let pointers = value.blobs.iter().map(|(pointer, _)| pointer.as_str()).collect();
-            ("succeeded", value.text.as_str(), pointers, json!(null), format!("\"{}\"", time(*at)))
-        }
-        Some(End { at, failure: Some(failure), value }) => (
-            "failed",
-            "null",
-            json!([]),
-            error_of(failure, &value.text),
-            format!("\"{}\"", time(*at)),
-        ),
+pub(super) fn refused(refusal: Refusal) -> Problem {
+    let status = match refusal {
+        Refusal::Full => StatusCode::TOO_MANY_REQUESTS,
+        Refusal::Disk(_) => StatusCode::INSUFFICIENT_STORAGE,
+        Refusal::KeyReused(_) => StatusCode::UNPROCESSABLE_ENTITY,
+        Refusal::KeyElsewhere(_) => StatusCode::SERVICE_UNAVAILABLE,
+        Refusal::Unknown => StatusCode::NOT_FOUND,
+        Refusal::NotFailed | Refusal::NotDurable => StatusCode::CONFLICT,
     };
-    let created_at = time(*created_at);
-    format!(
-        "{{\"id\":\"{id}\",\"workflow\":\"{workflow}\",\"version\":\"{version}\",\
-         \"status\":\"{status}\",\"output\":{output},\"blobs\":{blobs},\"error\":{error},\
-         \"created_at\":\"{created_at}\",\"ended_at\":{ended_at}}}"
-    )
-}
-
-fn error_of(failure: &Failure, data: &str) -> serde_json::Value {
-    json!({
-        "kind": failure.kind.name(),
-        "type": failure.types.first(),
-        "message": failure.message,
-        "data": serde_json::from_str::<serde_json::Value>(data).ok(),
-        "step": failure.step,
-        "items": *failure.items,
-        "attempts": failure.attempts,
-        "trace": failure.trace,
-    })
+    Problem::new(status, refusal.to_string())
 }

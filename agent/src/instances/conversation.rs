@@ -16,8 +16,8 @@ use serde::Deserialize;
 
 use super::InstanceId;
 use super::wire::{self, Socket, broken};
-use crate::disk::aside_if_large;
 use crate::store::{self, Buffer, Loan, Opened};
+use levada_proto::aside_if_large;
 
 const PART_HEADER_BYTES: usize = 20;
 const MAX_RAISE_BYTES: usize = 1 << 20;
@@ -164,8 +164,11 @@ impl Conversation {
     }
 
     /// Ids and the labels of calls are plain ASCII, so they need no escapes.
-    fn context(&self, Call { place, attempt, timeout, .. }: &Call) -> io::Result<Vec<u8>> {
-        let (run, step) = (place.run, &self.workflow.graph.op(place.op).label);
+    fn context(
+        &self,
+        Call { run, round, place, attempt, timeout, .. }: &Call,
+    ) -> io::Result<Vec<u8>> {
+        let step = &self.workflow.graph.op(place.op).label;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let deadline = now.saturating_add(*timeout);
         let (seconds, micros) = (deadline.as_secs(), deadline.subsec_micros());
@@ -173,6 +176,9 @@ impl Conversation {
         write!(json, r#"{{"run_id":"{run}","step":"{step}","attempt":{attempt},"#)?;
         write!(json, r#""deadline":{seconds}.{micros:06},"call_id":"{run}.{step}"#)?;
         place.scope.iter().try_for_each(|item| write!(json, ".{item}"))?;
+        if *round > 0 {
+            write!(json, "~{round}")?;
+        }
         json.extend_from_slice(b"\"}");
         Ok(json)
     }

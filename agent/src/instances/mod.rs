@@ -46,14 +46,6 @@ impl PoolId {
 /// How many instances may die just before they get a call, before the call is blamed.
 const MAX_MISSED_DELIVERIES: u32 = 3;
 
-/// The failure of a call whose version has been closed.
-pub(crate) fn shut_out() -> Box<Failure> {
-    Failure::new(
-        FailureKind::Crashed,
-        "the agent is stopping, or has been cut off from the run's home",
-    )
-}
-
 pub(crate) struct Instances {
     site: Arc<Site>,
     scaler: Scaler<CallId>,
@@ -105,20 +97,20 @@ impl Instances {
         }
     }
 
-    /// Stops the instances of the other versions.
+    /// Stops the instances of the other versions. Their calls get no outcome, as that is not their fault.
     pub fn retain_versions(&mut self, wanted: impl Fn(u32) -> bool, now: Time) {
         self.obey(now);
         let unwanted: Vec<_> = self.versions.extract_if(|number, _| !wanted(*number)).collect();
         for (_, version) in unwanted {
             for function in 0..version.workflow.functions.len() {
                 for call in self.scaler.close_pool(PoolId::of(&version, function)) {
-                    self.end(call, Err(shut_out()));
+                    self.jobs.remove(&call);
                 }
             }
         }
     }
 
-    /// None for a function that no plan puts here, whose instances are not kept at all.
+    /// None for a function that no plan puts here, whose instances are kept only for a moment.
     pub fn set_min_instances(
         &mut self,
         version: &Version,

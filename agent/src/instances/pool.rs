@@ -10,6 +10,8 @@ use super::InstanceId;
 const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
 /// A function's last instance stays longer, as a call would have to wait for the next.
 const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
+/// For a function that no plan puts here, but that may be standing in for a lost node.
+const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -73,7 +75,7 @@ impl<C> Pool<C> {
     /// An instance that has been idle for long enough.
     pub fn expired(&self, now: Time) -> Option<InstanceId> {
         let life = match self.min_instances {
-            None => Duration::ZERO,
+            None => UNPLANNED_IDLE_LIFE,
             Some(_) if self.size() == 1 => LAST_IDLE_LIFE,
             Some(_) => SPARE_IDLE_LIFE,
         };

@@ -13,7 +13,7 @@ use tokio::io::BufReader;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::{Ends, wire};
+use super::{Ends, requests, wire};
 
 const REDIAL_DELAY: Duration = Duration::from_millis(250);
 /// Small messages that are waiting go out together, up to about this much.
@@ -32,7 +32,7 @@ pub(super) struct Link {
     pub address: watch::Receiver<SocketAddr>,
     pub accepted: mpsc::Receiver<Line>,
     pub outbox: mpsc::UnboundedReceiver<Message>,
-    pub connected: watch::Sender<bool>,
+    pub connection: watch::Sender<Option<Connection>>,
 }
 
 impl Link {
@@ -43,18 +43,18 @@ impl Link {
                 Some(line) => line,
                 None => self.connect().await,
             };
-            self.connected.send_replace(true);
-            self.ends.deliver(Event::NodeBack(self.peer));
             let connection = line.connection.clone();
+            self.connection.send_replace(Some(connection.clone()));
+            self.ends.deliver(Event::NodeBack(self.peer));
             tokio::select! {
-                Err(error) = carry(line, &mut self.outbox, &self.ends) => {
+                Err(error) = carry(line, self.peer, &mut self.outbox, &self.ends) => {
                     tracing::debug!("lost node {}: {error}", self.peer.0);
                 }
                 Some(newer) = self.accepted.recv() => next = Some(newer),
             }
             // Messages may have been lost, so both sides must count each other as lost.
             connection.close(0u32.into(), b"");
-            self.connected.send_replace(false);
+            self.connection.send_replace(None);
             self.ends.deliver(Event::NodeLost(self.peer));
             while self.outbox.try_recv().is_ok() {}
         }
@@ -91,13 +91,15 @@ async fn dial(ends: &Ends, peer: NodeId, address: SocketAddr) -> io::Result<Line
 
 async fn carry(
     Line { connection, send, receive }: Line,
+    peer: NodeId,
     outbox: &mut mpsc::UnboundedReceiver<Message>,
     ends: &Ends,
 ) -> io::Result<Infallible> {
     tokio::select! {
         broken = send_all(&connection, send, outbox) => broken,
-        broken = receive_small(receive, ends) => broken,
-        broken = receive_bulky(&connection, ends) => broken,
+        broken = receive_small(receive, peer, ends) => broken,
+        broken = receive_bulky(&connection, peer, ends) => broken,
+        broken = requests::answer_all(&connection, ends) => broken,
     }
 }
 
@@ -130,30 +132,34 @@ async fn send_all(
     }
 }
 
-async fn receive_small(stream: RecvStream, ends: &Ends) -> io::Result<Infallible> {
+async fn receive_small(stream: RecvStream, peer: NodeId, ends: &Ends) -> io::Result<Infallible> {
     let mut stream = BufReader::new(stream);
     loop {
-        ends.deliver(Event::Message(wire::read(&mut stream, &ends.catalog).await?));
+        ends.deliver(Event::Message(peer, wire::read(&mut stream, &ends.catalog).await?));
     }
 }
 
-async fn receive_bulky(connection: &Connection, ends: &Ends) -> io::Result<Infallible> {
+async fn receive_bulky(
+    connection: &Connection,
+    peer: NodeId,
+    ends: &Ends,
+) -> io::Result<Infallible> {
     let mut transfers = JoinSet::new();
     loop {
         tokio::select! {
             stream = connection.accept_uni() => {
-                transfers.spawn(receive_one(stream?, ends.clone()));
+                transfers.spawn(receive_one(stream?, peer, ends.clone()));
             }
             Some(received) = transfers.join_next() => received??,
         }
     }
 }
 
-async fn receive_one(mut stream: RecvStream, ends: Ends) -> io::Result<()> {
+async fn receive_one(mut stream: RecvStream, peer: NodeId, ends: Ends) -> io::Result<()> {
     let began = Instant::now();
     let message = wire::read(&mut stream, &ends.catalog).await?;
     ends.metrics.peer_transfer_seconds.inc_by(began.elapsed().as_secs_f64());
     ends.metrics.peer_transfer_bytes.inc_by(message.value.weight().total_bytes());
-    ends.deliver(Event::Message(message));
+    ends.deliver(Event::Message(peer, message));
     Ok(())
 }

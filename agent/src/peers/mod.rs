@@ -1,22 +1,26 @@
 //! Carries the engine's messages to and from the other agents, over QUIC with mutual TLS.
 
 mod link;
-mod wire;
+mod requests;
+pub(crate) mod wire;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::Router;
+use axum::extract::Request;
+use axum::response::Response;
 use levada_engine::Event;
 use levada_proto::NodeId;
 use levada_proto::cluster::Member;
 use levada_proto::link::{is_node, read_frame, write_frame};
 use levada_proto::peer::{Message, News};
 use link::{Line, Link};
-use quinn::{Endpoint, Incoming};
+use quinn::{Connection, Endpoint, Incoming};
 use rustc_hash::FxHashMap;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
 
@@ -35,6 +39,8 @@ pub(crate) struct Ends {
     pub catalog: CatalogView,
     pub scheduler: scheduler::Handle,
     pub metrics: Arc<Metrics>,
+    /// For peers' requests.
+    pub routes: Arc<SetOnce<Router>>,
 }
 
 impl Ends {
@@ -53,7 +59,7 @@ struct Peer {
     address: watch::Sender<SocketAddr>,
     accepted: mpsc::Sender<Line>,
     outbox: mpsc::UnboundedSender<Message>,
-    connected: watch::Receiver<bool>,
+    connection: watch::Receiver<Option<Connection>>,
     task: AbortHandle,
 }
 
@@ -64,15 +70,21 @@ impl Peers {
         peers
     }
 
+    /// If there is no connection, the engine is about to hear so.
     pub fn send(&self, node: NodeId, message: Message) {
-        match self.peers.borrow().get(&node).filter(|peer| *peer.connected.borrow()) {
-            Some(peer) => {
-                let is_beat = matches!(message.news, News::Live { .. });
-                self.ends.metrics.peer_messages.inc_by((!is_beat).into());
-                _ = peer.outbox.send(message);
-            }
-            None => self.ends.deliver(Event::NodeLost(node)),
+        if let Some(peer) =
+            self.peers.borrow().get(&node).filter(|peer| peer.connection.borrow().is_some())
+        {
+            let is_beat = matches!(message.news, News::Live { .. });
+            self.ends.metrics.peer_messages.inc_by((!is_beat).into());
+            _ = peer.outbox.send(message);
         }
+    }
+
+    pub async fn ask(&self, node: NodeId, request: Request) -> io::Result<Response> {
+        let connection =
+            self.peers.borrow().get(&node).and_then(|peer| peer.connection.borrow().clone());
+        requests::ask(connection.ok_or(io::ErrorKind::NotConnected)?, request).await
     }
 
     pub fn set_members(&self, members: &[Member]) {
@@ -81,6 +93,10 @@ impl Peers {
                 peers.extract_if(|id, _| members.iter().all(|member| member.id != *id))
             {
                 peer.task.abort();
+                peer.connection
+                    .borrow()
+                    .as_ref()
+                    .inspect(|open| open.close(0u32.into(), b"removed"));
                 self.ends.deliver(Event::NodeLost(id));
             }
             for member in members.iter().filter(|member| member.id != self.ends.node) {
@@ -94,9 +110,9 @@ impl Peers {
     /// Returns once there is a connection to each of these.
     pub async fn reach(self, nodes: Vec<NodeId>) {
         for node in nodes {
-            let connected = self.peers.borrow().get(&node).map(|peer| peer.connected.clone());
-            if let Some(mut connected) = connected {
-                _ = connected.wait_for(|connected| *connected).await;
+            let connection = self.peers.borrow().get(&node).map(|peer| peer.connection.clone());
+            if let Some(mut connection) = connection {
+                _ = connection.wait_for(Option::is_some).await;
             }
         }
     }
@@ -105,17 +121,17 @@ impl Peers {
         let (address, address_seen) = watch::channel(member.address);
         let (accepted, lines) = mpsc::channel(1);
         let (outbox, messages) = mpsc::unbounded_channel();
-        let (set_connected, connected) = watch::channel(false);
+        let (set_connection, connection) = watch::channel(None);
         let link = Link {
             ends: self.ends.clone(),
             peer: member.id,
             address: address_seen,
             accepted: lines,
             outbox: messages,
-            connected: set_connected,
+            connection: set_connection,
         };
         let task = tokio::spawn(link.run()).abort_handle();
-        Arc::new(Peer { address, accepted, outbox, connected, task })
+        Arc::new(Peer { address, accepted, outbox, connection, task })
     }
 
     async fn accept_all(self) {

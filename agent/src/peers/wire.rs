@@ -5,7 +5,7 @@ use std::io;
 
 use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
 use levada_proto::link::{put_frame, read_frame};
-use levada_proto::peer::{Message, News};
+use levada_proto::peer::{Message, News, Stamp};
 use levada_proto::value::{Part, PartKind};
 use levada_proto::{Blob, Failure, FailureKind, Value};
 use quinn::SendStream;
@@ -18,6 +18,7 @@ use crate::store;
 
 #[derive(Serialize, Deserialize)]
 struct Head {
+    stamp: Stamp,
     news: News,
     /// Each part's kind, offset and contents. None stands for null.
     parts: Vec<(PartKind, u32, Contents)>,
@@ -37,7 +38,7 @@ pub(super) fn is_bulky(message: &Message) -> bool {
 }
 
 /// Appends the head, and returns the bytes that must follow it.
-fn put_head(out: &mut Vec<u8>, Message { news, value }: Message) -> io::Result<Vec<Blob>> {
+fn put_head(out: &mut Vec<u8>, Message { stamp, news, value }: Message) -> io::Result<Vec<Blob>> {
     let parts = if matches!(value, Value::Null) { Vec::new() } else { value.to_parts() };
     let (mut blobs, mut firsts) = (Vec::new(), FxHashMap::default());
     let outline = parts.iter().zip(0..).map(|(Part { kind, offset, blob }, index)| {
@@ -46,7 +47,7 @@ fn put_head(out: &mut Vec<u8>, Message { news, value }: Message) -> io::Result<V
         let follow = Contents::Follow(blob.len() as u64);
         (*kind, *offset, if first == index { follow } else { Contents::Repeat(first) })
     });
-    put_frame(out, &Head { news, parts: outline.collect() })?;
+    put_frame(out, &Head { stamp, news, parts: outline.collect() })?;
     Ok(blobs)
 }
 
@@ -59,14 +60,14 @@ pub(super) fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
 
 /// Sends straight from the store, whose buffers stay leased until the peer has them.
 pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io::Result<()> {
-    let (mut head, news) = (Vec::new(), message.news.clone());
+    let (mut head, stamp, news) = (Vec::new(), message.stamp, message.news.clone());
     let mut opened = Vec::new();
     for blob in put_head(&mut head, message)? {
         match store::open(&blob).await {
             Ok(part) => opened.push(part),
             Err(why) => {
                 (head, opened) = (Vec::new(), Vec::new());
-                put_head(&mut head, without_value(news, why))?;
+                put_head(&mut head, without_value(stamp, news, why))?;
                 break;
             }
         }
@@ -80,33 +81,26 @@ pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io:
 }
 
 /// For news whose value cannot be moved. Only its own run need fail.
-fn without_value(news: News, why: String) -> Message {
-    match news {
-        News::Ended { run, .. } => {
-            News::Failed { run, failure: Failure::new(FailureKind::OutOfMemory, why) }.into()
-        }
-        other => other.into(),
-    }
+fn without_value(stamp: Stamp, news: News, why: String) -> Message {
+    let failed =
+        |(epoch, _)| News::Failed { epoch, failure: Failure::new(FailureKind::OutOfMemory, why) };
+    Message { stamp, news: news.reader().map(failed).unwrap_or(news), value: Value::Null }
 }
 
 /// Large parts are read straight into the tier in which their readers will find them.
-pub(super) async fn read(
+pub(crate) async fn read(
     stream: &mut (impl AsyncRead + Unpin),
     catalog: &CatalogView,
 ) -> io::Result<Message> {
-    let Head { news, parts: outline } = read_frame(stream).await?;
+    let Head { stamp, news, parts: outline } = read_frame(stream).await?;
     if outline.is_empty() {
-        return Ok(news.into());
+        return Ok(Message { stamp, news, value: Value::Null });
     }
     if outline.len() > 2 * VALUE_PARTS {
         return Err(io::Error::other("a value has too many parts"));
     }
-    let version = match &news {
-        News::Ended { plan, .. } => {
-            catalog.borrow().plans.get(plan).map(|plan| plan.version.clone())
-        }
-        _ => None,
-    };
+    let version_of = |(_, plan)| catalog.borrow().plans.get(&plan).map(|plan| plan.version.clone());
+    let version = news.reader().and_then(version_of);
     let mut no_room = None;
     let mut parts: Vec<Part> = Vec::with_capacity(outline.len());
     for (kind, offset, contents) in outline {
@@ -137,8 +131,8 @@ pub(super) async fn read(
         match no_room
             .map_or_else(|| Value::from_parts(parts).map_err(|error| error.to_string()), Err)
         {
-            Ok(value) => Message { news, value },
-            Err(why) => without_value(news, why),
+            Ok(value) => Message { stamp, news, value },
+            Err(why) => without_value(stamp, news, why),
         },
     )
 }

@@ -2,33 +2,24 @@
 
 use std::sync::Arc;
 
-use levada_engine::Event;
-use levada_proto::Value;
+use levada_engine::{Event, Start};
+use levada_home::Notices;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::catalog::{Catalog, Deployed};
-use crate::history::Record;
+use crate::catalog::{Catalog, Deployed, Version};
 use crate::instances::{InstanceId, Report};
 
 pub(crate) enum Input {
-    Start { workflow: String, input: Value, reply: oneshot::Sender<Result<Arc<Record>, Refusal>> },
+    Start { version: Arc<Version>, start: Start, notices: Notices },
     Engine(Event),
     Instance(InstanceId, Report),
     Adopt { catalog: Catalog, done: oneshot::Sender<()> },
     Warm { deployed: Deployed, reply: oneshot::Sender<Result<(), String>> },
     Measure { done: oneshot::Sender<()> },
+    Leave { is_released: oneshot::Sender<bool> },
     Resume,
     Stop,
 }
-
-/// Why a run was not started.
-pub(crate) enum Refusal {
-    Unknown,
-    Full,
-    Closed(&'static str),
-}
-
-pub(super) const STOPPING: &str = "the agent is stopping";
 
 pub(crate) type Inbox = mpsc::UnboundedReceiver<Input>;
 
@@ -46,9 +37,9 @@ impl Handle {
         _ = self.0.send(input);
     }
 
-    pub async fn start(&self, workflow: String, input: Value) -> Result<Arc<Record>, Refusal> {
-        let started = self.ask(|reply| Input::Start { workflow, input, reply });
-        started.await.unwrap_or(Err(Refusal::Closed(STOPPING)))
+    /// Takes no more runs, and asks other homes for no more work. True once none needs this node.
+    pub async fn leave(&self) -> bool {
+        self.ask(|is_released| Input::Leave { is_released }).await.unwrap_or(true)
     }
 
     pub async fn adopt(&self, catalog: Catalog) {
@@ -57,7 +48,9 @@ impl Handle {
 
     /// Returns when the functions that a plan puts here have loaded, or one has failed to.
     pub async fn warm(&self, deployed: Deployed) -> Result<(), String> {
-        self.ask(|reply| Input::Warm { deployed, reply }).await.unwrap_or(Err(STOPPING.to_owned()))
+        self.ask(|reply| Input::Warm { deployed, reply })
+            .await
+            .unwrap_or(Err(Catalog::STOPPING.to_owned()))
     }
 
     /// Brings the scheduler's gauges up to date.

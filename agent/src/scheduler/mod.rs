@@ -6,23 +6,21 @@ mod spin;
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-pub(crate) use handle::{Handle, Inbox, Input, Refusal};
-use levada_engine::{Action, Engine, Event, Outcome, Time};
-use levada_proto::{NodeId, PlanId, RunId, Value};
+pub(crate) use handle::{Handle, Inbox, Input};
+use levada_engine::{Action, Engine, Event, Notice, Time};
+use levada_home::Notices;
+use levada_proto::{NodeId, PlanId, RunId};
 use plans::Plans;
 use rustc_hash::FxHashMap;
-use tokio::sync::{SetOnce, watch};
+use tokio::sync::watch;
 
 use crate::catalog::Catalog;
-use crate::history::{End, History, Record};
-use crate::instances::{Instances, shut_out};
+use crate::instances::Instances;
 use crate::metrics::Metrics;
 use crate::peers::Peers;
 use crate::store::Store;
-
-const MAX_ACTIVE_RUNS: usize = 10_000;
 
 /// How many ops run before sockets get their turn.
 const OPS_A_TURN: u32 = 256;
@@ -37,7 +35,6 @@ pub(crate) struct Parts {
     pub instances: Instances,
     pub peers: Peers,
     pub store: Arc<Store>,
-    pub history: Arc<History>,
     pub metrics: Arc<Metrics>,
     pub catalog: watch::Sender<Arc<Catalog>>,
     /// Plans that take no new runs, but still have some with their home here.
@@ -50,13 +47,14 @@ pub(crate) struct Scheduler {
     plans: Plans,
     runs: FxHashMap<RunId, HomeRun>,
     origin: Instant,
+    leaving: bool,
     stopping: bool,
 }
 
+/// The live epoch of a run whose home is here.
 struct HomeRun {
-    record: Arc<Record>,
     plan: PlanId,
-    began: Time,
+    notices: Notices,
 }
 
 impl Scheduler {
@@ -67,6 +65,7 @@ impl Scheduler {
             plans: Plans::new(node),
             runs: FxHashMap::default(),
             origin: Instant::now(),
+            leaving: false,
             stopping: false,
         }
     }
@@ -125,15 +124,29 @@ impl Scheduler {
 
     fn take(&mut self, input: Input, now: Time) {
         match input {
-            Input::Start { workflow, input, reply } => {
-                _ = reply.send(self.start_run(&workflow, input, now))
+            Input::Start { .. } if self.stopping => {}
+            Input::Start { version, start, notices } => {
+                let catalog = self.parts.catalog.borrow();
+                let plan = self.plans.begin_run(
+                    &version,
+                    &catalog,
+                    &mut self.engine,
+                    &mut self.parts.instances,
+                );
+                self.runs.insert(start.run, HomeRun { plan, notices });
+                self.engine.start_run(plan, start, now);
             }
-            Input::Engine(event) => self.engine.handle(event, now),
+            Input::Engine(event) => {
+                if let Event::Stop(run) = event {
+                    self.end_epoch(run);
+                }
+                self.engine.handle(event, now)
+            }
             Input::Instance(id, report) => self.parts.instances.hear(id, report, now),
             Input::Adopt { catalog, done } => {
                 if !self.stopping {
                     self.plans.adopt(&catalog, &mut self.engine, &mut self.parts.instances, now);
-                    self.parts.catalog.send_replace(Arc::new(catalog));
+                    self.publish(catalog);
                     self.report_draining();
                 }
                 _ = done.send(());
@@ -147,8 +160,14 @@ impl Scheduler {
                 self.parts.metrics.engine_entries.set(self.engine.live_entries() as i64);
                 _ = done.send(());
             }
+            Input::Leave { is_released } => {
+                self.close();
+                self.engine.leave(now);
+                _ = is_released.send(self.engine.is_released());
+            }
             Input::Resume => {}
             Input::Stop => {
+                self.close();
                 self.stopping = true;
                 self.parts.instances.retain_versions(|_| false, now);
             }
@@ -180,12 +199,11 @@ impl Scheduler {
 
     fn act(&mut self, action: Action, now: Time) {
         match action {
-            Action::Call(call) => match self.plans.version(call.plan).filter(|_| !self.stopping) {
-                Some(version) => self.parts.instances.submit(version, call, now),
-                None => {
-                    self.engine.handle(Event::CallEnded(call.id, Err(shut_out())), now);
+            Action::Call(call) => {
+                if let Some(version) = self.plans.version(call.plan).filter(|_| !self.stopping) {
+                    self.parts.instances.submit(version, call, now)
                 }
-            },
+            }
             Action::CancelCall(call) => self.parts.instances.cancel(call, now),
             Action::Send(node, message) => self.parts.peers.send(node, message),
             Action::Passed { plan, from, to, value, pushed } => {
@@ -198,63 +216,37 @@ impl Scheduler {
                     scheduler.tell(Input::Engine(Event::Prepared));
                 });
             }
-            Action::RunEnded(id, outcome) => self.end_run(id, outcome, now),
+            Action::Notice(run, notice) => self.pass_notice(run, notice),
         }
     }
 
-    fn start_run(
-        &mut self,
-        workflow: &str,
-        input: Value,
-        now: Time,
-    ) -> Result<Arc<Record>, Refusal> {
-        let catalog = self.parts.catalog.borrow();
-        if let Some(why) = self.stopping.then_some(handle::STOPPING).or(catalog.closed) {
-            return Err(Refusal::Closed(why));
+    fn pass_notice(&mut self, run: RunId, notice: Notice) {
+        let Some(HomeRun { plan, notices }) = self.runs.get(&run) else { return };
+        if let (Notice::Broken(_), Some(version)) = (&notice, self.plans.version(*plan)) {
+            version.meters.recoveries.inc();
         }
-        if self.runs.len() >= MAX_ACTIVE_RUNS {
-            return Err(Refusal::Full);
+        let is_last = matches!(notice, Notice::Ended(_) | Notice::Broken(_));
+        _ = notices.send(notice);
+        if is_last {
+            self.end_epoch(run);
         }
-        let deployed = catalog.active.get(workflow).ok_or(Refusal::Unknown)?;
-        let id =
-            self.engine.start_run(deployed.deployment.id, input, now).ok_or(Refusal::Unknown)?;
-        let record = Arc::new(Record {
-            id,
-            workflow: workflow.to_owned(),
-            version: deployed.version.id.clone(),
-            created_at: SystemTime::now(),
-            end: SetOnce::new(),
-        });
-        deployed.version.meters.active_runs.inc();
-        self.plans.run_began(deployed.deployment.id);
-        self.parts.history.add(record.clone());
-        self.runs.insert(
-            id,
-            HomeRun { record: record.clone(), plan: deployed.deployment.id, began: now },
-        );
-        Ok(record)
     }
 
-    fn end_run(&mut self, id: RunId, outcome: Outcome, now: Time) {
-        let Some(HomeRun { record, plan, began }) = self.runs.remove(&id) else { return };
-        let Some((version, drained)) = self.plans.run_ended(plan) else { return };
-        if drained {
+    fn end_epoch(&mut self, run: RunId) {
+        if self.runs.remove(&run).is_some_and(|run| self.plans.run_ended(run.plan)) {
             self.report_draining();
         }
-        let weight = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight();
-        let history = self.parts.history.clone();
-        let finish = move || {
-            let (end, meters) = (End::new(outcome), &version.meters);
-            meters.active_runs.dec();
-            meters.run_duration.observe((now - began).as_secs_f64());
-            if end.failure.is_some() { &meters.failed } else { &meters.succeeded }.inc();
-            history.end(&record, end);
-        };
-        if weight.total_bytes() <= levada_proto::limits::LARGE_BYTES && !weight.stored {
-            finish();
-        } else {
-            tokio::task::spawn_blocking(finish);
-        }
+    }
+
+    fn publish(&self, mut catalog: Catalog) {
+        catalog.closed = self.leaving.then_some(Catalog::STOPPING).or(catalog.closed);
+        self.parts.catalog.send_replace(Arc::new(catalog));
+    }
+
+    fn close(&mut self) {
+        self.leaving = true;
+        let catalog = Catalog::clone(&self.parts.catalog.borrow());
+        self.publish(catalog);
     }
 
     fn report_draining(&self) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use levada_engine::{Engine, Time};
 use levada_proto::cluster::Stage;
-use levada_proto::{Blob, NodeId, OpId, PlanId, Value};
+use levada_proto::{Blob, NodeId, OpId, Plan, PlanId, Value};
 use prometheus::IntCounter;
 use rustc_hash::FxHashMap;
 
@@ -22,12 +22,33 @@ pub(super) struct Plans {
 }
 
 struct Entry {
-    deployed: Deployed,
+    version: Arc<Version>,
     /// Those that it puts on this node.
     functions: BTreeSet<usize>,
     active: bool,
     home_runs: usize,
     edges: FxHashMap<Edge, IntCounter>,
+}
+
+impl Entry {
+    fn add(
+        id: PlanId,
+        version: &Arc<Version>,
+        plan: &Plan,
+        functions: BTreeSet<usize>,
+        engine: &mut Engine,
+        instances: &mut Instances,
+    ) -> Self {
+        engine.add_plan(id, version.workflow.clone(), plan);
+        instances.add_version(version);
+        Self {
+            version: version.clone(),
+            functions,
+            active: false,
+            home_runs: 0,
+            edges: FxHashMap::default(),
+        }
+    }
 }
 
 impl Plans {
@@ -44,16 +65,15 @@ impl Plans {
     ) {
         for (id, deployed) in &catalog.plans {
             self.entries.entry(*id).or_insert_with(|| {
-                engine.add_plan(*id, deployed.version.workflow.clone(), &deployed.deployment.plan);
-                instances.add_version(&deployed.version);
                 let functions = deployed.functions_on(self.node);
-                Entry {
-                    deployed: deployed.clone(),
+                Entry::add(
+                    *id,
+                    &deployed.version,
+                    &deployed.deployment.plan,
                     functions,
-                    active: false,
-                    home_runs: 0,
-                    edges: FxHashMap::default(),
-                }
+                    engine,
+                    instances,
+                )
             });
         }
         for (id, entry) in &mut self.entries {
@@ -66,12 +86,12 @@ impl Plans {
         self.entries.extract_if(.., unwanted).for_each(|(id, _)| engine.forget_plan(id));
 
         let mut versions: BTreeMap<u32, Vec<&Entry>> = BTreeMap::new();
-        self.entries.values().for_each(|entry| {
-            versions.entry(entry.deployed.version.number).or_default().push(entry)
-        });
+        self.entries
+            .values()
+            .for_each(|entry| versions.entry(entry.version.number).or_default().push(entry));
         instances.retain_versions(|number| versions.contains_key(&number), now);
         for plans in versions.values() {
-            let version = &plans[0].deployed.version;
+            let version = &plans[0].version;
             for (index, function) in version.workflow.functions.iter().enumerate() {
                 let here = plans.iter().filter(|plan| plan.functions.contains(&index));
                 let count =
@@ -89,10 +109,9 @@ impl Plans {
         now: Time,
     ) -> Vec<(usize, u32)> {
         let Some(busy) = &new.deployment.warm else { return Vec::new() };
-        let serves = |entry: &&Entry| {
-            entry.active && entry.deployed.deployment.workflow == new.deployment.workflow
-        };
-        let old = self.entries.values().find(serves).map(|entry| &entry.deployed.version);
+        let serves =
+            |entry: &&Entry| entry.active && entry.version.workflow.name == new.deployment.workflow;
+        let old = self.entries.values().find(serves).map(|entry| &entry.version);
         let wanted = |index: usize| {
             let function = &new.version.workflow.functions[index];
             let before = old.and_then(|old| {
@@ -111,12 +130,12 @@ impl Plans {
     }
 
     pub fn version(&self, plan: PlanId) -> Option<&Arc<Version>> {
-        self.entries.get(&plan).map(|entry| &entry.deployed.version)
+        self.entries.get(&plan).map(|entry| &entry.version)
     }
 
     pub fn count_edge(&mut self, plan: PlanId, from: OpId, to: OpId, value: &Value, pushed: bool) {
-        let Some(Entry { deployed, edges, .. }) = self.entries.get_mut(&plan) else { return };
-        let (version, bytes) = (&deployed.version, value.weight().total_bytes());
+        let Some(Entry { version, edges, .. }) = self.entries.get_mut(&plan) else { return };
+        let bytes = value.weight().total_bytes();
         if let Some(cell) = value.any_stored().filter(|_| !pushed).and_then(Blob::stored_as::<Cell>)
         {
             // It may yet be spilled.
@@ -131,15 +150,34 @@ impl Plans {
             .inc_by(bytes);
     }
 
-    pub fn run_began(&mut self, plan: PlanId) {
-        self.entries.entry(plan).and_modify(|entry| entry.home_runs += 1);
+    /// The plan for a new epoch. A version that is no longer active runs on this node alone, as the
+    /// others may have dropped it.
+    pub fn begin_run(
+        &mut self,
+        version: &Arc<Version>,
+        catalog: &Catalog,
+        engine: &mut Engine,
+        instances: &mut Instances,
+    ) -> PlanId {
+        let active = catalog
+            .active
+            .get(&version.workflow.name)
+            .filter(|active| active.version.id == version.id);
+        let id = active
+            .map_or(PlanId(u64::MAX - u64::from(version.number)), |active| active.deployment.id);
+        let entry = self.entries.entry(id).or_insert_with(|| {
+            Entry::add(id, version, &Plan::default(), BTreeSet::new(), engine, instances)
+        });
+        entry.home_runs += 1;
+        id
     }
 
-    /// The run's version, and whether it was the last of a retired plan.
-    pub fn run_ended(&mut self, plan: PlanId) -> Option<(Arc<Version>, bool)> {
-        let entry = self.entries.get_mut(&plan)?;
-        entry.home_runs -= 1;
-        Some((entry.deployed.version.clone(), !entry.active && entry.home_runs == 0))
+    /// Whether it was the last of a plan that takes no more.
+    pub fn run_ended(&mut self, plan: PlanId) -> bool {
+        self.entries.get_mut(&plan).is_some_and(|entry| {
+            entry.home_runs -= 1;
+            !entry.active && entry.home_runs == 0
+        })
     }
 
     pub fn draining(&self) -> Vec<PlanId> {

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use super::cell::Place;
 use super::spill::no_room;
 use super::{Cell, Lease, Loan, Store, Writer};
-use crate::disk::aside_if_large;
+use levada_proto::aside_if_large;
 
 /// Between the network and the disk, a value passes through memory this much at a time.
 const CHUNK_BYTES: usize = 1 << 20;

@@ -5,7 +5,6 @@ use std::os::unix::fs::MetadataExt;
 use levada_proto::Blob;
 
 use super::*;
-use crate::disk::Reactor;
 
 const MIB: usize = 1 << 20;
 
@@ -46,9 +45,9 @@ async fn until(condition: impl Fn() -> bool) {
 }
 
 fn with_and_without_io_uring(test: impl AsyncFn(Arc<Store>)) {
-    let plain = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    for reactor in [Reactor::new().unwrap(), Reactor::Plain(plain)] {
-        reactor.run(async |disk| test(store(disk)).await);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    for disk in [Disk::start("test").unwrap(), Disk::default()] {
+        runtime.block_on(async { test(store(disk)).await });
     }
 }
 

@@ -15,6 +15,7 @@ pub use logins::{Login, Logins};
 pub use output::OutputArguments;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url, header, redirect};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::commands::Usage;
@@ -26,7 +27,7 @@ pub struct Run {
     pub id: String,
     output: Value,
     blobs: Vec<String>,
-    error: Option<output::RunError>,
+    pub error: Option<output::RunError>,
 }
 
 pub struct Client {
@@ -73,16 +74,38 @@ impl Client {
         }
     }
 
-    pub async fn start(&self, workflow: &str, input: &Input, wait: bool) -> Result<Run> {
+    pub async fn start(
+        &self,
+        workflow: &str,
+        input: &Input,
+        wait: bool,
+        key: Option<&str>,
+    ) -> Result<Run> {
         let mut url = self.url_of(&["v1", "workflows", workflow, "runs"]);
         url.set_query(wait.then_some("wait=true"));
-        let body = self
-            .at_an_agent(url, |url| input.attach_to(self.http.post(url)))
-            .await?
-            .bytes()
-            .await?;
-        serde_json::from_slice(&body)
-            .with_context(|| format!("{} did not answer with a run", self.url))
+        let key = key.map(|key| header::HeaderValue::from_bytes(key.as_bytes())).transpose();
+        let key = key.map_err(|_| Usage("--key cannot hold control characters".into()))?;
+        let post = |url| {
+            key.iter().fold(self.http.post(url), |post, key| post.header("idempotency-key", key))
+        };
+        self.read(self.at_an_agent(url, |url| input.attach_to(post(url))).await?).await
+    }
+
+    /// Calls a route under `/v1/runs`.
+    pub async fn about_runs<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &[(&str, String)],
+    ) -> Result<T> {
+        let mut url = self.url_of(&[&["v1", "runs"], path].concat());
+        query.iter().for_each(|(name, text)| _ = url.query_pairs_mut().append_pair(name, text));
+        self.read(self.at_an_agent(url, |url| self.http.request(method.clone(), url)).await?).await
+    }
+
+    async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
+        serde_json::from_slice(&response.bytes().await?)
+            .with_context(|| format!("{} did not answer as Levada does", self.url))
     }
 
     async fn blob(&self, run: &str, blob: &str) -> Result<Response> {

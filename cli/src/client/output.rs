@@ -36,13 +36,18 @@ impl OutputArguments {
         if let Some(error) = run.error {
             return Err(error.into());
         }
+        self.save_bytes(client, &run).await?;
+        let output = run.output;
+        Ok(if std::io::stdout().is_terminal() { format!("{output:#}") } else { output.to_string() })
+    }
+
+    pub async fn save_bytes(&self, client: &Client, run: &Run) -> Result<()> {
         match &self.save {
-            Some(dir) => save(client, &run, dir).await?,
+            Some(dir) => save(client, run, dir).await?,
             None if run.blobs.is_empty() => {}
             None => say("The output holds bytes; --save DIR writes them to files"),
         }
-        let output = run.output;
-        Ok(if std::io::stdout().is_terminal() { format!("{output:#}") } else { output.to_string() })
+        Ok(())
     }
 }
 
@@ -115,6 +120,7 @@ impl std::error::Error for RunError {}
 impl fmt::Display for RunError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.step {
+            None if self.kind == "cancelled" => return write!(f, "{}", self.message),
             Some(step) => write!(f, "step `{step}` failed")?,
             None => write!(f, "the run failed")?,
         }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use levada_agent::{Allowance, Joining, Life};
+use levada_agent::{Allowance, Joining, Life, RunSettings};
 use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
 use levada_proto::cluster::url;
+use levada_proto::tls::OwnCertificate;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
@@ -40,6 +41,12 @@ pub struct ControllerArguments {
     /// How long members' certificates last [default: 30d]
     #[arg(long, value_name = "DURATION")]
     certificate_lifetime: Option<String>,
+    /// Your own certificate for HTTPS, with its chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
     /// A TOML file of these options, with _ for -
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
@@ -49,7 +56,7 @@ pub struct ControllerArguments {
 #[derive(clap::Args, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct AgentArguments {
-    /// Where it keeps its membership and the workflows' code
+    /// Where it keeps its membership, its runs and the workflows' code
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     /// The address for both HTTP and QUIC
@@ -89,6 +96,28 @@ pub struct AgentArguments {
     #[arg(long)]
     #[serde(default)]
     no_probes: bool,
+    /// The most runs under way that it is home to; more get 429 [default: 10000]
+    #[arg(long, value_name = "N")]
+    max_runs: Option<std::num::NonZeroU32>,
+    /// How long ended runs are kept [default: 7d]
+    #[arg(long, value_name = "DURATION")]
+    history_age: Option<String>,
+    /// How much of them is kept [default: 1Gi]
+    #[arg(long, value_name = "SIZE")]
+    history_size: Option<String>,
+    /// How long it may take to finish its work when asked to stop [default: 60s]
+    #[arg(long, value_name = "DURATION")]
+    stop_timeout: Option<String>,
+    /// Start even if the journal is damaged, and lose what cannot be read
+    #[arg(long)]
+    #[serde(default)]
+    salvage_journal: bool,
+    /// Your own certificate for HTTPS, with its chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
     /// A TOML file of these options, with _ for -
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
@@ -122,6 +151,10 @@ pub async fn controller(flags: ControllerArguments) -> Result<()> {
             "a URL such as http://localhost:9090",
             crate::client::web_url,
         )?,
+        certificate: own_certificate(
+            flags.tls_cert.or(file.tls_cert),
+            flags.tls_key.or(file.tls_key),
+        )?,
         tuning: Tuning {
             certificate_lifetime: lifetime.unwrap_or(usual.certificate_lifetime),
             cooling_off: cooling_off.unwrap_or(usual.cooling_off),
@@ -141,32 +174,60 @@ pub async fn controller(flags: ControllerArguments) -> Result<()> {
 
 pub fn agent(flags: AgentArguments) -> Result<()> {
     let file: AgentArguments = read_config(flags.config.as_deref())?;
-    let allowance = flags.allowance(&file)?;
+    let (allowance, runs) = (flags.allowance(&file)?, flags.run_settings(&file)?);
+    let data_dir = std::path::absolute(required("data-dir", flags.data_dir.or(file.data_dir))?)?;
     let runtime = flags.runtime.or(file.runtime).unwrap_or(Runtime::Containerd);
     let options = levada_agent::Options {
         life: Life::Daemon(Joining {
             token: flags.join.or(file.join),
             name: flags.name.or(file.name),
         }),
-        data_dir: std::path::absolute(required("data-dir", flags.data_dir.or(file.data_dir))?)?,
+        kept_dir: Some(data_dir.clone()),
+        data_dir,
         listen: listen(flags.listen.or(file.listen))?,
         advertise: flags.advertise.or(file.advertise),
         allowance,
+        runs,
+        certificate: own_certificate(
+            flags.tls_cert.or(file.tls_cert),
+            flags.tls_key.or(file.tls_key),
+        )?,
         runtime: runtime.options("levada".to_owned()),
     };
-    let stop = async {
-        match Signals::catch() {
-            Ok(mut signals) => _ = signals.next().await,
-            Err(error) => tracing::error!("cannot catch signals: {error}"),
-        }
+    // They can be caught only once the agent's runtime is up.
+    let mut signals = None;
+    let stop = async || match signals.get_or_insert_with(Signals::catch) {
+        Ok(signals) => _ = signals.next().await,
+        Err(error) => tracing::error!("cannot catch signals: {error}"),
     };
     Ok(levada_agent::run(options, stop)?)
 }
 
 impl AgentArguments {
     /// For the agents of `run` and `dev`.
-    pub fn allowance_in(config: Option<&Path>) -> Result<Allowance, Usage> {
-        Self::default().allowance(&read_config(config)?)
+    pub fn settings_in(config: Option<&Path>) -> Result<(Allowance, RunSettings), Usage> {
+        let (flags, file) = (Self::default(), read_config(config)?);
+        Ok((flags.allowance(&file)?, flags.run_settings(&file)?))
+    }
+
+    fn run_settings(&self, file: &Self) -> Result<RunSettings, Usage> {
+        let duration = |name, of: fn(&Self) -> &Option<String>| {
+            let text = of(self).clone().or(of(file).clone());
+            parse(name, text, "a duration such as 30s or 7d", levada_workflow::parse_duration)
+        };
+        let size = self.history_size.clone().or(file.history_size.clone());
+        Ok(RunSettings {
+            max_runs: self.max_runs.or(file.max_runs).map(u32::from),
+            history_age: duration("history-age", |given| &given.history_age)?,
+            history_bytes: parse(
+                "history-size",
+                size,
+                "a size such as 512Mi or 8Gi",
+                levada_workflow::parse_size,
+            )?,
+            stop_timeout: duration("stop-timeout", |given| &given.stop_timeout)?,
+            salvage_journal: self.salvage_journal || file.salvage_journal,
+        })
     }
 
     fn allowance(&self, file: &Self) -> Result<Allowance, Usage> {
@@ -185,6 +246,16 @@ impl AgentArguments {
             no_probes: self.no_probes || file.no_probes,
         })
     }
+}
+
+fn own_certificate(
+    chain: Option<PathBuf>,
+    key: Option<PathBuf>,
+) -> Result<Option<OwnCertificate>, Usage> {
+    if chain.is_none() && key.is_none() {
+        return Ok(None);
+    }
+    Ok(Some(OwnCertificate { chain: required("tls-cert", chain)?, key: required("tls-key", key)? }))
 }
 
 fn read_config<T: Default + DeserializeOwned>(path: Option<&Path>) -> Result<T, Usage> {

@@ -13,7 +13,7 @@ use levada_workflow::pack::{self, Pack};
 
 use super::Usage;
 use crate::client::{self, Login, Logins};
-use crate::local::{self, ClusterArguments, LocalCluster};
+use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
 use crate::progress::say;
 use crate::signals::Signals;
 
@@ -30,7 +30,7 @@ pub struct Arguments {
     /// The address of the first agent
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:7400", value_parser = local::loopback)]
     listen: SocketAddr,
-    /// Keep workflows and tokens here from one start to the next [default: a temporary folder]
+    /// Keep workflows, runs and tokens here from one start to the next [default: a temporary folder]
     #[arg(long, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     #[command(flatten)]
@@ -62,7 +62,8 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
         (None, Some(dir)) => local::kept_token(dir)?,
         (None, None) => token::random_hex(24),
     };
-    let mut cluster = LocalCluster::start(&cluster, listen, data_dir.as_deref(), &token).await?;
+    let keeps = data_dir.as_deref().map_or(Keeps::Runs, Keeps::In);
+    let mut cluster = LocalCluster::start(&cluster, listen, keeps, &token).await?;
     let controller = cluster.controller.clone();
     let serve = async {
         controller.gather().await;

@@ -9,6 +9,7 @@ mod invoke;
 mod nodes;
 mod plan;
 mod run;
+mod runs;
 mod table;
 mod validate;
 mod versions;
@@ -34,6 +35,14 @@ pub enum Command {
     Dev(dev::Arguments),
     /// Run a deployed workflow, and print its output
     Invoke(invoke::Arguments),
+    /// List runs, newest first
+    Runs(runs::ListArguments),
+    /// Show a run
+    Show(runs::ShowArguments),
+    /// Stop a run
+    Cancel(runs::CancelArguments),
+    /// Start a failed or cancelled run again, and print its output
+    Redrive(runs::RedriveArguments),
     /// Make a folder the active version of its workflow
     Deploy(versions::DeployArguments),
     /// List the deployed workflows
@@ -78,6 +87,10 @@ impl Command {
             Self::Run(arguments) => block_on(run::execute(arguments)),
             Self::Dev(arguments) => block_on(dev::execute(arguments)),
             Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
+            Self::Runs(arguments) => block_on(runs::list(arguments)),
+            Self::Show(arguments) => block_on(runs::show(arguments)),
+            Self::Cancel(arguments) => block_on(runs::cancel(arguments)),
+            Self::Redrive(arguments) => block_on(runs::redrive(arguments)),
             Self::Deploy(arguments) => block_on(versions::deploy(arguments)),
             Self::Workflows(arguments) => block_on(versions::list(arguments)),
             Self::Rollback(arguments) => block_on(versions::rollback(arguments)),

@@ -6,7 +6,7 @@ use levada_proto::token;
 use levada_workflow::Workflow;
 
 use crate::client::{Client, InputArguments, Login, OutputArguments};
-use crate::local::{self, ClusterArguments, LocalCluster};
+use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
 use crate::progress;
 use crate::signals::Signals;
 
@@ -28,7 +28,8 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
     output.prepare()?;
     let mut signals = Signals::catch()?;
     let token = token::random_hex(24);
-    let mut cluster = LocalCluster::start(&cluster, local::ANY_PORT, None, &token).await?;
+    let mut cluster =
+        LocalCluster::start(&cluster, local::ANY_PORT, Keeps::Nothing, &token).await?;
     let (controller, name) = (cluster.controller.clone(), workflow.name.clone());
     let work = async {
         controller.gather().await;
@@ -38,7 +39,7 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
             Client::new(&url(member.address), Login { token: token.clone(), pin: None })
         };
         let agents = controller.cluster().members.iter().map(client).collect::<Result<Vec<_>>>()?;
-        let run = agents[0].start(&name, &input, true);
+        let run = agents[0].start(&name, &input, true, None);
         let run = progress::during(run, async || describe_calls(&agents).await).await?;
         output.collect(&agents[0], run).await
     };

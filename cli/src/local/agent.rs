@@ -66,10 +66,10 @@ async fn relay(stderr: ChildStderr) {
 pub fn main() -> Result<()> {
     let mut options = String::new();
     io::stdin().read_line(&mut options)?;
-    let (open, closed) = tokio::sync::oneshot::channel::<()>();
+    let (open, mut closed) = tokio::sync::oneshot::channel::<()>();
     std::thread::spawn(move || {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
         drop(open);
     });
-    Ok(levada_agent::run(serde_json::from_str(&options)?, async { _ = closed.await })?)
+    Ok(levada_agent::run(serde_json::from_str(&options)?, async || _ = (&mut closed).await)?)
 }

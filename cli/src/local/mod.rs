@@ -32,7 +32,7 @@ pub struct ClusterArguments {
     /// What functions run in
     #[arg(long, value_enum, default_value_t = Runtime::Process)]
     runtime: Runtime,
-    /// A TOML file as for `levada agent`, from which the agents take their slots, memory and store
+    /// A TOML file as for `levada agent`, from which the agents take their slots, memory, store and history
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }
@@ -56,6 +56,16 @@ impl Runtime {
     }
 }
 
+/// What a local cluster puts on disk.
+#[derive(Clone, Copy)]
+pub enum Keeps<'a> {
+    Nothing,
+    /// Its runs, until it stops.
+    Runs,
+    /// All, from one start to the next.
+    In(&'a Path),
+}
+
 pub struct LocalCluster {
     pub controller: Arc<Controller>,
     agents: Vec<Agent>,
@@ -63,14 +73,15 @@ pub struct LocalCluster {
 }
 
 impl LocalCluster {
-    /// The first agent listens on `listen`. With a `data_dir` the controller's state outlives it.
+    /// The first agent listens on `listen`.
     pub async fn start(
         arguments: &ClusterArguments,
         listen: SocketAddr,
-        data_dir: Option<&Path>,
+        keeps: Keeps<'_>,
         token: &str,
     ) -> Result<Self> {
-        let allowance = AgentArguments::allowance_in(arguments.config.as_deref())?;
+        let data_dir = if let Keeps::In(dir) = keeps { Some(dir) } else { None };
+        let (allowance, runs) = AgentArguments::settings_in(arguments.config.as_deref())?;
         let owner = format!("levada-{}", token::random_hex(6));
         let work_dir =
             std::path::absolute(data_dir.map_or_else(std::env::temp_dir, Into::into))?.join(&owner);
@@ -83,6 +94,7 @@ impl LocalCluster {
             advertise: None,
             admin_token: Some(token.to_owned()),
             prometheus: None,
+            certificate: None,
             tuning: Tuning::default(),
         })
         .await?;
@@ -92,9 +104,16 @@ impl LocalCluster {
                 let options = levada_agent::Options {
                     life: Life::Local(membership),
                     data_dir: work_dir.join(node.to_string()),
+                    kept_dir: match keeps {
+                        Keeps::Nothing => None,
+                        Keeps::Runs => Some(work_dir.join(node.to_string())),
+                        Keeps::In(_) => Some(work_dir.with_file_name(&name)),
+                    },
                     listen: if node == 0 { listen } else { SocketAddr::new(listen.ip(), 0) },
                     advertise: None,
                     allowance: allowance.clone(),
+                    runs: runs.clone(),
+                    certificate: None,
                     runtime: runtime.clone(),
                 };
                 Agent::start(name, &options, janitor.leash()?).context("cannot start an agent")

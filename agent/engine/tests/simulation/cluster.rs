@@ -2,9 +2,11 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_engine::{Action, CallId, Engine, Event, Outcome, Time};
-use levada_proto::{Group, NodeId, OpId, Plan, PlanId, RunId, Value};
-use levada_workflow::{Graph, OpKind, Workflow};
+use levada_engine::{Action, CallId, Engine, Event, Notice, Outcome, Start, Time};
+use levada_proto::peer::News;
+use levada_proto::{Group, NodeId, Plan, PlanId, RunId};
+use levada_sim::{json, value};
+use levada_workflow::{Graph, Workflow};
 
 const PLAN: PlanId = PlanId(1);
 
@@ -28,11 +30,12 @@ pub type Behaviour = (Duration, Outcome);
 
 pub struct Cluster {
     workflow: Arc<Workflow>,
-    pub engines: Vec<Engine>,
+    engines: Vec<Engine>,
     rng: fastrand::Rng,
-    pub now: Time,
+    now: Time,
     pending: BTreeMap<(Time, u64), (usize, Event)>,
     running: HashMap<(usize, CallId), usize>,
+    runs: u64,
     pub calls: Vec<Seen>,
     pub messages: usize,
     pub parses: usize,
@@ -41,26 +44,9 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// With a random plan: some calls have several nodes, and some `foreach` blocks are spread.
+    /// With a random plan.
     pub fn new(yaml: &str, nodes: u16, seed: u64) -> Self {
-        let mut rng = fastrand::Rng::with_seed(!seed);
-        Self::planned(yaml, nodes, seed, |graph| {
-            let spread_blocks: Vec<bool> = graph.ops().map(|_| rng.u32(..3) == 0).collect();
-            let mut groups: BTreeMap<OpId, Group> = BTreeMap::new();
-            for (call, op) in graph.ops().filter(|(_, op)| matches!(op.kind, OpKind::Call(_))) {
-                let blocks =
-                    (0..).map_while(|depth| Some((graph.foreach_at(call, depth as usize)?, depth)));
-                let spread = blocks.into_iter().find(|(block, _)| spread_blocks[block.index()]);
-                let count =
-                    if spread.is_some() || rng.bool() { rng.usize(1..=nodes.into()) } else { 1 };
-                let nodes = rng.choose_multiple((0..nodes).map(NodeId), count);
-                let group =
-                    Group { steps: Vec::new(), nodes, spread: spread.map(|spread| spread.1) };
-                let group = groups.entry(spread.map_or(call, |spread| spread.0)).or_insert(group);
-                group.steps.push(op.label.clone());
-            }
-            groups.into_values().collect()
-        })
+        Self::planned(yaml, nodes, seed, |graph| levada_sim::random_groups(graph, nodes, seed))
     }
 
     pub fn placed(yaml: &str, nodes: u16, seed: u64, place: impl Fn(&str) -> u16) -> Self {
@@ -86,7 +72,11 @@ impl Cluster {
         let workflow = Arc::new(workflow.unwrap_or_else(|error| panic!("seed {seed}: {error}")));
         let plan = Plan { groups: groups(&workflow.graph), ..Plan::default() };
         let mut engines: Vec<_> = (0..nodes).map(|node| Engine::new(NodeId(node), 1)).collect();
-        engines.iter_mut().for_each(|engine| engine.add_plan(PLAN, workflow.clone(), &plan));
+        for (engine, node) in engines.iter_mut().zip(0..) {
+            engine.add_plan(PLAN, workflow.clone(), &plan);
+            let peers = (0..nodes).filter(|peer| *peer != node);
+            peers.for_each(|peer| engine.handle(Event::NodeBack(NodeId(peer)), Time::ZERO));
+        }
         Self {
             workflow,
             engines,
@@ -94,6 +84,7 @@ impl Cluster {
             now: Time::ZERO,
             pending: BTreeMap::new(),
             running: HashMap::new(),
+            runs: 0,
             calls: Vec::new(),
             messages: 0,
             parses: 0,
@@ -103,10 +94,14 @@ impl Cluster {
     }
 
     pub fn start(&mut self, home: usize, input: &serde_json::Value) -> RunId {
-        self.engines[home].start_run(PLAN, value(input), self.now).unwrap()
+        self.runs += 1;
+        let run = RunId { home: NodeId(home as u16), boot: 1, serial: self.runs };
+        let start = Start { run, input: value(input), avoid: Vec::new(), round: 0, replays: false };
+        self.engines[home].start_run(PLAN, start, self.now);
+        run
     }
 
-    pub fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
+    fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
         self.pending.insert((self.now + delay, self.rng.u64(..)), (node, event));
     }
 
@@ -155,7 +150,7 @@ impl Cluster {
             match action {
                 Action::Call(call) => {
                     let mut seen = Seen {
-                        run: call.place.run,
+                        run: call.run,
                         node,
                         step: self.workflow.graph.op(call.place.op).label.clone(),
                         scope: call.place.scope.to_vec(),
@@ -180,10 +175,10 @@ impl Cluster {
                 }
                 Action::Send(to, message) => {
                     assert_ne!(usize::from(to.0), node, "a node sent itself a message");
-                    self.messages += 1;
+                    self.messages += usize::from(!matches!(message.news, News::Live { .. }));
                     // From a microsecond to seconds, so that messages overtake whole runs.
                     let delay = Duration::from_micros(1 << self.rng.u32(..23));
-                    self.schedule(delay, to.0.into(), Event::Message(message));
+                    self.schedule(delay, to.0.into(), Event::Message(NodeId(node as u16), message));
                 }
                 Action::Passed { .. } => {}
                 Action::Prepare(slow) => {
@@ -191,21 +186,13 @@ impl Cluster {
                     slow.prepare();
                     self.schedule(Duration::from_secs(1), node, Event::Prepared);
                 }
-                Action::RunEnded(run, outcome) => {
+                Action::Notice(run, Notice::Ended(outcome)) => {
                     assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
                 }
+                Action::Notice(_, other) => panic!("nothing fails here, yet it says {other:?}"),
             }
         }
     }
-}
-
-/// Unparsed, as values come from instances.
-pub fn value(json: &serde_json::Value) -> Value {
-    Value::from_parts(Value::from_json(json.to_string().as_bytes()).unwrap().to_parts()).unwrap()
-}
-
-pub fn json(value: &Value) -> serde_json::Value {
-    serde_json::from_str(&value.to_json().unwrap().text).unwrap()
 }
 
 pub fn after_ms(milliseconds: u64, json: serde_json::Value) -> Behaviour {

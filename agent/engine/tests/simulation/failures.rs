@@ -1,10 +1,10 @@
 use std::time::Duration;
 
-use levada_engine::Event;
-use levada_proto::{Failure, FailureKind, NodeId};
+use levada_proto::{Failure, FailureKind};
+use levada_sim::json;
 use serde_json::json;
 
-use crate::cluster::{Behaviour, Cluster, after_ms, json};
+use crate::cluster::{Behaviour, Cluster, after_ms};
 
 fn workflow(settings: &str, rest: &str) -> String {
     format!("name: test\nfunctions:\n  f: {{handler: m.f, {settings}}}\n{rest}")
@@ -72,15 +72,6 @@ fn a_failure_cancels_its_siblings_on_every_node() {
 }
 
 #[test]
-fn a_run_times_out_as_a_whole() {
-    let yaml = workflow("", "timeout: 30s\nsteps: [{id: a, call: f}, {id: b, call: f}]");
-    let mut cluster = Cluster::new(&yaml, 1, 0);
-    let failure = cluster.run(json!({}), |_| after_ms(20_000, json!(1))).unwrap_err();
-    assert_eq!((failure.kind, failure.step), (FailureKind::Timeout, None));
-    assert!(cluster.calls[1].cancelled);
-}
-
-#[test]
 fn a_fail_step_carries_its_type_and_data_home() {
     let steps = "steps:\n- call: f\n- fail: {type: Declined, message: 'no ${ f }', data: [1]}";
     let mut cluster = Cluster::placed(&workflow("", steps), 2, 0, |_| 1);
@@ -101,19 +92,4 @@ fn a_value_of_the_wrong_type_fails_as_an_expression() {
         assert_eq!(failure.kind, FailureKind::Expression);
         assert_eq!(failure.message, format!("{message}, but it is a string"));
     }
-}
-
-#[test]
-fn losing_a_node_fails_its_runs_until_it_is_back() {
-    let mut cluster = Cluster::placed(&workflow("", "steps: [{call: f}]"), 2, 0, |_| 1);
-    cluster.schedule(Duration::from_secs(10), 0, Event::NodeLost(NodeId(1)));
-    cluster.schedule(Duration::from_secs(10), 1, Event::NodeLost(NodeId(0)));
-    for _ in 0..2 {
-        let failure = cluster.run(json!({}), |_| after_ms(60_000, json!(1))).unwrap_err();
-        assert!(failure.message.contains("cannot be reached"));
-    }
-    assert!(matches!(&cluster.calls[..], [only] if only.cancelled));
-    cluster.engines[0].handle(Event::NodeBack(NodeId(1)), cluster.now);
-    cluster.engines[1].handle(Event::NodeBack(NodeId(0)), cluster.now);
-    assert!(cluster.run(json!({}), |_| after_ms(1, json!(1))).is_ok());
 }

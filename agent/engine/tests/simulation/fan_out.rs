@@ -1,7 +1,8 @@
 use levada_proto::{Group, NodeId};
+use levada_sim::json;
 use serde_json::json;
 
-use crate::cluster::{Cluster, after_ms, json};
+use crate::cluster::{Cluster, after_ms};
 
 const HEAD: &str = "name: test\nfunctions: {f: {handler: m.f}}\nsteps:\n";
 

@@ -3,23 +3,24 @@ use std::time::Duration;
 
 use levada_model::{CallKey, Case};
 use levada_proto::{FailureKind, RunId};
+use levada_sim::{json, value};
 
-use crate::cluster::{Cluster, Seen, json, value};
+use crate::cluster::{Cluster, Seen};
 
 const SEEDS: u64 = 3000;
 
 #[test]
 fn random_workflows_agree_with_the_interpreter() {
-    let only = std::env::var("SEED").ok().map(|seed| seed.parse().unwrap());
+    let seeds = levada_sim::seeds(0..SEEDS);
     let mut met = BTreeSet::new();
-    for seed in only.map_or(0..SEEDS, |seed| seed..seed + 1) {
+    for seed in seeds.clone() {
         let case = levada_model::case(seed);
         if std::panic::catch_unwind(|| check(seed, &case)).is_err() {
             panic!("repeat this with SEED={seed}:\n{}", case.yaml);
         }
         met.extend(case.met);
     }
-    assert!(only.is_some() || met.len() == 6, "the workflows met only {met:?}");
+    assert!(seeds.count() == 1 || met.len() == 6, "the workflows met only {met:?}");
 }
 
 fn check(seed: u64, case: &Case) {

@@ -1,10 +1,14 @@
 //! Who is who: a member's certificate, and how others check it.
 
+mod own;
+
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use own::Own;
+pub use own::OwnCertificate;
 use parking_lot::RwLock;
 use rustls::client::ResolvesClientCert;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -25,6 +29,9 @@ pub const CONTROLLER_NAME: &str = "controller.levada";
 
 /// In every member's certificate.
 pub const MEMBER_NAME: &str = "member.levada";
+
+/// Offered as a protocol by a client that will check the certificate against the cluster's pin.
+const PINNED: &[u8] = b"levada-pin";
 
 /// Since 1970. All certificates are valid from here, so a slow clock cannot make one too new.
 pub const VALID_FROM: Duration = Duration::from_secs(1_600_000_000);
@@ -55,6 +62,7 @@ pub struct Identity {
 pub struct Credentials {
     root: CertificateDer<'static>,
     current: RwLock<Arc<CertifiedKey>>,
+    own: RwLock<Option<Own>>,
     /// The same after a restart, and known to nobody else.
     pub(crate) secret: [u8; 32],
 }
@@ -75,7 +83,12 @@ impl Credentials {
         let der = PrivateKeyDer::try_from(key.clone()).map_err(|why| Error::General(why.into()))?;
         let current =
             RwLock::new(Arc::new(CertifiedKey::from_der(chain, der, &crypto_provider())?));
-        Ok(Arc::new(Self { root, current, secret: Sha256::digest(key).into() }))
+        Ok(Arc::new(Self {
+            root,
+            current,
+            own: RwLock::default(),
+            secret: Sha256::digest(key).into(),
+        }))
     }
 
     pub fn renew(&self, certificate: Vec<u8>) {
@@ -89,7 +102,7 @@ impl Credentials {
             .with_safe_default_protocol_versions()
             .expect("ring has suites for them")
             .with_no_client_auth()
-            .with_cert_resolver(self.clone())
+            .with_cert_resolver(Arc::new(ForHttps(self.clone())))
     }
 
     pub(crate) fn for_quic(
@@ -127,6 +140,16 @@ impl ResolvesServerCert for Credentials {
     }
 }
 
+#[derive(Debug)]
+struct ForHttps(Arc<Credentials>);
+
+impl ResolvesServerCert for ForHttps {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let own = self.0.own.read().as_ref().and_then(|own| own.for_client(&hello));
+        own.or_else(|| Some(self.0.current.read().clone()))
+    }
+}
+
 impl ResolvesClientCert for Credentials {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
         Some(self.current.read().clone())
@@ -158,12 +181,14 @@ impl Pin {
 
     /// Trusts only the holder of `name` in this cluster, whatever address it is reached at.
     pub fn client_config(self, name: &'static str) -> ClientConfig {
-        ClientConfig::builder_with_provider(crypto_provider().into())
+        let mut config = ClientConfig::builder_with_provider(crypto_provider().into())
             .with_protocol_versions(&[&rustls::version::TLS13])
             .expect("ring has suites for it")
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Pinned { pin: self, name }))
-            .with_no_client_auth()
+            .with_no_client_auth();
+        config.alpn_protocols = vec![b"http/1.1".to_vec(), PINNED.to_vec()];
+        config
     }
 }
 

@@ -1,0 +1,91 @@
+//! Nodes that are lost, cut off or leaving.
+//!
+//! A message is lost only with its link, whose ends both notice. A node may have forgotten the run
+//! by then, so it tells each home which link broke, and the home breaks off every epoch that used it.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use levada_proto::peer::News;
+use levada_proto::{Epoch, NodeId};
+
+use crate::{Engine, Notice, Time, Timer};
+
+/// How long new runs keep off a node that another could not reach, or that is leaving.
+const SHUN: Duration = Duration::from_secs(5);
+const LEAVE_INTERVAL: Duration = Duration::from_millis(100);
+
+impl Engine {
+    /// Asks the other homes to give this node no new work.
+    pub fn leave(&mut self, now: Time) {
+        self.now = now;
+        if self.released_by.is_none() {
+            self.released_by = Some(BTreeSet::new());
+            self.ask_to_leave();
+        }
+    }
+
+    /// After `leave`: no other home that it can reach has a run that needs this node.
+    pub fn is_released(&self) -> bool {
+        let by_all = |nodes: &BTreeSet<_>| self.links.up().iter().all(|node| nodes.contains(node));
+        self.released_by.as_ref().is_some_and(by_all)
+    }
+
+    pub(crate) fn ask_to_leave(&mut self) {
+        self.links.up().into_iter().for_each(|node| self.tell(node, News::Leaving));
+        self.timers.insert((self.now + LEAVE_INTERVAL, Timer::Leave));
+    }
+
+    pub(crate) fn let_go(&mut self, node: NodeId) {
+        self.shunned.insert(node, self.now + SHUN);
+        if !self.own.values().any(|epoch| self.runs[epoch].routes.nodes.contains(&node)) {
+            self.tell(node, News::Released);
+        }
+    }
+
+    pub(crate) fn node_lost(&mut self, node: NodeId) {
+        if !self.links.set_up(node, false) {
+            return;
+        }
+        self.liveness.give_up(node);
+        self.drop_those_over();
+        self.hear_of_cut([self.node(), node], self.next_epoch);
+        for upto in self.liveness.latest_epochs() {
+            self.tell(upto.home, News::Cut { other: node, upto });
+        }
+    }
+
+    pub(crate) fn node_back(&mut self, node: NodeId) {
+        self.links.set_up(node, true);
+        self.shunned.remove(&node);
+        self.owe_beat(node);
+        // It may have begun those after it had found this node again, and not know that they are lost.
+        if let Some(upto) = self.liveness.given_up(node) {
+            self.tell(node, News::Cut { other: node, upto });
+        }
+    }
+
+    pub(crate) fn hear_of_cut(&mut self, ends: [NodeId; 2], upto: Epoch) {
+        let node = self.node();
+        let broken = self.runs_where(|run| {
+            let (epoch, nodes) = (run.ticket.epoch, &run.routes.nodes);
+            epoch.home == node && epoch <= upto && ends.iter().all(|end| nodes.contains(end))
+        });
+        broken.into_iter().for_each(|epoch| self.abort_with(epoch, Notice::Broken(None)));
+        // A lost message may have been the last that a node awaited of a run that has succeeded.
+        if self.next_epoch.serial > 0 {
+            self.links.up().into_iter().for_each(|node| self.owe_beat(node));
+        }
+    }
+
+    /// `node` cannot be reached from where the epoch has got to, or cannot do its part.
+    pub(crate) fn get_stuck(&mut self, epoch: Epoch, node: NodeId) {
+        if epoch.home != self.node() {
+            self.abandon_run(epoch);
+            self.tell(epoch.home, News::Stuck { epoch, node });
+        } else if self.runs.contains_key(&epoch) {
+            self.shunned.insert(node, self.now + SHUN);
+            self.abort_with(epoch, Notice::Broken(Some(node)));
+        }
+    }
+}

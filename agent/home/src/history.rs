@@ -1,0 +1,226 @@
+//! The runs that this node knows: all that are under way, and the ended ones that retention keeps.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use levada_journal::{Files, Journal};
+use levada_proto::{Durability, NodeId, RunId};
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, SetOnce};
+
+use crate::shelf::{Retention, Shelf};
+use crate::{End, Head, Micros, Refusal, Status};
+
+/// Each run on disk also takes some memory.
+const DISK_FLOOR_BYTES: u64 = 8 << 10;
+/// For runs whose durability is `none`.
+const MEMORY_BYTES: u64 = 1 << 30;
+const MEMORY_RUNS: u64 = 10_000;
+
+/// A run as it was when it was looked up.
+#[derive(Clone)]
+pub struct Run {
+    pub id: RunId,
+    pub head: Head,
+    pub(crate) state: State,
+}
+
+#[derive(Clone)]
+pub(crate) enum State {
+    Live(Arc<Live>),
+    InMemory(Arc<End>),
+    OnDisk,
+}
+
+/// Between a run's task and those who wait for it.
+#[derive(Default)]
+pub(crate) struct Live {
+    pub secured: SetOnce<Result<(), Refusal>>,
+    /// An error if it was refused.
+    pub end: SetOnce<Result<Arc<End>, Refusal>>,
+    pub has_started: AtomicBool,
+    pub secure_now: Notify,
+    pub cancel: Notify,
+}
+
+impl Run {
+    /// Returns once the run may be acknowledged: it is as safe as its durability says.
+    pub async fn secure(&self) -> Result<(), Refusal> {
+        let State::Live(live) = &self.state else { return Ok(()) };
+        live.secure_now.notify_one();
+        live.secured.wait().await.clone()
+    }
+
+    /// Returns once it has ended, and its end may be acknowledged.
+    pub async fn wait(&self) -> Result<(), Refusal> {
+        let State::Live(live) = &self.state else { return Ok(()) };
+        live.end.wait().await.clone().map(drop)
+    }
+
+    /// It may yet end otherwise, as `wait` will show.
+    pub fn cancel(&self) {
+        if let State::Live(live) = &self.state {
+            live.cancel.notify_one();
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        match (&self.state, self.head.ended) {
+            (_, Some(ended)) => ended.status,
+            (State::Live(live), _) if live.has_started.load(Ordering::Relaxed) => Status::Running,
+            _ => Status::Queued,
+        }
+    }
+}
+
+pub(crate) struct History {
+    /// Also the runs of other homes whose keys were handed on to this node.
+    runs: BTreeMap<RunId, Run>,
+    /// By workflow and key.
+    keys: FxHashMap<(Arc<str>, Arc<str>), RunId>,
+    /// By workflow.
+    active: FxHashMap<Arc<str>, usize>,
+    on_disk: Shelf,
+    in_memory: Shelf,
+    /// Yet to be cleared from the journal.
+    pub forgotten: Vec<RunId>,
+    last_serial: u64,
+    last_created: Micros,
+}
+
+impl History {
+    pub fn new(retention: Retention) -> Self {
+        Self {
+            runs: BTreeMap::new(),
+            keys: FxHashMap::default(),
+            active: FxHashMap::default(),
+            on_disk: Shelf::new(retention, DISK_FLOOR_BYTES),
+            in_memory: Shelf::new(
+                Retention { bytes: MEMORY_BYTES, ..retention },
+                MEMORY_BYTES / MEMORY_RUNS,
+            ),
+            forgotten: Vec::new(),
+            last_serial: 0,
+            last_created: 0,
+        }
+    }
+
+    /// Gives the runs that must go on.
+    pub fn restore(
+        &mut self,
+        mut heads: Vec<(RunId, Head)>,
+        node: NodeId,
+        journal: &Journal<impl Files>,
+    ) -> Vec<Run> {
+        // A key may have been used again after its first run was forgotten.
+        heads.sort_by_key(|(_, head)| head.created_at);
+        let mut unended = Vec::new();
+        for (id, head) in heads {
+            self.last_created =
+                self.last_created.max(if id.home == node { head.created_at } else { 0 });
+            match head.ended {
+                None if id.home == node => unended.push(self.begin(id, head)),
+                _ => self.shelve(Run { id, head, state: State::OnDisk }, journal.bytes_of(id)),
+            }
+        }
+        self.forgotten =
+            journal.runs().into_iter().filter(|id| !self.runs.contains_key(id)).collect();
+        unended
+    }
+
+    /// And a time of creation, which rises with it even if the clock does not.
+    pub fn next_serial(&mut self, now: Micros) -> (u64, Micros) {
+        (self.last_serial, self.last_created) =
+            (self.last_serial + 1, now.max(self.last_created + 1));
+        (self.last_serial, self.last_created)
+    }
+
+    pub fn get(&self, id: RunId) -> Option<&Run> {
+        self.runs.get(&id)
+    }
+
+    pub fn with_key(&self, workflow: &Arc<str>, key: &Arc<str>) -> Option<&Run> {
+        self.runs.get(self.keys.get(&(workflow.clone(), key.clone()))?)
+    }
+
+    /// Among those of one home.
+    pub fn newest_first(&self) -> impl Iterator<Item = &Run> {
+        self.runs.values().rev()
+    }
+
+    pub fn under_way(&self) -> usize {
+        self.active.values().sum()
+    }
+
+    pub fn under_way_of(&self, workflow: &str) -> usize {
+        self.active.get(workflow).copied().unwrap_or(0)
+    }
+
+    pub fn begin(&mut self, id: RunId, head: Head) -> Run {
+        self.remove(id);
+        *self.active.entry(head.workflow.clone()).or_default() += 1;
+        let run = Run { id, head, state: State::Live(Arc::default()) };
+        self.insert(run.clone());
+        run
+    }
+
+    /// Keeps a run that is not under way here.
+    pub fn shelve(&mut self, run: Run, bytes: u64) {
+        self.remove(run.id);
+        let at = run.head.ended.map_or(run.head.driven_at, |ended| ended.at);
+        self.shelf(&run.head).add(&run.head.workflow, run.id, at, bytes);
+        self.insert(run);
+    }
+
+    pub fn remove(&mut self, id: RunId) -> Option<Head> {
+        let Run { head, state, .. } = self.runs.remove(&id)?;
+        if let Some(key) = head.key.as_ref().map(|key| (head.workflow.clone(), key.text.clone()))
+            && self.keys.get(&key) == Some(&id)
+        {
+            self.keys.remove(&key);
+        }
+        if !matches!(state, State::Live(_)) {
+            self.shelf(&head).remove(&head.workflow, id);
+        } else if *self
+            .active
+            .entry(head.workflow.clone())
+            .and_modify(|count| *count -= 1)
+            .or_default()
+            == 0
+        {
+            self.active.remove(&head.workflow);
+        }
+        Some(head)
+    }
+
+    pub fn make_room(&mut self, now: Micros) {
+        while let Some(id) = self.on_disk.over_size(now).or_else(|| self.in_memory.over_size(now)) {
+            self.forget(id);
+        }
+    }
+
+    pub fn take_forgotten(&mut self, now: Micros) -> Vec<RunId> {
+        let old = [&self.on_disk, &self.in_memory].map(|shelf| shelf.over_age(now));
+        old.into_iter().flatten().for_each(|id| self.forget(id));
+        self.make_room(now);
+        std::mem::take(&mut self.forgotten)
+    }
+
+    fn forget(&mut self, id: RunId) {
+        if self.remove(id).is_some_and(|head| head.durability != Durability::None) {
+            self.forgotten.push(id);
+        }
+    }
+
+    fn insert(&mut self, run: Run) {
+        if let Some(key) = &run.head.key {
+            self.keys.insert((run.head.workflow.clone(), key.text.clone()), run.id);
+        }
+        self.runs.insert(run.id, run);
+    }
+
+    fn shelf(&mut self, head: &Head) -> &mut Shelf {
+        if head.durability == Durability::None { &mut self.in_memory } else { &mut self.on_disk }
+    }
+}

@@ -1,0 +1,268 @@
+//! A run at its home, the agent that accepted it: from its acceptance, through recoveries, to the
+//! day that it is forgotten.
+//!
+//! Each run under way has a task, its `life`, which drives the engine and writes the journal.
+//! `history` knows every run that is kept, and `shelf` which to forget first. All that touches the
+//! machine is behind [`Host`], so that the simulation runs this very code.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod history;
+mod keys;
+mod life;
+mod payload;
+mod reading;
+mod record;
+mod shelf;
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use history::History;
+pub use history::Run;
+use levada_engine::{Event, Notice, Start};
+use levada_journal::{Files, Journal, Opened};
+use levada_proto::{Blob, Durability, NodeId, RunId, Value};
+use life::{Beginning, Life};
+use parking_lot::Mutex;
+pub use reading::Filter;
+pub use record::{End, Ended, Head, Key, Micros, Status};
+pub use shelf::Retention;
+use tokio::sync::{Semaphore, mpsc};
+
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+/// Values pass through memory on their way from the journal to the store.
+const LOADS_AT_ONCE: usize = 8;
+
+pub type Notices = mpsc::UnboundedSender<Notice>;
+
+/// The rest of the agent.
+pub trait Host: Send + Sync + 'static {
+    type Files: Files;
+    /// A version of a workflow, which can run here for as long as this is held.
+    type Version: Send + Sync;
+
+    fn clock(&self) -> Micros;
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static);
+
+    /// An error says why it will never load.
+    fn load(&self, version: &str) -> impl Future<Output = Result<Self::Version, String>> + Send;
+
+    /// Puts bytes from the journal in the store.
+    fn stow(&self, version: &Self::Version, bytes: Bytes) -> impl Future<Output = Blob> + Send;
+
+    /// Begins an epoch on a plan of that version.
+    fn start(&self, version: &Self::Version, start: Start, notices: Notices);
+
+    fn tell(&self, event: Event);
+
+    /// For the metrics: with no status as a run begins, and with one as it ends.
+    fn count(&self, version: &Self::Version, end: Option<(Status, Duration)>);
+}
+
+pub struct Options {
+    pub node: NodeId,
+    pub boot: u64,
+    /// Under way at once.
+    pub max_runs: usize,
+    pub retention: Retention,
+}
+
+pub struct Home<H: Host> {
+    host: H,
+    /// Without one, every run's durability is `none`.
+    journal: Option<Journal<H::Files>>,
+    options: Options,
+    history: Mutex<History>,
+    recent: Mutex<reading::Recent>,
+    load_turns: Semaphore,
+}
+
+pub struct Request<H: Host> {
+    pub workflow: Arc<str>,
+    pub version_id: Arc<str>,
+    pub version: H::Version,
+    pub durability: Durability,
+    pub timeout: Option<Duration>,
+    pub key: Option<Key>,
+    pub input: Value,
+    /// Nothing will be acknowledged before the run's end, so a short one need be written only then.
+    pub is_awaited: bool,
+    /// Dropped with the input.
+    pub charge: Box<dyn Send + Sync>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("too many runs are under way")]
+    Full,
+    #[error("the run cannot be recorded: {0}")]
+    Disk(String),
+    #[error("run {0} began with this Idempotency-Key and another input")]
+    KeyReused(RunId),
+    #[error("run {0} began with this Idempotency-Key, on another node")]
+    KeyElsewhere(RunId),
+    #[error("no such run is kept")]
+    Unknown,
+    #[error("only a run that failed or was cancelled can be redriven")]
+    NotFailed,
+    #[error("its durability is `none`, so its input was not kept")]
+    NotDurable,
+}
+
+impl<H: Host> Home<H> {
+    /// Runs that had not ended go on.
+    pub fn open(
+        host: H,
+        opened: Option<Opened<H::Files>>,
+        options: Options,
+    ) -> io::Result<Arc<Self>> {
+        let (mut history, mut journal) = (History::new(options.retention), None);
+        let mut unended = Vec::new();
+        if let Some(opened) = opened {
+            let read = |(id, bytes): (RunId, Bytes)| Ok((id, serde_json::from_slice(&bytes)?));
+            let heads =
+                opened.heads.into_iter().map(read).collect::<io::Result<Vec<(RunId, Head)>>>()?;
+            unended = history.restore(heads, options.node, &opened.journal);
+            journal = Some(opened.journal);
+        }
+        let (history, load_turns) = (history.into(), Semaphore::new(LOADS_AT_ONCE));
+        let home = Arc::new(Self {
+            host,
+            journal,
+            options,
+            history,
+            recent: Mutex::default(),
+            load_turns,
+        });
+        unended.into_iter().for_each(|run| Life::begin(&home, run, Beginning::Recovered));
+        home.host.spawn(home.clone().keep_house());
+        Ok(home)
+    }
+
+    /// Whether a new run would be taken now.
+    pub fn has_room(&self, workflow: &str, durability: Durability) -> Result<(), Refusal> {
+        self.check_room(&self.history.lock(), workflow, durability)
+    }
+
+    /// A new run, or the one that began with the request's key. Neither may be acknowledged before
+    /// [`Run::secure`].
+    pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
+        let Request {
+            workflow,
+            version_id,
+            version,
+            durability,
+            timeout,
+            key,
+            input,
+            is_awaited,
+            charge,
+        } = request;
+        let mut history = self.history.lock();
+        if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
+        {
+            return first;
+        }
+        self.check_room(&history, &workflow, durability)?;
+        let durability = if self.journal.is_some() { durability } else { Durability::None };
+        // With a key or step records, a repeat after a crash must find the same run.
+        let writes_late = is_awaited && key.is_none() && durability == Durability::Run;
+        let (serial, now) = history.next_serial(self.host.clock());
+        let id = RunId { home: self.options.node, boot: self.options.boot, serial };
+        let key = key.map(Arc::new);
+        let head = Head {
+            workflow,
+            version: version_id,
+            durability,
+            timeout,
+            key,
+            created_at: now,
+            driven_at: now,
+            round: 0,
+            ended: None,
+        };
+        let run = history.begin(id, head);
+        drop(history);
+        Life::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
+        Ok(run)
+    }
+
+    /// Starts a failed or cancelled run again. It may not be acknowledged before [`Run::secure`].
+    pub fn redrive(self: &Arc<Self>, id: RunId) -> Result<Run, Refusal> {
+        let mut history = self.history.lock();
+        let failed = history
+            .get(id)
+            .filter(|_| id.home == self.options.node)
+            .ok_or(Refusal::Unknown)?
+            .clone();
+        if failed.head.ended.is_none_or(|ended| ended.status == Status::Succeeded) {
+            return Err(Refusal::NotFailed);
+        } else if failed.head.durability == Durability::None {
+            return Err(Refusal::NotDurable);
+        }
+        self.check_room(&history, &failed.head.workflow, failed.head.durability)?;
+        let (driven_at, round) = (self.host.clock(), failed.head.round + 1);
+        let run = history.begin(id, Head { driven_at, round, ended: None, ..failed.head.clone() });
+        drop(history);
+        Life::begin(self, run.clone(), Beginning::Redriven(failed.head));
+        Ok(run)
+    }
+
+    pub fn under_way(&self) -> usize {
+        self.history.lock().under_way()
+    }
+
+    /// Those that a recovery or a redrive may ask for.
+    pub fn needed_versions(&self) -> BTreeSet<Arc<str>> {
+        let history = self.history.lock();
+        let may_run = |run: &&Run| {
+            run.id.home == self.options.node
+                && run.head.durability != Durability::None
+                && run.head.ended.is_none_or(|ended| ended.status != Status::Succeeded)
+        };
+        history.newest_first().filter(may_run).map(|run| run.head.version.clone()).collect()
+    }
+
+    fn check_room(
+        &self,
+        history: &History,
+        workflow: &str,
+        durability: Durability,
+    ) -> Result<(), Refusal> {
+        let most = self.options.max_runs;
+        // A tenth is kept for the other workflows.
+        if history.under_way() >= most || history.under_way_of(workflow) >= most - most / 10 {
+            return Err(Refusal::Full);
+        }
+        self.journal_for(durability)
+            .and_then(Journal::trouble)
+            .map_or(Ok(()), |why| Err(Refusal::Disk(why)))
+    }
+
+    fn journal_for(&self, durability: Durability) -> Option<&Journal<H::Files>> {
+        self.journal.as_ref().filter(|_| durability != Durability::None)
+    }
+
+    /// Forgets runs on disk many at a time, so that this costs a run no sync.
+    async fn keep_house(self: Arc<Self>) {
+        loop {
+            let now = self.host.clock();
+            self.recent.lock().expire(now);
+            let forgotten = self.history.lock().take_forgotten(now);
+            if let Some(journal) = &self.journal
+                && journal.forget(&forgotten).await.is_err()
+            {
+                self.history.lock().forgotten.extend(forgotten);
+            }
+            tokio::time::sleep(HOUSEKEEPING).await;
+        }
+    }
+}

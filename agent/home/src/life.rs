@@ -1,0 +1,237 @@
+//! One run from its acceptance to its end, as a task. It alone writes the run's slots, one commit
+//! after another, so none can overtake a later one.
+
+mod epochs;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::Outcome;
+use levada_journal::{Change, Journal, Slot};
+use levada_proto::{Failure, FailureKind, RunId, Value, aside_if_large};
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use crate::history::{Live, Run, State};
+use crate::{End, Head, Home, Host, Refusal, Status, payload};
+
+/// A run that is waited for is written after this long, if it has not ended.
+const LATE_WRITE: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(100);
+const LAST_RETRY: Duration = Duration::from_secs(3);
+
+pub(crate) enum Beginning<H: Host> {
+    New {
+        version: H::Version,
+        input: Value,
+        writes_late: bool,
+        charge: Box<dyn Send + Sync>,
+    },
+    /// With its head as it was.
+    Redriven(Head),
+    Recovered,
+}
+
+pub(crate) struct Life<H: Host> {
+    home: Arc<Home<H>>,
+    id: RunId,
+    head: Head,
+    live: Arc<Live>,
+}
+
+impl<H: Host> Life<H> {
+    pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
+        let State::Live(live) = state else { unreachable!("it has just begun") };
+        home.host.spawn(Self { home: home.clone(), id, head, live }.run(beginning));
+    }
+
+    async fn run(self, beginning: Beginning<H>) {
+        if let Err(error) = self.write_beginning(&beginning).await {
+            return self.refuse(beginning, Refusal::Disk(error.to_string()));
+        }
+        let (is_new, mut unwritten) = (matches!(beginning, Beginning::New { .. }), None);
+        let (loaded, _charge) = match beginning {
+            Beginning::New { version, input, writes_late, charge } => {
+                unwritten = writes_late.then(|| input.clone());
+                (Ok((version, input)), Some(charge))
+            }
+            _ => {
+                _ = self.live.secured.set(Ok(()));
+                (self.unless_stopped(Box::pin(self.load())).await, None)
+            }
+        };
+        let (version, input) = match loaded {
+            Ok(loaded) => loaded,
+            Err(failure) => return self.finish(Err(failure), None, None).await,
+        };
+        if unwritten.is_none() {
+            _ = self.live.secured.set(Ok(()));
+        }
+        self.home.host.count(&version, None);
+        let over = Notify::new();
+        let drive = async {
+            let outcome = self.drive(&version, input, !is_new).await;
+            over.notify_one();
+            outcome
+        };
+        let (outcome, ()) = tokio::join!(biased; drive, self.write_late(&mut unwritten, &over));
+        self.finish(outcome, unwritten, Some(&version)).await;
+    }
+
+    async fn write_beginning(&self, beginning: &Beginning<H>) -> io::Result<()> {
+        match (beginning, self.journal()) {
+            (Beginning::New { input, writes_late: false, .. }, Some(journal)) => {
+                self.write_input(journal, input).await
+            }
+            (Beginning::Redriven(_), Some(journal)) => {
+                Box::pin(
+                    journal.commit(
+                        self.id,
+                        vec![payload::put_head(&self.head), Change::Clear(Slot::End)],
+                    ),
+                )
+                .await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn write_input(&self, journal: &Journal<H::Files>, input: &Value) -> io::Result<()> {
+        let input = payload::put_value(Slot::Input, input.clone()).await;
+        Box::pin(journal.commit(self.id, vec![payload::put_head(&self.head), input])).await
+    }
+
+    fn refuse(&self, beginning: Beginning<H>, refusal: Refusal) {
+        let mut history = self.home.history.lock();
+        match beginning {
+            Beginning::Redriven(head) => history
+                .shelve(Run { id: self.id, head, state: State::OnDisk }, self.bytes_on_disk()),
+            _ => _ = history.remove(self.id),
+        }
+        _ = self.live.secured.set(Err(refusal.clone()));
+        _ = self.live.end.set(Err(refusal));
+    }
+
+    /// Takes the input once it is written. A write that has begun is seen through.
+    async fn write_late(&self, input: &mut Option<Value>, over: &Notify) {
+        let mut delays = [LATE_WRITE].into_iter().chain(retry_delays());
+        while let Some((value, journal)) = input.as_ref().zip(self.journal()) {
+            tokio::select! {
+                biased;
+                () = over.notified() => return,
+                () = self.live.secure_now.notified() => {}
+                () = sleep(delays.next().unwrap_or(LAST_RETRY)) => {}
+            }
+            if self.write_input(journal, value).await.is_ok() {
+                *input = None;
+                _ = self.live.secured.set(Ok(()));
+            }
+        }
+    }
+
+    async fn load(&self) -> Result<(H::Version, Value), Box<Failure>> {
+        let unloadable = |why| {
+            Failure::new(FailureKind::Crashed, format!("its version cannot be loaded: {why}"))
+        };
+        let version = self.home.host.load(&self.head.version).await.map_err(unloadable)?;
+        let lost = || Failure::new(FailureKind::Crashed, "the journal has lost its input");
+        let input = self.read(&version, Slot::Input).await?.ok_or_else(lost)?;
+        Ok((version, input))
+    }
+
+    async fn read(&self, version: &H::Version, slot: Slot) -> Result<Option<Value>, Box<Failure>> {
+        let Some(journal) = self.journal() else { return Ok(None) };
+        let read = async {
+            let _turn = self.home.load_turns.acquire().await;
+            let Some(bytes) = journal.read(self.id, slot).await? else { return Ok(None) };
+            payload::read_value(bytes, |piece| self.home.host.stow(version, piece)).await.map(Some)
+        };
+        read.await.map_err(|error: io::Error| {
+            tracing::error!("run {} cannot go on: {error}", self.id);
+            Failure::new(FailureKind::Crashed, format!("it cannot be recovered: {error}"))
+        })
+    }
+
+    /// Drops the work at a cancel, or at the run's timeout.
+    async fn unless_stopped<T>(
+        &self,
+        work: impl Future<Output = Result<T, Box<Failure>>>,
+    ) -> Result<T, Box<Failure>> {
+        let timed_out = async {
+            let Some(timeout) = self.head.timeout else { return std::future::pending().await };
+            if let Some(left) = timeout.checked_sub(self.age()) {
+                sleep(left).await;
+            }
+            format!("the run did not end within its `timeout` of {timeout:?}")
+        };
+        tokio::select! {
+            biased;
+            () = self.live.cancel.notified() => Err(cancelled()),
+            message = timed_out => Err(Failure::new(FailureKind::Timeout, message)),
+            done = work => done,
+        }
+    }
+
+    /// `input` is given if it is not on disk.
+    async fn finish(&self, outcome: Outcome, input: Option<Value>, version: Option<&H::Version>) {
+        let (now, took) = (self.home.host.clock().max(self.head.created_at), self.age());
+        let weight = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight();
+        let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
+        let mut end = Arc::new(aside_if_large(cost, move || End::new(outcome, now)).await);
+        let mut delays = retry_delays();
+        while Box::pin(self.write_end(&end, input.as_ref())).await.is_err() {
+            // A cancel is the way out for an output that the disk will never hold.
+            tokio::select! {
+                biased;
+                () = self.live.cancel.notified() => end = Arc::new(End::new(Err(cancelled()), now)),
+                () = sleep(delays.next().unwrap_or(LAST_RETRY)) => {}
+            }
+        }
+        drop(input);
+        version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
+        let (state, bytes) = match self.journal() {
+            Some(_) => (State::OnDisk, self.bytes_on_disk()),
+            None => (State::InMemory(end.clone()), end.bytes()),
+        };
+        let head = Head { ended: Some(end.ended), ..self.head.clone() };
+        let mut history = self.home.history.lock();
+        history.shelve(Run { id: self.id, head, state }, bytes);
+        history.make_room(now);
+        _ = self.live.end.set(Ok(end));
+        _ = self.live.secured.set(Ok(()));
+    }
+
+    /// A run that did not succeed keeps its input and its steps, for a redrive.
+    async fn write_end(&self, end: &Arc<End>, input: Option<&Value>) -> io::Result<()> {
+        let Some(journal) = self.journal() else { return Ok(()) };
+        let head = Head { ended: Some(end.ended), ..self.head.clone() };
+        let mut changes = vec![payload::put_head(&head), payload::put_end(end)];
+        match (end.ended.status, input) {
+            (Status::Succeeded, _) => changes.push(Change::ClearFrom(Slot::Input)),
+            (_, Some(input)) => changes.push(payload::put_value(Slot::Input, input.clone()).await),
+            (_, None) => {}
+        }
+        journal.commit(self.id, changes).await
+    }
+
+    fn age(&self) -> Duration {
+        Duration::from_micros(self.home.host.clock().saturating_sub(self.head.driven_at))
+    }
+
+    fn journal(&self) -> Option<&Journal<H::Files>> {
+        self.home.journal_for(self.head.durability)
+    }
+
+    fn bytes_on_disk(&self) -> u64 {
+        self.journal().map_or(0, |journal| journal.bytes_of(self.id))
+    }
+}
+
+fn cancelled() -> Box<Failure> {
+    Failure::new(FailureKind::Cancelled, "the run was cancelled")
+}
+
+fn retry_delays() -> impl Iterator<Item = Duration> + Send {
+    std::iter::successors(Some(FIRST_RETRY), |delay| Some((*delay * 2).min(LAST_RETRY)))
+}

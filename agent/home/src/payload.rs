@@ -1,0 +1,107 @@
+//! Values and ends as the bytes of a journal's slot: a line of JSON that describes them, and then
+//! their pieces of bytes, each once however often it is used.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use levada_journal::{Change, Slot};
+use levada_proto::value::{Json, Part, PartKind};
+use levada_proto::{Blob, Failure, Value, aside_if_large};
+use rustc_hash::FxHashMap;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::{End, Ended, Head};
+
+#[derive(Serialize, Deserialize)]
+struct Outline<T> {
+    about: T,
+    /// Of the pieces that follow.
+    lengths: Vec<usize>,
+    /// Each use, as an index into those.
+    uses: Vec<usize>,
+}
+
+type AboutEnd = (Ended, Option<Box<Failure>>, Vec<String>);
+
+pub(crate) fn put_head(head: &Head) -> Change {
+    Change::Put(Slot::Head, vec![serde_json::to_vec(head).expect("it is plain data").into()])
+}
+
+pub(crate) async fn put_value(slot: Slot, value: Value) -> Change {
+    let pieces = aside_if_large(value.weight().text_bytes, move || {
+        let parts = value.to_parts().into_iter().map(|part| ((part.kind, part.offset), part.blob));
+        let (about, blobs): (Vec<_>, Vec<_>) = parts.unzip();
+        pack(about, blobs)
+    });
+    Change::Put(slot, pieces.await)
+}
+
+pub(crate) async fn read_value<F: Future<Output = Blob>>(
+    bytes: Bytes,
+    stow: impl Fn(Bytes) -> F,
+) -> io::Result<Value> {
+    let (about, pieces, uses) = unpack::<Vec<(PartKind, u32)>>(bytes)?;
+    let mut blobs = Vec::with_capacity(pieces.len());
+    for piece in pieces {
+        blobs.push(stow(piece).await);
+    }
+    let part =
+        |((kind, offset), index): (_, usize)| Part { kind, offset, blob: blobs[index].clone() };
+    Value::from_parts(about.into_iter().zip(uses).map(part).collect()).map_err(io::Error::other)
+}
+
+pub(crate) fn put_end(end: &Arc<End>) -> Change {
+    struct Text(Arc<End>);
+    impl AsRef<[u8]> for Text {
+        fn as_ref(&self) -> &[u8] {
+            self.0.value.text.as_bytes()
+        }
+    }
+    let (pointers, mut blobs): (Vec<_>, Vec<_>) = end.value.blobs.iter().cloned().unzip();
+    blobs.push(Blob::Heap(Bytes::from_owner(Text(end.clone()))));
+    Change::Put(Slot::End, pack((end.ended, &end.failure, pointers), blobs))
+}
+
+pub(crate) fn read_end(bytes: Bytes) -> io::Result<End> {
+    let ((ended, failure, pointers), pieces, uses) = unpack::<AboutEnd>(bytes)?;
+    let text = uses.last().map(|index| pieces[*index].to_vec()).unwrap_or_default();
+    let blobs =
+        pointers.into_iter().zip(uses.iter().map(|index| Blob::Heap(pieces[*index].clone())));
+    let value =
+        Json { text: String::from_utf8(text).map_err(io::Error::other)?, blobs: blobs.collect() };
+    Ok(End { ended, failure, value })
+}
+
+fn pack(about: impl Serialize, blobs: Vec<Blob>) -> Vec<Blob> {
+    let (mut pieces, mut firsts) = (Vec::new(), FxHashMap::default());
+    let index_of = |blob: &Blob| {
+        *firsts.entry(blob.identity()).or_insert_with(|| {
+            pieces.push(blob.clone());
+            pieces.len() - 1
+        })
+    };
+    let uses = blobs.iter().map(index_of).collect();
+    let outline = Outline { about, lengths: pieces.iter().map(Blob::len).collect(), uses };
+    let mut line = serde_json::to_vec(&outline).expect("it is plain data");
+    line.push(b'\n');
+    pieces.insert(0, line.into());
+    pieces
+}
+
+/// Every use that it gives is an index into the pieces.
+fn unpack<T: DeserializeOwned>(mut bytes: Bytes) -> io::Result<(T, Vec<Bytes>, Vec<usize>)> {
+    let misfit =
+        || io::Error::new(io::ErrorKind::InvalidData, "the pieces of a record do not fit together");
+    let line = bytes.split_to(bytes.iter().position(|byte| *byte == b'\n').ok_or_else(misfit)? + 1);
+    let Outline { about, lengths, uses } = serde_json::from_slice(&line)?;
+    let piece = |length| (length <= bytes.len()).then(|| bytes.split_to(length));
+    let pieces: Vec<Bytes> =
+        lengths.into_iter().map(piece).collect::<Option<_>>().ok_or_else(misfit)?;
+    if uses.iter().all(|index| *index < pieces.len()) {
+        Ok((about, pieces, uses))
+    } else {
+        Err(misfit())
+    }
+}

@@ -1,0 +1,111 @@
+//! What is kept of a run.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::Outcome;
+use levada_proto::value::{Json, ValueError};
+use levada_proto::{Blob, Durability, Failure, FailureKind, Value};
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+/// Since 1970.
+pub type Micros = u64;
+
+/// Stored as JSON, so a new field needs a default.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Head {
+    pub workflow: Arc<str>,
+    pub version: Arc<str>,
+    pub durability: Durability,
+    pub timeout: Option<Duration>,
+    pub key: Option<Arc<Key>>,
+    pub created_at: Micros,
+    /// When it was accepted, or last redriven. Its timeout counts from here.
+    pub driven_at: Micros,
+    /// How often it was redriven.
+    pub round: u32,
+    pub ended: Option<Ended>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Key {
+    pub text: Arc<str>,
+    /// Of the run's input.
+    #[serde(with = "hex")]
+    pub digest: [u8; 32],
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Ended {
+    pub status: Status,
+    pub at: Micros,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        ["queued", "running", "succeeded", "failed", "cancelled"][self as usize]
+    }
+}
+
+#[derive(Debug)]
+pub struct End {
+    pub ended: Ended,
+    pub failure: Option<Box<Failure>>,
+    /// The output, or the failure's data. Its bytes are on the heap.
+    pub value: Json,
+}
+
+impl End {
+    /// Blocks, in proportion to the value's size.
+    pub(crate) fn new(outcome: Outcome, at: Micros) -> Self {
+        let (original, failure) = match outcome {
+            Ok(output) => (output, None),
+            Err(mut failure) => (std::mem::take(&mut failure.data), Some(failure)),
+        };
+        let status = match &failure {
+            None => Status::Succeeded,
+            Some(failure) if failure.kind == FailureKind::Cancelled => Status::Cancelled,
+            Some(_) => Status::Failed,
+        };
+        match original.to_json().and_then(detached) {
+            Ok(value) => Self { ended: Ended { status, at }, failure, value },
+            Err(error) => {
+                let unwritable = format!("the output cannot be written: {error}");
+                let failure = failure.unwrap_or(Failure::new(FailureKind::Exception, unwritable));
+                Self::new(Err(Box::new(Failure { data: Value::Null, ..*failure })), at)
+            }
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        let blobs = self.value.blobs.iter().map(|(pointer, blob)| pointer.len() + blob.len());
+        let failure =
+            self.failure.iter().map(|f| f.message.len() + f.trace.as_ref().map_or(0, String::len));
+        (self.value.text.len() + blobs.chain(failure).sum::<usize>()) as u64
+    }
+}
+
+/// Copies the bytes, so that a record holds nothing of the store and no larger message.
+fn detached(mut json: Json) -> Result<Json, ValueError> {
+    let mut copies: FxHashMap<_, Blob> = FxHashMap::default();
+    for (_, blob) in &mut json.blobs {
+        *blob = match copies.entry(blob.identity()) {
+            Entry::Occupied(copy) => copy.get().clone(),
+            Entry::Vacant(slot) => slot.insert(blob.contents()?.to_vec().into()).clone(),
+        };
+    }
+    json.text.shrink_to_fit();
+    Ok(json)
+}

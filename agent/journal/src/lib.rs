@@ -1,0 +1,235 @@
+//! What a home keeps on disk: for each run a few slots of bytes, changed by atomic commits.
+//!
+//! Commits that wait together go out as one `batch`, in one write, to the end of a log of segments.
+//! An `index` in memory says where each slot's bytes lie. The `writer` copies what is still live out
+//! of the oldest segment and deletes it; `replay` builds the index again at a start. Large payloads
+//! have files of their own, so that they hold up no other commit.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod files;
+mod index;
+mod replay;
+mod writer;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use batch::Entry;
+use bytes::Bytes;
+pub use files::{Done, Files, Name};
+use index::{Index, Lies, Location};
+use levada_proto::{Blob, RunId};
+use parking_lot::Mutex;
+pub use replay::OpenError;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use writer::Commit;
+pub use writer::Writer;
+
+/// Stored by number: add new kinds at the end.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Slot {
+    /// Read at every start.
+    Head,
+    End,
+    Input,
+    Step(Box<str>),
+}
+
+pub enum Change {
+    /// The slot's bytes are these pieces, one after another.
+    Put(Slot, Vec<Blob>),
+    Clear(Slot),
+    /// Clears this slot and those of all later kinds.
+    ClearFrom(Slot),
+}
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub segment_bytes: u32,
+    /// Go on without what is damaged.
+    pub salvage: bool,
+}
+
+impl Options {
+    pub const SEGMENT_BYTES: u32 = 4 << 20;
+
+    /// Larger payloads get a file of their own.
+    fn inline_bytes(self) -> usize {
+        self.segment_bytes as usize / 16
+    }
+}
+
+/// Files are checked and written this much at a time, so that other tasks get their turn.
+const CHUNK_BYTES: usize = 1 << 20;
+
+/// Each may need a piece of a value in memory.
+const PAYLOADS_AT_ONCE: usize = 4;
+
+pub struct Journal<F> {
+    shared: Arc<Shared<F>>,
+    /// Unbounded, since each sender waits for its commit.
+    commits: mpsc::UnboundedSender<Commit>,
+    next_payload: AtomicU64,
+    payload_turns: Semaphore,
+}
+
+struct Shared<F> {
+    files: F,
+    options: Options,
+    index: Mutex<Index>,
+    /// Why there is no spare segment.
+    trouble: watch::Sender<Option<String>>,
+}
+
+pub struct Opened<F> {
+    pub journal: Journal<F>,
+    /// In the order of their runs.
+    pub heads: Vec<(RunId, Bytes)>,
+}
+
+impl<F: Files> Journal<F> {
+    /// The writer must be run for commits to end.
+    pub async fn open(files: F, options: Options) -> Result<(Opened<F>, Writer<F>), OpenError> {
+        let mut found = replay::replay(&files, options.salvage).await?;
+        let (index, heads) =
+            (std::mem::take(&mut found.index).into(), std::mem::take(&mut found.heads));
+        let shared = Arc::new(Shared { files, options, index, trouble: watch::Sender::default() });
+        let (commits, queue) = mpsc::unbounded_channel();
+        let (next_payload, payload_turns) =
+            (found.next_payload.into(), Semaphore::new(PAYLOADS_AT_ONCE));
+        let journal = Self { shared: shared.clone(), commits, next_payload, payload_turns };
+        let writer = Writer::new(shared, queue, &found);
+        Ok((Opened { journal, heads: heads.into_iter().collect() }, writer))
+    }
+
+    /// Returns once all the changes are on disk. After an error they may yet show at the next start,
+    /// unless a later commit succeeds.
+    pub async fn commit(&self, run: RunId, changes: Vec<Change>) -> io::Result<()> {
+        let mut entries = Vec::with_capacity(changes.len());
+        for change in changes {
+            let entry = match change {
+                Change::Clear(slot) => Ok((Entry::Clear { run, slot }, Bytes::new())),
+                Change::ClearFrom(slot) => Ok((Entry::ClearFrom { run, slot }, Bytes::new())),
+                Change::Put(slot, pieces) => self.put(run, slot, pieces).await,
+            };
+            match entry {
+                Ok(entry) => entries.push(entry),
+                Err(error) => {
+                    for number in entries.iter().filter_map(|(entry, _)| entry.payload_file()) {
+                        _ = self.shared.files.remove(Name::Payload(number)).await;
+                    }
+                    return Err(error);
+                }
+            }
+        }
+        let (done, outcome) = oneshot::channel();
+        _ = self.commits.send(Commit { entries, done });
+        outcome.await.map_err(io::Error::other)?
+    }
+
+    /// Clears whole runs, in as few batches as it can.
+    pub async fn forget(&self, runs: &[RunId]) -> io::Result<()> {
+        let clear = |run: &RunId| self.commit(*run, vec![Change::ClearFrom(Slot::Head)]);
+        futures_util::future::join_all(runs.iter().map(clear)).await.into_iter().collect()
+    }
+
+    pub async fn read(&self, run: RunId, slot: Slot) -> io::Result<Option<Bytes>> {
+        let key = (run, slot);
+        let locate = || self.shared.index.lock().get(&key);
+        while let Some(location) = locate() {
+            match self.read_at(location).await {
+                // It was moved or cleared meanwhile.
+                Err(_) if locate() != Some(location) => {}
+                read => return read.map(Some),
+            }
+        }
+        Ok(None)
+    }
+
+    /// The size of all of a run's slots.
+    pub fn bytes_of(&self, run: RunId) -> u64 {
+        self.shared.index.lock().bytes_of(run)
+    }
+
+    /// Those with any slot.
+    pub fn runs(&self) -> Vec<RunId> {
+        self.shared.index.lock().runs()
+    }
+
+    /// Why what room is left should be kept for runs that have begun.
+    pub fn trouble(&self) -> Option<String> {
+        self.shared.trouble.borrow().clone()
+    }
+
+    async fn put(&self, run: RunId, slot: Slot, pieces: Vec<Blob>) -> io::Result<(Entry, Bytes)> {
+        let (files, length) = (&self.shared.files, pieces.iter().map(Blob::len).sum::<usize>());
+        if length <= self.shared.options.inline_bytes() || slot == Slot::Head {
+            let mut bytes = Vec::with_capacity(length);
+            for piece in pieces {
+                bytes.extend_from_slice(&files.contents(piece).await?);
+            }
+            let checksum = crc32fast::hash(&bytes);
+            return Ok((
+                Entry::Put { run, slot, length: length as u64, checksum, file: None },
+                bytes.into(),
+            ));
+        }
+        let number = self.next_payload.fetch_add(1, Ordering::Relaxed);
+        let written = self.write_payload(Name::Payload(number), pieces).await;
+        if written.is_err() {
+            _ = files.remove(Name::Payload(number)).await;
+        }
+        let entry =
+            Entry::Put { run, slot, length: length as u64, checksum: written?, file: Some(number) };
+        Ok((entry, Bytes::new()))
+    }
+
+    /// Gives its checksum.
+    async fn write_payload(&self, name: Name, pieces: Vec<Blob>) -> io::Result<u32> {
+        let (files, _turn) = (&self.shared.files, self.payload_turns.acquire().await);
+        let (file, mut offset) = (files.create(name).await?, 0);
+        let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), Vec::new());
+        let mut flush = async |chunk: Vec<u8>| {
+            checksum.update(&chunk);
+            offset += chunk.len() as u64;
+            files.write(&file, offset - chunk.len() as u64, chunk.into()).await
+        };
+        for piece in pieces {
+            for part in files.contents(piece).await?.chunks(CHUNK_BYTES) {
+                chunk.extend_from_slice(part);
+                if chunk.len() >= CHUNK_BYTES {
+                    flush(std::mem::take(&mut chunk)).await?;
+                }
+            }
+        }
+        flush(chunk).await?;
+        futures_util::future::try_join(files.sync(&file), files.sync_names()).await?;
+        Ok(checksum.finalize())
+    }
+
+    async fn read_at(&self, Location { lies, length, checksum }: Location) -> io::Result<Bytes> {
+        let (name, offset) = match lies {
+            Lies::Inline { segment, offset } => (Name::Segment(segment), offset.into()),
+            Lies::Apart { file, .. } => (Name::Payload(file), 0),
+        };
+        let bytes = self.shared.files.read(name, offset, length).await?;
+        let mut found = crc32fast::Hasher::new();
+        for (index, chunk) in bytes.chunks(CHUNK_BYTES).enumerate() {
+            if index > 0 {
+                tokio::task::yield_now().await;
+            }
+            found.update(chunk);
+        }
+        if bytes.len() as u64 != length || found.finalize() != checksum {
+            let damage = format!("the journal's file {name} is damaged at byte {offset}");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, damage));
+        }
+        Ok(bytes)
+    }
+}

@@ -1,0 +1,278 @@
+//! The one task that writes the log: group commit, compaction, and a spare segment in reserve.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::batch::{Batch, Entry, Position};
+use crate::index::{Key, Lies};
+use crate::replay::Found;
+use crate::{Files, Name, Shared};
+
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+pub(crate) struct Commit {
+    pub entries: Vec<(Entry, Bytes)>,
+    pub done: oneshot::Sender<io::Result<()>>,
+}
+
+pub struct Writer<F> {
+    shared: Arc<Shared<F>>,
+    queue: mpsc::UnboundedReceiver<Commit>,
+    /// The end of the last batch that is surely on disk.
+    end: Position,
+    /// The oldest segment that is needed, and the oldest that is on disk.
+    oldest: u32,
+    first: u32,
+    /// Segments up to this one are damaged, and must be compacted.
+    damaged: u32,
+    moving: Option<Moving>,
+    /// Payload files to remove once another batch is on disk.
+    unused: Vec<u64>,
+}
+
+/// The oldest segment, and the slots that are yet to be copied out of it.
+struct Moving {
+    bytes: Bytes,
+    keys: Vec<Key>,
+}
+
+struct Segment<F: Files> {
+    file: F::File,
+    place: Position,
+    before: Position,
+}
+
+impl<F: Files> Writer<F> {
+    pub(crate) fn new(
+        shared: Arc<Shared<F>>,
+        queue: mpsc::UnboundedReceiver<Commit>,
+        found: &Found,
+    ) -> Self {
+        let &Found { first, end, .. } = found;
+        let damaged = if found.damage.is_empty() { 0 } else { end.segment };
+        Self { shared, queue, end, oldest: first, first, damaged, moving: None, unused: Vec::new() }
+    }
+
+    /// Returns when the journal is dropped.
+    pub async fn run(self) {
+        let (spares, taken) = mpsc::channel(1);
+        tokio::select! {
+            biased;
+            () = make_spares(self.shared.clone(), self.end.segment + 1, spares) => {}
+            () = self.write_all(taken) => {}
+        }
+    }
+
+    async fn write_all(mut self, mut spares: mpsc::Receiver<(u32, F::File)>) {
+        let (mut open, mut is_failing) = (None, false);
+        let half = self.shared.options.segment_bytes as usize / 2;
+        loop {
+            let mut batch = Batch::new();
+            // While writes fail, only a commit is a reason to try again.
+            let mut next = match self.should_compact() && !is_failing {
+                true => self.queue.try_recv().ok(),
+                false => match self.queue.recv().await {
+                    None => return,
+                    commit => commit,
+                },
+            };
+            let oldest = self.compact(&mut batch).await.unwrap_or_else(|error| {
+                tracing::error!("cannot compact the journal: {error}");
+                self.oldest
+            });
+            if next.is_none()
+                && batch.entries.is_empty()
+                && oldest == self.oldest
+                && self.moving.is_none()
+            {
+                is_failing = true;
+                continue;
+            }
+            let (mut waiting, mut files) = (Vec::new(), Vec::new());
+            while let Some(Commit { entries, done }) = next {
+                files.extend(entries.iter().filter_map(|(entry, _)| entry.payload_file()));
+                entries.into_iter().for_each(|(entry, payload)| batch.push(entry, &payload));
+                waiting.push(done);
+                next = if batch.length() < half { self.queue.try_recv().ok() } else { None };
+            }
+            let written = self.write(batch, oldest, &mut open, &mut spares).await;
+            for done in waiting {
+                _ = done.send(
+                    written
+                        .as_ref()
+                        .map_err(|error| io::Error::new(error.kind(), error.to_string()))
+                        .copied(),
+                );
+            }
+            is_failing = written.is_err();
+            if is_failing {
+                // The batch may be on disk all the same, until a later one says where the log stood.
+                self.unused.extend(files);
+                self.moving = None;
+            } else if let Err(error) = self.remove_unused().await {
+                tracing::error!("cannot free the journal's old files: {error}");
+            }
+        }
+    }
+
+    async fn write(
+        &mut self,
+        mut batch: Batch,
+        oldest: u32,
+        open: &mut Option<Segment<F>>,
+        spares: &mut mpsc::Receiver<(u32, F::File)>,
+    ) -> io::Result<()> {
+        let Shared { files, options, trouble, .. } = &*self.shared;
+        let length = batch.length() as u32;
+        // After an error nothing is known of a segment's tail, so it is not put back.
+        let mut segment = match open.take() {
+            Some(segment) if segment.place.offset + length <= options.segment_bytes => segment,
+            full => {
+                let mut trouble = trouble.subscribe();
+                let (segment, file) = tokio::select! {
+                    biased;
+                    Some(spare) = spares.recv() => spare,
+                    Ok(why) = trouble.wait_for(Option::is_some) => {
+                        *open = full;
+                        return Err(io::Error::other(why.clone().unwrap_or_default()));
+                    }
+                };
+                Segment { file, place: Position { segment, offset: 0 }, before: self.end }
+            }
+        };
+        let place = segment.place;
+        files
+            .write(&segment.file, place.offset.into(), batch.finish(place, oldest, segment.before))
+            .await?;
+        files.sync(&segment.file).await?;
+
+        let mut index = self.shared.index.lock();
+        for (entry, offset) in batch.entries {
+            index.apply(entry, place.segment, place.offset + offset, &mut self.unused);
+        }
+        segment.place.offset += length;
+        (self.end, self.oldest, *open) = (segment.place, oldest, Some(segment));
+        Ok(())
+    }
+
+    /// Copying is put off until half of the log is dead, by when retention has emptied most segments.
+    fn should_compact(&self) -> bool {
+        let index = self.shared.index.lock();
+        let older = u64::from(self.end.segment.saturating_sub(self.oldest));
+        let is_wasteful = older.saturating_sub(2) * u64::from(self.shared.options.segment_bytes)
+            > 2 * index.live_bytes;
+        let has_room = self.shared.trouble.borrow().is_none();
+        self.oldest <= self.damaged
+            || older > 0
+                && (!index.is_needed(self.oldest)
+                    || has_room && (is_wasteful || self.moving.is_some()))
+    }
+
+    /// Adds some of the oldest segment's slots to the batch. Gives the oldest that is needed after it.
+    async fn compact(&mut self, batch: &mut Batch) -> io::Result<u32> {
+        if !self.should_compact() {
+            return Ok(self.oldest);
+        }
+        if !self.shared.index.lock().is_needed(self.oldest) {
+            self.moving = None;
+            return Ok(self.oldest + 1);
+        }
+        let mut moving = match self.moving.take() {
+            Some(moving) => moving,
+            None => {
+                let bytes =
+                    self.shared.files.read(Name::Segment(self.oldest), 0, u32::MAX.into()).await?;
+                Moving { bytes, keys: self.shared.index.lock().keys_in(self.oldest) }
+            }
+        };
+        let index = self.shared.index.lock();
+        while batch.length() < 2 * self.shared.options.inline_bytes() {
+            let Some(key) = moving.keys.pop() else { return Ok(self.oldest + 1) };
+            let Some(location) = index.get(&key) else { continue };
+            let payload = match location.lies {
+                Lies::Inline { segment, offset } if segment == self.oldest => {
+                    let payload = moving
+                        .bytes
+                        .get(offset as usize..)
+                        .and_then(|rest| rest.get(..location.length as usize));
+                    payload.ok_or_else(|| {
+                        io::Error::other(format!("{} was cut short", Name::Segment(segment)))
+                    })?
+                }
+                Lies::Apart { segment, .. } if segment == self.oldest => &[],
+                _ => continue,
+            };
+            // With its first checksum, so that damage is not made to look sound.
+            let ((run, slot), file) = (key, location.file());
+            batch.push(
+                Entry::Put {
+                    run,
+                    slot,
+                    length: location.length,
+                    checksum: location.checksum,
+                    file,
+                },
+                payload,
+            );
+        }
+        self.moving = Some(moving);
+        Ok(self.oldest)
+    }
+
+    async fn remove_unused(&mut self) -> io::Result<()> {
+        let files = &self.shared.files;
+        // In order, since a segment may clear what an earlier one holds.
+        while self.first < self.oldest {
+            files.remove(Name::Segment(self.first)).await?;
+            files.sync_names().await?;
+            self.first += 1;
+        }
+        while let Some(&number) = self.unused.last() {
+            files.remove(Name::Payload(number)).await?;
+            self.unused.pop();
+        }
+        Ok(())
+    }
+}
+
+/// A segment is filled with zeros beforehand: its room is then certain, and a sync has no metadata
+/// to write.
+async fn make_spares<F: Files>(
+    shared: Arc<Shared<F>>,
+    first: u32,
+    spares: mpsc::Sender<(u32, F::File)>,
+) {
+    let Shared { files, options, trouble, .. } = &*shared;
+    let make = async |name| {
+        let file = files.create(name).await?;
+        let zeros = Bytes::from(vec![0; options.inline_bytes()]);
+        for offset in (0..options.segment_bytes.into()).step_by(zeros.len()) {
+            files.write(&file, offset, zeros.clone()).await?;
+        }
+        files.sync(&file).await?;
+        files.sync_names().await.map(|()| file)
+    };
+    let mut number = first;
+    while let Ok(slot) = spares.reserve().await {
+        match make(Name::Segment(number)).await {
+            Ok(file) => {
+                slot.send((number, file));
+                number += 1;
+                if trouble.send_replace(None).is_some() {
+                    tracing::info!("the journal has room again");
+                }
+            }
+            Err(error) => {
+                _ = files.remove(Name::Segment(number)).await;
+                if trouble.send_replace(Some(error.to_string())).is_none() {
+                    tracing::error!("new runs are refused until the journal has room: {error}");
+                }
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
+        }
+    }
+}

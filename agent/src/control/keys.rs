@@ -1,0 +1,72 @@
+//! When this node becomes a workflow's keeper, it takes over the keys of the one before.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::{Body, to_bytes};
+use axum::extract::Request;
+use levada_api::ClusterView;
+use levada_proto::{NodeId, aside};
+use tokio::sync::watch;
+
+use crate::home::Home;
+use crate::peers::Peers;
+
+const RETRY_DELAY: Duration = Duration::from_millis(250);
+
+/// The handovers that are complete here, by workflow and `Keeper::since`.
+pub(crate) type Handed = watch::Sender<BTreeSet<(String, u64)>>;
+
+pub(crate) async fn take_keys_over(
+    node: NodeId,
+    mut view: ClusterView,
+    peers: Peers,
+    home: Arc<Home>,
+    handed: Handed,
+) {
+    loop {
+        let cluster = view.borrow_and_update().clone();
+        let own = cluster.keepers.iter().filter(|(_, keeper)| keeper.node == node);
+        let due: Vec<_> = own
+            .filter_map(|(workflow, keeper)| Some(((workflow.clone(), keeper.since), keeper.from?)))
+            .collect();
+        handed.send_modify(|handed| {
+            handed.retain(|done| due.iter().any(|(handover, _)| handover == done))
+        });
+        let mut is_done = true;
+        for (handover, from) in due {
+            if handed.borrow().contains(&handover) {
+                continue;
+            }
+            match pull(&peers, &home, from, &handover).await {
+                Ok(()) => handed.send_modify(|handed| _ = handed.insert(handover)),
+                Err(error) => {
+                    tracing::debug!("cannot take over the keys of {}: {error}", handover.0);
+                    is_done = false;
+                }
+            }
+        }
+        if !is_done {
+            tokio::time::sleep(RETRY_DELAY).await;
+        } else if view.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn pull(
+    peers: &Peers,
+    home: &Home,
+    from: NodeId,
+    (workflow, since): &(String, u64),
+) -> io::Result<()> {
+    let request = Request::get(format!("/peer/keys/{workflow}/{since}")).body(Body::empty());
+    let response = peers.ask(from, request.map_err(io::Error::other)?).await?;
+    if !response.status().is_success() {
+        return Err(io::Error::other(response.status().to_string()));
+    }
+    let body = to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)?;
+    home.take_keys(aside(move || serde_json::from_slice(&body)).await?).await
+}

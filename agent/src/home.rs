@@ -1,0 +1,89 @@
+//! What the runs whose home is this node need of the rest of the agent.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use bytes::Bytes;
+use levada_engine::{Event, Start};
+use levada_home::{Host, Micros, Notices, Status};
+use levada_proto::Blob;
+use serde::{Deserialize, Serialize};
+
+use crate::catalog::Version;
+use crate::control::VersionsHandle;
+use crate::journal::Folder;
+use crate::scheduler::{self, Input};
+
+pub(crate) type Home = levada_home::Home<Node>;
+
+/// What the operator says of runs. None is the default.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct RunSettings {
+    pub max_runs: Option<u32>,
+    pub history_age: Option<Duration>,
+    pub history_bytes: Option<u64>,
+    /// How long a daemon that is asked to stop may take to finish its work.
+    pub stop_timeout: Option<Duration>,
+    pub salvage_journal: bool,
+}
+
+impl RunSettings {
+    pub(crate) fn retention(&self) -> levada_home::Retention {
+        let age = self.history_age.unwrap_or(Duration::from_secs(7 * 24 * 3600));
+        levada_home::Retention { age, bytes: self.history_bytes.unwrap_or(1 << 30) }
+    }
+
+    pub(crate) fn max_runs(&self) -> usize {
+        self.max_runs.unwrap_or(10_000) as usize
+    }
+
+    pub(crate) fn stop_timeout(&self) -> Duration {
+        self.stop_timeout.unwrap_or(Duration::from_secs(60))
+    }
+}
+
+pub(crate) struct Node {
+    pub scheduler: scheduler::Handle,
+    pub versions: VersionsHandle,
+}
+
+impl Host for Node {
+    type Files = Folder;
+    type Version = Arc<Version>;
+
+    fn clock(&self) -> Micros {
+        SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as Micros
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(task);
+    }
+
+    async fn load(&self, version: &str) -> Result<Arc<Version>, String> {
+        self.versions.load(version).await
+    }
+
+    async fn stow(&self, version: &Arc<Version>, bytes: Bytes) -> Blob {
+        version.buffers.adopt(bytes.clone()).await.unwrap_or(Blob::Heap(bytes))
+    }
+
+    fn start(&self, version: &Arc<Version>, start: Start, notices: Notices) {
+        self.scheduler.tell(Input::Start { version: version.clone(), start, notices });
+    }
+
+    fn tell(&self, event: Event) {
+        self.scheduler.tell(Input::Engine(event));
+    }
+
+    fn count(&self, version: &Arc<Version>, end: Option<(Status, Duration)>) {
+        let meters = &version.meters;
+        let Some((status, took)) = end else { return meters.active_runs.inc() };
+        meters.active_runs.dec();
+        meters.run_duration.observe(took.as_secs_f64());
+        match status {
+            Status::Succeeded => meters.succeeded.inc(),
+            Status::Cancelled => meters.cancelled.inc(),
+            _ => meters.failed.inc(),
+        }
+    }
+}

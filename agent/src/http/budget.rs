@@ -1,0 +1,66 @@
+//! A bound on the memory that inputs take, from their upload to the end of their runs.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+/// These always pass, since the number of runs bounds them.
+const SMALL_BYTES: u64 = 32 << 10;
+
+pub(crate) struct Budget {
+    limit_bytes: u64,
+    used_bytes: AtomicU64,
+}
+
+/// One input's share, until it is dropped.
+pub(super) struct Charge {
+    budget: Arc<Budget>,
+    bytes: AtomicU64,
+    refused: AtomicBool,
+}
+
+impl Budget {
+    pub fn new(limit_bytes: u64) -> Arc<Self> {
+        Arc::new(Self { limit_bytes, used_bytes: 0.into() })
+    }
+
+    pub(super) fn open(self: &Arc<Self>) -> Charge {
+        Charge { budget: self.clone(), bytes: 0.into(), refused: false.into() }
+    }
+}
+
+impl Charge {
+    /// One that is the only large one passes whatever its size.
+    pub fn add(&self, bytes: u64) -> bool {
+        let (own, used) =
+            (self.bytes.load(Ordering::Relaxed), self.budget.used_bytes.load(Ordering::Relaxed));
+        let fits = own + bytes <= SMALL_BYTES
+            || used == counted(own)
+            || used + bytes <= self.budget.limit_bytes;
+        match fits {
+            true => self.set(own + bytes),
+            false => self.refused.store(true, Ordering::Relaxed),
+        }
+        fits
+    }
+
+    pub fn set(&self, bytes: u64) {
+        self.budget.used_bytes.fetch_add(counted(bytes), Ordering::Relaxed);
+        self.budget
+            .used_bytes
+            .fetch_sub(counted(self.bytes.swap(bytes, Ordering::Relaxed)), Ordering::Relaxed);
+    }
+
+    pub fn was_refused(&self) -> bool {
+        self.refused.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+fn counted(bytes: u64) -> u64 {
+    if bytes > SMALL_BYTES { bytes } else { 0 }
+}

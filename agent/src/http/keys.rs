@@ -1,0 +1,139 @@
+//! `Idempotency-Key`: which agent answers for a key. Only the workflow's keeper takes a new one.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
+use axum::response::Response;
+use levada_api::{Problem, Segments, json_response, views};
+use levada_home::Key;
+use levada_proto::value::ValueError;
+use levada_proto::{NodeId, Value, aside, aside_if_large};
+use sha2::{Digest, Sha256};
+
+use super::Api;
+use super::forward::{FromPeer, to_agent};
+
+const MAX_KEY_BYTES: usize = 255;
+
+/// From an agent that knows that the key's run has its home at the receiver.
+const REPEAT: &str = "levada-repeat";
+
+pub(super) enum Route {
+    New,
+    Repeat(Arc<str>),
+    /// And whether that is the home of the key's run, and not the keeper.
+    Elsewhere(NodeId, bool),
+}
+
+pub(super) fn read(headers: &HeaderMap) -> Result<Option<Arc<str>>, Problem> {
+    let mut given = headers.get_all("idempotency-key").iter();
+    let Some(first) = given.next() else { return Ok(None) };
+    let text = str::from_utf8(first.as_bytes())
+        .ok()
+        .filter(|text| (1..=MAX_KEY_BYTES).contains(&text.len()));
+    let rule = || {
+        Problem::bad_request(format!(
+            "send one Idempotency-Key, of 1 to {MAX_KEY_BYTES} bytes of UTF-8"
+        ))
+    };
+    Ok(Some(text.filter(|_| given.next().is_none()).ok_or_else(rule)?.into()))
+}
+
+/// By the input's value, so that spacing and multipart boundaries do not count.
+pub(super) async fn bind(text: Arc<str>, input: &Value) -> Result<Key, Problem> {
+    let (input, weight) = (input.clone(), input.weight());
+    let digest = move || {
+        let json = input.to_json()?;
+        let mut digest = Sha256::new_with_prefix(&json.text);
+        for (pointer, blob) in &json.blobs {
+            digest.update(pointer.len().to_le_bytes());
+            digest.update(pointer);
+            digest.update(blob.contents()?);
+        }
+        Ok::<_, ValueError>(digest.finalize().into())
+    };
+    let digest =
+        aside_if_large(if weight.stored { u64::MAX } else { weight.total_bytes() }, digest).await;
+    Ok(Key { text, digest: digest.map_err(|error| Problem::unavailable(error.to_string()))? })
+}
+
+pub(super) fn route(
+    api: &Api,
+    workflow: &Arc<str>,
+    key: &Arc<str>,
+    request: &Request,
+) -> Result<Route, Problem> {
+    let is_from_peer = request.extensions().get::<FromPeer>().is_some();
+    let gone = |why: String| {
+        Err(Problem::new(
+            StatusCode::GONE,
+            format!("a run began with this Idempotency-Key, but {why}"),
+        ))
+    };
+    let cluster = api.cluster.borrow().clone();
+    match api.home.with_key(workflow, key) {
+        Some(run) if run.home == api.node => Ok(Route::Repeat(key.clone())),
+        _ if is_from_peer && request.headers().contains_key(REPEAT) => {
+            gone("it is no longer kept".into())
+        }
+        Some(run) if cluster.member(run.home).is_none() => {
+            gone(format!("{run} was on a node that has been removed"))
+        }
+        Some(run) => Ok(Route::Elsewhere(run.home, true)),
+        None => {
+            match cluster.keepers.get(&**workflow).filter(|_| cluster.active(workflow).is_some()) {
+                None => {
+                    Err(api.check_open().err().unwrap_or_else(|| views::unknown_workflow(workflow)))
+                }
+                Some(keeper) if keeper.node != api.node && !is_from_peer => {
+                    Ok(Route::Elsewhere(keeper.node, false))
+                }
+                Some(_) => check_keeper(api, workflow).map(|()| Route::New),
+            }
+        }
+    }
+}
+
+pub(super) fn check_keeper(api: &Api, workflow: &str) -> Result<(), Problem> {
+    let keeper = api
+        .cluster
+        .borrow()
+        .keepers
+        .get(workflow)
+        .copied()
+        .filter(|keeper| keeper.node == api.node);
+    let has_keys = |since| api.handed.borrow().contains(&(workflow.to_owned(), since));
+    match keeper {
+        Some(keeper) if keeper.from.is_none() || has_keys(keeper.since) => Ok(()),
+        _ => Err(Problem::unavailable(format!(
+            "the keys of `{workflow}` are moving to another node; try again"
+        ))),
+    }
+}
+
+pub(super) async fn pass_on(
+    api: &Api,
+    node: NodeId,
+    is_repeat: bool,
+    mut request: Request,
+) -> Result<Response, Problem> {
+    request.headers_mut().remove(REPEAT);
+    if is_repeat {
+        request.headers_mut().insert(REPEAT, HeaderValue::from_static("1"));
+    }
+    to_agent(api, node, request, "keeps this Idempotency-Key").await
+}
+
+/// For the next keeper alone.
+pub(super) async fn hand_on(
+    State(api): State<Arc<Api>>,
+    path: Segments<(String, u64)>,
+) -> Result<Response, Problem> {
+    let (workflow, since) = path?.0;
+    if api.cluster.borrow().revision < since {
+        return Err(Problem::unavailable("this node may still take new keys"));
+    }
+    let heads = api.home.hand_keys_on(&workflow).await;
+    Ok(json_response(aside(move || serde_json::to_string(&heads).expect("it is plain data")).await))
+}

@@ -1,0 +1,125 @@
+//! The journal's folder on the real disk.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use bytes::Bytes;
+use levada_journal::{Files, Journal, Name, OpenError, Opened, Options};
+use levada_proto::{Blob, aside, stored};
+use prometheus::IntCounter;
+
+use crate::Error;
+use crate::disk::Disk;
+
+pub(crate) struct Folder {
+    path: PathBuf,
+    opened: Arc<File>,
+    disk: Disk,
+    syncs: IntCounter,
+}
+
+/// Its writer gets a ring and a thread to itself, so that neither runs nor spills hold up a commit.
+pub(crate) async fn open(
+    kept_dir: &Path,
+    salvage: bool,
+    syncs: IntCounter,
+) -> Result<Opened<Folder>, Error> {
+    let path = kept_dir.join("journal");
+    let make = || {
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        File::open(kept_dir)?.sync_all()?;
+        File::open(&path)
+    };
+    let (opened, disk) =
+        (make().map_err(stored::at("write to", &path))?.into(), Disk::start("journal")?);
+    let folder = Folder { path: path.clone(), opened, disk: disk.clone(), syncs };
+    match Journal::open(folder, Options { segment_bytes: Options::SEGMENT_BYTES, salvage }).await {
+        Ok((opened, writer)) => {
+            disk.spawn(writer.run());
+            Ok(opened)
+        }
+        Err(OpenError::Damaged(damage)) => {
+            Err(Error::Damaged { path, damage: damage.join(", and ") })
+        }
+        Err(error) => Err(stored::at("open", &path)(io::Error::other(error)).into()),
+    }
+}
+
+impl Folder {
+    async fn at<T: Send + 'static>(
+        &self,
+        name: Name,
+        doing: &'static str,
+        work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let path = self.path.join(name.to_string());
+        aside(move || work(&path).map_err(stored::at(doing, &path))).await
+    }
+}
+
+impl Files for Folder {
+    type File = Arc<File>;
+
+    async fn list(&self) -> io::Result<Vec<Name>> {
+        let names = fs::read_dir(&self.path)?
+            .map(|entry| Ok(Name::parse(&entry?.file_name().to_string_lossy())));
+        names.filter_map(Result::transpose).collect()
+    }
+
+    async fn create(&self, name: Name) -> io::Result<Arc<File>> {
+        let create = |path: &Path| {
+            File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
+        };
+        self.at(name, "create", create).await.map(Arc::new)
+    }
+
+    async fn write(&self, file: &Arc<File>, offset: u64, bytes: Bytes) -> io::Result<()> {
+        self.disk.write(file, bytes, offset).await.map_err(stored::at("write to", &self.path))
+    }
+
+    async fn sync(&self, file: &Arc<File>) -> io::Result<()> {
+        self.syncs.inc();
+        self.disk.sync_data(file).await.map_err(stored::at("write to", &self.path))
+    }
+
+    async fn sync_names(&self) -> io::Result<()> {
+        let folder = self.opened.clone();
+        aside(move || folder.sync_all()).await.map_err(stored::at("write to", &self.path))
+    }
+
+    async fn read(&self, name: Name, offset: u64, length: u64) -> io::Result<Bytes> {
+        let open =
+            |path: &Path| File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
+        let (size, file) = self.at(name, "read", open).await?;
+        let length = length.min(size.saturating_sub(offset)) as usize;
+        let read = self.disk.read(&Arc::new(file), length, offset).await;
+        read.map(Bytes::from).map_err(stored::at("read", &self.path.join(name.to_string())))
+    }
+
+    async fn seal(&self, name: Name, length: u64) -> io::Result<()> {
+        let seal = move |path: &Path| {
+            let file = File::options().write(true).open(path)?;
+            file.set_len(length).and_then(|()| file.sync_all())
+        };
+        self.at(name, "write", seal).await
+    }
+
+    async fn remove(&self, name: Name) -> io::Result<()> {
+        match self.at(name, "remove", |path| fs::remove_file(path)).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+            removed => removed,
+        }
+    }
+
+    async fn contents(&self, piece: Blob) -> io::Result<Bytes> {
+        let read = if piece.is_at_hand() {
+            piece.contents()
+        } else {
+            aside(move || piece.contents()).await
+        };
+        read.map_err(io::Error::other)
+    }
+}

@@ -1,0 +1,143 @@
+//! `runs`, `show`, `cancel` and `redrive`.
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::answer;
+use super::table::{items, table, text};
+use crate::client::{ConnectionArguments, OutputArguments, Run};
+use crate::progress::{self, say};
+
+#[derive(clap::Args)]
+pub struct ListArguments {
+    /// Only the runs of this workflow
+    #[arg(long, value_name = "NAME")]
+    workflow: Option<String>,
+    /// Only those in this state
+    #[arg(long, value_parser = ["queued", "running", "succeeded", "failed", "cancelled"])]
+    status: Option<String>,
+    /// Only those with this idempotency key
+    #[arg(long)]
+    key: Option<String>,
+    /// How many to list, up to 1000
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    limit: u32,
+    /// Go on from where an earlier list ended
+    #[arg(long)]
+    cursor: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
+pub struct ShowArguments {
+    /// The run's id
+    run: String,
+    /// Wait for its end
+    #[arg(long)]
+    wait: bool,
+    #[command(flatten)]
+    output: OutputArguments,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
+pub struct CancelArguments {
+    /// The run's id
+    run: String,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
+pub struct RedriveArguments {
+    /// The run's id
+    run: String,
+    #[command(flatten)]
+    output: OutputArguments,
+    /// Print the run's id, and do not wait for it
+    #[arg(long, conflicts_with = "save")]
+    detach: bool,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+pub async fn list(arguments: ListArguments) -> Result<()> {
+    let ListArguments { workflow, status, key, limit, cursor, json, connection } = arguments;
+    let query = [
+        ("workflow", workflow),
+        ("status", status),
+        ("key", key),
+        ("cursor", cursor),
+        ("limit", Some(limit.to_string())),
+    ];
+    let query: Vec<_> = query.into_iter().filter_map(|(name, text)| Some((name, text?))).collect();
+    let page: Value = connection.client()?.about_runs(Method::GET, &[], &query).await?;
+    for node in items(&page["missing_nodes"]) {
+        say(format_args!("warning: node {} did not answer, so its runs are missing", text(node)));
+    }
+    if json {
+        return answer(format_args!("{page:#}"));
+    }
+    let row = |run: &Value| {
+        ["id", "workflow", "status", "created_at", "ended_at"].map(|field| text(&run[field]))
+    };
+    answer(table(
+        ["RUN", "WORKFLOW", "STATUS", "CREATED", "ENDED"],
+        items(&page["runs"]).iter().map(row),
+    )?)?;
+    page["next"].as_str().inspect(|next| say(format_args!("For older runs, add --cursor {next}")));
+    Ok(())
+}
+
+pub async fn show(
+    ShowArguments { run, wait, output, json, connection }: ShowArguments,
+) -> Result<()> {
+    let client = connection.client()?;
+    output.prepare()?;
+    let fields: Value =
+        client.about_runs(Method::GET, &[&run], &[("wait", wait.to_string())]).await?;
+    let run = Run::deserialize(&fields)?;
+    output.save_bytes(&client, &run).await?;
+    if json {
+        return answer(format_args!("{fields:#}"));
+    }
+    let named =
+        ["id", "workflow", "version", "key", "status", "created_at", "ended_at"].into_iter();
+    let given = named.filter(|name| !fields[name].is_null());
+    let mut lines: Vec<String> = given
+        .map(|name| format!("{:10}{}", name.trim_end_matches("_at"), text(&fields[name])))
+        .collect();
+    match run.error {
+        Some(error) => lines.push(format!("error     {error}")),
+        None if fields["ended_at"].is_null() => {}
+        None => lines.push(format!("output    {:#}", fields["output"])),
+    }
+    answer(lines.join("\n"))
+}
+
+pub async fn cancel(CancelArguments { run, connection }: CancelArguments) -> Result<()> {
+    let run: Run = connection.client()?.about_runs(Method::POST, &[&run, "cancel"], &[]).await?;
+    say(format_args!("Cancelled {}", run.id));
+    Ok(())
+}
+
+pub async fn redrive(
+    RedriveArguments { run: id, output, detach, connection }: RedriveArguments,
+) -> Result<()> {
+    let client = connection.client()?;
+    output.prepare()?;
+    let (path, query) = ([&*id, "redrive"], [("wait", (!detach).to_string())]);
+    let run = client.about_runs(Method::POST, &path, &query);
+    let run: Run = progress::during(run, async || format!("running {id}")).await?;
+    answer(if detach { run.id } else { output.collect(&client, run).await? })
+}

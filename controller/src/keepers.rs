@@ -1,0 +1,57 @@
+//! Each workflow's keeper, the one agent that takes its idempotency keys. It changes only when that
+//! node is drained or removed: one that is merely down may have keys that no other knows.
+
+use std::collections::BTreeMap;
+
+use levada_proto::NodeId;
+use levada_proto::cluster::{Cluster, Keeper, Stage};
+
+use crate::members::Sessions;
+
+/// As they should be now. A deleted workflow keeps its keeper, as its runs are kept too.
+pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String, Keeper> {
+    let mut keepers = cluster.keepers.clone();
+    let active = cluster.in_stage(Stage::Active).map(|deployment| &deployment.workflow);
+    for workflow in cluster.keepers.keys().chain(active) {
+        let known = keepers.get(workflow).copied().map(|mut keeper| {
+            let handover = (workflow.clone(), keeper.since);
+            let is_handed = sessions
+                .get(&keeper.node)
+                .is_some_and(|session| session.report.handed.contains(&handover));
+            keeper.from = keeper.from.filter(|from| !is_handed && cluster.member(*from).is_some());
+            keeper
+        });
+        let moved = |from: Option<NodeId>| {
+            let node = choose(cluster, &keepers, workflow)?;
+            Some(Keeper { node, from: from.filter(|from| *from != node), since: cluster.revision })
+        };
+        let next = match known.map(|keeper| (keeper, cluster.member(keeper.node))) {
+            None => moved(None),
+            Some((keeper, None)) => moved(keeper.from),
+            Some((Keeper { from: None, .. }, Some(member))) if member.draining => {
+                moved(Some(member.id))
+            }
+            Some(_) => None,
+        };
+        keepers.extend(next.or(known).map(|keeper| (workflow.clone(), keeper)));
+    }
+    keepers
+}
+
+/// Whether the node has keys that another could take, or is taking.
+pub(crate) fn holds_keys(cluster: &Cluster, node: NodeId) -> bool {
+    let has_heir = cluster.members.iter().any(|member| member.takes_work());
+    cluster
+        .keepers
+        .values()
+        .any(|keeper| keeper.from == Some(node) || keeper.node == node && has_heir)
+}
+
+fn choose(cluster: &Cluster, keepers: &BTreeMap<String, Keeper>, workflow: &str) -> Option<NodeId> {
+    let is_planned = |node| {
+        cluster.active(workflow).is_some_and(|active| active.plan.nodes().any(|used| used == node))
+    };
+    let kept = |node| keepers.values().filter(|keeper| keeper.node == node).count();
+    let able = cluster.members.iter().filter(|member| member.takes_work()).map(|member| member.id);
+    able.min_by_key(|node| (kept(*node), !is_planned(*node)))
+}

@@ -1,0 +1,51 @@
+//! A whole cluster in one thread and in virtual time: the real engine, journal and recovery code, on
+//! disks and a network that fail as a seed says.
+//!
+//! `world` holds it all, `node` is one life of an agent, `client` starts runs and checks what it is
+//! told, and `executions` checks what the functions saw.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod client;
+pub mod disk;
+mod executions;
+mod network;
+mod node;
+mod plans;
+mod world;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+pub use executions::{json, value};
+pub use plans::random_groups;
+
+/// How often each kind of trouble was met.
+pub type Tally = BTreeMap<&'static str, u64>;
+
+/// With a clock that jumps to the next timer.
+pub fn in_virtual_time<T>(work: impl Future<Output = T>) -> T {
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.expect("it needs nothing of the system").block_on(work)
+}
+
+/// Gives the first seed that fails, whose panic has been printed.
+pub fn run(seeds: impl Iterator<Item = u64>) -> Result<Tally, u64> {
+    let mut tally = Tally::new();
+    for seed in seeds {
+        let met =
+            std::panic::catch_unwind(|| in_virtual_time(world::play(seed))).map_err(|_| seed)?;
+        met.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    }
+    Ok(tally)
+}
+
+/// These, or the one in `SEED`.
+pub fn seeds(usual: Range<u64>) -> Range<u64> {
+    let only =
+        std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().expect("SEED is a number"));
+    only.map_or(usual, |seed| seed..seed + 1)
+}
