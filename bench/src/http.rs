@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 /// How long a response may take, with a cold start on a busy host.
 pub const PATIENCE: Duration = Duration::from_secs(60);
-const RESPONSE_LIMIT_BYTES: usize = 64 << 10;
+const RESPONSE_LIMIT_BYTES: usize = 256 << 10;
 
 pub struct Response<'a> {
     pub status: u16,

@@ -52,7 +52,7 @@ fn watch(process: &Path) -> Result<(f64, f64)> {
 }
 
 /// The agent's folder in `/proc`.
-fn find_agent(dev: u32) -> Result<PathBuf> {
+pub fn find_agent(dev: u32) -> Result<PathBuf> {
     let is_agent = |process: &Path| {
         fs::read(process.join("cmdline"))
             .is_ok_and(|line| line.split(|&byte| byte == 0).nth(1) == Some(b"local-agent"))
@@ -63,7 +63,7 @@ fn find_agent(dev: u32) -> Result<PathBuf> {
         .context("`levada dev` has no `local-agent` child")
 }
 
-fn status_field(process: &Path, label: &str) -> Option<u64> {
+pub fn status_field(process: &Path, label: &str) -> Option<u64> {
     let status = fs::read_to_string(process.join("status")).ok()?;
     status
         .lines()

@@ -85,6 +85,20 @@ impl Dev {
         &self.token
     }
 
+    pub fn get(&self, path: &str) -> Result<String> {
+        let request = http::get(self.address, path, &self.token);
+        Ok(String::from_utf8(Connection::open(self.address)?.exchange(&request)?)?)
+    }
+
+    /// The sum of the series that start so, after their `levada_`.
+    pub fn metric(&self, start: &str) -> Result<f64> {
+        let text = self.get("/metrics")?;
+        let samples = text.lines().filter_map(|line| {
+            line.strip_prefix("levada_")?.strip_prefix(start)?.rsplit(' ').next()
+        });
+        Ok(samples.map(str::parse::<f64>).sum::<Result<_, _>>()?)
+    }
+
     fn await_ready(&mut self) -> Result<()> {
         let began = Instant::now();
         while let Err(error) = self.ask_if_ready() {

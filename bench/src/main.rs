@@ -4,6 +4,7 @@
 //! A missed target is only reported. The exit status is 1 for a wrong result or a failure to run.
 
 mod child;
+mod durability;
 mod floor;
 mod http;
 mod idle;
@@ -11,6 +12,7 @@ mod levada;
 mod load;
 mod moving;
 mod options;
+mod overload;
 mod partition;
 mod probes;
 mod ray;
@@ -87,6 +89,12 @@ fn run(options: &Options) -> Result<()> {
     }
     if options.selects("moving") {
         moving::measure(&levada, &mut report).context("moving")?;
+    }
+    if options.selects("durability") {
+        durability::measure(&levada, &mut report).context("durability")?;
+    }
+    if options.selects("overload") {
+        overload::measure(&levada, &mut report).context("overload")?;
     }
 
     print!("{}", report.markdown());

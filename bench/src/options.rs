@@ -16,6 +16,8 @@ const ROWS: &[&str] = &[
     "partition",
     "probes",
     "moving",
+    "durability",
+    "overload",
 ];
 
 pub fn usage() -> String {

@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use crate::http::{self, Connection};
 use crate::levada::{Dev, Levada};
 use crate::load::Load;
 use crate::report::{Figure, Report, Row, Target};
@@ -57,8 +56,7 @@ fn turn(dev: &Dev, source: &str) -> Result<[f64; 2]> {
     let mut load = Load::connect(dev, CHAIN10)?;
     load.drive(TURN, 20)?;
     let times = [load.drive(TURN, 20)?.summary().median_ms, words::measure(dev, 5)?.run_ms];
-    let request = http::get(dev.address(), "/metrics", dev.token());
-    let metrics = String::from_utf8(Connection::open(dev.address())?.exchange(&request)?)?;
+    let metrics = dev.get("/metrics")?;
     ensure!(metrics.contains(&format!("source=\"{source}\"")), "memory is not read by {source}");
     Ok(times)
 }

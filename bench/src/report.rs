@@ -31,6 +31,7 @@ pub enum Target {
     AtLeastPeer,
     Under(f64),
     RatioUnder(f64),
+    RatioOver(f64),
 }
 
 pub struct Row {
@@ -42,6 +43,22 @@ pub struct Row {
 }
 
 impl Row {
+    pub fn plain(
+        name: impl Into<String>,
+        unit: &'static str,
+        levada: f64,
+        peer: Option<f64>,
+        target: Option<Target>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            unit,
+            levada: Some(Figure::plain(levada)),
+            peer: peer.map(Figure::plain),
+            target,
+        }
+    }
+
     fn ratio(&self) -> Option<f64> {
         Some(self.levada?.value / self.peer?.value)
     }
@@ -53,6 +70,7 @@ impl Row {
             Target::AtLeastPeer => self.ratio()? >= 1.0,
             Target::Under(limit) => self.levada?.value < limit,
             Target::RatioUnder(limit) => self.ratio()? < limit,
+            Target::RatioOver(limit) => self.ratio()? > limit,
         })
     }
 
@@ -62,6 +80,7 @@ impl Row {
             Target::AtLeastPeer => "≥ 1×".into(),
             Target::Under(limit) => format!("< {limit} {}", self.unit),
             Target::RatioUnder(limit) => format!("< {limit}×"),
+            Target::RatioOver(limit) => format!("> {limit}×"),
         })
     }
 

@@ -67,7 +67,7 @@ pub fn measure(
 
     report.note(format!(
         "Workloads: the median of {ROUNDS} rounds of {MEASURE:?}, each after {WARM_UP:?} of \
-         warm-up. Levada is called over HTTP, with its default settings."
+         warm-up. Levada is called over HTTP, with `durability: none`."
     ));
     report.note(match ray_skipped {
         Some(reason) => format!("Ray was skipped: {reason}."),
@@ -84,7 +84,7 @@ pub fn measure(
     Ok(measured)
 }
 
-fn on_levada(dev: &Dev, workload: Workload) -> Result<Summary> {
+pub fn on_levada(dev: &Dev, workload: Workload) -> Result<Summary> {
     let mut load = Load::connect(dev, workload)?;
     load.drive(WARM_UP, FEWEST_RUNS)?;
     Ok(load.drive(MEASURE, FEWEST_RUNS)?.summary())

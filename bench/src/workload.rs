@@ -31,6 +31,9 @@ pub struct Workload {
 pub const CHAIN10_STEPS: u64 = 10;
 pub const CHAIN10: Workload =
     Workload::new("chain10", "chain10", Shape::Chain { steps: CHAIN10_STEPS }).level_with_ray();
+pub const THROUGHPUT: Workload = Workload { name: "throughput", in_flight: 32, ..CHAIN10 };
+pub const BUSY: Workload =
+    Workload { in_flight: 32, ..Workload::new("busy", "busy", Shape::Chain { steps: 1 }) };
 pub const START: Workload = Workload::new("start", "start", Shape::Chain { steps: 1 });
 
 pub const COMPARED: [Workload; 7] = [
@@ -40,7 +43,7 @@ pub const COMPARED: [Workload; 7] = [
     Workload::new("pass1m", "array", Shape::Pass { size_bytes: 1 << 20 }),
     Workload::new("pass64m", "buffer", Shape::Pass { size_bytes: 64 << 20 }).level_with_ray(),
     Workload::new("pass64m", "array", Shape::Pass { size_bytes: 64 << 20 }).level_with_ray(),
-    Workload { name: "throughput", in_flight: 32, ..CHAIN10 },
+    THROUGHPUT,
 ];
 
 impl Workload {
@@ -50,6 +53,10 @@ impl Workload {
 
     const fn level_with_ray(self) -> Self {
         Self { must_match_ray: true, ..self }
+    }
+
+    pub fn of(self, workflow: &'static str) -> Self {
+        Self { workflow, ..self }
     }
 
     pub fn label(&self) -> String {

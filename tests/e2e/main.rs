@@ -9,6 +9,7 @@ mod failures;
 mod harness;
 mod http;
 mod memory;
+mod runs;
 mod scaling;
 mod tiers;
 mod values;

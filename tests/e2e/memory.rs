@@ -216,7 +216,7 @@ fn calls_that_jump_past_a_lowered_limit_with_the_store_full_are_all_right() {
     let (user, mark) = (User::with(&containerd), new_mark());
     let app = one_call(&mark, "memory: 128Mi, max_instances: 1");
     // Its values wait in the store for a step that never ends. Its own instances are too small to reclaim from.
-    let fill = "defaults: {memory: 48Mi}\nfunctions: {make: {handler: main.make, max_instances: 1}, wait: {handler: main.wait, timeout: 1d, max_instances: 1}}
+    let fill = "defaults: {memory: 48Mi}\nfunctions: {make: {handler: main.make, max_instances: 1}, wait: {handler: main.wait, timeout: 1d, grace: 1ms, max_instances: 1}}
 steps:
   - {id: values, foreach: '${ input }', as: n, steps: [{call: make, with: {mib: 4}}]}
   - call: wait
@@ -229,21 +229,32 @@ output: ${ values }";
     );
     let mib = |name: &str, label: &[&str]| api.metric(name, label) / MIB;
     let room = || mib("store_quota_bytes", &[]) - mib("store_bytes", &["memory"]);
+    let (mut made, mut spilled_mib) = (0, 0.0);
     for jump in 0..jumps {
         eventually("a lowered limit", || {
             (0..3).for_each(|_| _ = api.output("app", &json!({"mib": 0})));
             cgroups(&mark).first().filter(|cgroup| read_mib(cgroup, LIMIT) < 64.0).map(drop)
         });
-        api.post("/v1/workflows/fill/runs", &Value::from_iter(0..(room() / 4.0).ceil() as u32))
-            .json(202);
-        eventually("a full store", || (room() < 4.0).then_some(()));
+        // The quota may still be growing, so one run may not be enough.
+        let mut fills = Vec::new();
+        while room() >= 4.0 {
+            let values = Value::from_iter(0..(room() / 4.0).ceil() as u32);
+            let run = api.post("/v1/workflows/fill/runs", &values).json(202);
+            fills.push(format!("/v1/runs/{}/cancel", run["id"].as_str().unwrap()));
+            made += values.as_array().unwrap().len();
+            let calls = || api.metric("step_duration_seconds_count", &["step=\"make\""]);
+            eventually("its values", || (calls() == made as f64).then_some(()));
+        }
         // With the interpreter, that is 90% of its memory.
         let input = json!({"mib": 110, "by": if jump % 2 == 0 { "faults" } else { "calls" }});
         assert_eq!(api.output("app", &input), 110, "jump {jump}");
         eventually("the store to spill", || (room() >= 0.0).then_some(()));
+        spilled_mib += mib("store_bytes", &["disk"]);
+        fills.iter().for_each(|cancel| _ = api.post(cancel, &json!({})).json(200));
+        eventually("an empty store", || (mib("store_bytes", &[]) == 0.0).then_some(()));
     }
     let ran = || dev.log().matches("] jump ").count();
     eventually("the log", || (ran() >= jumps).then_some(()));
     println!("of {jumps} jumps, {} ran twice", ran() - jumps);
-    assert!(mib("store_bytes", &["disk"]) > 0.0);
+    assert!(spilled_mib > 0.0);
 }

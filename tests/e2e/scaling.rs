@@ -98,7 +98,8 @@ def step(n):
     return len(n) if isinstance(n, bytes) else bytes(70_000) if n == -2 else n + 1
 ";
     user.workflow("chain", CHAIN, python);
-    let (_dev, api) = user.dev("chain --nodes 2");
+    user.write("agent.toml", "history_size = '64Mi'");
+    let (_dev, api) = user.dev("chain --nodes 2 --config agent.toml");
     let measure = |runs: usize| {
         std::thread::scope(|scope| {
             (0..4).for_each(|_| _ = scope.spawn(|| mixed_runs(&api, runs / 4)))

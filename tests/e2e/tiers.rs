@@ -11,6 +11,7 @@ use crate::harness::{
 
 /// All the values exist at once, and an expression looks inside the first.
 const YAML: &str = "
+durability: none
 defaults: {max_instances: 2, memory: 512Mi}
 functions: {make: {handler: main.make}, check: {handler: main.check}}
 steps:

@@ -98,7 +98,8 @@ pub fn ensure_test_programs() -> Result<()> {
     if !programs.is_empty() {
         apt::install(&programs).with_context(|| advice(&programs))?;
     }
-    let services = missing(&["containerd", "docker-registry", "prometheus"]);
+    let mut services = missing(&["containerd", "docker-registry", "prometheus"]);
+    services.extend((!on_path("nft")).then_some("nftables"));
     if !services.is_empty() {
         apt::install_dormant(&services).with_context(|| advice(&services))?;
     }

@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use levada_engine::Event;
-use levada_proto::peer::Message;
+use levada_proto::peer::{Message, wire};
 use levada_proto::{NodeId, link, tls};
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::io::BufReader;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::{Ends, requests, wire};
+use super::{Ends, requests, transfer};
 
 const REDIAL_DELAY: Duration = Duration::from_millis(250);
 /// Small messages that are waiting go out together, up to about this much.
@@ -117,10 +117,10 @@ async fn send_all(
             else => return Err(io::Error::other("the peer has left the cluster")),
         };
         while let Some(message) = waiting {
-            if wire::is_bulky(&message) {
+            if transfer::is_bulky(&message) {
                 let connection = connection.clone();
                 transfers.spawn(async move {
-                    wire::write_bulky(connection.open_uni().await?, message).await
+                    transfer::write_bulky(connection.open_uni().await?, message).await
                 });
             } else {
                 wire::put_small(&mut batch, message)?;
@@ -135,7 +135,7 @@ async fn send_all(
 async fn receive_small(stream: RecvStream, peer: NodeId, ends: &Ends) -> io::Result<Infallible> {
     let mut stream = BufReader::new(stream);
     loop {
-        ends.deliver(Event::Message(peer, wire::read(&mut stream, &ends.catalog).await?));
+        ends.deliver(Event::Message(peer, transfer::read(&mut stream, &ends.catalog).await?));
     }
 }
 
@@ -157,7 +157,7 @@ async fn receive_bulky(
 
 async fn receive_one(mut stream: RecvStream, peer: NodeId, ends: Ends) -> io::Result<()> {
     let began = Instant::now();
-    let message = wire::read(&mut stream, &ends.catalog).await?;
+    let message = transfer::read(&mut stream, &ends.catalog).await?;
     ends.metrics.peer_transfer_seconds.inc_by(began.elapsed().as_secs_f64());
     ends.metrics.peer_transfer_bytes.inc_by(message.value.weight().total_bytes());
     ends.deliver(Event::Message(peer, message));

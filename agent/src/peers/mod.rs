@@ -2,7 +2,7 @@
 
 mod link;
 mod requests;
-pub(crate) mod wire;
+mod transfer;
 
 use std::io;
 use std::net::SocketAddr;

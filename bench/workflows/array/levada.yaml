@@ -1,5 +1,6 @@
 name: array
 description: One function returns a plain array; another reads a byte of each page.
+durability: none
 functions:
   fill: {handler: pages.fill}
   sample: {handler: pages.sample}

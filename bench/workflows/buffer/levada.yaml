@@ -1,5 +1,6 @@
 name: buffer
 description: One function fills shared memory in place; another reads a byte of each page.
+durability: none
 functions:
   fill: {handler: pages.fill}
   sample: {handler: pages.sample}

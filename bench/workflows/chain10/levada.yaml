@@ -1,5 +1,6 @@
 name: chain10
 description: Ten steps in a row, each in another process than the one before.
+durability: none
 functions:
   even: {handler: arithmetic.increment}
   odd: {handler: arithmetic.increment}

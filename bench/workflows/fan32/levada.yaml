@@ -1,5 +1,6 @@
 name: fan32
 description: Thirty-two calls side by side over two functions, then their sum.
+durability: none
 functions:
   even: {handler: arithmetic.increment}
   odd: {handler: arithmetic.increment}

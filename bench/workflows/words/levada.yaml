@@ -1,5 +1,6 @@
 # Word count, one call at a time, so that a run's time less its functions' is the time between them.
 name: words
+durability: none
 functions:
   load: {handler: words.load}
   count: {handler: words.count}

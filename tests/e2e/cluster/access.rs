@@ -1,42 +1,177 @@
+use std::net::SocketAddr;
+use std::process::Command;
+use std::time::Duration;
+
+use levada_proto::control::Membership;
+use levada_proto::tls::{Admit, Credentials, Identity, node_name};
+use levada_proto::{NodeId, link, stored};
 use serde_json::json;
 
 use super::{CHAIN, CHAIN_PYTHON};
-use crate::harness::{Api, Cluster, Finish, TOKEN, assert_says};
+use crate::harness::{Api, Cluster, Finish, TOKEN, User, assert_says, eventually, isolated};
+
+/// Each with the roles besides `admin` that may use it. `RUN` is one of `chain`.
+const ROUTES: [(&str, &str); 22] = [
+    ("POST /v1/workflows/chain/runs", "invoke"),
+    ("POST /v1/workflows/chain/invoke", "invoke"),
+    ("GET /v1/runs/RUN", "invoke read"),
+    ("GET /v1/runs/RUN/blobs/0", "invoke read"),
+    ("POST /v1/runs/RUN/cancel", "invoke"),
+    ("POST /v1/runs/RUN/redrive", "invoke"),
+    ("GET /v1/runs", "read"),
+    ("GET /v1/workflows", "read"),
+    ("GET /v1/workflows/chain/plan", "read"),
+    ("GET /v1/workflows/chain/memory", "read"),
+    ("PUT /v1/workflows/none", ""),
+    ("DELETE /v1/workflows/none", ""),
+    ("POST /v1/workflows/none/rollback", ""),
+    ("GET /v1/nodes", "read"),
+    ("DELETE /v1/nodes/none", ""),
+    ("POST /v1/nodes/none/drain", ""),
+    ("DELETE /v1/nodes/none/drain", ""),
+    ("GET /v1/tokens", "read"),
+    ("POST /v1/tokens", ""),
+    ("DELETE /v1/tokens/none", ""),
+    ("GET /v1/prometheus/targets", "read"),
+    ("GET /metrics", "read"),
+];
 
 #[test]
-fn each_role_reaches_its_routes_and_no_others() {
-    let cluster = Cluster::start(1, "", "");
+fn every_route_refuses_no_token_and_the_wrong_role() {
+    let cluster = Cluster::start(2, "", "");
     cluster.deploy("chain", CHAIN, CHAIN_PYTHON);
-    cluster.deploy("other", CHAIN, CHAIN_PYTHON);
-    let run = format!(
-        "/v1/runs/{}",
-        cluster.agent(0).run("chain", &json!([1, 1]))["id"].as_str().unwrap()
-    );
-    let routes = [
-        ("POST", "/v1/workflows/chain/invoke"),
-        ("GET", &*run),
-        ("GET", "/metrics"),
-        ("GET", "/v1/prometheus/targets"),
-        ("DELETE", "/v1/workflows/none"),
-        ("POST", "/v1/tokens"),
-        ("POST", "/v1/nodes/none/drain"),
+    let run = cluster.agent(0).run("chain", &json!([1, 1]));
+    let create =
+        |options: &str| cluster.levada(&format!("token create --role {options}")).ends_with(0).0;
+    let tokens = [
+        (create("admin"), "admin"),
+        (create("read"), "read"),
+        (create("invoke"), "invoke"),
+        (create("invoke --workflow chain"), "invoke"),
+        (create("invoke --workflow other"), "none"),
+        (create("join"), "none"),
+        (create("admin --ttl 1ms"), "unknown"),
+        ("wrong".into(), "unknown"),
+        (String::new(), "unknown"),
     ];
-    for (options, expected) in [
-        ("admin", [200, 200, 200, 200, 404, 400, 404]),
-        ("read", [403, 200, 200, 200, 403, 403, 403]),
-        ("invoke", [200, 200, 403, 403, 403, 403, 403]),
-        ("invoke --workflow chain", [200, 200, 403, 403, 403, 403, 403]),
-        ("invoke --workflow other", [403; 7]),
-        ("join", [403; 7]),
-        ("admin --ttl 1ms", [401; 7]),
-    ] {
-        let (token, _) = cluster.levada(&format!("token create --role {options}")).ends_with(0);
-        let api = Api::new(&cluster.agent(0).url, token.trim());
-        let statuses = routes.map(|(method, path)| {
-            api.send(method, path, "", if method == "POST" { b"[1, 1]" } else { b"" }).status
-        });
-        assert_eq!(statuses, expected, "{options}");
+    // At the run's home, through another agent, and at the controller.
+    for (daemon, is_agent) in
+        [(cluster.agent(0), true), (cluster.agent(1), true), (cluster.api(), false)]
+    {
+        for ((token, role), (route, allowed)) in
+            tokens.iter().flat_map(|token| ROUTES.map(|route| (token, route)))
+        {
+            let (method, path) = route.split_once(' ').unwrap();
+            let path = path.replace("RUN", run["id"].as_str().unwrap());
+            let answer = Api::new(&daemon.url, token.trim()).send(
+                method,
+                &path,
+                "",
+                if method == "POST" { b"[1, 1]" } else { b"" },
+            );
+            let said = String::from_utf8_lossy(&answer.body);
+            match (*role, answer.status) {
+                ("unknown", status) => assert_eq!(status, 401, "{route}"),
+                // It knows no run, and only says where to go.
+                ("none", 307) if !is_agent && route.contains("RUN") => {}
+                (_, status) if *role == "admin" || allowed.contains(role) => {
+                    assert!(
+                        ![401, 403, 405].contains(&status) && !said.contains("no such route"),
+                        "{role}, {route}: {said}"
+                    )
+                }
+                (_, status) => assert_eq!(status, 403, "{role}, {route}"),
+            }
+        }
+        assert_eq!(daemon.get("/peer/keys/chain/0").status, 404);
     }
+    let documented =
+        std::fs::read_to_string(crate::harness::repository().join("docs/http.md")).unwrap();
+    let rows = documented
+        .lines()
+        .filter(|line| line.starts_with("| `"))
+        .map(|row| row.split('|').nth(1).unwrap());
+    for route in rows.flat_map(|cell| cell.split('`')).filter(|text| text.contains(" /v1/")) {
+        let shape = |route: &str| Vec::from_iter(route.split('/').step_by(2).map(str::to_owned));
+        assert!(
+            ROUTES.iter().any(|(tested, _)| shape(tested) == shape(route)),
+            "{route} is not tested"
+        );
+    }
+}
+
+#[test]
+fn an_agent_takes_only_members_with_the_clusters_certificate_for_peers() {
+    let (mut cluster, other) = (Cluster::start(2, "", ""), Cluster::start(1, "", ""));
+    let identity = |cluster: &Cluster| {
+        stored::load::<Membership>(&cluster.user.path("n0/node.json")).unwrap().unwrap().identity
+    };
+    let (own, foreign) = (identity(&cluster), identity(&other));
+    cluster.agents[0] = None;
+    let target: SocketAddr = format!("{}.11:7400", cluster.network).parse().unwrap();
+    let is_greeted = |identity: &Identity, claim: u16| {
+        let greet = async {
+            let socket = std::net::UdpSocket::bind("127.0.0.1:0")?;
+            let endpoint =
+                link::endpoint(socket, &Credentials::new(identity).unwrap(), Admit::Members)?;
+            let (mut send, mut receive) =
+                link::connect(&endpoint, target, &node_name(NodeId(1))).await?.open_bi().await?;
+            link::write_frame(&mut send, &NodeId(claim)).await?;
+            tokio::time::timeout(Duration::from_secs(5), link::read_frame::<NodeId>(&mut receive))
+                .await?
+        };
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(greet)
+            .is_ok()
+    };
+    eventually("a member to be greeted", || is_greeted(&own, 0).then_some(()));
+    assert!(!is_greeted(&Identity { root: own.root.clone(), ..foreign }, 0));
+    assert!(!is_greeted(&own, 1));
+    cluster.wait_for_status(0, "down");
+    cluster.levada("drain n0 --remove").ends_with(0);
+    assert!(!is_greeted(&own, 0));
+}
+
+#[test]
+fn the_operators_certificate_is_shown_for_its_names_and_can_be_renewed() {
+    isolated(|| {
+        let user = User::new();
+        Command::new("ip").args("addr add 10.0.0.1/32 dev lo".split(' ')).ends_with(0);
+        let issue = |copy: &str| {
+            let made = rcgen::generate_simple_self_signed(["levada.example".to_owned()]).unwrap();
+            user.write("own.key", made.signing_key.serialize_pem());
+            ["own.pem", copy].iter().for_each(|file| user.write(file, made.cert.pem()));
+        };
+        issue("first.pem");
+        let options = "controller --data-dir c --listen 10.0.0.1:7400 --tls-cert own.pem";
+        assert_says(&user.levada(options).fails(2), &["--tls-key"]);
+        assert_says(
+            &user.levada(&format!("{options} --tls-key own.pem")).fails(1),
+            &["cannot read own.pem"],
+        );
+        let mut controller = user.spawn(&mut user.levada(&format!("{options} --tls-key own.key")));
+        controller.wait_for("the controller is at");
+        let trusts = |root: &str, name: &str| {
+            let script = format!(
+                "import socket, ssl; ssl.create_default_context(cafile='{root}').wrap_socket(socket.create_connection(('10.0.0.1', 7400)), server_hostname='{name}')"
+            );
+            user.command("python3").args(["-c", &script]).output().unwrap().status.success()
+        };
+        assert!(trusts("first.pem", "levada.example") && trusts("c/ca.pem", "10.0.0.1"));
+        issue("second.pem");
+        eventually("the renewal", || trusts("second.pem", "levada.example").then_some(()));
+
+        // The command line goes on checking the cluster's own, by the pin in its token.
+        user.write("hosts", "10.0.0.1 levada.example\n");
+        Command::new("mount").arg("--bind").arg(user.path("hosts")).arg("/etc/hosts").ends_with(0);
+        let token = std::fs::read_to_string(user.path("c/admin-token")).unwrap();
+        user.levada("nodes --url https://levada.example:7400")
+            .env("LEVADA_TOKEN", token)
+            .ends_with(0);
+    });
 }
 
 #[test]

@@ -7,6 +7,7 @@ use ureq::http::{HeaderMap, Request};
 pub struct Api {
     pub url: String,
     token: String,
+    key: Option<String>,
     http: ureq::Agent,
 }
 
@@ -26,20 +27,39 @@ impl Answer {
 
 impl Api {
     pub fn new(url: &str, token: &str) -> Self {
-        let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+        let config =
+            ureq::Agent::config_builder().http_status_as_error(false).proxy(None).max_redirects(0);
         let http = config.timeout_global(Some(Duration::from_secs(240))).build().into();
-        Self { url: url.to_owned(), token: token.to_owned(), http }
+        Self { url: url.to_owned(), token: token.to_owned(), key: None, http }
+    }
+
+    /// Sends it as `Idempotency-Key`.
+    pub fn with_key(&self, key: &str) -> Self {
+        Self { key: Some(key.to_owned()), ..self.clone() }
     }
 
     pub fn send(&self, method: &str, path: &str, media_type: &str, body: &[u8]) -> Answer {
+        self.try_send(method, path, media_type, body).unwrap()
+    }
+
+    pub fn try_send(
+        &self,
+        method: &str,
+        path: &str,
+        media_type: &str,
+        body: &[u8],
+    ) -> Result<Answer, ureq::Error> {
         let mut request = Request::builder().method(method).uri(format!("{}{path}", self.url));
         if !self.token.is_empty() {
             request = request.header("authorization", format!("Bearer {}", self.token));
         }
+        if let Some(key) = &self.key {
+            request = request.header("idempotency-key", key);
+        }
         let request = request.header("content-type", media_type).body(body).unwrap();
-        let (head, mut body) = self.http.run(request).unwrap().into_parts();
-        let body = body.with_config().limit(u64::MAX).read_to_vec().unwrap();
-        Answer { status: head.status.as_u16(), headers: head.headers, body }
+        let (head, mut body) = self.http.run(request)?.into_parts();
+        let body = body.with_config().limit(u64::MAX).read_to_vec()?;
+        Ok(Answer { status: head.status.as_u16(), headers: head.headers, body })
     }
 
     pub fn get(&self, path: &str) -> Answer {

@@ -21,13 +21,23 @@ pub struct Cluster {
 impl Cluster {
     /// In the controller's options, `NETWORK` stands for the first three bytes of the addresses.
     pub fn start(agents: usize, controller_options: &str, agent_options: &str) -> Self {
+        Self::of(User::new(), "process", agents, controller_options, agent_options)
+    }
+
+    pub fn of(
+        user: User,
+        runtime: &str,
+        agents: usize,
+        controller_options: &str,
+        agent_options: &str,
+    ) -> Self {
         let network = format!("127.{}.{}", fastrand::u8(1..), fastrand::u8(..));
         let mut cluster = Self {
             controller: None,
             agents: Vec::new(),
-            user: User::new(),
+            user,
             controller_options: controller_options.replace("NETWORK", &network),
-            agent_options: agent_options.to_owned(),
+            agent_options: format!("--runtime {runtime} {agent_options}"),
             network,
         };
         cluster.start_controller();
@@ -56,7 +66,7 @@ impl Cluster {
             self.network,
             number + 10
         );
-        self.levada(&format!("agent --runtime process {own} {} {more}", self.agent_options))
+        self.levada(&format!("agent {own} {} {more}", self.agent_options))
     }
 
     /// Returns when it is ready.

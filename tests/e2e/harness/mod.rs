@@ -80,3 +80,21 @@ pub fn has_program(name: &str) -> bool {
     }
     found
 }
+
+/// Runs a test with a network and mounts of its own, which all that it starts shares. Skips without root.
+pub fn isolated(test: impl FnOnce() + Send) {
+    use rustix::thread::{UnshareFlags, unshare_unsafe};
+    if !rustix::process::geteuid().is_root() {
+        return levada_rig::skip("namespaces need root");
+    }
+    let apart = || {
+        // SAFETY: only a table of descriptors that is unshared can harm other threads.
+        #[allow(unsafe_code)]
+        unsafe { unshare_unsafe(UnshareFlags::NEWNET | UnshareFlags::NEWNS) }.unwrap();
+        std::process::Command::new("sh")
+            .args(["-ec", "mount --make-rprivate /; ip link set lo up"])
+            .ends_with(0);
+        test();
+    };
+    std::thread::scope(|scope| _ = scope.spawn(apart));
+}

@@ -28,8 +28,8 @@ fn nested_windows_do_not_multiply() {
     let output = cluster.run((0..200).collect(), |call| after_ms(1, call.arguments["n"].clone()));
     let rows = (0..200).map(|x| (0..200).map(|y| x * 1000 + y).collect::<serde_json::Value>());
     assert_eq!(json(&output.unwrap()), rows.collect::<serde_json::Value>());
-    // A frame, a call and a timer for each of some 4,096 open items; not for each of 40,000.
-    assert!((4096..15_000).contains(&cluster.most_entries), "{}", cluster.most_entries);
+    // A count, a frame, a call and a timer for each of some 4,096 open items; not for each of 40,000.
+    assert!((4096..20_000).contains(&cluster.most_entries), "{}", cluster.most_entries);
 }
 
 #[test]

@@ -237,7 +237,7 @@ fn instances_end_when_no_plan_puts_their_function_here() {
     node.submit(0, 1, 1000);
     node.pass(1.0);
     node.scaler.set_min_instances(PoolId(0), None, node.now);
-    node.pass(1.1);
+    node.pass(3.1);
     assert_eq!((node.ended(), node.scaler.used.slots), (1, 0));
 }
 

@@ -1,6 +1,8 @@
 //! What agents tell each other. Messages may arrive late, twice and in any order, and are lost only
 //! when their link breaks.
 
+pub mod wire;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, Failure, NodeId, OpId, PlanId, RunId, Scope, Value};

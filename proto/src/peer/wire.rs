@@ -3,18 +3,25 @@
 
 use std::io;
 
-use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
-use levada_proto::link::{put_frame, read_frame};
-use levada_proto::peer::{Message, News, Stamp};
-use levada_proto::value::{Part, PartKind};
-use levada_proto::{Blob, Failure, FailureKind, Value};
-use quinn::SendStream;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::catalog::CatalogView;
-use crate::store;
+use super::{Message, News, Stamp};
+use crate::limits::{INLINE_BYTES, VALUE_PARTS};
+use crate::link::{put_frame, read_frame};
+use crate::value::{Part, PartKind};
+use crate::{Blob, Failure, FailureKind, PlanId, Value};
+
+/// Where large parts go.
+pub trait Room {
+    /// The stream is past the part even if there is no room, which the inner error explains.
+    fn receive(
+        &self,
+        stream: &mut (impl AsyncRead + Send + Unpin),
+        length: usize,
+    ) -> impl Future<Output = io::Result<Result<Blob, String>>> + Send;
+}
 
 #[derive(Serialize, Deserialize)]
 struct Head {
@@ -32,13 +39,11 @@ enum Contents {
     Repeat(u32),
 }
 
-/// Whether it should have a stream of its own, so as not to hold up other messages.
-pub(super) fn is_bulky(message: &Message) -> bool {
-    message.value.weight().total_bytes() > INLINE_BYTES as u64
-}
-
 /// Appends the head, and returns the bytes that must follow it.
-fn put_head(out: &mut Vec<u8>, Message { stamp, news, value }: Message) -> io::Result<Vec<Blob>> {
+pub fn put_head(
+    out: &mut Vec<u8>,
+    Message { stamp, news, value }: Message,
+) -> io::Result<Vec<Blob>> {
     let parts = if matches!(value, Value::Null) { Vec::new() } else { value.to_parts() };
     let (mut blobs, mut firsts) = (Vec::new(), FxHashMap::default());
     let outline = parts.iter().zip(0..).map(|(Part { kind, offset, blob }, index)| {
@@ -51,46 +56,24 @@ fn put_head(out: &mut Vec<u8>, Message { stamp, news, value }: Message) -> io::R
     Ok(blobs)
 }
 
-pub(super) fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
+pub fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
     for blob in put_head(out, message)? {
         out.extend_from_slice(&blob.contents().map_err(io::Error::other)?);
     }
     Ok(())
 }
 
-/// Sends straight from the store, whose buffers stay leased until the peer has them.
-pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io::Result<()> {
-    let (mut head, stamp, news) = (Vec::new(), message.stamp, message.news.clone());
-    let mut opened = Vec::new();
-    for blob in put_head(&mut head, message)? {
-        match store::open(&blob).await {
-            Ok(part) => opened.push(part),
-            Err(why) => {
-                (head, opened) = (Vec::new(), Vec::new());
-                put_head(&mut head, without_value(stamp, news, why))?;
-                break;
-            }
-        }
-    }
-    stream.set_priority(-1)?;
-    stream.write_chunk(head.into()).await?;
-    for part in opened {
-        part.send(&mut stream).await?;
-    }
-    Ok(stream.finish()?)
-}
-
 /// For news whose value cannot be moved. Only its own run need fail.
-fn without_value(stamp: Stamp, news: News, why: String) -> Message {
+pub fn without_value(stamp: Stamp, news: News, why: String) -> Message {
     let failed =
         |(epoch, _)| News::Failed { epoch, failure: Failure::new(FailureKind::OutOfMemory, why) };
     Message { stamp, news: news.reader().map(failed).unwrap_or(news), value: Value::Null }
 }
 
 /// Large parts are read straight into the tier in which their readers will find them.
-pub(crate) async fn read(
-    stream: &mut (impl AsyncRead + Unpin),
-    catalog: &CatalogView,
+pub async fn read<R: Room>(
+    stream: &mut (impl AsyncRead + Send + Unpin),
+    room_for: impl FnOnce(PlanId) -> Option<R>,
 ) -> io::Result<Message> {
     let Head { stamp, news, parts: outline } = read_frame(stream).await?;
     if outline.is_empty() {
@@ -99,8 +82,7 @@ pub(crate) async fn read(
     if outline.len() > 2 * VALUE_PARTS {
         return Err(io::Error::other("a value has too many parts"));
     }
-    let version_of = |(_, plan)| catalog.borrow().plans.get(&plan).map(|plan| plan.version.clone());
-    let version = news.reader().and_then(version_of);
+    let room = news.reader().and_then(|(_, plan)| room_for(plan));
     let mut no_room = None;
     let mut parts: Vec<Part> = Vec::with_capacity(outline.len());
     for (kind, offset, contents) in outline {
@@ -112,9 +94,8 @@ pub(crate) async fn read(
                 continue;
             }
         };
-        let blob = if let Some(version) = version.as_ref().filter(|_| length > INLINE_BYTES as u64)
-        {
-            version.buffers.receive(stream, length as usize).await?.unwrap_or_else(|why| {
+        let blob = if let Some(room) = room.as_ref().filter(|_| length > INLINE_BYTES as u64) {
+            room.receive(stream, length as usize).await?.unwrap_or_else(|why| {
                 no_room = Some(why);
                 Blob::from(Vec::new())
             })

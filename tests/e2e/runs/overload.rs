@@ -1,0 +1,40 @@
+use serde_json::json;
+
+use super::{PYTHON, chain, ended, remove, start};
+use crate::harness::{User, eventually};
+
+#[test]
+fn a_full_agent_says_when_to_retry_keeps_room_for_other_workflows_and_ends_what_it_took() {
+    let user = User::new();
+    user.workflow("app", &chain("defaults: {max_instances: 2}"), PYTHON);
+    user.workflow("other", "steps: [{value: 1}]", "");
+    user.write("agent.toml", "max_runs = 20");
+    let (_dev, api) = user.dev("app other --config agent.toml");
+    user.write("hold-b", "");
+    let first = start(&api.with_key("first"), "app", &json!(0));
+    let runs: Vec<String> = (1..18).map(|n| start(&api, "app", &json!(n))).collect();
+    let refusal = api.post("/v1/workflows/app/runs", &json!(18));
+    assert_eq!((refusal.status, refusal.headers["retry-after"].to_str().unwrap()), (429, "1"));
+    assert_eq!(start(&api.with_key("first"), "app", &json!(0)), first, "a repeat needs no room");
+    assert_eq!(api.output("other", &json!({})), 1);
+
+    remove(&user, "hold-b");
+    runs.iter().zip(1..).for_each(|(run, n)| assert_eq!(ended(&api, run)["output"], n));
+    assert_eq!(api.output("app", &json!(18)), 18);
+}
+
+#[test]
+fn large_inputs_are_refused_while_others_fill_their_share_of_memory() {
+    let user = User::new();
+    user.workflow("app", &chain(""), PYTHON);
+    user.write("agent.toml", "memory = '1Gi'");
+    let (_dev, api) = user.dev("app --config agent.toml");
+    let (path, large) = ("/v1/workflows/app/runs", json!("x".repeat(5 << 20)));
+    user.write("hold-b", "");
+    let first = start(&api, "app", &large);
+    assert_eq!(api.post(path, &large).status, 429);
+    start(&api, "app", &json!("small"));
+    remove(&user, "hold-b");
+    assert!(ended(&api, &first)["output"] == large);
+    eventually("room", || (api.post(path, &large).status == 202).then_some(()));
+}
