@@ -124,7 +124,8 @@ impl Runtime {
 
     /// Starts an instance. The receiver gives its stdout and stderr, merged, until it has ended.
     ///
-    /// An error leaves nothing behind, but dropping the future may leave work for [`sweep`].
+    /// An error leaves nothing behind once containerd answers, but dropping the future may leave
+    /// work for [`sweep`].
     pub async fn start(&self, launch: &Launch) -> Result<(Sandbox, pipe::Receiver), Error> {
         let launch = launch.with_absolute_paths()?;
         let tmp_dir = launch.tmp_dir();
@@ -189,6 +190,8 @@ impl Sandbox {
     }
 
     /// Kills all of it, waits, and removes what it held. Needed after it exited by itself, too.
+    ///
+    /// While containerd is away, only the processes are sure to have gone when this returns.
     pub async fn remove(self) {
         match self.running {
             Running::Group(group) => group.remove().await,

@@ -20,6 +20,8 @@ const PROGRAMS: [&str; 8] = [
     "unshare",
 ];
 
+const BOOTED: &str = "containerd successfully booted";
+
 /// A containerd that shares nothing with the host's, or with another test's.
 ///
 /// Dropping it, or the death of the test process, stops it with all its containers.
@@ -61,9 +63,20 @@ impl Containerd {
         let mut shell = Command::new("unshare");
         shell.args(["--mount", "--propagation", "private", "sh"]);
         let mut server = Server::start(shell, include_str!("containerd.sh"), dir.path())?;
-        server.wait_for(dir.path(), |log| log.find("containerd successfully booted"))?;
+        server.tell("START", BOOTED, dir.path())?;
         let image = format!("{}/{}", registry.host, image::NAME);
         Ok(Containerd { address, image, registry, server, dir })
+    }
+
+    /// Sends containerd alone a signal, such as `STOP`. After `KILL` or `TERM` it has ended.
+    pub fn signal(&mut self, name: &str) {
+        let obeyed = format!("rig: obeyed {name}");
+        self.server.tell(name, &obeyed, self.dir.path()).expect("cannot signal containerd");
+    }
+
+    /// For after it has ended. It finds its containers again.
+    pub fn start_again(&mut self) {
+        self.server.tell("START", BOOTED, self.dir.path()).expect("cannot start containerd again");
     }
 
     pub fn address(&self) -> &Path {

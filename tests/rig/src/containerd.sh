@@ -1,4 +1,5 @@
-# Runs containerd in a new mount namespace, with its files in $1, until stdin closes.
+# Runs containerd in a new mount namespace, with its files in $1, until stdin closes. Each line
+# there is START, or a signal for containerd.
 dir=$1
 [ /proc/$$/ns/mnt -ef /proc/$PPID/ns/mnt ] && exit 1
 
@@ -12,11 +13,25 @@ case $resolver in /run/*) install -D -m 644 "$dir/resolv.conf" "$resolver" ;; es
 # So that one `umount` takes every container's root with it.
 mkdir "$dir/state" && mount -t tmpfs tmpfs "$dir/state" || exit 1
 
-setpriv --pdeathsig KILL containerd --config "$dir/config.toml" &
-containerd=$!
-read -r _
-kill -KILL $containerd
-wait
+containerd=
+obey() {
+    case $1 in
+    START)
+        setpriv --pdeathsig KILL containerd --config "$dir/config.toml" &
+        containerd=$!
+        ;;
+    KILL | TERM)
+        [ "$containerd" ] && kill "-$1" "$containerd" && wait
+        containerd=
+        ;;
+    *) kill "-$1" "$containerd" ;;
+    esac
+}
+while read -r order; do
+    obey "$order"
+    echo "rig: obeyed $order"
+done
+obey KILL
 
 # Shims are daemons, and so not our children; the mount namespace tells ours from others. Again
 # until none is left, since a shim may just have started runc.

@@ -1,5 +1,6 @@
 //! Running the host's programs.
 
+use std::io::Write;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
@@ -39,6 +40,13 @@ impl Server {
 
     pub(crate) fn pid(&self) -> u32 {
         self.0.id()
+    }
+
+    /// Gives the script a line, and waits for `answer` to be in the log once more than it was.
+    pub(crate) fn tell(&mut self, line: &str, answer: &str, dir: &Path) -> anyhow::Result<()> {
+        let before = fs::read_to_string(dir.join("log"))?.matches(answer).count();
+        writeln!(self.0.stdin.as_ref().context("its stdin is closed")?, "{line}")?;
+        self.wait_for(dir, |log| (log.matches(answer).count() > before).then_some(()))
     }
 
     /// Polls until `ready` finds what it wants in the log.

@@ -15,6 +15,7 @@ use tokio::sync::mpsc;
 
 use super::daemon::{Daemon, Reply, refusal, request, unique};
 use super::lease::Lease;
+use super::outage::Away;
 
 /// Well under gRPC's limit on a message.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -110,7 +111,8 @@ impl Writer {
     async fn receive(&mut self) -> anyhow::Result<()> {
         let Some(replies) = &mut self.replies else { return Ok(()) };
         match replies.message().await {
-            Ok(reply) => self.next.offset = reply.context("containerd hung up on a blob")?.offset,
+            Ok(Some(reply)) => self.next.offset = reply.offset,
+            Ok(None) => return Err(Away(format!("{WRITING}: it hung up")).into()),
             Err(status) if status.code() == Code::AlreadyExists => self.replies = None,
             Err(status) => return Err(refusal(WRITING, &status)),
         }

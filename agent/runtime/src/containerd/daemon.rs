@@ -13,6 +13,7 @@ use containerd_client::tonic::metadata::MetadataValue;
 use containerd_client::tonic::{Code, Request, Response, Status};
 use tokio::net::UnixStream;
 
+use super::outage::{self, Away};
 use crate::{Error, Options};
 
 const NAMESPACE: &str = "levada";
@@ -45,6 +46,10 @@ impl Daemon {
         Ok(Daemon { client: Arc::new(client), owner: options.owner.as_str().into() })
     }
 
+    pub(super) async fn answers(&self) -> anyhow::Result<()> {
+        within(CONNECT_TIMEOUT, ask_version(self)).await
+    }
+
     /// Marks a thing for `sweep`.
     pub(super) fn owner_labels(&self) -> HashMap<String, String> {
         HashMap::from([(OWNER_LABEL.into(), self.owner.to_string())])
@@ -67,8 +72,11 @@ async fn greet(address: &Path) -> anyhow::Result<Client> {
     // tonic's error would hide the reason.
     UnixStream::connect(address).await?;
     let client = Client::from_path(address).await?;
-    client.version().version(()).await.answer("asking its version")?;
-    Ok(client)
+    ask_version(&client).await.map(|()| client)
+}
+
+async fn ask_version(client: &Client) -> anyhow::Result<()> {
+    client.version().version(()).await.answer("asking its version").map(drop)
 }
 
 pub(super) fn request<T>(message: T) -> Request<T> {
@@ -86,13 +94,14 @@ pub(super) async fn within<T>(
     limit: Duration,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    let timed_out = |_| anyhow!("no answer within {} s", limit.as_secs());
+    let timed_out = |_| Away(format!("no answer within {} s", limit.as_secs()));
     tokio::time::timeout(limit, work).await.map_err(timed_out)?
 }
 
 /// `Status` prints its metadata too, which tells a user nothing.
 pub(super) fn refusal(doing: &str, status: &Status) -> anyhow::Error {
-    anyhow!("{doing}: {}", status.message())
+    let message = format!("{doing}: {}", status.message());
+    if outage::explains(status) { Away(message).into() } else { anyhow!(message) }
 }
 
 pub(super) trait Reply<T> {

@@ -12,7 +12,7 @@ use oci_client::Reference;
 use super::daemon::{Daemon, Reply, request, within};
 use super::layers::Layers;
 use super::lease::Lease;
-use super::registry;
+use super::{outage, registry};
 use crate::{Error, off_thread};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -65,8 +65,10 @@ impl Images {
 
 async fn make_ready(daemon: &Daemon, reference: &Reference) -> Result<Layers, Error> {
     let name = reference.whole();
-    let cannot_pull = |error| Error::Pull { image: name.clone(), cause: format!("{error:#}") };
-    let cannot_unpack = |error| Error::Unpack { image: name.clone(), cause: format!("{error:#}") };
+    let cannot_pull =
+        |error| outage::or_else(error, |cause| Error::Pull { image: name.clone(), cause });
+    let cannot_unpack =
+        |error| outage::or_else(error, |cause| Error::Unpack { image: name.clone(), cause });
 
     let stored = within(LOOKUP_TIMEOUT, find(daemon, &name)).await.map_err(cannot_unpack)?;
     let stored = match stored {
@@ -86,9 +88,7 @@ async fn make_ready(daemon: &Daemon, reference: &Reference) -> Result<Layers, Er
         install(&lease, &name, target).await.map_err(cannot_unpack)
     }
     .await;
-    if let Err(error) = lease.release().await {
-        tracing::warn!("after pulling {name}: {error:#}");
-    }
+    lease.give_up().await;
     installed
 }
 

@@ -7,6 +7,7 @@ use containerd_client::tonic::{Code, Request};
 use prost_types::Timestamp;
 
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
+use super::outage;
 
 /// Outlasts any pull, and frees what a dead agent held even if nobody sweeps.
 const LIFETIME: Duration = Duration::from_hours(12);
@@ -23,8 +24,14 @@ impl<'a> Lease<'a> {
         let expiry = Timestamp::from(SystemTime::now() + LIFETIME);
         labels.insert("containerd.io/gc.expire".into(), expiry.to_string());
         let create = request(CreateRequest { id: id.clone(), labels });
-        daemon.leases().create(create).await.answer("taking a lease")?;
-        Ok(Lease { daemon, id })
+        let taken = daemon.leases().create(create).await.answer("taking a lease");
+        let lease = Lease { daemon, id };
+        if let Err(error) = taken {
+            // It may be only the answer that was lost.
+            lease.give_up().await;
+            return Err(error);
+        }
+        Ok(lease)
     }
 
     /// What this request makes, or finds already made, is held by the lease.
@@ -40,6 +47,18 @@ impl<'a> Lease<'a> {
         let resource = Resource { id: key.into(), r#type: format!("snapshots/{SNAPSHOTTER}") };
         let add = request(AddResourceRequest { id: self.id.clone(), resource: Some(resource) });
         self.daemon.leases().add_resource(add).await.answer("leasing a snapshot")
+    }
+
+    /// Releases it, now or when containerd is back.
+    pub(super) async fn give_up(self) {
+        let (daemon, id) = (self.daemon.clone(), self.id);
+        outage::clear_up(async move {
+            let release = || Lease { daemon: &daemon, id: id.clone() }.release();
+            if let Err(error) = outage::outlast(release).await {
+                tracing::warn!("after a pull: {error:#}");
+            }
+        })
+        .await;
     }
 
     /// Returns when what only this lease held is gone.

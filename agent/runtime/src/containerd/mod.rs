@@ -3,9 +3,11 @@
 mod cgroup;
 mod content;
 mod daemon;
+mod first;
 mod image;
 mod layers;
 mod lease;
+mod outage;
 mod output;
 mod registry;
 mod seccomp;
@@ -53,9 +55,9 @@ impl Containerd {
         })
         .await?;
 
-        let task = Task::start(&self.daemon, id, &image, &spec, &fifo)
-            .await
-            .map_err(|error| Error::Start { image: image.name, cause: format!("{error:#}") })?;
+        let task = Task::start(&self.daemon, id, &image, &spec, &fifo).await.map_err(|error| {
+            outage::or_else(error, |cause| Error::Start { image: image.name, cause })
+        })?;
         Ok((task, output))
     }
 }

@@ -16,21 +16,23 @@ use serde_json::Value;
 use tokio::task::JoinHandle;
 
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique, within};
+use super::first::FirstProcess;
 use super::image::Image;
 use super::output::Fifo;
-use super::strays;
+use super::{outage, strays};
 use crate::{Exit, off_thread};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
-/// Containers outlive a restart of containerd, if it is back within this many seconds.
-const RESTART_SECONDS: u32 = 30;
+/// How long containerd has to say how a process ended, once that is known to have happened.
+const STATUS_PATIENCE: Duration = Duration::from_secs(2);
 const KILLED: i32 = 128 + Signal::KILL.as_raw();
 
 pub(crate) struct Task {
     daemon: Daemon,
     id: String,
     exit: JoinHandle<Exit>,
+    first: Option<Arc<FirstProcess>>,
     pub(crate) pid: u32,
     pub(crate) memory: Option<Arc<Memory>>,
 }
@@ -53,16 +55,11 @@ impl Task {
     ) -> anyhow::Result<Task> {
         let started = within(START_TIMEOUT, run(daemon, &id, image, spec, fifo)).await;
         if started.is_err() {
-            remove_or_log(daemon, &id).await;
-            // A time-out cuts containerd short, as an agent's death does.
-            let ids = [id.clone()].into();
-            if let Err(error) = off_thread(move || strays::clear(&ids)).await {
-                tracing::warn!("cannot clear up after container {id}: {error:#}");
-            }
+            outage::clear_up(remove_half_made(daemon.clone(), id.clone())).await;
         }
-        let (pid, memory) = started?;
-        let exit = tokio::spawn(wait(daemon.clone(), id.clone(), memory.clone()));
-        Ok(Task { daemon: daemon.clone(), id, exit, pid, memory })
+        let Started { pid, first, memory } = started?;
+        let exit = tokio::spawn(wait(daemon.clone(), id.clone(), first.clone(), memory.clone()));
+        Ok(Task { daemon: daemon.clone(), id, exit, first, pid, memory })
     }
 
     /// Not to be called again once it has returned.
@@ -71,7 +68,17 @@ impl Task {
     }
 
     pub(crate) async fn remove(self) {
-        remove_or_log(&self.daemon, &self.id).await;
+        if let Some(first) = &self.first {
+            first.kill();
+            let _ = tokio::time::timeout(REMOVE_TIMEOUT, first.ended()).await;
+        }
+        let (daemon, id) = (self.daemon.clone(), self.id.clone());
+        outage::clear_up(async move {
+            if remove(&daemon, &id).await.is_err() {
+                remove_half_made(daemon, id).await;
+            }
+        })
+        .await;
     }
 }
 
@@ -79,6 +86,12 @@ impl Drop for Task {
     fn drop(&mut self) {
         self.exit.abort();
     }
+}
+
+struct Started {
+    pid: u32,
+    first: Option<Arc<FirstProcess>>,
+    memory: Option<Arc<Memory>>,
 }
 
 /// The record is made first and removed last. It leads `sweep` to the rest, and it keeps the
@@ -89,7 +102,7 @@ async fn run(
     image: &Image,
     spec: &Value,
     fifo: &Fifo,
-) -> anyhow::Result<(u32, Option<Arc<Memory>>)> {
+) -> anyhow::Result<Started> {
     let container = Container {
         id: id.into(),
         labels: daemon.owner_labels(),
@@ -122,40 +135,64 @@ async fn run(
         ..Default::default()
     });
     let pid = daemon.tasks().create(create).await.answer("creating its task")?.pid;
+    let first = FirstProcess::open(pid);
     let memory = Memory::of_process(pid, id)
         .inspect_err(|error| tracing::warn!("cannot watch the memory of container {id}: {error}"));
     let start = request(StartRequest { container_id: id.into(), ..Default::default() });
     daemon.tasks().start(start).await.answer("starting its task")?;
-    Ok((pid, memory.ok().map(Arc::new)))
+    // Only its cgroup proves that the id means the same process here as it does to containerd.
+    let first = first.ok().filter(|_| memory.is_ok());
+    Ok(Started { pid, first: first.map(Arc::new), memory: memory.ok().map(Arc::new) })
 }
 
-async fn wait(daemon: Daemon, id: String, memory: Option<Arc<Memory>>) -> Exit {
-    let mut failures = 0;
-    loop {
+async fn wait(
+    daemon: Daemon,
+    id: String,
+    first: Option<Arc<FirstProcess>>,
+    memory: Option<Arc<Memory>>,
+) -> Exit {
+    let ask = || async {
         let wait = request(WaitRequest { container_id: id.clone(), ..Default::default() });
-        let status = match daemon.tasks().wait(wait).await {
-            // containerd reports a signal as shells do, so `exit(139)` looks like one too.
-            Ok(reply) => match reply.into_inner().exit_status as i32 {
-                // containerd's own event may come after the exit, or never.
-                KILLED if memory.as_deref().is_some_and(Memory::has_killed) => {
-                    return Exit::OutOfMemory;
-                }
-                status @ 129..=192 => return Exit::Signal(status - 128),
-                status => return Exit::Code(status),
-            },
-            Err(status) => status,
-        };
-        failures += 1;
-        if status.code() == Code::NotFound || failures > RESTART_SECONDS {
-            tracing::warn!("lost sight of container {id}: {}", status.message());
-            return Exit::Unknown;
+        daemon.tasks().wait(wait).await.answer("waiting for its end")
+    };
+    let ended_unannounced = async {
+        let Some(first) = first else { return std::future::pending().await };
+        first.ended().await;
+        tokio::time::sleep(STATUS_PATIENCE).await;
+    };
+    let status = tokio::select! {
+        biased;
+        reply = outage::outlast(ask) => reply
+            .inspect_err(|error| tracing::warn!("lost sight of container {id}: {error:#}"))
+            .map(|reply| reply.exit_status as i32)
+            .ok(),
+        () = ended_unannounced => None,
+    };
+    match status {
+        // containerd's own event may come after the exit, or never.
+        Some(KILLED) | None if memory.as_deref().is_some_and(Memory::has_killed) => {
+            Exit::OutOfMemory
         }
-        tokio::time::sleep(Duration::from_secs(1)).await;
+        // containerd reports a signal as shells do, so `exit(139)` looks like one too.
+        Some(status @ 129..=192) => Exit::Signal(status - 128),
+        Some(status) => Exit::Code(status),
+        None => Exit::Unknown,
     }
 }
 
-async fn remove_or_log(daemon: &Daemon, id: &str) {
-    if let Err(error) = remove(daemon, id).await {
+/// For a container whose making or removal was cut short, so that containerd may have lost track
+/// of its shim. The steps are those of `sweep`.
+async fn remove_half_made(daemon: Daemon, id: String) {
+    let attempt = || async {
+        daemon.answers().await?;
+        let _ = within(REMOVE_TIMEOUT, remove_task(&daemon, &id)).await;
+        // A task that resists loses its shim next, unless it was containerd that failed.
+        daemon.answers().await?;
+        let ids = [id.clone()].into();
+        let cleared = off_thread(move || strays::clear(&ids)).await;
+        remove(&daemon, &id).await.and(cleared)
+    };
+    if let Err(error) = outage::outlast(attempt).await {
         tracing::warn!("cannot remove container {id}: {error:#}");
     }
 }
@@ -182,8 +219,8 @@ pub(super) async fn remove_task(daemon: &Daemon, id: &str) -> anyhow::Result<()>
         signal: Signal::KILL.as_raw() as u32,
         ..Default::default()
     });
-    // These fail for a task that has just ended. If it still runs, deleting it says so.
-    if tasks.kill(kill).await.is_ok() {
+    // "Not found" may be a process that has ended, and whose shim is yet to hear of it.
+    if tasks.kill(kill).await.unless(Code::NotFound, "killing it").is_ok() {
         let wait = request(WaitRequest { container_id: id.into(), ..Default::default() });
         let _ = tasks.wait(wait).await;
     }

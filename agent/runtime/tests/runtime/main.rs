@@ -6,6 +6,7 @@ mod containers;
 mod images;
 mod kills;
 mod memory;
+mod outages;
 mod rig;
 mod site;
 mod staging;
