@@ -5,22 +5,22 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{BufMut, Bytes};
 use levada_engine::{Call, Outcome};
-use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
-use levada_proto::value::{Part, PartKind};
-use levada_proto::{Blob, Failure, FailureKind, Value};
+use levada_proto::limits::INLINE_BYTES;
+use levada_proto::value::{Part, PartKind, ValueError};
+use levada_proto::{Blob, Failure, FailureKind};
 use levada_workflow::Workflow;
 use rustc_hash::FxHashMap;
-use serde::Deserialize;
 
 use super::InstanceId;
-use super::wire::{self, Socket, broken};
+use super::wire::message::{self, Contents, Message, PART_HEADER_BYTES, SentPart, broken};
+use super::wire::{self, Socket};
 use crate::disk::aside_if_large;
 use crate::store::{self, Buffer, Loan, Opened};
 
-const PART_HEADER_BYTES: usize = 20;
-const MAX_RAISE_BYTES: usize = 1 << 20;
+/// So that the store can add sizes up.
+const MAX_BUFFER_BYTES: u64 = 1 << 40;
 
 /// Must outlive the instance's processes, which may use its buffers to the last.
 pub(super) struct Conversation {
@@ -67,8 +67,8 @@ impl Conversation {
         });
         socket.send_with(wire::INIT, init.to_string().as_bytes(), lifeline.as_fd()).await?;
         match socket.receive().await? {
-            (wire::READY, _) => Ok(Ok(())),
-            (wire::RAISE, mut body) => held_list(&mut body).and_then(|_| raised(&body)).map(Err),
+            Message::Ready => Ok(Ok(())),
+            Message::Raise { failure, .. } => Ok(Err(failure)),
             _ => Err(broken("it spoke before it was ready")),
         }
     }
@@ -79,17 +79,16 @@ impl Conversation {
             return Ok(Err(failure));
         }
         self.delivered = true;
-        let (kind, mut body) = loop {
+        let (held, outcome) = loop {
             match socket.receive().await? {
-                (wire::ALLOC, sizes) => self.grant(socket, sizes).await?,
-                answer => break answer,
+                Message::Alloc(sizes) => self.grant(socket, sizes).await?,
+                Message::Return { held, result: Ok(parts) } => {
+                    break (held, self.assemble(parts).await?);
+                }
+                Message::Return { held, result: Err(error) } => break (held, Err(refused(error))),
+                Message::Raise { held, failure } => break (held, Err(failure)),
+                Message::Ready => return Err(broken("it spoke out of turn")),
             }
-        };
-        let held = held_list(&mut body)?;
-        let outcome = match kind {
-            wire::RETURN => self.assemble(self.returned_parts(body, &held)?).await,
-            wire::RAISE => Err(raised(&body)?),
-            _ => return Err(broken("it sent a message of an unknown kind")),
         };
         self.lent.extend(self.granted.drain());
         self.lent.retain(|id, _| held.binary_search(id).is_ok());
@@ -207,14 +206,15 @@ impl Conversation {
         if ids.is_empty() { Ok(()) } else { socket.send(wire::FORGET, &ids).await }
     }
 
-    async fn grant(&mut self, socket: &mut Socket, mut sizes: Bytes) -> io::Result<()> {
-        if sizes.len() / 8 > VALUE_PARTS {
-            return Err(broken("it asked for too many buffers"));
-        }
+    async fn grant(&mut self, socket: &mut Socket, sizes: Vec<u64>) -> io::Result<()> {
         let mut ids = Vec::new();
-        while sizes.has_remaining() {
-            let length = sizes.try_get_u64_le().map_err(cut_short)? as usize;
-            let loan = self.pool.grant(self.instance.0, length).await;
+        for size in sizes {
+            // A refusal waits for nothing, so a long list would keep the thread to itself.
+            tokio::task::coop::consume_budget().await;
+            let loan = match size {
+                ..=MAX_BUFFER_BYTES => self.pool.grant(self.instance.0, size as usize).await,
+                _ => None,
+            };
             let buffer = loan.as_ref().map(|loan| loan.buffer().clone());
             ids.put_u32_le(buffer.as_ref().map_or(0, |buffer| buffer.id));
             if let Some((buffer, loan)) = buffer.zip(loan) {
@@ -225,69 +225,28 @@ impl Conversation {
         socket.send(wire::GRANTED, &ids).await
     }
 
-    /// Large parts come inline only if no buffer could be granted. The remote store may take them.
-    async fn assemble(&self, mut parts: Vec<Part>) -> Outcome {
-        for Part { blob, .. } in &mut parts {
-            if let Blob::Heap(bytes) = blob
-                && bytes.len() > INLINE_BYTES
-            {
-                let adopted = self.pool.adopt(std::mem::take(bytes)).await;
-                *blob = adopted.map_err(|why| Failure::new(FailureKind::OutOfMemory, why))?;
-            }
-        }
-        Value::from_parts(parts)
-            .map_err(|error| Failure::new(FailureKind::Exception, error.to_string()))
-    }
-
-    fn returned_parts(&self, mut body: Bytes, held: &[u32]) -> io::Result<Vec<Part>> {
-        let count = body.try_get_u32_le().map_err(cut_short)?;
-        let part = |_| {
-            let mut header = take(&mut body, PART_HEADER_BYTES)?;
-            let (holes, offset) = (header.get_i32_le(), header.get_u32_le());
-            let (buffer, length) = (header.get_u32_le(), header.get_u64_le() as usize);
-            let kind =
-                u32::try_from(holes).map_or(PartKind::Bytes, |holes| PartKind::Json { holes });
-            let blob = if buffer == 0 {
-                Blob::Heap(take(&mut body, length)?)
-            } else {
-                let lease =
-                    self.granted.get(&buffer).filter(|_| held.binary_search(&buffer).is_err());
-                let blob = lease.and_then(|loan| self.pool.written(loan, length));
-                blob.ok_or_else(|| broken("it returned memory that was not its to give"))?
+    async fn assemble(&self, sent: Vec<SentPart>) -> io::Result<Outcome> {
+        let mut parts = Vec::with_capacity(sent.len());
+        for SentPart { kind, offset, contents } in sent {
+            let blob = match contents {
+                // Large only if no buffer could be granted. The remote store may take it.
+                Contents::Inline(bytes) => match self.pool.adopt(bytes).await {
+                    Ok(blob) => blob,
+                    Err(why) => return Ok(Err(Failure::new(FailureKind::OutOfMemory, why))),
+                },
+                Contents::Buffer { id, length } => self.written(id, length)?,
             };
-            Ok(Part { kind, offset, blob })
-        };
-        (0..count).map(part).collect()
+            parts.push(Part { kind, offset, blob });
+        }
+        Ok(message::value(parts)?.map_err(refused))
+    }
+
+    fn written(&self, buffer: u32, length: usize) -> io::Result<Blob> {
+        let blob = self.granted.get(&buffer).and_then(|loan| self.pool.written(loan, length));
+        blob.ok_or_else(message::not_its_memory)
     }
 }
 
-/// Sorted.
-fn held_list(body: &mut Bytes) -> io::Result<Vec<u32>> {
-    let count = body.try_get_u32_le().map_err(cut_short)?;
-    let held = (0..count).map(|_| body.try_get_u32_le().map_err(cut_short));
-    let mut held: Vec<u32> = held.collect::<io::Result<_>>()?;
-    held.sort_unstable();
-    Ok(held)
-}
-
-fn raised(json: &[u8]) -> io::Result<Box<Failure>> {
-    #[derive(Deserialize)]
-    struct Raise {
-        types: Vec<String>,
-        message: String,
-        trace: Option<String>,
-    }
-    if json.len() > MAX_RAISE_BYTES {
-        return Err(broken("it described an exception in more than 1 MiB"));
-    }
-    let Raise { types, message, trace } = serde_json::from_slice(json)?;
-    Ok(Box::new(Failure { types, trace, ..*Failure::new(FailureKind::Exception, message) }))
-}
-
-fn take(body: &mut Bytes, length: usize) -> io::Result<Bytes> {
-    if length > body.len() { Err(cut_short(())) } else { Ok(body.split_to(length)) }
-}
-
-fn cut_short<E>(_: E) -> io::Error {
-    broken("it sent a message that was cut short")
+fn refused(result: ValueError) -> Box<Failure> {
+    Failure::new(FailureKind::Exception, result.to_string())
 }

@@ -5,28 +5,31 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use levada_engine::{Call, Outcome};
 use levada_proto::{Failure, FailureKind};
-use levada_runtime::{Exit, Launch, Runtime, Sandbox};
+use levada_runtime::{Error as RuntimeError, Exit, Launch, Runtime, Sandbox};
 use levada_workflow::Function;
 use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::InstanceId;
 use super::conversation::Conversation;
 use super::output::Output;
-use super::wire::Socket;
+use super::wire::{ClosedAside, Socket};
 use crate::catalog::Version;
 use crate::memory::{Gauge, Warden};
 
 /// A runtime that takes longer than this was pulling an image, which the next start will not do.
 const USUAL_LAUNCH: Duration = Duration::from_millis(500);
 /// How long after its socket closed an instance may take to exit, and the reverse.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const LAST_WORDS: Duration = Duration::from_secs(4);
+/// Between starts that find containerd away.
+const RELAUNCH_PAUSE: Duration = Duration::from_millis(250);
 
 /// What every instance on this node is started with.
 pub(crate) struct Site {
@@ -59,6 +62,8 @@ pub(super) struct Life {
     pub function: usize,
 }
 
+type Listener = ClosedAside<UnixListener>;
+
 /// Why an instance's conversation ended.
 enum Ending {
     Stopped,
@@ -72,7 +77,8 @@ impl Life {
     pub async fn run(self, calls: mpsc::Receiver<Arc<Call>>, mut stop: oneshot::Receiver<()>) {
         let dir = self.site.instances_dir.join(self.id.0.to_string());
         let began = Instant::now();
-        let mut launch = pin!(self.launch(&dir));
+        let (outage, given_up) = (OnceLock::new(), CancellationToken::new());
+        let mut launch = pin!(self.launch_patiently(&dir, &outage, &given_up));
         let launched = tokio::select! {
             launched = timeout(self.function().start_timeout, &mut launch) => launched.ok(),
             _ = &mut stop => None,
@@ -88,7 +94,10 @@ impl Life {
             }
             None => {
                 // A launch cannot be cut short cleanly, so it goes on with nobody waiting for it.
-                self.report(Report::StartFailed(self.while_loading(self.too_slow())));
+                given_up.cancel();
+                let mut failure = self.while_loading(self.too_slow());
+                failure.message.extend(outage.get().map(|outage| format!(": {outage}")));
+                self.report(Report::StartFailed(failure));
                 self.report(Report::Gone);
                 if let Ok((_, sandbox, _)) = launch.await {
                     sandbox.remove().await;
@@ -101,7 +110,29 @@ impl Life {
         self.report(Report::Gone);
     }
 
-    async fn launch(&self, dir: &Path) -> io::Result<(UnixListener, Sandbox, Output)> {
+    /// Tries again while containerd is away, which is no fault of the calls that wait.
+    async fn launch_patiently(
+        &self,
+        dir: &Path,
+        outage: &OnceLock<String>,
+        given_up: &CancellationToken,
+    ) -> io::Result<(Listener, Sandbox, Output)> {
+        loop {
+            let launched = self.launch(dir).await;
+            let cause = launched.as_ref().err().and_then(|error| error.get_ref()?.downcast_ref());
+            let Some(away @ RuntimeError::Away { .. }) = cause else { return launched };
+            if outage.set(away.to_string()).is_ok() {
+                tracing::warn!("an instance of `{}` must wait: {away}", self.function().name);
+            }
+            // With its socket, which a container that did start must not find again.
+            _ = tokio::fs::remove_dir_all(dir).await;
+            if given_up.run_until_cancelled(sleep(RELAUNCH_PAUSE)).await.is_none() {
+                return launched;
+            }
+        }
+    }
+
+    async fn launch(&self, dir: &Path) -> io::Result<(Listener, Sandbox, Output)> {
         std::fs::create_dir_all(dir)?;
         // Through a descriptor, as a socket's path must be short.
         let opened = File::open(dir)?;
@@ -120,12 +151,12 @@ impl Life {
         let (started, _) =
             tokio::join!(self.site.runtime.start(&launch), self.site.warden.probes());
         let (sandbox, pipe) = started.map_err(io::Error::other)?;
-        Ok((listener, sandbox, Output::forward(pipe, &function.name)))
+        Ok((ClosedAside::new(listener), sandbox, Output::forward(pipe, &function.name)))
     }
 
     async fn serve(
         &self,
-        listener: UnixListener,
+        listener: Listener,
         mut sandbox: Sandbox,
         mut output: Output,
         launch_time: Duration,
@@ -135,7 +166,10 @@ impl Life {
         let Version { workflow, buffers, .. } = &*self.version;
         let mut conversation = Conversation::new(self.id, workflow.clone(), buffers.clone());
         let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
-        let mut progress = Progress { gauge, loaded: false, lifeline: None };
+        // The SDK builds a result in its own memory, so a larger one is meant to fill the agent's.
+        let max_return_bytes =
+            sandbox.memory().map_or(usize::MAX, |_| self.function().memory_bytes as usize);
+        let mut progress = Progress { gauge, max_return_bytes, loaded: false, lifeline: None };
         let exited = async {
             sandbox.exited().await;
             // What it sent before it exited is still to be read.
@@ -173,7 +207,7 @@ impl Life {
 
     async fn converse(
         &self,
-        listener: UnixListener,
+        listener: Listener,
         conversation: &mut Conversation,
         progress: &mut Progress,
         launch_time: Duration,
@@ -181,7 +215,7 @@ impl Life {
     ) -> io::Result<Ending> {
         let (function, began) = (self.function(), Instant::now());
         let load = async {
-            let mut socket = Socket::new(listener.accept().await?.0);
+            let mut socket = Socket::new(listener.accept().await?.0, progress.max_return_bytes);
             let (theirs, ours) = io::pipe()?;
             progress.lifeline = Some(ours);
             let node = &self.site.node_name;
@@ -244,6 +278,7 @@ impl Life {
 /// What must outlast a conversation that is cut short.
 struct Progress {
     gauge: Arc<Gauge>,
+    max_return_bytes: usize,
     loaded: bool,
     /// The instance kills itself when this closes, which would hide how it really ended.
     lifeline: Option<io::PipeWriter>,

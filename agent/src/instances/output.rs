@@ -1,6 +1,7 @@
 //! What an instance prints: passed to the agent's stderr, line by line under its function's name.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
@@ -10,6 +11,9 @@ use tokio::task::JoinHandle;
 /// Longer lines are broken here.
 const MAX_LINE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 4 << 10;
+/// What an instance may print at once, and how quickly that comes back.
+const BURST_BYTES: usize = 32 << 20;
+const BYTES_A_SECOND: usize = 1 << 20;
 
 pub(super) struct Output {
     forwarder: JoinHandle<()>,
@@ -28,7 +32,7 @@ impl Output {
     /// Waits a moment for the rest, which a process that has left its group may withhold.
     pub async fn finish(&mut self) {
         if !self.forwarder.is_finished() {
-            _ = tokio::time::timeout(std::time::Duration::from_secs(2), &mut self.forwarder).await;
+            _ = tokio::time::timeout(Duration::from_secs(2), &mut self.forwarder).await;
         }
     }
 
@@ -46,7 +50,7 @@ impl Drop for Output {
 }
 
 async fn forward(mut pipe: pipe::Receiver, prefix: String, tail: Arc<Mutex<Vec<u8>>>) {
-    let mut pending = Vec::new();
+    let (mut pending, mut ration) = (Vec::new(), Ration::new(Instant::now()));
     loop {
         let known = pending.len();
         pending.reserve(if known == 0 { 1 << 10 } else { MAX_LINE_BYTES });
@@ -63,19 +67,69 @@ async fn forward(mut pipe: pipe::Receiver, prefix: String, tail: Arc<Mutex<Vec<u
             None if pending.len() >= MAX_LINE_BYTES => pending.len(),
             None => continue,
         };
-        let mut text = Vec::new();
-        for line in pending[..whole].split_inclusive(|byte| *byte == b'\n') {
-            let line = line.strip_suffix(b"\n").unwrap_or(line);
-            [prefix.as_bytes(), line, b"\n"].iter().for_each(|piece| text.extend_from_slice(piece));
-        }
+        let text = ration.admit(&prefix, &pending[..whole], Instant::now());
         pending.drain(..whole);
-        // On another thread, so that a slow terminal holds up this instance alone.
-        let print = move || std::io::Write::write_all(&mut std::io::stderr(), &text);
-        if whole > 0 {
+        if !text.is_empty() {
+            // On another thread, so that a slow terminal holds up this instance alone.
+            let print = move || std::io::Write::write_all(&mut std::io::stderr(), &text);
             _ = tokio::task::spawn_blocking(print).await;
         }
         if ended {
             return;
         }
+    }
+}
+
+/// Keeps an instance from filling the disk under the agent's log.
+struct Ration {
+    left_bytes: usize,
+    counted_at: Instant,
+    is_dropping: bool,
+}
+
+impl Ration {
+    fn new(now: Instant) -> Self {
+        Self { left_bytes: BURST_BYTES, counted_at: now, is_dropping: false }
+    }
+
+    /// The text to print for these lines. Prefixes count, or empty lines would be nearly free.
+    fn admit(&mut self, prefix: &str, lines: &[u8], now: Instant) -> Vec<u8> {
+        let waited = now - std::mem::replace(&mut self.counted_at, now);
+        let earned = (waited.as_secs_f64() * BYTES_A_SECOND as f64) as usize;
+        self.left_bytes = self.left_bytes.saturating_add(earned).min(BURST_BYTES);
+        // Not before a second's worth is saved up, so that the notices stay few.
+        self.is_dropping &= self.left_bytes < BYTES_A_SECOND;
+        let mut text = Vec::new();
+        for line in lines.split_inclusive(|byte| *byte == b'\n') {
+            let pieces = [prefix.as_bytes(), line.strip_suffix(b"\n").unwrap_or(line), b"\n"];
+            let length = pieces.iter().map(|piece| piece.len()).sum();
+            if self.is_dropping {
+                break;
+            } else if let Some(left) = self.left_bytes.checked_sub(length) {
+                self.left_bytes = left;
+                pieces.iter().for_each(|piece| text.extend_from_slice(piece));
+            } else {
+                self.is_dropping = true;
+                text.extend(
+                    format!("{prefix}(it prints too much, so lines are dropped)\n").bytes(),
+                );
+            }
+        }
+        text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn printing_goes_on_a_second_after_a_flood() {
+        let (began, flood) = (Instant::now(), format!("{}\n", "x".repeat(1019)).repeat(40 << 10));
+        let mut ration = Ration::new(began);
+        let text = ration.admit("[f] ", flood.as_bytes(), began);
+        assert_eq!(&text[BURST_BYTES..], b"[f] (it prints too much, so lines are dropped)\n");
+        assert_eq!(ration.admit("[f] ", b"soon\n", began + Duration::from_millis(500)), b"");
+        assert_eq!(ration.admit("[f] ", b"later", began + Duration::from_secs(1)), b"[f] later\n");
     }
 }

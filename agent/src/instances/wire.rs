@@ -1,11 +1,17 @@
 //! The frames of `docs/instance-protocol.md`.
 
+pub(super) mod message;
+mod stream;
+
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::BufMut;
+use message::{HEADER_BYTES, Message};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+pub(super) use stream::ClosedAside;
+use stream::Stream;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 
@@ -16,49 +22,43 @@ pub const MAP: u8 = 2;
 pub const FORGET: u8 = 3;
 pub const CALL: u8 = 4;
 pub const GRANTED: u8 = 5;
-pub const READY: u8 = 16;
-pub const ALLOC: u8 = 17;
-pub const RETURN: u8 = 18;
-pub const RAISE: u8 = 19;
 
 pub const MAX_FRAME_BYTES: usize = 2 << 30;
-const HEADER_BYTES: usize = 5;
 
-pub(super) fn broken(what: &str) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what)
+pub(super) struct Socket {
+    reader: BufReader<Stream>,
+    max_return_bytes: usize,
 }
 
-pub(super) struct Socket(BufReader<UnixStream>);
-
 impl Socket {
-    pub fn new(stream: UnixStream) -> Self {
-        Self(BufReader::with_capacity(16 << 10, stream))
+    pub fn new(stream: UnixStream, max_return_bytes: usize) -> Self {
+        Self {
+            reader: BufReader::with_capacity(16 << 10, Stream(ClosedAside::new(stream))),
+            max_return_bytes: max_return_bytes.min(MAX_FRAME_BYTES),
+        }
     }
 
     /// Returns when the instance has closed its socket or spoken out of turn. Cancel-safe.
     pub async fn disturbed(&mut self) {
-        _ = self.0.fill_buf().await;
+        _ = self.reader.fill_buf().await;
     }
 
-    pub async fn receive(&mut self) -> io::Result<(u8, Bytes)> {
+    pub async fn receive(&mut self) -> io::Result<Message> {
         let mut header = [0; HEADER_BYTES];
-        self.0.read_exact(&mut header).await?;
-        let length = (&header[..]).get_u32_le() as usize;
-        if length > MAX_FRAME_BYTES {
-            return Err(broken("it sent more than 2 GiB in one message"));
-        }
+        self.reader.read_exact(&mut header).await?;
+        let (kind, length) = message::header(header, self.max_return_bytes)?;
         // Grows as bytes come, so that a length alone cannot take memory.
         let mut body = Vec::with_capacity(length.min(1 << 20));
         while let left @ 1.. = length - body.len() {
-            if self.0.read_buf(&mut (&mut body).limit(left)).await? == 0 {
+            if self.reader.read_buf(&mut (&mut body).limit(left)).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
-        Ok((header[4], body.into()))
+        message::decode(kind, body.into())
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.0.get_mut().write_all(bytes).await
+        self.reader.get_mut().0.write_all(bytes).await
     }
 
     pub async fn send(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {
@@ -71,7 +71,7 @@ impl Socket {
         body: &[u8],
         file: BorrowedFd<'_>,
     ) -> io::Result<()> {
-        let (frame, stream) = (frame(kind, body), self.0.get_ref());
+        let (frame, stream) = (frame(kind, body), &self.reader.get_ref().0);
         let send = || {
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
             let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file]);
@@ -95,3 +95,6 @@ fn frame(kind: u8, body: &[u8]) -> Vec<u8> {
     frame.extend_from_slice(body);
     frame
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,185 @@
+//! Decodes what an instance sends, and trusts none of it.
+//!
+//! The fuzzer compiles this file by itself, so it uses nothing else of the agent's.
+
+use std::io;
+
+use bytes::{Buf, Bytes};
+use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
+use levada_proto::value::{Part, PartKind, ValueError};
+use levada_proto::{Blob, Failure, FailureKind, Value};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+
+pub const HEADER_BYTES: usize = 5;
+pub const PART_HEADER_BYTES: usize = 20;
+
+const READY: u8 = 16;
+const ALLOC: u8 = 17;
+const RETURN: u8 = 18;
+const RAISE: u8 = 19;
+
+const MAX_RAISE_BYTES: usize = 1 << 20;
+/// More than the store ever has.
+const MAX_HELD: usize = 1 << 16;
+
+pub enum Message {
+    Ready,
+    Alloc(Vec<u64>),
+    /// `held` is sorted. A result is an error if it is well formed, but over a limit.
+    Return {
+        held: Vec<u32>,
+        result: Result<Vec<SentPart>, ValueError>,
+    },
+    Raise {
+        held: Vec<u32>,
+        failure: Box<Failure>,
+    },
+}
+
+pub struct SentPart {
+    pub kind: PartKind,
+    pub offset: u32,
+    pub contents: Contents,
+}
+
+pub enum Contents {
+    Inline(Bytes),
+    /// No other part is in this buffer, and it is not held.
+    Buffer {
+        id: u32,
+        length: usize,
+    },
+}
+
+pub fn broken(what: impl Into<String>) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what.into())
+}
+
+/// A frame's kind and length, so that a bad one is refused before its body is read.
+pub fn header(bytes: [u8; HEADER_BYTES], max_return_bytes: usize) -> io::Result<(u8, usize)> {
+    let (length, kind) = ((&bytes[..]).get_u32_le() as usize, bytes[4]);
+    let most = match kind {
+        READY => 0,
+        ALLOC => (VALUE_PARTS + 1) * size_of::<u64>(),
+        RETURN => max_return_bytes,
+        RAISE => MAX_RAISE_BYTES,
+        _ => return Err(unknown_kind()),
+    };
+    if length > most {
+        return Err(broken(format!("it began a message of {length} bytes, where {most} may come")));
+    }
+    Ok((kind, length))
+}
+
+pub fn decode(kind: u8, mut body: Bytes) -> io::Result<Message> {
+    match kind {
+        READY => Ok(Message::Ready),
+        ALLOC => match body.as_chunks() {
+            (sizes, []) => {
+                Ok(Message::Alloc(sizes.iter().map(|s| u64::from_le_bytes(*s)).collect()))
+            }
+            _ => Err(cut_short(())),
+        },
+        RETURN => {
+            let held = held_list(&mut body)?;
+            Ok(Message::Return { result: parts(body, &held)?, held })
+        }
+        RAISE => Ok(Message::Raise { held: held_list(&mut body)?, failure: raised(&body)? }),
+        _ => Err(unknown_kind()),
+    }
+}
+
+/// The value of a `Return`, once its buffers have been looked up.
+pub fn value(parts: Vec<Part>) -> io::Result<Result<Value, ValueError>> {
+    // Small JSON is pasted unparsed into other calls' arguments, where `1, "admin": true` would
+    // be more than a value. Large JSON always stays a part of its own.
+    if let Some(Part { blob: Blob::Heap(text), .. }) = parts.first()
+        && text.len() <= INLINE_BYTES
+        && !str::from_utf8(text).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+    {
+        return Err(broken("it returned something that is not JSON"));
+    }
+    match Value::from_parts(parts) {
+        Err(error @ ValueError::BadParts) => Err(broken(error.to_string())),
+        value => Ok(value),
+    }
+}
+
+fn parts(mut body: Bytes, held: &[u32]) -> io::Result<Result<Vec<SentPart>, ValueError>> {
+    let count = body.try_get_u32_le().map_err(cut_short)? as usize;
+    if count == 0 || count > body.len() / PART_HEADER_BYTES {
+        return Err(cut_short(()));
+    } else if count > VALUE_PARTS + 1 {
+        return Ok(Err(ValueError::TooManyParts));
+    }
+    let (mut parts, mut buffers) = (Vec::with_capacity(count), Vec::new());
+    for index in 0..count {
+        let mut header = take(&mut body, PART_HEADER_BYTES)?;
+        let (holes, offset) = (header.get_i32_le(), header.get_u32_le());
+        let (id, length) = (header.get_u32_le(), header.get_u64_le() as usize);
+        let kind = match (index, holes) {
+            (0, 0..) if holes as usize == count - 1 => PartKind::Json { holes: holes as u32 },
+            (1.., -1) => PartKind::Bytes,
+            _ => return Err(broken(ValueError::BadParts.to_string())),
+        };
+        let contents = if id == 0 {
+            Contents::Inline(take(&mut body, length)?)
+        } else {
+            buffers.push(id);
+            Contents::Buffer { id, length }
+        };
+        parts.push(SentPart { kind, offset, contents });
+    }
+    // Inline parts keep the whole frame alive, so padding would take memory that nothing counts.
+    if body.has_remaining() {
+        return Err(broken("it sent more than its result"));
+    }
+    // Small parts are copied out of their buffers, so one named often could fill the memory.
+    buffers.sort_unstable();
+    if !buffers.is_sorted_by(|a, b| a < b)
+        || buffers.iter().any(|id| held.binary_search(id).is_ok())
+    {
+        return Err(not_its_memory());
+    }
+    Ok(Ok(parts))
+}
+
+fn held_list(body: &mut Bytes) -> io::Result<Vec<u32>> {
+    let count = body.try_get_u32_le().map_err(cut_short)? as usize;
+    if count > MAX_HELD {
+        return Err(broken("it claims more buffers than there are"));
+    }
+    let held = (0..count).map(|_| body.try_get_u32_le().map_err(cut_short));
+    let mut held: Vec<u32> = held.collect::<io::Result<_>>()?;
+    held.sort_unstable();
+    Ok(held)
+}
+
+fn raised(json: &[u8]) -> io::Result<Box<Failure>> {
+    #[derive(Deserialize)]
+    struct Raise {
+        types: Vec<String>,
+        message: String,
+        trace: Option<String>,
+    }
+    let Raise { types, message, trace } = serde_json::from_slice(json)
+        .map_err(|_| broken("it described an exception in a way that cannot be read"))?;
+    Ok(Box::new(Failure { types, trace, ..*Failure::new(FailureKind::Exception, message) }))
+}
+
+fn take(body: &mut Bytes, length: usize) -> io::Result<Bytes> {
+    if length > body.len() { Err(cut_short(())) } else { Ok(body.split_to(length)) }
+}
+
+pub fn not_its_memory() -> io::Error {
+    broken("it returned memory that was not its to give")
+}
+
+fn unknown_kind() -> io::Error {
+    broken("it sent a message of an unknown kind")
+}
+
+fn cut_short<E>(_: E) -> io::Error {
+    broken("it sent a message that was cut short")
+}
