@@ -1,64 +1,108 @@
 //! One port: plain HTTP for connections to a loopback address, and TLS for all others.
 
 use std::io;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
 use levada_proto::cluster::scheme;
 use levada_proto::tls::Credentials;
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
+use rustix::process::{Resource, getrlimit};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
+use tokio_io_timeout::TimeoutStream;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::server::TlsStream;
-use tokio_util::either::Either;
+use tower_http::timeout::RequestBodyTimeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_HANDSHAKES: usize = 1024;
+/// For a request's whole head, from the end of the last answer; and for any progress in a body.
+const PATIENCE: Duration = Duration::from_secs(60);
+const MAX_HEAD_BYTES: usize = 32 << 10;
+/// More than the runs that may be under way, since each may have a client waiting.
+const MAX_CONNECTIONS: u64 = 16_384;
 
 pub async fn serve(
-    tcp: TcpListener,
+    mut tcp: TcpListener,
     credentials: Arc<Credentials>,
     routes: Router,
 ) -> io::Result<()> {
     let tls = TlsAcceptor::from(Arc::new(credentials.for_https()));
-    axum::serve(Port { tcp, tls, handshakes: JoinSet::new() }, routes.into_make_service()).await
-}
-
-struct Port {
-    tcp: TcpListener,
-    tls: TlsAcceptor,
-    handshakes: JoinSet<io::Result<(TlsStream<TcpStream>, SocketAddr)>>,
-}
-
-impl Listener for Port {
-    type Io = Either<TcpStream, Box<TlsStream<TcpStream>>>;
-    type Addr = SocketAddr;
-
-    async fn accept(&mut self) -> (Self::Io, SocketAddr) {
-        loop {
-            let has_room = self.handshakes.len() < MAX_HANDSHAKES;
-            tokio::select! {
-                (stream, peer) = Listener::accept(&mut self.tcp), if has_room => {
-                    _ = stream.set_nodelay(true);
-                    if stream.local_addr().is_ok_and(|local| scheme(local) == "http") {
-                        return (Either::Left(stream), peer);
-                    }
-                    let handshake = tokio::time::timeout(HANDSHAKE_TIMEOUT, self.tls.accept(stream));
-                    self.handshakes.spawn(async move { Ok((handshake.await??, peer)) });
-                }
-                Some(shaken) = self.handshakes.join_next() => {
-                    if let Ok(Ok((stream, peer))) = shaken {
-                        return (Either::Right(Box::new(stream)), peer);
-                    }
-                }
+    let room = Arc::new(Semaphore::new(max_connections()));
+    // Once, or each request would prepare the routes again.
+    let routes = routes.with_state(());
+    loop {
+        let seat = room.clone().acquire_owned().await.map_err(io::Error::other)?;
+        let (stream, _) = Listener::accept(&mut tcp).await;
+        _ = stream.set_nodelay(true);
+        let (tls, routes) = (tls.clone(), routes.clone());
+        tokio::spawn(async move {
+            if stream.local_addr().is_ok_and(|local| scheme(local) == "http") {
+                answer(stream, routes, PATIENCE).await;
+            } else if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
+                answer(stream, routes, PATIENCE).await;
             }
-        }
+            drop(seat);
+        });
+    }
+}
+
+/// Clients must not take the descriptors that instances and the store need.
+fn max_connections() -> usize {
+    let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (open_files / 4).min(MAX_CONNECTIONS) as usize
+}
+
+/// Only the client is ever timed, so a request may wait for its run as long as it likes.
+async fn answer(
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    routes: Router,
+    patience: Duration,
+) {
+    let mut stream = TimeoutStream::new(stream);
+    stream.set_write_timeout(Some(patience));
+    let service = TowerToHyperService::new(RequestBodyTimeout::new(routes, patience));
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(patience).max_header_size(MAX_HEAD_BYTES);
+    _ = http.serve_connection(TokioIo::new(Box::pin(stream)), service).await;
+}
+
+#[cfg(test)]
+mod tests {
+    use axum::body::Bytes;
+    use axum::routing::{get, post};
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    const SHORT: Duration = Duration::from_millis(100);
+
+    /// What a client has been sent by the time it is let go, if it sends this and then stalls.
+    async fn sent_after(request: &str) -> String {
+        let routes = Router::new()
+            .route("/", post(async |_: Bytes| "read"))
+            .route("/slow", get(async || tokio::time::sleep(SHORT * 3).await))
+            .route("/large", get(async || "x".repeat(1 << 20)));
+        let (mut client, server) = tokio::io::duplex(4096);
+        client.write_all(request.as_bytes()).await.unwrap();
+        timeout(PATIENCE, answer(server, routes, SHORT)).await.expect("it is still connected");
+        let mut sent = String::new();
+        client.read_to_string(&mut sent).await.unwrap();
+        sent
     }
 
-    fn local_addr(&self) -> io::Result<SocketAddr> {
-        self.tcp.local_addr()
+    #[tokio::test]
+    async fn a_client_that_stalls_is_let_go_but_one_that_waits_is_not() {
+        assert_eq!(sent_after("").await, "");
+        assert_eq!(sent_after("GET /slow HTTP/1.1\r\nhost: ").await, "");
+        let half_a_body = "POST / HTTP/1.1\r\ncontent-length: 2\r\n\r\n1";
+        assert!(sent_after(half_a_body).await.starts_with("HTTP/1.1 400"));
+        assert_eq!(sent_after("GET /large HTTP/1.1\r\n\r\n").await.len(), 4096);
+        assert!(sent_after("GET /slow HTTP/1.1\r\n\r\n").await.starts_with("HTTP/1.1 200"));
     }
 }

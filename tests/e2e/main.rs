@@ -6,6 +6,7 @@ mod commands;
 mod docs;
 mod examples;
 mod failures;
+mod guards;
 mod harness;
 mod http;
 mod memory;

@@ -1,6 +1,6 @@
 //! A workflow's folder as one file. Equal contents give an equal pack, whose hash is the version.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
@@ -13,9 +13,13 @@ use tar::{Archive, Builder, EntryType, Header};
 pub const IGNORE_FILE: &str = ".levadaignore";
 
 const MAX_BYTES: u64 = 256 << 20;
+/// Of files, and again of folders.
 const MAX_FILES: usize = 50_000;
+/// With a data folder's path before it, this is still one that Linux takes.
+const MAX_PATH_BYTES: usize = 1024;
+const MAX_NAME_BYTES: usize = 255;
 /// The most that a tar within those limits can take, with its headers.
-pub const MAX_TAR_BYTES: usize = MAX_BYTES as usize + MAX_FILES * 2048;
+pub const MAX_TAR_BYTES: usize = MAX_BYTES as usize + MAX_FILES * (2048 + MAX_PATH_BYTES);
 
 /// A tar of plain files in order, with no owners or times.
 pub struct Pack(Vec<u8>);
@@ -24,6 +28,7 @@ pub struct Pack(Vec<u8>);
 #[derive(Default)]
 struct Files {
     files: BTreeMap<PathBuf, (bool, Vec<u8>)>,
+    folders: HashSet<PathBuf>,
     bytes: u64,
 }
 
@@ -32,8 +37,9 @@ impl Pack {
         let mut files = Files::default();
         for (name, metadata) in list(folder)? {
             let path = folder.join(&name);
-            let added = File::open(&path)
-                .and_then(|file| files.add(name, metadata.permissions().mode(), file));
+            let added = File::open(&path).and_then(|file| {
+                files.add(name, metadata.permissions().mode(), metadata.len(), file)
+            });
             added.map_err(at("pack", &path))?;
         }
         files.pack()
@@ -141,16 +147,18 @@ impl Files {
         let mut files = Self::default();
         for entry in Archive::new(tar).entries()? {
             let entry = entry?;
+            if entry.path_bytes().len() > "./".len() + MAX_PATH_BYTES {
+                return Err(too_long());
+            }
             let (path, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
             let name: PathBuf =
                 path.components().filter(|part| *part != Component::CurDir).collect();
             let is_inside = name.components().all(|part| matches!(part, Component::Normal(_)));
             let added = match kind {
-                EntryType::Directory | EntryType::XGlobalHeader => Ok(()),
-                _ if !is_inside || name.as_os_str().is_empty() => {
-                    Err(io::Error::other("it lies outside the folder"))
-                }
-                EntryType::Regular => files.add(name, entry.header().mode()?, entry),
+                EntryType::XGlobalHeader => Ok(()),
+                _ if !is_inside => Err(io::Error::other("it lies outside the folder")),
+                EntryType::Directory => Ok(()),
+                EntryType::Regular => files.add(name, entry.header().mode()?, entry.size(), entry),
                 _ => Err(io::Error::other("it is not a plain file; have tar follow links")),
             };
             added.map_err(at("take", &path))?;
@@ -158,15 +166,38 @@ impl Files {
         Ok(files)
     }
 
-    fn add(&mut self, name: PathBuf, mode: u32, source: impl Read) -> io::Result<()> {
+    /// `length` is what the source claims, which spares reading one that is too large.
+    fn add(&mut self, name: PathBuf, mode: u32, length: u64, source: impl Read) -> io::Result<()> {
+        if length > MAX_BYTES - self.bytes {
+            return Err(too_large());
+        }
+        self.make_way(&name)?;
         let mut contents = Vec::new();
         self.bytes += source.take(MAX_BYTES - self.bytes + 1).read_to_end(&mut contents)? as u64;
         self.files.insert(name, (mode & 0o111 != 0, contents));
-        if self.bytes > MAX_BYTES || self.files.len() > MAX_FILES {
+        if self.bytes > MAX_BYTES || self.files.len().max(self.folders.len()) > MAX_FILES {
             Err(too_large())
         } else {
             Ok(())
         }
+    }
+
+    /// Refuses a name that could not be unpacked, and notes the folders that it needs.
+    fn make_way(&mut self, name: &Path) -> io::Result<()> {
+        let bytes = name.as_os_str().as_encoded_bytes();
+        if bytes.len() > MAX_PATH_BYTES || name.iter().any(|part| part.len() > MAX_NAME_BYTES) {
+            return Err(too_long());
+        } else if bytes.is_empty() || bytes.contains(&0) {
+            return Err(io::Error::other("no file can have that name"));
+        }
+        let mut clashes = self.folders.contains(name);
+        for folder in name.ancestors().skip(1) {
+            if !self.folders.insert(folder.to_owned()) {
+                break;
+            }
+            clashes |= self.files.contains_key(folder);
+        }
+        if clashes { Err(io::Error::other("a file and a folder share a name")) } else { Ok(()) }
     }
 
     fn pack(self) -> io::Result<Pack> {
@@ -185,9 +216,15 @@ fn mode(executable: bool) -> u32 {
     if executable { 0o755 } else { 0o644 }
 }
 
+fn too_long() -> io::Error {
+    io::Error::other(format!(
+        "a file's path may have {MAX_PATH_BYTES} bytes, and each name in it {MAX_NAME_BYTES}"
+    ))
+}
+
 fn too_large() -> io::Error {
     let mib = MAX_BYTES >> 20;
     io::Error::other(format!(
-        "a workflow's folder may hold {MAX_FILES} files and {mib} MiB; list what it does not need in {IGNORE_FILE}"
+        "a workflow's folder may hold {MAX_FILES} files, as many folders, and {mib} MiB; list what it does not need in {IGNORE_FILE}"
     ))
 }

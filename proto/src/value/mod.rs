@@ -51,6 +51,8 @@ pub enum ValueError {
     TooLarge,
     #[error("a value may hold at most {} pieces of bytes", limits::VALUE_PARTS)]
     TooManyParts,
+    #[error("JSON that is looked into may hold at most {} items", parse::MAX_ITEMS)]
+    TooManyItems,
     #[error("the parts of a value do not fit together")]
     BadParts,
     #[error("the value is not at hand yet")]

@@ -8,7 +8,13 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use super::document::Hole;
 use super::{Entries, Value, ValueError};
 
+/// Of all the lists and maps in one text. Parsed, each takes up to a hundred times its length.
+pub(super) const MAX_ITEMS: usize = 10_000_000;
+
 pub(super) fn parse(text: &[u8], holes: &[Hole]) -> Result<Value, ValueError> {
+    if text.len() > MAX_ITEMS && count_items(text) > MAX_ITEMS {
+        return Err(ValueError::TooManyItems);
+    }
     let parser = Parser { text, holes, saw_huge_number: Cell::new(false) };
     let mut json = serde_json::Deserializer::from_slice(text);
     let value = (&parser).deserialize(&mut json).and_then(|value| json.end().map(|()| value));
@@ -20,6 +26,23 @@ pub(super) fn parse(text: &[u8], holes: &[Hole]) -> Result<Value, ValueError> {
         refuse_huge_integers(text)?;
     }
     value.within_limits()
+}
+
+/// Takes no memory. Each item follows a comma, or the bracket of a list or map that is not empty.
+pub(super) fn count_items(text: &[u8]) -> usize {
+    let (mut count, mut previous) = (0, b' ');
+    let mut bytes = text.iter().copied().filter(|byte| !byte.is_ascii_whitespace());
+    while let Some(byte) = bytes.next() {
+        count +=
+            usize::from(matches!(previous, b',' | b'[' | b'{') && !matches!(byte, b']' | b'}'));
+        if byte == b'"' {
+            while bytes.find(|byte| matches!(byte, b'"' | b'\\')) == Some(b'\\') {
+                bytes.next();
+            }
+        }
+        previous = byte;
+    }
+    count
 }
 
 /// serde_json rounds such an integer to a float, which would be a wrong result.

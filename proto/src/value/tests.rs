@@ -101,3 +101,12 @@ fn clients_can_tell_bytes_from_a_map_that_looks_like_them() {
     assert_eq!(json.text, r#"{"a/b":[{"$blob":"0","size":1},{"$blob":"0","size":1}]}"#);
     assert_eq!(json.blobs.iter().map(|blob| &*blob.0).collect::<Vec<_>>(), ["/a~1b/1"]);
 }
+
+#[test]
+fn items_are_counted_outside_strings() {
+    for (json, items) in
+        [("1", 0), ("[ ]", 0), ("[1, [2, 3], {}]", 5), (r#"{"a,[": "\\", "b": ["\",{", null]}"#, 4)]
+    {
+        assert_eq!(parse::count_items(json.as_bytes()), items, "{json}");
+    }
+}
