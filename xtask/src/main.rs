@@ -4,6 +4,7 @@
 mod apt;
 mod checks;
 mod command;
+mod fuzz;
 mod probes;
 mod protoc;
 mod python;
@@ -30,6 +31,7 @@ usage: cargo xtask TASK
   probes [--check]           rebuild the eBPF object, or check that it matches its source
   test-vm [--kernel 6.1|6.12]... [FILTER...]
                              run the tests of memory and cgroups on cgroup v2, under QEMU
+  fuzz [TARGET] [SECONDS]    feed random input to one decoder, or to each in turn
   bench [ROW...] [--no-ray]  measure Levada beside Ray Compiled Graphs
 
 Each task first installs what it lacks: system packages with apt-get, the rest in target/tools.";
@@ -48,6 +50,7 @@ fn main() -> ExitCode {
         (Some("probes"), []) => probes::rebuild(),
         (Some("probes"), [flag]) if flag == "--check" => probes::check(),
         (Some("test-vm"), options) => vm::run_from_options(options),
+        (Some("fuzz"), options) => fuzz::run(options),
         (Some("bench"), options) => bench(options),
         _ => {
             eprintln!("{USAGE}");
