@@ -77,6 +77,8 @@ fn workflow_seeds(tests: &Path) -> Result<Vec<Vec<u8>>> {
 fn tar(workspace: &Workspace, format: &str) -> Result<Vec<u8>> {
     let mut tar = workspace.command("tar");
     tar.args(["--create", "--blocking-factor=1", "--format", format, "cli/template"]);
+    // Too long for a plain header, so that each format shows how it writes such a name.
+    tar.arg(format!("--transform=s/^cli/{}/", "é".repeat(60)));
     let output = tar.output().context("could not start tar")?;
     ensure!(output.status.success(), "tar failed ({})", output.status);
     Ok(output.stdout)

@@ -7,6 +7,9 @@ use serde::ser::{Error, Serialize, SerializeMap, SerializeSeq, Serializer};
 use super::{Blob, Value, ValueError};
 use crate::limits;
 
+/// Of all the pointers together. Each repeats the keys above it, so they can far outgrow the value.
+pub(super) const MAX_POINTER_BYTES: usize = 64 << 20;
+
 #[derive(Clone, Debug)]
 pub struct Json {
     /// Bytes show as `{"$blob": ID, "size": N}`, the id being their place in `blobs`.
@@ -17,12 +20,18 @@ pub struct Json {
 
 impl Value {
     pub fn to_json(&self) -> Result<Json, ValueError> {
-        let mut blobs = Vec::new();
-        find_blobs(self, &mut String::new(), 0, &mut blobs)?;
+        let mut found = Found::default();
+        find_blobs(self, &mut String::new(), 0, &mut found)?;
         let shown = Shown { value: self, blobs_before: &std::cell::Cell::new(0) };
         let text = serde_json::to_string(&shown).map_err(|e| ValueError::Syntax(e.to_string()))?;
-        Ok(Json { text, blobs })
+        Ok(Json { text, blobs: found.blobs })
     }
+}
+
+#[derive(Default)]
+struct Found {
+    blobs: Vec<(String, Blob)>,
+    pointer_bytes: usize,
 }
 
 /// Also checks the depth, which the weight of a document that is not yet parsed does not tell.
@@ -30,7 +39,7 @@ fn find_blobs(
     value: &Value,
     pointer: &mut String,
     depth: u32,
-    blobs: &mut Vec<(String, Blob)>,
+    found: &mut Found,
 ) -> Result<(), ValueError> {
     if depth > limits::VALUE_DEPTH {
         return Err(ValueError::TooDeep);
@@ -39,13 +48,19 @@ fn find_blobs(
     let parent = pointer.len();
     let has_blobs = value.weight().blobs > 0;
     match value.unpacked()? {
-        Value::Bytes(blob) => blobs.push((pointer.clone(), blob.clone())),
+        Value::Bytes(blob) => {
+            found.pointer_bytes += pointer.len();
+            if found.pointer_bytes > MAX_POINTER_BYTES {
+                return Err(ValueError::LongPointers);
+            }
+            found.blobs.push((pointer.clone(), blob.clone()));
+        }
         Value::List(items) => {
             for (index, item) in items.iter().enumerate() {
                 if has_blobs {
                     _ = write!(pointer, "/{index}");
                 }
-                find_blobs(item, pointer, depth + 1, blobs)?;
+                find_blobs(item, pointer, depth + 1, found)?;
                 pointer.truncate(parent);
             }
         }
@@ -54,7 +69,7 @@ fn find_blobs(
                 if has_blobs {
                     _ = write!(pointer, "/{}", key.replace('~', "~0").replace('/', "~1"));
                 }
-                find_blobs(item, pointer, depth + 1, blobs)?;
+                find_blobs(item, pointer, depth + 1, found)?;
                 pointer.truncate(parent);
             }
         }

@@ -53,6 +53,8 @@ pub enum ValueError {
     TooManyParts,
     #[error("JSON that is looked into may hold at most {} items", parse::MAX_ITEMS)]
     TooManyItems,
+    #[error("the paths to an output's bytes may take {} MiB in all", json::MAX_POINTER_BYTES >> 20)]
+    LongPointers,
     #[error("the parts of a value do not fit together")]
     BadParts,
     #[error("the value is not at hand yet")]

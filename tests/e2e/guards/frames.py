@@ -69,7 +69,7 @@ FRAMES = {
 def act(how):
     own = socket.socket(fileno=os.dup(levada._running._channel._socket.fileno()))
     if how == "well":
-        return "fine"
+        return [b"small", bytes(1 << 20), levada.buffer(1 << 20), "é" * 100_000]
     if how == "huge buffers":
         return levada._running._buffers.allocate([2**64 - 1, 2**63, 2**62, 0])
     if how == "descriptors":

@@ -58,7 +58,10 @@ fn a_bad_frame_or_descriptor_ends_that_instance_alone() {
     let (_dev, api, agent) = serve(&user);
     let descriptors = || std::fs::read_dir(format!("/proc/{agent}/fd")).unwrap().count();
     let bystander = api.output("bystander", &json!(0));
-    assert_eq!(api.output("rogue", &json!("well")), "fine");
+    let well = api.run("rogue", &json!("well"));
+    assert_eq!(well["blobs"], json!(["/0", "/1", "/2"]), "{:.500}", well["error"].to_string());
+    let stored = || api.metric("store_bytes", &[]);
+    let kept = stored();
     // A few come with an instance whose limit is lowered, but fewer than one for each offence.
     let (most, cap) = (descriptors() + OFFENCES.len() / 2, MemoryCap::above_peak(agent, 64));
 
@@ -73,10 +76,8 @@ fn a_bad_frame_or_descriptor_ends_that_instance_alone() {
         }
     });
     assert_eq!(api.output("rogue", &json!("huge buffers")), json!([0, 0, 0, 0]));
-    let is_tidy = || {
-        let stored = api.metric("store_bytes", &[]);
-        descriptors() <= most && stored == 0.0 && user.pids_of("boot.py").len() == 2
-    };
+    let is_tidy =
+        || descriptors() <= most && stored() <= kept && user.pids_of("boot.py").len() == 2;
     eventually("descriptors, buffers and processes to go", || is_tidy().then_some(()));
 }
 

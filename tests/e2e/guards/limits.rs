@@ -120,6 +120,7 @@ import functools
 def f(what):
     if what == 'deep': return functools.reduce(lambda inner, _: [inner], range(200), 0)
     if what == 'items': return [[]] * 10_000_001
+    if what == 'paths': return {'k' * 100_000: [b''] * 10_000}
     if what == 'pieces': return [b''] * ((1 << 20) + 1)
 ";
     let user = User::new();
@@ -128,8 +129,12 @@ steps: [{call: f, with: {what: '${ input }'}}]";
     user.workflow("app", yaml, python);
     let (_dev, api) = user.dev("app");
     let cap = MemoryCap::above_peak(pid_of(&user, "local-agent"), 192);
-    for (what, why) in [("deep", "100"), ("items", "10000000 items"), ("pieces", "1048576 pieces")]
-    {
+    for (what, why) in [
+        ("deep", "100"),
+        ("paths", "64 MiB in all"),
+        ("items", "10000000 items"),
+        ("pieces", "1048576 pieces"),
+    ] {
         assert_says(api.error("app", &json!(what))["message"].as_str().unwrap(), &[why]);
         cap.assert_held(what);
     }
