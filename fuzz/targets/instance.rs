@@ -6,12 +6,27 @@
 #[path = "../../agent/src/instances/wire/message.rs"]
 mod message;
 
-use bytes::Bytes;
+use bytes::{BufMut, Bytes};
 use levada_proto::value::Part;
 use levada_proto::{Blob, Value};
 use message::{Contents, Message, SentPart};
 
-libfuzzer_sys::fuzz_target!(|frame: &[u8]| {
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    receive(bytes);
+    receive(&as_result(bytes));
+});
+
+/// A sound `Return` around any text. Chance seldom changes a text and its length together.
+fn as_result(text: &[u8]) -> Vec<u8> {
+    let mut frame = vec![0, 0, 0, 0, 18];
+    // Nothing held; one part, with no holes, offset or buffer.
+    [0, 1, 0, 0, 0].into_iter().for_each(|number| frame.put_u32_le(number));
+    frame.put_u64_le(text.len() as u64);
+    frame.put_slice(text);
+    frame
+}
+
+fn receive(frame: &[u8]) {
     let Some((header, body)) = frame.split_first_chunk() else { return };
     // The length is not held to, or nearly every mutation would end here.
     let Ok((kind, _)) = message::header(*header, 1 << 20) else { return };
@@ -23,7 +38,7 @@ libfuzzer_sys::fuzz_target!(|frame: &[u8]| {
     if let Ok(outer) = Value::from_parts(passed_on).unwrap().to_json() {
         assert_eq!(outer.text, format!("[{},null]", result.to_json().unwrap().text));
     }
-});
+}
 
 fn look_up(SentPart { kind, offset, contents }: SentPart) -> Part {
     let blob = match contents {
