@@ -121,11 +121,13 @@ fn a_start_waits_for_containerd_until_its_timeout_but_not_for_a_missing_image() 
         &YAML.replace("grace", &format!("start_timeout: {patience:?}, grace")),
         PYTHON,
     );
-    let (_dev, api) = user.dev("brief --runtime containerd");
+    let (dev, api) = user.dev("brief --runtime containerd");
     make_cold(&api, "brief");
     containerd.signal("TERM");
     let error = api.error("brief", &json!("well"));
     assert_says(error["message"].as_str().unwrap(), &["`start_timeout`", "containerd does not"]);
     containerd.start_again();
     assert_eq!(api.output("brief", &json!("well")), 1);
+    drop(dev);
+    eventually("the janitor", || user.left_nothing().then_some(()));
 }

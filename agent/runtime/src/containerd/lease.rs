@@ -52,7 +52,7 @@ impl<'a> Lease<'a> {
     /// Releases it, now or when containerd is back.
     pub(super) async fn give_up(self) {
         let (daemon, id) = (self.daemon.clone(), self.id);
-        outage::clear_up(async move {
+        outage::clear_up(self.daemon, async move {
             let release = || Lease { daemon: &daemon, id: id.clone() }.release();
             if let Err(error) = outage::outlast(release).await {
                 tracing::warn!("after a pull: {error:#}");

@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use containerd_client::tonic::{Code, Status};
 
+use super::daemon::Daemon;
 use crate::Error;
 
 const PAUSE: Duration = Duration::from_millis(500);
-/// How long a caller waits for something to be cleared away.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// The longest that a caller waits for something to be cleared away.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// containerd is down or stalled. It may or may not have done what it was asked.
 #[derive(Debug, thiserror::Error)]
@@ -41,8 +42,19 @@ where
     }
 }
 
-/// Waits a while for `work`, which goes on by itself after that. `sweep` does what is left of it
-/// if the agent ends first.
-pub(super) async fn clear_up(work: impl Future<Output = ()> + Send + 'static) {
-    let _ = tokio::time::timeout(PATIENCE, tokio::spawn(work)).await;
+/// Waits for `work` while containerd answers. It goes on by itself after that, and `sweep` does
+/// what is left of it if the agent ends first.
+pub(super) async fn clear_up(daemon: &Daemon, work: impl Future<Output = ()> + Send + 'static) {
+    let goes_away = async {
+        loop {
+            tokio::time::sleep(PAUSE).await;
+            if daemon.answers().await.is_err() {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(PATIENCE, tokio::spawn(work)) => {}
+        () = goes_away => {}
+    }
 }

@@ -55,7 +55,7 @@ impl Task {
     ) -> anyhow::Result<Task> {
         let started = within(START_TIMEOUT, run(daemon, &id, image, spec, fifo)).await;
         if started.is_err() {
-            outage::clear_up(remove_half_made(daemon.clone(), id.clone())).await;
+            outage::clear_up(daemon, remove_half_made(daemon.clone(), id.clone())).await;
         }
         let Started { pid, first, memory } = started?;
         let exit = tokio::spawn(wait(daemon.clone(), id.clone(), first.clone(), memory.clone()));
@@ -73,7 +73,7 @@ impl Task {
             let _ = tokio::time::timeout(REMOVE_TIMEOUT, first.ended()).await;
         }
         let (daemon, id) = (self.daemon.clone(), self.id.clone());
-        outage::clear_up(async move {
+        outage::clear_up(&self.daemon, async move {
             if remove(&daemon, &id).await.is_err() {
                 remove_half_made(daemon, id).await;
             }
