@@ -1,7 +1,6 @@
 //! What this machine has room for.
 
 use levada_proto::cluster::Capacity;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -55,9 +54,7 @@ impl Allowance {
     }
 }
 
-/// Raises the limit on open files as far as it goes, and gives the store half of that.
+/// The store may have half of the open files.
 pub(crate) fn max_buffers() -> usize {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-    (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX) / 2).min(MAX_BUFFERS) as usize
+    (levada_api::raise_open_files() / 2).min(MAX_BUFFERS) as usize
 }

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod access;
+mod body;
 mod listener;
 mod problem;
 pub mod views;
@@ -19,8 +20,9 @@ use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get};
 use axum::{Router, middleware};
+pub use body::{declared_length, with_body_limit};
 use levada_proto::cluster::Cluster;
-pub use listener::serve;
+pub use listener::{raise_open_files, serve};
 pub use problem::Problem;
 
 pub type ClusterView = tokio::sync::watch::Receiver<Arc<Cluster>>;

@@ -6,12 +6,12 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::Bytes;
 use axum::extract::rejection::BytesRejection;
-use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
 use futures_util::StreamExt;
-use levada_api::{Problem, Segments, json_response, metrics_response, views};
+use levada_api::{Problem, Segments, json_response, metrics_response, views, with_body_limit};
 use levada_proto::cluster::url;
 use levada_proto::{Role, RunId};
 use levada_workflow::pack::MAX_TAR_BYTES;
@@ -31,7 +31,7 @@ pub(crate) fn routes(controller: &Arc<Controller>) -> Router {
     let own = Router::new()
         .route(
             "/v1/workflows/{name}",
-            put(deploy).layer(DefaultBodyLimit::max(MAX_TAR_BYTES)).delete(remove_workflow),
+            with_body_limit(put(deploy), MAX_TAR_BYTES).delete(remove_workflow),
         )
         .route("/v1/workflows/{name}/rollback", post(roll_back))
         .route("/v1/workflows/{name}/memory", get(memory))

@@ -26,3 +26,19 @@ fn the_examples_in_the_docs_print_what_they_show() {
     }
     assert!(commands >= 3, "only {commands} examples were found");
 }
+
+#[test]
+fn every_test_that_the_guarantees_name_exists() {
+    let entries = walkdir::WalkDir::new(repository())
+        .into_iter()
+        .filter_entry(|entry| entry.file_name() != "target");
+    let sources =
+        entries.flatten().filter(|entry| entry.path().extension().is_some_and(|kind| kind == "rs"));
+    let code: String =
+        sources.map(|entry| std::fs::read_to_string(entry.path()).unwrap()).collect();
+    let page = std::fs::read_to_string(repository().join("docs/guarantees.md")).unwrap();
+    let cells = page.lines().filter_map(|row| row.strip_suffix(" |")?.rsplit_once(" | "));
+    let tests: Vec<&str> = cells.flat_map(|(_, last)| last.split('`').skip(1).step_by(2)).collect();
+    assert!(tests.len() > 40, "only {} were found", tests.len());
+    tests.iter().for_each(|test| assert!(code.contains(&format!("fn {test}()")), "{test}"));
+}

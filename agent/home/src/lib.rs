@@ -12,7 +12,7 @@
 mod history;
 mod keys;
 mod life;
-mod payload;
+pub mod payload;
 mod reading;
 mod record;
 mod shelf;

@@ -38,7 +38,7 @@ pub(crate) async fn put_value(slot: Slot, value: Value) -> Change {
     Change::Put(slot, pieces.await)
 }
 
-pub(crate) async fn read_value<F: Future<Output = Blob>>(
+pub async fn read_value<F: Future<Output = Blob>>(
     bytes: Bytes,
     stow: impl Fn(Bytes) -> F,
 ) -> io::Result<Value> {
@@ -64,7 +64,7 @@ pub(crate) fn put_end(end: &Arc<End>) -> Change {
     Change::Put(Slot::End, pack((end.ended, &end.failure, pointers), blobs))
 }
 
-pub(crate) fn read_end(bytes: Bytes) -> io::Result<End> {
+pub fn read_end(bytes: Bytes) -> io::Result<End> {
     let ((ended, failure, pointers), pieces, uses) = unpack::<AboutEnd>(bytes)?;
     let text = uses.last().map(|index| pieces[*index].to_vec()).unwrap_or_default();
     let blobs =

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::future::ready;
 use std::sync::Arc;
 
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{StatusCode, header};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use levada_api::Problem;
+use levada_api::{Problem, declared_length};
 use levada_proto::limits::{
     INLINE_BYTES, INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large,
 };
@@ -51,7 +51,7 @@ async fn read_charged(
         |wanted: &str| media_type.is_some_and(|given| given.trim().eq_ignore_ascii_case(wanted));
     let (raw, form) = (is("application/octet-stream"), is("multipart/form-data"));
     let limit = if raw || form { INPUT_BYTES } else { INPUT_JSON_BYTES };
-    match request.body().size_hint().exact() {
+    match declared_length(headers) {
         Some(length) if length > limit as u64 => return Err(too_large()),
         Some(length) => charge.add(length).then_some(()).ok_or_else(crowded)?,
         None => {

@@ -11,13 +11,13 @@ mod starting;
 
 use std::sync::Arc;
 
-use axum::extract::{DefaultBodyLimit, State};
+use axum::extract::State;
 use axum::response::Response;
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Router, middleware};
 pub(crate) use budget::Budget;
 use forward::{FromPeer, to_controller};
-use levada_api::{ClusterView, Problem, metrics_response, views};
+use levada_api::{ClusterView, Problem, metrics_response, views, with_body_limit};
 use levada_proto::NodeId;
 use levada_workflow::pack::MAX_TAR_BYTES;
 
@@ -45,7 +45,7 @@ impl Api {
     /// For clients, and for peers. What a peer passes on has its token checked again.
     pub fn routes(self) -> (Router, Router) {
         let api = Arc::new(self);
-        let deploy = put(to_controller).layer(DefaultBodyLimit::max(MAX_TAR_BYTES));
+        let deploy = with_body_limit(put(to_controller), MAX_TAR_BYTES);
         let own = Router::new()
             .route("/v1/runs/{id}", get(runs::show))
             .route("/v1/runs/{id}/blobs/{blob}", get(runs::blob))

@@ -8,9 +8,22 @@ use bytes::Bytes;
 use super::cell::Place;
 use super::{Buffer, Lease, Store};
 
+/// Left to the journal: this much, or on a small disk one part in this many.
+const KEPT_FREE_BYTES: u64 = 1 << 30;
+const KEPT_FREE_SHARE: u64 = 20;
+
 impl Store {
     /// Its blocks are allocated, so that an instance that writes to it cannot meet a full disk.
     pub(super) async fn lease_disk(self: &Arc<Self>, length: usize) -> io::Result<Lease> {
+        let disk = rustix::fs::statvfs(&self.options.spill_dir)?;
+        let kept_free =
+            (disk.f_blocks.saturating_mul(disk.f_frsize) / KEPT_FREE_SHARE).min(KEPT_FREE_BYTES);
+        // Some file systems give no sizes.
+        if disk.f_blocks > 0
+            && disk.f_bavail.saturating_mul(disk.f_frsize) < kept_free.saturating_add(length as u64)
+        {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
         let buffer = {
             let (state, options) = (&mut *self.state.lock(), &self.options);
             if state.spilled_bytes.saturating_add(length as u64) > options.max_spilled_bytes {

@@ -21,6 +21,8 @@ use serde_json::Value;
 use crate::commands::Usage;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// Well before a daemon closes the connection.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
 pub struct Run {
@@ -41,7 +43,10 @@ impl Client {
         let url = web_url(url)
             .ok_or_else(|| Usage(format!("`{url}` is not a URL such as {DEFAULT_URL}")))?;
         // No proxy should see the token.
-        let http = reqwest::Client::builder().no_proxy().connect_timeout(CONNECT_TIMEOUT);
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .connect_timeout(CONNECT_TIMEOUT)
+            .pool_idle_timeout(IDLE_TIMEOUT);
         let http = match pin.and_then(|pin| pin.parse::<Pin>().ok()) {
             Some(pin) => http.tls_backend_preconfigured(pin.client_config(MEMBER_NAME)),
             // Loading the system's certificates takes time.
