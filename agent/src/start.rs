@@ -11,6 +11,7 @@ use levada_proto::{link, stored};
 use levada_runtime::Runtime;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
 
 use crate::catalog::Catalog;
 use crate::control::{
@@ -33,6 +34,9 @@ const LEAVE_POLL: Duration = Duration::from_millis(50);
 
 /// Inputs on the heap may take one part in this many of the node's memory.
 const INPUT_SHARE: u64 = 16;
+/// The same for one output or recorded value, of which a few may be on the heap at once.
+const KEPT_SHARE: u64 = 8;
+const MAX_KEPT_BYTES: u64 = 2 << 30;
 
 pub(crate) struct Agent {
     link: Link,
@@ -40,8 +44,14 @@ pub(crate) struct Agent {
     from_disk: Option<Cluster>,
     scheduling: JoinHandle<()>,
     store: Arc<Store>,
+    http: Serving,
     stop_timeout: Duration,
     _lock: std::fs::File,
+}
+
+struct Serving {
+    task: JoinHandle<()>,
+    closing: CancellationToken,
 }
 
 impl Agent {
@@ -154,6 +164,7 @@ impl Agent {
                 node,
                 boot,
                 max_runs: runs.max_runs(),
+                max_value_bytes: (capacity.memory_bytes / KEPT_SHARE).min(MAX_KEPT_BYTES),
                 retention: runs.retention(),
             },
         )?;
@@ -192,10 +203,12 @@ impl Agent {
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);
         let scheduling = tokio::spawn(Scheduler::new(node, boot, parts).run(inbox));
-        tokio::spawn(levada_api::serve(
+        let closing = CancellationToken::new();
+        let task = tokio::spawn(levada_api::serve(
             tokio::net::TcpListener::from_std(tcp)?,
             credentials.clone(),
             routes,
+            closing.clone(),
         ));
         if saved.is_some() {
             tracing::info!("node {name} is at {}", url(address));
@@ -222,13 +235,15 @@ impl Agent {
             from_disk,
             scheduling,
             store,
+            http: Serving { task, closing },
             stop_timeout: runs.stop_timeout(),
             _lock: lock,
         })
     }
 
     pub async fn serve(self, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
-        let Self { link, follower, from_disk, mut scheduling, store, stop_timeout, _lock } = self;
+        let Self { link, follower, from_disk, mut scheduling, store, http, stop_timeout, _lock } =
+            self;
         let (endpoint, scheduler, is_daemon) =
             (link.endpoint.clone(), follower.scheduler.clone(), link.saved.is_some());
         let home = link.home.clone();
@@ -236,7 +251,7 @@ impl Agent {
             stop().await;
             if is_daemon {
                 tokio::select! {
-                    () = finish_work(&scheduler, &home, stop_timeout) => {}
+                    () = finish_work(&scheduler, &home, http, stop_timeout) => {}
                     () = stop() => {}
                 }
             }
@@ -259,17 +274,24 @@ impl Agent {
     }
 }
 
-async fn finish_work(scheduler: &scheduler::Handle, home: &Home, patience: Duration) {
+async fn finish_work(
+    scheduler: &scheduler::Handle,
+    home: &Home,
+    http: Serving,
+    patience: Duration,
+) {
     tracing::info!("finishing its work, for up to {patience:?}; another signal stops it at once");
     let finish = async {
         loop {
             let is_done = scheduler.leave().await && home.under_way() == 0;
-            // After the last run too, whose answer is on its way.
+            // After the last run too, whose answer may be on its way to a peer.
             tokio::time::sleep(LEAVE_POLL).await;
             if is_done {
                 break;
             }
         }
+        http.closing.cancel();
+        _ = http.task.await;
     };
     if tokio::time::timeout(patience, finish).await.is_err() {
         tracing::warn!("stopping with work under way, which will be recovered");

@@ -1,6 +1,6 @@
 //! One port: plain HTTP for connections to a loopback address, and TLS for all others.
 
-use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,6 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_io_timeout::TimeoutStream;
 use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 use tower_http::timeout::RequestBodyTimeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -27,29 +28,33 @@ const MAX_HEAD_BYTES: usize = 32 << 10;
 /// More than the runs that may be under way, since each may have a client waiting.
 const MAX_CONNECTIONS: u64 = 16_384;
 
+/// Once `closing` is cancelled it takes no more requests, and returns when the last is answered.
 pub async fn serve(
     mut tcp: TcpListener,
     credentials: Arc<Credentials>,
     routes: Router,
-) -> io::Result<()> {
-    let tls = TlsAcceptor::from(Arc::new(credentials.for_https()));
-    let room = Arc::new(Semaphore::new(max_connections()));
+    closing: CancellationToken,
+) {
+    let (tls, seats) = (TlsAcceptor::from(Arc::new(credentials.for_https())), max_connections());
+    let room = Arc::new(Semaphore::new(seats));
     // Once, or each request would prepare the routes again.
     let routes = routes.with_state(());
-    loop {
-        let seat = room.clone().acquire_owned().await.map_err(io::Error::other)?;
-        let (stream, _) = Listener::accept(&mut tcp).await;
+    let mut accept =
+        async || (room.clone().acquire_owned().await, Listener::accept(&mut tcp).await.0);
+    while let Some((seat, stream)) = closing.run_until_cancelled(accept()).await {
         _ = stream.set_nodelay(true);
-        let (tls, routes) = (tls.clone(), routes.clone());
+        let (tls, routes, closing) = (tls.clone(), routes.clone(), closing.child_token());
         tokio::spawn(async move {
             if stream.local_addr().is_ok_and(|local| scheme(local) == "http") {
-                answer(stream, routes, PATIENCE).await;
+                answer(stream, routes, PATIENCE, closing).await;
             } else if let Ok(Ok(stream)) = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream)).await {
-                answer(stream, routes, PATIENCE).await;
+                answer(stream, routes, PATIENCE, closing).await;
             }
             drop(seat);
         });
     }
+    drop(tcp);
+    _ = room.acquire_many(seats as u32).await;
 }
 
 /// Clients must not take the descriptors that instances and the store need.
@@ -69,13 +74,18 @@ async fn answer(
     stream: impl AsyncRead + AsyncWrite + Send + 'static,
     routes: Router,
     patience: Duration,
+    closing: CancellationToken,
 ) {
     let mut stream = TimeoutStream::new(stream);
     stream.set_write_timeout(Some(patience));
     let service = TowerToHyperService::new(RequestBodyTimeout::new(routes, patience));
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(patience).max_header_size(MAX_HEAD_BYTES);
-    _ = http.serve_connection(TokioIo::new(Box::pin(stream)), service).await;
+    let mut connection = pin!(http.serve_connection(TokioIo::new(Box::pin(stream)), service));
+    if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
+        connection.as_mut().graceful_shutdown();
+        _ = connection.await;
+    }
 }
 
 #[cfg(test)]
@@ -96,7 +106,9 @@ mod tests {
             .route("/large", get(async || "x".repeat(1 << 20)));
         let (mut client, server) = tokio::io::duplex(4096);
         client.write_all(request.as_bytes()).await.unwrap();
-        timeout(PATIENCE, answer(server, routes, SHORT)).await.expect("it is still connected");
+        timeout(PATIENCE, answer(server, routes, SHORT, CancellationToken::new()))
+            .await
+            .expect("it is still connected");
         let mut sent = String::new();
         client.read_to_string(&mut sent).await.unwrap();
         sent

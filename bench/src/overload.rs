@@ -14,7 +14,9 @@ use crate::rounds::on_levada;
 use crate::workload::BUSY;
 
 const FACTOR: f64 = 10.0;
-const CONNECTIONS: usize = 32;
+/// Enough that slow answers do not lower the rate, and within the usual limit on open files.
+const CONNECTIONS: usize = 900;
+const BURST: usize = 16;
 /// The first fills the agent, and the others are measured.
 const STRETCH: Duration = Duration::from_secs(15);
 const SEED: u8 = 7;
@@ -63,25 +65,34 @@ fn offer(dev: &Dev, rate: f64, answers: &mut Answers) -> Result<()> {
     let request = http::post(dev.address(), &path, dev.token(), &BUSY.input(SEED));
     let mut connections =
         (0..CONNECTIONS).map(|_| Connection::open(dev.address())).collect::<Result<Vec<_>>>()?;
-    let (began, gap) = (Instant::now(), Duration::from_secs_f64(CONNECTIONS as f64 / rate));
-    for burst in (0..).take_while(|_| began.elapsed() < STRETCH) {
-        sleep((gap * burst).saturating_sub(began.elapsed()));
-        connections.iter_mut().try_for_each(|connection| connection.send(&request))?;
-        for connection in &mut connections {
-            loop {
-                match connection.receive()? {
-                    None => continue,
-                    Some(Response { status: 429, .. }) => answers.refused += 1,
-                    Some(Response { status: 202, body }) => answers.accepted.extend(
-                        serde_json::from_slice::<Value>(body)?["id"].as_str().map(str::to_owned),
-                    ),
-                    Some(Response { status, body }) => {
-                        bail!("status {status}: {}", String::from_utf8_lossy(body))
-                    }
-                }
-                break;
+    let (began, gap) = (Instant::now(), Duration::from_secs_f64(1.0 / rate));
+    let mut sent = 0;
+    while began.elapsed() < STRETCH {
+        sleep((gap * sent as u32).saturating_sub(began.elapsed()));
+        for _ in 0..BURST {
+            let connection = &mut connections[sent % CONNECTIONS];
+            if sent >= CONNECTIONS {
+                answers.read(connection)?;
             }
+            connection.send(&request)?;
+            sent += 1;
         }
     }
-    Ok(())
+    connections.iter_mut().take(sent).try_for_each(|connection| answers.read(connection))
+}
+
+impl Answers {
+    fn read(&mut self, connection: &mut Connection) -> Result<()> {
+        loop {
+            let Some(Response { status, body }) = connection.receive()? else { continue };
+            match status {
+                429 => self.refused += 1,
+                202 => self.accepted.extend(
+                    serde_json::from_slice::<Value>(body)?["id"].as_str().map(str::to_owned),
+                ),
+                _ => bail!("status {status}: {}", String::from_utf8_lossy(body)),
+            }
+            return Ok(());
+        }
+    }
 }

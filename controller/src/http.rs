@@ -145,7 +145,9 @@ async fn drain(State(controller): Shared, name: Segments<String>) -> Answer {
             .wait_for(|cluster, sessions| is_drained(cluster, sessions, node).then_some(()));
         let drained = tokio::time::timeout(DRAIN_WAIT, drained).await.is_ok();
         let status = if drained { StatusCode::OK } else { StatusCode::ACCEPTED };
-        Ok((status, json_response(json!({"name": name, "drained": drained}))).into_response())
+        let up = controller.cluster().member(node).is_some_and(|member| member.up);
+        Ok((status, json_response(json!({"name": name, "drained": drained, "up": up})))
+            .into_response())
     })
     .await
 }

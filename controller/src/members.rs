@@ -202,7 +202,10 @@ impl Controller {
 /// Whether it takes no runs, and either is down or has none, no keys and no part in a plan.
 pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -> bool {
     let Some(member) = cluster.member(node) else { return true };
-    let has_runs = sessions.get(&node).is_some_and(|session| session.report.runs > 0);
+    // One that has just connected has not said yet.
+    let has_runs = sessions
+        .get(&node)
+        .is_none_or(|session| session.report.revision == 0 || session.report.runs > 0);
     let is_planned = cluster
         .deployments
         .iter()

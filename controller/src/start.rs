@@ -76,6 +76,8 @@ impl Controller {
             None => first_state(durable.then_some(&data_dir), admin_token)?,
         };
         state.cluster.controller = Some(address);
+        // Agents may have seen revisions that were never saved.
+        state.cluster.revision += 1 << 32;
         state.cluster.measuring_problem = None;
         state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
         // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.
@@ -118,6 +120,7 @@ impl Controller {
             tokio::net::TcpListener::from_std(tcp)?,
             credentials.clone(),
             routes.clone(),
+            Default::default(),
         ));
         tokio::spawn(controller.clone().accept_all(endpoint, routes));
         tokio::spawn(controller.clone().measure_forever(Source::new(prometheus)?));

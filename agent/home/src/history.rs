@@ -83,6 +83,9 @@ pub(crate) struct History {
     active: FxHashMap<Arc<str>, usize>,
     on_disk: Shelf,
     in_memory: Shelf,
+    /// Their homes may keep them for long, so no run here may push them out.
+    handed_on: Shelf,
+    node: NodeId,
     /// Yet to be cleared from the journal.
     pub forgotten: Vec<RunId>,
     last_serial: u64,
@@ -90,7 +93,7 @@ pub(crate) struct History {
 }
 
 impl History {
-    pub fn new(retention: Retention) -> Self {
+    pub fn new(node: NodeId, retention: Retention) -> Self {
         Self {
             runs: BTreeMap::new(),
             keys: FxHashMap::default(),
@@ -100,6 +103,8 @@ impl History {
                 Retention { bytes: MEMORY_BYTES, ..retention },
                 MEMORY_BYTES / MEMORY_RUNS,
             ),
+            handed_on: Shelf::new(Retention { bytes: u64::MAX, ..retention }, 0),
+            node,
             forgotten: Vec::new(),
             last_serial: 0,
             last_created: 0,
@@ -110,12 +115,11 @@ impl History {
     pub fn restore(
         &mut self,
         mut heads: Vec<(RunId, Head)>,
-        node: NodeId,
         journal: &Journal<impl Files>,
     ) -> Vec<Run> {
         // A key may have been used again after its first run was forgotten.
         heads.sort_by_key(|(_, head)| head.created_at);
-        let mut unended = Vec::new();
+        let (mut unended, node) = (Vec::new(), self.node);
         for (id, head) in heads {
             self.last_created =
                 self.last_created.max(if id.home == node { head.created_at } else { 0 });
@@ -168,8 +172,7 @@ impl History {
     /// Keeps a run that is not under way here.
     pub fn shelve(&mut self, run: Run, bytes: u64) {
         self.remove(run.id);
-        let at = run.head.ended.map_or(run.head.driven_at, |ended| ended.at);
-        self.shelf(&run.head).add(&run.head.workflow, run.id, at, bytes);
+        self.shelf(run.id, &run.head).add(&run.head.workflow, run.id, shelved_at(&run.head), bytes);
         self.insert(run);
     }
 
@@ -181,7 +184,7 @@ impl History {
             self.keys.remove(&key);
         }
         if !matches!(state, State::Live(_)) {
-            self.shelf(&head).remove(&head.workflow, id);
+            self.shelf(id, &head).remove(&head.workflow, id, shelved_at(&head));
         } else if *self
             .active
             .entry(head.workflow.clone())
@@ -201,14 +204,18 @@ impl History {
     }
 
     pub fn take_forgotten(&mut self, now: Micros) -> Vec<RunId> {
-        let old = [&self.on_disk, &self.in_memory].map(|shelf| shelf.over_age(now));
+        let old =
+            [&self.on_disk, &self.in_memory, &self.handed_on].map(|shelf| shelf.over_age(now));
         old.into_iter().flatten().for_each(|id| self.forget(id));
         self.make_room(now);
         std::mem::take(&mut self.forgotten)
     }
 
     fn forget(&mut self, id: RunId) {
-        if self.remove(id).is_some_and(|head| head.durability != Durability::None) {
+        if self
+            .remove(id)
+            .is_some_and(|head| head.durability != Durability::None || id.home != self.node)
+        {
             self.forgotten.push(id);
         }
     }
@@ -220,7 +227,15 @@ impl History {
         self.runs.insert(run.id, run);
     }
 
-    fn shelf(&mut self, head: &Head) -> &mut Shelf {
-        if head.durability == Durability::None { &mut self.in_memory } else { &mut self.on_disk }
+    fn shelf(&mut self, id: RunId, head: &Head) -> &mut Shelf {
+        match head.durability {
+            _ if id.home != self.node => &mut self.handed_on,
+            Durability::None => &mut self.in_memory,
+            _ => &mut self.on_disk,
+        }
     }
+}
+
+fn shelved_at(head: &Head) -> Micros {
+    head.ended.map_or(head.driven_at, |ended| ended.at)
 }

@@ -50,7 +50,7 @@ impl<H: Host> Home<H> {
     pub async fn take_keys(&self, mut heads: Vec<(RunId, Head)>) -> io::Result<()> {
         heads.retain(|(id, _)| id.home != self.options.node);
         let commits = heads.iter().filter_map(|(id, head)| {
-            Some(self.journal_for(head.durability)?.commit(*id, vec![payload::put_head(head)]))
+            Some(self.journal.as_ref()?.commit(*id, vec![payload::put_head(head)]))
         });
         futures_util::future::try_join_all(commits.collect::<Vec<_>>()).await?;
         let mut history = self.history.lock();

@@ -38,7 +38,7 @@ use tokio::sync::{Semaphore, mpsc};
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
 /// Values pass through memory on their way from the journal to the store.
-const LOADS_AT_ONCE: usize = 8;
+const LOADS_AT_ONCE: usize = 4;
 
 pub type Notices = mpsc::UnboundedSender<Notice>;
 
@@ -72,6 +72,8 @@ pub struct Options {
     pub boot: u64,
     /// Under way at once.
     pub max_runs: usize,
+    /// Of an output or a recorded value, which pass through memory whole.
+    pub max_value_bytes: u64,
     pub retention: Retention,
 }
 
@@ -124,13 +126,13 @@ impl<H: Host> Home<H> {
         opened: Option<Opened<H::Files>>,
         options: Options,
     ) -> io::Result<Arc<Self>> {
-        let (mut history, mut journal) = (History::new(options.retention), None);
+        let (mut history, mut journal) = (History::new(options.node, options.retention), None);
         let mut unended = Vec::new();
         if let Some(opened) = opened {
             let read = |(id, bytes): (RunId, Bytes)| Ok((id, serde_json::from_slice(&bytes)?));
             let heads =
                 opened.heads.into_iter().map(read).collect::<io::Result<Vec<(RunId, Head)>>>()?;
-            unended = history.restore(heads, options.node, &opened.journal);
+            unended = history.restore(heads, &opened.journal);
             journal = Some(opened.journal);
         }
         let (history, load_turns) = (history.into(), Semaphore::new(LOADS_AT_ONCE));

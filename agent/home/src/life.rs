@@ -20,6 +20,7 @@ use crate::{End, Head, Home, Host, Refusal, Status, payload};
 const LATE_WRITE: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_millis(100);
 const LAST_RETRY: Duration = Duration::from_secs(3);
+const READ_RETRIES: usize = 8;
 
 pub(crate) enum Beginning<H: Host> {
     New {
@@ -142,15 +143,43 @@ impl<H: Host> Life<H> {
 
     async fn read(&self, version: &H::Version, slot: Slot) -> Result<Option<Value>, Box<Failure>> {
         let Some(journal) = self.journal() else { return Ok(None) };
-        let read = async {
+        let read = async || {
             let _turn = self.home.load_turns.acquire().await;
-            let Some(bytes) = journal.read(self.id, slot).await? else { return Ok(None) };
+            let Some(bytes) = journal.read(self.id, slot.clone()).await? else { return Ok(None) };
             payload::read_value(bytes, |piece| self.home.host.stow(version, piece)).await.map(Some)
         };
-        read.await.map_err(|error: io::Error| {
-            tracing::error!("run {} cannot go on: {error}", self.id);
-            Failure::new(FailureKind::Crashed, format!("it cannot be recovered: {error}"))
-        })
+        // It may be only descriptors or memory that are short.
+        let mut delays = retry_delays().take(READ_RETRIES);
+        loop {
+            let error: io::Error = match read().await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let is_final =
+                matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound);
+            let Some(delay) = delays.next().filter(|_| !is_final) else {
+                tracing::error!("run {} cannot go on: {error}", self.id);
+                return Err(Failure::new(
+                    FailureKind::Crashed,
+                    format!("it cannot be recovered: {error}"),
+                ));
+            };
+            sleep(delay).await;
+        }
+    }
+
+    /// An agent that ran out of memory over it would do so again at each recovery.
+    fn check_size(&self, what: &str, value: &Value) -> Result<(), Box<Failure>> {
+        let (bytes, limit) = (value.weight().total_bytes(), self.home.options.max_value_bytes);
+        if bytes <= limit {
+            return Ok(());
+        }
+        let message = format!(
+            "{what} has {} MiB, and its home can keep at most {} MiB of one value",
+            bytes >> 20,
+            limit >> 20
+        );
+        Err(Failure::new(FailureKind::OutOfMemory, message))
     }
 
     /// Drops the work at a cancel, or at the run's timeout.
@@ -176,7 +205,9 @@ impl<H: Host> Life<H> {
     /// `input` is given if it is not on disk.
     async fn finish(&self, outcome: Outcome, input: Option<Value>, version: Option<&H::Version>) {
         let (now, took) = (self.home.host.clock().max(self.head.created_at), self.age());
-        let weight = outcome.as_ref().unwrap_or_else(|failure| &failure.data).weight();
+        let kept = outcome.as_ref().unwrap_or_else(|failure| &failure.data);
+        let weight = kept.weight();
+        let outcome = self.check_size("the run's result", kept).and(outcome);
         let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
         let mut end = Arc::new(aside_if_large(cost, move || End::new(outcome, now)).await);
         let mut delays = retry_delays();

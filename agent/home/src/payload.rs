@@ -53,14 +53,8 @@ pub async fn read_value<F: Future<Output = Blob>>(
 }
 
 pub(crate) fn put_end(end: &Arc<End>) -> Change {
-    struct Text(Arc<End>);
-    impl AsRef<[u8]> for Text {
-        fn as_ref(&self) -> &[u8] {
-            self.0.value.text.as_bytes()
-        }
-    }
     let (pointers, mut blobs): (Vec<_>, Vec<_>) = end.value.blobs.iter().cloned().unzip();
-    blobs.push(Blob::Heap(Bytes::from_owner(Text(end.clone()))));
+    blobs.push(Blob::Heap(end.text()));
     Change::Put(Slot::End, pack((end.ended, &end.failure, pointers), blobs))
 }
 

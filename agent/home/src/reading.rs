@@ -65,13 +65,13 @@ impl<H: Host> Home<H> {
             (State::OnDisk, journal) => journal.as_ref().ok_or(io::ErrorKind::NotFound)?,
         };
         let (key, now) = ((run.id, run.head.round), self.host.clock());
+        let _turn = self.load_turns.acquire().await;
         if let Some((_, end, used_at)) =
             self.recent.lock().0.iter_mut().find(|recent| recent.0 == key)
         {
             *used_at = now;
             return Ok(Some(end.clone()));
         }
-        let _turn = self.load_turns.acquire().await;
         let Some(bytes) = journal.read(run.id, Slot::End).await.map_err(io::Error::other)? else {
             return match self.find(run.id) {
                 None => Err(io::ErrorKind::NotFound.into()),

@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use levada_engine::Outcome;
 use levada_proto::value::{Json, ValueError};
 use levada_proto::{Blob, Durability, Failure, FailureKind, Value};
@@ -87,6 +88,17 @@ impl End {
                 Self::new(Err(Box::new(Failure { data: Value::Null, ..*failure })), at)
             }
         }
+    }
+
+    /// Its JSON, with no copy.
+    pub fn text(self: &Arc<Self>) -> Bytes {
+        struct Text(Arc<End>);
+        impl AsRef<[u8]> for Text {
+            fn as_ref(&self) -> &[u8] {
+                self.0.value.text.as_bytes()
+            }
+        }
+        Bytes::from_owner(Text(self.clone()))
     }
 
     pub(crate) fn bytes(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! Ended runs in the order in which they will be forgotten.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,8 +28,8 @@ pub(crate) struct Shelf {
 #[derive(Default)]
 struct Row {
     bytes: u64,
-    /// With when each ended, and its size. Oldest first.
-    runs: VecDeque<(RunId, Micros, u64)>,
+    /// Their sizes, by when they ended.
+    runs: BTreeMap<(Micros, RunId), u64>,
 }
 
 impl Shelf {
@@ -40,16 +40,14 @@ impl Shelf {
     pub fn add(&mut self, workflow: &Arc<str>, id: RunId, ended_at: Micros, bytes: u64) {
         let (row, bytes) =
             (self.by_workflow.entry(workflow.clone()).or_default(), bytes.max(self.floor_bytes));
-        row.runs.insert(row.runs.partition_point(|run| run.1 <= ended_at), (id, ended_at, bytes));
+        row.runs.insert((ended_at, id), bytes);
         row.bytes += bytes;
         self.bytes += bytes;
     }
 
-    pub fn remove(&mut self, workflow: &str, id: RunId) {
+    pub fn remove(&mut self, workflow: &str, id: RunId, ended_at: Micros) {
         let Some(row) = self.by_workflow.get_mut(workflow) else { return };
-        let found =
-            row.runs.iter().position(|run| run.0 == id).and_then(|index| row.runs.remove(index));
-        let bytes = found.map_or(0, |run| run.2);
+        let bytes = row.runs.remove(&(ended_at, id)).unwrap_or(0);
         row.bytes -= bytes;
         self.bytes -= bytes;
         if row.runs.is_empty() {
@@ -61,15 +59,16 @@ impl Shelf {
     pub fn over_size(&self, now: Micros) -> Option<RunId> {
         let rows = (self.bytes > self.retention.bytes).then(|| self.by_workflow.values())?;
         let row = rows.max_by_key(|row| row.bytes)?;
-        row.runs.front().filter(|run| row.runs.len() > 1 || run.1 + GRACE <= now).map(|run| run.0)
+        let &(ended_at, oldest) = row.runs.keys().next()?;
+        (row.runs.len() > 1 || ended_at + GRACE <= now).then_some(oldest)
     }
 
     pub fn over_age(&self, now: Micros) -> Vec<RunId> {
-        let is_old = |run: &&(_, Micros, _)| {
-            Duration::from_micros(now.saturating_sub(run.1)) >= self.retention.age
+        let is_old = |(ended_at, _): &&(Micros, RunId)| {
+            Duration::from_micros(now.saturating_sub(*ended_at)) >= self.retention.age
         };
-        let old = self.by_workflow.values().flat_map(|row| row.runs.iter().take_while(is_old));
-        old.map(|run| run.0).collect()
+        let old = self.by_workflow.values().flat_map(|row| row.runs.keys().take_while(is_old));
+        old.map(|(_, id)| *id).collect()
     }
 }
 
@@ -94,7 +93,8 @@ mod tests {
         let mut forgotten = Vec::new();
         for serial in 1..=12 {
             shelf.add(&"busy".into(), id(serial), serial, 1);
-            forgotten.extend(shelf.over_size(serial).inspect(|id| shelf.remove("busy", *id)));
+            forgotten
+                .extend(shelf.over_size(serial).inspect(|id| shelf.remove("busy", *id, id.serial)));
         }
         assert_eq!(forgotten, [1, 2, 3].map(id));
         assert_eq!(shelf.over_age(3_600_000_004), [4, 0].map(id));

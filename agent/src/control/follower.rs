@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use levada_proto::cluster::{Cluster, Stage};
 use levada_proto::control::Report;
@@ -24,6 +24,8 @@ use crate::scheduler;
 const CONTROLLER_WAIT: Duration = Duration::from_millis(1500);
 /// How long a start or a new plan waits for connections to the other nodes.
 const PEER_WAIT: Duration = Duration::from_secs(4);
+/// How long a start waits for versions to load. One whose pack needs an absent controller never does.
+const LOAD_WAIT: Duration = Duration::from_secs(10);
 const TIDY_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Follower {
@@ -74,8 +76,9 @@ impl Follower {
             Progress { cluster: Arc::new(from_disk.unwrap_or_default()), ..Progress::default() };
         self.take_news(&mut progress).await;
         let mut tidying = tokio::time::interval(TIDY_INTERVAL);
+        let began = Instant::now();
         loop {
-            self.reconcile(&mut progress).await;
+            self.reconcile(&mut progress, began.elapsed() < LOAD_WAIT).await;
             tokio::select! {
                 Ok(()) = self.heard.changed() => self.take_news(&mut progress).await,
                 Ok(()) = self.draining.changed() => {}
@@ -110,7 +113,7 @@ impl Follower {
         progress.unsaved = unsaved;
     }
 
-    async fn reconcile(&mut self, progress: &mut Progress) {
+    async fn reconcile(&mut self, progress: &mut Progress, waits_for_loads: bool) {
         let cluster = progress.cluster.clone();
         let mut catalog = Catalog::default();
         let (mut is_loading, mut preparing) = (false, Vec::new());
@@ -131,7 +134,7 @@ impl Follower {
                 (Load::Failed { cause, .. }, Stage::Preparing) => {
                     _ = progress.prepared.insert(deployment.id, Some(Err(cause)))
                 }
-                (Load::UnderWay, Stage::Active | Stage::Retired) => is_loading = true,
+                (Load::UnderWay, Stage::Active | Stage::Retired) => is_loading = waits_for_loads,
                 _ => {}
             }
         }

@@ -147,6 +147,10 @@ impl Link {
 }
 
 impl ControllerHandle {
+    pub fn is_connected(&self) -> bool {
+        self.0.borrow().is_some()
+    }
+
     /// Waits for the controller, if it is away.
     pub async fn fetch_pack(&self, version: &str) -> io::Result<Vec<u8>> {
         _ = self.0.subscribe().wait_for(Option::is_some).await;

@@ -29,7 +29,12 @@ pub(super) async fn to_home(
     match run.filter(|run| run.home != api.node) {
         None => Ok(next.run(request).await),
         Some(run) if api.cluster.borrow().member(run.home).is_none() => {
-            Err(api.check_open().err().unwrap_or_else(|| runs::unknown(&run.to_string())))
+            Err(match api.controller.is_connected() {
+                true => runs::unknown(&run.to_string()),
+                false => {
+                    Problem::unavailable("this node knows no such home, but it may be out of date")
+                }
+            })
         }
         Some(run) => to_agent(&api, run.home, request, "is this run's home").await,
     }

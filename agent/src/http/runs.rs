@@ -8,7 +8,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Extension, Query, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use levada_api::{OnlyWorkflow, Problem, Segments, json_response};
+use levada_api::{OnlyWorkflow, Problem, Segments};
 use levada_home::{End, Refusal, Run, Status};
 use serde::Deserialize;
 
@@ -61,7 +61,7 @@ pub(super) async fn acknowledge(api: &Api, run: Run, wait: Wait) -> Result<Respo
     let status =
         if end.is_some() && wait != Wait::No { StatusCode::OK } else { StatusCode::ACCEPTED };
     let location = [(header::LOCATION, format!("/v1/runs/{}", run.id))];
-    Ok((status, location, json_response(describe::run(&run, end.as_deref()))).into_response())
+    Ok((status, location, describe::run(&run, end.as_ref())).into_response())
 }
 
 /// The run after the wait, with its end if it has one.
@@ -95,7 +95,7 @@ pub(super) async fn show(
     query: WaitQuery,
 ) -> Result<Response, Problem> {
     let (run, end) = look(&api, find(&api, &id?.0, only)?, Wait::read(query)?).await?;
-    Ok(json_response(describe::run(&run, end.as_deref())))
+    Ok(describe::run(&run, end.as_ref()))
 }
 
 pub(super) async fn blob(
@@ -123,7 +123,7 @@ pub(super) async fn cancel(
     run.cancel();
     let (run, end) = look(&api, run, Wait::ToTheEnd).await?;
     match end.as_ref().map(|end| end.ended.status).filter(|status| *status != Status::Cancelled) {
-        None => Ok(json_response(describe::run(&run, end.as_deref()))),
+        None => Ok(describe::run(&run, end.as_ref())),
         Some(status) => Err(Problem::new(
             StatusCode::CONFLICT,
             format!("run {} has already {}", run.id, status.name()),

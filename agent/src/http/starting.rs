@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use levada_api::{Problem, Segments, json_response};
+use levada_api::{Problem, Segments};
 use levada_home::{End, Run};
 use levada_proto::FailureKind;
 
@@ -41,10 +41,11 @@ pub(super) async fn invoke(
         Started::Here(run) => runs::look(&api, run, Wait::ToTheEnd).await?,
         Started::Elsewhere(answer) => return Ok(answer),
     };
-    let End { failure, value, .. } = &*end.expect("it was waited for");
+    let end = end.expect("it was waited for");
+    let End { failure, value, .. } = &*end;
     let answer = match (failure, &value.blobs[..]) {
         (None, [(pointer, blob)]) if pointer.is_empty() => describe::bytes(blob),
-        (None, _) => json_response(value.text.clone()),
+        (None, _) => describe::json_body(end.text()),
         (Some(failure), _) => {
             let status = match failure.kind {
                 FailureKind::Timeout => StatusCode::GATEWAY_TIMEOUT,

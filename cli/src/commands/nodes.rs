@@ -1,9 +1,9 @@
 //! `nodes` and `drain`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use reqwest::Method;
 
-use super::table::{ListArguments, size, text};
+use super::table::{ListArguments, items, size, text};
 use crate::client::ConnectionArguments;
 use crate::progress;
 
@@ -47,7 +47,20 @@ pub async fn drain(
         if undo {
             return client.call(Method::DELETE, &path, "").await.map(|_| "takes work again");
         }
-        while client.call(Method::POST, &path, "").await?["drained"] == false {}
+        let nodes = client.call(Method::GET, &path[..1], "").await?;
+        let was_down = items(&nodes["nodes"])
+            .iter()
+            .any(|known| known["name"] == *node && known["status"] == "down");
+        loop {
+            let answer = client.call(Method::POST, &path, "").await?;
+            ensure!(
+                was_down || answer["up"] == true,
+                "{node} went down before it was drained, and may still be home to runs; start it, and drain it again"
+            );
+            if answer["drained"] == true {
+                break;
+            }
+        }
         match remove {
             true => client.call(Method::DELETE, &path[..2], "").await.map(|_| "is removed"),
             false => Ok("is drained"),

@@ -92,6 +92,7 @@ steps:
     let held = || hung() + api.total("store_bytes", &[]) + api.total("active_calls", &[]);
     eventually("all to be freed", || (held() == 0.0).then_some(()));
     println!("all was freed after {:?}, of which 1s is the calls' grace", began.elapsed());
+    assert!(began.elapsed().as_secs() < 30, "it was freed only for being idle");
     eventually("the engines to forget", || (api.total("engine_entries", &[]) == 0.0).then_some(()));
     user.levada(&format!("cancel {run} --url {}", api.url)).ends_with(0);
     assert_eq!(api.metric("runs_total", &["cancelled"]), 1.0);

@@ -57,7 +57,7 @@ fn a_key_starts_one_run_whichever_agents_it_reaches() {
 
 #[test]
 fn drain_hands_the_keys_on() {
-    let mut cluster = Cluster::start(2, "", "");
+    let mut cluster = Cluster::start(2, "", "--history-size 64Ki");
     cluster.deploy("app", &chain(""), PYTHON);
     cluster.user.write("hold-b", "");
     let first = start(&cluster.agent(0).with_key("first"), "app", &json!(1));
@@ -81,4 +81,29 @@ fn drain_hands_the_keys_on() {
     let gone = cluster.agent(new).with_key("first").post(RUNS, &json!(1)).json(410);
     assert_says(gone["detail"].as_str().unwrap(), &[&first, "removed"]);
     assert_eq!(start(&cluster.agent(new).with_key("second"), "app", &json!(2)), second);
+
+    // Other runs push out the heir's own, but not what it was handed.
+    (0..20).for_each(|_| _ = cluster.agent(new).output("app", &json!(0)));
+    assert_ne!(start(&cluster.agent(new).with_key("second"), "app", &json!(2)), second);
+    assert_eq!(cluster.agent(new).with_key("first").post(RUNS, &json!(1)).status, 410);
+}
+
+#[test]
+fn a_node_that_goes_down_while_it_drains_is_not_removed() {
+    let mut cluster = Cluster::start(2, "", "");
+    cluster.deploy("app", &chain(""), PYTHON);
+    cluster.user.write("hold-b", "");
+    let run = start(&cluster.agent(1), "app", &json!(1));
+    let mut drain = cluster.user.spawn(&mut cluster.levada("drain n1 --remove"));
+    cluster.wait_for_status(1, "draining");
+    cluster.agents[1] = None;
+    assert_eq!(drain.wait().code(), Some(1));
+    assert_says(&drain.log(), &["went down before it was drained"]);
+    remove(&cluster.user, "hold-b");
+    let _agent = cluster.user.spawn(&mut cluster.agent_command(1, ""));
+    let path = format!("/v1/runs/{run}?wait=true");
+    let answer = eventually("its home", || {
+        Some(cluster.agent(0).get(&path)).filter(|answer| answer.status != 503)
+    });
+    assert_eq!(answer.json(200)["output"], 1);
 }

@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{PYTHON, chain, ended, remove, start};
-use crate::harness::{User, eventually};
+use crate::harness::{User, assert_says, eventually};
 
 #[test]
 fn a_full_agent_says_when_to_retry_keeps_room_for_other_workflows_and_ends_what_it_took() {
@@ -37,4 +37,23 @@ fn large_inputs_are_refused_while_others_fill_their_share_of_memory() {
     remove(&user, "hold-b");
     assert!(ended(&api, &first)["output"] == large);
     eventually("room", || (api.post(path, &large).status == 202).then_some(()));
+}
+
+#[test]
+fn a_value_too_large_to_keep_fails_its_run_and_not_the_agent() {
+    let user = User::new();
+    let yaml = "functions: {make: {handler: main.make}}\nsteps: [{call: make}]";
+    for (name, more) in
+        [("output", ""), ("recorded", "durability: step\noutput: 1"), ("passed", "output: 1")]
+    {
+        user.workflow(name, &format!("{yaml}\n{more}"), "def make(): return bytes(70 << 20)");
+    }
+    user.write("agent.toml", "memory = '512Mi'");
+    let (_dev, api) = user.dev("output recorded passed --config agent.toml");
+    for (name, what) in [("output", "result has 70 MiB"), ("recorded", "`make` has 70 MiB")] {
+        let error = api.error(name, &json!({}));
+        assert_eq!(error["kind"], "out_of_memory");
+        assert_says(error["message"].as_str().unwrap(), &[what, "at most 64 MiB"]);
+    }
+    assert_eq!(api.output("passed", &json!({})), 1);
 }

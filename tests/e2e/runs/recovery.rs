@@ -80,7 +80,8 @@ fn on_sigterm_an_agent_takes_no_runs_and_finishes_its_own_and_its_part_in_others
     for stops_home in [true, false] {
         let mut cluster = Cluster::start(3, "", "");
         cluster.deploy("app", &chain(""), PYTHON);
-        let (run, home, worker) = held_elsewhere(&cluster, &json!(7));
+        let input = json!("x".repeat(20 << 20));
+        let (run, home, worker) = held_elsewhere(&cluster, &input);
         let (stopped, api) = (if stops_home { home } else { worker }, cluster.agent(home));
         let mut agent = cluster.agents[stopped].take().unwrap();
         agent.signal(Signal::TERM);
@@ -88,14 +89,18 @@ fn on_sigterm_an_agent_takes_no_runs_and_finishes_its_own_and_its_part_in_others
             (cluster.agent(stopped).get("/readyz").status == 503).then_some(())
         });
         assert_eq!(cluster.agent(stopped).post("/v1/workflows/app/runs", &json!(1)).status, 503);
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        // Its answer is too large to be sent at once.
+        let (asked, run_asked) = (cluster.agent(stopped), run.clone());
+        let waiter = std::thread::spawn(move || ended(&asked, &run_asked));
+        std::thread::sleep(std::time::Duration::from_secs(2));
         remove(&cluster.user, "hold-b");
+        assert!(waiter.join().unwrap()["output"] == input);
         assert!(agent.wait().success());
         assert_eq!(names_called(&cluster.user), "abc");
         if stops_home {
             cluster.start_agent(home, "");
         }
-        assert_eq!(ended(&api, &run)["output"], 7);
+        assert!(ended(&api, &run)["output"] == input);
         assert_eq!(names_called(&cluster.user), "abc");
     }
 }
@@ -172,4 +177,21 @@ fn a_restarted_agent_clears_away_its_former_containers_and_files() {
     agent.signal(Signal::TERM);
     assert!(agent.wait().success());
     assert_eq!(containerd.leftovers(), [""; 0]);
+}
+
+#[test]
+fn a_lost_pack_keeps_no_other_workflow_from_running_without_the_controller() {
+    let mut cluster = Cluster::start(1, "", "");
+    let lost = cluster.deploy("lost", &chain(""), PYTHON);
+    cluster.deploy("app", &chain(""), PYTHON);
+    (cluster.controller, cluster.agents[0]) = (None, None);
+    remove(&cluster.user, &format!("n0/packs/{}.tar", lost.split_whitespace().last().unwrap()));
+    cluster.start_agent(0, "");
+    assert_eq!(cluster.agent(0).output("app", &json!(1)), 1);
+    assert_eq!(cluster.agent(0).post("/v1/workflows/lost/runs", &json!(1)).status, 503);
+    assert_eq!(
+        cluster.agent(0).get("/v1/runs/7-1-1").status,
+        503,
+        "that node may have joined since"
+    );
 }

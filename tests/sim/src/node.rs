@@ -78,7 +78,8 @@ impl Life {
         };
         self.spawn(writer.run());
         let retention = Retention { age: HISTORY_AGE, bytes: u64::MAX };
-        let options = Options { node: self.node, boot, max_runs: 100, retention };
+        let options =
+            Options { node: self.node, boot, max_runs: 100, max_value_bytes: u64::MAX, retention };
         let home = Home::open(Machine(self.clone()), Some(opened), options).unwrap();
         _ = self.home.set(Arc::downgrade(&home));
     }

@@ -90,6 +90,9 @@ impl<H: Host> Life<H> {
         value: Value,
         over: &SetOnce<()>,
     ) -> Result<(), Box<Failure>> {
+        if self.journal().is_some() {
+            self.check_size(&format!("the value of `{step}`"), &value)?;
+        }
         for delay in retry_delays() {
             if let Some(journal) = self.journal() {
                 let put = payload::put_value(Slot::Step(step.as_str().into()), value.clone()).await;
