@@ -9,6 +9,7 @@ use levada_proto::cluster::Deployment;
 use levada_proto::{NodeId, PlanId};
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 
 use crate::memory::Footprint;
 use crate::metrics::Meters;
@@ -26,6 +27,8 @@ pub(crate) struct Version {
     pub meters: Meters,
     /// By function.
     pub footprints: Vec<Mutex<Footprint>>,
+    /// Where its requirements are installed, by image.
+    pub packages: Mutex<BTreeMap<Option<String>, Arc<OnceCell<PathBuf>>>>,
 }
 
 #[derive(Clone)]

@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use bytes::Bytes;
+use levada_api::ClusterView;
 use levada_engine::{Event, Start};
-use levada_home::{Host, Micros, Notices, Status};
+use levada_home::{Host, Micros, Notices, Status, Target};
 use levada_proto::Blob;
 use serde::{Deserialize, Serialize};
 
-use crate::catalog::Version;
+use crate::catalog::{Catalog, CatalogView, Version};
 use crate::control::VersionsHandle;
 use crate::journal::Folder;
 use crate::scheduler::{self, Input};
@@ -42,9 +43,23 @@ impl RunSettings {
     }
 }
 
+pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
+    let workflow = &version.workflow;
+    Target {
+        workflow: workflow.name.as_str().into(),
+        version_id: version.id.as_str().into(),
+        durability: workflow.durability,
+        timeout: workflow.timeout,
+        has_finally: workflow.graph.outer_try().is_some(),
+        version,
+    }
+}
+
 pub(crate) struct Node {
     pub scheduler: scheduler::Handle,
     pub versions: VersionsHandle,
+    pub catalog: CatalogView,
+    pub cluster: ClusterView,
 }
 
 impl Host for Node {
@@ -61,6 +76,23 @@ impl Host for Node {
 
     async fn load(&self, version: &str) -> Result<Arc<Version>, String> {
         self.versions.load(version).await
+    }
+
+    async fn active(&self, workflow: &str) -> Result<Target<Arc<Version>>, String> {
+        let mut catalog = self.catalog.clone();
+        let is_known = |catalog: &Arc<Catalog>| {
+            catalog.closed != Catalog::STARTING
+                && (catalog.active.contains_key(workflow)
+                    || self.cluster.borrow().active(workflow).is_none())
+        };
+        let Ok(deployed) =
+            catalog.wait_for(is_known).await.map(|catalog| catalog.active.get(workflow).cloned())
+        else {
+            // The agent is stopping, which must fail no run.
+            return std::future::pending().await;
+        };
+        let missing = || format!("no workflow `{workflow}` is deployed");
+        deployed.map(|deployed| target(deployed.version)).ok_or_else(missing)
     }
 
     async fn stow(&self, version: &Arc<Version>, bytes: Bytes) -> Blob {

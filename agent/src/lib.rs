@@ -16,7 +16,10 @@ mod journal;
 mod memory;
 mod metrics;
 mod peers;
+mod rates;
 mod scheduler;
+mod schedules;
+mod secrets;
 mod start;
 mod store;
 

@@ -19,11 +19,14 @@ use crate::control::{
 };
 use crate::disk::Disk;
 use crate::home::{Home, Node};
-use crate::instances::{self, Instances, Room, Site};
+use crate::instances::{self, Instances, Packages, Room, Site};
 use crate::memory::Warden;
 use crate::metrics::Metrics;
 use crate::peers::{self, Peers};
+use crate::rates::Rates;
 use crate::scheduler::{self, Input, Scheduler};
+use crate::schedules::Schedules;
+use crate::secrets::Secrets;
 use crate::store::{self, Quota, Remote, Store, Tier};
 use crate::{Error, Life, Options, host, http, journal};
 
@@ -124,15 +127,6 @@ impl Agent {
         let (in_force, cluster) = watch::channel(Arc::new(from_disk.clone().unwrap_or_default()));
         let warden = Warden::start(quota.clone(), allowance.reclaim_after, allowance.no_probes)?;
         tokio::spawn(warden.clone().tend_forever());
-        let reports = scheduler.clone();
-        let site = Arc::new(Site {
-            runtime: Runtime::connect(runtime).await?,
-            warden,
-            node_name: name.clone(),
-            sdk_dir,
-            instances_dir: work_dir.join("instances"),
-            report: Box::new(move |id, report| reports.tell(Input::Instance(id, report))),
-        });
         let peer_routes = Arc::default();
         let peers = Peers::start(peers::Ends {
             node,
@@ -141,6 +135,26 @@ impl Agent {
             scheduler: scheduler.clone(),
             metrics: metrics.clone(),
             routes: Arc::clone(&peer_routes),
+        });
+        let rates = Arc::new(Rates::new(node, cluster.clone(), peers.clone()));
+        let secrets_file = saved.as_ref().map(|_| data_dir.join("secrets.json"));
+        let schedules_file = kept_dir.as_ref().map(|dir| dir.join("schedules.json"));
+        let (kept_dir, reports) = (kept_dir.unwrap_or(data_dir), scheduler.clone());
+        let site = Arc::new(Site {
+            runtime: Runtime::connect(runtime).await?,
+            warden,
+            secrets: Secrets::open(
+                secrets_file,
+                &identity.key,
+                controller.clone(),
+                cluster.clone(),
+            )?,
+            rates: rates.clone(),
+            packages: Packages::open(kept_dir.join("packages")),
+            node_name: name.clone(),
+            sdk_dir,
+            instances_dir: work_dir.join("instances"),
+            report: Box::new(move |id, report| reports.tell(Input::Instance(id, report))),
         });
         let parts = scheduler::Parts {
             own_handle: scheduler.clone(),
@@ -154,11 +168,16 @@ impl Agent {
             catalog: publish,
             draining: watch::Sender::default(),
         };
-        let dirs = [kept_dir.unwrap_or(data_dir).join("packs"), work_dir.join("versions")];
+        let dirs = [kept_dir.join("packs"), work_dir.join("versions")];
         let versions =
             Versions::new(site, store.clone(), metrics.clone(), controller.clone(), dirs);
         let home = Home::open(
-            Node { scheduler: scheduler.clone(), versions: versions.handle() },
+            Node {
+                scheduler: scheduler.clone(),
+                versions: versions.handle(),
+                catalog: catalog.clone(),
+                cluster: cluster.clone(),
+            },
             journal,
             levada_home::Options {
                 node,
@@ -188,7 +207,7 @@ impl Agent {
             draining: parts.draining.subscribe(),
             report: watch::Sender::default(),
         };
-        let api = http::Api {
+        let api = Arc::new(http::Api {
             node,
             cluster,
             catalog,
@@ -198,8 +217,12 @@ impl Agent {
             home: home.clone(),
             handed: handed.clone(),
             inputs: http::Budget::new(capacity.memory_bytes / INPUT_SHARE),
+            rates,
             metrics: metrics.clone(),
-        };
+        });
+        if let Some(file) = schedules_file {
+            tokio::spawn(Schedules::open(api.clone(), file)?.fire_forever());
+        }
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);
         let scheduling = tokio::spawn(Scheduler::new(node, boot, parts).run(inbox));
@@ -283,7 +306,7 @@ async fn finish_work(
     tracing::info!("finishing its work, for up to {patience:?}; another signal stops it at once");
     let finish = async {
         loop {
-            let is_done = scheduler.leave().await && home.under_way() == 0;
+            let is_done = scheduler.leave().await && !home.is_busy();
             // After the last run too, whose answer may be on its way to a peer.
             tokio::time::sleep(LEAVE_POLL).await;
             if is_done {

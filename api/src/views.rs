@@ -29,6 +29,7 @@ pub(crate) fn routes(cluster: ClusterView) -> Router {
             "/v1/tokens",
             view(|cluster| json!({"tokens": Value::from_iter(cluster.tokens.iter().map(token))})),
         )
+        .route("/v1/secrets", view(secrets))
         .route("/v1/prometheus/targets", view(targets))
         .with_state(cluster)
 }
@@ -94,6 +95,14 @@ fn nodes(cluster: &Cluster) -> Value {
             })
         });
     json!({"nodes": Value::from_iter(nodes), "warnings": Value::from_iter(cluster.measuring_problem.as_deref())})
+}
+
+fn secrets(cluster: &Cluster) -> Value {
+    let secrets = cluster
+        .secrets
+        .iter()
+        .map(|(name, secret)| json!({"name": name, "set_at": time(secret.set_at)}));
+    json!({"secrets": Value::from_iter(secrets)})
 }
 
 fn targets(cluster: &Cluster) -> Value {

@@ -70,34 +70,39 @@ fn run(options: &Options) -> Result<()> {
     if cfg!(debug_assertions) {
         report.note("This is a debug build: do not quote its figures.");
     }
-    let measured = rounds::measure(&levada, options, &mut report)?;
-    if options.selects("floor") || options.selects("chain10") {
-        let chain10 = measured.iter().find(|(workload, _)| workload.name == "chain10");
-        floor::measure(chain10.map(|(_, summary)| summary.median_ms), &mut report)?;
-    }
-    if options.selects("start") {
-        start::measure(&levada, &mut report).context("start")?;
-    }
-    if options.selects("idle") {
-        idle::measure(&levada, &mut report).context("idle")?;
-    }
-    if options.selects("partition") {
-        partition::measure(&mut report).context("partition")?;
-    }
-    if options.selects("probes") {
-        probes::measure(&levada, &mut report).context("probes")?;
-    }
-    if options.selects("moving") {
-        moving::measure(&levada, &mut report).context("moving")?;
-    }
-    if options.selects("durability") {
-        durability::measure(&levada, &mut report).context("durability")?;
-    }
-    if options.selects("overload") {
-        overload::measure(&levada, &mut report).context("overload")?;
-    }
-
+    // What was measured before a row failed is still worth having.
+    let outcome = measure(&levada, options, &mut report);
     print!("{}", report.markdown());
     eprintln!("wrote {}", report.save(&target.join("bench"))?.display());
+    outcome
+}
+
+fn measure(levada: &Levada, options: &Options, report: &mut Report) -> Result<()> {
+    let measured = rounds::measure(levada, options, report)?;
+    if options.selects("floor") || options.selects("chain10") {
+        let chain10 = measured.iter().find(|(workload, _)| workload.name == "chain10");
+        floor::measure(chain10.map(|(_, summary)| summary.median_ms), report)?;
+    }
+    if options.selects("start") {
+        start::measure(levada, report).context("start")?;
+    }
+    if options.selects("idle") {
+        idle::measure(levada, report).context("idle")?;
+    }
+    if options.selects("partition") {
+        partition::measure(report).context("partition")?;
+    }
+    if options.selects("probes") {
+        probes::measure(levada, report).context("probes")?;
+    }
+    if options.selects("moving") {
+        moving::measure(levada, report).context("moving")?;
+    }
+    if options.selects("durability") {
+        durability::measure(levada, report).context("durability")?;
+    }
+    if options.selects("overload") {
+        overload::measure(levada, report).context("overload")?;
+    }
     Ok(())
 }

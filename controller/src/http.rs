@@ -35,12 +35,15 @@ pub(crate) fn routes(controller: &Arc<Controller>) -> Router {
         )
         .route("/v1/workflows/{name}/rollback", post(roll_back))
         .route("/v1/workflows/{name}/memory", get(memory))
+        .route("/v1/secrets/{name}", put(set_secret).delete(delete_secret))
         .route("/v1/tokens", post(create_token))
         .route("/v1/tokens/{id}", delete(revoke_token))
         .route("/v1/nodes/{name}", delete(remove_node))
         .route("/v1/nodes/{name}/drain", post(drain).delete(undrain))
         .route("/v1/workflows/{name}/runs", any(to_an_agent))
         .route("/v1/workflows/{name}/invoke", any(to_an_agent))
+        .route("/v1/hooks/{token}", any(to_an_agent))
+        .route("/run", any(to_an_agent))
         .route("/v1/runs", any(to_an_agent))
         .route("/v1/runs/{*rest}", any(to_an_agent))
         .route(
@@ -103,6 +106,20 @@ async fn memory(State(controller): Shared, name: Segments<String>) -> Answer {
 async fn remove_workflow(State(controller): Shared, name: Segments<String>) -> Answer {
     let name = name?.0;
     finish(async move { controller.delete(&name).await.map(no_content) }).await
+}
+
+async fn set_secret(
+    State(controller): Shared,
+    name: Segments<String>,
+    value: Result<Bytes, BytesRejection>,
+) -> Answer {
+    let (name, value) = (name?.0, value?);
+    finish(async move { controller.set_secret(&name, &value).await.map(no_content) }).await
+}
+
+async fn delete_secret(State(controller): Shared, name: Segments<String>) -> Answer {
+    let name = name?.0;
+    finish(async move { controller.delete_secret(&name).await.map(no_content) }).await
 }
 
 async fn create_token(State(controller): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
@@ -176,6 +193,9 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
         ["", "v1", "runs"] => {
             cluster.members.iter().find(|member| member.up).ok_or(Error::NoNodes)?
         }
+        ["", "run"] | ["", "v1", "hooks", _] => {
+            cluster.members.iter().find(|member| member.takes_work()).ok_or(Error::NoNodes)?
+        }
         ["", "v1", "runs", id, ..] => {
             let home = id.parse().ok().and_then(|run: RunId| cluster.member(run.home));
             let home = home.ok_or_else(|| Problem::not_found(format!("no run `{id}` is known")))?;
@@ -210,7 +230,9 @@ impl From<Error> for Problem {
     fn from(error: Error) -> Self {
         let status = match &error {
             Error::UnknownWorkflow(name) => return views::unknown_workflow(name),
-            Error::UnknownNode(_) | Error::UnknownToken(_) => StatusCode::NOT_FOUND,
+            Error::UnknownNode(_) | Error::UnknownToken(_) | Error::UnknownSecret(_) => {
+                StatusCode::NOT_FOUND
+            }
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Refused { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Conflict(_) => StatusCode::CONFLICT,

@@ -2,6 +2,7 @@
 //! node is drained or removed: one that is merely down may have keys that no other knows.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use levada_proto::NodeId;
 use levada_proto::cluster::{Cluster, Keeper, Stage};
@@ -23,7 +24,8 @@ pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String,
         });
         let moved = |from: Option<NodeId>| {
             let node = choose(cluster, &keepers, workflow)?;
-            Some(Keeper { node, from: from.filter(|from| *from != node), since: cluster.revision })
+            let (from, chosen_at) = (from.filter(|from| *from != node), SystemTime::now());
+            Some(Keeper { node, from, since: cluster.revision, chosen_at })
         };
         let next = match known.map(|keeper| (keeper, cluster.member(keeper.node))) {
             None => moved(None),

@@ -23,6 +23,8 @@ pub(crate) struct State {
     pub next_node: u16,
     /// By workflow, the versions that `rollback` goes back through. The last is the active one.
     pub versions: BTreeMap<String, Vec<Version>>,
+    /// The secrets' values, by name.
+    pub sealed: BTreeMap<String, String>,
 }
 
 pub(crate) struct Ledger {

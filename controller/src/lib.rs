@@ -15,6 +15,7 @@ mod local;
 mod members;
 mod metrics;
 mod rollout;
+mod secrets;
 mod start;
 mod tokens;
 mod versions;
@@ -29,7 +30,7 @@ use std::time::Duration;
 use feedback::Tended;
 use ledger::{Ledger, State};
 use levada_proto::cluster::Cluster;
-use levada_proto::{NodeId, aside};
+use levada_proto::{NodeId, Sealer, aside};
 use members::Sessions;
 use parking_lot::Mutex;
 pub use rollout::Check;
@@ -59,6 +60,8 @@ pub enum Error {
     UnknownNode(String),
     #[error("no token has the id {0}; `levada token list` shows them")]
     UnknownToken(String),
+    #[error("no secret is named {0}; `levada secret list` shows them")]
+    UnknownSecret(String),
     #[error("the join token is wrong or has expired; `levada token create --role join` makes one")]
     BadJoinToken,
     #[error("this node was removed from the cluster; to join again, empty its data folder")]
@@ -77,6 +80,7 @@ pub struct Controller {
     peaks: Mutex<HashMap<(String, String), u64>>,
     /// Instances that are busy, by node and workflow.
     busy: Mutex<HashMap<(NodeId, String), f64>>,
+    sealer: Sealer,
     packs_dir: PathBuf,
     /// Read while a pack is on disk but not yet in the state.
     pack_use: RwLock<()>,

@@ -131,6 +131,9 @@ impl Controller {
     ) -> io::Result<()> {
         let body = match link::read_frame(&mut receive).await? {
             Request::Pack(version) => self.read_pack(&version).await?.into(),
+            Request::Secret(name) => {
+                return link::write_frame(&mut send, &self.open_secret(&name).await).await;
+            }
             Request::Http { method, uri, authorization } => {
                 let body = RecvStream::read_to_end(&mut receive, MAX_TAR_BYTES)
                     .await

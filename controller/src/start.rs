@@ -18,7 +18,7 @@ use crate::feedback::Source;
 use crate::ledger::{Ledger, State};
 use crate::members::Session;
 use crate::metrics::Metrics;
-use crate::{Controller, Error, http};
+use crate::{Controller, Error, http, secrets};
 
 /// In the data folder, if the controller made the first admin token itself.
 pub const ADMIN_TOKEN_FILE: &str = "admin-token";
@@ -100,6 +100,7 @@ impl Controller {
         let endpoint = link::endpoint(udp, &credentials, Admit::Applicants)?;
 
         let controller = Arc::new(Self {
+            sealer: secrets::sealer(durable.then_some(&data_dir), &state)?,
             ledger: Ledger::new(durable.then_some(file), state),
             sessions: watch::Sender::new(sessions),
             tended: Default::default(),
@@ -172,5 +173,12 @@ fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<Stat
     }
     let tokens = vec![Token::new(&admin_token.unwrap_or(made), Role::Admin)];
     let cluster = Cluster { id: token::random_hex(6), tokens, ..Cluster::default() };
-    Ok(State { authority, cluster, keys: BTreeMap::new(), next_node: 0, versions: BTreeMap::new() })
+    Ok(State {
+        authority,
+        cluster,
+        keys: BTreeMap::new(),
+        next_node: 0,
+        versions: BTreeMap::new(),
+        sealed: BTreeMap::new(),
+    })
 }

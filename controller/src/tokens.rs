@@ -20,9 +20,12 @@ impl Controller {
         workflow: Option<String>,
         lifetime: Option<Duration>,
     ) -> Result<(String, Token), Error> {
-        if workflow.is_some() && role != Role::Invoke {
+        if workflow.is_none() && role == Role::Hook {
+            return Err(Error::Invalid("a `hook` token needs the workflow that it starts".into()));
+        }
+        if workflow.is_some() && ![Role::Invoke, Role::Signal, Role::Hook].contains(&role) {
             return Err(Error::Invalid(
-                "only an `invoke` token can be limited to a workflow".into(),
+                "only an `invoke`, `signal` or `hook` token can be limited to a workflow".into(),
             ));
         }
         if lifetime > Some(MAX_LIFETIME) {

@@ -97,9 +97,16 @@ impl Controller {
         edit_history: impl Fn(&mut Vec<Version>),
     ) -> Result<(), Error> {
         let (workflow, measured) = (Arc::new(workflow), tended.measured.clone());
+        let (known, reason) = match (&measured, Measurements::estimated(&workflow)) {
+            (Some(_), _) => (measured.clone(), "planned from the runs of the version before"),
+            (None, Some(estimated)) => {
+                (Some(Arc::new(estimated)), "planned from the estimates of its steps")
+            }
+            (None, None) => (None, "no runs have been measured yet"),
+        };
         for _ in 0..ATTEMPTS {
             let nodes = self.nodes_for(&workflow.name)?;
-            let (graph, known) = (workflow.clone(), measured.clone());
+            let (graph, known) = (workflow.clone(), known.clone());
             let current = self.ledger.cluster().active(&workflow.name).cloned();
             // Most deploys change code and not the graph, so what is known of its steps carries over.
             let plan = aside(move || match known {
@@ -108,10 +115,6 @@ impl Controller {
                 }
                 None => Partitioner::new(&graph, &Measurements::default(), &nodes).by_hash(),
             });
-            let reason = match measured {
-                Some(_) => "planned from the runs of the version before",
-                None => "no runs have been measured yet",
-            };
             let rollout = Rollout {
                 workflow: &workflow,
                 version: version.clone(),

@@ -3,7 +3,7 @@
 #![no_main]
 
 use levada_proto::Value;
-use levada_workflow::{FILE_NAME, Formula, OpKind, Workflow};
+use levada_workflow::{FILE_NAME, Workflow};
 
 /// With the names that the seeds use.
 const INPUT: &str = r#"{"n": 3, "half": 0.5, "top": 18446744073709551615, "name": "Zoë",
@@ -15,21 +15,9 @@ libfuzzer_sys::fuzz_target!(|source: &str| {
         Err(invalid) => return assert!(invalid.to_string().starts_with(FILE_NAME)),
     };
     let input = Value::from_json(INPUT.as_bytes()).unwrap();
-    for formula in workflow.graph.ops().flat_map(|(_, op)| formulas(&op.kind)) {
+    for formula in workflow.graph.ops().flat_map(|(_, op)| op.kind.formulas()) {
         if let Ok(value) = formula.evaluate(&|_| input.clone()) {
             value.within_limits().unwrap();
         }
     }
 });
-
-fn formulas(kind: &OpKind) -> Vec<&Formula> {
-    match kind {
-        OpKind::Start => vec![],
-        OpKind::Call(call) => vec![&call.arguments],
-        OpKind::Switch(cases) => cases.iter().filter_map(|case| case.when.as_ref()).collect(),
-        OpKind::Compute(formula)
-        | OpKind::Fail(formula)
-        | OpKind::Foreach { list: formula, .. }
-        | OpKind::Finish(formula) => vec![formula],
-    }
-}

@@ -25,6 +25,8 @@ pub struct Cluster {
     pub deployments: Vec<Arc<Deployment>>,
     /// By workflow.
     pub keepers: BTreeMap<String, Keeper>,
+    /// By name. An agent asks for the value of one that it needs.
+    pub secrets: BTreeMap<String, Secret>,
     /// Why the controller has no measurements.
     pub measuring_problem: Option<String>,
 }
@@ -60,7 +62,14 @@ impl Member {
     }
 }
 
-/// The one agent that takes a workflow's new idempotency keys.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Secret {
+    /// The cluster's, when it was last set.
+    pub revision: u64,
+    pub set_at: SystemTime,
+}
+
+/// The one agent that takes a workflow's new idempotency keys, and fires its schedules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Keeper {
     pub node: NodeId,
@@ -68,6 +77,7 @@ pub struct Keeper {
     pub from: Option<NodeId>,
     /// The revision from which this holds.
     pub since: u64,
+    pub chosen_at: SystemTime,
 }
 
 /// What a node can hold.

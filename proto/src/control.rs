@@ -81,6 +81,8 @@ pub struct Report {
 pub enum Request {
     /// Answered with the bytes of that version's pack.
     Pack(String),
+    /// Answered with the `Option` of that secret's revision and value.
+    Secret(String),
     /// A client's request, whose body follows. Answered with its status, and then its JSON body.
     Http { method: String, uri: String, authorization: Vec<u8> },
 }

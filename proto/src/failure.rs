@@ -14,6 +14,16 @@ pub enum FailureKind {
 }
 
 impl FailureKind {
+    const ALL: [Self; 7] = [
+        Self::Exception,
+        Self::Timeout,
+        Self::OutOfMemory,
+        Self::Crashed,
+        Self::Expression,
+        Self::Failed,
+        Self::Cancelled,
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Exception => "exception",
@@ -55,5 +65,38 @@ impl Failure {
             attempts: 1,
             trace: None,
         })
+    }
+
+    /// What expressions see as `error`.
+    pub fn to_value(&self) -> Value {
+        let text = |text: Option<&String>| text.map_or(Value::Null, |text| text.as_str().into());
+        let items = self.items.iter().map(|item| Value::Int((*item).into()));
+        Value::record([
+            ("kind", self.kind.name().into()),
+            ("type", text(self.types.first())),
+            ("message", self.message.as_str().into()),
+            ("data", self.data.clone()),
+            ("step", text(self.step.as_ref())),
+            ("items", Value::list(items.collect())),
+            ("attempts", Value::Int(self.attempts.into())),
+            ("trace", text(self.trace.as_ref())),
+        ])
+    }
+
+    /// The reverse, but for an exception's base classes.
+    pub fn from_value(value: &Value) -> Option<Box<Self>> {
+        let text = |key| Some(value.field(key)?.as_text()?.to_owned());
+        let Value::List(items) = value.field("items")?.unpacked().ok()? else { return None };
+        let kind = text("kind")?;
+        Some(Box::new(Self {
+            kind: FailureKind::ALL.into_iter().find(|known| known.name() == kind)?,
+            types: text("type").into_iter().collect(),
+            message: text("message")?,
+            data: value.field("data")?.clone(),
+            step: text("step"),
+            items: items.iter().map(Value::as_number).collect::<Option<_>>()?,
+            attempts: value.field("attempts")?.as_number()?,
+            trace: text("trace"),
+        }))
     }
 }

@@ -4,7 +4,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct NodeId(pub u16);
 
 /// One placement of one version of a workflow.
@@ -21,7 +23,8 @@ impl OpId {
     }
 }
 
-/// The item of each `foreach` around a step, outermost first.
+/// An entry for each block around a step, outermost first: a `foreach`'s item, a `loop`'s turn, or the
+/// redrive in which a `try` last began anew.
 pub type Scope = SmallVec<[u32; 4]>;
 
 /// Names a run and its home, the agent that accepted it.

@@ -11,6 +11,7 @@ pub mod limits;
 pub mod link;
 pub mod peer;
 mod plan;
+mod seal;
 pub mod stored;
 pub mod tls;
 pub mod token;
@@ -20,6 +21,7 @@ pub use durability::Durability;
 pub use failure::{Failure, FailureKind};
 pub use ids::{Epoch, NodeId, OpId, PlanId, RunId, Scope};
 pub use plan::{EdgeVerdict, Explanation, Group, Plan, Strategy};
+pub use seal::Sealer;
 pub use token::{Role, Token};
 pub use value::{Blob, Value};
 

@@ -17,7 +17,7 @@ const PREFIX: &str = "lv1";
 pub struct Token {
     hash: [u8; 32],
     pub role: Role,
-    /// The only one that it may start.
+    /// The only one that it may start, or signal.
     pub workflow: Option<String>,
     pub expires_at: Option<SystemTime>,
 }
@@ -29,6 +29,8 @@ pub enum Role {
     Invoke,
     Read,
     Join,
+    Signal,
+    Hook,
 }
 
 impl Token {

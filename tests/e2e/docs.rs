@@ -37,6 +37,7 @@ fn every_test_that_the_guarantees_name_exists() {
     let code: String =
         sources.map(|entry| std::fs::read_to_string(entry.path()).unwrap()).collect();
     let page = std::fs::read_to_string(repository().join("docs/guarantees.md")).unwrap();
+    let (page, _) = page.split_once("## Threat model").unwrap();
     let cells = page.lines().filter_map(|row| row.strip_suffix(" |")?.rsplit_once(" | "));
     let tests: Vec<&str> = cells.flat_map(|(_, last)| last.split('`').skip(1).step_by(2)).collect();
     assert!(tests.len() > 40, "only {} were found", tests.len());

@@ -1,9 +1,10 @@
 //! A compiled workflow.
 //!
-//! Steps become ops in bodies. The workflow, each `foreach` and each case of a `switch` is one
-//! body: a DAG from a `Start` to a `Finish`, in which every op runs exactly once each time the
-//! body is opened. `steps` and `parallel` leave only edges behind.
+//! Steps become ops in bodies. The workflow, each `foreach` and `loop`, each case of a `switch` and
+//! each part of a `try` is one body: a DAG from a `Start` to a `Finish`, in which every op ends exactly
+//! once each time the body is opened. `steps` and `parallel` leave only edges behind.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::{OpId, Value};
@@ -17,6 +18,7 @@ use crate::expr::Expression;
 pub struct Graph {
     pub(crate) dag: DiGraph<Op, Link>,
     pub(crate) bodies: Vec<Body>,
+    pub(crate) outer_try: Option<OpId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,10 +32,25 @@ impl BodyId {
 pub struct Body {
     /// The block that opens it. None for the workflow itself.
     pub owner: Option<OpId>,
-    /// The length of its scopes: the number of `foreach` blocks around its ops.
+    /// The length of its scopes: the number of `foreach`, `loop` and `try` blocks around its ops.
     pub depth: usize,
+    /// The innermost part of a `try` that is this body or is around it. A failure rises to there.
+    pub guard: Option<BodyId>,
+    pub is_finally: bool,
+    /// A `finally` lies somewhere inside it.
+    pub holds_finally: bool,
     /// `Start` first.
     pub ops: Vec<OpId>,
+}
+
+impl Body {
+    pub fn start(&self) -> OpId {
+        self.ops[0]
+    }
+
+    pub fn finish(&self) -> OpId {
+        self.ops[self.ops.len() - 1]
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,19 +73,67 @@ pub struct Op {
 
 #[derive(Debug)]
 pub enum OpKind {
-    /// Its value is the run's input or the `foreach`'s item.
+    /// Its value is the run's input, an item, a loop's state or `error`.
     Start,
     Call(Call),
     Compute(Formula),
     Fail(Formula),
+    /// `fail: ${ error }`.
+    Raise(Formula),
     Switch(Vec<Case>),
     Foreach {
         list: Formula,
         concurrency: Option<u32>,
         body: BodyId,
     },
+    Loop {
+        first: Formula,
+        condition: Formula,
+        body: BodyId,
+    },
+    Try(Try),
+    Sleep(Formula),
+    Wait {
+        signal: Formula,
+        timeout: Option<Formula>,
+    },
+    Child {
+        workflow: Arc<str>,
+        input: Formula,
+    },
     /// Gives the body's value to its owner.
     Finish(Formula),
+}
+
+impl OpKind {
+    pub fn formulas(&self) -> Vec<&Formula> {
+        match self {
+            Self::Start | Self::Try(_) => vec![],
+            Self::Switch(cases) => cases.iter().filter_map(|case| case.when.as_ref()).collect(),
+            Self::Loop { first, condition, .. } => vec![first, condition],
+            Self::Wait { signal, timeout } => [signal].into_iter().chain(timeout).collect(),
+            Self::Call(Call { arguments: formula, .. })
+            | Self::Compute(formula)
+            | Self::Fail(formula)
+            | Self::Raise(formula)
+            | Self::Foreach { list: formula, .. }
+            | Self::Sleep(formula)
+            | Self::Child { input: formula, .. }
+            | Self::Finish(formula) => vec![formula],
+        }
+    }
+
+    /// It waits for something that the run's home keeps, and so runs there.
+    pub fn waits_at_home(&self) -> bool {
+        matches!(self, Self::Sleep(_) | Self::Wait { .. } | Self::Child { .. })
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Try {
+    pub body: BodyId,
+    pub catch: Option<BodyId>,
+    pub finally: Option<BodyId>,
 }
 
 #[derive(Debug)]
@@ -78,6 +143,18 @@ pub struct Call {
     pub arguments: Formula,
     pub timeout: Duration,
     pub retry: Retry,
+    pub estimate: Option<Estimate>,
+}
+
+/// What the first plan goes by.
+#[derive(Clone, Copy, Debug)]
+pub struct Estimate {
+    /// Of one call.
+    pub time: Duration,
+    /// Of one call's value.
+    pub bytes: u64,
+    /// In one run.
+    pub calls: u32,
 }
 
 #[derive(Debug)]
@@ -98,6 +175,8 @@ pub enum Source {
     Op(OpId),
     /// That entry of the scope.
     Index(usize),
+    /// In a loop's `while`, its state.
+    State,
     /// The map `run`.
     Run,
     /// A block with no steps.
@@ -155,28 +234,49 @@ impl Graph {
         std::iter::successors(owner(&op), owner)
     }
 
+    /// Outermost first.
+    pub fn foreach_blocks(&self, op: OpId) -> impl Iterator<Item = OpId> + use<> {
+        let is_foreach = |block: &OpId| matches!(self.op(*block).kind, OpKind::Foreach { .. });
+        self.blocks_around(op).filter(is_foreach).collect::<Vec<_>>().into_iter().rev()
+    }
+
     /// The `foreach` around an op that has `depth` others around it.
     pub fn foreach_at(&self, op: OpId, depth: usize) -> Option<OpId> {
-        self.blocks_around(op).find(|block| {
-            let Op { kind, body, .. } = self.op(*block);
-            matches!(kind, OpKind::Foreach { .. }) && self.body(*body).depth == depth
-        })
+        self.foreach_blocks(op).nth(depth)
+    }
+
+    /// The length of an op's scopes. For a block, that is also the entry that it adds to those inside.
+    pub fn depth(&self, op: OpId) -> usize {
+        self.body(self.op(op).body).depth
+    }
+
+    /// The parts of `try` blocks around an op, innermost first.
+    pub fn guards(&self, op: OpId) -> impl Iterator<Item = BodyId> {
+        let of = |op: OpId| self.body(self.op(op).body).guard;
+        std::iter::successors(of(op), move |guard| of(self.body(*guard).owner?))
+    }
+
+    /// A workflow with a `finally` has a `try` around all its steps, so that it can be unwound.
+    pub fn outer_try(&self) -> Option<OpId> {
+        self.outer_try
     }
 
     /// For each op, the call on whose node it runs; None for the run's home.
     ///
     /// A plan places only calls. A block goes with the first call inside it, the workflow's two
-    /// ends to the home, and any other op to where its data is.
+    /// ends and what waits to the home, and any other op to where its data is.
     pub fn anchors(&self) -> Vec<Option<OpId>> {
         let mut anchors = vec![None; self.ops().len()];
         for (call, _) in self.ops().filter(|(_, op)| matches!(op.kind, OpKind::Call(_))) {
-            for op in [call].into_iter().chain(self.blocks_around(call)) {
+            let blocks = self.blocks_around(call).filter(|block| Some(*block) != self.outer_try);
+            for op in [call].into_iter().chain(blocks) {
                 anchors[op.index()].get_or_insert(call);
             }
         }
         for (id, op) in self.ops() {
             let beside = match op.kind {
                 OpKind::Start | OpKind::Finish(_) => self.body(op.body).owner,
+                _ if op.kind.waits_at_home() => None,
                 _ => self.predecessors(id).max_by_key(|&(from, link)| (link, from)).map(|e| e.0),
             };
             anchors[id.index()] = anchors[id.index()].or(beside.and_then(|op| anchors[op.index()]));

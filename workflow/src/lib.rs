@@ -8,11 +8,12 @@
 mod expr;
 mod function;
 mod graph;
-mod handlers;
 mod lower;
 mod mistake;
 mod names;
 pub mod pack;
+mod programs;
+mod schedule;
 mod syntax;
 mod units;
 mod yaml;
@@ -21,12 +22,16 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
-pub use function::{Function, Retry};
-pub use graph::{Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source};
+pub use function::{Function, PlacedFile, Protocol, Retry, can_place_at};
+pub use graph::{
+    Body, BodyId, Call, Case, Estimate, Formula, Graph, Link, Op, OpKind, Source, Try,
+};
 use levada_proto::Durability;
 pub use mistake::Invalid;
 use mistake::Mistake;
-pub use units::{parse_duration, parse_size};
+pub use names::{check_secret, check_signal, is_reserved};
+pub use schedule::{Missed, Overlap, Schedule};
+pub use units::{duration_of, parse_duration, parse_size};
 
 pub const FILE_NAME: &str = "levada.yaml";
 
@@ -41,19 +46,20 @@ pub struct Workflow {
     pub timeout: Option<Duration>,
     pub durability: Durability,
     pub functions: Vec<Function>,
+    pub schedules: Vec<Schedule>,
     pub graph: Graph,
     /// The text that this was compiled from.
     pub source: String,
 }
 
 impl Workflow {
-    /// Reads a workflow's folder, and checks that it holds every handler.
+    /// Reads a workflow's folder, and checks that it holds every handler, program and placed file.
     pub fn load(folder: &Path) -> Result<Self, Invalid> {
         let file = folder.join(FILE_NAME);
         let source = read_source(folder, &file)?;
         let workflow = Self::parse(&source, &file)?;
         for function in &workflow.functions {
-            handlers::check(folder, function).map_err(|m| m.render(&file, &workflow.source))?;
+            programs::check(folder, function).map_err(|m| m.render(&file, &workflow.source))?;
         }
         Ok(workflow)
     }
@@ -78,8 +84,16 @@ impl Workflow {
         let file = syntax::File::read(&root)?;
         let orders = names::check(&file)?;
         let graph = lower::lower(&file, &orders);
-        let syntax::File { name, timeout, durability, functions, .. } = file;
-        Ok(Self { name, timeout, durability, functions, graph, source: source.to_owned() })
+        let syntax::File { name, timeout, durability, functions, schedules, .. } = file;
+        Ok(Self {
+            name,
+            timeout,
+            durability,
+            functions,
+            schedules,
+            graph,
+            source: source.to_owned(),
+        })
     }
 }
 

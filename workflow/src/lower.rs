@@ -6,9 +6,11 @@ use levada_proto::OpId;
 use petgraph::graph::NodeIndex;
 
 use crate::expr::{Expression, Template};
-use crate::graph::{Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source, op_id};
+use crate::graph::{
+    Body, BodyId, Call, Case, Formula, Graph, Link, Op, OpKind, Source, Try, op_id,
+};
 use crate::names::Orders;
-use crate::syntax::{File, Foreach, Step, StepKind};
+use crate::syntax::{self, File, Foreach, Loop, Step, StepKind};
 
 pub(crate) fn lower(file: &File, orders: &Orders) -> Graph {
     let mut lowering = Lowering {
@@ -19,15 +21,20 @@ pub(crate) fn lower(file: &File, orders: &Orders) -> Graph {
         names: HashMap::from([("run", Outcome::Known(Source::Run))]),
         gathers: Vec::new(),
     };
-    let start = lowering.open_body(None, 0, "input");
+    let start = lowering.open_body(None, "input");
     lowering.names.insert("input", Outcome::Known(Source::Op(start)));
-    let last = lowering.sequence(&file.steps, vec![start]);
-    let output = match &file.output {
-        Some(output) => lowering.formula(output),
-        None => lowering.value_of(last.outcome),
-    };
-    lowering.add("output", OpKind::Finish(output), &last.ends);
-    lowering.graph
+    if !file.has_finally {
+        lowering.whole_workflow(start);
+        return lowering.graph;
+    }
+    let parts = Try { body: BodyId(1), catch: None, finally: None };
+    let outer_try = lowering.add("run", OpKind::Try(parts), &[start]);
+    let start = lowering.open_body(Some(outer_try), "run");
+    lowering.whole_workflow(start);
+    lowering.body = BodyId::ROOT;
+    let output = lowering.value_of(Outcome::Known(Source::Op(outer_try)));
+    lowering.add("output", OpKind::Finish(output), &[]);
+    Graph { outer_try: Some(outer_try), ..lowering.graph }
 }
 
 /// Where a step's value comes from.
@@ -63,6 +70,15 @@ struct Lowering<'a> {
 }
 
 impl<'a> Lowering<'a> {
+    fn whole_workflow(&mut self, start: OpId) {
+        let last = self.sequence(&self.file.steps, vec![start]);
+        let output = match &self.file.output {
+            Some(output) => self.formula(output),
+            None => self.value_of(last.outcome),
+        };
+        self.add("output", OpKind::Finish(output), &last.ends);
+    }
+
     fn sequence(&mut self, steps: &'a [Step], after: Vec<OpId>) -> Lowered {
         let nothing = Lowered { ends: after, outcome: Outcome::Known(Source::Null) };
         steps.iter().fold(nothing, |before, step| self.step(step, before.ends))
@@ -85,17 +101,33 @@ impl<'a> Lowering<'a> {
 
     fn single_op(&mut self, step: &'a Step, after: &[OpId]) -> OpId {
         let kind = match &step.kind {
-            StepKind::Call { function, with, timeout, retry } => {
+            StepKind::Call { function, with, timeout, retry, estimate } => {
                 let settings = &self.file.functions[*function];
                 OpKind::Call(Call {
                     function: *function,
                     arguments: self.formula(with),
                     timeout: timeout.unwrap_or(settings.timeout),
                     retry: retry.as_ref().unwrap_or(&settings.retry).clone(),
+                    estimate: *estimate,
                 })
             }
             StepKind::Value(template) => OpKind::Compute(self.formula(template)),
+            StepKind::Fail(template)
+                if template.expression.is_bare_name() && template.reads[0].name == "error" =>
+            {
+                OpKind::Raise(self.formula(template))
+            }
             StepKind::Fail(template) => OpKind::Fail(self.formula(template)),
+            StepKind::Sleep(template) => OpKind::Sleep(self.formula(template)),
+            StepKind::Wait { signal, timeout } => OpKind::Wait {
+                signal: self.formula(signal),
+                timeout: timeout.as_ref().map(|timeout| self.formula(timeout)),
+            },
+            StepKind::Child { workflow, with } => {
+                OpKind::Child { workflow: workflow.as_str().into(), input: self.formula(with) }
+            }
+            StepKind::Loop(block) => return self.repetition(&step.label, block, after),
+            StepKind::Try(block) => return self.attempt(&step.label, block, after),
             StepKind::Switch(cases) => return self.switch(&step.label, cases, after),
             StepKind::Foreach(block) => return self.foreach(&step.label, block, after),
             StepKind::Steps(_) | StepKind::Parallel(_) => unreachable!("these leave only edges"),
@@ -143,7 +175,7 @@ impl<'a> Lowering<'a> {
         vec![self.add(&step.label, OpKind::Compute(nothing), &ops)]
     }
 
-    fn switch(&mut self, label: &str, cases: &'a [crate::syntax::Case], after: &[OpId]) -> OpId {
+    fn switch(&mut self, label: &str, cases: &'a [syntax::Case], after: &[OpId]) -> OpId {
         let conditions = cases.iter().map(|case| Case {
             when: case.when.as_ref().map(|when| self.formula(when)),
             body: BodyId::ROOT,
@@ -155,9 +187,8 @@ impl<'a> Lowering<'a> {
             if let OpKind::Switch(cases) = &mut self.graph.dag[NodeIndex::new(op.index())].kind {
                 cases[number].body = body;
             }
-            let outer = self.body;
-            let start = self.open_body(Some(op), self.graph.body(outer).depth, label);
-            self.fill_body(label, &case.steps, start, outer);
+            let start = self.open_body(Some(op), label);
+            self.fill_body(op, &case.steps, start);
         }
         op
     }
@@ -166,14 +197,49 @@ impl<'a> Lowering<'a> {
         let list = self.formula(&block.list);
         let kind = OpKind::Foreach { list, concurrency: block.concurrency, body: self.next_body() };
         let op = self.add(label, kind, after);
-        let (outer, depth) = (self.body, self.graph.body(self.body).depth);
-        let start = self.open_body(Some(op), depth + 1, label);
+        let start = self.open_body(Some(op), label);
         self.names.insert(&block.item.text, Outcome::Known(Source::Op(start)));
         if let Some(index) = &block.index {
-            self.names.insert(&index.text, Outcome::Known(Source::Index(depth)));
+            self.names.insert(&index.text, Outcome::Known(Source::Index(self.graph.depth(op))));
         }
-        self.fill_body(label, &block.steps, start, outer);
+        self.fill_body(op, &block.steps, start);
         op
+    }
+
+    fn repetition(&mut self, label: &str, block: &'a Loop, after: &[OpId]) -> OpId {
+        let first = self.formula(&block.first);
+        self.names.insert(&block.state.text, Outcome::Known(Source::State));
+        let condition = self.formula(&block.condition);
+        let op = self.add(label, OpKind::Loop { first, condition, body: self.next_body() }, after);
+        let start = self.open_body(Some(op), label);
+        self.names.insert(&block.state.text, Outcome::Known(Source::Op(start)));
+        self.fill_body(op, &block.steps, start);
+        op
+    }
+
+    fn attempt(&mut self, label: &str, block: &'a syntax::Try, after: &[OpId]) -> OpId {
+        let mut parts = Try { body: self.next_body(), catch: None, finally: None };
+        let op = self.add(label, OpKind::Try(parts), after);
+        let start = self.open_body(Some(op), label);
+        self.fill_body(op, &block.steps, start);
+        parts.catch = block.catch.as_ref().map(|steps| self.handler(op, label, steps));
+        parts.finally = block.finally.as_ref().map(|steps| self.handler(op, label, steps));
+        self.graph.dag[NodeIndex::new(op.index())].kind = OpKind::Try(parts);
+        if let Some(finally) = parts.finally {
+            self.graph.bodies[finally.0 as usize].is_finally = true;
+            for guard in self.graph.guards(op).collect::<Vec<_>>() {
+                self.graph.bodies[guard.0 as usize].holds_finally = true;
+            }
+        }
+        op
+    }
+
+    fn handler(&mut self, block: OpId, label: &str, steps: &'a [Step]) -> BodyId {
+        let (body, start) = (self.next_body(), self.open_body(Some(block), label));
+        let outer_error = self.names.insert("error", Outcome::Known(Source::Op(start)));
+        self.fill_body(block, steps, start);
+        self.names.extend(outer_error.map(|error| ("error", error)));
+        body
     }
 
     fn next_body(&self) -> BodyId {
@@ -181,17 +247,34 @@ impl<'a> Lowering<'a> {
     }
 
     /// Enters a new body, and returns its `Start`.
-    fn open_body(&mut self, owner: Option<OpId>, depth: usize, label: &str) -> OpId {
+    fn open_body(&mut self, owner: Option<OpId>, label: &str) -> OpId {
+        let (depth, guard) = owner.map_or((0, None), |block| {
+            let Body { depth, guard, .. } = *self.graph.body(self.graph.op(block).body);
+            match self.graph.op(block).kind {
+                OpKind::Switch(_) => (depth, guard),
+                OpKind::Try(_) => (depth + 1, Some(self.next_body())),
+                _ => (depth + 1, guard),
+            }
+        });
         self.body = self.next_body();
-        self.graph.bodies.push(Body { owner, depth, ops: Vec::new() });
+        let ops = Vec::new();
+        self.graph.bodies.push(Body {
+            owner,
+            depth,
+            guard,
+            is_finally: false,
+            holds_finally: false,
+            ops,
+        });
         self.add(label, OpKind::Start, &[])
     }
 
-    fn fill_body(&mut self, label: &str, steps: &'a [Step], start: OpId, outer: BodyId) {
+    /// Ends back in the block's own body.
+    fn fill_body(&mut self, block: OpId, steps: &'a [Step], start: OpId) {
         let last = self.sequence(steps, vec![start]);
-        let value = self.value_of(last.outcome);
-        self.add(label, OpKind::Finish(value), &last.ends);
-        self.body = outer;
+        let (value, label) = (self.value_of(last.outcome), self.graph.op(block).label.clone());
+        self.add(&label, OpKind::Finish(value), &last.ends);
+        self.body = self.graph.op(block).body;
     }
 
     fn formula(&mut self, template: &Template) -> Formula {
@@ -228,7 +311,7 @@ impl<'a> Lowering<'a> {
 
     fn add(&mut self, label: &str, kind: OpKind, after: &[OpId]) -> OpId {
         let mut links: BTreeMap<OpId, Link> = after.iter().map(|op| (*op, Link::Order)).collect();
-        for source in formulas(&kind).into_iter().flat_map(|formula| &formula.sources) {
+        for source in kind.formulas().into_iter().flat_map(|formula| &formula.sources) {
             if let Source::Op(op) = source {
                 links.insert(*op, Link::Data);
             }
@@ -241,18 +324,6 @@ impl<'a> Lowering<'a> {
             self.graph.dag.add_edge(NodeIndex::new(before.index()), index, link);
         }
         op_id(index)
-    }
-}
-
-fn formulas(kind: &OpKind) -> Vec<&Formula> {
-    match kind {
-        OpKind::Start => vec![],
-        OpKind::Switch(cases) => cases.iter().filter_map(|case| case.when.as_ref()).collect(),
-        OpKind::Call(Call { arguments: formula, .. })
-        | OpKind::Compute(formula)
-        | OpKind::Fail(formula)
-        | OpKind::Foreach { list: formula, .. }
-        | OpKind::Finish(formula) => vec![formula],
     }
 }
 

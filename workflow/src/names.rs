@@ -12,6 +12,7 @@ use crate::mistake::{Mistake, Span};
 use crate::syntax::{File, Name, Step, StepKind};
 
 const MAX_NAME_BYTES: usize = 100;
+const MAX_SIGNAL_BYTES: usize = 255;
 
 const BUILT_INS: &[&str] = &["input", "run", "error"];
 
@@ -21,7 +22,7 @@ pub(crate) const CEL_KEYWORDS: &[&str] = &[
     "if", "import", "let", "loop", "package", "namespace", "return", "var", "void", "while",
 ];
 
-fn is_reserved(name: &str) -> bool {
+pub fn is_reserved(name: &str) -> bool {
     BUILT_INS.contains(&name) || CEL_KEYWORDS.contains(&name)
 }
 
@@ -38,15 +39,40 @@ pub(crate) fn check_label(name: &str, what: &str, span: Span) -> Result<(), Mist
         .help(format!("use up to {MAX_NAME_BYTES} of the letters a to z, digits, `_` and `-`")))
 }
 
+/// A signal's name is a segment of a URL. An error is a sentence.
+pub fn check_signal(name: &str) -> Result<(), String> {
+    let is_valid = (1..=MAX_SIGNAL_BYTES).contains(&name.len())
+        && !name.contains(char::is_control)
+        && ![".", ".."].contains(&name);
+    is_valid.then_some(()).ok_or_else(|| {
+        format!(
+            "a signal's name has 1 to {MAX_SIGNAL_BYTES} bytes and no control characters, and is not `.` or `..`"
+        )
+    })
+}
+
+/// A secret's name is that of a variable. An error is a sentence.
+pub fn check_secret(name: &str) -> Result<(), String> {
+    let rule = || {
+        format!(
+            "a secret's name has up to {MAX_NAME_BYTES} of the letters a to z, digits and `_`, with no digit first"
+        )
+    };
+    is_identifier(name).then_some(()).ok_or_else(rule)
+}
+
+fn is_identifier(text: &str) -> bool {
+    text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+        && text.starts_with(|c: char| !c.is_ascii_digit())
+        && text.len() <= MAX_NAME_BYTES
+}
+
 pub(crate) fn check_identifier(name: &Name) -> Result<(), Mistake> {
     let text = &name.text;
     if is_reserved(text) {
         return Err(name.mistake(format!("`{text}` is reserved")).help("choose another name"));
     }
-    let valid = text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
-        && text.starts_with(|c: char| !c.is_ascii_digit())
-        && text.len() <= MAX_NAME_BYTES;
-    if !valid {
+    if !is_identifier(text) {
         return Err(name.mistake(format!("`{text}` is not an identifier")).help(format!(
             "use up to {MAX_NAME_BYTES} of the letters a to z, digits and `_`, with no digit first"
         )));
@@ -74,7 +100,7 @@ impl Name {
 enum Turn {
     InOrder(usize),
     SideBySide(usize),
-    /// Into a case or a `foreach` body, whose steps cannot be seen from outside.
+    /// Into the body of a block, whose steps cannot be seen from outside.
     Enclosed(usize),
 }
 
@@ -130,7 +156,21 @@ impl<'a> Checker<'a> {
                     self.all_variables.extend(variables.map(|name| name.text.as_str()));
                     self.enclosed(0, |this| this.declare(&block.steps, Turn::InOrder))?;
                 }
-                StepKind::Call { .. } | StepKind::Value(_) | StepKind::Fail(_) => {}
+                StepKind::Loop(block) => {
+                    self.all_variables.push(&block.state.text);
+                    self.enclosed(0, |this| this.declare(&block.steps, Turn::InOrder))?;
+                }
+                StepKind::Try(block) => {
+                    for (number, part) in block.parts().enumerate() {
+                        self.enclosed(number, |this| this.declare(part, Turn::InOrder))?;
+                    }
+                }
+                StepKind::Call { .. }
+                | StepKind::Sleep(_)
+                | StepKind::Wait { .. }
+                | StepKind::Child { .. }
+                | StepKind::Value(_)
+                | StepKind::Fail(_) => {}
             }
             self.place.pop();
         }
@@ -177,8 +217,13 @@ impl<'a> Checker<'a> {
     fn check_step(&mut self, step: &'a Step) -> Result<(), Mistake> {
         match &step.kind {
             StepKind::Call { with: template, .. }
+            | StepKind::Child { with: template, .. }
+            | StepKind::Sleep(template)
             | StepKind::Value(template)
             | StepKind::Fail(template) => self.check_template(template),
+            StepKind::Wait { signal, timeout } => {
+                [signal].into_iter().chain(timeout).try_for_each(|part| self.check_template(part))
+            }
             StepKind::Steps(inner) => self.check_steps(inner, Turn::InOrder),
             StepKind::Parallel(children) => {
                 let mut waits = DiGraph::new();
@@ -203,6 +248,21 @@ impl<'a> Checker<'a> {
                 self.variables.truncate(outer_variables);
                 Ok(())
             }
+            StepKind::Loop(block) => {
+                self.check_template(&block.first)?;
+                self.bind(&block.state)?;
+                self.check_template(&block.condition)?;
+                self.enclosed(0, |this| this.check_steps(&block.steps, Turn::InOrder))?;
+                self.variables.pop();
+                Ok(())
+            }
+            StepKind::Try(block) => block.parts().enumerate().try_for_each(|(number, part)| {
+                let outer_variables = self.variables.len();
+                self.variables.extend((number > 0).then_some("error"));
+                self.enclosed(number, |this| this.check_steps(part, Turn::InOrder))?;
+                self.variables.truncate(outer_variables);
+                Ok(())
+            }),
         }
     }
 
@@ -237,8 +297,11 @@ impl<'a> Checker<'a> {
 
     fn unknown(&self, name: &str, span: Span) -> Mistake {
         let mistake = Mistake::new(span, format!("unknown name `{name}`"));
+        if name == "error" {
+            return mistake.help("`error` exists only in a `catch` or a `finally`");
+        }
         if self.all_variables.contains(&name) {
-            return mistake.help(format!("`{name}` exists only in the steps of its `foreach`"));
+            return mistake.help(format!("`{name}` exists only inside its `foreach` or `loop`"));
         }
         if let Some(id) =
             self.ids.keys().find(|id| id.split_once('-').is_some_and(|(a, _)| a == name))
@@ -262,7 +325,7 @@ impl<'a> Checker<'a> {
         };
         if target[shared..].iter().any(|turn| matches!(turn, Turn::Enclosed(_))) {
             return refuse(
-                "it is inside a `switch` or a `foreach`",
+                "it is inside a `switch`, `foreach`, `loop` or `try`",
                 "give that block an `id`, and read the block's value once it has ended",
             );
         }

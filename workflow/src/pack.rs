@@ -45,6 +45,17 @@ impl Pack {
         files.pack()
     }
 
+    /// Each with whether it is executable.
+    pub fn of_files(given: impl IntoIterator<Item = (PathBuf, bool, Vec<u8>)>) -> io::Result<Self> {
+        let mut files = Files::default();
+        for (name, is_executable, contents) in given {
+            let added =
+                files.add(name.clone(), mode(is_executable), contents.len() as u64, &*contents);
+            added.map_err(at("pack", &name))?;
+        }
+        files.pack()
+    }
+
     /// From any tar of a folder's contents.
     pub fn of_tar(tar: &[u8]) -> io::Result<Self> {
         Files::read(tar)?.pack()

@@ -1,5 +1,6 @@
 //! The file as its author wrote it: steps in blocks, with names not yet resolved.
 
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::time::Duration;
 
@@ -7,24 +8,36 @@ use crate::expr::Template;
 use crate::function::{self, Function, Retry};
 use crate::mistake::{Mistake, Span};
 use crate::yaml::{Fields, Kind, Node};
-use crate::{names, units};
+use crate::{Estimate, Schedule, names, units};
 use levada_proto::Durability;
 
-const FILE_KEYS: &[&str] =
-    &["name", "description", "defaults", "functions", "steps", "output", "timeout", "durability"];
+const FILE_KEYS: &[&str] = &[
+    "name",
+    "description",
+    "defaults",
+    "functions",
+    "steps",
+    "output",
+    "timeout",
+    "durability",
+    "schedules",
+];
 
 /// Each kind of step with the keys that go with it. `steps` is last, as other kinds have it too.
 const STEP_KINDS: &[(&str, &[&str])] = &[
-    ("call", &["with", "timeout", "retry"]),
+    ("call", &["with", "timeout", "retry", "estimate"]),
     ("parallel", &[]),
     ("switch", &[]),
     ("foreach", &["as", "index", "concurrency", "steps"]),
+    ("loop", &["as", "while", "steps"]),
+    ("try", &["catch", "finally"]),
+    ("sleep", &[]),
+    ("wait", &["timeout"]),
+    ("workflow", &["with"]),
     ("value", &[]),
     ("fail", &[]),
     ("steps", &[]),
 ];
-const PLANNED_STEPS: &[&str] =
-    &["try", "catch", "finally", "loop", "while", "sleep", "wait", "workflow"];
 
 pub(crate) struct File {
     pub name: String,
@@ -33,6 +46,8 @@ pub(crate) struct File {
     pub functions: Vec<Function>,
     pub steps: Vec<Step>,
     pub output: Option<Template>,
+    pub schedules: Vec<Schedule>,
+    pub has_finally: bool,
 }
 
 #[derive(Clone)]
@@ -43,18 +58,35 @@ pub(crate) struct Name {
 
 pub(crate) struct Step {
     pub id: Option<Name>,
-    /// The id, or else the kind and line: what errors and metrics call this step.
+    /// The id, or else the kind and line: what errors, metrics and records call this step.
     pub label: String,
     pub needs: Vec<Name>,
     pub kind: StepKind,
 }
 
 pub(crate) enum StepKind {
-    Call { function: usize, with: Template, timeout: Option<Duration>, retry: Option<Retry> },
+    Call {
+        function: usize,
+        with: Template,
+        timeout: Option<Duration>,
+        retry: Option<Retry>,
+        estimate: Option<Estimate>,
+    },
     Steps(Vec<Step>),
     Parallel(Vec<Step>),
     Switch(Vec<Case>),
     Foreach(Foreach),
+    Loop(Loop),
+    Try(Try),
+    Sleep(Template),
+    Wait {
+        signal: Template,
+        timeout: Option<Template>,
+    },
+    Child {
+        workflow: String,
+        with: Template,
+    },
     Value(Template),
     Fail(Template),
 }
@@ -72,13 +104,32 @@ pub(crate) struct Foreach {
     pub steps: Vec<Step>,
 }
 
+pub(crate) struct Loop {
+    pub first: Template,
+    pub state: Name,
+    pub condition: Template,
+    pub steps: Vec<Step>,
+}
+
+pub(crate) struct Try {
+    pub steps: Vec<Step>,
+    pub catch: Option<Vec<Step>>,
+    pub finally: Option<Vec<Step>>,
+}
+
+impl Try {
+    pub fn parts(&self) -> impl Iterator<Item = &Vec<Step>> {
+        [&self.steps].into_iter().chain(&self.catch).chain(&self.finally)
+    }
+}
+
 impl File {
     pub fn read(root: &Node) -> Result<Self, Mistake> {
         if matches!(root.kind, Kind::Null) {
             return Err(Mistake::new(0..0, "the file is empty")
                 .help("a workflow needs `name` and `steps`; `levada init DIR` writes an example"));
         }
-        let fields = root.fields("the workflow", FILE_KEYS, &["schedules"])?;
+        let fields = root.fields("the workflow", FILE_KEYS)?;
         let name =
             read_name(fields.require("name", "add a line such as `name: hello`")?, "`name`")?;
         names::check_label(&name.text, "a workflow's name", name.span)?;
@@ -88,6 +139,9 @@ impl File {
         let reader = StepReader {
             functions: &functions,
             by_name: functions.iter().enumerate().map(|(i, f)| (f.name.as_str(), i)).collect(),
+            states_durability: durability.is_some(),
+            labels: RefCell::default(),
+            has_finally: Cell::default(),
         };
         Ok(Self {
             name: name.text,
@@ -95,20 +149,31 @@ impl File {
             durability: durability.unwrap_or_default(),
             steps: reader.body(fields)?,
             output: fields.get("output").map(Template::read).transpose()?,
+            schedules: fields.get("schedules").map_or(Ok(Vec::new()), Schedule::read_all)?,
+            has_finally: reader.has_finally.get(),
             functions,
         })
     }
 }
 
 fn read_durability(node: &Node) -> Result<Durability, Mistake> {
-    match node.text("`durability`")? {
-        "none" => Ok(Durability::None),
-        "run" => Ok(Durability::Run),
-        "step" => Ok(Durability::Step),
-        other => Err(node
-            .mistake(format!("unknown durability `{other}`"))
-            .suggest(other, ["none", "run", "step"])),
-    }
+    node.choice(
+        "durability",
+        [("none", Durability::None), ("run", Durability::Run), ("step", Durability::Step)],
+    )
+}
+
+fn read_estimate(node: &Node) -> Result<Estimate, Mistake> {
+    let fields = node.fields("`estimate`", &["time", "size", "calls"])?;
+    Ok(Estimate {
+        time: fields
+            .get("time")
+            .map(|n| units::duration(n, "`time`"))
+            .transpose()?
+            .unwrap_or_default(),
+        bytes: fields.get("size").map(|n| units::size_bytes(n, "`size`")).transpose()?.unwrap_or(0),
+        calls: fields.get("calls").map(|n| n.count("`calls`", 1)).transpose()?.unwrap_or(1),
+    })
 }
 
 fn read_name(node: &Node, what: &str) -> Result<Name, Mistake> {
@@ -124,6 +189,10 @@ fn read_identifier(node: &Node, what: &str) -> Result<Name, Mistake> {
 struct StepReader<'a> {
     functions: &'a [Function],
     by_name: HashMap<&'a str, usize>,
+    states_durability: bool,
+    /// How many steps with no id have had each.
+    labels: RefCell<HashMap<String, u32>>,
+    has_finally: Cell<bool>,
 }
 
 impl StepReader<'_> {
@@ -149,21 +218,39 @@ impl StepReader<'_> {
             "parallel" => StepKind::Parallel(self.steps(subject, "`parallel`")?),
             "switch" => StepKind::Switch(self.cases(subject)?),
             "foreach" => StepKind::Foreach(self.foreach(subject, fields)?),
+            "loop" => StepKind::Loop(self.repetition(subject, fields)?),
+            "try" => StepKind::Try(self.attempt(subject, fields)?),
+            "sleep" | "wait" if !self.states_durability => {
+                let message = format!("a workflow with `{keyword}` must state its `durability`");
+                return Err(subject.mistake(message).help(
+                    "add `durability: step` at the top; under `run`, a crash during the wait repeats the steps before it",
+                ));
+            }
+            "sleep" => StepKind::Sleep(read_delay(subject, "`sleep`", units::duration)?),
+            "wait" => read_wait(subject, fields)?,
+            "workflow" => read_child(subject, fields)?,
             "value" => StepKind::Value(Template::read(subject)?),
             "fail" => StepKind::Fail(read_fail(subject)?),
             _ => StepKind::Steps(self.steps(subject, "`steps`")?),
         };
         let needs = fields.get("needs").map_or(&[][..], Node::one_or_more).iter();
         Ok(Step {
-            label: id
-                .as_ref()
-                .map_or_else(|| format!("{keyword}@{}", node.line), |id| id.text.clone()),
+            label: id.as_ref().map_or_else(|| self.label(keyword, node), |id| id.text.clone()),
             id,
             needs: needs
                 .map(|node| read_name(node, "each of `needs`"))
                 .collect::<Result<_, _>>()?,
             kind,
         })
+    }
+
+    /// Flow style and aliases put several steps on one line.
+    fn label(&self, keyword: &str, node: &Node) -> String {
+        let label = format!("{keyword}@{}", node.line);
+        match *self.labels.borrow_mut().entry(label.clone()).and_modify(|n| *n += 1).or_insert(1) {
+            1 => label,
+            count => format!("{label}#{count}"),
+        }
     }
 
     fn call(&self, subject: &Node, fields: Fields) -> Result<StepKind, Mistake> {
@@ -184,16 +271,16 @@ impl StepReader<'_> {
             with,
             timeout: fields.get("timeout").map(|n| units::timeout(n, "`timeout`")).transpose()?,
             retry: fields.get("retry").map(Retry::read).transpose()?,
+            estimate: fields.get("estimate").map(read_estimate).transpose()?,
         })
     }
 
     fn cases(&self, subject: &Node) -> Result<Vec<Case>, Mistake> {
         let cases = subject.list("`switch`")?;
         let read = |(position, node): (usize, &Node)| {
-            let fields = node.fields("a case of a `switch`", &["when", "steps"], &[])?;
+            let fields = node.fields("a case of a `switch`", &["when", "steps"])?;
             let when = match fields.get("when") {
-                Some(node @ Node { kind: Kind::Bool(_), .. }) => Some(Template::read(node)?),
-                Some(node) => Some(Template::read_computed(node, "`when`", "a boolean")?),
+                Some(node) => Some(read_condition(node, "`when`")?),
                 None if position + 1 == cases.len() => None,
                 None => {
                     return Err(node
@@ -223,6 +310,71 @@ impl StepReader<'_> {
             steps: self.body(fields)?,
         })
     }
+
+    fn repetition(&self, subject: &Node, fields: Fields) -> Result<Loop, Mistake> {
+        let state = fields.require("as", "name the loop's state, such as `as: state`")?;
+        let condition =
+            fields.require("while", "say when to go on, such as `while: ${ state < 3 }`")?;
+        Ok(Loop {
+            first: Template::read(subject)?,
+            state: read_identifier(state, "`as`")?,
+            condition: read_condition(condition, "`while`")?,
+            steps: self.body(fields)?,
+        })
+    }
+
+    fn attempt(&self, subject: &Node, fields: Fields) -> Result<Try, Mistake> {
+        let part = |key| fields.get(key).map(|n| self.steps(n, &format!("`{key}`"))).transpose();
+        let (steps, catch, finally) =
+            (self.steps(subject, "`try`")?, part("catch")?, part("finally")?);
+        if catch.is_none() && finally.is_none() {
+            return Err(fields
+                .node
+                .mistake("a `try` needs a `catch` or a `finally`")
+                .help("put it under `try`, at the same indentation and with no `- `"));
+        }
+        self.has_finally.set(self.has_finally.get() || finally.is_some());
+        Ok(Try { steps, catch, finally })
+    }
+}
+
+fn read_condition(node: &Node, what: &str) -> Result<Template, Mistake> {
+    match node.kind {
+        Kind::Bool(_) => Template::read(node),
+        _ => Template::read_computed(node, what, "a boolean"),
+    }
+}
+
+/// A duration, or an expression that gives one.
+fn read_delay(
+    node: &Node,
+    what: &str,
+    check: fn(&Node, &str) -> Result<Duration, Mistake>,
+) -> Result<Template, Mistake> {
+    let template = Template::read(node)?;
+    if template.expression.is_constant() || !matches!(node.kind, Kind::Text(_)) {
+        check(node, what)?;
+    }
+    Ok(template)
+}
+
+fn read_wait(subject: &Node, fields: Fields) -> Result<StepKind, Mistake> {
+    let (name, signal) = (subject.text("`wait`")?, Template::read(subject)?);
+    if signal.expression.is_constant() {
+        names::check_signal(name).map_err(|why| subject.mistake(why))?;
+    }
+    let timeout = fields.get("timeout").map(|node| read_delay(node, "`timeout`", units::timeout));
+    Ok(StepKind::Wait { signal, timeout: timeout.transpose()? })
+}
+
+fn read_child(subject: &Node, fields: Fields) -> Result<StepKind, Mistake> {
+    let name = read_name(subject, "`workflow`")?;
+    names::check_label(&name.text, "a workflow's name", name.span)?;
+    let with = match fields.get("with") {
+        None | Some(Node { kind: Kind::Null, .. }) => Template::empty_map(),
+        Some(node) => Template::read(node)?,
+    };
+    Ok(StepKind::Child { workflow: name.text, with })
 }
 
 /// A step's keyword, that keyword's value, and all of its fields.
@@ -235,11 +387,17 @@ fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake
     let mut all_keys = vec!["id", "needs"];
     for (keyword, keys) in STEP_KINDS {
         all_keys.push(keyword);
-        all_keys.extend(keys.iter().filter(|key| **key != "steps"));
+        let is_new = |key: &&str| *key != "steps" && !all_keys.contains(key);
+        all_keys.extend(keys.iter().copied().filter(is_new).collect::<Vec<_>>());
     }
-    let fields = node.fields("a step", &all_keys, PLANNED_STEPS)?;
+    let fields = node.fields("a step", &all_keys)?;
     let found = STEP_KINDS.iter().find_map(|(word, keys)| Some((*word, *keys, fields.get(word)?)));
     let Some((keyword, keys, subject)) = found else {
+        if let Some(part) = ["catch", "finally"].into_iter().find(|key| fields.get(key).is_some()) {
+            return Err(node
+                .mistake(format!("this `{part}` has no `try`"))
+                .help("it goes in the same step as its `try`, with no `- ` of its own"));
+        }
         let keywords: Vec<&str> = STEP_KINDS.iter().map(|kind| kind.0).collect();
         let help = format!("give it one of `{}`", keywords.join("`, `"));
         return Err(node.mistake("this step does nothing").help(help));
@@ -259,7 +417,7 @@ fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake
 fn read_fail(subject: &Node) -> Result<Template, Mistake> {
     match subject.kind {
         Kind::Text(_) => {}
-        Kind::Map(_) => drop(subject.fields("`fail`", &["type", "message", "data"], &[])?),
+        Kind::Map(_) => drop(subject.fields("`fail`", &["type", "message", "data"])?),
         _ => return Err(subject.expected("`fail`", "a message or `{type, message, data}`")),
     }
     Template::read(subject)

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
+use levada_proto::Value;
+
 use crate::mistake::Mistake;
 use crate::yaml::{Kind, Node};
 
 const MAX_DAYS: u64 = 3650;
-const LONGEST: Duration = Duration::from_secs(MAX_DAYS * 24 * 3600);
+pub(crate) const LONGEST: Duration = Duration::from_secs(MAX_DAYS * 24 * 3600);
 
 /// Reads `250ms`, `1h30m` or a number of seconds.
 pub fn parse_duration(text: &str) -> Option<Duration> {
@@ -17,6 +19,18 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
 
 fn seconds(seconds: f64) -> Option<Duration> {
     (seconds >= 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+/// What an expression gave as a duration. The value must be unpacked.
+pub fn duration_of(value: &Value, what: &str) -> Result<Duration, String> {
+    let parsed = match value {
+        Value::Float(number) => seconds(*number),
+        Value::Text(text) => parse_duration(text),
+        other => other.as_integer().and_then(|number| seconds(number as f64)),
+    };
+    let rule =
+        || format!("{what} must be a duration such as `30s`, or seconds, up to {MAX_DAYS} days");
+    parsed.filter(|duration| *duration <= LONGEST).ok_or_else(rule)
 }
 
 pub(crate) fn duration(node: &Node, what: &str) -> Result<Duration, Mistake> {
@@ -60,6 +74,7 @@ pub(crate) fn size_bytes(node: &Node, what: &str) -> Result<u64, Mistake> {
 pub fn parse_size(text: &str) -> Option<u64> {
     let (number, unit) = text.split_at(text.find(|c: char| c.is_alphabetic())?);
     let unit_bytes: u64 = match unit.strip_suffix('B').unwrap_or(unit) {
+        "" => 1,
         "k" | "K" => 1_000,
         "M" => 1_000_000,
         "G" => 1_000_000_000,

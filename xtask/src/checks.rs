@@ -21,10 +21,13 @@ pub fn run_all() -> Result<()> {
     ensure_cargo_tools(&workspace)?;
     ensure_test_programs()?;
 
+    // Not on the PATH, so that the other tests use pip.
+    let uv = Venv::ensure(&workspace, "uv", python::OLDEST_FOR_TOOLS)?.program("uv");
     let mut path = venv.search_path()?;
     add_s3_server(&workspace, &mut path)?;
     let cargo = |args: &str| {
         let mut cargo = workspace.cargo();
+        cargo.env("LEVADA_TEST_UV", &uv);
         cargo.args(args.split(' ')).env("PATH", &path).env("PROTOC", protoc.path()).run()
     };
     let tool = |name: &str| {
@@ -93,7 +96,7 @@ pub fn ensure_test_programs() -> Result<()> {
         names.iter().copied().filter(|name| !on_path(name)).collect()
     };
     let advice = |names: &[&str]| format!("install {} for the tests", names.join(", "));
-    let mut programs = missing(&["runc", "mmdebstrap"]);
+    let mut programs = missing(&["runc", "mmdebstrap", "ffmpeg", "jq"]);
     programs.extend((!on_path("ip")).then_some("iproute2"));
     if !programs.is_empty() {
         apt::install(&programs).with_context(|| advice(&programs))?;
@@ -109,7 +112,7 @@ pub fn ensure_test_programs() -> Result<()> {
 /// One entry for each run of mypy: workflow folders may use the same module names.
 fn python_sources(root: &Path) -> Result<Vec<PathBuf>> {
     let mut sources: Vec<PathBuf> =
-        ["sdk/python/levada", "sdk/python/boot.py", "bench/peers"].map(PathBuf::from).into();
+        ["sdk/python", "bench/peers", "workflow/import/python"].map(PathBuf::from).into();
     for parent in ["examples", "bench/workflows"] {
         for folder in entries(&root.join(parent))? {
             // mypy fails on a folder with nothing to check, such as a workflow of `command`s.

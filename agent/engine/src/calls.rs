@@ -1,20 +1,31 @@
 //! Calls of functions: their timeouts and retries.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::Ticket;
+use levada_proto::peer::{Halt, Ticket};
 use levada_proto::{Durability, Failure, FailureKind, OpId, Value};
 use levada_workflow::{OpKind, Retry};
 
+use crate::alarms::placed;
 use crate::routes::Routes;
 use crate::{Action, Call, CallId, Engine, Outcome, Place, Time, Timer};
 
+/// An op that waits for an instance, or for the home.
 pub(crate) struct OpenCall {
     pub place: Place,
     /// Its arguments while another attempt may follow, and its value while that is being recorded.
     pub kept: Value,
     pub attempt: u32,
     pub stage: Stage,
+    /// Once it has been told to stop: how it will end.
+    pub halt: Option<Halt>,
+}
+
+impl OpenCall {
+    pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
+        Self { place, kept, attempt: 1, stage, halt: None }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -23,7 +34,9 @@ pub(crate) enum Stage {
     Queued,
     Running { until: Time },
     BackingOff { until: Time },
+    Stopping,
     Recording,
+    Waiting,
 }
 
 impl Engine {
@@ -37,15 +50,16 @@ impl Engine {
         let &levada_workflow::Call { function, timeout, ref retry, .. } =
             settings(routes, place.op);
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
-        let id =
-            self.open_call(OpenCall { place: place.clone(), kept, attempt, stage: Stage::Queued });
+        let id = self
+            .open_call(OpenCall { attempt, ..OpenCall::new(place.clone(), kept, Stage::Queued) });
         let Ticket { run, round, plan, .. } = self.runs[&place.epoch].ticket;
+        let round = if routes.workflow.durability == Durability::Step { 0 } else { round };
         let call = Call { id, run, round, plan, function, place, attempt, timeout, arguments };
         self.actions.push_back(Action::Call(call));
     }
 
     pub(crate) fn call_started(&mut self, id: CallId) {
-        let Some(call) = self.calls.get_mut(&id) else { return };
+        let Some(call) = self.calls.get_mut(&id).filter(|call| call.halt.is_none()) else { return };
         let timeout = settings(&self.runs[&call.place.epoch].routes, call.place.op).timeout;
         let until = self.now.saturating_add(timeout);
         call.stage = Stage::Running { until };
@@ -53,31 +67,32 @@ impl Engine {
     }
 
     pub(crate) fn call_requeued(&mut self, id: CallId) {
-        let stage =
-            self.calls.get_mut(&id).map(|call| std::mem::replace(&mut call.stage, Stage::Queued));
-        if let Some(Stage::Running { until }) = stage {
-            self.timers.remove(&(until, Timer::Call(id)));
+        if self.calls.get(&id).is_some_and(|call| call.halt.is_none()) {
+            self.move_on(id, Stage::Queued);
         }
     }
 
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
         let Some(call) = self.close_call(id) else { return };
         let routes = self.runs[&call.place.epoch].routes.clone();
+        if let Some(halt) = call.halt {
+            return self.end_op(&routes, call.place, Err(halt));
+        }
         let mut failure = match outcome {
             Ok(value) if routes.workflow.durability == Durability::Step => {
-                return self.record(call, value);
+                return self.record(call.place, value);
             }
-            Ok(value) => return self.end_op(&routes, call.place, value),
+            Ok(value) => return self.end_op(&routes, call.place, Ok(value)),
             Err(failure) => failure,
         };
         let retry = &settings(&routes, call.place.op).retry;
-        if call.attempt < retry.attempts && covers(retry, &failure) {
+        if covers(retry, call.attempt, &failure) {
             let until = self.now.saturating_add(backoff(retry, call.attempt, self.jitter.f64()));
             let id = self.open_call(OpenCall { stage: Stage::BackingOff { until }, ..call });
             self.timers.insert((until, Timer::Call(id)));
         } else {
             failure.attempts = call.attempt;
-            self.fail_step(&routes, &call.place, failure);
+            self.fail_step(&routes, call.place, failure);
         }
     }
 
@@ -85,12 +100,55 @@ impl Engine {
         let Some(OpenCall { stage, place, .. }) = self.calls.get(&id) else { return };
         let routes = self.runs[&place.epoch].routes.clone();
         if let Stage::Running { .. } = stage {
-            let timeout = settings(&routes, place.op).timeout;
-            self.actions.push_back(Action::CancelCall(id));
-            let message = format!("the call did not end within its `timeout` of {timeout:?}");
-            self.call_ended(id, Err(Failure::new(FailureKind::Timeout, message)));
+            self.time_out(&routes, id);
         } else if let Some(OpenCall { place, kept, attempt, .. }) = self.close_call(id) {
             self.begin_call(&routes, place, kept, attempt + 1);
+        }
+    }
+
+    fn time_out(&mut self, routes: &Routes, id: CallId) {
+        let OpenCall { ref place, attempt, .. } = self.calls[&id];
+        let levada_workflow::Call { timeout, retry, .. } = settings(routes, place.op);
+        let message = format!("the call did not end within its `timeout` of {timeout:?}");
+        let mut failure = Failure::new(FailureKind::Timeout, message);
+        if covers(retry, attempt, &failure) || routes.graph().guards(place.op).next().is_none() {
+            self.actions.push_back(Action::CancelCall(id));
+            return self.call_ended(id, Err(failure));
+        }
+        // Its siblings stop now, but no handler may run beside it.
+        failure.attempts = attempt;
+        let (failure, place) = (placed(routes, place, failure).into(), place.clone());
+        self.stop_call(routes, id, Halt::Failed(Arc::clone(&failure)));
+        self.raise(routes, &place, failure);
+    }
+
+    /// Its op ends with `halt` once nothing is running for it, unless it has its value already.
+    pub(crate) fn stop_call(&mut self, routes: &Routes, id: CallId, halt: Halt) {
+        let Some(call) = self.calls.get_mut(&id).filter(|call| call.halt.is_none()) else { return };
+        match call.stage {
+            Stage::Queued | Stage::Running { .. } => {
+                call.halt = Some(halt);
+                self.move_on(id, Stage::Stopping);
+                self.actions.push_back(Action::CancelCall(id));
+            }
+            Stage::BackingOff { .. } => {
+                let place = call.place.clone();
+                self.close_call(id);
+                self.end_op(routes, place, Err(halt));
+            }
+            Stage::Waiting => {
+                call.halt = Some(halt);
+                let epoch = call.place.epoch;
+                self.withdraw(epoch, id);
+            }
+            Stage::Recalling | Stage::Recording | Stage::Stopping => {}
+        }
+    }
+
+    fn move_on(&mut self, id: CallId, stage: Stage) {
+        let before = self.calls.get_mut(&id).map(|call| std::mem::replace(&mut call.stage, stage));
+        if let Some(Stage::Running { until }) = before {
+            self.timers.remove(&(until, Timer::Call(id)));
         }
     }
 
@@ -105,7 +163,8 @@ impl Engine {
     pub(crate) fn open_call(&mut self, call: OpenCall) -> CallId {
         self.next_call += 1;
         let id = CallId(self.next_call);
-        self.runs.get_mut(&call.place.epoch).expect("a call's run is live").calls.insert(id);
+        let run = self.runs.get_mut(&call.place.epoch).expect("a call's run is live");
+        run.calls.insert((call.place.scope.clone(), id));
         self.calls.insert(id, call);
         id
     }
@@ -116,7 +175,7 @@ impl Engine {
             self.timers.remove(&(until, Timer::Call(id)));
         }
         if let Some(run) = self.runs.get_mut(&call.place.epoch) {
-            run.calls.remove(&id);
+            run.calls.remove(&(call.place.scope.clone(), id));
         }
         Some(call)
     }
@@ -129,9 +188,10 @@ fn settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {
     }
 }
 
-fn covers(retry: &Retry, failure: &Failure) -> bool {
+fn covers(retry: &Retry, attempts_made: u32, failure: &Failure) -> bool {
     let matches = |name: &String| name == failure.kind.name() || failure.types.contains(name);
-    retry.errors.as_ref().is_none_or(|names| names.iter().any(matches))
+    attempts_made < retry.attempts
+        && retry.errors.as_ref().is_none_or(|names| names.iter().any(matches))
 }
 
 /// From the doubled delay to half as much again, by `chance`.

@@ -1,4 +1,4 @@
-//! The end of an epoch. A failure goes to the home, which stops the epoch on every node.
+//! The end of an epoch. A failure outside any `try` goes to the home, which stops the epoch on every node.
 
 use std::time::Duration;
 
@@ -89,7 +89,7 @@ impl Engine {
             self.own.remove(&run.ticket.run);
         }
         self.open_items -= run.open_items;
-        for call in &run.calls {
+        for (_, call) in &run.calls {
             self.cancel_call(*call);
         }
         Some(run)

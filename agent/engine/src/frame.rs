@@ -1,21 +1,28 @@
 //! What a node remembers of a run: a frame for each open body, with its counts and values.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use levada_proto::peer::Ticket;
-use levada_proto::{OpId, Scope, Value};
-use levada_workflow::BodyId;
-use rustc_hash::{FxHashMap, FxHashSet};
+use levada_proto::peer::{Halt, Ticket};
+use levada_proto::{Failure, OpId, Scope, Value};
+use levada_workflow::{BodyId, OpKind};
+use rustc_hash::FxHashMap;
 
+use crate::blocks::Block;
 use crate::routes::Routes;
-use crate::{CallId, Place};
+use crate::{CallId, End, Place};
 
 /// One epoch of it.
 pub(crate) struct Run {
     pub ticket: Ticket,
     pub routes: Arc<Routes>,
     frames: FxHashMap<(BodyId, Scope), Frame>,
-    pub calls: FxHashSet<CallId>,
+    /// By scope, so that an alarm finds its own at once.
+    pub calls: BTreeSet<(Scope, CallId)>,
+    /// Those of them that the home is waiting out.
+    pub waits: u32,
+    /// Only at the home: why the run is to end.
+    pub unwind: Option<Arc<Failure>>,
     /// Items of this node's `foreach` blocks that have begun and not ended.
     pub open_items: u32,
 }
@@ -23,8 +30,11 @@ pub(crate) struct Run {
 struct Frame {
     /// One for each op of the body.
     slots: Box<[Slot]>,
-    /// The frame is dropped when this reaches zero.
+    /// The frame is dropped when this reaches zero, and no alarm is on its way.
     ends_to_see: u32,
+    /// For a part of a `try`: why its steps must stop.
+    alarm: Option<Arc<Failure>>,
+    is_alarm_sent: bool,
 }
 
 #[derive(Default)]
@@ -33,18 +43,11 @@ pub(crate) struct Slot {
     readers: u32,
     ended: bool,
     value: Value,
+    /// Why it has no value. Until it has ended, why it will not run.
+    pub halt: Option<Halt>,
     /// Ops of inner bodies that would be ready, had this value arrived.
     parked: Vec<Place>,
-    pub fan: Option<Box<Fan>>,
-}
-
-/// A `foreach` under way: a window over its list.
-pub(crate) struct Fan {
-    /// A list, unpacked.
-    pub items: Value,
-    /// One for each item that has begun.
-    pub results: Vec<Value>,
-    pub open: u32,
+    pub block: Option<Box<Block>>,
 }
 
 impl Run {
@@ -53,7 +56,9 @@ impl Run {
             ticket,
             routes,
             frames: FxHashMap::default(),
-            calls: FxHashSet::default(),
+            calls: BTreeSet::new(),
+            waits: 0,
+            unwind: None,
             open_items: 0,
         }
     }
@@ -66,6 +71,39 @@ impl Run {
     pub fn slot(&mut self, op: OpId, scope: &[u32]) -> &mut Slot {
         let position = self.routes.graph().op(op).position;
         &mut self.frame(op, scope).slots[position]
+    }
+
+    /// None unless it is under way here.
+    pub fn block(&mut self, Place { op, scope, .. }: &Place) -> Option<&mut Block> {
+        let (key, position) = (self.key(*op, scope), self.routes.graph().op(*op).position);
+        self.frames.get_mut(&key)?.slots[position].block.as_deref_mut()
+    }
+
+    /// Why the op must stop, if an alarm has reached it. None does through a `finally`.
+    pub fn alarm(&self, Place { op, scope, .. }: &Place) -> Option<Arc<Failure>> {
+        let graph = self.routes.graph();
+        for guard in graph.guards(*op).map(|guard| graph.body(guard)) {
+            let frame = self.frames.get(&self.key(guard.start(), scope));
+            let alarm = frame.and_then(|frame| frame.alarm.clone());
+            if alarm.is_some() || guard.is_finally {
+                return alarm;
+            }
+        }
+        None
+    }
+
+    pub fn set_alarm(&mut self, finish: &Place, reason: Arc<Failure>) {
+        let frame = self.frame(finish.op, &finish.scope);
+        frame.alarm = Some(reason);
+        if frame.ends_to_see == 0 {
+            self.frames.remove(&self.key(finish.op, &finish.scope));
+        }
+    }
+
+    /// A replay must get to the `finally` blocks that are due. So there an alarm stops only what is
+    /// not on record.
+    pub fn is_catching_up(&self) -> bool {
+        self.ticket.replays && self.routes.graph().outer_try().is_some()
     }
 
     /// The value of an op that has ended and still has readers here.
@@ -98,7 +136,7 @@ impl Run {
         &mut self,
         routes: &Routes,
         place: &Place,
-        value: Value,
+        end: End,
         ready: &mut impl Extend<Place>,
     ) {
         let position = |op: OpId| routes.graph().op(op).position;
@@ -108,20 +146,27 @@ impl Run {
         if std::mem::replace(&mut slot.ended, true) {
             return;
         }
+        (slot.block, slot.halt) = (None, end.as_ref().err().cloned());
+        let halt = slot.halt.clone();
         if slot.readers > 0 {
-            slot.value = value;
+            slot.value = end.unwrap_or_default();
         }
         ready.extend(std::mem::take(&mut slot.parked));
         for kept in &route.keeps {
             frame.slots[position(*kept)].release();
         }
         for &op in &route.successors {
-            let waits = &mut frame.slots[position(op)].waits;
-            *waits -= 1;
-            ready.extend((*waits == 0).then(|| Place { op, ..place.clone() }));
+            let slot = &mut frame.slots[position(op)];
+            if halt.is_some() && !matches!(slot.halt, Some(Halt::Failed(_))) {
+                slot.halt.clone_from(&halt);
+            }
+            slot.waits -= 1;
+            ready.extend((slot.waits == 0).then(|| Place { op, ..place.clone() }));
         }
+        frame.is_alarm_sent |=
+            halt.is_some() && matches!(routes.graph().op(place.op).kind, OpKind::Finish(_));
         frame.ends_to_see -= 1;
-        if frame.ends_to_see == 0 {
+        if frame.ends_to_see == 0 && (!frame.is_alarm_sent || frame.alarm.is_some()) {
             self.frames.remove(&self.key(place.op, &place.scope));
         }
     }
@@ -140,7 +185,8 @@ impl Run {
                 let route = routes.of(*op, scope);
                 Slot { waits: route.waits, readers: route.readers, ..Slot::default() }
             });
-            Frame { slots: slots.collect(), ends_to_see: routes.ends_seen(body, scope) }
+            let ends_to_see = routes.ends_seen(body, scope);
+            Frame { slots: slots.collect(), ends_to_see, alarm: None, is_alarm_sent: false }
         })
     }
 }

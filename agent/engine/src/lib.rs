@@ -2,13 +2,16 @@
 //!
 //! Every node has an engine, and none directs another. `routes` says which ops are this node's and
 //! who must hear of their ends, `frame` counts ends, `steps` runs the ops that become ready,
-//! `calls` times and retries functions, `records` has the home keep their values, `ending` clears
-//! away what failed, and `losses` finds the runs that a lost node or link has broken.
+//! `blocks` opens bodies, `calls` times and retries functions, `waits` leaves the home to wait, and
+//! `records` has it keep values. `alarms` stops the steps around a failure, `tries` handles it, `ending`
+//! clears away a run that failed, and `losses` finds those that a lost node or link has broken.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
 #![forbid(unsafe_code)]
 
+mod alarms;
+mod blocks;
 mod calls;
 mod ending;
 mod frame;
@@ -19,12 +22,14 @@ mod placement;
 mod records;
 mod routes;
 mod steps;
+mod tries;
+mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::{Message, News, Receipt, Ticket};
+use levada_proto::peer::{Halt, Message, News, Receipt, Ticket};
 use levada_proto::{Epoch, Failure, NodeId, OpId, Plan, PlanId, RunId, Scope, Value};
 use levada_workflow::{BodyId, Workflow};
 use rustc_hash::FxHashMap;
@@ -35,11 +40,18 @@ use links::Links;
 use liveness::Liveness;
 use placement::Placed;
 use routes::Routes;
+pub use waits::Wait;
 
 /// Since any fixed moment.
 pub type Time = Duration;
 
 pub type Outcome = Result<Value, Box<Failure>>;
+
+/// How an op ends.
+type End = Result<Value, Halt>;
+
+/// The most values and deadlines that a home keeps of one run.
+pub const MAX_RECORDS: u32 = 1_000_000;
 
 /// One attempt of one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -58,6 +70,10 @@ pub enum Event {
     NodeBack(NodeId),
     /// Ends a run whose home is here, with no notice.
     Stop(RunId),
+    /// Ends one with this failure, after its `finally` blocks.
+    Unwind(RunId, Box<Failure>),
+    /// Answers `Notice::Await`.
+    Awaited(Receipt, Outcome),
     /// Answers `Notice::Record`.
     Recorded(Receipt),
     /// Answers `Notice::Recall`.
@@ -71,7 +87,7 @@ pub enum Event {
 #[derive(Debug)]
 pub enum Action {
     Call(Call),
-    /// The engine will ignore this call's outcome.
+    /// `CallEnded` must follow once it has stopped, with any outcome.
     CancelCall(CallId),
     Send(NodeId, Message),
     /// A value is on its way to a reader. `pushed` if that takes a message.
@@ -97,6 +113,9 @@ pub struct Start {
     pub avoid: Vec<NodeId>,
     pub round: u32,
     pub replays: bool,
+    pub scheduled_at: Option<u64>,
+    /// As if `Event::Unwind` came first.
+    pub unwind: Option<Box<Failure>>,
 }
 
 /// What the engine tells a run's home.
@@ -115,13 +134,22 @@ pub enum Notice {
         receipt: Receipt,
         step: String,
     },
+    Await {
+        receipt: Receipt,
+        step: String,
+        wait: Wait,
+        /// From the first: only what it has got already is wanted.
+        is_withdrawn: bool,
+    },
+    /// That wait should end as soon as it can. It is still answered.
+    Withdraw(Receipt),
 }
 
 #[derive(Debug)]
 pub struct Call {
     pub id: CallId,
     pub run: RunId,
-    /// See `Ticket`.
+    /// How often a redrive has repeated all calls.
     pub round: u32,
     pub plan: PlanId,
     /// An index into the workflow's functions.
@@ -211,7 +239,8 @@ impl Engine {
     /// At the run's home, which has added the plan, and has no live epoch of this run.
     pub fn start_run(&mut self, plan: PlanId, start: Start, now: Time) {
         self.now = now;
-        let (epoch, Start { run, input, avoid, round, replays }) = (self.next_epoch, start);
+        let (epoch, Start { run, input, avoid, round, replays, scheduled_at, unwind }) =
+            (self.next_epoch, start);
         self.next_epoch.serial += 1;
         let is_out = |node: &NodeId| {
             let is_shunned = self.shunned.get(node).is_some_and(|until| now < *until);
@@ -219,12 +248,22 @@ impl Engine {
         };
         let placed = self.plans.get_mut(&plan).expect("the caller has added it");
         let without = placed.nodes.iter().copied().filter(is_out).collect();
-        let ticket = Ticket { run, epoch, plan, turn: placed.next_turn(), without, round, replays };
+        let ticket = Ticket {
+            run,
+            epoch,
+            plan,
+            turn: placed.next_turn(),
+            without,
+            round,
+            replays,
+            scheduled_at,
+        };
         let routes = placed.routes(&ticket, epoch.home);
         self.runs.insert(epoch, Run::new(ticket, routes.clone()));
         self.own.insert(run, epoch);
-        let op = routes.graph().body(BodyId::ROOT).ops[0];
-        self.end_op(&routes, Place { epoch, op, scope: Scope::new() }, input);
+        unwind.into_iter().for_each(|failure| self.unwind(run, failure));
+        let op = routes.graph().body(BodyId::ROOT).start();
+        self.end_op(&routes, Place { epoch, op, scope: Scope::new() }, Ok(input));
     }
 
     pub fn handle(&mut self, event: Event, now: Time) {
@@ -241,6 +280,8 @@ impl Engine {
             Event::NodeLost(node) => self.node_lost(node),
             Event::NodeBack(node) => self.node_back(node),
             Event::Stop(run) => _ = self.own.get(&run).copied().and_then(|epoch| self.abort(epoch)),
+            Event::Unwind(run, failure) => self.unwind(run, failure),
+            Event::Awaited(receipt, outcome) => self.wait_ended(receipt, outcome),
             Event::Recorded(receipt) => self.answer(receipt, News::Recorded { receipt }, None),
             Event::Recalled(receipt, value) => {
                 self.answer(receipt, News::Recalled { receipt, found: value.is_some() }, value)
@@ -289,10 +330,24 @@ impl Engine {
 
     fn receive(&mut self, from: NodeId, news: News, value: Value) {
         match news {
-            News::Ended { ticket, op, scope } => {
+            News::Ended { ticket, op, scope, halt } => {
+                let epoch = ticket.epoch;
+                let end = match halt {
+                    None => Ok(value),
+                    Some(Halt::Failed(failure)) => Err(Halt::Failed(with_data(failure, value))),
+                    Some(stopped) => Err(stopped),
+                };
+                if let Some(routes) = self.join_run(ticket) {
+                    self.observe_end(&routes, Place { epoch, op, scope }, end);
+                }
+            }
+            News::Raised { epoch, finish, scope, failure } => {
+                self.hear_of_failure(Place { epoch, op: finish, scope }, with_data(failure, value))
+            }
+            News::Alarm { ticket, finish, scope, reason } => {
                 let epoch = ticket.epoch;
                 if let Some(routes) = self.join_run(ticket) {
-                    self.observe_end(&routes, Place { epoch, op, scope }, value);
+                    self.hear_alarm(&routes, Place { epoch, op: finish, scope }, reason);
                 }
             }
             News::Failed { epoch, mut failure } => {
@@ -347,4 +402,9 @@ impl Engine {
             }
         }
     }
+}
+
+/// A failure's data travels as its message's value.
+fn with_data(failure: Arc<Failure>, data: Value) -> Arc<Failure> {
+    Arc::new(Failure { data, ..Arc::unwrap_or_clone(failure) })
 }

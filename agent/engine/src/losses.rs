@@ -9,6 +9,8 @@ use std::time::Duration;
 use levada_proto::peer::News;
 use levada_proto::{Epoch, NodeId};
 
+use crate::calls::Stage;
+use crate::frame::Run;
 use crate::{Engine, Notice, Time, Timer};
 
 /// How long new runs keep off a node that another could not reach, or that is leaving.
@@ -25,10 +27,11 @@ impl Engine {
         }
     }
 
-    /// After `leave`: no other home that it can reach has a run that needs this node.
+    /// After `leave`: it has no call, and no other home that it can reach has a run that needs it.
     pub fn is_released(&self) -> bool {
         let by_all = |nodes: &BTreeSet<_>| self.links.up().iter().all(|node| nodes.contains(node));
         self.released_by.as_ref().is_some_and(by_all)
+            && self.calls.values().all(|call| matches!(call.stage, Stage::Waiting))
     }
 
     pub(crate) fn ask_to_leave(&mut self) {
@@ -38,7 +41,9 @@ impl Engine {
 
     pub(crate) fn let_go(&mut self, node: NodeId) {
         self.shunned.insert(node, self.now + SHUN);
-        if !self.own.values().any(|epoch| self.runs[epoch].routes.nodes.contains(&node)) {
+        // A run that waits may do so for days, and is recovered instead.
+        let needs_it = |run: &Run| run.waits == 0 && run.routes.nodes.contains(&node);
+        if !self.own.values().any(|epoch| needs_it(&self.runs[epoch])) {
             self.tell(node, News::Released);
         }
     }

@@ -95,18 +95,23 @@ impl Placement {
             let call = anchors[block.index()]?;
             let (group, depth) =
                 group_of(call).and_then(|group| Some((group, group.spread? as usize)))?;
-            (graph.foreach_at(call, depth) == Some(block)).then_some((block, group, depth))
+            (graph.foreach_at(call, depth) == Some(block)).then_some((
+                block,
+                group,
+                graph.depth(block),
+            ))
         };
 
         let spreads: Vec<_> = (0..graph.bodies().len() as u32)
             .map(|body| {
-                graph.blocks_around(graph.body(BodyId(body)).ops[0]).filter_map(spread_at).last()
+                graph.blocks_around(graph.body(BodyId(body)).start()).filter_map(spread_at).last()
             })
             .collect();
         let owners = graph.ops().map(|(id, op)| match spreads[op.body.0 as usize] {
             None => {
                 vec![anchors[id.index()].and_then(group_of).map_or(home, |group| node_of(group, 0))]
             }
+            Some((_, group, _)) if op.kind.waits_at_home() => vec![home; group.nodes.len()],
             Some((block, group, _)) => {
                 let is_end = matches!(op.kind, OpKind::Start | OpKind::Finish(_));
                 let with_block = is_end && graph.body(op.body).owner == Some(block);

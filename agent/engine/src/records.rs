@@ -3,24 +3,23 @@
 
 use std::fmt::Write;
 
-use levada_proto::peer::{News, Receipt};
-use levada_proto::{OpId, Value};
+use levada_proto::peer::{Halt, News, Receipt};
+use levada_proto::{Epoch, OpId, Value};
+use levada_workflow::OpKind;
 
 use crate::calls::{OpenCall, Stage};
 use crate::{Action, CallId, Engine, Notice, Place};
 
 impl Engine {
-    pub(crate) fn record(&mut self, call: OpenCall, value: Value) {
-        let Place { op, scope, .. } = call.place.clone();
-        let receipt =
-            self.await_home(OpenCall { stage: Stage::Recording, kept: value.clone(), ..call });
+    pub(crate) fn record(&mut self, place: Place, value: Value) {
+        let Place { op, scope, .. } = place.clone();
+        let receipt = self.await_home(OpenCall::new(place, value.clone(), Stage::Recording));
         self.send(receipt.epoch.home, News::Record { receipt, op, scope }, value);
     }
 
     pub(crate) fn recall(&mut self, place: Place, arguments: Value) {
         let Place { op, scope, .. } = place.clone();
-        let call = OpenCall { place, kept: arguments, attempt: 1, stage: Stage::Recalling };
-        let receipt = self.await_home(call);
+        let receipt = self.await_home(OpenCall::new(place, arguments, Stage::Recalling));
         self.tell(receipt.epoch.home, News::Recall { receipt, op, scope });
     }
 
@@ -58,14 +57,23 @@ impl Engine {
         let Some(OpenCall { place, kept, stage, .. }) = self.close_call(id) else { return };
         let routes = self.runs[&place.epoch].routes.clone();
         match (stage, recalled) {
-            (Stage::Recalling, None) => self.begin_call(&routes, place, kept, 1),
-            (_, recalled) => self.end_op(&routes, place, recalled.unwrap_or(kept)),
+            (_, recalled) if matches!(routes.graph().op(place.op).kind, OpKind::Try(_)) => {
+                self.resume_try(&routes, place, recalled)
+            }
+            (Stage::Recalling, None) => match self.runs[&place.epoch].alarm(&place) {
+                Some(reason) => self.end_op(&routes, place, Err(Halt::Stopped(reason))),
+                None => self.begin_call(&routes, place, kept, 1),
+            },
+            (_, recalled) => self.end_op(&routes, place, Ok(recalled.unwrap_or(kept))),
         }
     }
 
-    fn await_home(&mut self, call: OpenCall) -> Receipt {
-        let epoch = call.place.epoch;
-        let (plan, node) = (self.runs[&epoch].ticket.plan, self.node());
-        Receipt { epoch, plan, node, call: self.open_call(call).0 }
+    pub(crate) fn await_home(&mut self, call: OpenCall) -> Receipt {
+        let (epoch, id) = (call.place.epoch, self.open_call(call));
+        self.receipt(epoch, id)
+    }
+
+    pub(crate) fn receipt(&self, epoch: Epoch, CallId(call): CallId) -> Receipt {
+        Receipt { epoch, plan: self.runs[&epoch].ticket.plan, node: self.node(), call }
     }
 }

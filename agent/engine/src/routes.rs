@@ -23,6 +23,7 @@ pub(crate) struct Routes {
 
 #[derive(Default)]
 pub(crate) struct Route {
+    pub owner: NodeId,
     /// The other nodes that hear of its end, and whether each needs its value.
     pub hearers: BTreeMap<NodeId, bool>,
     /// All its readers, and whether the value is pushed for that one's sake.
@@ -44,8 +45,18 @@ pub(crate) struct Route {
 impl Routes {
     pub fn new(workflow: Arc<Workflow>, placement: &Placement, here: NodeId) -> Self {
         let (graph, owners) = (&workflow.graph, &placement.owners);
+        let route = |&owner| Route { owner, ..Route::default() };
         let mut ops: Vec<Vec<Route>> =
-            owners.iter().map(|lanes| lanes.iter().map(|_| Route::default()).collect()).collect();
+            owners.iter().map(|lanes| lanes.iter().map(route).collect()).collect();
+        // Whoever has ops in a part of a `try` hears of its alarm, and keeps that until its `Finish`.
+        for (op, _) in graph.ops() {
+            for finish in graph.guards(op).map(|guard| graph.body(guard).finish()) {
+                for (lane, &node) in owners[op.index()].iter().enumerate() {
+                    let route = &mut ops[finish.index()][lane % owners[finish.index()].len()];
+                    route.hearers.extend((route.owner != node).then_some((node, false)));
+                }
+            }
+        }
         for (from, to, link) in links(graph) {
             let (block, is_data) = (graph.enclosing(to, graph.op(from).body), link == Link::Data);
             for (lane, &reader) in owners[to.index()].iter().enumerate() {

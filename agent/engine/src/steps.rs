@@ -1,36 +1,33 @@
 //! Runs an op that is ready, and spreads the news when one ends.
 
-use levada_proto::peer::{Message, News};
-use levada_proto::value::{Entries, unless_slow};
-use levada_proto::{Failure, FailureKind, Scope, Value};
-use levada_workflow::{BodyId, Case, Formula, OpKind, Source};
+use std::time::{Duration, UNIX_EPOCH};
 
-use crate::frame::{Fan, Run};
+use levada_proto::peer::{Halt, Message, News};
+use levada_proto::value::unless_slow;
+use levada_proto::{Epoch, Failure, FailureKind, Value};
+use levada_workflow::{BodyId, Case, Formula, OpKind, Source, check_signal, duration_of};
+
+use crate::frame::Run;
 use crate::routes::Routes;
-use crate::{Action, Engine, Place};
+use crate::{Action, End, Engine, MAX_RECORDS, Place, Wait};
 
-/// How many items of a `foreach` with no `concurrency` are under way at once.
-const DEFAULT_WINDOW: u32 = 1024;
-
-/// Past this many open items in a run on one node, each `foreach` goes one item at a time. Without
-/// it, nested windows would multiply.
-const MAX_OPEN_ITEMS: u32 = 4096;
-
-/// The same, over all runs.
-const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
-
-const MAX_MESSAGE_BYTES: usize = 64 << 10;
+const MAX_TURNS: u32 = 1_000_000_000;
 
 /// What an op does, once its expressions have their values.
 enum Move {
-    End(Value),
+    End(End),
     Call(Value),
+    Wait(Wait),
     Enter(BodyId),
     FanOut(Value),
-    Leave(Value),
+    Turn(BodyId, u32, Value),
+    Try,
+    Leave(End),
+    Raise(Box<Failure>),
 }
 
 impl Engine {
+    /// A loop is run again before each turn.
     pub(crate) fn run_op(&mut self, place: Place) {
         let Some(run) = self.runs.get_mut(&place.epoch) else { return };
         let routes = run.routes.clone();
@@ -38,176 +35,189 @@ impl Engine {
             return;
         }
         let kind = &routes.graph().op(place.op).kind;
-        let decided = match unless_slow(|| decide(run, &place, kind)) {
-            Ok(decided) => decided,
-            Err(slow) => {
-                self.actions.extend(self.postponed.is_empty().then_some(Action::Prepare(slow)));
-                return self.postponed.push(place);
-            }
+        let turn = matches!(kind, OpKind::Loop { .. }).then(|| run.next_turn(&place)).flatten();
+        let decided = match halted(run, &routes, &place, turn.as_ref().map_or(0, |turn| turn.0)) {
+            Some(decided) => decided,
+            None => match unless_slow(|| decide(run, &place, kind, turn)) {
+                Ok(decided) => decided,
+                Err(slow) => {
+                    self.actions.extend(self.postponed.is_empty().then_some(Action::Prepare(slow)));
+                    return self.postponed.push(place);
+                }
+            },
         };
-        run.finish_reading(&routes, &place);
+        if !matches!(decided, Ok(Move::Turn(..))) {
+            run.finish_reading(&routes, &place);
+        }
         match decided {
-            Ok(Move::End(value)) => self.end_op(&routes, place, value),
+            Ok(Move::End(end)) => self.end_op(&routes, place, end),
             Ok(Move::Call(arguments)) if run.ticket.replays => self.recall(place, arguments),
             Ok(Move::Call(arguments)) => self.begin_call(&routes, place, arguments, 1),
-            Ok(Move::Enter(body)) => {
-                let op = routes.graph().body(body).ops[0];
-                self.end_op(&routes, Place { op, ..place }, Value::Null);
-            }
-            Ok(Move::FanOut(items)) => {
-                let fan = Fan { items, results: Vec::new(), open: 0 };
-                run.slot(place.op, &place.scope).fan = Some(Box::new(fan));
-                self.slide_window(&routes, place);
-            }
-            Ok(Move::Leave(value)) => self.leave_body(&routes, place, value),
-            Err(failure) => self.fail_step(&routes, &place, failure),
+            Ok(Move::Wait(wait)) => self.begin_wait(place, wait),
+            Ok(Move::Enter(body)) => self.open_body(&routes, &place, body, None, Value::Null),
+            Ok(Move::FanOut(items)) => self.begin_foreach(&routes, place, items),
+            Ok(Move::Turn(body, turn, state)) => self.begin_turn(&routes, place, body, turn, state),
+            Ok(Move::Try) => self.begin_try(&routes, place),
+            Ok(Move::Leave(end)) => self.leave_body(&routes, place, end),
+            Ok(Move::Raise(failure)) => self.fail_op(&routes, place, failure.into()),
+            Err(failure) => self.fail_step(&routes, place, failure),
         }
     }
 
     /// Ends one of this node's ops.
-    pub(crate) fn end_op(&mut self, routes: &Routes, place: Place, value: Value) {
+    pub(crate) fn end_op(&mut self, routes: &Routes, place: Place, end: End) {
         let (route, epoch) = (routes.of(place.op, &place.scope), place.epoch);
         let Some(Run { ticket, .. }) = self.runs.get(&epoch) else { return };
         let plan = ticket.plan;
         for (&node, &needs_value) in &route.hearers {
             let Some(stamp) = self.links.stamp(node) else { return self.get_stuck(epoch, node) };
-            let news =
-                News::Ended { ticket: ticket.clone(), op: place.op, scope: place.scope.clone() };
-            let value = if needs_value { value.clone() } else { Value::Null };
+            let (scope, halt) = (place.scope.clone(), end.as_ref().err().cloned());
+            let news = News::Ended { ticket: ticket.clone(), op: place.op, scope, halt };
+            let value = match &end {
+                Ok(value) if needs_value => value.clone(),
+                Err(Halt::Failed(failure)) => failure.data.clone(),
+                _ => Value::Null,
+            };
             self.actions.push_back(Action::Send(node, Message { stamp, news, value }));
         }
-        let from = place.op;
-        let edges = route.edges.iter();
-        self.actions.extend(edges.map(|&(to, pushed)| Action::Passed {
-            plan,
-            from,
-            to,
-            value: value.clone(),
-            pushed,
-        }));
-        self.observe_end(routes, place, value);
+        if let Ok(value) = &end {
+            let from = place.op;
+            let passed =
+                |&(to, pushed)| Action::Passed { plan, from, to, value: value.clone(), pushed };
+            self.actions.extend(route.edges.iter().map(passed));
+        }
+        self.observe_end(routes, place, end);
     }
 
-    pub(crate) fn observe_end(&mut self, routes: &Routes, place: Place, value: Value) {
+    pub(crate) fn observe_end(&mut self, routes: &Routes, place: Place, end: End) {
         let Some(run) = self.runs.get_mut(&place.epoch) else { return };
-        run.record_end(routes, &place, value, &mut self.ready);
-        if run.frame_count() == 0 && place.epoch.home != self.next_epoch.home {
-            self.runs.remove(&place.epoch);
-        }
+        run.record_end(routes, &place, end, &mut self.ready);
+        self.forget_if_done(place.epoch);
     }
 
-    pub(crate) fn fail_step(&mut self, routes: &Routes, place: &Place, mut failure: Box<Failure>) {
-        failure.step = Some(routes.graph().op(place.op).label.clone());
-        failure.items = place.scope.clone();
-        for text in failure.types.iter_mut().chain([&mut failure.message]) {
-            text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
-        }
-        self.fail_run(place.epoch, failure);
-    }
-
-    /// A body's `Finish` is on the node of the block that opened it.
-    fn leave_body(&mut self, routes: &Routes, finish: Place, value: Value) {
-        let graph = routes.graph();
-        let Some(owner) = graph.body(graph.op(finish.op).body).owner else {
-            return self.succeed(finish.epoch, value);
-        };
-        let mut block = Place { op: owner, ..finish.clone() };
-        self.observe_end(routes, finish, Value::Null);
-        if matches!(graph.op(owner).kind, OpKind::Switch(_)) {
-            return self.end_op(routes, block, value);
-        }
-        let Some(run) = self.runs.get_mut(&block.epoch) else { return };
-        let item = block.scope.pop().expect("a foreach's body has an item in its scope");
-        let Some(fan) = run.slot(owner, &block.scope).fan.as_mut() else {
-            // The block began before this node restarted.
-            return self.get_stuck(block.epoch, self.node());
-        };
-        fan.results[item as usize] = value;
-        fan.open -= 1;
-        run.open_items -= 1;
-        self.open_items -= 1;
-        self.slide_window(routes, block);
-    }
-
-    /// Begins as many items as there is room for, or ends the `foreach` after its last.
-    fn slide_window(&mut self, routes: &Routes, block: Place) {
-        let OpKind::Foreach { concurrency, body, .. } = routes.graph().op(block.op).kind else {
-            unreachable!("only a foreach has a window")
-        };
-        while let Some(run) = self.runs.get_mut(&block.epoch) {
-            let crowded =
-                run.open_items >= MAX_OPEN_ITEMS || self.open_items >= MAX_OPEN_ITEMS_IN_ALL;
-            let window = if crowded { 1 } else { concurrency.unwrap_or(DEFAULT_WINDOW) };
-            let slot = run.slot(block.op, &block.scope);
-            let fan = slot.fan.as_mut().expect("the block is under way");
-            let Value::List(items) = &fan.items else { unreachable!("`decide` checked it") };
-            let index = fan.results.len();
-            match items.get(index).cloned() {
-                Some(item) if fan.open < window => {
-                    fan.results.push(Value::Null);
-                    fan.open += 1;
-                    run.open_items += 1;
-                    self.open_items += 1;
-                    let scope: Scope = block.scope.iter().copied().chain([index as u32]).collect();
-                    let op = routes.graph().body(body).ops[0];
-                    self.end_op(routes, Place { epoch: block.epoch, op, scope }, item);
-                }
-                None if fan.open == 0 => {
-                    let results = std::mem::take(&mut fan.results);
-                    slot.fan = None;
-                    return match Value::list(results).within_limits() {
-                        Ok(list) => self.end_op(routes, block, list),
-                        Err(error) => self.fail_step(routes, &block, bad_expression(error)),
-                    };
-                }
-                _ => return,
-            }
+    pub(crate) fn forget_if_done(&mut self, epoch: Epoch) {
+        if epoch.home != self.node()
+            && self.runs.get(&epoch).is_some_and(|run| run.frame_count() == 0)
+        {
+            self.runs.remove(&epoch);
         }
     }
 }
 
-fn decide(run: &Run, place: &Place, kind: &OpKind) -> Result<Move, Box<Failure>> {
-    let read = |source| match source {
-        Source::Op(op) => run.value(op, &place.scope),
-        Source::Index(depth) => Value::Int(place.scope[depth].into()),
-        Source::Run => Value::map(Entries::from_iter([
-            ("id".into(), run.ticket.run.to_string().as_str().into()),
-            ("scheduled_at".into(), Value::Null),
-        ])),
-        Source::Null => Value::Null,
+/// What an op inside a `try` does, if it must not run.
+fn halted(
+    run: &mut Run,
+    routes: &Routes,
+    place: &Place,
+    turn: u32,
+) -> Option<Result<Move, Box<Failure>>> {
+    let graph = routes.graph();
+    graph.guards(place.op).next()?;
+    let kind = &graph.op(place.op).kind;
+    // What only computes goes on, since a `finally` may read it.
+    let is_pure = matches!(kind, OpKind::Compute(_) | OpKind::Finish(_));
+    let heeds_alarm = !is_pure && (!run.is_catching_up() || turn >= MAX_RECORDS);
+    let halt = run.slot(place.op, &place.scope).halt.take();
+    if let Some(halt) = halt.or_else(|| run.alarm(place).filter(|_| heeds_alarm).map(Halt::Stopped))
+    {
+        let then = if matches!(kind, OpKind::Finish(_)) { Move::Leave } else { Move::End };
+        return Some(Ok(then(Err(halt))));
+    }
+    let mut captures = routes.of(place.op, &place.scope).captures.iter();
+    let lacking = captures.find(|captured| run.slot(**captured, &place.scope).halt.is_some())?;
+    Some(Err(bad_expression(format!("`{}` has no value", graph.op(*lacking).label))))
+}
+
+/// `turn` is a loop's next, with its state, unless that is the first.
+fn decide(
+    run: &Run,
+    place: &Place,
+    kind: &OpKind,
+    turn: Option<(u32, End)>,
+) -> Result<Move, Box<Failure>> {
+    let evaluate_at = |formula: &Formula, state: &Value| {
+        let read = |source| match source {
+            Source::Op(op) => run.value(op, &place.scope),
+            Source::Index(depth) => Value::Int(place.scope[depth].into()),
+            Source::State => state.clone(),
+            Source::Run => Value::record([
+                ("id", run.ticket.run.to_string().as_str().into()),
+                ("scheduled_at", run.ticket.scheduled_at.map_or(Value::Null, instant)),
+            ]),
+            Source::Null => Value::Null,
+        };
+        formula.evaluate(&read).map_err(bad_expression)
     };
-    let evaluate = |formula: &Formula| formula.evaluate(&read).map_err(bad_expression);
+    let evaluate = |formula| evaluate_at(formula, &Value::Null);
     let unpacked = |formula| evaluate(formula)?.unpacked().cloned().map_err(bad_expression);
-    let wrong = |what: &str, found: Value| {
-        Err(bad_expression(format!("{what}, but it is {}", found.type_name())))
+    let wrong = |what: &str, found: &Value| {
+        bad_expression(format!("{what}, but it is {}", found.type_name()))
     };
+    let holds = |what: &str, condition: Value| match condition.unpacked().map_err(bad_expression)? {
+        Value::Bool(holds) => Ok(*holds),
+        other => Err(wrong(&format!("`{what}` must be true or false"), other)),
+    };
+    let duration = |formula, what| duration_of(&unpacked(formula)?, what).map_err(bad_expression);
     match kind {
         OpKind::Start => unreachable!("a start has nothing to wait for"),
-        OpKind::Compute(formula) => Ok(Move::End(evaluate(formula)?)),
-        OpKind::Finish(formula) => Ok(Move::Leave(evaluate(formula)?)),
+        OpKind::Compute(formula) => Ok(Move::End(Ok(evaluate(formula)?))),
+        OpKind::Finish(formula) => Ok(Move::Leave(Ok(evaluate(formula)?))),
         OpKind::Fail(formula) => Err(raised(unpacked(formula)?)),
+        OpKind::Raise(formula) => Failure::from_value(&evaluate(formula)?)
+            .map(Move::Raise)
+            .ok_or_else(|| bad_expression("there is no `error` to raise again")),
         OpKind::Call(call) => match unpacked(&call.arguments)? {
             arguments @ Value::Map(_) => Ok(Move::Call(arguments)),
-            other => wrong("`with` must be a map of arguments", other),
+            other => Err(wrong("`with` must be a map of arguments", &other)),
         },
         OpKind::Foreach { list, .. } => match unpacked(list)? {
             items @ Value::List(_) => Ok(Move::FanOut(items)),
-            other => wrong("`foreach` must be a list", other),
+            other => Err(wrong("`foreach` must be a list", &other)),
         },
         OpKind::Switch(cases) => {
             for Case { when, body } in cases {
-                match when.as_ref().map_or(Ok(Value::Bool(true)), unpacked)? {
-                    Value::Bool(true) => return Ok(Move::Enter(*body)),
-                    Value::Bool(false) => {}
-                    other => return wrong("`when` must be true or false", other),
+                if when.as_ref().map_or(Ok(true), |when| holds("when", evaluate(when)?))? {
+                    return Ok(Move::Enter(*body));
                 }
             }
-            Ok(Move::End(Value::Null))
+            Ok(Move::End(Ok(Value::Null)))
+        }
+        OpKind::Loop { first, condition, body } => {
+            let (turn, state) = match turn {
+                None => (0, evaluate(first)?),
+                Some((turn, Ok(state))) => (turn, state),
+                Some((_, halt)) => return Ok(Move::End(halt)),
+            };
+            match holds("while", evaluate_at(condition, &state)?)? {
+                false => Ok(Move::End(Ok(state))),
+                true if turn < MAX_TURNS => Ok(Move::Turn(*body, turn, state)),
+                true => Err(bad_expression(format!("a loop may make {MAX_TURNS} turns"))),
+            }
+        }
+        OpKind::Try(_) => Ok(Move::Try),
+        OpKind::Sleep(formula) => Ok(Move::Wait(Wait::Sleep(duration(formula, "`sleep`")?))),
+        OpKind::Wait { signal, timeout } => {
+            let name = match unpacked(signal)? {
+                Value::Text(name) => check_signal(&name).map(|()| name).map_err(bad_expression)?,
+                other => return Err(wrong("`wait` must be a signal's name", &other)),
+            };
+            let timeout = timeout.as_ref().map(|timeout| duration(timeout, "`timeout`"));
+            Ok(Move::Wait(Wait::Signal { name, timeout: timeout.transpose()? }))
+        }
+        OpKind::Child { workflow, input } => {
+            Ok(Move::Wait(Wait::Child { workflow: workflow.clone(), input: evaluate(input)? }))
         }
     }
 }
 
-fn bad_expression(message: impl ToString) -> Box<Failure> {
+fn instant(seconds: u64) -> Value {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds))
+        .to_string()
+        .as_str()
+        .into()
+}
+
+pub(crate) fn bad_expression(message: impl ToString) -> Box<Failure> {
     Failure::new(FailureKind::Expression, message.to_string())
 }
 

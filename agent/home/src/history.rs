@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use levada_journal::{Files, Journal};
 use levada_proto::{Durability, NodeId, RunId};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::{Mutex, Notify, SetOnce};
 
+use crate::mailbox::Mailbox;
 use crate::shelf::{Retention, Shelf};
 use crate::{End, Head, Micros, Refusal, Status};
 
@@ -41,7 +42,13 @@ pub(crate) struct Live {
     pub end: SetOnce<Result<Arc<End>, Refusal>>,
     pub has_started: AtomicBool,
     pub secure_now: Notify,
-    pub cancel: Notify,
+    pub cancelled: SetOnce<()>,
+    /// Cancelled, and not to wait for any `finally`.
+    pub forced: SetOnce<()>,
+    /// Its sleeps, waits and children that are under way.
+    pub waits: AtomicU32,
+    pub mailbox: Mutex<Mailbox>,
+    pub new_mail: Notify,
 }
 
 impl Run {
@@ -58,11 +65,18 @@ impl Run {
         live.end.wait().await.clone().map(drop)
     }
 
-    /// It may yet end otherwise, as `wait` will show.
-    pub fn cancel(&self) {
+    /// It may yet end otherwise, as `wait` will show. `force` cuts its `finally` blocks short.
+    pub fn cancel(&self, force: bool) {
         if let State::Live(live) = &self.state {
-            live.cancel.notify_one();
+            _ = live.cancelled.set(());
+            _ = force.then(|| live.forced.set(()));
         }
+    }
+
+    /// To stop the agent now would cut it off in the middle of its work, or lose it.
+    pub(crate) fn is_busy(&self) -> bool {
+        let is_kept = self.head.durability != Durability::None;
+        matches!(&self.state, State::Live(live) if !is_kept || live.waits.load(Ordering::Relaxed) == 0)
     }
 
     pub fn status(&self) -> Status {
@@ -74,13 +88,22 @@ impl Run {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    pub under_way: usize,
+    /// Those of them with a sleep, a wait or a child under way.
+    pub waiting: usize,
+}
+
 pub(crate) struct History {
     /// Also the runs of other homes whose keys were handed on to this node.
     runs: BTreeMap<RunId, Run>,
     /// By workflow and key.
     keys: FxHashMap<(Arc<str>, Arc<str>), RunId>,
+    /// By parent and step.
+    children: BTreeMap<(RunId, Arc<str>), RunId>,
     /// By workflow.
-    active: FxHashMap<Arc<str>, usize>,
+    active: FxHashMap<Arc<str>, Counts>,
     on_disk: Shelf,
     in_memory: Shelf,
     /// Their homes may keep them for long, so no run here may push them out.
@@ -97,6 +120,7 @@ impl History {
         Self {
             runs: BTreeMap::new(),
             keys: FxHashMap::default(),
+            children: BTreeMap::new(),
             active: FxHashMap::default(),
             on_disk: Shelf::new(retention, DISK_FLOOR_BYTES),
             in_memory: Shelf::new(
@@ -153,17 +177,35 @@ impl History {
         self.runs.values().rev()
     }
 
-    pub fn under_way(&self) -> usize {
-        self.active.values().sum()
+    pub fn child(&self, parent: RunId, step: &Arc<str>) -> Option<&Run> {
+        self.runs.get(self.children.get(&(parent, step.clone()))?)
     }
 
-    pub fn under_way_of(&self, workflow: &str) -> usize {
-        self.active.get(workflow).copied().unwrap_or(0)
+    pub fn children(&self, parent: RunId) -> impl Iterator<Item = &Run> {
+        let from_here = self.children.range((parent, Arc::default())..);
+        from_here.take_while(move |(key, _)| key.0 == parent).map(|(_, id)| &self.runs[id])
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.active.values().fold(Counts::default(), |sum, counts| Counts {
+            under_way: sum.under_way + counts.under_way,
+            waiting: sum.waiting + counts.waiting,
+        })
+    }
+
+    pub fn counts_of(&self, workflow: &str) -> Counts {
+        self.active.get(workflow).copied().unwrap_or_default()
+    }
+
+    pub fn count_waiting(&mut self, workflow: &str, change: isize) {
+        if let Some(Counts { waiting, .. }) = self.active.get_mut(workflow) {
+            *waiting = waiting.saturating_add_signed(change);
+        }
     }
 
     pub fn begin(&mut self, id: RunId, head: Head) -> Run {
         self.remove(id);
-        *self.active.entry(head.workflow.clone()).or_default() += 1;
+        self.active.entry(head.workflow.clone()).or_default().under_way += 1;
         let run = Run { id, head, state: State::Live(Arc::default()) };
         self.insert(run.clone());
         run
@@ -183,16 +225,18 @@ impl History {
         {
             self.keys.remove(&key);
         }
+        if let Some(key) = head.parent.as_ref().map(|parent| (parent.run, parent.key.text.clone()))
+            && self.children.get(&key) == Some(&id)
+        {
+            self.children.remove(&key);
+        }
         if !matches!(state, State::Live(_)) {
             self.shelf(id, &head).remove(&head.workflow, id, shelved_at(&head));
-        } else if *self
-            .active
-            .entry(head.workflow.clone())
-            .and_modify(|count| *count -= 1)
-            .or_default()
-            == 0
-        {
-            self.active.remove(&head.workflow);
+        } else if let Some(counts) = self.active.get_mut(&head.workflow) {
+            counts.under_way -= 1;
+            if counts.under_way == 0 {
+                self.active.remove(&head.workflow);
+            }
         }
         Some(head)
     }
@@ -223,6 +267,9 @@ impl History {
     fn insert(&mut self, run: Run) {
         if let Some(key) = &run.head.key {
             self.keys.insert((run.head.workflow.clone(), key.text.clone()), run.id);
+        }
+        if let Some(parent) = &run.head.parent {
+            self.children.insert((parent.run, parent.key.text.clone()), run.id);
         }
         self.runs.insert(run.id, run);
     }

@@ -14,7 +14,22 @@ impl<H: Host> Home<H> {
         self.history.lock().with_key(workflow, key).map(|run| run.id)
     }
 
-    /// The same, for a request that repeats the key. None if the key is new.
+    /// Of the runs whose keys begin so, those that were handed on included.
+    pub fn last_scheduled(&self, workflow: &str, prefix: &str) -> Option<u64> {
+        let is_its = |head: &&Head| {
+            *head.workflow == *workflow
+                && head.key.as_ref().is_some_and(|key| key.text.starts_with(prefix))
+        };
+        let history = self.history.lock();
+        history
+            .newest_first()
+            .map(|run| &run.head)
+            .filter(is_its)
+            .filter_map(|head| head.scheduled_at)
+            .max()
+    }
+
+    /// The same as `with_key`, for a request that repeats the key. None if the key is new.
     pub fn repeat(&self, workflow: &Arc<str>, key: &Key) -> Option<Result<Run, Refusal>> {
         self.first_with(&self.history.lock(), workflow, key)
     }

@@ -2,8 +2,8 @@
 //! day that it is forgotten.
 //!
 //! Each run under way has a task, its `life`, which drives the engine and writes the journal.
-//! `history` knows every run that is kept, and `shelf` which to forget first. All that touches the
-//! machine is behind [`Host`], so that the simulation runs this very code.
+//! `history` knows every run that is kept, and `shelf` which to forget first. A run's signals queue in
+//! its `mailbox`. All that touches the machine is behind [`Host`], so that the simulation runs this very code.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -12,6 +12,7 @@
 mod history;
 mod keys;
 mod life;
+mod mailbox;
 pub mod payload;
 mod reading;
 mod record;
@@ -23,15 +24,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use history::History;
 pub use history::Run;
+use history::{Counts, History};
 use levada_engine::{Event, Notice, Start};
 use levada_journal::{Files, Journal, Opened};
 use levada_proto::{Blob, Durability, NodeId, RunId, Value};
 use life::{Beginning, Life};
+pub use mailbox::Signal;
 use parking_lot::Mutex;
 pub use reading::Filter;
-pub use record::{End, Ended, Head, Key, Micros, Status};
+pub use record::{End, Ended, Head, Key, Micros, Parent, Status};
 pub use shelf::Retention;
 use tokio::sync::{Semaphore, mpsc};
 
@@ -39,6 +41,9 @@ const HOUSEKEEPING: Duration = Duration::from_secs(1);
 
 /// Values pass through memory on their way from the journal to the store.
 const LOADS_AT_ONCE: usize = 4;
+
+/// Runs that wait cost only memory, so with them there may be this many times `max_runs`.
+const WAITING_FACTOR: usize = 10;
 
 pub type Notices = mpsc::UnboundedSender<Notice>;
 
@@ -55,6 +60,12 @@ pub trait Host: Send + Sync + 'static {
     /// An error says why it will never load.
     fn load(&self, version: &str) -> impl Future<Output = Result<Self::Version, String>> + Send;
 
+    /// What a new run of this workflow would run. An error says why there is nothing.
+    fn active(
+        &self,
+        workflow: &str,
+    ) -> impl Future<Output = Result<Target<Self::Version>, String>> + Send;
+
     /// Puts bytes from the journal in the store.
     fn stow(&self, version: &Self::Version, bytes: Bytes) -> impl Future<Output = Blob> + Send;
 
@@ -70,7 +81,7 @@ pub trait Host: Send + Sync + 'static {
 pub struct Options {
     pub node: NodeId,
     pub boot: u64,
-    /// Under way at once.
+    /// Under way at once, and not waiting.
     pub max_runs: usize,
     /// Of an output or a recorded value, which pass through memory whole.
     pub max_value_bytes: u64,
@@ -87,18 +98,41 @@ pub struct Home<H: Host> {
     load_turns: Semaphore,
 }
 
-pub struct Request<H: Host> {
+/// A version, and what its home must know of it.
+pub struct Target<V> {
     pub workflow: Arc<str>,
     pub version_id: Arc<str>,
-    pub version: H::Version,
+    pub version: V,
     pub durability: Durability,
     pub timeout: Option<Duration>,
+    pub has_finally: bool,
+}
+
+pub struct Request<H: Host> {
+    pub target: Target<H::Version>,
     pub key: Option<Key>,
+    pub parent: Option<Parent>,
+    pub scheduled_at: Option<u64>,
     pub input: Value,
     /// Nothing will be acknowledged before the run's end, so a short one need be written only then.
     pub is_awaited: bool,
     /// Dropped with the input.
     pub charge: Box<dyn Send + Sync>,
+}
+
+impl<H: Host> Request<H> {
+    /// Of a run that no client waits for.
+    pub fn new(target: Target<H::Version>, input: Value) -> Self {
+        Self {
+            target,
+            key: None,
+            parent: None,
+            scheduled_at: None,
+            input,
+            is_awaited: false,
+            charge: Box::new(()),
+        }
+    }
 }
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -117,6 +151,14 @@ pub enum Refusal {
     NotFailed,
     #[error("its durability is `none`, so its input was not kept")]
     NotDurable,
+    #[error("the run has ended, and takes no more signals")]
+    Ended,
+    #[error("a signal was sent with this Idempotency-Key and another payload")]
+    SignalKeyReused,
+    #[error("{}", mailbox::limits())]
+    MailboxFull,
+    #[error("it is a child of run {0}, which is still under way")]
+    ParentUnderWay(RunId),
 }
 
 impl<H: Host> Home<H> {
@@ -144,7 +186,14 @@ impl<H: Host> Home<H> {
             recent: Mutex::default(),
             load_turns,
         });
-        unended.into_iter().for_each(|run| Life::begin(&home, run, Beginning::Recovered));
+        for run in unended {
+            // Its parent was not durable, or not yet. One that is redriven has none waiting for it.
+            let parent = run.head.parent.as_ref().filter(|_| run.head.round == 0);
+            if parent.is_some_and(|parent| !home.is_under_way(parent.run)) {
+                run.cancel(false);
+            }
+            Life::begin(&home, run, Beginning::Recovered);
+        }
         home.host.spawn(home.clone().keep_house());
         Ok(home)
     }
@@ -157,17 +206,8 @@ impl<H: Host> Home<H> {
     /// A new run, or the one that began with the request's key. Neither may be acknowledged before
     /// [`Run::secure`].
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
-        let Request {
-            workflow,
-            version_id,
-            version,
-            durability,
-            timeout,
-            key,
-            input,
-            is_awaited,
-            charge,
-        } = request;
+        let Request { target, key, parent, scheduled_at, input, is_awaited, charge } = request;
+        let Target { workflow, version_id, version, durability, timeout, has_finally } = target;
         let mut history = self.history.lock();
         if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
         {
@@ -185,7 +225,10 @@ impl<H: Host> Home<H> {
             version: version_id,
             durability,
             timeout,
+            has_finally,
             key,
+            parent: parent.map(Arc::new),
+            scheduled_at,
             created_at: now,
             driven_at: now,
             round: 0,
@@ -199,6 +242,14 @@ impl<H: Host> Home<H> {
 
     /// Starts a failed or cancelled run again. It may not be acknowledged before [`Run::secure`].
     pub fn redrive(self: &Arc<Self>, id: RunId) -> Result<Run, Refusal> {
+        let parent = self.find(id).and_then(|run| Some(run.head.parent?.run));
+        match parent.filter(|parent| self.is_under_way(*parent)) {
+            Some(parent) => Err(Refusal::ParentUnderWay(parent)),
+            None => self.drive_again(id),
+        }
+    }
+
+    fn drive_again(self: &Arc<Self>, id: RunId) -> Result<Run, Refusal> {
         let mut history = self.history.lock();
         let failed = history
             .get(id)
@@ -219,7 +270,22 @@ impl<H: Host> Home<H> {
     }
 
     pub fn under_way(&self) -> usize {
-        self.history.lock().under_way()
+        self.history.lock().counts().under_way
+    }
+
+    /// Whether an agent that is stopping should go on for the sake of a run.
+    pub fn is_busy(&self) -> bool {
+        self.history.lock().newest_first().any(Run::is_busy)
+    }
+
+    fn is_full_of_waiting(&self, workflow: &str) -> bool {
+        let (history, most) =
+            (self.history.lock(), self.options.max_runs.saturating_mul(WAITING_FACTOR));
+        history.counts().waiting >= most || history.counts_of(workflow).waiting >= most - most / 10
+    }
+
+    pub fn is_under_way(&self, id: RunId) -> bool {
+        self.history.lock().get(id).is_some_and(|run| run.head.ended.is_none())
     }
 
     /// Those that a recovery or a redrive may ask for.
@@ -240,8 +306,11 @@ impl<H: Host> Home<H> {
         durability: Durability,
     ) -> Result<(), Refusal> {
         let most = self.options.max_runs;
+        let fills = |Counts { under_way, waiting }, most: usize| {
+            under_way - waiting >= most || under_way >= most.saturating_mul(WAITING_FACTOR)
+        };
         // A tenth is kept for the other workflows.
-        if history.under_way() >= most || history.under_way_of(workflow) >= most - most / 10 {
+        if fills(history.counts(), most) || fills(history.counts_of(workflow), most - most / 10) {
             return Err(Refusal::Full);
         }
         self.journal_for(durability)

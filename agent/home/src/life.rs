@@ -1,20 +1,24 @@
-//! One run from its acceptance to its end, as a task. It alone writes the run's slots, one commit
-//! after another, so none can overtake a later one.
+//! One run from its acceptance to its end, as a task. But for new signals, it alone writes the run's
+//! slots, each by one commit after another, so none can overtake a later one.
 
+mod children;
+mod ending;
 mod epochs;
+mod errand;
+mod waits;
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
-use levada_engine::Outcome;
 use levada_journal::{Change, Journal, Slot};
-use levada_proto::{Failure, FailureKind, RunId, Value, aside_if_large};
+use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
 use crate::history::{Live, Run, State};
-use crate::{End, Head, Home, Host, Refusal, Status, payload};
+use crate::{Head, Home, Host, Refusal, payload};
 
 /// A run that is waited for is written after this long, if it has not ended.
 const LATE_WRITE: Duration = Duration::from_secs(1);
@@ -39,12 +43,18 @@ pub(crate) struct Life<H: Host> {
     id: RunId,
     head: Head,
     live: Arc<Live>,
+    /// Of steps and deadlines.
+    records: AtomicU32,
 }
 
 impl<H: Host> Life<H> {
     pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
         let State::Live(live) = state else { unreachable!("it has just begun") };
-        home.host.spawn(Self { home: home.clone(), id, head, live }.run(beginning));
+        let is_new = matches!(beginning, Beginning::New { .. });
+        let journal = home.journal_for(head.durability).filter(|_| !is_new);
+        let records =
+            journal.map_or(0, |journal| journal.slots(id, Slot::Input).len() as u32).into();
+        home.host.spawn(Self { home: home.clone(), id, head, live, records }.run(beginning));
     }
 
     async fn run(self, beginning: Beginning<H>) {
@@ -182,11 +192,20 @@ impl<H: Host> Life<H> {
         Err(Failure::new(FailureKind::OutOfMemory, message))
     }
 
-    /// Drops the work at a cancel, or at the run's timeout.
+    /// Drops the work at a cancel, or at the run's timeout, unless there is a `finally` to run first.
     async fn unless_stopped<T>(
         &self,
         work: impl Future<Output = Result<T, Box<Failure>>>,
     ) -> Result<T, Box<Failure>> {
+        tokio::select! {
+            biased;
+            failure = self.stopped(), if !self.head.has_finally => Err(failure),
+            () = self.live.forced.wait(), if self.head.has_finally => Err(cancelled()),
+            done = work => done,
+        }
+    }
+
+    async fn stopped(&self) -> Box<Failure> {
         let timed_out = async {
             let Some(timeout) = self.head.timeout else { return std::future::pending().await };
             if let Some(left) = timeout.checked_sub(self.age()) {
@@ -196,54 +215,9 @@ impl<H: Host> Life<H> {
         };
         tokio::select! {
             biased;
-            () = self.live.cancel.notified() => Err(cancelled()),
-            message = timed_out => Err(Failure::new(FailureKind::Timeout, message)),
-            done = work => done,
+            () = self.live.cancelled.wait() => cancelled(),
+            message = timed_out => Failure::new(FailureKind::Timeout, message),
         }
-    }
-
-    /// `input` is given if it is not on disk.
-    async fn finish(&self, outcome: Outcome, input: Option<Value>, version: Option<&H::Version>) {
-        let (now, took) = (self.home.host.clock().max(self.head.created_at), self.age());
-        let kept = outcome.as_ref().unwrap_or_else(|failure| &failure.data);
-        let weight = kept.weight();
-        let outcome = self.check_size("the run's result", kept).and(outcome);
-        let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
-        let mut end = Arc::new(aside_if_large(cost, move || End::new(outcome, now)).await);
-        let mut delays = retry_delays();
-        while Box::pin(self.write_end(&end, input.as_ref())).await.is_err() {
-            // A cancel is the way out for an output that the disk will never hold.
-            tokio::select! {
-                biased;
-                () = self.live.cancel.notified() => end = Arc::new(End::new(Err(cancelled()), now)),
-                () = sleep(delays.next().unwrap_or(LAST_RETRY)) => {}
-            }
-        }
-        drop(input);
-        version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
-        let (state, bytes) = match self.journal() {
-            Some(_) => (State::OnDisk, self.bytes_on_disk()),
-            None => (State::InMemory(end.clone()), end.bytes()),
-        };
-        let head = Head { ended: Some(end.ended), ..self.head.clone() };
-        let mut history = self.home.history.lock();
-        history.shelve(Run { id: self.id, head, state }, bytes);
-        history.make_room(now);
-        _ = self.live.end.set(Ok(end));
-        _ = self.live.secured.set(Ok(()));
-    }
-
-    /// A run that did not succeed keeps its input and its steps, for a redrive.
-    async fn write_end(&self, end: &Arc<End>, input: Option<&Value>) -> io::Result<()> {
-        let Some(journal) = self.journal() else { return Ok(()) };
-        let head = Head { ended: Some(end.ended), ..self.head.clone() };
-        let mut changes = vec![payload::put_head(&head), payload::put_end(end)];
-        match (end.ended.status, input) {
-            (Status::Succeeded, _) => changes.push(Change::ClearFrom(Slot::Input)),
-            (_, Some(input)) => changes.push(payload::put_value(Slot::Input, input.clone()).await),
-            (_, None) => {}
-        }
-        journal.commit(self.id, changes).await
     }
 
     fn age(&self) -> Duration {
@@ -252,6 +226,10 @@ impl<H: Host> Life<H> {
 
     fn journal(&self) -> Option<&Journal<H::Files>> {
         self.home.journal_for(self.head.durability)
+    }
+
+    fn is_by_step(&self) -> bool {
+        self.head.durability == Durability::Step
     }
 
     fn bytes_on_disk(&self) -> u64 {

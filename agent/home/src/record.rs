@@ -7,9 +7,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_engine::Outcome;
 use levada_proto::value::{Json, ValueError};
-use levada_proto::{Blob, Durability, Failure, FailureKind, Value};
+use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Value, aside_if_large};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 /// Since 1970.
 pub type Micros = u64;
@@ -21,7 +22,11 @@ pub struct Head {
     pub version: Arc<str>,
     pub durability: Durability,
     pub timeout: Option<Duration>,
+    pub has_finally: bool,
     pub key: Option<Arc<Key>>,
+    pub parent: Option<Arc<Parent>>,
+    /// In seconds since 1970.
+    pub scheduled_at: Option<u64>,
     pub created_at: Micros,
     /// When it was accepted, or last redriven. Its timeout counts from here.
     pub driven_at: Micros,
@@ -36,6 +41,34 @@ pub struct Key {
     /// Of the run's input.
     #[serde(with = "hex")]
     pub digest: [u8; 32],
+}
+
+impl Key {
+    /// By the input's value, so that spacing and multipart boundaries do not count.
+    pub async fn new(text: Arc<str>, input: &Value) -> Result<Self, ValueError> {
+        let (input, weight) = (input.clone(), input.weight());
+        let digest = move || {
+            let json = input.to_json()?;
+            let mut digest = Sha256::new_with_prefix(&json.text);
+            for (pointer, blob) in &json.blobs {
+                digest.update(pointer.len().to_le_bytes());
+                digest.update(pointer);
+                digest.update(blob.contents()?);
+            }
+            Ok(Self { text, digest: digest.finalize().into() })
+        };
+        aside_if_large(if weight.stored { u64::MAX } else { weight.total_bytes() }, digest).await
+    }
+}
+
+/// What a child run knows of the run that started it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Parent {
+    pub run: RunId,
+    /// Its text names the step.
+    pub key: Key,
+    /// 1 for the child of a run with no parent.
+    pub depth: u32,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

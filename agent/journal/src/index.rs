@@ -110,7 +110,7 @@ impl Index {
         runs
     }
 
-    fn from(&self, run: RunId, slot: Slot) -> impl Iterator<Item = (&Key, &Location)> {
+    pub fn from(&self, run: RunId, slot: Slot) -> impl Iterator<Item = (&Key, &Location)> {
         self.slots.range((run, slot)..).take_while(move |(key, _)| key.0 == run)
     }
 }

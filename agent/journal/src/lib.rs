@@ -39,6 +39,8 @@ pub enum Slot {
     End,
     Input,
     Step(Box<str>),
+    Signal(u64),
+    SignalPayload(u64),
 }
 
 pub enum Change {
@@ -155,6 +157,11 @@ impl<F: Files> Journal<F> {
     /// The size of all of a run's slots.
     pub fn bytes_of(&self, run: RunId) -> u64 {
         self.shared.index.lock().bytes_of(run)
+    }
+
+    /// A run's, from this one on.
+    pub fn slots(&self, run: RunId, first: Slot) -> Vec<Slot> {
+        self.shared.index.lock().from(run, first).map(|((_, slot), _)| slot.clone()).collect()
     }
 
     /// Those with any slot.

@@ -5,8 +5,12 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error("cannot find `python3` on PATH; install Python 3, or add its folder to PATH")]
     FindPython,
-    #[error("cannot run {} in {}: {cause}; check that both exist and may be used", python.display(), folder.display())]
-    Spawn { python: PathBuf, folder: PathBuf, cause: String },
+    #[error("cannot run {} in {}: {cause}; check that both exist and may be used", program.display(), folder.display())]
+    Spawn { program: PathBuf, folder: PathBuf, cause: String },
+    #[error("cannot find `{0}` on PATH; write `./{0}` for a program in the workflow's folder")]
+    FindProgram(String),
+    #[error("a function with no `command` runs its image's, which needs `--runtime containerd`")]
+    NoCommand,
     #[error("cannot prepare {} for an instance: {cause}", path.display())]
     Prepare { path: PathBuf, cause: String },
     #[error("cannot copy {} for containers to read: {cause}; fix that, or move it out of the workflow's folder", path.display())]
@@ -19,8 +23,8 @@ pub enum Error {
     #[error("cannot read the image name `{image}`: {cause}; write it like `python:3.13-slim`")]
     ParseImage { image: String, cause: String },
     #[error(
-        "cannot pull {image}: {cause}; check the name, and that the registry can be reached with \
-         no login, or load the image with `ctr --namespace levada images import`"
+        "cannot pull {image}: {cause}; check the name, that the registry can be reached, and the \
+         node's `docker login`, or load the image with `ctr --namespace levada images import`"
     )]
     Pull { image: String, cause: String },
     #[error(
@@ -29,10 +33,10 @@ pub enum Error {
     )]
     Unpack { image: String, cause: String },
     #[error(
-        "cannot start a container from {image}: {cause}; check that the image has `python3` on \
-         its PATH, and see containerd's log"
+        "cannot start a container from {image}: {cause}; check that the image can run \
+         `{program}`, and see containerd's log"
     )]
-    Start { image: String, cause: String },
+    Start { image: String, program: String, cause: String },
     #[error("cannot remove the instances of {owner}: {cause}")]
     Sweep { owner: String, cause: String },
 }

@@ -1,6 +1,6 @@
 //! Starts instances as processes or as containers. Internal to Levada: it has no stable interface.
 //!
-//! Either way an instance is `python3 boot.py` in the workflow's folder, told where its socket is
+//! Either way an instance is a program in the workflow's folder, told where its socket is
 //! by `LEVADA_SOCKET` and where it may write by `TMPDIR`.
 
 #![forbid(unsafe_code)]
@@ -8,7 +8,9 @@
 mod containerd;
 mod error;
 mod exit;
+mod launch;
 mod process;
+mod python;
 mod stage;
 
 use std::env;
@@ -21,6 +23,8 @@ use tokio::net::unix::pipe;
 
 pub use error::Error;
 pub use exit::Exit;
+pub use launch::{Launch, Program};
+pub use python::{ask_python, find_on_path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
@@ -50,42 +54,6 @@ impl Options {
             containerd_address: address.trim_start_matches("unix://").into(),
             default_image: read("LEVADA_IMAGE", "docker.io/library/python:3.13-slim"),
         }
-    }
-}
-
-/// What one instance is started with.
-#[derive(Clone, Debug)]
-pub struct Launch {
-    /// Unique within the owner; `[a-z0-9-]`.
-    pub name: String,
-    /// The working directory, from [`Runtime::stage`].
-    pub folder: PathBuf,
-    /// World-readable; holds `boot.py` and the `levada` package.
-    pub sdk_dir: PathBuf,
-    /// Made and removed by the caller, who already listens on `socket` in it.
-    pub instance_dir: PathBuf,
-    pub image: Option<String>,
-    pub env: Vec<(String, String)>,
-    pub memory_bytes: u64,
-    pub cpu: f64,
-}
-
-impl Launch {
-    /// Neither an instance nor containerd shares the agent's working directory.
-    fn with_absolute_paths(&self) -> Result<Launch, Error> {
-        let mut launch = self.clone();
-        for path in [&mut launch.folder, &mut launch.sdk_dir, &mut launch.instance_dir] {
-            *path = std::path::absolute(&path).map_err(|error| Error::prepare(path, error))?;
-        }
-        Ok(launch)
-    }
-
-    fn socket(&self) -> PathBuf {
-        self.instance_dir.join("socket")
-    }
-
-    fn tmp_dir(&self) -> PathBuf {
-        self.instance_dir.join("tmp")
     }
 }
 
@@ -122,7 +90,38 @@ impl Runtime {
         off_thread(move || stage::copy(&folder, &copy_to).map(|()| copy_to)).await
     }
 
-    /// Starts an instance. The receiver gives its stdout and stderr, merged, until it has ended.
+    pub fn kind(&self) -> Kind {
+        if let Starter::Processes(_) = self.starter { Kind::Process } else { Kind::Containerd }
+    }
+
+    /// The workflow's folder and `TMPDIR`, as the instance will see them.
+    pub fn paths_inside(&self, launch: &Launch) -> Result<[PathBuf; 2], Error> {
+        match self.starter {
+            Starter::Processes(_) => {
+                launch.with_absolute_paths().map(|launch| [launch.folder.clone(), launch.tmp_dir()])
+            }
+            Starter::Containerd(_) => Ok(containerd::FOLDER_AND_TMP.map(PathBuf::from)),
+        }
+    }
+
+    /// Does ahead of a start what can be: pulls the image, or looks for the program.
+    pub async fn prepare(&self, launch: &Launch) -> Result<(), Error> {
+        match &self.starter {
+            Starter::Processes(_) => process::command_line(launch).map(drop),
+            Starter::Containerd(containerd) => containerd.image(launch).await.map(drop),
+        }
+    }
+
+    /// Differs between Pythons that may need other builds of a package.
+    pub async fn interpreter(&self, launch: &Launch) -> Result<String, Error> {
+        match &self.starter {
+            Starter::Processes(_) => ask_python("import sys, sysconfig; print(sys.version, sys.base_prefix, sysconfig.get_platform())").await,
+            Starter::Containerd(containerd) => Ok(containerd.image(launch).await?.layers.top().into()),
+        }
+    }
+
+    /// Starts an instance. The receiver gives its stderr, and its stdout unless that has a pipe of its
+    /// own, until it has ended.
     ///
     /// An error leaves nothing behind once containerd answers, but dropping the future may leave
     /// work for [`sweep`].
@@ -137,31 +136,42 @@ impl Runtime {
                 let processes = processes.clone();
                 off_thread(move || processes.start(&launch))
                     .await
-                    .map(|(group, output)| (Running::Group(group), output))
+                    .map(|(group, streams)| (Running::Group(group.into()), streams))
             }
             Starter::Containerd(containerd) => Box::pin(containerd.start(launch))
                 .await
-                .map(|(task, output)| (Running::Task(task), output)),
+                .map(|(task, streams)| (Running::Task(task), streams)),
         };
         if started.is_err() {
             let _ = tokio::fs::remove_dir(&tmp_dir).await;
         }
-        started.map(|(running, output)| (Sandbox { running, exit: None }, output))
+        started.map(|(running, (output, pipes))| (Sandbox { running, pipes, exit: None }, output))
     }
 }
+
+/// Its stdin and stdout.
+pub type Pipes = (pipe::Sender, pipe::Receiver);
+
+/// With what else it prints.
+type Streams = (pipe::Receiver, Option<Pipes>);
 
 /// The process group or the container of one instance.
 pub struct Sandbox {
     running: Running,
+    pipes: Option<Pipes>,
     exit: Option<Exit>,
 }
 
 enum Running {
-    Group(process::Group),
+    Group(Box<process::Group>),
     Task(containerd::Task),
 }
 
 impl Sandbox {
+    pub fn take_pipes(&mut self) -> Option<Pipes> {
+        self.pipes.take()
+    }
+
     /// Its memory cgroup. A process has none where [`process_cgroups`] fails.
     pub fn memory(&self) -> Option<Arc<Memory>> {
         match &self.running {

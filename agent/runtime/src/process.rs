@@ -1,5 +1,6 @@
 //! An instance as the leader of a process group, in a cgroup of its own where Levada may make one.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
@@ -8,7 +9,6 @@ use std::sync::{Arc, OnceLock};
 use std::{env, io};
 
 use levada_cgroup::{Cgroup, Memory, Parent};
-use rustix::fs::{Access, access};
 use rustix::process::{
     Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid,
 };
@@ -16,7 +16,9 @@ use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{self, SignalKind};
 
-use crate::{Error, Exit, Launch, off_thread};
+use crate::launch::search_paths;
+use crate::python::find_in;
+use crate::{Error, Exit, Launch, Pipes, Program, Streams, find_on_path, off_thread};
 
 /// What fits in `sockaddr_un`.
 const MAX_SOCKET_PATH_BYTES: usize = 107;
@@ -33,16 +35,16 @@ impl Processes {
     }
 
     /// Blocks.
-    pub(crate) fn start(&self, launch: &Launch) -> Result<(Group, pipe::Receiver), Error> {
+    pub(crate) fn start(&self, launch: &Launch) -> Result<(Group, Streams), Error> {
         let cgroup = self.parent().map_or(Ok(None), |parent| {
             let made = parent.create(&self.owner, &launch.name, launch.memory_bytes, launch.cpu);
             unless_forbidden(made, launch)
         })?;
-        let (mut group, output) = Group::start(launch)?;
+        let (mut group, streams) = Group::start(launch)?;
         if let Some(cgroup) = cgroup {
             unless_forbidden(group.enter(cgroup), launch)?;
         }
-        Ok((group, output))
+        Ok((group, streams))
     }
 
     fn parent(&self) -> Option<&Parent> {
@@ -76,6 +78,7 @@ pub(crate) fn sweep(owner: String) -> Result<(), Error> {
 /// keeps the kernel from giving the group's id to anyone else.
 pub(crate) struct Group {
     leader: Child,
+    watchdog: Option<Child>,
     child_ended: unix::Signal,
     cgroup: Option<Cgroup>,
     /// Held open because a long socket path is reached through it.
@@ -83,30 +86,42 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    fn start(launch: &Launch) -> Result<(Group, pipe::Receiver), Error> {
-        let python = find_python().ok_or(Error::FindPython)?;
+    fn start(launch: &Launch) -> Result<(Group, Streams), Error> {
+        let line = command_line(launch)?;
         let (socket, instance_dir) =
             short_socket_path(launch).map_err(|error| Error::prepare(&launch.socket(), error))?;
         let spawn = || -> io::Result<_> {
             let child_ended = unix::signal(SignalKind::child())?;
             let (reader, writer) = io::pipe()?;
             let output = pipe::Receiver::from_owned_fd(reader.into())?;
-            let leader = Command::new(&python)
-                .arg(launch.sdk_dir.join("boot.py"))
+            let mut command = Command::new(&line[0]);
+            command
+                .args(&line[1..])
                 .current_dir(&launch.folder)
                 .env_remove("LEVADA_TOKEN")
-                .envs(launch.env.iter().cloned())
+                .envs(launch.default_env.iter().chain(&launch.env).cloned())
+                .envs(package_paths(launch))
                 .env("LEVADA_SOCKET", socket)
                 .env("TMPDIR", launch.tmp_dir())
                 .stdin(Stdio::null())
                 .stdout(writer.try_clone()?)
                 .stderr(writer)
-                .process_group(0)
-                .spawn()?;
-            Ok((Group { leader, child_ended, cgroup: None, _instance_dir: instance_dir }, output))
+                .process_group(0);
+            let pipes = launch.has_pipes.then(|| attach_pipes(&mut command)).transpose()?;
+            let mut group = Group {
+                leader: command.spawn()?,
+                watchdog: None,
+                child_ended,
+                cgroup: None,
+                _instance_dir: instance_dir,
+            };
+            if !matches!(launch.program, Program::Python("boot.py")) {
+                group.watchdog = group.id().map(watchdog).transpose()?;
+            }
+            Ok((group, (output, pipes)))
         };
         spawn().map_err(|error| Error::Spawn {
-            python,
+            program: line[0].clone().into(),
             folder: launch.folder.clone(),
             cause: error.to_string(),
         })
@@ -120,7 +135,13 @@ impl Group {
         kill_process(pid, Signal::STOP)?;
         let added = cgroup.add(id);
         kill_process(pid, Signal::CONT)?;
-        added.map(|()| self.cgroup = Some(cgroup))
+        match added {
+            // It was that quick.
+            Err(error) if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) => {}
+            added => added?,
+        }
+        self.cgroup = Some(cgroup);
+        Ok(())
     }
 
     pub(crate) fn memory(&self) -> Option<&Arc<Memory>> {
@@ -156,6 +177,9 @@ impl Group {
         if let Err(error) = self.leader.wait().await {
             tracing::warn!("cannot wait for an instance's process: {error}");
         }
+        if let Some(watchdog) = &mut self.watchdog {
+            let _ = watchdog.wait().await;
+        }
         let Some(cgroup) = self.cgroup.take() else { return };
         if let Err(error) = off_thread(move || cgroup.remove()).await {
             tracing::warn!("cannot remove an instance's cgroup: {error}");
@@ -185,11 +209,63 @@ impl Drop for Group {
     }
 }
 
-/// `Command` would search the instance's PATH, which a workflow may set.
-fn find_python() -> Option<PathBuf> {
-    env::split_paths(&env::var_os("PATH")?)
-        .filter_map(|dir| std::path::absolute(dir.join("python3")).ok())
-        .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
+/// With the program's whole path.
+pub(crate) fn command_line(launch: &Launch) -> Result<Vec<OsString>, Error> {
+    // On the agent's PATH, not on one that a workflow sets.
+    let python = |script| {
+        let python = find_on_path("python3").ok_or(Error::FindPython)?;
+        Ok(vec![python.into(), launch.sdk_dir.join(script).into()])
+    };
+    let line = match &launch.program {
+        Program::Python(script) => python(*script)?,
+        Program::Image => return Err(Error::NoCommand),
+        Program::Command(words) => {
+            let search_path =
+                package_paths(launch).find(|(name, _)| *name == "PATH").map(|(_, path)| path);
+            let program = match &words[0] {
+                path if path.contains('/') => launch.folder.join(path),
+                name => find_in(
+                    search_path.or(variable(launch, "PATH")).unwrap_or_default().as_ref(),
+                    name,
+                )
+                .ok_or_else(|| Error::FindProgram(name.clone()))?,
+            };
+            [program.into()].into_iter().chain(words[1..].iter().map(Into::into)).collect()
+        }
+    };
+    if launch.mounts.is_empty() {
+        return Ok(line);
+    }
+    let pairs = launch.mounts.iter().flat_map(|(from, to)| [from.into(), to.into()]);
+    Ok(python("mounts.py")?.into_iter().chain(pairs).chain(["--".into()]).chain(line).collect())
+}
+
+fn variable(launch: &Launch, name: &str) -> Option<String> {
+    let own = launch.env.iter().find(|(own, _)| own == name);
+    own.map(|(_, value)| value.clone()).or(env::var(name).ok())
+}
+
+fn package_paths(launch: &Launch) -> impl Iterator<Item = (&'static str, String)> {
+    launch
+        .packages
+        .iter()
+        .flat_map(|dir| search_paths(&dir.to_string_lossy(), |name| variable(launch, name)))
+}
+
+fn attach_pipes(command: &mut Command) -> io::Result<Pipes> {
+    let ((stdin, to_stdin), (from_stdout, stdout)) = (io::pipe()?, io::pipe()?);
+    command.stdin(stdin).stdout(stdout);
+    Ok((
+        pipe::Sender::from_owned_fd(to_stdin.into())?,
+        pipe::Receiver::from_owned_fd(from_stdout.into())?,
+    ))
+}
+
+/// Ends the group when the agent dies, for programs that do not see to that themselves.
+fn watchdog(group: u32) -> io::Result<Child> {
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", "read -r _; kill -s KILL 0"]).process_group(group as i32);
+    shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }
 
 /// A path to the socket that `connect` accepts, and the descriptor that it depends on, if any.

@@ -158,6 +158,12 @@ impl ControllerHandle {
         answer.read_to_end(MAX_TAR_BYTES).await.map_err(io::Error::other)
     }
 
+    /// Its revision and value.
+    pub async fn fetch_secret(&self, name: &str) -> io::Result<Option<(u64, String)>> {
+        link::read_frame(&mut self.ask(&Request::Secret(name.to_owned()), Bytes::new()).await?)
+            .await
+    }
+
     /// The status and body of the controller's answer to a client's request.
     pub async fn forward(&self, request: &Request, body: Bytes) -> io::Result<(u16, Vec<u8>)> {
         let mut answer = self.ask(request, body).await?;

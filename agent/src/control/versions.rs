@@ -199,7 +199,16 @@ impl Loader {
         let workflow = Arc::new(aside(compile).await?);
         let (buffers, meters) = (self.store.new_pool(), Meters::new(&self.metrics, &workflow));
         let footprints = workflow.functions.iter().map(|_| Default::default()).collect();
-        Ok(Version { number, id, workflow, folder, buffers, meters, footprints })
+        Ok(Version {
+            number,
+            id,
+            workflow,
+            folder,
+            buffers,
+            meters,
+            footprints,
+            packages: Default::default(),
+        })
     }
 
     /// From the disk, or if it is missing or damaged there, from the controller.

@@ -31,10 +31,11 @@ pub(super) fn run(run: &Run, end: Option<&Arc<End>>) -> Response {
     let (workflow, version, created_at) = (&head.workflow, &head.version, time(head.created_at));
     let status = ended.map_or(run.status(), |ended| ended.status).name();
     let key = json!(head.key.as_ref().map(|key| &key.text));
+    let parent = json!(head.parent.as_ref().map(|parent| parent.run.to_string()));
     let ended_at = json!(ended.map(|ended| time(ended.at).to_string()));
     let before = format!(
         "{{\"id\":\"{id}\",\"workflow\":\"{workflow}\",\"version\":\"{version}\",\"key\":{key},\
-         \"status\":\"{status}\",\"output\":"
+         \"parent\":{parent},\"status\":\"{status}\",\"output\":"
     );
     let after = format!(
         ",\"blobs\":{blobs},\"error\":{error},\"created_at\":\"{created_at}\",\"ended_at\":{ended_at}}}"
@@ -60,6 +61,7 @@ pub(super) fn summary(run: &Run) -> serde_json::Value {
         "workflow": run.head.workflow,
         "version": run.head.version,
         "key": run.head.key.as_ref().map(|key| &key.text),
+        "parent": run.head.parent.as_ref().map(|parent| parent.run.to_string()),
         "status": run.status(),
         "created_at": time(run.head.created_at).to_string(),
         "ended_at": run.head.ended.map(|ended| time(ended.at).to_string()),

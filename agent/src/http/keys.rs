@@ -7,12 +7,11 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response, views};
 use levada_home::Key;
-use levada_proto::value::ValueError;
-use levada_proto::{NodeId, Value, aside, aside_if_large};
-use sha2::{Digest, Sha256};
+use levada_proto::{NodeId, Value, aside};
 
 use super::Api;
 use super::forward::{FromPeer, to_agent};
+use crate::schedules::KEY_PREFIX;
 
 const MAX_KEY_BYTES: usize = 255;
 
@@ -37,25 +36,16 @@ pub(super) fn read(headers: &HeaderMap) -> Result<Option<Arc<str>>, Problem> {
             "send one Idempotency-Key, of 1 to {MAX_KEY_BYTES} bytes of UTF-8"
         ))
     };
-    Ok(Some(text.filter(|_| given.next().is_none()).ok_or_else(rule)?.into()))
+    match text.filter(|_| given.next().is_none()).ok_or_else(rule)? {
+        text if text.starts_with(KEY_PREFIX) => {
+            Err(Problem::bad_request(format!("keys that begin `{KEY_PREFIX}` are Levada's own")))
+        }
+        text => Ok(Some(text.into())),
+    }
 }
 
-/// By the input's value, so that spacing and multipart boundaries do not count.
 pub(super) async fn bind(text: Arc<str>, input: &Value) -> Result<Key, Problem> {
-    let (input, weight) = (input.clone(), input.weight());
-    let digest = move || {
-        let json = input.to_json()?;
-        let mut digest = Sha256::new_with_prefix(&json.text);
-        for (pointer, blob) in &json.blobs {
-            digest.update(pointer.len().to_le_bytes());
-            digest.update(pointer);
-            digest.update(blob.contents()?);
-        }
-        Ok::<_, ValueError>(digest.finalize().into())
-    };
-    let digest =
-        aside_if_large(if weight.stored { u64::MAX } else { weight.total_bytes() }, digest).await;
-    Ok(Key { text, digest: digest.map_err(|error| Problem::unavailable(error.to_string()))? })
+    Key::new(text, input).await.map_err(|error| Problem::unavailable(error.to_string()))
 }
 
 pub(super) fn route(
@@ -89,26 +79,28 @@ pub(super) fn route(
                 Some(keeper) if keeper.node != api.node && !is_from_peer => {
                     Ok(Route::Elsewhere(keeper.node, false))
                 }
-                Some(_) => check_keeper(api, workflow).map(|()| Route::New),
+                Some(_) => api.check_keeper(workflow).map(|()| Route::New),
             }
         }
     }
 }
 
-pub(super) fn check_keeper(api: &Api, workflow: &str) -> Result<(), Problem> {
-    let keeper = api
-        .cluster
-        .borrow()
-        .keepers
-        .get(workflow)
-        .copied()
-        .filter(|keeper| keeper.node == api.node);
-    let has_keys = |since| api.handed.borrow().contains(&(workflow.to_owned(), since));
-    match keeper {
-        Some(keeper) if keeper.from.is_none() || has_keys(keeper.since) => Ok(()),
-        _ => Err(Problem::unavailable(format!(
-            "the keys of `{workflow}` are moving to another node; try again"
-        ))),
+impl Api {
+    pub fn check_keeper(&self, workflow: &str) -> Result<(), Problem> {
+        let keeper = self
+            .cluster
+            .borrow()
+            .keepers
+            .get(workflow)
+            .copied()
+            .filter(|keeper| keeper.node == self.node);
+        let has_keys = |since| self.handed.borrow().contains(&(workflow.to_owned(), since));
+        match keeper {
+            Some(keeper) if keeper.from.is_none() || has_keys(keeper.since) => Ok(()),
+            _ => Err(Problem::unavailable(format!(
+                "the keys of `{workflow}` are moving to another node; try again"
+            ))),
+        }
     }
 }
 

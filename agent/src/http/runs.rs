@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Extension, Query, State};
+use axum::extract::{Extension, Query, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use levada_api::{OnlyWorkflow, Problem, Segments};
-use levada_home::{End, Refusal, Run, Status};
+use levada_home::{End, Refusal, Run, Signal, Status};
 use serde::Deserialize;
 
-use super::{Api, describe};
+use super::{Api, describe, input, keys};
 
 type Only = Option<Extension<OnlyWorkflow>>;
 pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
@@ -21,6 +21,13 @@ pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
 #[serde(deny_unknown_fields)]
 pub(super) struct Waiting {
     wait: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Cancelling {
+    #[serde(default)]
+    force: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -62,6 +69,12 @@ pub(super) async fn acknowledge(api: &Api, run: Run, wait: Wait) -> Result<Respo
         if end.is_some() && wait != Wait::No { StatusCode::OK } else { StatusCode::ACCEPTED };
     let location = [(header::LOCATION, format!("/v1/runs/{}", run.id))];
     Ok((status, location, describe::run(&run, end.as_ref())).into_response())
+}
+
+/// For a sender that may not see the run's result, however soon it has one.
+pub(super) async fn acknowledge_blindly(run: Run) -> Result<Response, Problem> {
+    run.secure().await.map_err(refused)?;
+    Ok((StatusCode::ACCEPTED, describe::run(&run, None)).into_response())
 }
 
 /// The run after the wait, with its end if it has one.
@@ -118,9 +131,10 @@ pub(super) async fn cancel(
     State(api): State<Arc<Api>>,
     id: Segments<String>,
     only: Only,
+    query: Result<Query<Cancelling>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let run = find(&api, &id?.0, only)?;
-    run.cancel();
+    run.cancel(query?.force);
     let (run, end) = look(&api, run, Wait::ToTheEnd).await?;
     match end.as_ref().map(|end| end.ended.status).filter(|status| *status != Status::Cancelled) {
         None => Ok(describe::run(&run, end.as_ref())),
@@ -142,6 +156,25 @@ pub(super) async fn redrive(
     acknowledge(&api, api.home.redrive(failed.id).map_err(refused)?, wait).await
 }
 
+pub(super) async fn signal(
+    State(api): State<Arc<Api>>,
+    path: Segments<(String, String)>,
+    only: Only,
+    request: Request,
+) -> Result<Response, Problem> {
+    let (id, name) = path?.0;
+    let (run, key) = (find(&api, &id, only)?, keys::read(request.headers())?);
+    levada_workflow::check_signal(&name).map_err(Problem::bad_request)?;
+    let (payload, _charge) = input::read(request, None, &api.inputs).await?;
+    let key = match key {
+        Some(text) => Some(keys::bind(text, &payload).await?),
+        None => None,
+    };
+    let answer = serde_json::json!({"run": id, "signal": name}).to_string();
+    api.home.signal(run, Signal { name: name.into(), key, payload }).await.map_err(refused)?;
+    Ok((StatusCode::ACCEPTED, describe::json_body(answer)).into_response())
+}
+
 fn find(api: &Api, id: &str, only: Only) -> Result<Run, Problem> {
     let run = id.parse().ok().and_then(|id| api.home.find(id)).ok_or_else(|| unknown(id))?;
     only.is_none_or(|only| *only.0.0 == *run.head.workflow)
@@ -155,12 +188,14 @@ pub(super) fn unknown(id: &str) -> Problem {
 
 pub(super) fn refused(refusal: Refusal) -> Problem {
     let status = match refusal {
-        Refusal::Full => StatusCode::TOO_MANY_REQUESTS,
+        Refusal::Full | Refusal::MailboxFull => StatusCode::TOO_MANY_REQUESTS,
         Refusal::Disk(_) => StatusCode::INSUFFICIENT_STORAGE,
-        Refusal::KeyReused(_) => StatusCode::UNPROCESSABLE_ENTITY,
+        Refusal::KeyReused(_) | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
         Refusal::KeyElsewhere(_) => StatusCode::SERVICE_UNAVAILABLE,
         Refusal::Unknown => StatusCode::NOT_FOUND,
-        Refusal::NotFailed | Refusal::NotDurable => StatusCode::CONFLICT,
+        Refusal::NotFailed | Refusal::NotDurable | Refusal::Ended | Refusal::ParentUnderWay(_) => {
+            StatusCode::CONFLICT
+        }
     };
     Problem::new(status, refusal.to_string())
 }

@@ -37,8 +37,16 @@ pub(super) async fn invoke(
     workflow: Segments<String>,
     request: Request,
 ) -> Result<Response, Problem> {
-    let (run, end) = match start(&api, workflow?.0.into(), request, Wait::ToTheEnd).await? {
-        Started::Here(run) => runs::look(&api, run, Wait::ToTheEnd).await?,
+    serve(&api, workflow?.0.into(), request).await
+}
+
+pub(super) async fn serve(
+    api: &Api,
+    workflow: Arc<str>,
+    request: Request,
+) -> Result<Response, Problem> {
+    let (run, end) = match start(api, workflow, request, Wait::ToTheEnd).await? {
+        Started::Here(run) => runs::look(api, run, Wait::ToTheEnd).await?,
         Started::Elsewhere(answer) => return Ok(answer),
     };
     let end = end.expect("it was waited for");
@@ -89,14 +97,12 @@ async fn start(
     };
     // All this may have changed meanwhile, and cannot from here on.
     let version = api.active(&workflow)?.version;
-    key.as_ref().map(|_| keys::check_keeper(api, &workflow)).transpose()?;
+    key.as_ref().map(|_| api.check_keeper(&workflow)).transpose()?;
     let request = levada_home::Request {
-        workflow,
-        version_id: version.id.as_str().into(),
-        durability: version.workflow.durability,
-        timeout: version.workflow.timeout,
-        version,
+        target: crate::home::target(version),
         key,
+        parent: None,
+        scheduled_at: None,
         input,
         is_awaited: wait != Wait::No,
         charge: Box::new(charge),

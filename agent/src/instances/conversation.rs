@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use bytes::{BufMut, Bytes};
 use levada_engine::{Call, Outcome};
@@ -14,6 +13,7 @@ use levada_workflow::Workflow;
 use rustc_hash::FxHashMap;
 
 use super::InstanceId;
+use super::context::Context;
 use super::wire::message::{self, Contents, Message, PART_HEADER_BYTES, SentPart, broken};
 use super::wire::{self, Socket};
 use crate::store::{self, Buffer, Loan, Opened};
@@ -54,16 +54,10 @@ impl Conversation {
     /// Has the instance load its handler.
     pub async fn open(
         socket: &mut Socket,
-        handler: &str,
-        node: &str,
+        mut init: serde_json::Value,
         lifeline: OwnedFd,
     ) -> io::Result<Result<(), Box<Failure>>> {
-        let init = serde_json::json!({
-            "protocol": wire::VERSION,
-            "handler": handler,
-            "node": node,
-            "inline_bytes": INLINE_BYTES,
-        });
+        (init["protocol"], init["inline_bytes"]) = (wire::VERSION.into(), INLINE_BYTES.into());
         socket.send_with(wire::INIT, init.to_string().as_bytes(), lifeline.as_fd()).await?;
         match socket.receive().await? {
             Message::Ready => Ok(Ok(())),
@@ -162,22 +156,12 @@ impl Conversation {
     }
 
     /// Ids and the labels of calls are plain ASCII, so they need no escapes.
-    fn context(
-        &self,
-        Call { run, round, place, attempt, timeout, .. }: &Call,
-    ) -> io::Result<Vec<u8>> {
-        let step = &self.workflow.graph.op(place.op).label;
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        let deadline = now.saturating_add(*timeout);
-        let (seconds, micros) = (deadline.as_secs(), deadline.subsec_micros());
+    fn context(&self, call: &Call) -> io::Result<Vec<u8>> {
+        let (context, Call { run, attempt, .. }) = (Context::new(&self.workflow, call), call);
+        let (step, deadline, id) = (context.step, context.deadline_seconds(), context.call_id());
         let mut json = Vec::with_capacity(192);
         write!(json, r#"{{"run_id":"{run}","step":"{step}","attempt":{attempt},"#)?;
-        write!(json, r#""deadline":{seconds}.{micros:06},"call_id":"{run}.{step}"#)?;
-        place.scope.iter().try_for_each(|item| write!(json, ".{item}"))?;
-        if *round > 0 {
-            write!(json, "~{round}")?;
-        }
-        json.extend_from_slice(b"\"}");
+        write!(json, r#""deadline":{deadline},"call_id":"{id}"}}"#)?;
         Ok(json)
     }
 

@@ -1,40 +1,40 @@
 //! One instance from its start to its removal, as a task.
 
-use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use levada_engine::{Call, Outcome};
+use levada_engine::{Call, CallId, Outcome};
 use levada_proto::{Failure, FailureKind};
-use levada_runtime::{Error as RuntimeError, Exit, Launch, Runtime, Sandbox};
+use levada_runtime::{Exit, Runtime, Sandbox};
 use levada_workflow::Function;
-use tokio::net::UnixListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::InstanceId;
-use super::conversation::Conversation;
+use super::launching::Launched;
+use super::line::Line;
 use super::output::Output;
-use super::wire::{ClosedAside, Socket};
+use super::{InstanceId, Packages};
 use crate::catalog::Version;
 use crate::memory::{Gauge, Warden};
+use crate::rates::Rates;
+use crate::secrets::Secrets;
 
 /// A runtime that takes longer than this was pulling an image, which the next start will not do.
 const USUAL_LAUNCH: Duration = Duration::from_millis(500);
 /// How long after its socket closed an instance may take to exit, and the reverse.
 const LAST_WORDS: Duration = Duration::from_secs(4);
-/// Between starts that find containerd away.
-const RELAUNCH_PAUSE: Duration = Duration::from_millis(250);
 
 /// What every instance on this node is started with.
 pub(crate) struct Site {
     pub runtime: Runtime,
     pub warden: Arc<Warden>,
+    pub secrets: Arc<Secrets>,
+    pub rates: Arc<Rates>,
+    pub packages: Packages,
     pub node_name: String,
     pub sdk_dir: PathBuf,
     pub instances_dir: PathBuf,
@@ -51,7 +51,11 @@ pub(crate) enum Report {
     Lost(Option<Box<Failure>>),
     /// Its call was refused memory that had been reclaimed, and must run again.
     Squeezed,
-    /// Always the last report.
+    /// A secret has changed, so another instance must take its call.
+    Outdated,
+    /// Its function's `rate` lets this call begin. It may come at any time.
+    Turn(CallId),
+    /// Its own last report.
     Gone,
 }
 
@@ -62,13 +66,10 @@ pub(super) struct Life {
     pub function: usize,
 }
 
-type Listener = ClosedAside<UnixListener>;
-
 /// Why an instance's conversation ended.
 enum Ending {
     Stopped,
-    Squeezed,
-    NotLoaded(Box<Failure>),
+    Reported(Report),
     Broke(io::Error),
 }
 
@@ -78,16 +79,19 @@ impl Life {
         let dir = self.site.instances_dir.join(self.id.0.to_string());
         let began = Instant::now();
         let (outage, given_up) = (OnceLock::new(), CancellationToken::new());
-        let mut launch = pin!(self.launch_patiently(&dir, &outage, &given_up));
+        let mut launch = pin!(self.patiently(|| self.launch(&dir), &dir, &outage, &given_up));
         let launched = tokio::select! {
             launched = timeout(self.function().start_timeout, &mut launch) => launched.ok(),
             _ = &mut stop => None,
         };
         match launched {
-            Some(Ok((listener, sandbox, output))) => {
-                let launch_time = began.elapsed().min(USUAL_LAUNCH);
-                self.serve(listener, sandbox, output, launch_time, calls, stop).await;
-            }
+            Some(Ok(mut launched)) => match launched.running.take() {
+                Some(running) => {
+                    self.serve(&launched, running, began.elapsed().min(USUAL_LAUNCH), calls, stop)
+                        .await
+                }
+                None => Box::pin(self.serve_by_exec(&launched, calls, stop)).await,
+            },
             Some(Err(cause)) => {
                 let message = format!("cannot start an instance: {cause}");
                 self.report(Report::StartFailed(Failure::new(FailureKind::Crashed, message)));
@@ -99,7 +103,7 @@ impl Life {
                 failure.message.extend(outage.get().map(|outage| format!(": {outage}")));
                 self.report(Report::StartFailed(failure));
                 self.report(Report::Gone);
-                if let Ok((_, sandbox, _)) = launch.await {
+                if let Ok(Launched { running: Some((_, sandbox, _)), .. }) = launch.await {
                     sandbox.remove().await;
                 }
                 _ = tokio::fs::remove_dir_all(&dir).await;
@@ -110,66 +114,20 @@ impl Life {
         self.report(Report::Gone);
     }
 
-    /// Tries again while containerd is away, which is no fault of the calls that wait.
-    async fn launch_patiently(
-        &self,
-        dir: &Path,
-        outage: &OnceLock<String>,
-        given_up: &CancellationToken,
-    ) -> io::Result<(Listener, Sandbox, Output)> {
-        loop {
-            let launched = self.launch(dir).await;
-            let cause = launched.as_ref().err().and_then(|error| error.get_ref()?.downcast_ref());
-            let Some(away @ RuntimeError::Away { .. }) = cause else { return launched };
-            if outage.set(away.to_string()).is_ok() {
-                tracing::warn!("an instance of `{}` must wait: {away}", self.function().name);
-            }
-            // With its socket, which a container that did start must not find again.
-            _ = tokio::fs::remove_dir_all(dir).await;
-            if given_up.run_until_cancelled(sleep(RELAUNCH_PAUSE)).await.is_none() {
-                return launched;
-            }
-        }
-    }
-
-    async fn launch(&self, dir: &Path) -> io::Result<(Listener, Sandbox, Output)> {
-        std::fs::create_dir_all(dir)?;
-        // Through a descriptor, as a socket's path must be short.
-        let opened = File::open(dir)?;
-        let listener = UnixListener::bind(format!("/proc/self/fd/{}/socket", opened.as_raw_fd()))?;
-        let function = self.function();
-        let launch = Launch {
-            name: format!("{}-{}", self.version.workflow.name, function.name).to_lowercase(),
-            folder: self.version.folder.clone(),
-            sdk_dir: self.site.sdk_dir.clone(),
-            instance_dir: dir.to_owned(),
-            image: function.image.clone(),
-            env: function.env.clone(),
-            memory_bytes: function.memory_bytes,
-            cpu: function.cpu,
-        };
-        let (started, _) =
-            tokio::join!(self.site.runtime.start(&launch), self.site.warden.probes());
-        let (sandbox, pipe) = started.map_err(io::Error::other)?;
-        Ok((ClosedAside::new(listener), sandbox, Output::forward(pipe, &function.name)))
-    }
-
     async fn serve(
         &self,
-        listener: Listener,
-        mut sandbox: Sandbox,
-        mut output: Output,
+        launched: &Launched,
+        (mut line, mut sandbox, mut output): (Line, Sandbox, Output),
         launch_time: Duration,
         calls: mpsc::Receiver<Arc<Call>>,
         stop: oneshot::Receiver<()>,
     ) {
-        let Version { workflow, buffers, .. } = &*self.version;
-        let mut conversation = Conversation::new(self.id, workflow.clone(), buffers.clone());
         let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
         // The SDK builds a result in its own memory, so a larger one is meant to fill the agent's.
         let max_return_bytes =
             sandbox.memory().map_or(usize::MAX, |_| self.function().memory_bytes as usize);
-        let mut progress = Progress { gauge, max_return_bytes, loaded: false, lifeline: None };
+        let mut progress =
+            Progress { gauge, pid: sandbox.pid(), max_return_bytes, launch_time, loaded: false };
         let exited = async {
             sandbox.exited().await;
             // What it sent before it exited is still to be read.
@@ -177,18 +135,18 @@ impl Life {
         };
         let ending = tokio::select! {
             biased;
-            ending = self.converse(listener, &mut conversation, &mut progress, launch_time, calls) => {
+            ending = self.converse(launched, &mut line, &mut progress, calls) => {
                 ending.unwrap_or_else(Ending::Broke)
             }
             _ = stop => Ending::Stopped,
             () = exited => Ending::Broke(io::ErrorKind::UnexpectedEof.into()),
         };
+        let was_delivered = line.hang_up();
         match ending {
             Ending::Stopped => {}
-            Ending::Squeezed => self.report(Report::Squeezed),
-            Ending::NotLoaded(failure) => self.report(Report::StartFailed(failure)),
-            Ending::Broke(_) if progress.loaded && !conversation.delivered => {
-                self.report(Report::Lost(None));
+            Ending::Reported(report) => self.report(report),
+            Ending::Broke(_) if progress.loaded && !was_delivered => {
+                self.report(Report::Lost(None))
             }
             Ending::Broke(_) if progress.gauge.was_squeezed() => self.report(Report::Squeezed),
             Ending::Broke(error) => {
@@ -207,50 +165,50 @@ impl Life {
 
     async fn converse(
         &self,
-        listener: Listener,
-        conversation: &mut Conversation,
+        launched: &Launched,
+        line: &mut Line,
         progress: &mut Progress,
-        launch_time: Duration,
         mut calls: mpsc::Receiver<Arc<Call>>,
     ) -> io::Result<Ending> {
-        let (function, began) = (self.function(), Instant::now());
-        let load = async {
-            let mut socket = Socket::new(listener.accept().await?.0, progress.max_return_bytes);
-            let (theirs, ours) = io::pipe()?;
-            progress.lifeline = Some(ours);
-            let node = &self.site.node_name;
-            let loaded = Conversation::open(&mut socket, &function.handler, node, theirs.into());
-            io::Result::Ok(loaded.await?.map(|()| socket))
-        };
+        let (began, load) = (Instant::now(), line.open(progress.pid, progress.max_return_bytes));
         let too_slow = |_| Ok(Err(self.too_slow()));
-        let mut socket =
-            match timeout(function.start_timeout, load).await.unwrap_or_else(too_slow)? {
-                Ok(socket) => socket,
-                Err(failure) => return Ok(Ending::NotLoaded(self.while_loading(failure))),
-            };
-        drop(listener);
+        if let Err(failure) =
+            timeout(self.function().start_timeout, load).await.unwrap_or_else(too_slow)?
+        {
+            let failure = self.while_loading(launched.mask.failure(failure));
+            return Ok(Ending::Reported(Report::StartFailed(failure)));
+        }
         progress.loaded = true;
         // What loading took at its height says nothing of a call.
         progress.gauge.take_peak();
-        self.report(Report::Started { took: launch_time + began.elapsed() });
+        self.report(Report::Started { took: progress.launch_time + began.elapsed() });
         loop {
             let call = tokio::select! {
                 biased;
-                () = socket.disturbed() => return Err(io::ErrorKind::UnexpectedEof.into()),
+                () = line.disturbed() => return Err(io::ErrorKind::UnexpectedEof.into()),
                 call = calls.recv() => call,
             };
             let Some(call) = call else { return Ok(Ending::Stopped) };
+            if self.is_outdated(launched) {
+                return Ok(Ending::Reported(Report::Outdated));
+            }
             progress.gauge.begin_call();
-            let outcome = conversation.call(&mut socket, &call).await?;
+            let outcome = line.call(&call).await?;
             if progress.gauge.was_squeezed() {
                 // It may have swallowed the error, so neither its answer nor its state is trusted.
-                return Ok(Ending::Squeezed);
+                return Ok(Ending::Reported(Report::Squeezed));
             }
             progress.gauge.end_call();
             // First, so that its arguments' buffers are free for the next call.
             drop(call);
-            self.report(Report::Answered(outcome));
+            self.report(Report::Answered(
+                outcome.map_err(|failure| launched.mask.failure(failure)),
+            ));
         }
+    }
+
+    pub fn is_outdated(&self, launched: &Launched) -> bool {
+        self.site.secrets.revisions(&self.function().secrets) != launched.revisions
     }
 
     fn too_slow(&self) -> Box<Failure> {
@@ -262,15 +220,16 @@ impl Life {
     }
 
     fn while_loading(&self, mut failure: Box<Failure>) -> Box<Failure> {
-        failure.message = format!("cannot load `{}`: {}", self.function().handler, failure.message);
+        failure.message =
+            format!("cannot load `{}`: {}", self.function().program(), failure.message);
         failure
     }
 
-    fn function(&self) -> &Function {
+    pub fn function(&self) -> &Function {
         &self.version.workflow.functions[self.function]
     }
 
-    fn report(&self, report: Report) {
+    pub fn report(&self, report: Report) {
         (self.site.report)(self.id, report);
     }
 }
@@ -278,10 +237,10 @@ impl Life {
 /// What must outlast a conversation that is cut short.
 struct Progress {
     gauge: Arc<Gauge>,
+    pid: Option<u32>,
     max_return_bytes: usize,
+    launch_time: Duration,
     loaded: bool,
-    /// The instance kills itself when this closes, which would hide how it really ended.
-    lifeline: Option<io::PipeWriter>,
 }
 
 async fn explain(
@@ -291,24 +250,29 @@ async fn explain(
     function: &Function,
     peak_bytes: Option<u64>,
 ) -> Box<Failure> {
-    let crashed = |what: String| Failure::new(FailureKind::Crashed, format!("the instance {what}"));
     if error.kind() == io::ErrorKind::InvalidData {
         return crashed(format!("broke the protocol: {error}"));
     }
-    let mut failure = match timeout(LAST_WORDS, sandbox.exited()).await {
-        Ok(Exit::OutOfMemory) => {
-            let limit = function.memory_bytes >> 20;
-            let reached = peak_bytes.map(|peak| format!("; it had reached {} MiB", peak >> 20));
-            let message = format!(
-                "the instance needed more than its `memory` of {limit} MiB{}",
-                reached.unwrap_or_default()
-            );
-            Failure::new(FailureKind::OutOfMemory, message)
-        }
-        Ok(exit) => crashed(exit.to_string()),
-        Err(_) => return crashed(format!("can no longer be reached: {error}")),
+    let Ok(exit) = timeout(LAST_WORDS, sandbox.exited()).await else {
+        return crashed(format!("can no longer be reached: {error}"));
     };
     output.finish().await;
-    failure.trace = output.tail();
-    failure
+    Box::new(Failure { trace: output.tail(), ..*died(exit, function, peak_bytes) })
+}
+
+pub(super) fn died(exit: Exit, function: &Function, peak_bytes: Option<u64>) -> Box<Failure> {
+    if exit != Exit::OutOfMemory {
+        return crashed(exit);
+    }
+    let limit = function.memory_bytes >> 20;
+    let reached = peak_bytes.map(|peak| format!("; it had reached {} MiB", peak >> 20));
+    let message = format!(
+        "the instance needed more than its `memory` of {limit} MiB{}",
+        reached.unwrap_or_default()
+    );
+    Failure::new(FailureKind::OutOfMemory, message)
+}
+
+fn crashed(what: impl std::fmt::Display) -> Box<Failure> {
+    Failure::new(FailureKind::Crashed, format!("the instance {what}"))
 }

@@ -1,9 +1,16 @@
 //! Runs the engine's calls on instances: carries out the scaler's orders, and tells it what came
 //! of them.
 
+mod context;
 mod conversation;
+mod exec;
+mod gates;
+mod lambda;
+mod launching;
 mod life;
+mod line;
 mod output;
+mod packages;
 mod pool;
 mod scaler;
 pub(crate) mod sdk;
@@ -17,6 +24,7 @@ use levada_engine::{Call, CallId, Event, Outcome, Time};
 use levada_proto::{Failure, FailureKind};
 use life::Life;
 pub(crate) use life::{Report, Site};
+pub(crate) use packages::Packages;
 use prometheus::IntGauge;
 use rustc_hash::FxHashMap;
 pub(crate) use scaler::Room;
@@ -52,6 +60,9 @@ pub(crate) struct Instances {
     versions: FxHashMap<u32, Arc<Version>>,
     handles: FxHashMap<InstanceId, Handle>,
     jobs: FxHashMap<CallId, Job>,
+    /// Calls that may still be running. The engine hears when they have stopped.
+    cancelled: FxHashMap<InstanceId, CallId>,
+    gates: FxHashMap<PoolId, gates::Gate>,
     warming: warming::Warming,
     events: VecDeque<Event>,
 }
@@ -78,6 +89,8 @@ impl Instances {
             versions: FxHashMap::default(),
             handles: FxHashMap::default(),
             jobs: FxHashMap::default(),
+            cancelled: FxHashMap::default(),
+            gates: FxHashMap::default(),
             warming: warming::Warming::default(),
             events: VecDeque::new(),
         }
@@ -94,6 +107,9 @@ impl Instances {
                 grace: function.grace,
             };
             self.scaler.add_pool(PoolId::of(version, index), settings);
+            self.gates.extend(
+                function.spacing.map(|_| (PoolId::of(version, index), gates::Gate::default())),
+            );
         }
     }
 
@@ -103,7 +119,9 @@ impl Instances {
         let unwanted: Vec<_> = self.versions.extract_if(|number, _| !wanted(*number)).collect();
         for (_, version) in unwanted {
             for function in 0..version.workflow.functions.len() {
-                for call in self.scaler.close_pool(PoolId::of(&version, function)) {
+                let pool = PoolId::of(&version, function);
+                let waiting = self.gates.remove(&pool).into_iter().flat_map(|gate| gate.waiting);
+                for call in waiting.chain(self.scaler.close_pool(pool)) {
                     self.jobs.remove(&call);
                 }
             }
@@ -146,7 +164,7 @@ impl Instances {
     }
 
     pub fn submit(&mut self, version: &Arc<Version>, call: Call, now: Time) {
-        let (id, pool) = (call.id, PoolId::of(version, call.function));
+        let id = call.id;
         self.jobs.insert(
             id,
             Job {
@@ -156,17 +174,27 @@ impl Instances {
                 missed_deliveries: 0,
             },
         );
-        self.scaler.submit(pool, id, now);
+        self.enqueue(id, now);
     }
 
     pub fn cancel(&mut self, call: CallId, now: Time) {
         // An instance that the scaler takes for busy must have been given its call.
         self.obey(now);
-        self.jobs.remove(&call);
-        self.scaler.cancel(call, now);
+        let running_on = self.scaler.cancel(call, now);
+        let holder = self.jobs.remove(&call).and_then(|job| self.leave_gate(job.pool(), call, now));
+        holder.inspect(|holder| _ = self.scaler.answered(*holder, now));
+        match running_on.filter(|_| holder.is_none()) {
+            Some(instance) => _ = self.cancelled.insert(instance, call),
+            None => self.end(call, stopped(), now),
+        }
     }
 
     pub fn hear(&mut self, id: InstanceId, report: Report, now: Time) {
+        if matches!(report, Report::Answered(_) | Report::Gone)
+            && let Some(call) = self.cancelled.remove(&id)
+        {
+            self.end(call, stopped(), now);
+        }
         match report {
             Report::Started { took } => {
                 self.scaler.started(id, took, now);
@@ -177,7 +205,7 @@ impl Instances {
                     self.warming.fail(pool, &failure, &mut self.scaler);
                 }
                 for call in self.scaler.start_failed(id, now) {
-                    self.end(call, Err(failure.clone()));
+                    self.end(call, Err(failure.clone()), now);
                 }
             }
             Report::Answered(outcome) => {
@@ -188,21 +216,21 @@ impl Instances {
                     .step(answered.place.op)
                     .duration
                     .observe((now - *since).as_secs_f64());
-                self.end(call, outcome);
+                self.end(call, outcome, now);
             }
             Report::Lost(failure) => {
                 let Some(call) = self.scaler.lost(id, now) else { return };
                 match (failure, self.jobs.get_mut(&call)) {
                     (None, Some(job)) if job.missed_deliveries < MAX_MISSED_DELIVERIES => {
                         job.missed_deliveries += 1;
-                        self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
-                        self.events.push_back(Event::CallRequeued(call));
+                        self.requeue(call, now);
                     }
                     (failure, _) => {
                         let message = "its instances keep ending before they can be given the call";
                         self.end(
                             call,
                             Err(failure.unwrap_or(Failure::new(FailureKind::Crashed, message))),
+                            now,
                         );
                     }
                 }
@@ -212,10 +240,13 @@ impl Instances {
                     self.scaler.lost(id, now).and_then(|call| Some((call, self.jobs.get(&call)?)))
                 {
                     job.version.meters.function(job.call.function).squeezed.inc();
-                    self.scaler.submit(PoolId::of(&job.version, job.call.function), call, now);
-                    self.events.push_back(Event::CallRequeued(call));
+                    self.requeue(call, now);
                 }
             }
+            Report::Outdated => {
+                self.scaler.lost(id, now).into_iter().for_each(|call| self.requeue(call, now))
+            }
+            Report::Turn(call) => self.take_turn(id, call, now),
             Report::Gone => {
                 self.handles.remove(&id).inspect(|handle| handle.count.dec());
                 self.scaler.gone(id, now);
@@ -252,14 +283,8 @@ impl Instances {
             match order {
                 Order::Start(id, pool) => self.start(id, pool),
                 Order::Stop(id) => _ = self.handles.get_mut(&id).map(|handle| handle.stop.take()),
-                Order::Run(id, call) => {
-                    let Some(job) = self.jobs.get_mut(&call) else { continue };
-                    let waited = now - std::mem::replace(&mut job.since, now);
-                    job.version.meters.step(job.call.place.op).queue.observe(waited.as_secs_f64());
-                    // If the instance has just died, its report puts the call back in the queue.
-                    _ = self.handles[&id].calls.try_send(job.call.clone());
-                    self.events.push_back(Event::CallStarted(call));
-                }
+                Order::Run(id, call) if !self.gates.is_empty() && self.hold_for_turn(id, call) => {}
+                Order::Run(id, call) => self.deliver(id, call, now),
             }
         }
     }
@@ -275,8 +300,26 @@ impl Instances {
         tokio::spawn(Life { id, site: self.site.clone(), version, function }.run(taken, stopped));
     }
 
-    fn end(&mut self, call: CallId, outcome: Outcome) {
-        self.jobs.remove(&call);
+    fn deliver(&mut self, id: InstanceId, call: CallId, now: Time) {
+        let Some(job) = self.jobs.get_mut(&call) else { return };
+        let waited = now - std::mem::replace(&mut job.since, now);
+        job.version.meters.step(job.call.place.op).queue.observe(waited.as_secs_f64());
+        // If the instance has just died, its report puts the call back in the queue.
+        _ = self.handles[&id].calls.try_send(job.call.clone());
+        self.events.push_back(Event::CallStarted(call));
+    }
+
+    fn requeue(&mut self, call: CallId, now: Time) {
+        self.enqueue(call, now);
+        self.events.push_back(Event::CallRequeued(call));
+    }
+
+    fn end(&mut self, call: CallId, outcome: Outcome, now: Time) {
+        self.jobs.remove(&call).inspect(|job| _ = self.leave_gate(job.pool(), call, now));
         self.events.push_back(Event::CallEnded(call, outcome));
     }
+}
+
+fn stopped() -> Outcome {
+    Err(Failure::new(FailureKind::Cancelled, "the call was cancelled"))
 }

@@ -8,6 +8,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
+use crate::secrets::Mask;
+
 /// Longer lines are broken here.
 const MAX_LINE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 4 << 10;
@@ -21,10 +23,15 @@ pub(super) struct Output {
 }
 
 impl Output {
-    pub fn forward(pipe: pipe::Receiver, function: &str) -> Self {
+    pub fn forward(pipe: pipe::Receiver, function: &str, mask: Mask) -> Self {
         let tail = Arc::default();
         Self {
-            forwarder: tokio::spawn(forward(pipe, format!("[{function}] "), Arc::clone(&tail))),
+            forwarder: tokio::spawn(forward(
+                pipe,
+                format!("[{function}] "),
+                mask,
+                Arc::clone(&tail),
+            )),
             tail,
         }
     }
@@ -49,26 +56,26 @@ impl Drop for Output {
     }
 }
 
-async fn forward(mut pipe: pipe::Receiver, prefix: String, tail: Arc<Mutex<Vec<u8>>>) {
+async fn forward(mut pipe: pipe::Receiver, prefix: String, mask: Mask, tail: Arc<Mutex<Vec<u8>>>) {
     let (mut pending, mut ration) = (Vec::new(), Ration::new(Instant::now()));
     loop {
         let known = pending.len();
         pending.reserve(if known == 0 { 1 << 10 } else { MAX_LINE_BYTES });
         let ended = !matches!(pipe.read_buf(&mut pending).await, Ok(1..));
-        {
-            let mut tail = tail.lock();
-            tail.extend_from_slice(&pending[known.max(pending.len().saturating_sub(TAIL_BYTES))..]);
-            let excess = tail.len().saturating_sub(TAIL_BYTES);
-            tail.drain(..excess);
-        }
         let whole = match pending.iter().rposition(|byte| *byte == b'\n') {
             _ if ended => pending.len(),
             Some(last) => last + 1,
             None if pending.len() >= MAX_LINE_BYTES => pending.len(),
             None => continue,
         };
-        let text = ration.admit(&prefix, &pending[..whole], Instant::now());
-        pending.drain(..whole);
+        let lines = mask.bytes(pending.drain(..whole).collect::<Vec<_>>().into());
+        {
+            let mut tail = tail.lock();
+            tail.extend_from_slice(&lines[lines.len().saturating_sub(TAIL_BYTES)..]);
+            let excess = tail.len().saturating_sub(TAIL_BYTES);
+            tail.drain(..excess);
+        }
+        let text = ration.admit(&prefix, &lines, Instant::now());
         if !text.is_empty() {
             // On another thread, so that a slow terminal holds up this instance alone.
             let print = move || std::io::Write::write_all(&mut std::io::stderr(), &text);

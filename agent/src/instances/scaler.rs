@@ -124,22 +124,24 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         self.serve(id, now);
     }
 
-    pub fn cancel(&mut self, call: C, now: Time) {
-        match self.calls.remove(&call) {
-            Some(Spot::Queued(id)) => _ = self.pool(id).queue.remove(&call),
-            Some(Spot::Running(id)) => {
-                let Some(Instance { pool, state: State::Busy { since, call } }) =
-                    self.instances.get_mut(&id)
-                else {
-                    return;
-                };
-                *call = None;
-                let deadline = now.saturating_add(self.pools[pool].settings.grace);
-                self.graces.push((id, *since, deadline));
-                self.wake_by(deadline);
+    /// Returns the instance that is still running it.
+    pub fn cancel(&mut self, call: C, now: Time) -> Option<InstanceId> {
+        let id = match self.calls.remove(&call)? {
+            Spot::Running(id) => id,
+            Spot::Queued(pool) => {
+                self.pool(pool).queue.remove(&call);
+                return None;
             }
-            None => {}
-        }
+        };
+        let Instance { pool, state: State::Busy { since, call } } = self.instances.get_mut(&id)?
+        else {
+            return None;
+        };
+        *call = None;
+        let deadline = now.saturating_add(self.pools[pool].settings.grace);
+        self.graces.push((id, *since, deadline));
+        self.wake_by(deadline);
+        Some(id)
     }
 
     pub fn started(&mut self, id: InstanceId, took: Duration, now: Time) {

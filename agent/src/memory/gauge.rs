@@ -131,6 +131,13 @@ impl Gauge {
         self.lower_if_due();
     }
 
+    /// For an instance that has ended with its call. Gives the peak.
+    pub fn end_last_call(&self) -> u64 {
+        let peak = self.read_peak();
+        self.note(peak);
+        peak
+    }
+
     fn note(&self, peak_bytes: u64) {
         self.version.footprints[self.function].lock().note(peak_bytes, self.warden.reclaim_after);
     }

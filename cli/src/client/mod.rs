@@ -88,12 +88,26 @@ impl Client {
     ) -> Result<Run> {
         let mut url = self.url_of(&["v1", "workflows", workflow, "runs"]);
         url.set_query(wait.then_some("wait=true"));
+        self.read(self.post_once(url, key, |post| input.attach_to(post)).await?).await
+    }
+
+    pub async fn signal(&self, run: &str, name: &str, json: &str, key: Option<&str>) -> Result<()> {
+        let url = self.url_of(&["v1", "runs", run, "signals", name]);
+        self.post_once(url, key, |post| post.body(json.to_owned())).await.map(drop)
+    }
+
+    async fn post_once(
+        &self,
+        url: Url,
+        key: Option<&str>,
+        with_body: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
         let key = key.map(|key| header::HeaderValue::from_bytes(key.as_bytes())).transpose();
         let key = key.map_err(|_| Usage("--key cannot hold control characters".into()))?;
         let post = |url| {
             key.iter().fold(self.http.post(url), |post, key| post.header("idempotency-key", key))
         };
-        self.read(self.at_an_agent(url, |url| input.attach_to(post(url))).await?).await
+        self.at_an_agent(url, |url| with_body(post(url))).await
     }
 
     /// Calls a route under `/v1/runs`.

@@ -25,9 +25,9 @@ pub enum TokenCommand {
     /// Make a token, and print it
     Create {
         /// What it may do
-        #[arg(long, value_parser = ["admin", "invoke", "read", "join"])]
+        #[arg(long, value_parser = ["admin", "invoke", "signal", "read", "hook", "join"])]
         role: String,
-        /// The only workflow that an invoke token may start
+        /// The only workflow that an invoke, signal or hook token may reach
         #[arg(long, value_name = "NAME")]
         workflow: Option<String>,
         /// How long it lasts [default: 1h for join, else for ever]

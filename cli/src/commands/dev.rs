@@ -8,8 +8,7 @@ use anyhow::{Context, Result};
 use levada_controller::{Check, Controller};
 use levada_proto::cluster::url;
 use levada_proto::{aside, token};
-use levada_workflow::Workflow;
-use levada_workflow::pack::{self, Pack};
+use levada_workflow::pack;
 
 use super::Usage;
 use crate::client::{self, Login, Logins};
@@ -92,7 +91,7 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
 }
 
 fn name_of(dir: &Path, folders: &[Watched]) -> Result<String> {
-    let name = Workflow::load(dir)?.name;
+    let name = crate::folder::load(dir)?.0.name;
     match folders.iter().find(|other| other.name == name && other.dir != dir) {
         None => Ok(name),
         Some(other) => Err(Usage(format!(
@@ -106,8 +105,8 @@ fn name_of(dir: &Path, folders: &[Watched]) -> Result<String> {
 
 async fn deploy(controller: &Controller, dir: &Path, name: &str, check: Check) -> Result<()> {
     let folder = dir.to_owned();
-    let pack =
-        aside(move || Pack::of_folder(&folder)).await.map_err(|error| Usage(error.to_string()))?;
+    let (workflow, pack) = aside(move || crate::folder::pack(&folder)).await?;
+    super::secrets::set_from_environment(controller, &workflow).await?;
     let version = pack.version();
     if controller
         .deploy(name, pack.into_bytes(), check)

@@ -4,12 +4,14 @@ mod access;
 mod daemons;
 mod dev;
 mod doctor;
+mod import;
 mod init;
 mod invoke;
 mod nodes;
 mod plan;
 mod run;
 mod runs;
+mod secrets;
 mod table;
 mod validate;
 mod versions;
@@ -29,6 +31,8 @@ pub enum Command {
     Init(init::Arguments),
     /// Check a workflow without running it
     Validate(validate::Arguments),
+    /// Turn a FaaSFlow folder or a WfFormat trace into a workflow
+    Import(import::Arguments),
     /// Run a workflow once on a private cluster, and print its output
     Run(run::Arguments),
     /// Keep a local cluster up, and deploy folders again when they change
@@ -43,6 +47,8 @@ pub enum Command {
     Cancel(runs::CancelArguments),
     /// Start a failed or cancelled run again, and print its output
     Redrive(runs::RedriveArguments),
+    /// Send a signal to a run, for a `wait` step
+    Signal(runs::SignalArguments),
     /// Make a folder the active version of its workflow
     Deploy(versions::DeployArguments),
     /// List the deployed workflows
@@ -62,6 +68,9 @@ pub enum Command {
     /// Make, list and revoke tokens
     #[command(subcommand)]
     Token(access::TokenCommand),
+    /// Set, list and delete secrets
+    #[command(subcommand)]
+    Secret(secrets::Command),
     /// Save a cluster's URL, and the token on stdin, for the other commands
     Login(access::LoginArguments),
     /// Run a cluster's controller
@@ -84,6 +93,7 @@ impl Command {
         match self {
             Self::Init(arguments) => init::execute(arguments),
             Self::Validate(arguments) => validate::execute(arguments),
+            Self::Import(arguments) => import::execute(arguments),
             Self::Run(arguments) => block_on(run::execute(arguments)),
             Self::Dev(arguments) => block_on(dev::execute(arguments)),
             Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
@@ -91,6 +101,7 @@ impl Command {
             Self::Show(arguments) => block_on(runs::show(arguments)),
             Self::Cancel(arguments) => block_on(runs::cancel(arguments)),
             Self::Redrive(arguments) => block_on(runs::redrive(arguments)),
+            Self::Signal(arguments) => block_on(runs::signal(arguments)),
             Self::Deploy(arguments) => block_on(versions::deploy(arguments)),
             Self::Workflows(arguments) => block_on(versions::list(arguments)),
             Self::Rollback(arguments) => block_on(versions::rollback(arguments)),
@@ -100,6 +111,7 @@ impl Command {
             Self::Drain(arguments) => block_on(nodes::drain(arguments)),
             Self::Doctor(arguments) => block_on(doctor::execute(arguments)),
             Self::Token(command) => block_on(access::token(command)),
+            Self::Secret(command) => block_on(secrets::execute(command)),
             Self::Login(arguments) => block_on(access::login(arguments)),
             Self::Controller(arguments) => block_on(daemons::controller(arguments)),
             Self::Agent(arguments) => daemons::agent(arguments),

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use levada_controller::Check;
 use levada_proto::cluster::{Member, url};
 use levada_proto::token;
-use levada_workflow::Workflow;
 
 use crate::client::{Client, InputArguments, Login, OutputArguments};
 use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
@@ -23,7 +23,7 @@ pub struct Arguments {
 }
 
 pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Result<()> {
-    let workflow = Workflow::load(&dir)?;
+    let (workflow, pack) = crate::folder::load(&dir)?;
     let input = input.read()?;
     output.prepare()?;
     let mut signals = Signals::catch()?;
@@ -33,7 +33,11 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
     let (controller, name) = (cluster.controller.clone(), workflow.name.clone());
     let work = async {
         controller.gather().await;
-        controller.deploy_in_place(workflow, dir.canonicalize()?).await?;
+        super::secrets::set_from_environment(&controller, &workflow).await?;
+        match pack {
+            Some(pack) => _ = controller.deploy(&name, pack.into_bytes(), Check::Nothing).await?,
+            None => controller.deploy_in_place(workflow, dir.canonicalize()?).await?,
+        }
         controller.open().await?;
         let client = |member: &Member| {
             Client::new(&url(member.address), Login { token: token.clone(), pin: None })

@@ -1,12 +1,12 @@
-//! `runs`, `show`, `cancel` and `redrive`.
+//! `runs`, `show`, `cancel`, `redrive` and `signal`.
 
 use anyhow::Result;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer;
 use super::table::{items, table, text};
+use super::{Usage, answer};
 use crate::client::{ConnectionArguments, OutputArguments, Run};
 use crate::progress::{self, say};
 
@@ -51,9 +51,28 @@ pub struct ShowArguments {
 }
 
 #[derive(clap::Args)]
+pub struct SignalArguments {
+    /// The run's id
+    run: String,
+    /// The signal's name
+    name: String,
+    /// Its payload [default: {}]
+    #[arg(allow_negative_numbers = true)]
+    json: Option<String>,
+    /// An idempotency key: a repeat with it is not delivered again
+    #[arg(long)]
+    key: Option<String>,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
 pub struct CancelArguments {
     /// The run's id
     run: String,
+    /// Do not run its `finally` blocks, or wait for them
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     connection: ConnectionArguments,
 }
@@ -111,8 +130,8 @@ pub async fn show(
     if json {
         return answer(format_args!("{fields:#}"));
     }
-    let named =
-        ["id", "workflow", "version", "key", "status", "created_at", "ended_at"].into_iter();
+    let named = ["id", "workflow", "version", "key", "parent", "status", "created_at", "ended_at"]
+        .into_iter();
     let given = named.filter(|name| !fields[name].is_null());
     let mut lines: Vec<String> = given
         .map(|name| format!("{:10}{}", name.trim_end_matches("_at"), text(&fields[name])))
@@ -125,9 +144,21 @@ pub async fn show(
     answer(lines.join("\n"))
 }
 
-pub async fn cancel(CancelArguments { run, connection }: CancelArguments) -> Result<()> {
-    let run: Run = connection.client()?.about_runs(Method::POST, &[&run, "cancel"], &[]).await?;
+pub async fn cancel(CancelArguments { run: id, force, connection }: CancelArguments) -> Result<()> {
+    let (client, path, query) =
+        (connection.client()?, [&*id, "cancel"], [("force", force.to_string())]);
+    let run = client.about_runs(Method::POST, &path, &query);
+    let run: Run = progress::during(run, async || format!("waiting for {id} to clean up")).await?;
     say(format_args!("Cancelled {}", run.id));
+    Ok(())
+}
+
+pub async fn signal(
+    SignalArguments { run, name, json, key, connection }: SignalArguments,
+) -> Result<()> {
+    levada_workflow::check_signal(&name).map_err(Usage)?;
+    connection.client()?.signal(&run, &name, &json.unwrap_or_default(), key.as_deref()).await?;
+    say(format_args!("Sent `{name}` to {run}"));
     Ok(())
 }
 

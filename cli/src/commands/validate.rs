@@ -1,7 +1,6 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use levada_workflow::Workflow;
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -10,5 +9,5 @@ pub struct Arguments {
 }
 
 pub fn execute(Arguments { dir }: Arguments) -> Result<()> {
-    super::answer(format_args!("{} is valid", Workflow::load(&dir)?.name))
+    super::answer(format_args!("{} is valid", crate::folder::load(&dir)?.0.name))
 }

@@ -3,13 +3,11 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use levada_workflow::Workflow;
-use levada_workflow::pack::Pack;
 use reqwest::Method;
 use serde_json::Value;
 
+use super::answer;
 use super::table::{ListArguments, text, warn};
-use super::{Usage, answer};
 use crate::client::ConnectionArguments;
 use crate::progress;
 
@@ -30,9 +28,8 @@ pub struct NameArguments {
 }
 
 pub async fn deploy(DeployArguments { dir, connection }: DeployArguments) -> Result<()> {
-    let name = Workflow::load(&dir)?.name;
-    let pack = Pack::of_folder(&dir).map_err(|error| Usage(error.to_string()))?;
-    switch(connection, Method::PUT, &["workflows", &name], pack.into_bytes()).await
+    let (workflow, pack) = crate::folder::pack(&dir)?;
+    switch(connection, Method::PUT, &["workflows", &workflow.name], pack.into_bytes()).await
 }
 
 pub async fn rollback(NameArguments { name, connection }: NameArguments) -> Result<()> {

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod demand;
+mod estimate;
 mod explain;
 mod hash;
 mod merge;

@@ -3,6 +3,8 @@
 
 pub mod wire;
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Epoch, Failure, NodeId, OpId, PlanId, RunId, Scope, Value};
@@ -34,10 +36,12 @@ pub struct Ticket {
     pub turn: u32,
     /// Nodes of the plan whose work goes to others.
     pub without: Vec<NodeId>,
-    /// How often calls that had succeeded were repeated by a redrive.
+    /// How often the run was redriven.
     pub round: u32,
     /// The home may have records of its steps.
     pub replays: bool,
+    /// In seconds since 1970.
+    pub scheduled_at: Option<u64>,
 }
 
 /// Names a call to its run's home.
@@ -49,15 +53,47 @@ pub struct Receipt {
     pub call: u64,
 }
 
+/// Why an op inside a `try` has no value.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Halt {
+    /// It failed, or one that it waits for did.
+    Failed(Arc<Failure>),
+    /// An alarm has reached it, for this reason.
+    Stopped(Arc<Failure>),
+}
+
+impl Halt {
+    pub fn failure(&self) -> &Arc<Failure> {
+        let (Self::Failed(failure) | Self::Stopped(failure)) = self;
+        failure
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum News {
-    /// An op has ended, with the message's value.
+    /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
+    /// part of a `try`, `halt` says only that an alarm was sent.
     Ended {
         ticket: Ticket,
         op: OpId,
         scope: Scope,
+        halt: Option<Halt>,
     },
-    /// To the home: a step has failed for good. The message's value is the failure's data.
+    /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the data.
+    Raised {
+        epoch: Epoch,
+        finish: OpId,
+        scope: Scope,
+        failure: Arc<Failure>,
+    },
+    /// From a `try`: stop the steps of the part with this `Finish`.
+    Alarm {
+        ticket: Ticket,
+        finish: OpId,
+        scope: Scope,
+        reason: Arc<Failure>,
+    },
+    /// To the home: a step outside any `try` has failed. The message's value is the failure's data.
     Failed {
         epoch: Epoch,
         failure: Box<Failure>,

@@ -28,6 +28,41 @@ impl Value {
     }
 }
 
+impl Json {
+    /// The reverse of [`Value::to_json`].
+    pub fn to_value(&self) -> Result<Value, ValueError> {
+        let mut blobs = &self.blobs[..];
+        let value = put_blobs(&Value::from_json(self.text.as_bytes())?, "", &mut blobs);
+        if blobs.is_empty() { Ok(value) } else { Err(ValueError::BadParts) }
+    }
+}
+
+/// Takes from the front of `blobs` those that lie at or below `pointer`.
+fn put_blobs(value: &Value, pointer: &str, blobs: &mut &[(String, Blob)]) -> Value {
+    let next = blobs.first().and_then(|(at, blob)| Some((at.strip_prefix(pointer)?, blob)));
+    match (next, value) {
+        (Some(("", blob)), _) => {
+            *blobs = &blobs[1..];
+            Value::Bytes(blob.clone())
+        }
+        (Some((rest, _)), Value::List(items)) if rest.starts_with('/') => {
+            let put = |(index, item)| put_blobs(item, &format!("{pointer}/{index}"), blobs);
+            Value::list(items.iter().enumerate().map(put).collect())
+        }
+        (Some((rest, _)), Value::Map(entries)) if rest.starts_with('/') => {
+            let entries = entries.iter().map(|(key, item)| {
+                (key.clone(), put_blobs(item, &format!("{pointer}/{}", escaped(key)), blobs))
+            });
+            Value::map(entries.collect())
+        }
+        _ => value.clone(),
+    }
+}
+
+fn escaped(key: &str) -> String {
+    key.replace('~', "~0").replace('/', "~1")
+}
+
 #[derive(Default)]
 struct Found {
     blobs: Vec<(String, Blob)>,
@@ -67,7 +102,7 @@ fn find_blobs(
         Value::Map(entries) => {
             for (key, item) in entries.iter() {
                 if has_blobs {
-                    _ = write!(pointer, "/{}", key.replace('~', "~0").replace('/', "~1"));
+                    _ = write!(pointer, "/{}", escaped(key));
                 }
                 find_blobs(item, pointer, depth + 1, found)?;
                 pointer.truncate(parent);

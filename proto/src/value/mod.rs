@@ -122,6 +122,23 @@ impl Value {
         Self::Map(Arc::new(Weighed { contents: entries, weight }))
     }
 
+    /// A map of Levada's own making.
+    pub fn record<const N: usize>(fields: [(&str, Value); N]) -> Self {
+        Self::map(fields.into_iter().map(|(key, value)| (key.into(), value)).collect())
+    }
+
+    pub fn field(&self, key: &str) -> Option<&Self> {
+        if let Self::Map(entries) = self.unpacked().ok()? { entries.get(key) } else { None }
+    }
+
+    pub fn as_text(&self) -> Option<&str> {
+        if let Self::Text(text) = self.unpacked().ok()? { Some(text) } else { None }
+    }
+
+    pub fn as_number<T: TryFrom<i128>>(&self) -> Option<T> {
+        self.unpacked().ok()?.as_integer()?.try_into().ok()
+    }
+
     /// None unless the number fits a signed or an unsigned 64-bit integer.
     pub fn integer(number: i128) -> Option<Self> {
         i64::try_from(number).map(Self::Int).or(u64::try_from(number).map(Self::UInt)).ok()
@@ -182,6 +199,24 @@ impl Value {
                 .or(Some(&document.text)),
             _ => None,
         }
+    }
+
+    /// With those strings and bytes changed for which `change` gives something. Blocks.
+    pub fn replacing(
+        &self,
+        change: &mut impl FnMut(&Self) -> Option<Self>,
+    ) -> Result<Self, ValueError> {
+        Ok(match self.unpacked()? {
+            Self::List(items) => Self::list(
+                items.iter().map(|item| item.replacing(change)).collect::<Result<_, _>>()?,
+            ),
+            Self::Map(entries) => {
+                let entries =
+                    entries.iter().map(|(key, item)| Ok((key.clone(), item.replacing(change)?)));
+                Self::map(entries.collect::<Result<_, ValueError>>()?)
+            }
+            other => change(other).unwrap_or_else(|| other.clone()),
+        })
     }
 
     pub fn within_limits(self) -> Result<Self, ValueError> {

@@ -60,6 +60,7 @@ def main() -> NoReturn:
         init = parse_json(frame[BODY:]) if kind == INIT else {}
         if init.get("protocol") != PROTOCOL:
             raise SystemExit(f"levada: this SDK speaks only version {PROTOCOL} of the protocol")
+        os.environ.update(init.get("secrets", {}))
         instance = levada._running = Instance(channel, init["node"], init["inline_bytes"])
         instance.serve(instance.load(init["handler"]))
     except SystemExit as request:

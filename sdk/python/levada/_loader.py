@@ -41,6 +41,9 @@ def load(handler: str) -> Callable[..., object]:
 def _add_to_path(folder: str) -> None:
     """After the standard library, so that a `json.py` breaks nothing; before installed packages."""
     sdk = sys.path.pop(0)
+    packages = os.environ.get("LEVADA_PACKAGES", "")
+    if packages in sys.path:
+        sys.path.remove(packages)
     library = os.path.dirname(os.__file__)
     standard = [
         index
@@ -49,6 +52,11 @@ def _add_to_path(folder: str) -> None:
     ]
     after = standard[-1] + 1 if standard else len(sys.path)
     sys.path[after:after] = [folder, sdk]
+    if packages:
+        import site
+
+        sys.path.insert(after + 2, packages)
+        site.addsitedir(packages)
 
 
 def _is_shadowed(module_name: str, folder: str) -> bool:

@@ -11,13 +11,14 @@ use super::{CHAIN, CHAIN_PYTHON};
 use crate::harness::{Api, Cluster, Finish, TOKEN, User, assert_says, eventually, isolated};
 
 /// Each with the roles besides `admin` that may use it. `RUN` is one of `chain`.
-const ROUTES: [(&str, &str); 22] = [
+const ROUTES: [(&str, &str); 26] = [
     ("POST /v1/workflows/chain/runs", "invoke"),
     ("POST /v1/workflows/chain/invoke", "invoke"),
     ("GET /v1/runs/RUN", "invoke read"),
     ("GET /v1/runs/RUN/blobs/0", "invoke read"),
     ("POST /v1/runs/RUN/cancel", "invoke"),
     ("POST /v1/runs/RUN/redrive", "invoke"),
+    ("POST /v1/runs/RUN/signals/go", "invoke signal"),
     ("GET /v1/runs", "read"),
     ("GET /v1/workflows", "read"),
     ("GET /v1/workflows/chain/plan", "read"),
@@ -29,6 +30,9 @@ const ROUTES: [(&str, &str); 22] = [
     ("DELETE /v1/nodes/none", ""),
     ("POST /v1/nodes/none/drain", ""),
     ("DELETE /v1/nodes/none/drain", ""),
+    ("GET /v1/secrets", "read"),
+    ("PUT /v1/secrets/none", ""),
+    ("DELETE /v1/secrets/none", ""),
     ("GET /v1/tokens", "read"),
     ("POST /v1/tokens", ""),
     ("DELETE /v1/tokens/none", ""),
@@ -49,6 +53,9 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
         (create("invoke"), "invoke"),
         (create("invoke --workflow chain"), "invoke"),
         (create("invoke --workflow other"), "none"),
+        (create("signal --workflow chain"), "signal"),
+        (create("signal --workflow other"), "none"),
+        (create("hook --workflow chain"), "none"),
         (create("join"), "none"),
         (create("admin --ttl 1ms"), "unknown"),
         ("wrong".into(), "unknown"),
@@ -91,7 +98,10 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
         .lines()
         .filter(|line| line.starts_with("| `"))
         .map(|row| row.split('|').nth(1).unwrap());
-    for route in rows.flat_map(|cell| cell.split('`')).filter(|text| text.contains(" /v1/")) {
+    for route in rows
+        .flat_map(|cell| cell.split('`'))
+        .filter(|text| text.contains(" /v1/") && !text.contains("hooks"))
+    {
         let shape = |route: &str| Vec::from_iter(route.split('/').step_by(2).map(str::to_owned));
         assert!(
             ROUTES.iter().any(|(tested, _)| shape(tested) == shape(route)),

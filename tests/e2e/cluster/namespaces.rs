@@ -3,7 +3,7 @@ use std::process::{Child, Command, Stdio};
 use levada_rig::Containerd;
 use serde_json::Value;
 
-use crate::harness::{Finish, User, books, documented, eventually, has_program, repository};
+use crate::harness::{Finish, User, corpus, documented, eventually, has_program, repository};
 
 /// A network namespace, which ends with this process at the latest.
 struct Machine(Child);
@@ -37,7 +37,8 @@ impl Drop for Machine {
 
 #[test]
 fn the_documented_commands_make_a_cluster_that_counts_words_in_containers() {
-    let Some((containerd, books)) = Containerd::start().zip(books()).filter(|_| has_program("ip"))
+    let Some((containerd, books)) =
+        Containerd::start().zip(corpus("books")).filter(|_| has_program("ip"))
     else {
         return;
     };

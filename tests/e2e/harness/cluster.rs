@@ -113,6 +113,12 @@ impl Cluster {
         eventually("the plan", || apis.iter().map(plan).collect::<Option<Vec<_>>>()?.pop())
     }
 
+    /// The names of the nodes in its plan.
+    pub fn agents_at_work(&self, workflow: &str) -> Vec<String> {
+        let plan = self.api().get(&format!("/v1/workflows/{workflow}/plan")).json(200);
+        Self::nodes_of(&plan).into_iter().map(str::to_owned).collect()
+    }
+
     pub fn nodes_of(plan: &Value) -> BTreeSet<&str> {
         let groups = plan["groups"].as_array().unwrap().iter();
         groups

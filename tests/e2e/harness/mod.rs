@@ -18,12 +18,40 @@ pub fn repository() -> PathBuf {
 }
 
 /// None, after saying so, where the corpus is not beside the repository.
-pub fn books() -> Option<PathBuf> {
-    let books = repository().join("../shared/corpus/books");
-    if !books.is_dir() {
-        levada_rig::skip("the corpus of books is not here");
+pub fn corpus(part: &str) -> Option<PathBuf> {
+    let folder = repository().join("../shared/corpus").join(part);
+    if !folder.is_dir() {
+        levada_rig::skip(&format!("the corpus of {part} is not here"));
     }
-    books.is_dir().then_some(books)
+    folder.is_dir().then_some(folder)
+}
+
+/// A program of the workspace, by its path beside `levada`. Cargo builds only that for these tests.
+pub fn built(program: &str) -> PathBuf {
+    static BUILD: std::sync::Once = std::sync::Once::new();
+    BUILD.call_once(|| {
+        let mut cargo = std::process::Command::new(env!("CARGO"));
+        // Those that Cargo gave this test would look like changes to build scripts.
+        let is_ours =
+            |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        std::env::vars()
+            .map(|(name, _)| name)
+            .filter(is_ours)
+            .for_each(|name| _ = cargo.env_remove(name));
+        cargo
+            .args(["build", "--workspace", "--locked", "--examples", "--bin", "polyglot"])
+            .current_dir(repository())
+            .ends_with(0);
+    });
+    Path::new(env!("CARGO_BIN_EXE_levada")).with_file_name(program)
+}
+
+/// With the runtime's name.
+pub fn in_both_runtimes(test: impl Fn(&User, &str)) {
+    test(&User::new(), "process");
+    if let Some(containerd) = levada_rig::Containerd::start() {
+        test(&User::with(&containerd), "containerd");
+    }
 }
 
 /// Polls until there is something. The limit only keeps a broken test from hanging.

@@ -49,6 +49,11 @@ impl User {
         user
     }
 
+    /// With the same containerd.
+    pub fn another(&self) -> Self {
+        Self { env: self.env.clone(), ..Self::new() }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.home.path().join(name)
     }
@@ -56,6 +61,11 @@ impl User {
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn program(&self, name: &str, contents: impl AsRef<[u8]>) {
+        self.write(name, contents);
+        fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
 
     /// A folder `name` with that workflow, and the Python as `main.py`. In that, `../` is the home.
@@ -71,7 +81,9 @@ impl User {
         for entry in walkdir::WalkDir::new(folder).into_iter().map(Result::unwrap) {
             if entry.file_type().is_file() {
                 let file = Path::new(name).join(entry.path().strip_prefix(folder).unwrap());
-                self.write(file.to_str().unwrap(), fs::read(entry.path()).unwrap());
+                let is_program = entry.metadata().unwrap().permissions().mode() & 0o100 != 0;
+                let (name, contents) = (file.to_str().unwrap(), fs::read(entry.path()).unwrap());
+                if is_program { self.program(name, contents) } else { self.write(name, contents) }
             }
         }
     }
@@ -100,8 +112,12 @@ impl User {
 
     /// A ready `levada dev`, and its first agent.
     pub fn dev(&self, arguments: &str) -> (Daemon, Api) {
-        let mut command = self.levada(&format!("dev --listen 127.0.0.1:0 {arguments}"));
-        let mut dev = self.spawn(command.env("LEVADA_TOKEN", TOKEN));
+        self.dev_with(&mut self.levada(&format!("dev {arguments}")))
+    }
+
+    pub fn dev_with(&self, command: &mut Command) -> (Daemon, Api) {
+        let mut dev =
+            self.spawn(command.args(["--listen", "127.0.0.1:0"]).env("LEVADA_TOKEN", TOKEN));
         let url = dev.wait_for("Ready at ").split(';').next().unwrap().to_owned();
         (dev, Api::new(&url, TOKEN))
     }

@@ -3,9 +3,12 @@
 mod chaos;
 mod commands;
 mod disk;
+mod handlers;
 mod keys;
 mod overload;
 mod recovery;
+mod triggers;
+mod waiting;
 
 use serde_json::Value;
 

@@ -14,7 +14,9 @@ type Sight = Vec<(String, Type)>;
 
 /// Steps, output and input.
 pub(crate) fn workflow(seed: u64) -> (Vec<Step>, Option<Term>, serde_json::Value) {
-    let mut generator = Generator { rng: Rng::with_seed(seed), steps_made: 0 };
+    let rng = Rng::with_seed(seed);
+    let mut generator =
+        Generator { rng, steps_made: 0, indexes: Vec::new(), in_try: false, in_catch: false };
     let mut sight = vec![("input".to_owned(), Type::Number)];
     let count = generator.rng.usize(1..5);
     let steps = (0..count).map(|_| generator.step(&mut sight, 4)).collect();
@@ -25,6 +27,10 @@ pub(crate) fn workflow(seed: u64) -> (Vec<Step>, Option<Term>, serde_json::Value
 struct Generator {
     rng: Rng,
     steps_made: u32,
+    indexes: Vec<String>,
+    /// There a wait may be stopped, so nobody can tell how many signals it needs.
+    in_try: bool,
+    in_catch: bool,
 }
 
 impl Generator {
@@ -34,14 +40,23 @@ impl Generator {
         let id = format!("s{}", self.steps_made);
         let leaf = depth == 0 || self.steps_made > 40;
         let (kind, gives) = match self.rng.u32(..if leaf { 100 } else { 200 }) {
-            0..45 => (self.call("digest", sight), Type::Number),
+            0..10 if self.in_try => (self.failure(), Type::Other),
+            0..4 => (Kind::Wait(Some(self.indexes.clone())), Type::Number),
+            10..14 => (Kind::Sleep(1 << self.rng.u32(..12)), Type::Other),
+            14..18 => (
+                Kind::Child { salt: self.rng.u64(..1000), data: self.term(sight, 1) },
+                Type::Number,
+            ),
+            4..45 => (self.call("digest", sight), Type::Number),
             45..70 => (self.call("spread", sight), Type::List),
             70..80 => (self.call("wrap", sight), Type::Other),
             80..99 => (Kind::Value(self.term(sight, 2)), Type::Other),
             99 => (Kind::Fail, Type::Other),
-            100..112 => (Kind::Steps(self.sequence(sight, depth)), Type::Other),
-            112..142 => (self.parallel(sight, depth), Type::Other),
-            142..170 => (self.switch(sight, depth), Type::Other),
+            100..108 => (Kind::Steps(self.sequence(sight, depth)), Type::Other),
+            108..130 => (self.parallel(sight, depth), Type::Other),
+            130..146 => (self.switch(sight, depth), Type::Other),
+            146..170 => (self.attempt(&id, sight, depth), Type::Other),
+            170..179 => (self.repetition(&id, sight, depth), Type::Other),
             _ => (self.foreach(&id, sight, depth), Type::List),
         };
         sight.push((id.clone(), gives));
@@ -89,12 +104,47 @@ impl Generator {
         let mut inner = sight.clone();
         inner.extend([(format!("{id}_item"), Type::Other), (format!("{id}_index"), Type::Number)]);
         let concurrency = self.rng.bool().then(|| self.rng.u32(1..3));
-        Kind::Foreach { list, concurrency, steps: self.sequence(&mut inner, depth) }
+        self.indexes.push(format!("{id}_index"));
+        let steps = self.sequence(&mut inner, depth);
+        self.indexes.pop();
+        Kind::Foreach { list, concurrency, steps }
+    }
+
+    fn repetition(&mut self, id: &str, sight: &Sight, depth: u32) -> Kind {
+        let mut inner = sight.clone();
+        inner.push((format!("{id}_state"), Type::List));
+        Kind::Loop { turns: self.rng.u64(..4), steps: self.sequence(&mut inner, depth) }
+    }
+
+    fn attempt(&mut self, id: &str, sight: &Sight, depth: u32) -> Kind {
+        let (in_try, in_catch) = (self.in_try, self.in_catch);
+        let parts = self.rng.u32(..5);
+        let mut part = |in_catch| {
+            (self.in_try, self.in_catch) = (true, in_catch);
+            self.sequence(&mut sight.clone(), depth)
+        };
+        let (steps, catch) = (part(in_catch), (parts < 4).then(|| part(true)));
+        // What a `finally` sees as `error` depends on timing.
+        let finally = (parts > 1).then(|| part(false)).map(|mut steps| {
+            steps.insert(0, Step { id: format!("{id}_cleanup"), kind: self.call("digest", sight) });
+            steps
+        });
+        (self.in_try, self.in_catch) = (in_try, in_catch);
+        Kind::Try { steps, catch, finally }
+    }
+
+    fn failure(&mut self) -> Kind {
+        match self.rng.u32(..4) {
+            0 => Kind::Wait(None),
+            1 if self.in_catch => Kind::Raise,
+            _ => Kind::Fail,
+        }
     }
 
     fn term(&mut self, sight: &Sight, depth: u32) -> Term {
         match self.rng.u32(..10) {
             0 => Term::Number(self.rng.u64(..100)),
+            1 if self.in_catch => Term::Attempts,
             1..5 if depth > 0 => self.list(sight, depth - 1),
             _ => Term::Name(self.name(sight, None).expect("`input` is always in sight")),
         }

@@ -2,7 +2,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use serde_json::{Value, json};
 
-use crate::{Branch, CallKey, Case, Kind, Step, Term, written};
+use crate::{Branch, CallKey, Case, Kind, PAYLOAD, Step, Term, written};
 
 /// The functions that random workflows call.
 pub fn call(function: &str, salt: u64, data: &Value) -> Value {
@@ -32,7 +32,15 @@ pub(crate) fn workflow(yaml: String, steps: &[Step], output: Option<&Term>, inpu
     let mut run = Interpreter {
         names: HashMap::from([("input".to_owned(), input.clone())]),
         scope: Vec::new(),
-        case: Case { yaml, input, output: None, calls: Default::default(), met: BTreeSet::new() },
+        case: Case {
+            yaml,
+            input,
+            output: None,
+            calls: Default::default(),
+            catches: false,
+            signals: Vec::new(),
+            met: BTreeSet::new(),
+        },
     };
     let last = run.sequence(steps, &mut Ended::new());
     run.case.output = last.map(|last| output.map_or(last, |output| run.term(output)));
@@ -61,9 +69,41 @@ impl Interpreter {
                 call(function, *salt, &self.term(data))
             }
             Kind::Value(term) => self.term(term),
-            Kind::Fail => {
+            Kind::Fail | Kind::Raise | Kind::Wait(None) => {
                 self.note("a failure", true);
                 return None;
+            }
+            Kind::Sleep(_) => Value::Null,
+            Kind::Wait(Some(indexes)) => {
+                self.note("a signal", true);
+                let name = |name, index| format!("{name}-{}", self.names[index]);
+                self.case.signals.push(indexes.iter().fold(id.clone(), name));
+                json!(PAYLOAD)
+            }
+            Kind::Child { salt, data } => {
+                self.note("a child", true);
+                call("digest", *salt, &self.term(data))
+            }
+            Kind::Loop { turns, steps } => (0..*turns).try_fold(json!([0, 0]), |state, turn| {
+                self.note("a second turn", turn == 1);
+                self.names.insert(format!("{id}_state"), state);
+                self.scope.push(turn as u32);
+                let value = self.sequence(steps, ended);
+                self.scope.pop();
+                Some(json!([turn + 1, value?]))
+            })?,
+            Kind::Try { steps, catch, finally } => {
+                let mut value = self.part(steps, ended);
+                if let (None, Some(steps)) = (&value, catch) {
+                    self.note("a catch", true);
+                    self.case.catches = true;
+                    value = self.part(steps, ended);
+                }
+                if let Some(steps) = finally {
+                    self.note("a finally after a failure", value.is_none());
+                    self.part(steps, ended)?;
+                }
+                value?
             }
             Kind::Steps(steps) => self.sequence(steps, ended)?,
             Kind::Parallel(branches) => self.parallel(branches, ended)?,
@@ -77,6 +117,16 @@ impl Interpreter {
         };
         self.names.insert(id.clone(), value.clone());
         Some(value)
+    }
+
+    /// The calls of a part that fails may or may not be made.
+    fn part(&mut self, steps: &[Step], ended: &mut Ended) -> Option<Value> {
+        let before = (self.case.calls.clone(), ended.clone());
+        let value = self.sequence(steps, ended);
+        if value.is_none() {
+            (self.case.calls, *ended) = before;
+        }
+        value
     }
 
     fn parallel(&mut self, branches: &[Branch], ended: &mut Ended) -> Option<Value> {
@@ -115,13 +165,16 @@ impl Interpreter {
             ended.extend(own);
             value
         };
-        items.into_iter().zip(0u32..).map(item).collect()
+        // Items are side by side, so those after one that fails may want their signals too.
+        let values: Vec<_> = items.into_iter().zip(0u32..).map(item).collect();
+        values.into_iter().collect()
     }
 
     fn term(&self, term: &Term) -> Value {
         match term {
             Term::Number(number) => json!(number),
             Term::Name(name) => self.names[name].clone(),
+            Term::Attempts => json!(1),
             Term::List(items) => items.iter().map(|item| self.term(item)).collect(),
             Term::Leaves(name, remainder) => {
                 json!(self.names[name].as_u64().expect("it is a number") % 3 == *remainder)

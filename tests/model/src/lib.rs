@@ -15,19 +15,34 @@ use serde_json::Value;
 /// `model.py`: the same functions as [`call`], for real instances.
 pub const PYTHON: &str = include_str!("model.py");
 
-/// A call's step id and scope.
+/// What random workflows start as a child. Its one call is `in_child`.
+pub const CHILD: &str = "name: child
+functions: {digest: {handler: model.digest}}
+steps: [{id: in_child, call: digest, with: '${ input }'}]";
+
+/// The payload of every signal.
+pub const PAYLOAD: u64 = 11;
+
+/// A call's step id, and its item or turn in each `foreach` and `loop`.
 pub type CallKey = (String, Vec<u32>);
 
 pub struct Case {
     pub yaml: String,
     pub input: Value,
-    /// None if a `fail` step is reached.
+    /// None if it fails.
     pub output: Option<Value>,
-    /// Every call of a run that succeeds, with the calls that must end before it starts.
+    /// The calls that a run that succeeds must make, each with those that must end before it starts.
     pub calls: BTreeMap<CallKey, BTreeSet<CallKey>>,
+    /// Then it may make other calls too, in the steps that were stopped.
+    pub catches: bool,
+    /// Those that must be sent.
+    pub signals: Vec<String>,
     /// The awkward things that happened, so that a test can check that it met them.
     pub met: BTreeSet<&'static str>,
 }
+
+/// How many awkward things there are to meet.
+pub const AWKWARD_THINGS: usize = 11;
 
 pub fn case(seed: u64) -> Case {
     let (steps, output, input) = generate::workflow(seed);
@@ -48,6 +63,25 @@ enum Kind {
     },
     Value(Term),
     Fail,
+    Sleep(u64),
+    /// With the indexes of the `foreach` blocks around it. With none, for a signal that never comes.
+    Wait(Option<Vec<String>>),
+    Child {
+        salt: u64,
+        data: Term,
+    },
+    /// Its state is `<id>_state`: the turn, and the value of the turn before.
+    Loop {
+        turns: u64,
+        steps: Vec<Step>,
+    },
+    /// A `finally` begins with a call `<id>_cleanup`.
+    Try {
+        steps: Vec<Step>,
+        catch: Option<Vec<Step>>,
+        finally: Option<Vec<Step>>,
+    },
+    Raise,
     Steps(Vec<Step>),
     /// In an order in which they could run.
     Parallel(Vec<Branch>),
@@ -71,6 +105,8 @@ struct Branch {
 enum Term {
     Number(u64),
     Name(String),
+    /// `error.attempts`.
+    Attempts,
     List(Vec<Term>),
     /// Whether the named number leaves this remainder when divided by 3.
     Leaves(String, u64),

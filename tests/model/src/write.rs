@@ -7,6 +7,7 @@ use crate::{Kind, Step, Term, written};
 pub(crate) fn workflow(seed: u64, body: &[Step], output: Option<&Term>) -> String {
     let mut file = json!({
         "name": format!("seed{seed}"),
+        "durability": "run",
         "functions": {
             "digest": {"handler": "model.digest"},
             "spread": {"handler": "model.spread"},
@@ -31,6 +32,26 @@ fn step(Step { id, kind }: &Step) -> Value {
         }
         Kind::Value(value) => json!({"value": term(value)}),
         Kind::Fail => json!({"fail": "as planned"}),
+        Kind::Raise => json!({"fail": "${ error }"}),
+        Kind::Sleep(milliseconds) => json!({"sleep": format!("{milliseconds}ms")}),
+        Kind::Wait(None) => json!({"wait": "never", "timeout": "50ms"}),
+        Kind::Wait(Some(indexes)) => {
+            json!({"wait": indexes.iter().fold(id.clone(), |name, index| format!("{name}-${{ {index} }}"))})
+        }
+        Kind::Child { salt, data } => {
+            json!({"workflow": "child", "with": {"salt": salt, "data": term(data)}})
+        }
+        Kind::Loop { turns, steps: inner } => {
+            let (state, last) = (format!("{id}_state"), &inner[inner.len() - 1].id);
+            let next = json!({"value": format!("${{ [{state}[0] + 1, {last}] }}")});
+            let body: Value = inner.iter().map(step).chain([next]).collect();
+            json!({"loop": [0, 0], "as": state, "while": format!("${{ {state}[0] < {turns} }}"), "steps": body})
+        }
+        Kind::Try { steps: inner, catch, finally } => {
+            let parts =
+                [("try", Some(inner)), ("catch", catch.as_ref()), ("finally", finally.as_ref())];
+            parts.into_iter().filter_map(|(key, part)| Some((key, steps(part?)))).collect()
+        }
         Kind::Steps(inner) => json!({"steps": steps(inner)}),
         Kind::Parallel(branches) => {
             let children = written(branches).into_iter().map(|branch| {
@@ -67,6 +88,7 @@ fn term(of: &Term) -> Value {
     match of {
         Term::Number(number) => json!(number),
         Term::Name(name) => json!(format!("${{ {name} }}")),
+        Term::Attempts => json!("${ error.attempts }"),
         Term::List(items) => items.iter().map(term).collect(),
         Term::Leaves(name, remainder) => json!(format!("${{ {name} % 3 == {remainder} }}")),
     }

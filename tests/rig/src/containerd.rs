@@ -48,7 +48,7 @@ impl Containerd {
     }
 
     fn try_start() -> anyhow::Result<Containerd> {
-        let registry = Registry::serve(&image::storage().context("building the image")?)?;
+        let registry = Registry::serve(&image::storage().context("building the image")?, false)?;
         let dir = TempDir::with_prefix("levada-containerd-")?;
         let [root, state, address] = ["root", "state", "socket"].map(|name| dir.path().join(name));
         let config = format!(
@@ -86,6 +86,13 @@ impl Containerd {
     /// A Python image that is in the registry, and not yet in containerd.
     pub fn image(&self) -> &str {
         &self.image
+    }
+
+    /// Moves the image to a registry that wants the login `user:sesame`.
+    pub fn make_image_private(&mut self) {
+        let registry = image::storage().and_then(|storage| Registry::serve(&storage, true));
+        self.registry = registry.expect("cannot start a private registry");
+        self.image = format!("{}/{}", self.registry.host, image::NAME);
     }
 
     /// The tasks, containers, active snapshots and leases in the namespace `levada`.

@@ -45,7 +45,7 @@ fn build(storage: &Path) -> anyhow::Result<()> {
 
     let unfinished = storage.with_extension("unfinished");
     let _ = fs::remove_dir_all(&unfinished);
-    let registry = Registry::serve(&unfinished)?;
+    let registry = Registry::serve(&unfinished, false)?;
     let image: Reference = format!("{}/{NAME}", registry.host).parse()?;
     // On its own thread, since the caller may be inside another tokio runtime.
     let pushing = thread::spawn(move || {
@@ -79,7 +79,13 @@ async fn push(layers_dir: &Path, image: &Reference) -> anyhow::Result<()> {
         let config = json!({
             "os": "linux",
             "architecture": architecture,
-            "config": { "Env": ["PATH=/usr/bin:/bin", "LANG=C.UTF-8"] },
+            "config": {
+                "Env": ["PATH=/usr/bin:/bin", "LANG=C.UTF-8"],
+                // As images for AWS Lambda have.
+                "Entrypoint": ["env"],
+                "Cmd": ["./bootstrap"],
+                "WorkingDir": "/var/task",
+            },
             "rootfs": { "type": "layers", "diff_ids": diff_ids[first_layer..] },
         });
         let config = Config::oci_v1(config.to_string(), None);

@@ -7,7 +7,7 @@ mirror=$(apt-get indextargets --format '$(REPO_URI)' \
 
 # It mounts things, which should not outlive it.
 unshare --mount mmdebstrap --variant=extract \
-    --include=python3-minimal,libpython3-stdlib,base-files,dash,coreutils \
+    --include=python3-minimal,libpython3-stdlib,base-files,dash,coreutils,libgcc-s1,libstdc++6 \
     "$VERSION_CODENAME" root "deb $mirror $VERSION_CODENAME main"
 
 # The root will be read-only, so Python would compile its library again at each start.

@@ -19,6 +19,9 @@ wait
 rm -rf "$1"
 "#;
 
+/// `user`, with the password `sesame`.
+const USERS: &str = "user:$2b$04$abcdefghijklmnopqrstuuinwY/tkBVrn3xrxQI/TgnMHhkvl85RW\n";
+
 pub(crate) struct Registry {
     /// With the port.
     pub(crate) host: String,
@@ -27,13 +30,18 @@ pub(crate) struct Registry {
 }
 
 impl Registry {
-    pub(crate) fn serve(storage: &Path) -> anyhow::Result<Registry> {
+    pub(crate) fn serve(storage: &Path, is_private: bool) -> anyhow::Result<Registry> {
         let dir = TempDir::with_prefix("levada-registry-")?;
-        let config = json!({
+        let mut config = json!({
             "version": "0.1",
             "http": { "addr": "127.0.0.1:0" },
             "storage": { "filesystem": { "rootdirectory": storage } },
         });
+        if is_private {
+            fs::write(dir.path().join("users"), USERS)?;
+            config["auth"] =
+                json!({ "htpasswd": { "realm": "rig", "path": dir.path().join("users") } });
+        }
         fs::write(dir.path().join("config.yml"), config.to_string())?;
         let mut server = Server::start(Command::new("sh"), SCRIPT, dir.path())?;
         let host = server.wait_for(dir.path(), |log| {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use levada_home::{End, Home, Key, Refusal, Request, Run, Status};
+use levada_home::{End, Home, Key, Refusal, Request, Run, Signal, Status};
 use levada_proto::{Durability, FailureKind, NodeId, RunId};
 use tokio::time::{sleep, timeout};
 
@@ -20,12 +20,23 @@ pub(crate) struct Client {
     round: u32,
     /// What that round was said to have ended with.
     end: Option<String>,
+    /// Which run and round has acknowledged how many signals.
+    signalled: (Option<(RunId, u32)>, usize),
 }
 
 impl Client {
     pub fn new(world: &Arc<World>, number: usize) -> Self {
         let (node, has_key) = (world.any_node(), world.chance(3));
-        Self { world: world.clone(), number, node, has_key, run: None, round: 0, end: None }
+        Self {
+            world: world.clone(),
+            number,
+            node,
+            has_key,
+            run: None,
+            round: 0,
+            end: None,
+            signalled: (None, 0),
+        }
     }
 
     /// Returns with the workflow's own result. Called again, it checks that this has stayed.
@@ -41,6 +52,7 @@ impl Client {
                     Ok(true) => return self,
                     Ok(false) => {}
                     Err(Refusal::Disk(_)) => self.world.count("runs refused by a disk"),
+                    Err(Refusal::Full) => {}
                     Err(other) => panic!("{other}"),
                 },
             }
@@ -55,11 +67,12 @@ impl Client {
             None if self.run.is_some() && is_durable => panic!("an acknowledged run is lost"),
             _ => home.accept(self.request(is_awaited))?,
         };
+        self.send_signals(home, &run).await?;
         if !is_awaited || timeout(world.delay(13), run.wait()).await.is_err() {
             run.secure().await?;
             self.note_acknowledged(&run);
             if world.misfortune("cancels", 15) {
-                run.cancel();
+                run.cancel(false);
             }
         }
         run.wait().await?;
@@ -81,14 +94,35 @@ impl Client {
         Ok(false)
     }
 
+    /// No more than the run needs, so it hangs if one is lost.
+    async fn send_signals(&mut self, home: &Arc<Home<Machine>>, run: &Run) -> Result<(), Refusal> {
+        let world = self.world.clone();
+        // Only `step` durability keeps what took them across a redrive.
+        let round = if world.workflow.durability == Durability::Step { 0 } else { run.head.round };
+        if self.signalled.0 != Some((run.id, round)) {
+            self.signalled = (Some((run.id, round)), 0);
+        }
+        while let Some(name) = world.case.signals.get(self.signalled.1) {
+            sleep(world.delay(10)).await;
+            let key = Key { text: format!("{round} {}", self.signalled.1).into(), digest: [0; 32] };
+            let payload = value(&levada_model::PAYLOAD.into());
+            let signal = Signal { name: name.as_str().into(), key: Some(key), payload };
+            match home.signal(run.clone(), signal).await {
+                Err(Refusal::Ended) => break,
+                sent => sent?,
+            }
+            self.note_acknowledged(run);
+            self.signalled.1 += 1;
+        }
+        Ok(())
+    }
+
     fn request(&self, is_awaited: bool) -> Request<Machine> {
         let name: Arc<str> = self.number.to_string().into();
         Request {
-            workflow: "model".into(),
-            version_id: name.clone(),
-            version: self.number,
-            durability: self.world.workflow.durability,
-            timeout: None,
+            target: self.world.target(self.number),
+            parent: None,
+            scheduled_at: None,
             key: self.has_key.then_some(Key { text: name, digest: [0; 32] }),
             input: value(&self.world.case.input),
             is_awaited,
@@ -125,7 +159,7 @@ impl Client {
                 assert_eq!(end.ended.status, Status::Succeeded);
                 true
             }
-            (Some(FailureKind::Failed), None) => true,
+            (Some(FailureKind::Failed | FailureKind::Timeout), None) => true,
             (Some(FailureKind::Exception | FailureKind::Cancelled), _) => false,
             (_, expected) => panic!("expected {expected:?}, but got {end:?}"),
         }

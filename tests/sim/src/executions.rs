@@ -5,7 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use levada_proto::{Epoch, RunId, Value};
+use levada_proto::{Epoch, OpId, RunId, Value};
+use levada_workflow::{Graph, OpKind};
 use serde_json::Value as Json;
 
 const STRIDE: u64 = 3 * 1009;
@@ -19,6 +20,21 @@ pub fn json(value: &Value) -> Json {
     serde_json::from_str(&value.to_json().unwrap().text).unwrap()
 }
 
+/// The first call, with its scope, of each `finally` that must follow this op.
+pub fn cleanups_around<'a>(graph: &Graph, op: OpId, scope: &'a [u32]) -> Vec<(String, &'a [u32])> {
+    let parts = graph.guards(op).map(|guard| graph.body(guard)).filter(|part| !part.is_finally);
+    let cleanups = parts.filter_map(|part| {
+        let block = graph.op(part.owner?);
+        let OpKind::Try(parts) = block.kind else { return None };
+        parts.finally.map(|_| (format!("{}_cleanup", block.label), &scope[..part.depth]))
+    });
+    cleanups.collect()
+}
+
+pub(crate) fn step_of(run: RunId, label: &str, scope: &[u32]) -> Step {
+    (run, scope.iter().fold(label.to_owned(), |step, item| format!("{step}.{item}")))
+}
+
 /// A call's run, and its step with its items.
 pub(crate) type Step = (RunId, String);
 
@@ -28,6 +44,8 @@ pub(crate) struct Executions {
     all: Vec<(Step, BTreeSet<u64>)>,
     /// The first epoch in which each was recorded.
     recorded: BTreeMap<Step, Epoch>,
+    /// The first calls of the `finally` blocks that are due.
+    pub cleanups: BTreeSet<Step>,
 }
 
 impl Executions {
@@ -60,7 +78,7 @@ impl Executions {
         let (mut chosen, mut todo) = (BTreeMap::new(), Vec::from_iter(nonces));
         while let Some(nonce) = todo.pop() {
             let (step, seen) = &self.all[nonce as usize - 1];
-            assert_eq!(step.0, run, "a value came from another run");
+            assert!(step.0 == run || step.1 == "in_child", "a value came from another run");
             match chosen.insert(step, nonce) {
                 None => todo.extend(seen),
                 Some(other) => {
@@ -69,6 +87,11 @@ impl Executions {
             }
         }
         output
+    }
+
+    pub fn check_cleanups(&self) {
+        let made: BTreeSet<&Step> = self.all.iter().map(|(step, _)| step).collect();
+        self.cleanups.iter().for_each(|step| assert!(made.contains(step), "{step:?} never ran"));
     }
 
     /// Under `step` durability that holds of every reader, even one whose work was lost.

@@ -19,7 +19,7 @@ mod world;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use executions::{json, value};
+pub use executions::{cleanups_around, json, value};
 pub use plans::random_groups;
 
 /// How often each kind of trouble was met.

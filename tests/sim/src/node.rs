@@ -1,13 +1,12 @@
 //! One life of an agent, from its start to its crash.
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use levada_engine::{Action, Call, Engine, Event, Notice, Start};
-use levada_home::{Home, Host, Micros, Notices, Options, Retention, Status};
+use levada_home::{Home, Host, Micros, Notices, Options, Retention, Status, Target};
 use levada_journal::{Journal, OpenError};
 use levada_proto::{Blob, Epoch, Failure, FailureKind, NodeId, PlanId, RunId};
 use parking_lot::Mutex;
@@ -15,10 +14,14 @@ use tokio::sync::{SetOnce, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::disk::Disk;
-use crate::executions::Step;
+use crate::executions::{Step, cleanups_around, step_of};
 use crate::world::World;
 
 const PLAN: PlanId = PlanId(1);
+const CHILD_PLAN: PlanId = PlanId(2);
+
+/// As a version.
+pub(crate) const CHILD: usize = usize::MAX;
 
 /// Small, so that a few runs fill several, and some values need files of their own.
 const SEGMENT_BYTES: u32 = 1536;
@@ -35,7 +38,7 @@ pub(crate) struct Life {
 }
 
 enum Input {
-    Start(Start, Notices),
+    Start(PlanId, Start, Notices),
     Event(Event),
 }
 
@@ -45,6 +48,7 @@ impl Life {
     pub fn begin(world: &Arc<World>, node: NodeId, boot: u64) -> Arc<Self> {
         let (mut engine, (inbox, inputs)) = (Engine::new(node, boot), mpsc::unbounded_channel());
         engine.add_plan(PLAN, world.workflow.clone(), &world.plan);
+        engine.add_plan(CHILD_PLAN, world.child.clone(), &world.child_plan);
         let (world, home, crashed) = (world.clone(), OnceLock::new(), SetOnce::new());
         let life = Arc::new(Self { world, node, engine: engine.into(), home, crashed, inbox });
         life.spawn(life.clone().schedule(inputs));
@@ -79,7 +83,7 @@ impl Life {
         self.spawn(writer.run());
         let retention = Retention { age: HISTORY_AGE, bytes: u64::MAX };
         let options =
-            Options { node: self.node, boot, max_runs: 100, max_value_bytes: u64::MAX, retention };
+            Options { node: self.node, boot, max_runs: 20, max_value_bytes: u64::MAX, retention };
         let home = Home::open(Machine(self.clone()), Some(opened), options).unwrap();
         _ = self.home.set(Arc::downgrade(&home));
     }
@@ -97,9 +101,9 @@ impl Life {
             };
             let (engine, now) = (&mut *self.engine.lock(), origin.elapsed());
             match input {
-                Input::Start(start, notices) => {
+                Input::Start(plan, start, notices) => {
                     runs.insert(start.run, notices);
-                    engine.start_run(PLAN, start, now);
+                    engine.start_run(plan, start, now);
                 }
                 Input::Event(event) => {
                     if let Event::Recorded(receipt) = &event
@@ -127,7 +131,11 @@ impl Life {
                             Notice::Recall { .. } => self.world.count("steps replayed"),
                             Notice::Broken(Some(_)) => self.world.count("epochs stuck"),
                             Notice::Broken(None) => self.world.count("epochs broken"),
-                            Notice::Ended(_) => {}
+                            Notice::Await { is_withdrawn: true, .. } => {
+                                self.world.count("waits replayed under an alarm")
+                            }
+                            Notice::Withdraw(_) => self.world.count("waits withdrawn"),
+                            Notice::Await { .. } | Notice::Ended(_) => {}
                         }
                         _ = runs[&run].send(notice);
                     }
@@ -139,13 +147,20 @@ impl Life {
         }
     }
 
-    fn call(self: &Arc<Self>, Call { id, run, function, place, arguments, .. }: Call) {
+    fn call(self: &Arc<Self>, Call { id, run, plan, function, place, arguments, .. }: Call) {
         let (world, life) = (&self.world, self.clone());
-        let mut step = world.workflow.graph.op(place.op).label.clone();
-        place.scope.iter().for_each(|item| _ = write!(step, ".{item}"));
-        let function = &world.workflow.functions[function].name;
-        let value = world.executions.lock().execute((run, step), place.epoch, function, &arguments);
-        let fails = world.misfortune("calls failed", 100);
+        let workflow = if plan == PLAN { &world.workflow } else { &world.child };
+        let step = step_of(run, &workflow.graph.op(place.op).label, &place.scope);
+        let function = &workflow.functions[function].name;
+        let value = world.executions.lock().execute(step, place.epoch, function, &arguments);
+        let cleanups = cleanups_around(&workflow.graph, place.op, &place.scope).into_iter();
+        world
+            .executions
+            .lock()
+            .cleanups
+            .extend(cleanups.map(|(step, scope)| step_of(run, &step, scope)));
+        // A `catch` would turn bad luck into another result.
+        let fails = !world.case.yaml.contains("catch") && world.misfortune("calls failed", 100);
         let outcome =
             if fails { Err(Failure::new(FailureKind::Exception, "no luck")) } else { Ok(value) };
         self.tell(Event::CallStarted(id));
@@ -155,7 +170,7 @@ impl Life {
 
 impl Host for Machine {
     type Files = Disk;
-    /// The client's number.
+    /// The client's number, or `CHILD`.
     type Version = usize;
 
     fn clock(&self) -> Micros {
@@ -172,13 +187,19 @@ impl Host for Machine {
         Ok(version.parse().unwrap())
     }
 
+    async fn active(&self, _: &str) -> Result<Target<usize>, String> {
+        sleep(self.0.world.delay(8)).await;
+        Ok(self.0.world.target(CHILD))
+    }
+
     async fn stow(&self, _: &usize, bytes: Bytes) -> Blob {
         Blob::Heap(bytes)
     }
 
     fn start(&self, client: &usize, start: Start, notices: Notices) {
         self.0.world.started.lock().insert((*client, start.run));
-        _ = self.0.inbox.send(Input::Start(start, notices));
+        let plan = if *client == CHILD { CHILD_PLAN } else { PLAN };
+        _ = self.0.inbox.send(Input::Start(plan, start, notices));
     }
 
     fn tell(&self, event: Event) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use levada_home::Micros;
+use levada_home::{Filter, Micros, Target};
 use levada_journal::{Journal, Name};
 use levada_model::Case;
 use levada_proto::{Durability, NodeId, Plan, RunId};
@@ -19,7 +19,7 @@ use crate::client::Client;
 use crate::disk::{Disk, Health};
 use crate::executions::Executions;
 use crate::network::{Network, lower};
-use crate::node::{HISTORY_AGE, Life};
+use crate::node::{CHILD, HISTORY_AGE, Life};
 use crate::{Tally, random_groups};
 
 /// In virtual time, once the trouble is over.
@@ -31,6 +31,8 @@ pub(crate) struct World {
     pub case: Case,
     pub workflow: Arc<Workflow>,
     pub plan: Plan,
+    pub child: Arc<Workflow>,
+    pub child_plan: Plan,
     pub nodes: u16,
     pub network: Mutex<Network>,
     pub executions: Mutex<Executions>,
@@ -49,14 +51,22 @@ pub(crate) struct World {
 
 pub(crate) async fn play(seed: u64) -> Tally {
     let (case, nodes) = (levada_model::case(seed), 1 + (seed % 5) as u16);
-    let durability = ["none", "run", "run", "step", "step", "step"][(seed / 5 % 6) as usize];
-    let mut workflow = Workflow::parse(&case.yaml, "levada.yaml".as_ref()).unwrap();
-    workflow.durability = serde_json::from_value(durability.into()).unwrap();
+    let deploy = |yaml, choice: u64| {
+        let durability = ["none", "run", "run", "step", "step", "step"][(choice % 6) as usize];
+        let mut workflow = Workflow::parse(yaml, "levada.yaml".as_ref()).unwrap();
+        workflow.durability = serde_json::from_value(durability.into()).unwrap();
+        let plan = Plan { groups: random_groups(&workflow.graph, nodes, seed), ..Plan::default() };
+        (Arc::new(workflow), plan)
+    };
+    let (workflow, plan) = deploy(&case.yaml, seed / 5);
+    let (child, child_plan) = deploy(levada_model::CHILD, seed / 30);
     let (tasks, spawned) = mpsc::unbounded_channel();
     let world = Arc::new(World {
-        plan: Plan { groups: random_groups(&workflow.graph, nodes, seed), ..Plan::default() },
         case,
-        workflow: Arc::new(workflow),
+        workflow,
+        plan,
+        child,
+        child_plan,
         nodes,
         network: Mutex::default(),
         executions: Mutex::default(),
@@ -113,6 +123,12 @@ impl World {
         let homes = || self.all_nodes().map(|node| self.life(node)?.home.get()?.upgrade());
         let all_ended = async {
             while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0)) {
+                // Those that were never acknowledged get no signals.
+                for home in homes().flatten().filter(|_| !self.case.signals.is_empty()) {
+                    home.list(&Filter::default(), usize::MAX)
+                        .iter()
+                        .for_each(|run| run.cancel(false));
+                }
                 sleep(Duration::from_secs(1)).await;
             }
         };
@@ -123,6 +139,7 @@ impl World {
         }
         if self.workflow.durability == Durability::Step {
             self.executions.lock().check_all_readers();
+            self.executions.lock().check_cleanups();
         }
         if self.workflow.durability != Durability::None {
             self.all_nodes().for_each(|node| self.crash(node, true));
@@ -196,6 +213,18 @@ impl World {
 
     fn all_nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
         (0..self.nodes).map(NodeId)
+    }
+
+    pub fn target(&self, version: usize) -> Target<usize> {
+        let workflow = if version == CHILD { &self.child } else { &self.workflow };
+        Target {
+            workflow: workflow.name.as_str().into(),
+            version_id: version.to_string().into(),
+            version,
+            durability: workflow.durability,
+            timeout: None,
+            has_finally: workflow.graph.outer_try().is_some(),
+        }
     }
 
     pub fn any_node(&self) -> NodeId {

@@ -3,7 +3,7 @@ fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_sim::seeds(0..3000);
     let tally = levada_sim::run(seeds.clone())
         .unwrap_or_else(|seed| panic!("repeat this with SEED={seed}"));
-    assert!(seeds.count() == 1 || tally.len() == 15, "it met only {tally:#?}");
+    assert!(seeds.count() == 1 || tally.len() == 17, "it met only {tally:#?}");
 }
 
 #[test]

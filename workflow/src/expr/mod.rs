@@ -77,6 +77,15 @@ impl Expression {
         Self(Arc::new(Term::Map(keys.enumerate().map(entry).collect())))
     }
 
+    /// It is one `${ }` with a name alone in it.
+    pub fn is_bare_name(&self) -> bool {
+        matches!(&*self.0, Term::Written(_, term) if matches!(**term, Term::Slot(_)))
+    }
+
+    pub fn is_constant(&self) -> bool {
+        matches!(*self.0, Term::Constant(_))
+    }
+
     pub fn evaluate(&self, read: &dyn Fn(usize) -> Value) -> Result<Value, String> {
         let value = evaluate::Evaluator::new(read).term(&self.0).map_err(|error| error.0)?;
         value.within_limits().map_err(|error| error.to_string())

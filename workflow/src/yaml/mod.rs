@@ -103,26 +103,41 @@ impl Node {
         }
     }
 
-    /// A map that may hold only the `known` keys. `planned` keys belong to the language, but this
-    /// release cannot honour them.
-    pub fn fields(
+    /// For an argument or a variable, where a version such as 3.10 must not become 3.1.
+    pub fn word(&self, what: &str) -> Result<String, Mistake> {
+        match &self.kind {
+            Kind::Text(text) if text.contains('\0') => {
+                Err(self.mistake(format!("{what} cannot hold a zero byte")))
+            }
+            Kind::Text(text) => Ok(text.clone()),
+            Kind::Bool(_) | Kind::Integer(_) | Kind::Float(_) => Ok(self.written.clone()),
+            _ => Err(self.expected(what, "text or a number")),
+        }
+    }
+
+    pub fn choice<T: Copy, const N: usize>(
         &self,
-        what: &str,
-        known: &[&str],
-        planned: &[&str],
-    ) -> Result<Fields<'_>, Mistake> {
+        key: &str,
+        choices: [(&str, T); N],
+    ) -> Result<T, Mistake> {
+        let text = self.text(&format!("`{key}`"))?;
+        let unknown = || {
+            self.mistake(format!("unknown {key} `{text}`"))
+                .suggest(text, choices.map(|choice| choice.0))
+        };
+        choices.iter().find(|choice| choice.0 == text).map(|choice| choice.1).ok_or_else(unknown)
+    }
+
+    /// A map that may hold only the `known` keys.
+    pub fn fields(&self, what: &str, known: &[&str]) -> Result<Fields<'_>, Mistake> {
         let entries = self.entries(what)?;
-        let Some(entry) = entries.iter().find(|entry| !known.contains(&entry.key.as_str())) else {
+        let Some(Entry { key, key_span, .. }) =
+            entries.iter().find(|entry| !known.contains(&&*entry.key))
+        else {
             return Ok(Fields { node: self, entries });
         };
-        let (key, span) = (&entry.key, entry.key_span.clone());
-        Err(if planned.contains(&key.as_str()) {
-            Mistake::new(span, format!("this release of Levada does not support `{key}`"))
-                .help(format!("remove it; {what} may have `{}`", known.join("`, `")))
-        } else {
-            Mistake::new(span, format!("unknown key `{key}` in {what}"))
-                .suggest(key, known.iter().copied())
-        })
+        Err(Mistake::new(key_span.clone(), format!("unknown key `{key}` in {what}"))
+            .suggest(key, known.iter().copied()))
     }
 }
 

@@ -52,7 +52,7 @@ fn bytes_pass_through_without_a_copy() {
     let input = Value::Bytes(vec![7; 1 << 20].into());
     let workflow = valid(&with_expression("[{'a': input}].map(x, x.a)[0]"));
     let (_, finish) = workflow.graph.ops().last().unwrap();
-    let result = crate::formulas(&finish.kind)[0].evaluate(&|_| input.clone());
+    let result = finish.kind.formulas()[0].evaluate(&|_| input.clone());
     let (Ok(Value::Bytes(result)), Value::Bytes(input)) = (result, &input) else { panic!() };
     assert_eq!(result.identity(), input.identity());
 }

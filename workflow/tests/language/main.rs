@@ -7,12 +7,13 @@ mod limits;
 mod manual;
 mod mistakes;
 mod mutations;
+mod schedules;
 mod spellings;
 
 use std::path::Path;
 
 use levada_proto::Value;
-use levada_workflow::{Formula, Invalid, OpKind, Source, Workflow};
+use levada_workflow::{Invalid, Source, Workflow};
 
 fn parse(source: &str) -> Result<Workflow, Invalid> {
     Workflow::parse(source, Path::new("levada.yaml"))
@@ -43,23 +44,11 @@ fn with_expression(code: &str) -> String {
 /// The output as JSON, of a workflow that reads only `input` and `run`.
 fn output(workflow: &Workflow, input: &Value) -> Result<String, String> {
     let (_, finish) = workflow.graph.ops().last().unwrap();
-    let value = formulas(&finish.kind)[0].evaluate(&|source| match source {
+    let value = finish.kind.formulas()[0].evaluate(&|source| match source {
         Source::Run => Value::from_json(br#"{"id":"r1","scheduled_at":null}"#).unwrap(),
         _ => input.clone(),
     })?;
     Ok(value.to_json().map_err(|error| error.to_string())?.text)
-}
-
-fn formulas(kind: &OpKind) -> Vec<&Formula> {
-    match kind {
-        OpKind::Start => vec![],
-        OpKind::Call(call) => vec![&call.arguments],
-        OpKind::Switch(cases) => cases.iter().filter_map(|case| case.when.as_ref()).collect(),
-        OpKind::Compute(formula)
-        | OpKind::Fail(formula)
-        | OpKind::Foreach { list: formula, .. }
-        | OpKind::Finish(formula) => vec![formula],
-    }
 }
 
 /// The value as another node receives it.

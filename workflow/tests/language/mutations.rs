@@ -4,7 +4,7 @@
 use std::panic::catch_unwind;
 
 use crate::expressions::{EXPRESSIONS, input, rows};
-use crate::{cases, formulas, graphs, mistakes, parse, with_expression};
+use crate::{cases, graphs, mistakes, parse, with_expression};
 
 #[rustfmt::skip]
 const PIECES: &[&str] = &[
@@ -43,7 +43,7 @@ fn examine(source: &str) -> bool {
     match parse(source) {
         Ok(workflow) => {
             graphs::assert_sound(&workflow);
-            for formula in workflow.graph.ops().flat_map(|(_, op)| formulas(&op.kind)) {
+            for formula in workflow.graph.ops().flat_map(|(_, op)| op.kind.formulas()) {
                 if let Ok(value) = formula.evaluate(&|_| input()) {
                     assert_eq!(value.to_json().err(), None);
                 }

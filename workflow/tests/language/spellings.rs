@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::expressions::input;
 use crate::graphs::outline;
-use crate::{formulas, valid};
+use crate::valid;
 
 const PLAIN: &str = r#"name: t
 functions:
@@ -52,7 +52,7 @@ fn meaning(source: &str) -> Vec<String> {
     let settings = workflow.functions.iter().map(|function| {
         format!("{:?}", (&function.handler, function.memory_bytes, function.timeout, &function.env))
     });
-    let formulas = workflow.graph.ops().flat_map(|(_, op)| formulas(&op.kind));
+    let formulas = workflow.graph.ops().flat_map(|(_, op)| op.kind.formulas());
     let values = formulas.map(|f| f.evaluate(&|_| input()).unwrap().to_json().unwrap().text);
     settings.chain(values).chain([outline(&workflow)]).collect()
 }

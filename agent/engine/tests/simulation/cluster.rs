@@ -2,9 +2,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_engine::{Action, CallId, Engine, Event, Notice, Outcome, Start, Time};
+use levada_engine::{Action, CallId, Engine, Event, Notice, Outcome, Start, Time, Wait};
 use levada_proto::peer::News;
-use levada_proto::{Group, NodeId, Plan, PlanId, RunId};
+use levada_proto::{Failure, FailureKind, Group, NodeId, OpId, Plan, PlanId, RunId};
 use levada_sim::{json, value};
 use levada_workflow::{Graph, Workflow};
 
@@ -14,6 +14,7 @@ const PLAN: PlanId = PlanId(1);
 pub struct Seen {
     pub run: RunId,
     pub node: usize,
+    pub op: OpId,
     pub step: String,
     pub scope: Vec<u32>,
     pub function: String,
@@ -22,6 +23,8 @@ pub struct Seen {
     pub started: Time,
     /// When it ended or was cancelled.
     pub ended: Time,
+    /// When it answered, even if it was cancelled.
+    pub stopped: Time,
     pub cancelled: bool,
 }
 
@@ -29,7 +32,7 @@ pub struct Seen {
 pub type Behaviour = (Duration, Outcome);
 
 pub struct Cluster {
-    workflow: Arc<Workflow>,
+    pub workflow: Arc<Workflow>,
     engines: Vec<Engine>,
     rng: fastrand::Rng,
     now: Time,
@@ -96,12 +99,20 @@ impl Cluster {
     pub fn start(&mut self, home: usize, input: &serde_json::Value) -> RunId {
         self.runs += 1;
         let run = RunId { home: NodeId(home as u16), boot: 1, serial: self.runs };
-        let start = Start { run, input: value(input), avoid: Vec::new(), round: 0, replays: false };
+        let start = Start {
+            run,
+            input: value(input),
+            avoid: Vec::new(),
+            round: 0,
+            replays: false,
+            scheduled_at: None,
+            unwind: None,
+        };
         self.engines[home].start_run(PLAN, start, self.now);
         run
     }
 
-    fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
+    pub fn schedule(&mut self, delay: Duration, node: usize, event: Event) {
         self.pending.insert((self.now + delay, self.rng.u64(..)), (node, event));
     }
 
@@ -141,6 +152,25 @@ impl Cluster {
         self.outcomes.remove(&run).expect("the run never ended")
     }
 
+    /// As the model's homes would.
+    fn wait_out(&mut self, wait: Wait) -> Behaviour {
+        let soon = 1 << self.rng.u32(..10);
+        match wait {
+            Wait::Sleep(length) => (length, Ok(Default::default())),
+            Wait::Signal { timeout: None, .. } => after_ms(soon, levada_model::PAYLOAD.into()),
+            Wait::Signal { timeout: Some(timeout), .. } => {
+                (timeout, Err(Failure::new(FailureKind::Timeout, "it never came")))
+            }
+            Wait::Child { input, .. } => {
+                let input = json(&input);
+                after_ms(
+                    soon,
+                    levada_model::call("digest", input["salt"].as_u64().unwrap(), &input["data"]),
+                )
+            }
+        }
+    }
+
     fn drive(&mut self, node: usize, function: &mut impl FnMut(&Seen) -> Behaviour) {
         while self.engines[node].advance() {}
         if self.rng.u32(..200) == 0 {
@@ -152,6 +182,7 @@ impl Cluster {
                     let mut seen = Seen {
                         run: call.run,
                         node,
+                        op: call.place.op,
                         step: self.workflow.graph.op(call.place.op).label.clone(),
                         scope: call.place.scope.to_vec(),
                         function: self.workflow.functions[call.function].name.clone(),
@@ -159,10 +190,11 @@ impl Cluster {
                         arguments: json(&call.arguments),
                         started: self.now,
                         ended: self.now,
+                        stopped: self.now,
                         cancelled: false,
                     };
                     let (takes, outcome) = function(&seen);
-                    seen.ended += takes;
+                    (seen.ended, seen.stopped) = (self.now + takes, self.now + takes);
                     self.running.insert((node, call.id), self.calls.len());
                     self.calls.push(seen);
                     self.engines[node].handle(Event::CallStarted(call.id), self.now);
@@ -188,6 +220,14 @@ impl Cluster {
                 }
                 Action::Notice(run, Notice::Ended(outcome)) => {
                     assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
+                }
+                Action::Notice(_, Notice::Await { receipt, wait, .. }) => {
+                    let (takes, outcome) = self.wait_out(wait);
+                    self.schedule(takes, node, Event::Awaited(receipt, outcome));
+                }
+                Action::Notice(_, Notice::Withdraw(receipt)) => {
+                    let withdrawn = Err(Failure::new(FailureKind::Cancelled, "withdrawn"));
+                    self.schedule(Duration::ZERO, node, Event::Awaited(receipt, withdrawn));
                 }
                 Action::Notice(_, other) => panic!("nothing fails here, yet it says {other:?}"),
             }

@@ -1,9 +1,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use levada_engine::Event;
 use levada_model::{CallKey, Case};
-use levada_proto::{FailureKind, RunId};
-use levada_sim::{json, value};
+use levada_proto::{Failure, FailureKind, OpId};
+use levada_sim::{cleanups_around, json, value};
+use levada_workflow::{Graph, OpKind};
 
 use crate::cluster::{Cluster, Seen};
 
@@ -20,43 +22,75 @@ fn random_workflows_agree_with_the_interpreter() {
         }
         met.extend(case.met);
     }
-    assert!(seeds.count() == 1 || met.len() == 6, "the workflows met only {met:?}");
+    assert!(
+        seeds.count() == 1 || met.len() == levada_model::AWKWARD_THINGS,
+        "the workflows met only {met:?}"
+    );
 }
 
 fn check(seed: u64, case: &Case) {
     let nodes = 1 + seed % 5;
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut cluster = Cluster::new(&case.yaml, nodes as u16, seed);
-    let runs = [(); 2].map(|()| cluster.start(rng.usize(..nodes as usize), &case.input));
+    let runs = [(); 3].map(|()| cluster.start(rng.usize(..nodes as usize), &case.input));
+    let cancel = Event::Unwind(runs[2], Failure::new(FailureKind::Cancelled, "enough"));
+    cluster.schedule(Duration::from_micros(1 << rng.u32(10..26)), runs[2].home.0.into(), cancel);
     cluster.settle(|call| {
         let (salt, data) = (call.arguments["salt"].as_u64().unwrap(), &call.arguments["data"]);
         let result = levada_model::call(&call.function, salt, data);
         (Duration::from_micros(1 << rng.u32(..20)), Ok(value(&result)))
     });
+    let graph = &cluster.workflow.graph;
     for run in runs {
+        let calls: Vec<&Seen> = cluster.calls.iter().filter(|call| call.run == run).collect();
+        check_cleanups(graph, &calls);
         match (&cluster.outcomes[&run], &case.output) {
             (Ok(output), Some(expected)) => {
                 // As text, so that the order of keys counts.
                 assert_eq!(json(output).to_string(), expected.to_string());
-                check_calls(&cluster.calls, run, case);
+                check_calls(graph, &calls, case);
             }
-            (Err(failure), None) => assert_eq!(failure.kind, FailureKind::Failed),
+            (Err(failure), _) if run == runs[2] && failure.message == "enough" => {}
+            (Err(failure), None) => {
+                assert!(
+                    [FailureKind::Failed, FailureKind::Timeout].contains(&failure.kind),
+                    "{failure:?}"
+                )
+            }
             (outcome, expected) => panic!("expected {expected:?}, but got {outcome:?}"),
         }
     }
 }
 
 /// Each call ran once, and after those that it must follow.
-fn check_calls(calls: &[Seen], run: RunId, case: &Case) {
+fn check_calls(graph: &Graph, calls: &[&Seen], case: &Case) {
     let mut made: BTreeMap<CallKey, &Seen> = BTreeMap::new();
-    for call in calls.iter().filter(|call| call.run == run) {
-        let twice = made.insert((call.step.clone(), call.scope.clone()), call).is_some();
+    for call in calls {
+        let counts = |block: &OpId| {
+            matches!(graph.op(*block).kind, OpKind::Foreach { .. } | OpKind::Loop { .. })
+        };
+        let blocks: Vec<OpId> = graph.blocks_around(call.op).filter(counts).collect();
+        let scope = blocks.iter().rev().map(|block| call.scope[graph.depth(*block)]).collect();
+        let twice = made.insert((call.step.clone(), scope), call).is_some();
         assert!(!twice, "{} ran twice", call.step);
     }
-    assert!(made.keys().eq(case.calls.keys()), "other calls were made");
+    assert!(case.calls.keys().all(|call| made.contains_key(call)), "a call was not made");
+    assert!(case.catches || made.len() == case.calls.len(), "other calls were made");
     for (call, earlier) in &case.calls {
         for before in earlier {
             assert!(made[before].ended <= made[call].started, "{call:?} overtook {before:?}");
+        }
+    }
+}
+
+/// Whatever became of the run, each call in a `try` had stopped before its `finally`, which ran to its end.
+fn check_cleanups(graph: &Graph, calls: &[&Seen]) {
+    for call in calls {
+        for (step, scope) in cleanups_around(graph, call.op, &call.scope) {
+            let cleanup = calls.iter().find(|other| other.step == step && other.scope == scope);
+            let cleanup = cleanup.unwrap_or_else(|| panic!("{step} did not follow {}", call.step));
+            assert!(call.stopped <= cleanup.started, "{step} overtook {}", call.step);
+            assert!(!cleanup.cancelled, "{step} was cancelled");
         }
     }
 }

@@ -17,10 +17,10 @@ use crate::{Error, off_thread};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) struct Image {
+pub(crate) struct Image {
     /// In full, as containerd knows it.
     pub(super) name: String,
-    pub(super) layers: Layers,
+    pub(crate) layers: Layers,
 }
 
 /// Locked while an image is made ready. Holds the last failure, and when it came.

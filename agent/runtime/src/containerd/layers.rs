@@ -20,8 +20,8 @@ use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
 use super::lease::Lease;
 
 /// An image for this platform, as its manifest and configuration describe it.
-pub(super) struct Layers {
-    pub(super) env: Vec<String>,
+pub(crate) struct Layers {
+    pub(super) defaults: Defaults,
     config_digest: String,
     /// From the bottom up; never empty.
     stack: Vec<Layer>,
@@ -41,10 +41,13 @@ struct Configuration {
     rootfs: RootFs,
 }
 
-#[derive(Deserialize)]
-struct Defaults {
-    #[serde(rename = "Env")]
-    env: Option<Vec<String>>,
+#[derive(Clone, Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Defaults {
+    pub(super) env: Option<Vec<String>>,
+    pub(super) entrypoint: Option<Vec<String>>,
+    pub(super) cmd: Option<Vec<String>>,
+    pub(super) working_dir: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -77,12 +80,15 @@ impl Layers {
             });
             stack.push(Layer { blob: descriptor(blob), diff_id, chain_id });
         }
-        let env = config.and_then(|defaults| defaults.env).unwrap_or_default();
-        Ok(Layers { env, config_digest: manifest.config.digest, stack })
+        Ok(Layers {
+            defaults: config.unwrap_or_default(),
+            config_digest: manifest.config.digest,
+            stack,
+        })
     }
 
     /// The snapshot of the whole image.
-    pub(super) fn top(&self) -> &str {
+    pub(crate) fn top(&self) -> &str {
         &self.stack.last().expect("an image has layers").chain_id
     }
 

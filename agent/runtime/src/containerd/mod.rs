@@ -19,12 +19,11 @@ mod task;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use tokio::net::unix::pipe;
-
-use crate::{Error, Launch, Options, off_thread};
+use crate::{Error, Launch, Options, Streams, off_thread};
 use daemon::Daemon;
-use image::Images;
-use output::Fifo;
+use image::{Image, Images};
+use output::Fifos;
+pub(crate) use spec::FOLDER_AND_TMP;
 pub(crate) use sweep::sweep;
 pub(crate) use task::Task;
 
@@ -40,25 +39,40 @@ impl Containerd {
         Ok(Containerd { daemon, images: Images::default(), default_image: options.default_image })
     }
 
-    pub(crate) async fn start(&self, launch: Launch) -> Result<(Task, pipe::Receiver), Error> {
-        let image = launch.image.as_ref().unwrap_or(&self.default_image);
-        let image = self.images.get(&self.daemon, image).await?;
-        let id = task::new_id(&launch.name);
+    pub(crate) async fn image(&self, launch: &Launch) -> Result<Image, Error> {
+        self.images.get(&self.daemon, launch.image.as_ref().unwrap_or(&self.default_image)).await
+    }
 
-        let (id_for_spec, image_env) = (id.clone(), image.layers.env.clone());
-        let (spec, (fifo, output)) = off_thread(move || {
-            let spec = spec::build(&id_for_spec, &launch, &image_env)?;
+    pub(crate) async fn start(&self, launch: Launch) -> Result<(Task, Streams), Error> {
+        let (image, id) = (self.image(&launch).await?, task::new_id(&launch.name));
+        let (id_for_spec, defaults) = (id.clone(), image.layers.defaults.clone());
+        let (spec, (fifos, output, stdout)) = off_thread(move || {
+            let spec = spec::build(&id_for_spec, &launch, &defaults)?;
             share_with_container(&launch)?;
             let dir = &launch.instance_dir;
-            let ends = Fifo::create(dir).map_err(|error| Error::prepare(dir, error))?;
+            let ends =
+                Fifos::create(dir, launch.has_pipes).map_err(|error| Error::prepare(dir, error))?;
             Ok::<_, Error>((spec, ends))
         })
         .await?;
 
-        let task = Task::start(&self.daemon, id, &image, &spec, &fifo).await.map_err(|error| {
-            outage::or_else(error, |cause| Error::Start { image: image.name, cause })
-        })?;
-        Ok((task, output))
+        let program = spec["process"]["args"][0].as_str().unwrap_or_default().to_owned();
+        let failed = |error| {
+            outage::or_else(error, |cause| Error::Start {
+                image: image.name.clone(),
+                program: program.clone(),
+                cause,
+            })
+        };
+        let task = Task::start(&self.daemon, id, &image, &spec, &fifos).await.map_err(failed)?;
+        let Some(stdout) = stdout else { return Ok((task, (output, None))) };
+        match task.take_stdin(&fifos).await {
+            Ok(stdin) => Ok((task, (output, Some((stdin, stdout))))),
+            Err(error) => {
+                task.remove().await;
+                Err(failed(error))
+            }
+        }
     }
 }
 
@@ -70,7 +84,7 @@ fn share_with_container(launch: &Launch) -> Result<(), Error> {
         (launch.socket(), 0o666),
         (launch.tmp_dir(), 0o1777),
     ];
-    modes.into_iter().try_for_each(|(path, mode)| {
+    modes.into_iter().filter(|(path, _)| path.exists()).try_for_each(|(path, mode)| {
         fs::set_permissions(&path, Permissions::from_mode(mode))
             .map_err(|error| Error::prepare(&path, error))
     })

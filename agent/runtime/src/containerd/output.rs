@@ -1,4 +1,4 @@
-//! The FIFO that carries a container's stdout and stderr.
+//! The FIFOs that carry a container's streams.
 
 use std::fs::{self, File};
 use std::io;
@@ -8,41 +8,78 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{CWD, Mode, mkfifoat};
 use tokio::net::unix::pipe;
 
-const NAME: &str = "output";
+const STDIN: &str = "stdin";
+const STDOUT: &str = "stdout";
+/// stderr, and stdout unless that has its own.
+const OUTPUT: &str = "output";
 
-/// Kept until containerd's shim has opened it. Dropping it unlinks it, and leaves the shim as the
-/// only writer.
-pub(super) struct Fifo {
+/// Kept until containerd's shim has opened them. Dropping this unlinks them, and leaves the shim as
+/// the only writer.
+pub(super) struct Fifos {
     path: PathBuf,
     dir: File,
-    /// With no writer at all, the receiver would see the end before the start.
-    _writer: pipe::Sender,
+    has_pipes: bool,
+    /// With no writer at all, a receiver would see the end before the start.
+    writers: Vec<pipe::Sender>,
 }
 
-impl Fifo {
-    pub(super) fn create(instance_dir: &Path) -> io::Result<(Fifo, pipe::Receiver)> {
-        let dir = File::open(instance_dir)?;
-        let path = instance_dir.join(NAME);
+impl Fifos {
+    /// With the output, and stdout if it is apart.
+    pub(super) fn create(
+        instance_dir: &Path,
+        has_pipes: bool,
+    ) -> io::Result<(Fifos, pipe::Receiver, Option<pipe::Receiver>)> {
+        let mut fifos = Fifos {
+            path: instance_dir.into(),
+            dir: File::open(instance_dir)?,
+            has_pipes,
+            writers: Vec::new(),
+        };
+        has_pipes.then(|| fifos.make(STDIN)).transpose()?;
+        let (output, stdout) =
+            (fifos.listen(OUTPUT)?, has_pipes.then(|| fifos.listen(STDOUT)).transpose()?);
+        Ok((fifos, output, stdout))
+    }
+
+    /// Of stdin, stdout and stderr.
+    pub(super) fn addresses(&self) -> [String; 3] {
+        match self.has_pipes {
+            true => [STDIN, STDOUT, OUTPUT].map(|name| self.address(name)),
+            false => [String::new(), self.address(OUTPUT), self.address(OUTPUT)],
+        }
+    }
+
+    /// Fails until the shim reads it.
+    pub(super) fn open_stdin(&self) -> io::Result<pipe::Sender> {
+        pipe::OpenOptions::new().open_sender(self.path.join(STDIN))
+    }
+
+    fn make(&self, name: &str) -> io::Result<PathBuf> {
+        let path = self.path.join(name);
         mkfifoat(CWD, &path, Mode::RUSR | Mode::WUSR)?;
-        let options = pipe::OpenOptions::new();
-        let ends = options
-            .open_receiver(&path)
-            .and_then(|receiver| Ok((options.open_sender(&path)?, receiver)));
-        let (writer, receiver) = ends.inspect_err(|_| drop(fs::remove_file(&path)))?;
-        Ok((Fifo { path, dir, _writer: writer }, receiver))
+        Ok(path)
+    }
+
+    fn listen(&mut self, name: &str) -> io::Result<pipe::Receiver> {
+        let (path, options) = (self.make(name)?, pipe::OpenOptions::new());
+        let receiver = options.open_receiver(&path)?;
+        self.writers.push(options.open_sender(&path)?);
+        Ok(receiver)
     }
 
     /// The shim parses this as a URL, and so refuses some paths.
-    pub(super) fn address(&self) -> String {
+    fn address(&self, name: &str) -> String {
         match self.path.to_str() {
-            Some(path) if !path.contains(|c: char| c == '%' || c.is_control()) => path.into(),
-            _ => format!("/proc/{}/fd/{}/{NAME}", std::process::id(), self.dir.as_raw_fd()),
+            Some(path) if !path.contains(|c: char| c == '%' || c.is_control()) => {
+                format!("{path}/{name}")
+            }
+            _ => format!("/proc/{}/fd/{}/{name}", std::process::id(), self.dir.as_raw_fd()),
         }
     }
 }
 
-impl Drop for Fifo {
+impl Drop for Fifos {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        [STDIN, STDOUT, OUTPUT].iter().for_each(|name| drop(fs::remove_file(self.path.join(name))));
     }
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use containerd_client::types::Descriptor;
+use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::OciDistributionError;
@@ -33,7 +34,7 @@ const MANIFEST_TYPES: [&str; 4] = [
 
 /// Returns the manifest or index that `image` names.
 pub(super) async fn pull(lease: &Lease<'_>, image: &Reference) -> anyhow::Result<Descriptor> {
-    let source = Source { client: client(image).await?, lease };
+    let source = Source { client: client(image).await?, login: login(image).await?, lease };
     let (target, mut manifest) = source.copy_manifest(image).await?;
     let mut digest = target.digest.clone();
     if let OciManifest::ImageIndex(index) = &manifest {
@@ -63,12 +64,13 @@ fn references<'a>(children: impl IntoIterator<Item = &'a String>) -> HashMap<Str
 
 struct Source<'a> {
     client: Client,
+    login: RegistryAuth,
     lease: &'a Lease<'a>,
 }
 
 impl Source<'_> {
     async fn copy_manifest(&self, image: &Reference) -> anyhow::Result<(Descriptor, OciManifest)> {
-        let pull = self.client.pull_manifest_raw(image, &RegistryAuth::Anonymous, &MANIFEST_TYPES);
+        let pull = self.client.pull_manifest_raw(image, &self.login, &MANIFEST_TYPES);
         let (json, digest) = pull.await.map_err(explain)?;
         let manifest: OciManifest =
             serde_json::from_slice(&json).context("reading its manifest")?;
@@ -121,6 +123,30 @@ async fn client(image: &Reference) -> anyhow::Result<Client> {
     };
     // It reads the host's certificates.
     Ok(off_thread(|| Client::try_from(config)).await?)
+}
+
+/// From Docker's `config.json`, or the helper that it names.
+async fn login(image: &Reference) -> anyhow::Result<RegistryAuth> {
+    use CredentialRetrievalError::{
+        ConfigNotFound, ConfigReadError, HelperFailure, NoCredentialConfigured,
+    };
+    let server = match image.registry() {
+        "docker.io" => "https://index.docker.io/v1/".to_owned(),
+        other => other.to_owned(),
+    };
+    match off_thread(move || docker_credential::get_credential(&server)).await {
+        Ok(DockerCredential::UsernamePassword(user, password)) => {
+            Ok(RegistryAuth::Basic(user, password))
+        }
+        Ok(DockerCredential::IdentityToken(token)) => {
+            Ok(RegistryAuth::Basic("<token>".into(), token))
+        }
+        // A helper also fails for a registry that it does not know.
+        Err(ConfigNotFound | ConfigReadError | NoCredentialConfigured | HelperFailure { .. }) => {
+            Ok(RegistryAuth::Anonymous)
+        }
+        Err(error) => Err(error).context("reading Docker's credentials"),
+    }
 }
 
 fn is_loopback(registry: &str) -> bool {

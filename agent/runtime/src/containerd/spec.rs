@@ -8,8 +8,10 @@ use oci_spec::runtime::{get_default_maskedpaths, get_default_readonly_paths};
 use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
+use super::layers::Defaults;
 use super::{cgroup, seccomp};
-use crate::{Error, Launch};
+use crate::launch::search_paths;
+use crate::{Error, Launch, Program};
 
 const NOBODY: u32 = 65534;
 const MAX_PIDS: u32 = 1024;
@@ -19,10 +21,12 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 const FOLDER: &str = "/levada/workflow";
 const SDK: &str = "/levada/sdk";
 const SOCKET: &str = "/levada/socket";
+const PACKAGES: &str = "/levada/packages";
 const TMP: &str = "/tmp";
+pub(crate) const FOLDER_AND_TMP: [&str; 2] = [FOLDER, TMP];
 
 /// Blocks, to see what the host has.
-pub(super) fn build(id: &str, launch: &Launch, image_env: &[String]) -> Result<Value, Error> {
+pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value, Error> {
     let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
     let memory_bytes = i64::try_from(launch.memory_bytes).unwrap_or(i64::MAX);
     let mut memory = json!({ "limit": memory_bytes });
@@ -32,14 +36,15 @@ pub(super) fn build(id: &str, launch: &Launch, image_env: &[String]) -> Result<V
     }
     let cpu_shares = ((launch.cpu * 1024.0) as u64).clamp(2, 262_144);
     let namespaces = ["pid", "ipc", "uts", "mount"].map(|kind| json!({ "type": kind }));
+    let (args, cwd) = command_line(launch, image);
 
     Ok(json!({
         "ociVersion": "1.0.2",
         "root": { "path": "rootfs", "readonly": true },
         "process": {
-            "args": ["python3", format!("{SDK}/boot.py")],
-            "cwd": FOLDER,
-            "env": environment(launch, image_env),
+            "args": args,
+            "cwd": cwd,
+            "env": environment(launch, image),
             "user": { "uid": NOBODY, "gid": NOBODY },
             // Empty, not absent: then the bounding set is cleared too.
             "capabilities": {},
@@ -65,12 +70,38 @@ pub(super) fn build(id: &str, launch: &Launch, image_env: &[String]) -> Result<V
     }))
 }
 
-fn environment(launch: &Launch, image_env: &[String]) -> Vec<String> {
+/// And the working directory.
+fn command_line(launch: &Launch, image: &Defaults) -> (Vec<String>, String) {
+    match &launch.program {
+        Program::Python(script) => {
+            (vec!["python3".into(), format!("{SDK}/{script}")], FOLDER.into())
+        }
+        Program::Command(words) => (words.clone(), FOLDER.into()),
+        Program::Image => {
+            let dir = image.working_dir.clone().filter(|dir| !dir.is_empty());
+            (
+                image.entrypoint.iter().chain(&image.cmd).flatten().cloned().collect(),
+                dir.unwrap_or("/".into()),
+            )
+        }
+    }
+}
+
+fn environment(launch: &Launch, image: &Defaults) -> Vec<String> {
+    fn borrowed((name, value): &(String, String)) -> (&str, &str) {
+        (name, value)
+    }
     let mut env = BTreeMap::from([("PATH", DEFAULT_PATH)]);
-    env.extend(image_env.iter().filter_map(|entry| entry.split_once('=')));
+    env.extend(launch.default_env.iter().map(borrowed));
+    env.extend(image.env.iter().flatten().filter_map(|entry| entry.split_once('=')));
     env.insert("HOME", TMP);
-    env.extend(launch.env.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    env.extend(launch.env.iter().map(borrowed));
     env.extend([("LEVADA_SOCKET", SOCKET), ("TMPDIR", TMP)]);
+    let paths = launch
+        .packages
+        .as_ref()
+        .map(|_| search_paths(PACKAGES, |name| Some((*env.get(name)?).into())));
+    env.extend(paths.iter().flatten().map(|(name, value)| (*name, value.as_str())));
     env.iter().map(|(name, value)| format!("{name}={value}")).collect()
 }
 
@@ -94,13 +125,16 @@ fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
         fresh("tmpfs", "/dev/shm", &shm_options),
         bind(&launch.folder, FOLDER, "ro")?,
         bind(&launch.sdk_dir, SDK, "ro")?,
-        bind(&launch.socket(), SOCKET, "ro")?,
         bind(&launch.tmp_dir(), TMP, "rw")?,
     ];
-    for file in ["/etc/resolv.conf", "/etc/hosts"] {
-        if Path::new(file).exists() {
-            mounts.push(bind(Path::new(file), file, "ro")?);
-        }
+    let host_files = ["/etc/resolv.conf", "/etc/hosts"].map(|file| (file.into(), file.into()));
+    let others = [(launch.socket(), SOCKET.into())]
+        .into_iter()
+        .chain(host_files)
+        .filter(|(from, _)| from.exists());
+    let packages = launch.packages.clone().map(|dir| (dir, PACKAGES.into()));
+    for (from, at) in others.chain(packages).chain(launch.mounts.clone()) {
+        mounts.push(bind(&from, &at.to_string_lossy(), "ro")?);
     }
     Ok(mounts)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use containerd_client::services::v1::snapshots::{PrepareSnapshotRequest, RemoveSnapshotRequest};
 use containerd_client::services::v1::{
-    Container, CreateContainerRequest, CreateTaskRequest, DeleteContainerRequest,
+    CloseIoRequest, Container, CreateContainerRequest, CreateTaskRequest, DeleteContainerRequest,
     DeleteTaskRequest, KillRequest, StartRequest, WaitRequest, container,
 };
 use containerd_client::tonic::Code;
@@ -13,12 +13,13 @@ use levada_cgroup::Memory;
 use prost_types::Any;
 use rustix::process::Signal;
 use serde_json::Value;
+use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique, within};
 use super::first::FirstProcess;
 use super::image::Image;
-use super::output::Fifo;
+use super::output::Fifos;
 use super::{outage, strays};
 use crate::{Exit, off_thread};
 
@@ -51,15 +52,39 @@ impl Task {
         id: String,
         image: &Image,
         spec: &Value,
-        fifo: &Fifo,
+        fifos: &Fifos,
     ) -> anyhow::Result<Task> {
-        let started = within(START_TIMEOUT, run(daemon, &id, image, spec, fifo)).await;
+        let started = within(START_TIMEOUT, run(daemon, &id, image, spec, fifos)).await;
         if started.is_err() {
             outage::clear_up(daemon, remove_half_made(daemon.clone(), id.clone())).await;
         }
         let Started { pid, first, memory } = started?;
         let exit = tokio::spawn(wait(daemon.clone(), id.clone(), first.clone(), memory.clone()));
         Ok(Task { daemon: daemon.clone(), id, exit, first, pid, memory })
+    }
+
+    /// The shim holds a writer too, with which the program would never see the end.
+    pub(super) async fn take_stdin(&self, fifos: &Fifos) -> anyhow::Result<pipe::Sender> {
+        let take = async {
+            let stdin = loop {
+                match fifos.open_stdin() {
+                    Ok(stdin) => break stdin,
+                    Err(_) => tokio::time::sleep(Duration::from_millis(1)).await,
+                }
+            };
+            let close = request(CloseIoRequest {
+                container_id: self.id.clone(),
+                stdin: true,
+                ..Default::default()
+            });
+            self.daemon
+                .tasks()
+                .close_io(close)
+                .await
+                .answer("handing over its stdin")
+                .map(|()| stdin)
+        };
+        within(START_TIMEOUT, take).await
     }
 
     /// Not to be called again once it has returned.
@@ -101,7 +126,7 @@ async fn run(
     id: &str,
     image: &Image,
     spec: &Value,
-    fifo: &Fifo,
+    fifos: &Fifos,
 ) -> anyhow::Result<Started> {
     let container = Container {
         id: id.into(),
@@ -127,11 +152,13 @@ async fn run(
     });
     let rootfs = daemon.snapshots().prepare(prepare).await.answer("preparing its root")?.mounts;
 
+    let [stdin, stdout, stderr] = fifos.addresses();
     let create = request(CreateTaskRequest {
         container_id: id.into(),
         rootfs,
-        stdout: fifo.address(),
-        stderr: fifo.address(),
+        stdin,
+        stdout,
+        stderr,
         ..Default::default()
     });
     let pid = daemon.tasks().create(create).await.answer("creating its task")?.pid;

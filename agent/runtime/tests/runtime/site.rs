@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use levada_rig::Containerd;
-use levada_runtime::{Exit, Kind, Launch, Options, Runtime, Sandbox, process_cgroups};
+use levada_runtime::{Exit, Kind, Launch, Options, Program, Runtime, Sandbox, process_cgroups};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixListener;
@@ -59,6 +59,11 @@ impl Site {
         let listener = listen(&instance_dir);
         let launch = Launch {
             name: name.into(),
+            program: Program::Python("boot.py"),
+            default_env: Vec::new(),
+            mounts: Vec::new(),
+            packages: None,
+            has_pipes: false,
             folder: self.dir.path().join("sdk"),
             sdk_dir: self.dir.path().join("sdk"),
             instance_dir,

@@ -1,5 +1,7 @@
-//! Looks for a function's handler in the folder, without running any of the user's code.
+//! Looks for what a function needs in the folder, without running any of the user's code.
 
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -9,12 +11,61 @@ use crate::Function;
 use crate::mistake::Mistake;
 
 pub(crate) fn check(folder: &Path, function: &Function) -> Result<(), Mistake> {
-    let mistake = |message: String| Mistake::new(function.handler_span.clone(), message);
-    let (module, name) = function.handler.rsplit_once('.').unwrap_or_default();
+    if let Some(missing) = function.files.iter().find(|file| !folder.join(&file.from).exists()) {
+        return Err(Mistake::new(
+            missing.span.clone(),
+            format!("the folder has no {}", missing.from.display()),
+        ));
+    }
+    let mistake = |message: String| Mistake::new(function.program_span.clone(), message);
+    match (&function.handler, function.program()) {
+        (Some(handler), _) => check_handler(folder, handler, mistake),
+        (None, program)
+            if function.command.is_some() && program.contains('/') && !program.starts_with('/') =>
+        {
+            check_program(folder, program, mistake)
+        }
+        (None, _) => Ok(()),
+    }
+}
+
+fn check_program(
+    folder: &Path,
+    program: &str,
+    mistake: impl Fn(String) -> Mistake,
+) -> Result<(), Mistake> {
+    let mut first_line = Vec::new();
+    let mut read = || {
+        let file = std::fs::File::open(folder.join(program))?;
+        BufReader::new(&file).take(256).read_until(b'\n', &mut first_line)?;
+        file.metadata()
+    };
+    let metadata =
+        read().map_err(|error| mistake(format!("cannot read {program} in the folder: {error}")))?;
+    if metadata.permissions().mode() & 0o111 == 0 {
+        Err(mistake(format!("{program} is not executable"))
+            .help(format!("run `chmod +x {program}`")))
+    } else if first_line.starts_with("\u{feff}#!".as_bytes()) {
+        Err(mistake(format!("{program} has a byte order mark before its `#!`"))
+            .help("save it without one"))
+    } else if first_line.starts_with(b"#!") && first_line.ends_with(b"\r\n") {
+        Err(mistake(format!("{program} has CRLF line ends, which Linux cannot run"))
+            .help("save it with LF"))
+    } else {
+        Ok(())
+    }
+}
+
+fn check_handler(
+    folder: &Path,
+    handler: &str,
+    mistake: impl Fn(String) -> Mistake,
+) -> Result<(), Mistake> {
+    let (module, name) = handler.rsplit_once('.').unwrap_or_default();
     let path = module.replace('.', "/");
     let candidates = [format!("{path}/__init__.py"), format!("{path}.py")];
     let Some(file) = candidates.iter().find(|file| folder.join(file).is_file()) else {
-        let message = format!("handler `{}` needs {path}.py in the folder", function.handler);
+        let message = format!("handler `{handler}` needs {path}.py in the folder");
         let modules = modules_in(folder);
         return Err(mistake(message)
             .help("add the file; to call an installed package, import it there")

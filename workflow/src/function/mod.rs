@@ -1,9 +1,13 @@
 //! A workflow's functions and their settings.
 
+mod retry;
+mod surroundings;
+
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use indexmap::IndexMap;
+pub use retry::Retry;
+pub use surroundings::{PlacedFile, can_place_at};
 
 use crate::mistake::{Mistake, Span};
 use crate::units;
@@ -11,6 +15,8 @@ use crate::yaml::{Entry, Fields, Kind, Node};
 
 const KEYS: &[&str] = &[
     "handler",
+    "command",
+    "protocol",
     "image",
     "memory",
     "cpu",
@@ -21,23 +27,31 @@ const KEYS: &[&str] = &[
     "min_instances",
     "max_instances",
     "env",
+    "rate",
+    "secrets",
+    "files",
     "avoid",
 ];
-const PLANNED_KEYS: &[&str] = &["command", "protocol", "rate", "secrets"];
 
-const RETRIED_KINDS: [&str; 4] = ["exception", "timeout", "out_of_memory", "crashed"];
-
-// Settings are copied from `defaults` to each function, and from there to each call.
 const MAX_FUNCTIONS: usize = 1000;
-const MAX_ENV_BYTES: usize = 120 << 10;
-const MAX_VARIABLES: usize = 1000;
-const MAX_RETRY_ERRORS: usize = 32;
+const MAX_COMMAND_BYTES: usize = 64 << 10;
+const MAX_RATE: u32 = 1_000_000;
+
+/// How the agent talks to an instance.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    Native,
+    Exec,
+    Lambda,
+}
 
 #[derive(Clone, Debug)]
 pub struct Function {
     pub name: String,
-    /// `module.function`
-    pub handler: String,
+    /// `module.function`. With neither this nor a command, the image's own is run.
+    pub handler: Option<String>,
+    pub command: Option<Vec<String>>,
+    pub protocol: Protocol,
     pub image: Option<String>,
     pub memory_bytes: u64,
     pub cpu: f64,
@@ -48,86 +62,21 @@ pub struct Function {
     pub min_instances: u32,
     pub max_instances: Option<u32>,
     pub env: Vec<(String, String)>,
+    /// The least time between the starts of two calls.
+    pub spacing: Option<Duration>,
+    pub secrets: Vec<String>,
+    pub files: Vec<PlacedFile>,
     /// The functions that must not share its node, whichever of the two said so. Sorted.
     pub avoid: Vec<usize>,
-    pub(crate) handler_span: Span,
-}
-
-#[derive(Clone, Debug)]
-pub struct Retry {
-    pub attempts: u32,
-    pub backoff: Duration,
-    pub max_backoff: Duration,
-    /// Kinds of failure and exception classes. None stands for all.
-    pub errors: Option<Vec<String>>,
-}
-
-impl Default for Retry {
-    fn default() -> Self {
-        Self {
-            attempts: 1,
-            backoff: Duration::from_millis(100),
-            max_backoff: Duration::from_secs(60),
-            errors: None,
-        }
-    }
-}
-
-impl Retry {
-    pub(crate) fn read(node: &Node) -> Result<Self, Mistake> {
-        if let Kind::Integer(attempts) = node.kind {
-            let help = format!("write `retry: {{attempts: {attempts}}}`");
-            return Err(node.expected("`retry`", "a map").help(help));
-        }
-        let fields =
-            node.fields("`retry`", &["attempts", "backoff", "max_backoff", "errors"], &[])?;
-        let attempts = fields.require("attempts", "say how many in all, such as `attempts: 3`")?;
-        let mut retry = Self { attempts: attempts.count("`attempts`", 1)?, ..Self::default() };
-        if let Some(node) = fields.get("backoff") {
-            retry.backoff = units::duration(node, "`backoff`")?;
-        }
-        if let Some(node) = fields.get("max_backoff") {
-            retry.max_backoff = units::duration(node, "`max_backoff`")?;
-        }
-        if let Some(node) = fields.get("errors") {
-            if node.one_or_more().len() > MAX_RETRY_ERRORS {
-                return Err(node
-                    .mistake(format!("`errors` may list at most {MAX_RETRY_ERRORS} names"))
-                    .help("name a base class, or leave `errors` out to retry them all"));
-            }
-            let names = node.one_or_more().iter().map(error_name);
-            retry.errors = Some(names.collect::<Result<_, _>>()?);
-        }
-        Ok(retry)
-    }
-}
-
-fn error_name(node: &Node) -> Result<String, Mistake> {
-    let name = node.short_text("each of `errors`")?;
-    match name.rsplit_once('.') {
-        None => {
-            let is_near =
-                |kind: &&str| *kind != name && strsim::damerau_levenshtein(kind, name) <= 2;
-            // Classes have capitals, and one may well be called `Timeout`.
-            match RETRIED_KINDS.into_iter().find(is_near).filter(|_| name == name.to_lowercase()) {
-                Some(kind) => Err(node
-                    .mistake(format!("no kind of failure is called `{name}`"))
-                    .suggest(name, [kind])),
-                None => Ok(name.to_owned()),
-            }
-        }
-        Some((_, class)) => Err(node
-            .mistake("an exception goes by its bare class name")
-            .help(format!("write `{class}`"))),
-    }
+    /// Of its handler or command.
+    pub(crate) program_span: Span,
 }
 
 pub(crate) fn read_all(
     functions: Option<&Node>,
     defaults: Option<&Node>,
 ) -> Result<Vec<Function>, Mistake> {
-    let defaults =
-        defaults.map(|node| node.fields("`defaults`", KEYS, PLANNED_KEYS)).transpose()?;
+    let defaults = defaults.map(|node| node.fields("`defaults`", KEYS)).transpose()?;
     let entries = functions.map_or(Ok(&[][..]), |node| node.entries("`functions`"))?;
     if let Some(extra) = entries.get(MAX_FUNCTIONS) {
         let message = format!("a workflow may have at most {MAX_FUNCTIONS} functions");
@@ -176,20 +125,36 @@ fn read(entry: &Entry, defaults: &Function, all: &[Entry]) -> Result<Function, M
         return Err(entry.value.expected(&what, "a map of settings").help(handler_help));
     }
     let mut function = Function { name: name.clone(), ..defaults.clone() };
-    function.apply(entry.value.fields(&what, KEYS, PLANNED_KEYS)?, all)?;
-    if function.handler.is_empty() {
-        let message = format!("{what} has no `handler`");
+    let own = entry.value.fields(&what, KEYS)?;
+    function.apply(own, all)?;
+    let runs_its_image = function.image.is_some() && function.protocol == Protocol::Lambda
+        || own.get("image").and(own.get("protocol")).is_some();
+    if function.handler.is_some() {
+        if let Some(protocol) = own.get("protocol") {
+            return Err(protocol.mistake("`protocol` goes with `command`, not with `handler`"));
+        }
+        function.protocol = Protocol::Native;
+    } else if function.command.is_none() && !runs_its_image {
+        let message = format!("{what} has no `handler` or `command`");
         return Err(Mistake::new(entry.key_span.clone(), message).help(handler_help));
     }
     Ok(function)
 }
 
 impl Function {
+    /// What it runs, as errors call it.
+    pub fn program(&self) -> &str {
+        let command = self.command.as_ref().and_then(|command| command.first());
+        self.handler.as_ref().or(command).or(self.image.as_ref()).unwrap_or(&self.name)
+    }
+
     /// What neither the function nor `defaults` sets.
     fn standard() -> Self {
         Self {
             name: String::new(),
-            handler: String::new(),
+            handler: None,
+            command: None,
+            protocol: Protocol::Exec,
             image: None,
             memory_bytes: 256 << 20,
             cpu: 1.0,
@@ -200,19 +165,37 @@ impl Function {
             min_instances: 0,
             max_instances: None,
             env: Vec::new(),
+            spacing: None,
+            secrets: Vec::new(),
+            files: Vec::new(),
             avoid: Vec::new(),
-            handler_span: 0..0,
+            program_span: 0..0,
         }
     }
 
     fn apply(&mut self, settings: Fields, all: &[Entry]) -> Result<(), Mistake> {
+        if let Some(command) = settings.get("handler").and(settings.get("command")) {
+            return Err(command.mistake("a function has a `handler` or a `command`, not both"));
+        }
         for Entry { key, value: node, .. } in settings.entries {
             let what = &format!("`{key}`");
             match key.as_str() {
-                "handler" => {
-                    self.handler = handler_path(node)?;
-                    self.handler_span = node.span.clone();
+                "handler" | "command" => {
+                    self.handler = (key == "handler").then(|| handler_path(node)).transpose()?;
+                    self.command = (key == "command").then(|| command(node)).transpose()?;
+                    self.program_span = node.span.clone();
                 }
+                "protocol" => {
+                    let all = [
+                        ("exec", Protocol::Exec),
+                        ("native", Protocol::Native),
+                        ("lambda", Protocol::Lambda),
+                    ];
+                    self.protocol = node.choice("protocol", all)?;
+                }
+                "rate" => self.spacing = Some(spacing(node)?),
+                "secrets" => self.secrets = surroundings::secrets(node)?,
+                "files" => self.files = surroundings::files(node)?,
                 "image" => self.image = Some(node.short_text(what)?.to_owned()),
                 "memory" => self.memory_bytes = units::size_bytes(node, what)?,
                 "cpu" => self.cpu = cores(node)?,
@@ -222,7 +205,7 @@ impl Function {
                 "retry" => self.retry = Retry::read(node)?,
                 "min_instances" => self.min_instances = node.count(what, 0)?,
                 "max_instances" => self.max_instances = Some(node.count(what, 1)?),
-                "env" => self.env = merge_env(std::mem::take(&mut self.env), node)?,
+                "env" => self.env = surroundings::merge_env(std::mem::take(&mut self.env), node)?,
                 "avoid" => self.avoid = avoided(node, &self.name, all)?,
                 _ => unreachable!("`settings` holds only `KEYS`"),
             }
@@ -250,6 +233,37 @@ fn handler_path(node: &Node) -> Result<String, Mistake> {
     Ok(path.to_owned())
 }
 
+fn command(node: &Node) -> Result<Vec<String>, Mistake> {
+    let help = "write `[./script.sh, --flag]`, or for a shell's line `[sh, -c, \"…\"]`";
+    let Kind::List(words) = &node.kind else {
+        return Err(node.expected("`command`", "a list: a program and its arguments").help(help));
+    };
+    let words =
+        words.iter().map(|word| word.word("each of `command`")).collect::<Result<Vec<_>, _>>()?;
+    if words.first().is_none_or(String::is_empty) {
+        return Err(node.mistake("`command` names no program").help(help));
+    } else if words.iter().map(|word| word.len() + 1).sum::<usize>() > MAX_COMMAND_BYTES {
+        let message = format!("`command` may hold at most {} KiB", MAX_COMMAND_BYTES >> 10);
+        return Err(node.mistake(message).help("put the script in a file"));
+    }
+    Ok(words)
+}
+
+fn spacing(node: &Node) -> Result<Duration, Mistake> {
+    let read = || {
+        let (count, period) = node.text("").ok()?.split_once('/')?;
+        let count: u32 =
+            count.trim().parse().ok().filter(|count| (1..=MAX_RATE).contains(count))?;
+        let bare = if period.trim().starts_with(char::is_alphabetic) { "1" } else { "" };
+        let period = units::parse_duration(&format!("{bare}{}", period.trim()))?;
+        (!period.is_zero() && period <= units::LONGEST).then(|| period / count)
+    };
+    read().ok_or_else(|| {
+        node.mistake(format!("`rate` must be a number of calls, up to {MAX_RATE}, in a time"))
+            .help("write `10/s`, `100/m` or `5/30s`")
+    })
+}
+
 fn cores(node: &Node) -> Result<f64, Mistake> {
     let cores = match node.kind {
         Kind::Integer(cores) => cores as f64,
@@ -260,36 +274,4 @@ fn cores(node: &Node) -> Result<f64, Mistake> {
         return Err(node.mistake("`cpu` must be from 0.01 to 1024 cores"));
     }
     Ok(cores)
-}
-
-fn merge_env(env: Vec<(String, String)>, node: &Node) -> Result<Vec<(String, String)>, Mistake> {
-    let mut env = IndexMap::<_, _>::from_iter(env);
-    for variable in node.entries("`env`")? {
-        env.insert(variable.key.clone(), env_value(variable)?);
-    }
-    let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
-    if bytes > MAX_ENV_BYTES || env.len() > MAX_VARIABLES {
-        let kib = MAX_ENV_BYTES >> 10;
-        return Err(node
-            .mistake(format!("`env` may hold at most {MAX_VARIABLES} variables and {kib} KiB"))
-            .help("keep large settings in a file in the workflow's folder"));
-    }
-    Ok(env.into_iter().collect())
-}
-
-fn env_value(variable: &Entry) -> Result<String, Mistake> {
-    if variable.key.is_empty() || variable.key.contains(['=', '\0']) {
-        let message = "a variable's name cannot be empty, or hold `=` or a zero byte";
-        return Err(Mistake::new(variable.key_span.clone(), message));
-    }
-    let node = &variable.value;
-    match &node.kind {
-        Kind::Text(text) if text.contains('\0') => {
-            Err(node.mistake("a variable cannot hold a zero byte"))
-        }
-        Kind::Text(text) => Ok(text.clone()),
-        // As written: a version such as 3.10 must not become 3.1.
-        Kind::Bool(_) | Kind::Integer(_) | Kind::Float(_) => Ok(node.written.clone()),
-        _ => Err(node.expected("a variable's value", "text or a number")),
-    }
 }

@@ -1,0 +1,85 @@
+//! A failure inside a `try`.
+//!
+//! The op ends with a halt in place of a value, and so does each op that waits for it, up to the
+//! `Finish` of that part of the `try`. So every op still ends once, and no count goes wrong. To hurry
+//! that, the `try` is told at once, and sends an alarm to each node with ops in the part.
+
+use std::sync::Arc;
+
+use levada_proto::peer::{Halt, News};
+use levada_proto::{Failure, Scope, Value};
+use levada_workflow::OpKind;
+
+use crate::routes::Routes;
+use crate::{CallId, Engine, Place};
+
+const MAX_MESSAGE_BYTES: usize = 64 << 10;
+
+/// Says in a failure where it happened.
+pub(crate) fn placed(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {
+    let graph = routes.graph();
+    failure.step = Some(graph.op(place.op).label.clone());
+    failure.items =
+        graph.foreach_blocks(place.op).map(|block| place.scope[graph.depth(block)]).collect();
+    for text in failure.types.iter_mut().chain([&mut failure.message]) {
+        text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
+    }
+    failure
+}
+
+impl Engine {
+    pub(crate) fn fail_step(&mut self, routes: &Routes, place: Place, failure: Box<Failure>) {
+        let failure = placed(routes, &place, failure);
+        self.fail_op(routes, place, failure.into());
+    }
+
+    pub(crate) fn fail_op(&mut self, routes: &Routes, place: Place, failure: Arc<Failure>) {
+        if routes.graph().guards(place.op).next().is_none() {
+            return self.fail_run(place.epoch, Box::new(Arc::unwrap_or_clone(failure)));
+        }
+        self.raise(routes, &place, failure.clone());
+        let halt = Err(Halt::Failed(failure));
+        match routes.graph().op(place.op).kind {
+            OpKind::Finish(_) => self.leave_body(routes, place, halt),
+            _ => self.end_op(routes, place, halt),
+        }
+    }
+
+    /// Tells the nearest `try`. If this is lost, so is the epoch.
+    pub(crate) fn raise(&mut self, routes: &Routes, place: &Place, failure: Arc<Failure>) {
+        let graph = routes.graph();
+        let Some(part) = graph.guards(place.op).next().map(|guard| graph.body(guard)) else {
+            return;
+        };
+        let (finish, scope) = (part.finish(), Scope::from_slice(&place.scope[..part.depth]));
+        let (owner, data) = (routes.of(finish, &scope).owner, failure.data.clone());
+        self.send(owner, News::Raised { epoch: place.epoch, finish, scope, failure }, data);
+    }
+
+    /// At the `try`'s node.
+    pub(crate) fn send_alarm(&mut self, routes: &Routes, finish: Place, reason: Arc<Failure>) {
+        for &node in routes.of(finish.op, &finish.scope).hearers.keys() {
+            let Some(run) = self.runs.get(&finish.epoch) else { return };
+            if !self.links.is_up(node) {
+                return self.get_stuck(finish.epoch, node);
+            }
+            let (ticket, scope, reason) =
+                (run.ticket.clone(), finish.scope.clone(), reason.clone());
+            self.send(node, News::Alarm { ticket, finish: finish.op, scope, reason }, Value::Null);
+        }
+        self.hear_alarm(routes, finish, reason);
+    }
+
+    pub(crate) fn hear_alarm(&mut self, routes: &Routes, finish: Place, reason: Arc<Failure>) {
+        let Some(run) = self.runs.get_mut(&finish.epoch) else { return };
+        run.set_alarm(&finish, reason);
+        let from_here = run.calls.range((finish.scope.clone(), CallId(0))..);
+        let inside = from_here.take_while(|(scope, _)| scope.starts_with(&finish.scope));
+        let stopped: Vec<_> =
+            inside.filter_map(|(_, id)| Some((*id, run.alarm(&self.calls[id].place)?))).collect();
+        for (id, reason) in stopped {
+            self.stop_call(routes, id, Halt::Stopped(reason));
+        }
+        self.forget_if_done(finish.epoch);
+    }
+}

@@ -1,0 +1,183 @@
+//! Opens the bodies of blocks, and takes their values.
+
+use levada_proto::Value;
+use levada_proto::peer::Halt;
+use levada_workflow::{BodyId, OpKind};
+
+use crate::frame::Run;
+use crate::routes::Routes;
+use crate::steps::bad_expression;
+use crate::tries::Attempt;
+use crate::{End, Engine, Place};
+
+/// How many items of a `foreach` with no `concurrency` are under way at once.
+const DEFAULT_WINDOW: u32 = 1024;
+
+/// Past this many open items in a run on one node, each `foreach` goes one item at a time. Without
+/// it, nested windows would multiply.
+const MAX_OPEN_ITEMS: u32 = 4096;
+
+/// The same, over all runs.
+const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
+
+/// One that is under way.
+pub(crate) enum Block {
+    Foreach(Fan),
+    /// Its next turn, and how the one before ended.
+    Loop(u32, End),
+    Try(Attempt),
+}
+
+/// A window over a list.
+pub(crate) struct Fan {
+    /// A list, unpacked.
+    items: Value,
+    /// One for each item that has begun.
+    results: Vec<Value>,
+    open: u32,
+    /// Items that had no value, and why.
+    halted: u32,
+    halt: Option<Halt>,
+}
+
+impl Run {
+    pub fn next_turn(&mut self, block: &Place) -> Option<(u32, End)> {
+        if let Block::Loop(turn, end) = self.block(block)? {
+            Some((*turn, end.clone()))
+        } else {
+            None
+        }
+    }
+
+    fn fan(&mut self, block: &Place) -> Option<&mut Fan> {
+        if let Block::Foreach(fan) = self.block(block)? { Some(fan) } else { None }
+    }
+}
+
+impl Engine {
+    /// `entry` is what the block adds to the scope.
+    pub(crate) fn open_body(
+        &mut self,
+        routes: &Routes,
+        block: &Place,
+        body: BodyId,
+        entry: Option<u32>,
+        value: Value,
+    ) {
+        let scope = block.scope.iter().copied().chain(entry).collect();
+        let op = routes.graph().body(body).start();
+        self.end_op(routes, Place { epoch: block.epoch, op, scope }, Ok(value));
+    }
+
+    /// A body's `Finish` is on the node of the block that opened it.
+    pub(crate) fn leave_body(&mut self, routes: &Routes, finish: Place, end: End) {
+        let graph = routes.graph();
+        let Some(owner) = graph.body(graph.op(finish.op).body).owner else {
+            return self.succeed(finish.epoch, end.expect("only an op inside a `try` is halted"));
+        };
+        let mut block = Place { op: owner, ..finish.clone() };
+        let kind = &graph.op(owner).kind;
+        let entry = if matches!(kind, OpKind::Switch(_)) { None } else { block.scope.pop() };
+        if matches!(kind, OpKind::Try(_)) {
+            return self.leave_part(routes, block, finish, end);
+        }
+        self.end_op(routes, finish, Ok(Value::Null));
+        let Some(run) = self.runs.get_mut(&block.epoch) else { return };
+        let is_under_way = run.block(&block).is_some();
+        match (kind, entry) {
+            (OpKind::Foreach { .. }, Some(item)) if is_under_way => {
+                self.end_item(routes, block, item, end)
+            }
+            (OpKind::Loop { .. }, Some(turn)) if is_under_way => {
+                self.keep_block(&block, Block::Loop(turn + 1, end));
+                self.ready.push_back(block);
+            }
+            (OpKind::Switch(_), _) => self.end_op(routes, block, end),
+            // The block began before this node restarted.
+            _ => self.get_stuck(block.epoch, self.node()),
+        }
+    }
+
+    pub(crate) fn begin_foreach(&mut self, routes: &Routes, block: Place, items: Value) {
+        let fan = Fan { items, results: Vec::new(), open: 0, halted: 0, halt: None };
+        self.keep_block(&block, Block::Foreach(fan));
+        self.slide_window(routes, block);
+    }
+
+    pub(crate) fn begin_turn(
+        &mut self,
+        routes: &Routes,
+        block: Place,
+        body: BodyId,
+        turn: u32,
+        state: Value,
+    ) {
+        self.keep_block(&block, Block::Loop(turn, Ok(Value::Null)));
+        self.open_body(routes, &block, body, Some(turn), state);
+    }
+
+    pub(crate) fn keep_block(&mut self, place: &Place, block: Block) {
+        if let Some(run) = self.runs.get_mut(&place.epoch) {
+            run.slot(place.op, &place.scope).block = Some(Box::new(block));
+        }
+    }
+
+    fn end_item(&mut self, routes: &Routes, block: Place, item: u32, end: End) {
+        let run = self.runs.get_mut(&block.epoch).expect("the block is under way");
+        let fan = run.fan(&block).expect("the block is under way");
+        match end {
+            Ok(value) => fan.results[item as usize] = value,
+            Err(halt) => {
+                fan.halted += 1;
+                fan.halt =
+                    fan.halt.take().filter(|first| matches!(first, Halt::Failed(_))).or(Some(halt));
+            }
+        }
+        fan.open -= 1;
+        run.open_items -= 1;
+        self.open_items -= 1;
+        self.slide_window(routes, block);
+    }
+
+    /// Begins as many items as there is room for, or ends the `foreach` after its last.
+    fn slide_window(&mut self, routes: &Routes, block: Place) {
+        let OpKind::Foreach { concurrency, body, .. } = routes.graph().op(block.op).kind else {
+            unreachable!("only a foreach has a window")
+        };
+        while let Some(run) = self.runs.get_mut(&block.epoch) {
+            let is_catching_up = run.is_catching_up();
+            let alarm = run.alarm(&block).filter(|_| !is_catching_up);
+            let crowded =
+                run.open_items >= MAX_OPEN_ITEMS || self.open_items >= MAX_OPEN_ITEMS_IN_ALL;
+            let window = concurrency.unwrap_or(DEFAULT_WINDOW);
+            let fan = run.fan(&block).expect("the block is under way");
+            fan.halt = fan.halt.take().or(alarm.map(Halt::Stopped));
+            // Halted items keep their places, so a replay opens all that may have been open before.
+            let has_room = fan.open + fan.halted < window
+                && (fan.open == 0 || !crowded)
+                && (fan.halt.is_none() || is_catching_up);
+            let Value::List(items) = &fan.items else { unreachable!("`decide` checked it") };
+            let index = fan.results.len();
+            match items.get(index).filter(|_| has_room).cloned() {
+                Some(item) => {
+                    fan.results.push(Value::Null);
+                    fan.open += 1;
+                    run.open_items += 1;
+                    self.open_items += 1;
+                    self.open_body(routes, &block, body, Some(index as u32), item);
+                }
+                None if fan.open > 0 => return,
+                None => {
+                    let (results, halt) = (std::mem::take(&mut fan.results), fan.halt.take());
+                    return match halt.map_or_else(
+                        || Value::list(results).within_limits().map(Ok),
+                        |halt| Ok(Err(halt)),
+                    ) {
+                        Ok(end) => self.end_op(routes, block, end),
+                        Err(error) => self.fail_step(routes, block, bad_expression(error)),
+                    };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! Steps that hold no instance. They run at the home, which keeps the deadlines, signals and children.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_proto::peer::{Halt, Receipt};
+use levada_proto::{Epoch, Value};
+
+use crate::calls::{OpenCall, Stage};
+use crate::{Action, CallId, Engine, Notice, Outcome, Place};
+
+#[derive(Debug)]
+pub enum Wait {
+    Sleep(Duration),
+    Signal { name: Arc<str>, timeout: Option<Duration> },
+    Child { workflow: Arc<str>, input: Value },
+}
+
+impl Engine {
+    pub(crate) fn begin_wait(&mut self, place: Place, wait: Wait) {
+        let Some(run) = self.runs.get_mut(&place.epoch) else { return };
+        run.waits += 1;
+        let halt = run.alarm(&place).map(Halt::Stopped);
+        let (Place { op, scope, .. }, is_withdrawn) = (place.clone(), halt.is_some());
+        let receipt =
+            self.await_home(OpenCall { halt, ..OpenCall::new(place, Value::Null, Stage::Waiting) });
+        self.ask_home(receipt, op, &scope, |step| Notice::Await {
+            receipt,
+            step,
+            wait,
+            is_withdrawn,
+        });
+    }
+
+    pub(crate) fn withdraw(&mut self, epoch: Epoch, id: CallId) {
+        let notice = Notice::Withdraw(self.receipt(epoch, id));
+        self.actions.push_back(Action::Notice(self.runs[&epoch].ticket.run, notice));
+    }
+
+    pub(crate) fn wait_ended(&mut self, receipt: Receipt, outcome: Outcome) {
+        let Some(OpenCall { place, halt, .. }) = self.close_call(CallId(receipt.call)) else {
+            return;
+        };
+        let run = self.runs.get_mut(&place.epoch).expect("a call's run is live");
+        run.waits -= 1;
+        let routes = run.routes.clone();
+        match (outcome, halt) {
+            (Ok(value), _) => self.end_op(&routes, place, Ok(value)),
+            (Err(_), Some(halt)) => self.end_op(&routes, place, Err(halt)),
+            (Err(failure), None) => self.fail_step(&routes, place, failure),
+        }
+    }
+}

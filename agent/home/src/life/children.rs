@@ -1,0 +1,149 @@
+//! Child runs. Each has its parent's home, and is found again by the step that started it.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use levada_engine::Outcome;
+use levada_proto::{Durability, Failure, FailureKind, Value, aside_if_large};
+use tokio::time::sleep;
+
+use super::errand::{Done, Errand};
+use super::{Life, cancelled, retry_delays};
+use crate::{End, Host, Key, Parent, Refusal, Request, Run, Status};
+
+const MAX_DEPTH: u32 = 100;
+
+fn failed(why: impl ToString) -> Box<Failure> {
+    Failure::new(FailureKind::Failed, why.to_string())
+}
+
+impl<H: Host> Life<H> {
+    /// Also those of epochs that took another path. None outlives its parent.
+    pub(super) async fn stop_children(&self) {
+        let is_live = |child: &&Run| child.head.ended.is_none();
+        let live: Vec<Run> =
+            self.home.history.lock().children(self.id).filter(is_live).cloned().collect();
+        if !live.is_empty() {
+            Box::pin(join_all(live.iter().map(|child| self.stop_child(child)))).await;
+        }
+    }
+
+    async fn stop_child(&self, child: &Run) {
+        child.cancel(false);
+        tokio::select! {
+            biased;
+            _ = child.wait() => return,
+            () = self.live.forced.wait() => child.cancel(true),
+        }
+        _ = child.wait().await;
+    }
+}
+
+impl<H: Host> Errand<'_, H> {
+    pub async fn child(&self, workflow: &str, input: Value) -> Done<Outcome> {
+        let outcome = self.run_child(workflow, input).await;
+        // Its own record may be forgotten before this run ends.
+        if let Ok(output) = &outcome
+            && self.life.is_by_step()
+        {
+            self.record(&self.step, output, Vec::new).await?;
+        }
+        Ok(outcome)
+    }
+
+    async fn run_child(&self, workflow: &str, input: Value) -> Outcome {
+        let life = self.life;
+        let round = if life.is_by_step() { 0 } else { life.head.round };
+        let key =
+            Key::new(format!("{}~{round}", self.step).into(), &input).await.map_err(failed)?;
+        for delay in retry_delays() {
+            let found = match self.find_or_start(workflow, &key, &input).await? {
+                Ok(child) => self.follow(child).await?,
+                Err(refusal) => Err(refusal),
+            };
+            match found {
+                Ok((child, end)) => return self.outcome_of(&child, end).await,
+                // Waiting runs do not count against a full agent, so room will come, unless they fill it.
+                Err(Refusal::Full) if life.home.is_full_of_waiting(workflow) => {
+                    return Err(failed(format!("`{workflow}` cannot start: {}", Refusal::Full)));
+                }
+                Err(_) => self.while_wanted(sleep(delay)).await?,
+            }
+        }
+        unreachable!("the delays never end")
+    }
+
+    async fn find_or_start(
+        &self,
+        workflow: &str,
+        key: &Key,
+        input: &Value,
+    ) -> Done<Result<Run, Refusal>> {
+        let Life { home, id, head, .. } = self.life;
+        let known = home.history.lock().child(*id, &key.text).cloned();
+        let is_unwanted = self.withdrawn.initialized();
+        if let Some(child) = known {
+            let is_same = child.head.parent.as_ref().is_some_and(|parent| parent.key == *key);
+            let failed_before_redrive = child.head.ended.is_some_and(|ended| {
+                ended.status != Status::Succeeded && ended.at <= head.driven_at
+            });
+            if !is_same {
+                self.until_over(self.life.stop_child(&child)).await?;
+            } else if !failed_before_redrive || is_unwanted {
+                return Ok(Ok(child));
+            } else if child.head.durability != Durability::None {
+                return Ok(home.drive_again(child.id));
+            }
+        }
+        let depth = head.parent.as_ref().map_or(0, |parent| parent.depth) + 1;
+        if is_unwanted {
+            return Err(cancelled());
+        } else if depth > MAX_DEPTH {
+            return Err(failed(format!("child runs may nest {MAX_DEPTH} deep")));
+        }
+        let target = self.while_wanted(home.host.active(workflow)).await?.map_err(failed)?;
+        let (parent, input) = (Some(Parent { run: *id, key: key.clone(), depth }), input.clone());
+        Ok(home.accept(Request { parent, ..Request::new(target, input) }))
+    }
+
+    /// To its end, even if that takes cancelling it. It goes on if only the epoch ends.
+    async fn follow(&self, child: Run) -> Done<Result<(Run, Arc<End>), Refusal>> {
+        if self.while_wanted(child.wait()).await.is_err() {
+            self.until_over(self.life.stop_child(&child)).await?;
+        }
+        if let Err(refusal) = child.wait().await {
+            return Ok(Err(refusal));
+        }
+        let unread =
+            |why| failed(format!("the result of its child run {} cannot be read: {why}", child.id));
+        let end = self.life.home.end_of(&child).await.map_err(unread)?;
+        Ok(end.map(|end| (child, end)).ok_or(Refusal::Unknown))
+    }
+
+    async fn until_over(&self, work: impl Future<Output = ()>) -> Done<()> {
+        tokio::select! {
+            biased;
+            () = self.over.wait() => Err(cancelled()),
+            () = work => Ok(()),
+        }
+    }
+
+    async fn outcome_of(&self, child: &Run, end: Arc<End>) -> Outcome {
+        let (id, failure) = (child.id, end.failure.clone());
+        let mut json = end.value.clone();
+        for (_, blob) in &mut json.blobs {
+            *blob = self.life.home.host.stow(self.version, blob.contents().map_err(failed)?).await;
+        }
+        let value = aside_if_large(json.text.len() as u64, move || json.to_value())
+            .await
+            .map_err(failed)?;
+        let Some(mut failure) = failure else { return Ok(value) };
+        if failure.kind == FailureKind::Cancelled {
+            return Err(failed(format!("its child run {id} was cancelled")));
+        }
+        let step = failure.step.take().map(|step| format!(", step `{step}`")).unwrap_or_default();
+        let trace = failure.trace.take().unwrap_or_default();
+        (failure.data, failure.trace) = (value, Some(format!("In child run {id}{step}\n{trace}")));
+        Err(failure)
+    }
+}

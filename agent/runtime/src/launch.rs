@@ -1,0 +1,76 @@
+//! What one instance is started with.
+
+use std::path::PathBuf;
+
+use crate::Error;
+
+#[derive(Clone, Debug)]
+pub enum Program {
+    /// A script in `sdk_dir`, for `python3`.
+    Python(&'static str),
+    Command(Vec<String>),
+    /// The image's `ENTRYPOINT` and `CMD`, in its `WORKDIR`.
+    Image,
+}
+
+#[derive(Clone, Debug)]
+pub struct Launch {
+    /// Unique within the owner; `[a-z0-9-]`.
+    pub name: String,
+    pub program: Program,
+    /// The working directory, from [`crate::Runtime::stage`].
+    pub folder: PathBuf,
+    /// World-readable; holds the SDK.
+    pub sdk_dir: PathBuf,
+    /// Made and removed by the caller, who may already listen on `socket` in it.
+    pub instance_dir: PathBuf,
+    pub image: Option<String>,
+    pub env: Vec<(String, String)>,
+    /// Set only where neither `env` nor the image does.
+    pub default_env: Vec<(String, String)>,
+    /// What the instance sees at other paths: the host's path, and its own.
+    pub mounts: Vec<(PathBuf, PathBuf)>,
+    /// Installed for Python.
+    pub packages: Option<PathBuf>,
+    /// Its stdin and stdout go to [`crate::Sandbox::take_pipes`].
+    pub has_pipes: bool,
+    pub memory_bytes: u64,
+    pub cpu: f64,
+}
+
+impl Launch {
+    /// Neither an instance nor containerd shares the agent's working directory.
+    pub(crate) fn with_absolute_paths(&self) -> Result<Launch, Error> {
+        let mut launch = self.clone();
+        let own = [&mut launch.folder, &mut launch.sdk_dir, &mut launch.instance_dir];
+        let mounted = launch.mounts.iter_mut().map(|mount| &mut mount.0);
+        for path in own.into_iter().chain(mounted).chain(&mut launch.packages) {
+            *path = std::path::absolute(&path).map_err(|error| Error::prepare(path, error))?;
+        }
+        Ok(launch)
+    }
+
+    pub(crate) fn socket(&self) -> PathBuf {
+        self.instance_dir.join("socket")
+    }
+
+    /// As the host sees it.
+    pub fn tmp_dir(&self) -> PathBuf {
+        self.instance_dir.join("tmp")
+    }
+}
+
+/// `PATH` and `PYTHONPATH` with these packages in them.
+pub(crate) fn search_paths(
+    packages: &str,
+    before: impl Fn(&str) -> Option<String>,
+) -> [(&'static str, String); 3] {
+    let with = |name, first: String| {
+        (name, before(name).map_or(first.clone(), |rest| format!("{first}:{rest}")))
+    };
+    [
+        with("PATH", format!("{packages}/bin")),
+        with("PYTHONPATH", packages.into()),
+        ("LEVADA_PACKAGES", packages.into()),
+    ]
+}

@@ -1,0 +1,96 @@
+//! Routes for senders that know nothing of Levada: webhooks, and FaaSFlow's clients.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::{Body, Bytes};
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{Extension, Request, State};
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::response::Response;
+use levada_api::{OnlyWorkflow, Problem, json_response, views};
+use levada_proto::Value;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::runs::{self, refused};
+use super::{Api, input, starting};
+
+pub(super) async fn hook(
+    State(api): State<Arc<Api>>,
+    Extension(OnlyWorkflow(workflow)): Extension<OnlyWorkflow>,
+    mut request: Request,
+) -> Result<Response, Problem> {
+    let (version, headers) = (api.active(&workflow)?.version, as_value(request.headers()));
+    api.home.has_room(&workflow, version.workflow.durability).map_err(refused)?;
+    request
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
+    let (body, charge) = input::read(request, Some(&version.buffers), &api.inputs).await?;
+    let (target, input) = (
+        crate::home::target(api.active(&workflow)?.version),
+        Value::record([("headers", headers), ("body", body)]),
+    );
+    let run = api.home.accept(levada_home::Request {
+        charge: Box::new(charge),
+        ..levada_home::Request::new(target, input)
+    });
+    runs::acknowledge_blindly(run.map_err(refused)?).await
+}
+
+fn as_value(headers: &HeaderMap) -> Value {
+    let joined = |name| {
+        let values =
+            headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
+        values.collect::<Vec<_>>().join(", ").as_str().into()
+    };
+    Value::map(headers.keys().map(|name| (name.as_str().into(), joined(name))).collect())
+}
+
+/// FaaSFlow's gateway. The request's id is the run's idempotency key.
+pub(super) async fn gateway(
+    State(api): State<Arc<Api>>,
+    only: Option<Extension<OnlyWorkflow>>,
+    headers: HeaderMap,
+    body: Result<Bytes, BytesRejection>,
+) -> Result<Response, Problem> {
+    #[derive(Deserialize)]
+    struct Wanted {
+        workflow: String,
+        request_id: Option<serde_json::Value>,
+        input: Option<Box<RawValue>>,
+    }
+    let bad = |error: &dyn std::fmt::Display| {
+        Problem::bad_request(format!("send {{\"workflow\", \"request_id\"}}: {error}"))
+    };
+    let Wanted { workflow, request_id, input } =
+        serde_json::from_slice(&body?).map_err(|error| bad(&error))?;
+    if only.is_some_and(|only| only.0.0 != workflow) {
+        return Err(Problem::forbidden());
+    }
+    api.cluster.borrow().active(&workflow).ok_or_else(|| views::unknown_workflow(&workflow))?;
+    // As a request of its own, since it may be passed on to the workflow's keeper.
+    let mut request = Request::post(format!("/v1/workflows/{workflow}/invoke"));
+    if let Some((token, id)) = headers.get(header::AUTHORIZATION).zip(request_id) {
+        let key = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
+        request = request
+            .header(header::AUTHORIZATION, token)
+            .header("idempotency-key", key.into_bytes());
+    }
+    let request =
+        request.body(Body::from(input.map(|input| input.get().to_owned()).unwrap_or_default()));
+    let began = Instant::now();
+    let answer =
+        starting::serve(&api, workflow.into(), request.map_err(|error| bad(&error))?).await?;
+    if !answer.status().is_success() {
+        return Ok(answer);
+    }
+    let mut done = json_response(
+        serde_json::json!({"status": "ok", "latency": began.elapsed().as_secs_f64()}),
+    );
+    answer
+        .headers()
+        .get("levada-run")
+        .inspect(|run| _ = done.headers_mut().insert("levada-run", (*run).clone()));
+    Ok(done)
+}

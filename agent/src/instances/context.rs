@@ -1,0 +1,39 @@
+//! What a function is told of its call.
+
+use std::fmt::{self, Display};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use levada_engine::Call;
+use levada_workflow::Workflow;
+
+pub(super) struct Context<'a> {
+    pub call: &'a Call,
+    pub step: &'a str,
+    /// Since 1970.
+    pub deadline: Duration,
+}
+
+impl<'a> Context<'a> {
+    pub fn new(workflow: &'a Workflow, call: &'a Call) -> Self {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self {
+            call,
+            step: &workflow.graph.op(call.place.op).label,
+            deadline: now.saturating_add(call.timeout),
+        }
+    }
+
+    pub fn call_id(&self) -> impl Display {
+        fmt::from_fn(|f| {
+            write!(f, "{}.{}", self.call.run, self.step)?;
+            self.call.place.scope.iter().try_for_each(|entry| write!(f, ".{entry}"))?;
+            if self.call.round > 0 { write!(f, "~{}", self.call.round) } else { Ok(()) }
+        })
+    }
+
+    pub fn deadline_seconds(&self) -> impl Display {
+        fmt::from_fn(|f| {
+            write!(f, "{}.{:06}", self.deadline.as_secs(), self.deadline.subsec_micros())
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! `protocol: exec`: a process or container for each call, with JSON on its stdin and stdout.
+
+mod files;
+
+use std::io;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use files::Files;
+use levada_engine::{Call, Outcome};
+use levada_proto::limits::INPUT_JSON_BYTES;
+use levada_proto::{Failure, FailureKind, Value, aside_if_large};
+use levada_runtime::{Exit, Launch, Sandbox};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use super::context::Context;
+use super::launching::Launched;
+use super::life::{Life, Report, died};
+use super::output::Output;
+
+/// Such an instance is only a place among the node's slots.
+const START_TIME: Duration = Duration::from_millis(1);
+/// For the rest of stdout, which a process that has left its group may hold open.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+const MAX_STDOUT_BYTES: usize = INPUT_JSON_BYTES;
+
+fn exception(message: impl ToString) -> Box<Failure> {
+    Failure::new(FailureKind::Exception, message.to_string())
+}
+
+impl Life {
+    pub async fn serve_by_exec(
+        &self,
+        launched: &Launched,
+        mut calls: mpsc::Receiver<Arc<Call>>,
+        stop: oneshot::Receiver<()>,
+    ) {
+        self.report(Report::Started { took: START_TIME });
+        let stopped = CancellationToken::new();
+        let serve = async {
+            let mut number = 0u64;
+            while let Some(Some(call)) = stopped.run_until_cancelled(calls.recv()).await {
+                if self.is_outdated(launched) {
+                    return self.report(Report::Outdated);
+                }
+                number += 1;
+                let instance_dir = launched.launch.instance_dir.join(number.to_string());
+                let launch = Launch { instance_dir, ..launched.launch.clone() };
+                let report = self.execute(launched, &launch, &call, &stopped).await.unwrap_or_else(
+                    |error| {
+                        Some(Report::Answered(Err(Failure::new(
+                            FailureKind::Crashed,
+                            format!("cannot run its command: {error}"),
+                        ))))
+                    },
+                );
+                drop(call);
+                _ = tokio::fs::remove_dir_all(&launch.instance_dir).await;
+                report.into_iter().for_each(|report| self.report(report));
+            }
+        };
+        let stop = async {
+            _ = stop.await;
+            stopped.cancel();
+        };
+        tokio::join!(serve, stop);
+    }
+
+    /// None if it was stopped.
+    async fn execute(
+        &self,
+        launched: &Launched,
+        launch: &Launch,
+        call: &Call,
+        stopped: &CancellationToken,
+    ) -> io::Result<Option<Report>> {
+        let files = Files::new(&self.site.runtime, launch)?;
+        let start = || async {
+            let (stdin, mut launch) =
+                (files.write_arguments(&call.arguments).await?, launch.clone());
+            launch.env.extend(self.variables(call, &files));
+            Ok((stdin, self.start(&launch, &launched.mask).await?))
+        };
+        let (stdin, (mut sandbox, mut output)) =
+            self.patiently(start, &launch.instance_dir, &OnceLock::new(), stopped).await?;
+        let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
+        let ended = stopped.run_until_cancelled(communicate(&mut sandbox, stdin)).await;
+        let (was_squeezed, peak) = (gauge.was_squeezed(), gauge.end_last_call());
+        drop(gauge);
+        sandbox.remove().await;
+        output.finish().await;
+        let outcome = match ended {
+            None => return Ok(None),
+            Some(_) if was_squeezed => return Ok(Some(Report::Squeezed)),
+            Some(Err(failure)) => Err(failure),
+            Some(Ok((Exit::Code(0), stdout))) => self.read_result(stdout, &files).await,
+            Some(Ok((Exit::Code(status), _))) => Err(exited(status, &output)),
+            Some(Ok((exit, _))) => Err(died(exit, self.function(), Some(peak))),
+        };
+        let explained = |failure: Box<Failure>| {
+            launched.mask.failure(Box::new(Failure { trace: output.tail(), ..*failure }))
+        };
+        Ok(Some(Report::Answered(outcome.map_err(explained))))
+    }
+
+    fn variables(&self, call: &Call, files: &Files) -> [(String, String); 7] {
+        let context = Context::new(&self.version.workflow, call);
+        let variables = [
+            ("RUN_ID", call.run.to_string()),
+            ("STEP", context.step.into()),
+            ("ATTEMPT", call.attempt.to_string()),
+            ("NODE", self.site.node_name.clone()),
+            ("DEADLINE", context.deadline_seconds().to_string()),
+            ("CALL_ID", context.call_id().to_string()),
+            ("FILES", files.inside.clone()),
+        ];
+        variables.map(|(name, value)| (format!("LEVADA_{name}"), value))
+    }
+
+    async fn read_result(&self, stdout: Vec<u8>, files: &Files) -> Outcome {
+        let length = stdout.len() as u64;
+        let parse = move || {
+            match stdout.trim_ascii() {
+            [] => Ok(Value::Null),
+            text => Value::from_json(text).map_err(|error| {
+                exception(format!("the command's stdout must be one JSON value, and the rest go to stderr: {error}"))
+            }),
+        }
+        };
+        let value = aside_if_large(length, parse).await?;
+        files.read_result(value, &self.version.buffers).await
+    }
+}
+
+async fn communicate(
+    sandbox: &mut Sandbox,
+    input: String,
+) -> Result<(Exit, Vec<u8>), Box<Failure>> {
+    let (mut stdin, stdout) = sandbox.take_pipes().expect("its launch asked for them");
+    let (mut stdout, mut printed) = (stdout.take(MAX_STDOUT_BYTES as u64 + 1), Vec::new());
+    // It need not read its input.
+    let write = async move {
+        _ = stdin.write_all(input.as_bytes()).await;
+        drop(stdin);
+        std::future::pending::<()>().await
+    };
+    let talk = async {
+        let exited = async {
+            sandbox.exited().await;
+            tokio::time::sleep(LAST_WORDS).await;
+        };
+        tokio::select! {
+            _ = stdout.read_to_end(&mut printed) => {}
+            () = exited => {}
+        }
+        if printed.len() > MAX_STDOUT_BYTES {
+            let mib = MAX_STDOUT_BYTES >> 20;
+            return Err(exception(format!(
+                "the command printed more than {mib} MiB; return a file in LEVADA_FILES"
+            )));
+        }
+        Ok((sandbox.exited().await, printed))
+    };
+    tokio::select! {
+        ended = talk => ended,
+        () = write => unreachable!("it never returns"),
+    }
+}
+
+fn exited(status: i32, output: &Output) -> Box<Failure> {
+    let tail = output.tail().unwrap_or_default();
+    let last_line =
+        tail.lines().rfind(|line| !line.trim().is_empty()).map(|line| format!(": {line}"));
+    let mut failure = exception(format!(
+        "the command exited with status {status}{}",
+        last_line.unwrap_or_default()
+    ));
+    failure.data = Value::record([("status", Value::Int(status.into()))]);
+    failure
+}

@@ -1,0 +1,60 @@
+//! A function's `rate`, over all nodes: before each call, its node asks one agent for the next turn.
+//!
+//! That is the workflow's keeper, or while that cannot be reached, the first member that can.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, to_bytes};
+use axum::extract::Request;
+use levada_api::ClusterView;
+use levada_proto::NodeId;
+use parking_lot::Mutex;
+
+use crate::peers::Peers;
+
+/// Calls start a little after their turns, and not all equally late.
+const MARGIN: f64 = 1.02;
+
+pub(crate) struct Rates {
+    node: NodeId,
+    cluster: ClusterView,
+    peers: Peers,
+    /// By workflow and function.
+    next_turns: Mutex<HashMap<(String, String), Instant>>,
+}
+
+impl Rates {
+    pub fn new(node: NodeId, cluster: ClusterView, peers: Peers) -> Self {
+        Self { node, cluster, peers, next_turns: Mutex::default() }
+    }
+
+    pub async fn wait_for_turn(&self, workflow: &str, function: &str, spacing: Duration) {
+        let cluster = self.cluster.borrow().clone();
+        let keeper = cluster.keepers.get(workflow).map(|keeper| keeper.node);
+        let candidates = keeper.into_iter().chain(cluster.members.iter().map(|member| member.id));
+        let path = format!("/peer/turns/{workflow}/{function}/{}", spacing.as_nanos());
+        for node in candidates.take_while(|node| *node != self.node).collect::<Vec<_>>() {
+            if let Some(delay) = self.ask(node, &path).await {
+                return tokio::time::sleep(delay).await;
+            }
+        }
+        tokio::time::sleep(self.grant(workflow.into(), function.into(), spacing)).await;
+    }
+
+    /// How long the caller must wait.
+    pub fn grant(&self, workflow: String, function: String, spacing: Duration) -> Duration {
+        let (now, mut next_turns) = (Instant::now(), self.next_turns.lock());
+        next_turns.retain(|_, next| *next > now);
+        let next = next_turns.entry((workflow, function)).or_insert(now);
+        let delay = *next - now;
+        *next += spacing.mul_f64(MARGIN);
+        delay
+    }
+
+    async fn ask(&self, node: NodeId, path: &str) -> Option<Duration> {
+        let answer =
+            self.peers.ask(node, Request::post(path).body(Body::empty()).ok()?).await.ok()?;
+        serde_json::from_slice(&to_bytes(answer.into_body(), 1 << 10).await.ok()?).ok()
+    }
+}

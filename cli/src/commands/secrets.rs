@@ -1,0 +1,90 @@
+//! `secret`.
+
+use std::io::{self, IsTerminal, Read};
+
+use anyhow::{Context, Result};
+use levada_controller::Controller;
+use levada_workflow::Workflow;
+use reqwest::Method;
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+
+use super::Usage;
+use super::table::{ListArguments, text};
+use crate::client::ConnectionArguments;
+use crate::progress;
+
+/// Past the controller's limit, so that it can name that.
+const MAX_READ_BYTES: u64 = 1 << 20;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Set a secret to what is on stdin, without its last line end
+    Set(Named),
+    /// List the secrets' names
+    List(ListArguments),
+    /// Remove a secret
+    Delete(Named),
+}
+
+#[derive(clap::Args)]
+pub struct Named {
+    /// The name of the variable that functions find it in
+    name: String,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+pub async fn execute(command: Command) -> Result<()> {
+    let (method, Named { name, connection }) = match command {
+        Command::Set(named) => (Method::PUT, named),
+        Command::Delete(named) => (Method::DELETE, named),
+        Command::List(list) => {
+            return list
+                .show("secrets", ["NAME", "SET"], |secret| {
+                    ["name", "set_at"].map(|key| text(&secret[key]))
+                })
+                .await;
+        }
+    };
+    levada_workflow::check_secret(&name).map_err(Usage)?;
+    let client = connection.client()?;
+    let value = if method == Method::PUT {
+        read_value().context("cannot read the secret")?
+    } else {
+        String::new()
+    };
+    client.call(method, &["secrets", &name], value).await.map(drop)
+}
+
+fn read_value() -> io::Result<String> {
+    let (stdin, mut value) = (io::stdin(), String::new());
+    if stdin.is_terminal() {
+        progress::write(b"Value: ");
+        let usual = tcgetattr(&stdin)?;
+        let mut quiet = usual.clone();
+        quiet.local_modes = (usual.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
+        tcsetattr(&stdin, OptionalActions::Now, &quiet)?;
+        let read = stdin.read_line(&mut value);
+        tcsetattr(&stdin, OptionalActions::Now, &usual)?;
+        read?;
+    } else {
+        stdin.take(MAX_READ_BYTES).read_to_string(&mut value)?;
+    }
+    let value = value.trim_start_matches('\u{feff}');
+    Ok(value.strip_suffix("\r\n").or(value.strip_suffix('\n')).unwrap_or(value).to_owned())
+}
+
+/// For `run` and `dev`.
+pub async fn set_from_environment(controller: &Controller, workflow: &Workflow) -> Result<()> {
+    for name in workflow.functions.iter().flat_map(|function| &function.secrets) {
+        if let Ok(value) = std::env::var(name)
+            && !controller.cluster().secrets.contains_key(name)
+        {
+            controller
+                .set_secret(name, value.as_bytes())
+                .await
+                .with_context(|| format!("cannot set {name}"))?;
+        }
+    }
+    Ok(())
+}

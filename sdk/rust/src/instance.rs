@@ -1,0 +1,150 @@
+//! The life of an instance: it answers calls, one at a time.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::net::UnixStream;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::channel::{CALL, Channel, INIT, RAISE, READY, RETURN, misfit, take_u32};
+use crate::{Buffer, Error, values};
+
+const PROTOCOL: u32 = 1;
+const MAX_MESSAGE_BYTES: usize = 16 << 10;
+
+/// The call that a function is serving.
+pub struct Call<'a> {
+    context: Context,
+    channel: &'a mut Channel,
+}
+
+/// Where and why a call is made.
+#[derive(Clone, Debug, Deserialize)]
+#[non_exhaustive]
+pub struct Context {
+    pub run_id: String,
+    pub step: String,
+    pub attempt: u32,
+    /// The same for every attempt at this call, so it serves as an idempotency key.
+    pub call_id: String,
+    #[serde(skip)]
+    pub node: String,
+    deadline: f64,
+}
+
+impl Context {
+    /// When this attempt times out.
+    pub fn deadline(&self) -> SystemTime {
+        UNIX_EPOCH + Duration::from_secs_f64(self.deadline)
+    }
+}
+
+impl Call<'_> {
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// It is not cleared: it may hold what this function wrote in an earlier call.
+    pub fn buffer(&mut self, length: usize) -> Result<Buffer, Error> {
+        Ok(self.channel.allocate(length)?)
+    }
+}
+
+#[derive(Deserialize)]
+struct Init {
+    protocol: u32,
+    node: String,
+    inline_bytes: usize,
+}
+
+/// Answers calls until the agent ends the process. `A` is read from the step's `with`.
+///
+/// A panic fails the call with the class `Panic`, and the instance goes on.
+pub fn serve<A: DeserializeOwned, R: Serialize>(
+    mut function: impl FnMut(A, &mut Call) -> Result<R, Error>,
+) -> ! {
+    let Err(error) = answer_all(&mut |json, call| {
+        let arguments =
+            serde_json::from_slice(json).map_err(|error| Error::new("BadArguments", error))?;
+        serde_json::to_vec(&function(arguments, call)?)
+            .map_err(|error| Error::new("BadResult", error))
+    });
+    if error.kind() != io::ErrorKind::UnexpectedEof {
+        eprintln!("levada: {error}");
+    }
+    std::process::exit(1)
+}
+
+type Handler<'a> = dyn FnMut(&[u8], &mut Call) -> Result<Vec<u8>, Error> + 'a;
+
+fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
+    let path = std::env::var_os("LEVADA_SOCKET")
+        .ok_or(io::Error::other("this program is for Levada to run"))?;
+    let unheard = |error| {
+        io::Error::other(format!(
+            "cannot reach the agent; has the function `protocol: native`? {error}"
+        ))
+    };
+    let mut channel = Channel::new(UnixStream::connect(path).map_err(unheard)?);
+    let Init { protocol, node, inline_bytes } = serde_json::from_slice(&channel.receive(INIT)?)?;
+    if protocol != PROTOCOL {
+        return Err(io::Error::other(format!(
+            "this SDK speaks only version {PROTOCOL} of the protocol"
+        )));
+    }
+    let mut lifeline = File::from(channel.descriptors.pop_front().ok_or_else(misfit)?);
+    std::thread::spawn(move || {
+        _ = lifeline.read_to_end(&mut Vec::new());
+        std::process::exit(1)
+    });
+    let mut random = [0; 16];
+    getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
+    channel.inline_bytes = inline_bytes;
+    channel.send(READY, &[])?;
+    let mut calls = 0u64;
+    loop {
+        let frame = channel.receive(CALL)?;
+        calls += 1;
+        values::begin_call(format!("bytes:{}:{calls}:", hex::encode(random)));
+        let body = &mut &frame[..];
+        let length = take_u32(body)? as usize;
+        let context = Context {
+            node: node.clone(),
+            ..serde_json::from_slice(body.split_off(..length).ok_or_else(misfit)?)?
+        };
+        take_u32(body)?;
+        let (_, arguments) = values::read(body, &channel)?;
+        let call =
+            AssertUnwindSafe(|| handler(&arguments, &mut Call { context, channel: &mut channel }));
+        let (kind, answer) = match catch_unwind(call).unwrap_or_else(|panic| Err(panicked(&*panic)))
+        {
+            Ok(json) => (RETURN, values::write(&json, &mut channel)?),
+            Err(Error { class, message }) => {
+                values::end_call();
+                let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+                (
+                    RAISE,
+                    serde_json::to_vec(&serde_json::json!({"types": [class], "message": message}))?,
+                )
+            }
+        };
+        channel.granted.clear();
+        channel.send(kind, &[channel.held(), answer].concat())?;
+        empty_tmp_dir();
+    }
+}
+
+fn panicked(payload: &(dyn std::any::Any + Send)) -> Error {
+    let text = payload.downcast_ref::<String>().map(String::as_str);
+    Error::new("Panic", text.or(payload.downcast_ref::<&str>().copied()).unwrap_or("it panicked"))
+}
+
+fn empty_tmp_dir() {
+    // Never the default folder, which is everybody's.
+    for entry in std::env::var_os("TMPDIR").into_iter().flat_map(fs::read_dir).flatten().flatten() {
+        _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+    }
+}

@@ -1,0 +1,8 @@
+//! What functions can be written in, and what they are given.
+
+mod exec;
+mod lambda;
+mod native;
+mod packages;
+mod rate;
+mod secrets;

@@ -1,0 +1,40 @@
+use serde_json::json;
+
+use crate::harness::{Finish, built, in_both_runtimes};
+
+#[test]
+fn a_rust_function_passes_values_keeps_bytes_and_outlives_its_errors() {
+    in_both_runtimes(|user, runtime| {
+        let yaml = "functions: {f: {command: [./function], protocol: native, max_instances: 1}}\nsteps: [{call: f, with: '${ input }'}]";
+        user.workflow("job", yaml, "");
+        user.program("job/function", std::fs::read(built("examples/native")).unwrap());
+        let (_dev, api) = user.dev(&format!("job --runtime {runtime}"));
+        let context = api.output("job", &json!({"how": "context"}));
+        assert_eq!([&context[0], &context[1]], ["f", "node-0"]);
+        let value =
+            json!({"z": [u64::MAX, -1.5, "é\"", {"$blob": "0"}], "long": "x".repeat(200_000)});
+        assert_eq!(api.output("job", &value).to_string(), value.to_string());
+        for (how, class) in [("fail", "ParseIntError"), ("panic", "Panic"), ("keep", "Error")] {
+            assert_eq!(api.error("job", &json!({"how": how}))["type"], class);
+        }
+
+        let mut expected: Vec<Vec<u8>> = Vec::new();
+        for (round, length) in [500_000, 500_000, 10, 500_000].into_iter().enumerate() {
+            let bytes: Vec<u8> = (0..length).map(|n| ((n + round) % 251) as u8).collect();
+            user.write("data", &bytes);
+            user.levada("invoke job --file data=data --save echo").ends_with(0);
+            assert!(std::fs::read(user.path("echo/data")).unwrap() == bytes);
+            user.levada(r#"invoke job --input {"how":"keep"} --file data=data --save out"#)
+                .ends_with(0);
+            expected.extend([bytes.clone(), bytes.into_iter().rev().collect()]);
+            for (index, kept) in expected.iter().enumerate() {
+                assert!(
+                    std::fs::read(user.path(&format!("out/0/{index}"))).unwrap() == *kept,
+                    "{round}, {index}"
+                );
+            }
+            assert!(std::fs::read(user.path("out/1")).unwrap() == expected[1]);
+        }
+        assert_eq!(api.output("job", &json!({"how": "context"})), context);
+    });
+}

@@ -1,0 +1,4 @@
+//! FaaSFlow's folders and WfFormat traces.
+
+mod faasflow;
+mod traces;

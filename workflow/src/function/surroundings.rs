@@ -1,0 +1,109 @@
+//! What an instance finds around it: `env`, `secrets` and `files`.
+
+use std::path::{Component, Path, PathBuf};
+
+use indexmap::{IndexMap, IndexSet};
+
+use crate::mistake::{Mistake, Span};
+use crate::names::check_secret;
+use crate::yaml::{Entry, Node};
+
+// Settings are copied from `defaults` to each function.
+const MAX_ENV_BYTES: usize = 120 << 10;
+const MAX_VARIABLES: usize = 1000;
+const MAX_SECRETS: usize = 100;
+const MAX_FILES: usize = 100;
+
+/// Those that the runtimes fill.
+const TAKEN_PATHS: [&str; 5] = ["/dev", "/levada", "/proc", "/sys", "/tmp"];
+
+/// A file or folder of the workflow's that instances see at another path.
+#[derive(Clone, Debug)]
+pub struct PlacedFile {
+    /// Within the workflow's folder.
+    pub from: PathBuf,
+    pub at: PathBuf,
+    pub(crate) span: Span,
+}
+
+pub(super) fn secrets(node: &Node) -> Result<Vec<String>, Mistake> {
+    if node.one_or_more().len() > MAX_SECRETS {
+        return Err(node.mistake(format!("`secrets` may list at most {MAX_SECRETS} names")));
+    }
+    let name = |node: &Node| {
+        let name = node.text("each of `secrets`")?;
+        check_secret(name).map(|()| name.to_owned()).map_err(|why| node.mistake(why))
+    };
+    node.one_or_more().iter().map(name).collect::<Result<IndexSet<_>, _>>().map(Vec::from_iter)
+}
+
+pub fn can_place_at(path: &Path) -> bool {
+    path.strip_prefix("/").is_ok_and(|rest| is_plain(rest) && rest.file_name().is_some())
+        && !TAKEN_PATHS.iter().any(|taken| path.starts_with(taken))
+}
+
+fn is_plain(path: &Path) -> bool {
+    path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+        && !path.as_os_str().as_encoded_bytes().contains(&0)
+}
+
+pub(super) fn files(node: &Node) -> Result<Vec<PlacedFile>, Mistake> {
+    let (entries, mut files) = (node.entries("`files`")?, Vec::<PlacedFile>::new());
+    if entries.len() > MAX_FILES {
+        return Err(node
+            .mistake(format!("`files` may place at most {MAX_FILES}"))
+            .help("place a folder"));
+    }
+    for Entry { key, key_span, value } in entries {
+        let (at, from) = (Path::new(key), Path::new(value.short_text("each of `files`")?));
+        let refuse = |why: &str| {
+            Err(Mistake::new(key_span.clone(), format!("nothing can be placed at `{key}`: {why}")))
+        };
+        if !can_place_at(at) {
+            return refuse(&format!(
+                "it must be an absolute path with no `..`, outside {}",
+                TAKEN_PATHS.join(", ")
+            ));
+        } else if let Some(other) =
+            files.iter().find(|other| at.starts_with(&other.at) || other.at.starts_with(at))
+        {
+            return refuse(&format!("it overlaps `{}`", other.at.display()));
+        } else if !is_plain(from) {
+            return Err(
+                value.mistake("this must be a path within the workflow's folder, with no `..`")
+            );
+        }
+        files.push(PlacedFile {
+            from: from.into(),
+            at: at.components().collect(),
+            span: value.span.clone(),
+        });
+    }
+    Ok(files)
+}
+
+pub(super) fn merge_env(
+    env: Vec<(String, String)>,
+    node: &Node,
+) -> Result<Vec<(String, String)>, Mistake> {
+    let mut env = IndexMap::<_, _>::from_iter(env);
+    for variable in node.entries("`env`")? {
+        env.insert(variable.key.clone(), env_value(variable)?);
+    }
+    let bytes: usize = env.iter().map(|(name, value)| name.len() + value.len()).sum();
+    if bytes > MAX_ENV_BYTES || env.len() > MAX_VARIABLES {
+        let kib = MAX_ENV_BYTES >> 10;
+        return Err(node
+            .mistake(format!("`env` may hold at most {MAX_VARIABLES} variables and {kib} KiB"))
+            .help("keep large settings in a file in the workflow's folder"));
+    }
+    Ok(env.into_iter().collect())
+}
+
+fn env_value(variable: &Entry) -> Result<String, Mistake> {
+    if variable.key.is_empty() || variable.key.contains(['=', '\0']) {
+        let message = "a variable's name cannot be empty, or hold `=` or a zero byte";
+        return Err(Mistake::new(variable.key_span.clone(), message));
+    }
+    variable.value.word("a variable's value")
+}
