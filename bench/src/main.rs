@@ -6,6 +6,7 @@
 mod child;
 mod durability;
 mod floor;
+mod growth;
 mod http;
 mod idle;
 mod levada;
@@ -100,6 +101,9 @@ fn measure(levada: &Levada, options: &Options, report: &mut Report) -> Result<()
     }
     if options.selects("durability") {
         durability::measure(levada, report).context("durability")?;
+    }
+    if options.selects("growth") {
+        growth::measure(levada, report).context("growth")?;
     }
     if options.selects("overload") {
         overload::measure(levada, report).context("overload")?;

@@ -18,6 +18,7 @@ const ROWS: &[&str] = &[
     "moving",
     "durability",
     "overload",
+    "growth",
 ];
 
 pub fn usage() -> String {

@@ -39,7 +39,8 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
             let answered = answers.accepted.len() as f64 + answers.refused as f64;
             marks.push((Instant::now(), succeeded()?, answered, resident_mib));
         }
-        ensure!(answers.refused > 0, "the agent was never full");
+        let accepted = answers.accepted.len();
+        ensure!(answers.refused > 0, "the agent was never full: it took {accepted} runs, and at its peak ends {peak:.0} a second");
         for id in answers.accepted.iter().rev().step_by(100) {
             let run: Value = serde_json::from_str(&dev.get(&format!("/v1/runs/{id}?wait=true"))?)?;
             BUSY.check(SEED, run["output"].to_string().as_bytes())?;

@@ -48,7 +48,8 @@ def bind(source: str, target: str) -> None:
 def fill(root: str, folder: str, placed: dict[str, str]) -> None:
     """`folder` ends with a slash."""
     changed = {at[len(folder) :].split("/")[0] for at in placed if at.startswith(folder)}
-    for name in changed.union(os.listdir(folder) if os.path.isdir(folder) else ()):
+    can_list = os.path.isdir(folder) and os.access(folder, os.R_OK | os.X_OK)
+    for name in changed.union(os.listdir(folder) if can_list else ()):
         path = folder + name
         if path in placed:
             bind(placed[path], root + path)

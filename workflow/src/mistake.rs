@@ -1,5 +1,6 @@
 //! Errors in a workflow's file, and how they are shown.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -54,7 +55,13 @@ impl Mistake {
         let known: Vec<&str> = known.into_iter().collect();
         let plain = |word: &str| word.chars().take(40).collect::<String>().to_lowercase();
         let wrong = plain(wrong);
-        let likeness = |word| strsim::normalized_damerau_levenshtein(&wrong, &plain(word));
+        let letters = |word: &str| BTreeSet::from_iter(word.chars());
+        // `whit` is nearer to `wait`, but is meant to be `with`.
+        let likeness = |word| {
+            let is_jumble = letters(&wrong) == letters(&plain(word));
+            strsim::normalized_damerau_levenshtein(&wrong, &plain(word))
+                + if is_jumble { 0.3 } else { 0.0 }
+        };
         let rated = known.iter().rev().map(|word| (likeness(word), word));
         let choices = || {
             let more = if known.len() > CHOICES_SHOWN { " and more" } else { "" };

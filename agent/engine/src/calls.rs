@@ -26,6 +26,10 @@ impl OpenCall {
     pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
         Self { place, kept, attempt: 1, stage, halt: None }
     }
+
+    fn is_stopping(&self) -> bool {
+        matches!(self.stage, Stage::Stopping)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -59,7 +63,7 @@ impl Engine {
     }
 
     pub(crate) fn call_started(&mut self, id: CallId) {
-        let Some(call) = self.calls.get_mut(&id).filter(|call| call.halt.is_none()) else { return };
+        let Some(call) = self.calls.get_mut(&id).filter(|call| !call.is_stopping()) else { return };
         let timeout = settings(&self.runs[&call.place.epoch].routes, call.place.op).timeout;
         let until = self.now.saturating_add(timeout);
         call.stage = Stage::Running { until };
@@ -67,7 +71,7 @@ impl Engine {
     }
 
     pub(crate) fn call_requeued(&mut self, id: CallId) {
-        if self.calls.get(&id).is_some_and(|call| call.halt.is_none()) {
+        if self.calls.get(&id).is_some_and(|call| !call.is_stopping()) {
             self.move_on(id, Stage::Queued);
         }
     }
@@ -75,10 +79,11 @@ impl Engine {
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
         let Some(call) = self.close_call(id) else { return };
         let routes = self.runs[&call.place.epoch].routes.clone();
-        if let Some(halt) = call.halt {
+        if let Some(halt) = call.halt.clone() {
             return self.end_op(&routes, call.place, Err(halt));
         }
         let mut failure = match outcome {
+            _ if call.is_stopping() => timed_out(&routes, call.place.op),
             Ok(value) if routes.workflow.durability == Durability::Step => {
                 return self.record(call.place, value);
             }
@@ -108,14 +113,16 @@ impl Engine {
 
     fn time_out(&mut self, routes: &Routes, id: CallId) {
         let OpenCall { ref place, attempt, .. } = self.calls[&id];
-        let levada_workflow::Call { timeout, retry, .. } = settings(routes, place.op);
-        let message = format!("the call did not end within its `timeout` of {timeout:?}");
-        let mut failure = Failure::new(FailureKind::Timeout, message);
-        if covers(retry, attempt, &failure) || routes.graph().guards(place.op).next().is_none() {
+        let mut failure = timed_out(routes, place.op);
+        if routes.graph().guards(place.op).next().is_none() {
             self.actions.push_back(Action::CancelCall(id));
             return self.call_ended(id, Err(failure));
         }
-        // Its siblings stop now, but no handler may run beside it.
+        // No handler may run beside it, so it is waited for. Its siblings can stop at once.
+        if covers(&settings(routes, place.op).retry, attempt, &failure) {
+            self.move_on(id, Stage::Stopping);
+            return self.actions.push_back(Action::CancelCall(id));
+        }
         failure.attempts = attempt;
         let (failure, place) = (placed(routes, place, failure).into(), place.clone());
         self.stop_call(routes, id, Halt::Failed(Arc::clone(&failure)));
@@ -141,7 +148,8 @@ impl Engine {
                 let epoch = call.place.epoch;
                 self.withdraw(epoch, id);
             }
-            Stage::Recalling | Stage::Recording | Stage::Stopping => {}
+            Stage::Stopping => call.halt = Some(halt),
+            Stage::Recalling | Stage::Recording => {}
         }
     }
 
@@ -179,6 +187,12 @@ impl Engine {
         }
         Some(call)
     }
+}
+
+fn timed_out(routes: &Routes, op: OpId) -> Box<Failure> {
+    let message =
+        format!("the call did not end within its `timeout` of {:?}", settings(routes, op).timeout);
+    Failure::new(FailureKind::Timeout, message)
 }
 
 fn settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {

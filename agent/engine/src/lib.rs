@@ -50,7 +50,7 @@ pub type Outcome = Result<Value, Box<Failure>>;
 /// How an op ends.
 type End = Result<Value, Halt>;
 
-/// The most values and deadlines that a home keeps of one run.
+/// A run ends when its home keeps this many of its values and deadlines.
 pub const MAX_RECORDS: u32 = 1_000_000;
 
 /// One attempt of one call.
@@ -74,8 +74,8 @@ pub enum Event {
     Unwind(RunId, Box<Failure>),
     /// Answers `Notice::Await`.
     Awaited(Receipt, Outcome),
-    /// Answers `Notice::Record`.
-    Recorded(Receipt),
+    /// Answers `Notice::Record`, perhaps with why the value cannot be kept.
+    Recorded(Receipt, Option<Box<Failure>>),
     /// Answers `Notice::Recall`.
     Recalled(Receipt, Option<Value>),
     /// Answers `Action::Prepare`.
@@ -282,7 +282,9 @@ impl Engine {
             Event::Stop(run) => _ = self.own.get(&run).copied().and_then(|epoch| self.abort(epoch)),
             Event::Unwind(run, failure) => self.unwind(run, failure),
             Event::Awaited(receipt, outcome) => self.wait_ended(receipt, outcome),
-            Event::Recorded(receipt) => self.answer(receipt, News::Recorded { receipt }, None),
+            Event::Recorded(receipt, refusal) => {
+                self.answer(receipt, News::Recorded { receipt, refusal }, None)
+            }
             Event::Recalled(receipt, value) => {
                 self.answer(receipt, News::Recalled { receipt, found: value.is_some() }, value)
             }
@@ -364,8 +366,12 @@ impl Engine {
             News::Recall { receipt, op, scope } => {
                 self.ask_home(receipt, op, &scope, |step| Notice::Recall { receipt, step })
             }
-            News::Recorded { receipt } => self.hear_home(receipt, None),
-            News::Recalled { receipt, found } => self.hear_home(receipt, found.then_some(value)),
+            News::Recorded { receipt, refusal } => {
+                self.hear_home(receipt, refusal.map_or(Ok(None), Err))
+            }
+            News::Recalled { receipt, found } => {
+                self.hear_home(receipt, Ok(found.then_some(value)))
+            }
             News::Leaving => self.let_go(from),
             News::Released => self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from)),
         }

@@ -4,7 +4,7 @@
 use std::fmt::Write;
 
 use levada_proto::peer::{Halt, News, Receipt};
-use levada_proto::{Epoch, OpId, Value};
+use levada_proto::{Epoch, Failure, OpId, Value};
 use levada_workflow::OpKind;
 
 use crate::calls::{OpenCall, Stage};
@@ -44,7 +44,11 @@ impl Engine {
         }
     }
 
-    pub(crate) fn hear_home(&mut self, receipt: Receipt, recalled: Option<Value>) {
+    pub(crate) fn hear_home(
+        &mut self,
+        receipt: Receipt,
+        recalled: Result<Option<Value>, Box<Failure>>,
+    ) {
         let id = CallId(receipt.call);
         // Since a restart, the id may be another call's.
         let is_awaited = |call: &OpenCall| {
@@ -58,13 +62,14 @@ impl Engine {
         let routes = self.runs[&place.epoch].routes.clone();
         match (stage, recalled) {
             (_, recalled) if matches!(routes.graph().op(place.op).kind, OpKind::Try(_)) => {
-                self.resume_try(&routes, place, recalled)
+                self.resume_try(&routes, place, matches!(stage, Stage::Recalling), recalled)
             }
-            (Stage::Recalling, None) => match self.runs[&place.epoch].alarm(&place) {
+            (_, Err(refusal)) => self.fail_step(&routes, place, refusal),
+            (Stage::Recalling, Ok(None)) => match self.runs[&place.epoch].alarm(&place) {
                 Some(reason) => self.end_op(&routes, place, Err(Halt::Stopped(reason))),
                 None => self.begin_call(&routes, place, kept, 1),
             },
-            (_, recalled) => self.end_op(&routes, place, Ok(recalled.unwrap_or(kept))),
+            (_, Ok(recalled)) => self.end_op(&routes, place, Ok(recalled.unwrap_or(kept))),
         }
     }
 

@@ -9,7 +9,7 @@ use levada_proto::{Durability, NodeId, RunId};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Mutex, Notify, SetOnce};
 
-use crate::mailbox::Mailbox;
+use crate::mailbox::{Bells, Mailbox};
 use crate::shelf::{Retention, Shelf};
 use crate::{End, Head, Micros, Refusal, Status};
 
@@ -48,7 +48,7 @@ pub(crate) struct Live {
     /// Its sleeps, waits and children that are under way.
     pub waits: AtomicU32,
     pub mailbox: Mutex<Mailbox>,
-    pub new_mail: Notify,
+    pub bells: Bells,
 }
 
 impl Run {

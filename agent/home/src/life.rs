@@ -12,9 +12,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
+use levada_engine::MAX_RECORDS;
 use levada_journal::{Change, Journal, Slot};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SetOnce};
 use tokio::time::sleep;
 
 use crate::history::{Live, Run, State};
@@ -45,6 +46,7 @@ pub(crate) struct Life<H: Host> {
     live: Arc<Live>,
     /// Of steps and deadlines.
     records: AtomicU32,
+    is_overfull: SetOnce<()>,
 }
 
 impl<H: Host> Life<H> {
@@ -54,7 +56,10 @@ impl<H: Host> Life<H> {
         let journal = home.journal_for(head.durability).filter(|_| !is_new);
         let records =
             journal.map_or(0, |journal| journal.slots(id, Slot::Input).len() as u32).into();
-        home.host.spawn(Self { home: home.clone(), id, head, live, records }.run(beginning));
+        home.host.spawn(
+            Self { home: home.clone(), id, head, live, records, is_overfull: SetOnce::new() }
+                .run(beginning),
+        );
     }
 
     async fn run(self, beginning: Beginning<H>) {
@@ -216,6 +221,7 @@ impl<H: Host> Life<H> {
         tokio::select! {
             biased;
             () = self.live.cancelled.wait() => cancelled(),
+            () = self.is_overfull.wait() => overfull(),
             message = timed_out => Failure::new(FailureKind::Timeout, message),
         }
     }
@@ -239,6 +245,11 @@ impl<H: Host> Life<H> {
 
 fn cancelled() -> Box<Failure> {
     Failure::new(FailureKind::Cancelled, "the run was cancelled")
+}
+
+fn overfull() -> Box<Failure> {
+    let message = format!("its home keeps at most {MAX_RECORDS} records of one run's steps");
+    Failure::new(FailureKind::OutOfMemory, message)
 }
 
 fn retry_delays() -> impl Iterator<Item = Duration> + Send {

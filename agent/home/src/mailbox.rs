@@ -5,13 +5,13 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use levada_journal::{Change, Files, Journal, Slot};
 use levada_proto::{RunId, Value};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
 use crate::history::{Live, Run, State};
 use crate::{Home, Host, Key, Micros, Refusal, payload};
@@ -145,6 +145,22 @@ impl Mailbox {
     }
 }
 
+/// By a signal's name, what wakes those who wait for it.
+#[derive(Default)]
+pub(crate) struct Bells(parking_lot::Mutex<FxHashMap<Arc<str>, Weak<Notify>>>);
+
+impl Bells {
+    pub fn of(&self, name: &str) -> Arc<Notify> {
+        let mut bells = self.0.lock();
+        if bells.len() == bells.capacity() {
+            bells.retain(|_, bell| bell.strong_count() > 0);
+        }
+        let bell = bells.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        bells.insert(name.into(), Arc::downgrade(&bell));
+        bell
+    }
+}
+
 fn put_letter(number: u64, letter: &Letter) -> Change {
     Change::Put(
         Slot::Signal(number),
@@ -190,8 +206,9 @@ impl<H: Host> Home<H> {
                 .await
                 .map_err(unwritten)?;
         }
+        let bell = live.bells.of(&letter.name);
         mailbox.insert(number, Letter { payload, ..letter });
-        live.new_mail.notify_waiters();
+        bell.notify_waiters();
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -40,10 +41,12 @@ impl Processes {
             let made = parent.create(&self.owner, &launch.name, launch.memory_bytes, launch.cpu);
             unless_forbidden(made, launch)
         })?;
-        let (mut group, streams) = Group::start(launch)?;
+        let (mut group, streams, latch) = Group::start(launch)?;
         if let Some(cgroup) = cgroup {
             unless_forbidden(group.enter(cgroup), launch)?;
         }
+        // If it has died, that shows soon enough.
+        let _ = latch.map(|mut latch| latch.write_all(b"\n"));
         Ok((group, streams))
     }
 
@@ -86,8 +89,16 @@ pub(crate) struct Group {
 }
 
 impl Group {
-    fn start(launch: &Launch) -> Result<(Group, Streams), Error> {
-        let line = command_line(launch)?;
+    /// Any program but the SDK waits for a line on the pipe, as it might fork before it is in its cgroup.
+    fn start(launch: &Launch) -> Result<(Group, Streams, Option<io::PipeWriter>), Error> {
+        let is_sdk = matches!(launch.program, Program::Python("boot.py"));
+        let mut line = command_line(launch)?;
+        if !is_sdk {
+            line.splice(
+                ..0,
+                ["/bin/sh", "-c", r#"read -r _ && exec "$@""#, "levada"].map(Into::into),
+            );
+        }
         let (socket, instance_dir) =
             short_socket_path(launch).map_err(|error| Error::prepare(&launch.socket(), error))?;
         let spawn = || -> io::Result<_> {
@@ -107,7 +118,15 @@ impl Group {
                 .stdout(writer.try_clone()?)
                 .stderr(writer)
                 .process_group(0);
-            let pipes = launch.has_pipes.then(|| attach_pipes(&mut command)).transpose()?;
+            let latch = (!is_sdk)
+                .then(io::pipe)
+                .transpose()?
+                .map(|(stdin, latch)| (command.stdin(stdin), latch).1);
+            let pipes = latch
+                .as_ref()
+                .filter(|_| launch.has_pipes)
+                .map(|stdin| attach_pipes(&mut command, stdin));
+            let pipes = pipes.transpose()?;
             let mut group = Group {
                 leader: command.spawn()?,
                 watchdog: None,
@@ -115,10 +134,10 @@ impl Group {
                 cgroup: None,
                 _instance_dir: instance_dir,
             };
-            if !matches!(launch.program, Program::Python("boot.py")) {
+            if !is_sdk {
                 group.watchdog = group.id().map(watchdog).transpose()?;
             }
-            Ok((group, (output, pipes)))
+            Ok((group, (output, pipes), latch))
         };
         spawn().map_err(|error| Error::Spawn {
             program: line[0].clone().into(),
@@ -135,13 +154,7 @@ impl Group {
         kill_process(pid, Signal::STOP)?;
         let added = cgroup.add(id);
         kill_process(pid, Signal::CONT)?;
-        match added {
-            // It was that quick.
-            Err(error) if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) => {}
-            added => added?,
-        }
-        self.cgroup = Some(cgroup);
-        Ok(())
+        added.map(|()| self.cgroup = Some(cgroup))
     }
 
     pub(crate) fn memory(&self) -> Option<&Arc<Memory>> {
@@ -252,9 +265,9 @@ fn package_paths(launch: &Launch) -> impl Iterator<Item = (&'static str, String)
         .flat_map(|dir| search_paths(&dir.to_string_lossy(), |name| variable(launch, name)))
 }
 
-fn attach_pipes(command: &mut Command) -> io::Result<Pipes> {
-    let ((stdin, to_stdin), (from_stdout, stdout)) = (io::pipe()?, io::pipe()?);
-    command.stdin(stdin).stdout(stdout);
+fn attach_pipes(command: &mut Command, stdin: &io::PipeWriter) -> io::Result<Pipes> {
+    let (to_stdin, (from_stdout, stdout)) = (stdin.try_clone()?, io::pipe()?);
+    command.stdout(stdout);
     Ok((
         pipe::Sender::from_owned_fd(to_stdin.into())?,
         pipe::Receiver::from_owned_fd(from_stdout.into())?,

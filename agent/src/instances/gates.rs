@@ -4,10 +4,14 @@
 //! cold start cannot bunch calls up, and the others hold no instance meanwhile.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use levada_engine::{CallId, Time};
 
 use super::{InstanceId, Instances, Job, PoolId, Report};
+
+/// How long before its turn a call may take an instance.
+const LEAD: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Gate {
@@ -15,25 +19,39 @@ pub(super) struct Gate {
     admitted: Option<CallId>,
     /// The instance that waits with it for its turn.
     holder: Option<InstanceId>,
+    /// For one turn, which goes to whichever call is held when it comes.
+    has_asked: bool,
+    /// The next turn is still far off.
+    is_shut: bool,
+}
+
+pub(crate) struct Opening {
+    pool: PoolId,
+    /// Or else only that the next is near.
+    is_turn: bool,
 }
 
 impl Job {
     pub fn pool(&self) -> PoolId {
         PoolId::of(&self.version, self.call.function)
     }
+
+    fn spacing(&self) -> Duration {
+        self.version.workflow.functions[self.call.function].spacing.unwrap_or_default()
+    }
 }
 
 impl Instances {
     pub(super) fn enqueue(&mut self, call: CallId, now: Time) {
         let pool = self.jobs[&call].pool();
-        if let Some(gate) = self.gates.get_mut(&pool) {
-            if *gate.admitted.get_or_insert(call) != call {
-                gate.waiting.insert(call);
-                return;
-            }
-            gate.holder = None;
+        let Some(gate) = self.gates.get_mut(&pool) else {
+            return self.scaler.submit(pool, call, now);
+        };
+        if gate.admitted == Some(call) {
+            (gate.admitted, gate.holder) = (None, None);
         }
-        self.scaler.submit(pool, call, now);
+        gate.waiting.insert(call);
+        self.admit(pool, now);
     }
 
     /// False if the call needs no turn.
@@ -41,28 +59,38 @@ impl Instances {
         let Some(job) = self.jobs.get(&call) else { return false };
         let Some(gate) = self.gates.get_mut(&job.pool()) else { return false };
         gate.holder = Some(id);
-        let (site, workflow, function) =
-            (self.site.clone(), job.version.workflow.clone(), job.call.function);
-        tokio::spawn(async move {
-            let function = &workflow.functions[function];
-            site.rates
-                .wait_for_turn(&workflow.name, &function.name, function.spacing.unwrap_or_default())
-                .await;
-            (site.report)(id, Report::Turn(call));
-        });
+        if !std::mem::replace(&mut gate.has_asked, true) {
+            let (site, workflow) = (self.site.clone(), job.version.workflow.clone());
+            let (pool, function, spacing) = (job.pool(), job.call.function, job.spacing());
+            tokio::spawn(async move {
+                site.rates
+                    .wait_for_turn(&workflow.name, &workflow.functions[function].name, spacing)
+                    .await;
+                (site.report)(id, Report::Gate(Opening { pool, is_turn: true }));
+            });
+        }
         true
     }
 
-    pub(super) fn take_turn(&mut self, id: InstanceId, call: CallId, now: Time) {
-        let Some(pool) = self.jobs.get(&call).map(Job::pool) else { return };
-        if self
-            .gates
-            .get(&pool)
-            .is_some_and(|gate| (gate.admitted, gate.holder) == (Some(call), Some(id)))
-        {
-            self.deliver(id, call, now);
-            self.leave_gate(pool, call, now);
+    pub(super) fn open_gate(&mut self, Opening { pool, is_turn }: Opening, now: Time) {
+        let Some(gate) = self.gates.get_mut(&pool) else { return };
+        if !is_turn {
+            gate.is_shut = false;
+            return self.admit(pool, now);
         }
+        gate.has_asked = false;
+        let Some((id, call)) = gate.holder.take().zip(gate.admitted) else { return };
+        gate.admitted = None;
+        if let Some(pause) = self.jobs[&call].spacing().checked_sub(LEAD) {
+            gate.is_shut = true;
+            let site = self.site.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(pause).await;
+                (site.report)(id, Report::Gate(Opening { pool, is_turn: false }));
+            });
+        }
+        self.deliver(id, call, now);
+        self.admit(pool, now);
     }
 
     /// Gives the instance that was held for it.
@@ -73,12 +101,19 @@ impl Instances {
         now: Time,
     ) -> Option<InstanceId> {
         let gate = self.gates.get_mut(&pool)?;
-        if gate.admitted != Some(call) {
-            gate.waiting.remove(&call);
-            return None;
+        gate.waiting.remove(&call);
+        let holder =
+            gate.admitted.take_if(|admitted| *admitted == call).and_then(|_| gate.holder.take());
+        self.admit(pool, now);
+        holder
+    }
+
+    fn admit(&mut self, pool: PoolId, now: Time) {
+        if let Some(gate) =
+            self.gates.get_mut(&pool).filter(|gate| gate.admitted.is_none() && !gate.is_shut)
+        {
+            gate.admitted = gate.waiting.pop_first();
+            gate.admitted.inspect(|call| self.scaler.submit(pool, *call, now));
         }
-        gate.admitted = gate.waiting.pop_first();
-        gate.admitted.inspect(|next| self.scaler.submit(pool, *next, now));
-        gate.holder.take()
     }
 }

@@ -53,8 +53,10 @@ pub(crate) enum Report {
     Squeezed,
     /// A secret has changed, so another instance must take its call.
     Outdated,
-    /// Its function's `rate` lets this call begin. It may come at any time.
-    Turn(CallId),
+    /// The process of an `exec` call has started.
+    Begun(CallId),
+    /// Not of the instance, but of its function's `rate`.
+    Gate(super::gates::Opening),
     /// Its own last report.
     Gone,
 }

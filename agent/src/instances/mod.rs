@@ -22,6 +22,7 @@ use std::sync::Arc;
 
 use levada_engine::{Call, CallId, Event, Outcome, Time};
 use levada_proto::{Failure, FailureKind};
+use levada_workflow::Protocol;
 use life::Life;
 pub(crate) use life::{Report, Site};
 pub(crate) use packages::Packages;
@@ -246,7 +247,8 @@ impl Instances {
             Report::Outdated => {
                 self.scaler.lost(id, now).into_iter().for_each(|call| self.requeue(call, now))
             }
-            Report::Turn(call) => self.take_turn(id, call, now),
+            Report::Begun(call) => self.events.push_back(Event::CallStarted(call)),
+            Report::Gate(opening) => self.open_gate(opening, now),
             Report::Gone => {
                 self.handles.remove(&id).inspect(|handle| handle.count.dec());
                 self.scaler.gone(id, now);
@@ -306,7 +308,9 @@ impl Instances {
         job.version.meters.step(job.call.place.op).queue.observe(waited.as_secs_f64());
         // If the instance has just died, its report puts the call back in the queue.
         _ = self.handles[&id].calls.try_send(job.call.clone());
-        self.events.push_back(Event::CallStarted(call));
+        if job.version.workflow.functions[job.call.function].protocol != Protocol::Exec {
+            self.events.push_back(Event::CallStarted(call));
+        }
     }
 
     fn requeue(&mut self, call: CallId, now: Time) {

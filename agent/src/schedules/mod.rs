@@ -30,6 +30,7 @@ pub(crate) struct Schedules {
     tables: Tables,
     /// By workflow, since when this node could fire.
     awake_since: BTreeMap<String, i64>,
+    last_look: i64,
 }
 
 impl Schedules {
@@ -39,6 +40,7 @@ impl Schedules {
             tables: stored::load(&file)?.unwrap_or_default(),
             file,
             awake_since: BTreeMap::new(),
+            last_look: 0,
         })
     }
 
@@ -115,10 +117,9 @@ impl Schedules {
                 tables.insert(name(&schedule.id), table);
             }
         }
-        (self.tables, self.awake_since) = (tables, awake);
+        (self.tables, self.awake_since, self.last_look) = (tables, awake, now);
     }
 
-    /// A new keeper goes on from the last run that it was told of.
     fn first_table(
         &self,
         deployed: &Deployed,
@@ -129,10 +130,11 @@ impl Schedules {
             (&deployed.deployment.workflow, deployed.deployment.version.deployed_at);
         let last =
             self.api.home.last_scheduled(workflow, &key_prefix(schedule)).map(|last| last as i64);
-        let seen = if chosen_at > deployed_at {
-            last.unwrap_or(seconds(chosen_at))
-        } else {
-            seconds(deployed_at)
+        let seen = match self.awake_since.contains_key(workflow) {
+            // The version before had the firings up to then.
+            true => self.last_look,
+            // So had the keeper before, but perhaps for one that was just due.
+            false => seconds(deployed_at).max(seconds(chosen_at) - 2),
         };
         Timetable { seen, last, ..Timetable::default() }
     }

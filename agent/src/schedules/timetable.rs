@@ -22,6 +22,10 @@ pub(super) struct Timetable {
 impl Timetable {
     /// Queues what has come due. This node could not fire before `awake_since`.
     pub fn advance(&mut self, schedule: &Schedule, now: i64, awake_since: i64, is_running: bool) {
+        // The clock was wrong. Keys see to it that nothing fires twice.
+        if self.seen > now + LATE_SECONDS {
+            self.seen = now;
+        }
         if schedule.next_after(self.seen).is_none_or(|next| next > now) {
             return;
         }

@@ -24,6 +24,9 @@ pub(crate) struct Pool {
 }
 
 /// A value, ready to be read.
+/// Of a value on its way to the remote store.
+const MAX_HEAP_BYTES: usize = 2 << 30;
+
 pub(crate) enum Opened {
     Bytes(Bytes),
     /// It starts the loan's buffer.
@@ -93,7 +96,8 @@ impl Pool {
             return Ok(Ok(self.hold(lease)));
         }
         let mut on_disk = self.store.lease_disk(length).await;
-        if on_disk.is_err() && (self.store.options.remote.is_some() || self.is_out_of_files()) {
+        let has_other_tier = self.store.options.remote.is_some() || self.is_out_of_files();
+        if on_disk.is_err() && has_other_tier && length <= MAX_HEAP_BYTES {
             let mut bytes = vec![0; length];
             stream.read_exact(&mut bytes).await?;
             return Ok(self.adopt(bytes.into()).await);

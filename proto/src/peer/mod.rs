@@ -73,71 +73,29 @@ impl Halt {
 pub enum News {
     /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
     /// part of a `try`, `halt` says only that an alarm was sent.
-    Ended {
-        ticket: Ticket,
-        op: OpId,
-        scope: Scope,
-        halt: Option<Halt>,
-    },
+    Ended { ticket: Ticket, op: OpId, scope: Scope, halt: Option<Halt> },
     /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the data.
-    Raised {
-        epoch: Epoch,
-        finish: OpId,
-        scope: Scope,
-        failure: Arc<Failure>,
-    },
+    Raised { epoch: Epoch, finish: OpId, scope: Scope, failure: Arc<Failure> },
     /// From a `try`: stop the steps of the part with this `Finish`.
-    Alarm {
-        ticket: Ticket,
-        finish: OpId,
-        scope: Scope,
-        reason: Arc<Failure>,
-    },
+    Alarm { ticket: Ticket, finish: OpId, scope: Scope, reason: Arc<Failure> },
     /// To the home: a step outside any `try` has failed. The message's value is the failure's data.
-    Failed {
-        epoch: Epoch,
-        failure: Box<Failure>,
-    },
+    Failed { epoch: Epoch, failure: Box<Failure> },
     /// To the home: this epoch cannot go on with that node.
-    Stuck {
-        epoch: Epoch,
-        node: NodeId,
-    },
+    Stuck { epoch: Epoch, node: NodeId },
     /// To a home: messages between the sender and `other` may have been lost, in its epochs up to this.
-    Cut {
-        other: NodeId,
-        upto: Epoch,
-    },
+    Cut { other: NodeId, upto: Epoch },
     /// From the home: stop this epoch's calls and drop its state.
-    Abort {
-        epoch: Epoch,
-    },
+    Abort { epoch: Epoch },
     /// From a home: of its epochs before `next`, only these serials are live. Newer `beat`s win.
-    Live {
-        beat: u64,
-        next: Epoch,
-        serials: Vec<u64>,
-    },
+    Live { beat: u64, next: Epoch, serials: Vec<u64> },
     /// To the home: put the message's value on disk as this call's.
-    Record {
-        receipt: Receipt,
-        op: OpId,
-        scope: Scope,
-    },
-    Recorded {
-        receipt: Receipt,
-    },
+    Record { receipt: Receipt, op: OpId, scope: Scope },
+    /// Or why it never will be.
+    Recorded { receipt: Receipt, refusal: Option<Box<Failure>> },
     /// To the home: has this call a record?
-    Recall {
-        receipt: Receipt,
-        op: OpId,
-        scope: Scope,
-    },
+    Recall { receipt: Receipt, op: OpId, scope: Scope },
     /// If so, it is the message's value.
-    Recalled {
-        receipt: Receipt,
-        found: bool,
-    },
+    Recalled { receipt: Receipt, found: bool },
     /// The sender is stopping, and should be given no new work.
     Leaving,
     /// Answers `Leaving`, once none of the sender's runs needs the receiver.

@@ -1,10 +1,11 @@
 //! Values on the wire, and as serde sees them.
 //!
-//! There bytes are a string with a random mark and an index into a table of the call's. So they keep
+//! There bytes are a map from a random mark to an index into a table of the call's. So they keep
 //! their place even on their way through a `serde_json::Value`.
 
 use std::cell::RefCell;
-use std::io::{self, Write};
+use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
@@ -28,11 +29,11 @@ pub fn end_call() -> (String, Vec<Bytes>) {
     TABLE.take().unwrap_or_default()
 }
 
-fn stand_in(bytes: Bytes) -> Option<String> {
+fn stand_in(bytes: Bytes) -> Option<BTreeMap<String, usize>> {
     TABLE.with_borrow_mut(|table| {
         let (mark, table) = table.as_mut()?;
         table.push(bytes);
-        Some(format!("{mark}{}", table.len() - 1))
+        Some([(mark.clone(), table.len() - 1)].into())
     })
 }
 
@@ -40,19 +41,19 @@ impl Serialize for Bytes {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let outside =
             || ser::Error::custom("`Bytes` can be serialized only in a call, on its thread");
-        serializer.serialize_str(&stand_in(self.clone()).ok_or_else(outside)?)
+        stand_in(self.clone()).ok_or_else(outside)?.serialize(serializer)
     }
 }
 
 impl<'de> Deserialize<'de> for Bytes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
+        let found = serde_json::Value::deserialize(deserializer)?;
         let find = |(mark, table): &(String, Vec<Bytes>)| {
-            table.get(text.strip_prefix(mark)?.parse::<usize>().ok()?).cloned()
+            table.get(found.get(mark)?.as_u64()? as usize).cloned()
         };
         TABLE
             .with_borrow(|table| find(table.as_ref()?))
-            .ok_or_else(|| de::Error::custom("expected bytes, but found a string"))
+            .ok_or_else(|| de::Error::custom("expected bytes"))
     }
 }
 
@@ -67,7 +68,7 @@ pub fn read(body: &mut &[u8], channel: &Channel) -> io::Result<(usize, Vec<u8>)>
     };
     let (mut json, mut copied) = (Vec::new(), 0);
     if holes == BYTES_PART {
-        write!(json, "\"{}\"", stand_in(contents).ok_or_else(misfit)?)?;
+        serde_json::to_writer(&mut json, &stand_in(contents).ok_or_else(misfit)?)?;
         return Ok((offset as usize, json));
     }
     for _ in 0..holes {
@@ -84,9 +85,10 @@ pub fn read(body: &mut &[u8], channel: &Channel) -> io::Result<(usize, Vec<u8>)>
 pub fn write(json: &[u8], channel: &mut Channel) -> io::Result<Vec<u8>> {
     let ((mark, table), mut text, mut fillings, mut copied) =
         (end_call(), Vec::new(), Vec::new(), 0);
-    for start in memchr::memmem::find_iter(json, &format!("\"{mark}")) {
+    let opening = format!("{{\"{mark}\":");
+    for start in memchr::memmem::find_iter(json, &opening) {
         let digits =
-            json[start + 1 + mark.len()..].split(|byte| *byte == b'"').next().unwrap_or_default();
+            json[start + opening.len()..].split(|byte| *byte == b'}').next().unwrap_or_default();
         let Some(bytes) =
             str::from_utf8(digits).ok().and_then(|digits| table.get(digits.parse::<usize>().ok()?))
         else {
@@ -95,7 +97,7 @@ pub fn write(json: &[u8], channel: &mut Channel) -> io::Result<Vec<u8>> {
         text.extend_from_slice(&json[copied..start]);
         fillings.push((BYTES_PART, text.len() as u32, bytes.clone()));
         text.extend_from_slice(HOLE);
-        copied = start + mark.len() + digits.len() + 2;
+        copied = start + opening.len() + digits.len() + 1;
     }
     text.extend_from_slice(&json[copied..]);
     drop(table);

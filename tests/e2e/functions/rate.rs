@@ -28,7 +28,7 @@ def fetch(n):
 fn a_foreach_keeps_the_items_that_succeed_within_the_rate_over_all_nodes() {
     let cluster = Cluster::start(3, "", "");
     cluster.deploy("crawl", YAML, PYTHON);
-    // A cancelled run gives up its place in the queue.
+    // A cancelled run gives up its place in the queue, and its calls take no turns.
     let cancelled = cluster.agent(0).post("/v1/workflows/crawl/runs", &json!(10_000)).json(202);
     eventually("a call", || std::fs::metadata(cluster.user.path("starts")).ok());
     cluster

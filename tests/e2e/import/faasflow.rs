@@ -112,7 +112,7 @@ const FLAT: &str = "functions:
   runtime: 0.5
   output:
     data: &big {type: pass, size: 50000000}
-  next: {type: pass, nodes: [virtual1]}
+  next: {type: pass, nodes: [virtual1, right]}
 - name: virtual1
   source: VIRTUAL
   next: {type: switch, conditions: [INPUT.mode == 'é' and ANY.count // 2 > 0, INPUT.mode, default], nodes: [left, right, END]}
@@ -123,6 +123,7 @@ const FLAT: &str = "functions:
   input:
     renamed: {type: pass, value: {function: first-one, parameter: data}}
   output: {result: {type: pass}}
+- {name: END, source: END, runtime: 1}
 global_output:
   answer: {type: pass, value: {function: join, parameter: result}}
 ";
@@ -136,9 +137,9 @@ def main(function_name, request_id, runtime, input, output, to, keys):
     global calls
     calls += 1
     store = Store(function_name, request_id, input, output, to, keys)
-    assert os.listdir("work") == [] and calls == 1 and runtime == 0.5
+    assert os.listdir("work") == [] and calls == 1 and runtime == 0.5 and output["data"]["size"] * b"x"
     open("work/left-behind", "w").close()
-    store.put({"data": open("seed.txt").read(), "count": 2, "odd": [2**70]}, {"data": "text/plain"})
+    store.put({"data": open("copied/seed").read(), "count": 2, "odd": [2**70]}, {"data": "text/plain"})
 "#;
 
 #[test]
@@ -155,7 +156,7 @@ fn a_folder_deploys_as_it_is_and_answers_as_the_gateway_did() {
     user.write("my flów/functions/reader/seed.txt", "seed");
     user.write(
         "my flów/functions/reader/Dockerfile",
-        "FROM workflow_base\r\nRUN apt-get update && \\\r\n apt-get install -y ffmpeg\r\n",
+        "FROM workflow_base\r\nCOPY seed.txt /proxy/copied/seed\r\nRUN apt-get update && \\\r\n apt-get install -y ffmpeg\r\n",
     );
     function(user, "my flów/functions/side_effects", "store.put({'side': function}, {})");
     let join = "got = store.fetch(['renamed', 'side', 'odd']); store.put({'result': [got['renamed'].decode(), got['side'], str(got['odd'])]}, {})";

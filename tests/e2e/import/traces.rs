@@ -120,11 +120,11 @@ fn each_task_of_a_real_trace_runs_once_after_its_parents_with_inputs_of_the_righ
 
 fn small_trace() -> Value {
     let task = |id, parents: &[&str], inputs: &[&str], outputs: &[&str]| json!({"id": id, "name": "the same", "parents": parents, "inputFiles": inputs, "outputFiles": outputs});
-    let files = ["raw ${ é }", "a: b", "#", "true"]
-        .map(|id| json!({"id": id, "sizeInBytes": 4e8 / id.len() as f64}));
+    let files = ["raw ${ é }", "a: b", "#", "true", "unread"]
+        .map(|id| json!({"id": id, "sizeInBytes": 4e10 / id.len() as f64}));
     let tasks = [
         task("last one", &["mid.dle"], &["a: b", "#"], &["true"]),
-        task("first", &[], &["raw ${ é }"], &["a: b"]),
+        task("first", &[], &["raw ${ é }"], &["a: b", "unread"]),
         task("mid.dle", &["first"], &[], &["#"]),
     ];
     json!({"name": "é trace", "schemaVersion": "1.5", "workflow": {"specification": {"tasks": tasks, "files": files}}})
@@ -135,6 +135,10 @@ fn a_trace_may_have_any_names_and_is_refused_where_it_is_wrong() {
     let user = User::new();
     user.write("my tráce.json", format!("\u{feff}{:#}", small_trace()).replace('\n', "\r\n"));
     check(&user, "my tráce.json");
+    assert_says(
+        &std::fs::read_to_string(user.path("trace/levada.yaml")).unwrap(),
+        &["id: from_first"],
+    );
     assert_says(
         &user.levada("import --out trace").arg("my tráce.json").fails(1),
         &["3 tasks have no run time", "not empty"],

@@ -50,7 +50,7 @@ fn a_value_too_large_to_keep_fails_its_run_and_not_the_agent() {
     }
     user.write("agent.toml", "memory = '512Mi'");
     let (_dev, api) = user.dev("output recorded passed --config agent.toml");
-    for (name, what) in [("output", "result has 70 MiB"), ("recorded", "`make` has 70 MiB")] {
+    for (name, what) in [("output", "result has 70 MiB"), ("recorded", "its value has 70 MiB")] {
         let error = api.error(name, &json!({}));
         assert_eq!(error["kind"], "out_of_memory");
         assert_says(error["message"].as_str().unwrap(), &[what, "at most 64 MiB"]);

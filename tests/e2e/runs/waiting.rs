@@ -28,6 +28,25 @@ steps:
 }
 
 #[test]
+fn a_long_foreach_takes_memory_only_for_its_items_and_their_values() {
+    let yaml = "steps:
+  - id: all
+    foreach: ${ lists.range(input) }
+    as: n
+    steps: [{try: [{value: '${ 1 / (n % 2) }'}], catch: [], finally: []}]
+output: ${ size(all.filter(one, one == 1)) }";
+    let user = User::new();
+    user.workflow("wide", yaml, "");
+    let (_dev, api) = user.dev("wide");
+    let peak_kib = |items: u32| {
+        assert_eq!(api.output("wide", &json!(items)), items / 2);
+        status_kib(user.pids_of("local-agent")[0], "VmHWM")
+    };
+    let (short, long) = (peak_kib(4000), peak_kib(100_000));
+    assert!(long < short + (32 << 10), "from {short} KiB to {long} KiB");
+}
+
+#[test]
 fn ten_thousand_sleeping_runs_hold_no_instance_and_wake_after_a_restart() {
     const RUNS: usize = 10_000;
     const CLIENTS: usize = 20;

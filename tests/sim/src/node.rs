@@ -106,7 +106,7 @@ impl Life {
                     engine.start_run(plan, start, now);
                 }
                 Input::Event(event) => {
-                    if let Event::Recorded(receipt) = &event
+                    if let Event::Recorded(receipt, _) = &event
                         && let Some(step) =
                             recording.remove(&(receipt.epoch, receipt.node, receipt.call))
                     {

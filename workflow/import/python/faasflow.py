@@ -23,10 +23,15 @@ JSON = "application/json"
 SMALL_BYTES = 4096
 
 
-class Written(TypedDict, total=False):
-    put: dict[str, Any]
+class Put(TypedDict, total=False):
+    """Annotated so that bytes are copied only when they are fetched."""
+
+    put: dict[str, memoryview]
     packed: dict[str, memoryview]
-    after: list[Any]
+
+
+class Written(Put, total=False):
+    after: list[Put | list[Put]]
     """In a block's value: the steps inside it."""
 
 
@@ -37,7 +42,8 @@ class Store:
         self.workflow_name = DECLARED["workflow"]
         self.function_name = declared["name"]
         self.request_id = levada.context().run_id
-        self.input = declared["input"]
+        # Functions look for a key's origin both in `value` and beside it.
+        self.input = {name: key | key.get("value", {}) for name, key in declared["input"].items()}
         self.output = declared["output"]
         self.runtime = declared["runtime"]
         self.keys = own
@@ -63,12 +69,13 @@ class Store:
                 packed[key] = text.encode()
 
     def _fetch(self, name: str) -> Any:
-        key = str(self.input.get(name, {}).get("value", {}).get("parameter", name))
+        key = str(self.input.get(name, {}).get("parameter", name))
         if key in self.keys:
             return self.keys[key]
         for step in self._latest_first:
             if key in step.get("put", ()):
-                return step["put"][key]
+                value = step["put"][key]
+                return bytes(value) if isinstance(value, memoryview) else value
             if key in step.get("packed", ()):
                 return json.loads(bytes(step["packed"][key]))
         raise KeyError(f"{key!r} is not in the run's input, and no earlier function has put it")
@@ -109,7 +116,7 @@ def handler_of(declared: dict[str, Any]) -> Callable[..., object]:
         # The older form builds its own store, from a module of that name.
         module = sys.modules["Store"] = types.ModuleType("Store")
         vars(module)["Store"] = lambda *_, **__: store
-        enter_copy_of(folder)
+        enter_copy_of(folder, declared["copies"])
         names: dict[str, Any] = {"__name__": "main", "__file__": "main.py", "store": store}
         names.update(workflow=store.workflow_name, function=store.function_name)
         exec(code, names)
@@ -120,10 +127,14 @@ def handler_of(declared: dict[str, Any]) -> Callable[..., object]:
     return call
 
 
-def enter_copy_of(folder: Path) -> None:
+def enter_copy_of(folder: Path, copies: Mapping[str, str]) -> None:
     """The folder itself may be read-only, and is shared by all instances."""
     os.chdir(tempfile.mkdtemp())
     os.mkdir("work")
     for entry in folder.iterdir():
         if entry.name != "work":
             os.symlink(entry, entry.name)
+    for at, source in copies.items():
+        if not os.path.islink(Path(at).parts[0]):
+            Path(at).parent.mkdir(parents=True, exist_ok=True)
+            os.symlink(HERE / source, at)

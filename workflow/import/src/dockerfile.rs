@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 /// Where FaaSFlow's base image keeps the function.
-const HOME: &str = "/proxy";
+pub(crate) const HOME: &str = "/proxy";
 
 #[derive(Default)]
 pub(crate) struct Dockerfile {

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::condition;
-use crate::draft::{Draft, StandIn, estimate, expression, field, latest, literal, named, quoted};
+use crate::draft::{Draft, StandIn, estimate, expression, field, literal, named, quoted};
 use crate::folders::Folders;
 
 const MAX_NODES: usize = 10_000;
@@ -40,7 +40,12 @@ struct Key {
     r#type: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     value: Option<Origin>,
+    #[serde(serialize_with = "whole")]
     size: Option<f64>,
+}
+
+fn whole<S: serde::Serializer>(size: &Option<f64>, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u64(size.unwrap_or(0.0) as u64)
 }
 
 #[derive(Deserialize, Serialize)]
@@ -118,7 +123,8 @@ pub(crate) fn convert(file: File, folders: &mut Folders, draft: &mut Draft) -> R
     Ok(())
 }
 
-fn place(nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
+fn place(mut nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
+    nodes.retain(|node| node.name != "END");
     ensure!(nodes.len() <= MAX_NODES, "it has more than {MAX_NODES} functions");
     let (mut graph, mut by_name) = (DiGraph::<(), ()>::new(), HashMap::new());
     for node in nodes.iter().rev() {
@@ -155,8 +161,8 @@ fn place(nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
             .neighbors_directed(index, petgraph::Incoming)
             .map(|parent| ranks[&parent])
             .collect();
-        let may_leave_out =
-            |parent: &usize| placed[*parent].is_optional || placed[*parent].node.leads_by("switch");
+        let is_optional = parents.iter().any(|parent| placed[*parent].node.leads_by("switch"))
+            || !parents.is_empty() && parents.iter().all(|parent| placed[*parent].is_optional);
         placed.push(Placed {
             id: draft.id(&node.name),
             node,
@@ -169,7 +175,7 @@ fn place(nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
                 .iter()
                 .copied()
                 .find(|parent| placed[*parent].node.leads_by("foreach")),
-            is_optional: !parents.is_empty() && parents.iter().all(may_leave_out),
+            is_optional,
             parents: parents.into_iter().collect(),
         });
     }
@@ -192,12 +198,14 @@ impl Writer<'_> {
         if !placed.is_optional {
             return Ok(named(id, &needs, step));
         }
-        let reached = parents.iter().map(|parent| &nodes[*parent]).map(|parent| {
-            match parent.node.leads_by("switch") {
+        let reached = parents
+            .iter()
+            .map(|parent| &nodes[*parent])
+            .filter(|parent| parent.is_optional || parent.node.leads_by("switch"))
+            .map(|parent| match parent.node.leads_by("switch") {
                 true => format!("{} == {}", parent.id, quoted(&node.name)),
                 false => format!("{} != {{}}", parent.id),
-            }
-        });
+            });
         let when = expression(&reached.collect::<Vec<_>>().join(" || "));
         let step = if step.get("call").is_some() {
             named(&self.draft.id(&format!("{id}_call")), &[], step)
@@ -243,17 +251,12 @@ impl Writer<'_> {
             .map(|index| &self.nodes[*index])
             .filter(|placed| !placed.node.is_virtual());
         let declares = |placed: &&Placed| placed.node.outputs().any(|(name, _)| name == key);
-        let is_declared = all.clone().any(|placed| declares(&placed));
-        let writers = all.filter(|placed| {
-            declares(placed) || !is_declared && placed.splitter.is_none() && self.folders.has_code()
-        });
-        writers.fold(otherwise, |earlier, Placed { id, splitter, .. }| match splitter {
-            Some(_) => format!(
-                "(size({id}) == 0 ? {earlier} : {id}[size({id}) - 1].put{})",
-                field(key, false)
-            ),
-            None => latest(key, [id.as_str()].into_iter(), earlier),
-        })
+        let writers = all.rev().filter(|placed| self.folders.has_code() || declares(placed));
+        let latest_first = writers.map(|placed| &*placed.id).collect::<Vec<_>>().join(", ");
+        let (is_there, read) = (field(key, true), field(key, false));
+        format!(
+            "[{latest_first}].flatten().filter(each, each.?put{is_there}.hasValue())[?0].put{read}.orValue({otherwise})"
+        )
     }
 
     fn output(&mut self, name: &str, key: &Key) -> String {
@@ -330,7 +333,7 @@ impl Writer<'_> {
             "name": node.name,
             "input": node.inputs().collect::<IndexMap<_, _>>(),
             "output": node.outputs().collect::<IndexMap<_, _>>(),
-            "runtime": node.runtime,
+            "runtime": node.runtime.unwrap_or(0.0),
         });
         let function = self.folders.add(
             &placed.id,

@@ -9,7 +9,7 @@ use levada_workflow::pack;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use crate::dockerfile::Dockerfile;
+use crate::dockerfile::{Dockerfile, HOME};
 use crate::draft::{Draft, is_empty};
 use crate::{read_text, read_yaml};
 
@@ -121,6 +121,9 @@ impl Folders {
                 files.insert(at.to_string_lossy().into(), json!(from));
             }
         }
+        let in_home = |at: &String| Some(at.strip_prefix(HOME)?.strip_prefix('/')?.to_owned());
+        declared["copies"] =
+            files.iter().filter_map(|(at, from)| Some((in_home(at)?, from.clone()))).collect();
         let left_out = left_out.into_iter().filter(|_| is_new);
         draft
             .warnings

@@ -1,13 +1,17 @@
 //! WfFormat 1.0 to 1.5. Each task becomes a stand-in, in one `parallel`.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use petgraph::graph::{DiGraph, NodeIndex};
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::draft::{Draft, StandIn, named};
+use crate::draft::{Draft, StandIn, expression, field, literal, named};
+
+/// A step's value goes whole to each node that reads it. With this much that a reader does not want, a
+/// `value` step picks its files out where they are.
+const WORTH_PICKING_BYTES: f64 = 1e6;
 
 #[derive(Deserialize)]
 struct Trace {
@@ -120,6 +124,7 @@ pub(crate) fn convert(text: &str, draft: &mut Draft) -> Result<()> {
     }
 
     let (mut steps, mut untimed, mut unordered) = (Vec::new(), 0, 0);
+    let mut picks = HashMap::new();
     for (index, task) in tasks.iter().enumerate() {
         let seconds = task.seconds().or_else(|| times.get(task.id.as_ref()?).copied());
         untimed += usize::from(seconds.is_none());
@@ -128,12 +133,12 @@ pub(crate) fn convert(text: &str, draft: &mut Draft) -> Result<()> {
             writes: outputs[index].clone(),
             ..StandIn::default()
         };
-        let mut after = BTreeSet::new();
+        let mut after: BTreeMap<usize, BTreeSet<String>> = BTreeMap::new();
         for (file, size) in task.files("input", &sizes).with_context(|| at(index))? {
             let candidates = writers.get(&*file);
             match candidates.and_then(|candidates| nearest_ancestor(&graph, index, candidates)) {
                 Some(writer) => {
-                    after.insert(writer);
+                    after.entry(writer).or_default().insert(file.clone());
                     stand_in.reads.push(file);
                 }
                 None => {
@@ -142,10 +147,30 @@ pub(crate) fn convert(text: &str, draft: &mut Draft) -> Result<()> {
                 }
             }
         }
-        stand_in.after = after.iter().map(|writer| ids[*writer].clone()).collect();
+        for (&writer, files) in &after {
+            let unread = outputs[writer].iter().filter(|(file, _)| !files.contains(file));
+            if unread.map(|(_, size)| size * draft.scales.size).sum::<f64>() < WORTH_PICKING_BYTES {
+                stand_in.after.push(ids[writer].clone());
+                continue;
+            }
+            let picked = picks.entry((writer, files.clone())).or_insert_with(|| {
+                let (id, read) = (draft.id(&format!("from_{}", ids[writer])), |file: &str| {
+                    format!("{}.put{}", ids[writer], field(file, false))
+                });
+                let put: Value =
+                    files.iter().map(|file| (literal(file), expression(&read(file)))).collect();
+                steps.push(named(&id, &[], json!({"value": {"put": put}})));
+                id
+            });
+            stand_in.after.push(picked.clone());
+        }
         let parents: BTreeSet<usize> =
             graph.neighbors(NodeIndex::new(index)).map(NodeIndex::index).collect();
-        let needs: Vec<&str> = parents.difference(&after).map(|parent| &*ids[*parent]).collect();
+        let needs: Vec<&str> = parents
+            .iter()
+            .filter(|parent| !after.contains_key(parent))
+            .map(|parent| &*ids[*parent])
+            .collect();
         steps.push(named(
             &ids[index],
             &needs,
@@ -158,7 +183,7 @@ pub(crate) fn convert(text: &str, draft: &mut Draft) -> Result<()> {
     draft.warnings.extend((unordered > 0).then(|| {
         format!("{unordered} inputs are written by no ancestor of their task, and are made up")
     }));
-    draft.output.insert("tasks".into(), steps.len().into());
+    draft.output.insert("tasks".into(), tasks.len().into());
     draft.steps.push(json!({"parallel": steps}));
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The examples in `docs/language.md` are true.
+//! The manual's workflows and expressions are true.
 
 use levada_proto::Value;
 
@@ -7,7 +7,12 @@ use crate::{graphs, output, valid, with_expression};
 const MANUAL: &str = include_str!("../../../docs/language.md");
 
 fn blocks(language: &str) -> Vec<&'static str> {
-    let fenced = MANUAL.split("```").skip(1).step_by(2);
+    let pages = [
+        MANUAL,
+        include_str!("../../../docs/triggers.md"),
+        include_str!("../../../docs/other-languages.md"),
+    ];
+    let fenced = pages.into_iter().flat_map(|page| page.split("```").skip(1).step_by(2));
     fenced.filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n')).collect()
 }
 

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use levada_proto::peer::Halt;
 use levada_proto::{Durability, Failure, FailureKind, RunId, Scope, Value};
-use levada_workflow::OpKind;
+use levada_workflow::{OpKind, Try};
 use progress::Progress;
 
+use crate::alarms::placed;
 use crate::blocks::Block;
 use crate::frame::Run;
 use crate::routes::Routes;
@@ -37,29 +38,44 @@ impl Run {
 impl Engine {
     pub(crate) fn begin_try(&mut self, routes: &Routes, block: Place) {
         let awaits_home = self.runs[&block.epoch].ticket.replays;
-        let attempt = Attempt {
-            progress: Progress::new(0),
-            is_unrecorded: false,
-            awaits_home,
-            body: Body::Closed,
-        };
+        // So that a replay under an alarm can tell whether its `finally` is due.
+        let is_unrecorded = parts_of(routes, &block).finally.is_some();
+        let attempt =
+            Attempt { progress: Progress::new(0), is_unrecorded, awaits_home, body: Body::Closed };
         self.keep_block(&block, Block::Try(attempt));
         if awaits_home { self.recall(block, Value::Null) } else { self.advance_try(routes, block) }
     }
 
     /// The home has taken its record, or has looked for one.
-    pub(crate) fn resume_try(&mut self, routes: &Routes, block: Place, recalled: Option<Value>) {
+    pub(crate) fn resume_try(
+        &mut self,
+        routes: &Routes,
+        block: Place,
+        was_recall: bool,
+        answer: Result<Option<Value>, Box<Failure>>,
+    ) {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
-        let round = run.ticket.round;
+        let (round, alarm) = (run.ticket.round, run.alarm(&block));
         let Some(attempt) = run.attempt(&block) else { return };
         attempt.awaits_home = false;
-        match recalled.map(|record| Progress::from_record(&record, round)) {
-            None => {}
-            Some(Some(progress)) => attempt.progress = progress,
-            Some(None) => {
-                let message =
-                    format!("the record of `{}` cannot be read", routes.graph().op(block.op).label);
-                return self.fail_run(block.epoch, Failure::new(FailureKind::Crashed, message));
+        match (answer, alarm) {
+            (Ok(None), Some(reason)) if was_recall && attempt.is_unrecorded => {
+                return self.end_op(routes, block, Err(Halt::Stopped(reason)));
+            }
+            (Ok(None), _) => {}
+            (Ok(Some(record)), _) => {
+                let Some(progress) = Progress::from_record(&record, round) else {
+                    let message = format!(
+                        "the record of `{}` cannot be read",
+                        routes.graph().op(block.op).label
+                    );
+                    return self.fail_run(block.epoch, Failure::new(FailureKind::Crashed, message));
+                };
+                (attempt.progress, attempt.is_unrecorded) = (progress, false);
+            }
+            (Err(refusal), _) => {
+                attempt.progress.replace_values(placed(routes, &block, refusal).into());
+                attempt.is_unrecorded = true;
             }
         }
         self.advance_try(routes, block);
@@ -115,7 +131,7 @@ impl Engine {
 
     fn advance_try(&mut self, routes: &Routes, block: Place) {
         let graph = routes.graph();
-        let OpKind::Try(parts) = graph.op(block.op).kind else { unreachable!("it is a `try`") };
+        let parts = parts_of(routes, &block);
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
         let (round, is_stopping) = (run.ticket.round, run.alarm(&block).is_some());
         let unwind = run.unwind.clone().filter(|_| graph.outer_try() == Some(block.op));
@@ -152,6 +168,13 @@ impl Engine {
             self.open_body(routes, &block, part, Some(entry), error);
         }
     }
+}
+
+fn parts_of(routes: &Routes, block: &Place) -> Try {
+    let OpKind::Try(parts) = routes.graph().op(block.op).kind else {
+        unreachable!("it is a `try`")
+    };
+    parts
 }
 
 /// What a `finally` that this failure brings on, in other steps than its own, sees as `error`.

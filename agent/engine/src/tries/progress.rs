@@ -61,6 +61,16 @@ impl Progress {
         None
     }
 
+    /// For when they are too large to record.
+    pub fn replace_values(&mut self, why: Arc<Failure>) {
+        for failure in self.failure.iter_mut().chain(&mut self.error) {
+            *failure = why.clone();
+        }
+        if self.part == Part::Finally {
+            (self.error, self.held) = (Some(why.clone()), Err(Halt::Failed(why)));
+        }
+    }
+
     /// This is stored, so a new field needs a default.
     pub fn to_record(&self, round: u32) -> Value {
         let error =

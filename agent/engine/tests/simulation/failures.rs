@@ -93,3 +93,14 @@ fn a_value_of_the_wrong_type_fails_as_an_expression() {
         assert_eq!(failure.message, format!("{message}, but it is a string"));
     }
 }
+
+#[test]
+fn in_a_try_nothing_runs_beside_an_attempt_that_timed_out() {
+    let steps = "steps: [{try: [{id: slow, call: f}], catch: [{id: undo, call: f}]}]";
+    let mut cluster = Cluster::new(&workflow("timeout: 1s, retry: {attempts: 2}", steps), 1, 0);
+    let outcome = cluster.run(json!({}), |call| {
+        after_ms(if call.step == "slow" { 5000 } else { 1 }, json!(call.step))
+    });
+    assert_eq!((json(&outcome.unwrap()), cluster.calls.len()), (json!("undo"), 3));
+    assert!(cluster.calls.windows(2).all(|pair| pair[0].stopped <= pair[1].started));
+}

@@ -41,7 +41,8 @@ impl<H: Host> Life<H> {
 
 impl<H: Host> Errand<'_, H> {
     pub async fn child(&self, workflow: &str, input: Value) -> Done<Outcome> {
-        let outcome = self.run_child(workflow, input).await;
+        let check = |output| self.life.check_size("its value", &output).map(|()| output);
+        let outcome = self.run_child(workflow, input).await.and_then(check);
         // Its own record may be forgotten before this run ends.
         if let Ok(output) = &outcome
             && self.life.is_by_step()
@@ -84,12 +85,14 @@ impl<H: Host> Errand<'_, H> {
         let is_unwanted = self.withdrawn.initialized();
         if let Some(child) = known {
             let is_same = child.head.parent.as_ref().is_some_and(|parent| parent.key == *key);
-            let failed_before_redrive = child.head.ended.is_some_and(|ended| {
-                ended.status != Status::Succeeded && ended.at <= head.driven_at
+            // It failed before a redrive, or was cancelled with its step in an epoch that broke.
+            let is_stale = child.head.ended.is_some_and(|ended| {
+                ended.status == Status::Cancelled
+                    || ended.status == Status::Failed && ended.at <= head.driven_at
             });
             if !is_same {
                 self.until_over(self.life.stop_child(&child)).await?;
-            } else if !failed_before_redrive || is_unwanted {
+            } else if !is_stale || is_unwanted {
                 return Ok(Ok(child));
             } else if child.head.durability != Durability::None {
                 return Ok(home.drive_again(child.id));

@@ -110,8 +110,11 @@ impl<H: Host> Life<H> {
                 Notice::Record { receipt, step, value } => {
                     let errand = errand(step);
                     errands.push(Box::pin(async move {
+                        if let Err(refusal) = self.check_size("its value", &value) {
+                            return Ok(Event::Recorded(receipt, Some(refusal)));
+                        }
                         errand.record(&errand.step, &value, Vec::new).await?;
-                        Ok(Event::Recorded(receipt))
+                        Ok(Event::Recorded(receipt, None))
                     }));
                 }
                 Notice::Recall { receipt, step } => {

@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering;
 
 use levada_engine::MAX_RECORDS;
 use levada_journal::{Change, Slot};
-use levada_proto::{Failure, FailureKind, Value};
+use levada_proto::{Failure, Value};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use super::{Life, cancelled, retry_delays};
+use super::{Life, cancelled, overfull, retry_delays};
 use crate::{Host, payload};
 
 pub(super) struct Errand<'a, H: Host> {
@@ -37,11 +37,11 @@ impl<H: Host> Errand<'_, H> {
         also: impl Fn() -> Vec<Change>,
     ) -> Done<()> {
         let Some(journal) = self.life.journal() else { return Ok(()) };
-        self.life.check_size(&format!("the value of `{}`", self.step), value)?;
-        if self.life.records.fetch_add(1, Ordering::Relaxed) >= MAX_RECORDS {
-            let message =
-                format!("its home keeps at most {MAX_RECORDS} records of one run's steps");
-            return Err(Failure::new(FailureKind::OutOfMemory, message));
+        // The rest is for its `finally` blocks.
+        match self.life.records.fetch_add(1, Ordering::Relaxed) {
+            ..MAX_RECORDS => {}
+            count if count < 2 * MAX_RECORDS => _ = self.life.is_overfull.set(()),
+            _ => return Err(overfull()),
         }
         for delay in retry_delays() {
             let mut changes = also();

@@ -61,9 +61,10 @@ impl<H: Host> Errand<'_, H> {
             None => Some(Micros::MAX),
         };
         let Some(deadline) = deadline else { return Ok(Err(cancelled())) };
+        let bell = self.life.live.bells.of(name);
         while !self.withdrawn.initialized() && !self.over.initialized() {
             let is_late = self.life.home.host.clock() > deadline;
-            let new_mail = self.life.live.new_mail.notified();
+            let new_mail = bell.notified();
             if let Some(payload) = self.take(name, deadline).await? {
                 return Ok(Ok(payload));
             }

@@ -16,6 +16,9 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use super::exception;
 use crate::store::{self, Opened, Pool};
 
+/// A sparse file costs its maker nothing.
+const MAX_RETURNED_BYTES: usize = 64 << 30;
+
 pub(super) struct Files {
     /// The instance's `TMPDIR`, as the host sees it.
     tmp_dir: PathBuf,
@@ -76,10 +79,18 @@ impl Files {
             (result, paths)
         };
         let (result, mut paths) = aside_if_large(cost, find).await;
+        let mut total_bytes = 0;
         for (path, bytes) in &mut paths {
             let name = &path[self.inside.len() + 1..];
             let unreadable = |error| exception(format!("cannot return the file `{name}`: {error}"));
             let (file, length) = self.open(name).map_err(unreadable)?;
+            total_bytes = length.saturating_add(total_bytes);
+            if total_bytes > MAX_RETURNED_BYTES {
+                return Err(exception(format!(
+                    "a command may return {} GiB of files",
+                    MAX_RETURNED_BYTES >> 30
+                )));
+            }
             let stored = pool
                 .receive(&mut tokio::fs::File::from_std(file), length)
                 .await

@@ -83,8 +83,17 @@ impl Life {
             launch.env.extend(self.variables(call, &files));
             Ok((stdin, self.start(&launch, &launched.mask).await?))
         };
-        let (stdin, (mut sandbox, mut output)) =
-            self.patiently(start, &launch.instance_dir, &OnceLock::new(), stopped).await?;
+        let (outage, given_up) = (OnceLock::new(), stopped.child_token());
+        let give_up = async {
+            tokio::time::sleep(self.function().start_timeout).await;
+            given_up.cancel();
+            std::future::pending().await
+        };
+        let (stdin, (mut sandbox, mut output)) = tokio::select! {
+            started = self.patiently(start, &launch.instance_dir, &outage, &given_up) => started?,
+            never = give_up => never,
+        };
+        self.report(Report::Begun(call.id));
         let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
         let ended = stopped.run_until_cancelled(communicate(&mut sandbox, stdin)).await;
         let (was_squeezed, peak) = (gauge.was_squeezed(), gauge.end_last_call());
@@ -95,7 +104,11 @@ impl Life {
             None => return Ok(None),
             Some(_) if was_squeezed => return Ok(Some(Report::Squeezed)),
             Some(Err(failure)) => Err(failure),
-            Some(Ok((Exit::Code(0), stdout))) => self.read_result(stdout, &files).await,
+            Some(Ok((Exit::Code(0), stdout))) => {
+                let read = stopped.run_until_cancelled(self.read_result(stdout, &files)).await;
+                let Some(outcome) = read else { return Ok(None) };
+                outcome
+            }
             Some(Ok((Exit::Code(status), _))) => Err(exited(status, &output)),
             Some(Ok((exit, _))) => Err(died(exit, self.function(), Some(peak))),
         };

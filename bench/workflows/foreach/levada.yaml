@@ -1,0 +1,12 @@
+name: foreach
+functions:
+  increment: {handler: arithmetic.increment}
+steps:
+  - id: all
+    foreach: ${ lists.range(input) }
+    as: x
+    steps:
+      - try:
+          - {call: increment, with: {x: "${ x }"}}
+        catch: []
+output: ${ all[size(all) - 1] }

@@ -1,0 +1,2 @@
+def increment(x: int) -> int:
+    return x + 1
