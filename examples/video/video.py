@@ -1,4 +1,4 @@
-"""Arguments annotated `Path` are files in TMPDIR, which is on disk, so they may outgrow `memory`."""
+"""Arguments annotated `Path` are files on disk, in TMPDIR, so they may outgrow `memory`."""
 
 from __future__ import annotations
 

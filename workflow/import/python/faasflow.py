@@ -1,7 +1,7 @@
 """Runs FaaSFlow's functions unchanged. `faasflow.run_NAME` is the handler of NAME in faasflow.json.
 
-A call's value is what it wrote. `put` has the keys that are small, bytes or read by the workflow, and
-`packed` has the others as JSON in bytes, which only a function that fetches them has to parse.
+A call's value is what it wrote. `put` has the keys that are small, bytes or read by the workflow,
+and `packed` has the others as JSON in bytes, which only a function that fetches them has to parse.
 """
 
 from __future__ import annotations
@@ -53,7 +53,9 @@ class Store:
     def fetch(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._fetch(name) for name in names}
 
-    def put(self, values: Mapping[str, Any], content_types: Mapping[str, str] | None = None) -> None:
+    def put(
+        self, values: Mapping[str, Any], content_types: Mapping[str, str] | None = None
+    ) -> None:
         for name, value in values.items():
             key, (put, packed) = str(name), self.written.values()
             put.pop(key, None)
@@ -82,7 +84,11 @@ class Store:
 
 
 def is_plain(value: object) -> bool:
-    return value is None or isinstance(value, (str, bool)) or (type(value) is int and abs(value) < 2**63)
+    return (
+        value is None
+        or isinstance(value, (str, bool))
+        or (type(value) is int and abs(value) < 2**63)
+    )
 
 
 def calls_in(steps: Iterable[Any]) -> Iterator[Written]:
