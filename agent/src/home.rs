@@ -91,7 +91,11 @@ impl Host for Node {
             // The agent is stopping, which must fail no run.
             return std::future::pending().await;
         };
-        let missing = || format!("no workflow `{workflow}` is deployed");
+        let missing = || {
+            format!(
+                "no workflow `{workflow}` is deployed; deploy it, or give both folders to `levada dev`"
+            )
+        };
         deployed.map(|deployed| target(deployed.version)).ok_or_else(missing)
     }
 

@@ -1,4 +1,4 @@
-//! What this machine has room for.
+//! What this machine has room for, and the agent's own share of it.
 
 use levada_proto::cluster::Capacity;
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,9 @@ const SHARE: u64 = 16;
 
 /// Each buffer is a mapping too, and Linux allows a process 65,530 by default.
 const MAX_BUFFERS: u64 = 16_384;
+
+/// Weighs as much as 28 ordinary processes: about the instances that a core can have.
+const NICE: i32 = -15;
 
 /// What the operator allows. The machine decides the rest.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -51,6 +54,22 @@ impl Allowance {
         let slots = self.slots.unwrap_or((cores * SLOTS_A_CORE).max(MIN_SLOTS));
         let capacity = Capacity { slots, cores, memory_bytes, quota_bytes: floor_bytes };
         Ok((capacity, Budget { instance_bytes, floor_bytes, reserve_bytes }))
+    }
+}
+
+/// Lets this thread take requests and answer peers while every instance computes. It needs
+/// privileges, and leaves a priority that the operator has chosen.
+#[allow(unsafe_code)]
+pub(crate) fn raise_priority() {
+    use rustix::process::{getpriority_process, setpriority_process};
+    // SAFETY: it takes no pointer.
+    let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
+    if is_ordinary && getpriority_process(None) == Ok(0) && setpriority_process(None, NICE).is_ok()
+    {
+        // So that no child inherits it.
+        let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
+        // SAFETY: the parameter outlives the call, which only reads it.
+        unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 }) };
     }
 }
 

@@ -71,6 +71,7 @@ impl Agent {
             mut runtime,
         } = options;
         let lock = stored::lock(&data_dir)?;
+        host::raise_priority();
         let (tcp, udp) = link::bind(listen)?;
         let listen = tcp.local_addr()?;
         let address = |controller| link::advertised(listen, advertise, Some(controller));
@@ -207,6 +208,7 @@ impl Agent {
             draining: parts.draining.subscribe(),
             report: watch::Sender::default(),
         };
+        let closing = CancellationToken::new();
         let api = Arc::new(http::Api {
             node,
             cluster,
@@ -219,6 +221,7 @@ impl Agent {
             inputs: http::Budget::new(capacity.memory_bytes / INPUT_SHARE),
             rates,
             metrics: metrics.clone(),
+            closing: closing.clone(),
         });
         if let Some(file) = schedules_file {
             tokio::spawn(Schedules::open(api.clone(), file)?.fire_forever());
@@ -226,7 +229,6 @@ impl Agent {
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);
         let scheduling = tokio::spawn(Scheduler::new(node, boot, parts).run(inbox));
-        let closing = CancellationToken::new();
         let task = tokio::spawn(levada_api::serve(
             tokio::net::TcpListener::from_std(tcp)?,
             credentials.clone(),

@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use crate::child::Child;
 use crate::http::{self, Connection};
 use crate::levada::{self, Levada};
-use crate::report::{Figure, Report, Row, Target};
+use crate::report::{Report, Row, Target};
 use crate::samples::percentile;
 use crate::words;
 
@@ -42,18 +42,20 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
         ("AWS_ACCESS_KEY_ID", KEY.into()),
         ("AWS_SECRET_ACCESS_KEY", KEY.into()),
     ];
-    let mut times = [Vec::new(), Vec::new()];
+    let mut times = [Vec::new(), Vec::new(), Vec::new()];
     for round in 1..=ROUNDS {
         eprintln!("moving: round {round} of {ROUNDS}");
-        for (levada, times) in [levada, &through_s3].into_iter().zip(&mut times) {
-            times.push(
-                levada.with_dev(&[words::WORKFLOW], |dev| words::measure(dev, RUNS))?.moving_ms,
-            );
+        let sides = [(levada, false), (&through_s3, false), (levada, true)];
+        for ((levada, is_hollow), times) in sides.into_iter().zip(&mut times) {
+            let measure = |dev: &_| words::measure(dev, RUNS, is_hollow);
+            times.push(levada.with_dev(&[words::WORKFLOW], measure)?.between_ms);
         }
     }
-    let [ours, s3] = times.map(|mut times| Some(Figure::plain(percentile(&mut times, 50))));
+    let [ours, s3, hollow] = times.map(|mut times| percentile(&mut times, 50));
+    report.push(Row::plain("moving (with the hops)", "ms", ours, Some(s3), None));
     let target = Some(Target::RatioUnder(0.05));
-    report.push(Row { name: "moving".into(), unit: "ms", levada: ours, peer: s3, target });
+    report.push(Row::plain("moving", "ms", ours - hollow, Some(s3 - hollow), target));
     report.note("The peer of `moving` sends every value over 64 KiB through MinIO on loopback.");
+    report.note("`moving` is the time outside functions, less that of a run that passes no data.");
     Ok(())
 }

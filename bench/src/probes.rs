@@ -6,57 +6,66 @@ use anyhow::{Result, ensure};
 
 use crate::levada::{Dev, Levada};
 use crate::load::Load;
-use crate::report::{Figure, Report, Row, Target};
+use crate::report::{Report, Row, Target};
 use crate::samples::percentile;
 use crate::words;
 use crate::workload::CHAIN10;
 
-const PAIRS: usize = 21;
-const TURN: Duration = Duration::from_millis(500);
+/// One agent's time differs from the next one's by more than the target, so it takes many.
+const CHAIN_PAIRS: usize = 101;
+const WORDS_PAIRS: usize = 15;
+const TURN: Duration = Duration::from_millis(150);
 
 pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
     if !rustix::process::geteuid().is_root() {
         report.note("`probes` was skipped: it needs root.");
         return Ok(());
     }
-    let without = levada.configured("no_probes = true");
-    let workflows = [CHAIN10.workflow, words::WORKFLOW];
-    let mut pairs = Vec::new();
-    for pair in 0..PAIRS {
-        eprintln!("probes: pair {} of {PAIRS}", pair + 1);
-        let mut times = [[0.0; 2]; 2];
-        for side in [pair % 2, 1 - pair % 2] {
-            let (levada, source) = [(levada, "ebpf"), (&without, "cgroup")][side];
-            times[side] = levada.with_dev(&workflows, |dev| turn(dev, source))?;
-        }
-        pairs.push(times);
-    }
-    for (index, workflow) in ["chain10", "word count"].into_iter().enumerate() {
-        let median = |figure: &dyn Fn(f64, f64) -> f64| {
-            let figures = pairs.iter().map(|[with, without]| figure(with[index], without[index]));
-            percentile(&mut figures.collect::<Vec<_>>(), 50)
-        };
-        let (without, ratio) = (median(&|_, without| without), median(&|a, b| a / b));
-        report.push(Row {
-            name: format!("probes ({workflow})"),
-            unit: "ms",
-            levada: Some(Figure::plain(without * ratio)),
-            peer: Some(Figure::plain(without)),
-            target: Some(Target::RatioUnder(1.02)),
-        });
-    }
-    report.note(format!(
-        "The peer of `probes` is `--no-probes`; the ratio is the median of {PAIRS} pairs of agents."
-    ));
-    Ok(())
+    compare(levada, report, CHAIN10.workflow, CHAIN_PAIRS, |dev| {
+        let mut load = Load::connect(dev, CHAIN10)?;
+        load.drive(TURN, 50)?;
+        Ok(load.drive(TURN, 50)?.summary().median_ms)
+    })?;
+    let words_ms = |dev: &Dev| Ok(words::measure(dev, 5, false)?.run_ms);
+    compare(levada, report, words::WORKFLOW, WORDS_PAIRS, words_ms)
 }
 
-/// The median times of `chain10` and of word count.
-fn turn(dev: &Dev, source: &str) -> Result<[f64; 2]> {
-    let mut load = Load::connect(dev, CHAIN10)?;
-    load.drive(TURN, 20)?;
-    let times = [load.drive(TURN, 20)?.summary().median_ms, words::measure(dev, 5)?.run_ms];
-    let metrics = dev.get("/metrics")?;
-    ensure!(metrics.contains(&format!("source=\"{source}\"")), "memory is not read by {source}");
-    Ok(times)
+fn compare(
+    levada: &Levada,
+    report: &mut Report,
+    workflow: &str,
+    pairs: usize,
+    time_ms: impl Fn(&Dev) -> Result<f64>,
+) -> Result<()> {
+    eprintln!("probes: {pairs} pairs of agents with {workflow}");
+    let unprobed = levada.configured("no_probes = true");
+    let (mut without, mut ratios) = (Vec::new(), Vec::new());
+    for pair in 0..pairs {
+        let mut times = [0.0; 2];
+        for side in [pair % 2, 1 - pair % 2] {
+            let (levada, source) = [(levada, "ebpf"), (&unprobed, "cgroup")][side];
+            times[side] = levada.with_dev(&[workflow], |dev| {
+                let time = time_ms(dev)?;
+                let is_so = dev.get("/metrics")?.contains(&format!("source=\"{source}\""));
+                ensure!(is_so, "memory is not read by {source}");
+                Ok(time)
+            })?;
+        }
+        without.push(times[1]);
+        ratios.push(times[0] / times[1]);
+    }
+    let (name, without) = (format!("probes ({workflow})"), percentile(&mut without, 50));
+    let [low, ratio, high] = [25, 50, 75].map(|rank| percentile(&mut ratios, rank));
+    report.note(format!(
+        "`{name}` is the median of {pairs} pairs of agents, with and without `--no-probes`; \
+         half of the pairs are from {low:.3}× to {high:.3}×."
+    ));
+    report.push(Row::plain(
+        name,
+        "ms",
+        without * ratio,
+        Some(without),
+        Some(Target::RatioUnder(1.02)),
+    ));
+    Ok(())
 }

@@ -16,15 +16,18 @@ const WARM_UP_RUNS: u64 = 3;
 /// Medians.
 pub struct Times {
     pub run_ms: f64,
-    pub moving_ms: f64,
+    pub between_ms: f64,
 }
 
-pub fn measure(dev: &Dev, runs: u64) -> Result<Times> {
+/// A hollow run passes next to no data.
+pub fn measure(dev: &Dev, runs: u64, is_hollow: bool) -> Result<Times> {
     let mut connection = Connection::open(dev.address())?;
-    let (mut whole, mut moving) = (Vec::new(), Vec::new());
+    let (mut whole, mut between) = (Vec::new(), Vec::new());
     for more in 0..WARM_UP_RUNS + runs {
-        let (path, input) =
-            (format!("/v1/workflows/{WORKFLOW}/invoke"), format!(r#"{{"words":{more}}}"#));
+        let (path, input) = (
+            format!("/v1/workflows/{WORKFLOW}/invoke"),
+            format!(r#"{{"words":{more},"hollow":{is_hollow}}}"#),
+        );
         let began = Instant::now();
         let body = connection.exchange(&http::post(dev.address(), &path, dev.token(), &input))?;
         let took = began.elapsed();
@@ -32,8 +35,8 @@ pub fn measure(dev: &Dev, runs: u64) -> Result<Times> {
         ensure!(words == BOOKS * (WORDS_A_BOOK + more), "wrong result: {words} words");
         if more >= WARM_UP_RUNS {
             whole.push(took.as_secs_f64() * 1e3);
-            moving.push((took - Duration::from_secs_f64(computing_s)).as_secs_f64() * 1e3);
+            between.push((took - Duration::from_secs_f64(computing_s)).as_secs_f64() * 1e3);
         }
     }
-    Ok(Times { run_ms: percentile(&mut whole, 50), moving_ms: percentile(&mut moving, 50) })
+    Ok(Times { run_ms: percentile(&mut whole, 50), between_ms: percentile(&mut between, 50) })
 }

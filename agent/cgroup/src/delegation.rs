@@ -11,6 +11,8 @@ use crate::cgroup::members;
 use crate::control::{failed, set};
 
 const LEAF: &str = "levada-self";
+/// That of the instances that a core can have, so that they cannot starve their agent.
+const LEAF_CPU: f64 = 32.0;
 const MAX_PASSES: usize = 16;
 
 /// The cgroup that Levada was started in, though one of its processes may have moved them all.
@@ -49,7 +51,7 @@ pub(crate) fn divide(dir: &Path) -> io::Result<()> {
         passes += 1;
     }
     // Optional: it may not be delegated, and real-time processes can keep it from being enabled.
-    let _ = enable(dir, "cpu");
+    let _ = enable(dir, "cpu").and_then(|()| crate::v2::share_cpu(&dir.join(LEAF), LEAF_CPU));
     Ok(())
 }
 

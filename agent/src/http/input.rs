@@ -104,7 +104,7 @@ async fn parse(body: Bytes, charge: &Charge) -> Result<Value, Problem> {
     };
     aside_if_large(length, parse).await.map_err(|error| {
         let hint = matches!(error, ValueError::Syntax(_))
-            .then_some("; send bytes as application/octet-stream");
+            .then_some("; put text in double quotes, or send bytes as application/octet-stream");
         Problem::bad_request(format!("bad input: {error}{}", hint.unwrap_or_default()))
     })
 }

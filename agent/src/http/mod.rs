@@ -45,6 +45,8 @@ pub(crate) struct Api {
     pub rates: Arc<Rates>,
     pub inputs: Arc<Budget>,
     pub metrics: Arc<Metrics>,
+    /// The agent is about to exit, and has only runs that wait.
+    pub closing: tokio_util::sync::CancellationToken,
 }
 
 impl Api {

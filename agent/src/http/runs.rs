@@ -84,7 +84,14 @@ pub(super) async fn look(
     wait: Wait,
 ) -> Result<(Run, Option<Arc<End>>), Problem> {
     loop {
-        wait.on(&run).await?;
+        tokio::select! {
+            biased;
+            waited = wait.on(&run) => waited?,
+            () = api.closing.cancelled() => {
+                let detail = format!("run {} is waiting, and its home is stopping", run.id);
+                return Err(Problem::unavailable(detail));
+            }
+        }
         match api.home.end_of(&run).await {
             // It was redriven just now.
             Ok(None) if run.head.ended.is_some() => run = find(api, &run.id.to_string(), None)?,

@@ -15,6 +15,7 @@ steps:
         with:
           number: ${ number }
           words: ${ input.words }
+          hollow: ${ input.hollow }
       - call: count
         with: ${ load }
   - call: merge

@@ -1,4 +1,9 @@
-"""Each function adds the time that it took to the `seconds` that it passes on."""
+"""Each function adds the time that it took to the `seconds` that it passes on.
+
+A hollow run has the same steps and does the same counting, but passes no books and no counts.
+"""
+
+from __future__ import annotations
 
 import functools
 import json
@@ -19,15 +24,21 @@ def book(number: int) -> bytes:
     return " ".join(random.Random(number).choices(words, weights, k=70_000)).encode()
 
 
-def load(number: int, words: int) -> dict[str, Any]:
+def load(number: int, words: int, hollow: bool) -> dict[str, Any]:
     began = time.perf_counter()
-    text = book(number) + b" more" * words
-    return {"text": text, "seconds": time.perf_counter() - began}
+    text = (b"" if hollow else book(number)) + b" more" * words
+    omitted = number if hollow else None
+    return {"text": text, "omitted": omitted, "seconds": time.perf_counter() - began}
 
 
-def count(text: bytes, seconds: float) -> dict[str, Any]:
+def count(text: memoryview, omitted: int | None, seconds: float) -> dict[str, Any]:
     began = time.perf_counter()
-    counts = json.dumps(Counter(re.split(r"\W+", text.decode()))).encode()
+    start = "" if omitted is None else book(omitted).decode()
+    counter = Counter(re.split(r"\W+", start + str(text, "utf-8")))
+    counts = json.dumps(counter).encode()
+    if omitted is not None:
+        counts = json.dumps({"all": sum(counter.values())}).encode()
+    del counter, start
     return {"counts": counts, "seconds": seconds + time.perf_counter() - began}
 
 

@@ -50,6 +50,7 @@ fn a_schedule_starts_one_run_for_each_firing_across_crashes_and_a_drain() {
         std::thread::sleep(Duration::from_secs(pause));
         cluster.start_agent(0, "");
     }
+    catch_up(cluster.agent(0));
     cluster.add_agent();
     cluster.levada("drain n0").ends_with(0);
     let api = cluster.agent(1);

@@ -188,3 +188,22 @@ fn children_are_cancelled_with_their_parent_and_cannot_fill_the_agent() {
     cluster.deploy("endless", "steps: [{workflow: endless}]", "");
     assert_says(api.error("endless", &json!({}))["message"].as_str().unwrap(), &["too many runs"]);
 }
+
+#[test]
+fn an_agent_that_stops_tells_a_client_which_run_is_left_waiting() {
+    let mut cluster = Cluster::start(1, "", "");
+    cluster.deploy("app", "durability: step\nsteps: [{wait: go}]", "");
+    let (api, waiting) = (cluster.agent(0), cluster.agent(0));
+    let client = std::thread::spawn(move || waiting.post("/v1/workflows/app/invoke", &json!(1)));
+    let run = eventually("its run", || {
+        Some(api.get("/v1/runs").json(200)["runs"][0]["id"].as_str()?.to_owned())
+    });
+    let agent = cluster.agents[0].as_mut().unwrap();
+    agent.signal(Signal::TERM);
+    assert!(agent.wait().success() && !agent.log().contains("work under way"));
+    assert!(client.join().unwrap().json(503)["detail"].as_str().unwrap().contains(&run));
+    cluster.start_agent(0, "");
+    let api = cluster.agent(0);
+    assert!(api.post(&format!("/v1/runs/{run}/signals/go"), &json!(7)).status < 300);
+    assert_eq!(ended(&api, &run)["output"], 7);
+}

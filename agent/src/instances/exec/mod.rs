@@ -138,7 +138,7 @@ impl Life {
             match stdout.trim_ascii() {
             [] => Ok(Value::Null),
             text => Value::from_json(text).map_err(|error| {
-                exception(format!("the command's stdout must be one JSON value, and the rest go to stderr: {error}"))
+                exception(format!("the command's stdout must be one JSON value, with text in double quotes, and the rest go to stderr: {error}"))
             }),
         }
         };
