@@ -79,7 +79,7 @@ impl Engine {
         broken.into_iter().for_each(|epoch| self.abort_with(epoch, Notice::Broken(None)));
         // A lost message may have been the last that a node awaited of a run that has succeeded.
         if self.next_epoch.serial > 0 {
-            self.links.up().into_iter().for_each(|node| self.owe_beat(node));
+            self.owe_beat_to_all();
         }
     }
 
@@ -91,6 +91,13 @@ impl Engine {
         } else if self.runs.contains_key(&epoch) {
             self.shunned.insert(node, self.now + SHUN);
             self.abort_with(epoch, Notice::Broken(Some(node)));
+        } else {
+            // It may have succeeded meanwhile, with nodes still awaiting what was to come from there.
+            self.owe_beat_to_all();
         }
+    }
+
+    fn owe_beat_to_all(&mut self) {
+        self.links.up().into_iter().for_each(|node| self.owe_beat(node));
     }
 }

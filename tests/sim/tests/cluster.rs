@@ -10,3 +10,8 @@ fn every_acknowledged_run_ends_rightly_whatever_fails() {
 fn a_seed_always_plays_the_same() {
     assert_eq!(levada_sim::run(0..60), levada_sim::run(0..60));
 }
+
+#[test]
+fn a_node_that_gets_stuck_as_the_run_succeeds_leaves_no_state() {
+    levada_sim::run([6528].into_iter()).unwrap();
+}
