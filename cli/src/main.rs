@@ -26,6 +26,9 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
+    // The allocator does without huge pages, which would add half to an idle agent's size. But it has
+    // forbidden them to the whole process, and functions would inherit that.
+    _ = rustix::thread::disable_transparent_huge_pages(false);
     let Arguments { command } = Arguments::parse();
     // `run` says only what its own functions do, and what goes wrong.
     let level = if matches!(command, Command::Run(_)) { Level::WARN } else { Level::INFO };

@@ -1,6 +1,7 @@
 name: busy
 description: One step that computes for a few milliseconds.
 functions:
-  work: {handler: work.increment}
+  # With many more, they would starve the client that shares their cores.
+  work: {handler: work.increment, max_instances: 4}
 steps:
   - {call: work, with: {x: "${ input.x }"}}
