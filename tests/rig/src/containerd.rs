@@ -120,6 +120,14 @@ impl Containerd {
         [traces::processes(shell), mounts, traces::cgroups(&log)].concat()
     }
 
+    /// Takes the name of the next snapshot's folder, as a kill in the middle of making one does.
+    pub fn leave_half_a_snapshot(&self) {
+        let all = self.dir.path().join("root/io.containerd.snapshotter.v1.overlayfs/snapshots");
+        let number = |entry: fs::DirEntry| entry.file_name().to_str()?.parse::<u32>().ok();
+        let last = fs::read_dir(&all).unwrap().flatten().filter_map(number).max();
+        fs::create_dir_all(all.join(format!("{}/fs", last.unwrap_or(0) + 1))).unwrap();
+    }
+
     /// The paths that the registry has been asked for.
     pub fn registry_requests(&self) -> Vec<String> {
         self.registry.requests().expect("cannot read the registry's log")

@@ -4,9 +4,7 @@ use std::collections::HashMap;
 
 use anyhow::{Context, bail, ensure};
 use containerd_client::services::v1::ApplyRequest;
-use containerd_client::services::v1::snapshots::{
-    CommitSnapshotRequest, PrepareSnapshotRequest, StatSnapshotRequest,
-};
+use containerd_client::services::v1::snapshots::{CommitSnapshotRequest, StatSnapshotRequest};
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor;
 use oci_client::client::current_platform_resolver;
@@ -15,9 +13,9 @@ use oci_spec::image::Arch;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::content;
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
 use super::lease::Lease;
+use super::{content, snapshot};
 
 /// An image for this platform, as its manifest and configuration describe it.
 pub(crate) struct Layers {
@@ -116,13 +114,8 @@ impl Layer {
     async fn apply(&self, lease: &Lease<'_>, parent: &str) -> anyhow::Result<()> {
         let mut snapshots = lease.daemon.snapshots();
         let key = unique("unpack");
-        let prepare = lease.request(PrepareSnapshotRequest {
-            snapshotter: SNAPSHOTTER.into(),
-            key: key.clone(),
-            parent: parent.into(),
-            ..Default::default()
-        });
-        let mounts = snapshots.prepare(prepare).await.answer("preparing a layer")?.mounts;
+        let prepare = || lease.request(snapshot::new(&key, parent));
+        let mounts = snapshot::prepare(lease.daemon, prepare, "preparing a layer").await?;
 
         let apply = ApplyRequest { diff: Some(self.blob.clone()), mounts, ..Default::default() };
         let reply = lease.daemon.diff().apply(lease.request(apply)).await;

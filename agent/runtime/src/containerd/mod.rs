@@ -11,6 +11,7 @@ mod outage;
 mod output;
 mod registry;
 mod seccomp;
+mod snapshot;
 mod spec;
 mod strays;
 mod sweep;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use containerd_client::services::v1::snapshots::{PrepareSnapshotRequest, RemoveSnapshotRequest};
+use containerd_client::services::v1::snapshots::RemoveSnapshotRequest;
 use containerd_client::services::v1::{
     CloseIoRequest, Container, CreateContainerRequest, CreateTaskRequest, DeleteContainerRequest,
     DeleteTaskRequest, KillRequest, StartRequest, WaitRequest, container,
@@ -20,7 +20,7 @@ use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique, within};
 use super::first::FirstProcess;
 use super::image::Image;
 use super::output::Fifos;
-use super::{outage, strays};
+use super::{outage, snapshot, strays};
 use crate::{Exit, off_thread};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
@@ -144,13 +144,8 @@ async fn run(
     let create = request(CreateContainerRequest { container: Some(container) });
     daemon.containers().create(create).await.answer("recording the container")?;
 
-    let prepare = request(PrepareSnapshotRequest {
-        snapshotter: SNAPSHOTTER.into(),
-        key: id.into(),
-        parent: image.layers.top().into(),
-        ..Default::default()
-    });
-    let rootfs = daemon.snapshots().prepare(prepare).await.answer("preparing its root")?.mounts;
+    let prepare = || request(snapshot::new(id, image.layers.top()));
+    let rootfs = snapshot::prepare(daemon, prepare, "preparing its root").await?;
 
     let [stdin, stdout, stderr] = fifos.addresses();
     let create = request(CreateTaskRequest {

@@ -66,3 +66,15 @@ async fn a_restart_during_a_pull_a_start_or_a_removal_leaves_nothing() {
         assert_clears(&rig, moment).await;
     }
 }
+
+#[tokio::test]
+async fn half_a_snapshot_fails_no_pull_and_no_start() {
+    let Some(rig) = Containerd::start() else { return };
+    let site = Site::for_containers(&rig, "test").await;
+    rig.leave_half_a_snapshot();
+    let (launch, _listener) = site.launch("first", HANG);
+    let (first, _) = site.runtime.start(&launch).await.unwrap();
+    rig.leave_half_a_snapshot();
+    assert!(come_and_go(&site, "next").await);
+    first.remove().await;
+}
