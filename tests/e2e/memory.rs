@@ -20,7 +20,7 @@ def use(mib, by="faults", hold=0):
     """Gives how many MiB it really got: an error is swallowed, as careless code would."""
     if not mib:
         return 0
-    if mib > 100:
+    if mib > 50:
         print("jump", levada.context().call_id)
     with mmap.mmap(-1, mib << 20, flags=mmap.MAP_PRIVATE) as memory:
         try:
@@ -35,7 +35,6 @@ def use(mib, by="faults", hold=0):
 
 def make(mib): return bytes([7]) * (mib << 20)
 def size(data: memoryview): return len(data) >> 20 if data[0] == data[-1] == 7 else -1
-def wait(): time.sleep(10_000)
 "#;
 
 fn one_call(name: &str, settings: &str) -> String {
@@ -214,12 +213,13 @@ fn calls_that_jump_past_a_lowered_limit_with_the_store_full_are_all_right() {
     let Some(containerd) = Containerd::start() else { return };
     let jumps = std::env::var("JUMPS").map_or(40, |count| count.parse().unwrap());
     let (user, mark) = (User::with(&containerd), new_mark());
-    let app = one_call(&mark, "memory: 128Mi, max_instances: 1");
-    // Its values wait in the store for a step that never ends. Its own instances are too small to reclaim from.
-    let fill = "defaults: {memory: 48Mi}\nfunctions: {make: {handler: main.make, max_instances: 1}, wait: {handler: main.wait, timeout: 1d, grace: 1ms, max_instances: 1}}
+    let app = one_call(&mark, "memory: 64Mi, max_instances: 1");
+    // Its values wait in the store for a signal that never comes. Its instance is too small to reclaim from.
+    let fill = "durability: none
+functions: {make: {handler: main.make, max_instances: 1, memory: 48Mi}}
 steps:
   - {id: values, foreach: '${ input }', as: n, steps: [{call: make, with: {mib: 4}}]}
-  - call: wait
+  - wait: never
 output: ${ values }";
     let (dev, api) = dev(
         &user,
@@ -232,8 +232,8 @@ output: ${ values }";
     let (mut made, mut spilled_mib) = (0, 0.0);
     for jump in 0..jumps {
         eventually("a lowered limit", || {
-            (0..3).for_each(|_| _ = api.output("app", &json!({"mib": 0})));
-            cgroups(&mark).first().filter(|cgroup| read_mib(cgroup, LIMIT) < 64.0).map(drop)
+            (0..5).for_each(|_| _ = api.output("app", &json!({"mib": 0})));
+            cgroups(&mark).first().filter(|cgroup| read_mib(cgroup, LIMIT) <= 48.0).map(drop)
         });
         // The quota may still be growing, so one run may not be enough.
         let mut fills = Vec::new();
@@ -246,8 +246,8 @@ output: ${ values }";
             eventually("its values", || (calls() == made as f64).then_some(()));
         }
         // With the interpreter, that is 90% of its memory.
-        let input = json!({"mib": 110, "by": if jump % 2 == 0 { "faults" } else { "calls" }});
-        assert_eq!(api.output("app", &input), 110, "jump {jump}");
+        let input = json!({"mib": 54, "by": if jump % 2 == 0 { "faults" } else { "calls" }});
+        assert_eq!(api.output("app", &input), 54, "jump {jump}");
         eventually("the store to spill", || (room() >= 0.0).then_some(()));
         spilled_mib += mib("store_bytes", &["disk"]);
         fills.iter().for_each(|cancel| _ = api.post(cancel, &json!({})).json(200));

@@ -24,7 +24,9 @@ impl User {
     pub fn new() -> Self {
         let home = TempDir::with_prefix("levada tést ").unwrap();
         fs::create_dir(home.path().join("tmp")).unwrap();
-        Self { home, binary: env!("CARGO_BIN_EXE_levada").into(), uid: None, env: Vec::new() }
+        let binary = std::env::var_os("LEVADA_TEST_BINARY");
+        let binary = binary.map_or(env!("CARGO_BIN_EXE_levada").into(), PathBuf::from);
+        Self { home, binary, uid: None, env: Vec::new() }
     }
 
     pub fn not_root() -> Self {

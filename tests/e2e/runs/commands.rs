@@ -82,7 +82,9 @@ steps:
     let run = start(&api, "app", &json!({}));
     let hung = || api.total("instances", &["function=\"hang\""]);
     eventually("its calls", || {
-        (hung() == 4.0 && api.total("active_calls", &[]) == 16.0).then_some(())
+        // An instance that is still starting at the cancel gets no call, and rightly stays warm.
+        let begun = api.total("step_queue_seconds_count", &["step=\"hang\""]);
+        (begun == 4.0 && api.total("active_calls", &[]) == 16.0).then_some(())
     });
     assert!(["memory", "disk"].iter().all(|tier| api.total("store_bytes", &[tier]) > 0.0));
 

@@ -16,6 +16,9 @@ use crate::workspace::Workspace;
 /// The image is sparse, so only what is written takes room.
 const SIZE: &str = "16G";
 
+/// Names another build of `levada` for the end-to-end tests, by a full path within the repository.
+const OTHER_BINARY: &str = "LEVADA_TEST_BINARY";
+
 /// Each takes seconds under emulation.
 const EMULATED_JUMPS: &str = "6";
 
@@ -35,6 +38,7 @@ impl Disk {
         paths.push(target.join("rig"));
         paths.extend(suite.chosen().map(|(binary, _)| binary.path.clone()));
         paths.extend(suite.programs().map(PathBuf::from));
+        paths.extend(env::var_os(OTHER_BINARY).map(PathBuf::from));
         let mut mounts = vec![root.to_owned(), target.to_owned()];
         // Where the end-to-end tests look for their corpus.
         let books = root.with_file_name("shared/corpus/books");
@@ -106,8 +110,8 @@ fn script(workspace: &Workspace, suite: &Suite, mounts: &[PathBuf]) -> String {
     }
     let target = quote(workspace.target());
     lines.push(format!("mkdir -p {target}/tmp; export CARGO_TARGET_DIR={target}"));
-    if let Some(value) = env::var_os("RUST_BACKTRACE") {
-        lines.push(format!("export RUST_BACKTRACE={}", quote(value)));
+    for name in ["RUST_BACKTRACE", OTHER_BINARY] {
+        lines.extend(env::var_os(name).map(|value| format!("export {name}={}", quote(value))));
     }
     let jumps = env::var_os("JUMPS").unwrap_or(EMULATED_JUMPS.into());
     lines.push(format!("export JUMPS={}", quote(jumps)));
