@@ -1,18 +1,19 @@
 //! What the runs whose home is this node need of the rest of the agent.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use bytes::Bytes;
 use levada_api::ClusterView;
 use levada_engine::{Event, Start};
-use levada_home::{Host, Micros, Notices, Status, Target};
-use levada_proto::Blob;
+use levada_home::{End, Head, Host, Micros, Notices, Status, Target};
+use levada_proto::{Blob, RunId};
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Catalog, CatalogView, Version};
 use crate::control::VersionsHandle;
 use crate::journal::Folder;
+use crate::recorder::{self, Recorder, TraceSettings};
 use crate::scheduler::{self, Input};
 
 pub(crate) type Home = levada_home::Home<Node>;
@@ -23,6 +24,9 @@ pub struct RunSettings {
     pub max_runs: Option<u32>,
     pub history_age: Option<Duration>,
     pub history_bytes: Option<u64>,
+    pub steps_bytes: Option<u64>,
+    pub logs_bytes: Option<u64>,
+    pub traces: TraceSettings,
     /// How long a daemon that is asked to stop may take to finish its work.
     pub stop_timeout: Option<Duration>,
     pub salvage_journal: bool,
@@ -32,6 +36,12 @@ impl RunSettings {
     pub(crate) fn retention(&self) -> levada_home::Retention {
         let age = self.history_age.unwrap_or(Duration::from_secs(7 * 24 * 3600));
         levada_home::Retention { age, bytes: self.history_bytes.unwrap_or(1 << 30) }
+    }
+
+    pub(crate) fn chronicle_limits(&self) -> levada_chronicle::Limits {
+        let [steps_bytes, logs_bytes] =
+            [self.steps_bytes, self.logs_bytes].map(|bytes| bytes.unwrap_or(256 << 20));
+        levada_chronicle::Limits { steps_bytes, logs_bytes, age: self.retention().age }
     }
 
     pub(crate) fn max_runs(&self) -> usize {
@@ -60,6 +70,7 @@ pub(crate) struct Node {
     pub versions: VersionsHandle,
     pub catalog: CatalogView,
     pub cluster: ClusterView,
+    pub recorder: Arc<Recorder>,
 }
 
 impl Host for Node {
@@ -67,7 +78,7 @@ impl Host for Node {
     type Version = Arc<Version>;
 
     fn clock(&self) -> Micros {
-        SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as Micros
+        recorder::wall_clock()
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -109,6 +120,10 @@ impl Host for Node {
 
     fn tell(&self, event: Event) {
         self.scheduler.tell(Input::Engine(event));
+    }
+
+    fn trace(&self, id: RunId, head: &Head, end: &End) {
+        self.recorder.traces.run(id, head, end);
     }
 
     fn count(&self, version: &Arc<Version>, end: Option<(Status, Duration)>) {

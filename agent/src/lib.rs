@@ -17,6 +17,7 @@ mod memory;
 mod metrics;
 mod peers;
 mod rates;
+mod recorder;
 mod scheduler;
 mod schedules;
 mod secrets;
@@ -32,6 +33,7 @@ pub use home::RunSettings;
 pub use host::Allowance;
 use levada_proto::control::Membership;
 use levada_proto::tls::OwnCertificate;
+pub use recorder::TraceSettings;
 use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]

@@ -10,6 +10,7 @@ use prometheus::{
     Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
     IntGaugeVec, Opts, Registry,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::store::Tier;
 
@@ -35,7 +36,10 @@ pub(crate) struct Metrics {
     memory_highest: IntGaugeVec,
     /// By tier.
     pub store_bytes: [IntGauge; 3],
+    pub asked_bytes: IntGauge,
+    pub used_bytes: IntGauge,
     pub reclaimed_bytes: IntGauge,
+    pub peers_unreachable: IntGauge,
     pub peer_messages: IntCounter,
     pub peer_transfer_bytes: IntCounter,
     pub peer_transfer_seconds: Counter,
@@ -46,6 +50,14 @@ pub(crate) struct Metrics {
     pub engine_entries: IntGauge,
     pub io_uring: IntGauge,
     pub journal_syncs: IntCounter,
+}
+
+/// Of one workflow on one node, since that started.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub runs: f64,
+    /// From, to and bytes. An edge may be here several times.
+    pub edges: Vec<(String, String, f64)>,
 }
 
 impl Metrics {
@@ -96,6 +108,12 @@ impl Metrics {
             ),
             memory_highest: gauge("function_memory_highest_bytes", "Of any of its calls", function),
             store_bytes: Tier::ALL.map(|tier| store_bytes.with_label_values(&[tier.name()])),
+            asked_bytes: lone_gauge("memory_asked_bytes", "The `memory` of all instances"),
+            used_bytes: lone_gauge("memory_used_bytes", "What they hold now"),
+            peers_unreachable: lone_gauge(
+                "peers_unreachable",
+                "Nodes that are up, but out of this one's reach",
+            ),
             reclaimed_bytes: lone_gauge("memory_reclaimed_bytes", "Taken from instances' limits"),
             peer_messages: lone_counter("peer_messages_total", "Messages sent to other agents"),
             peer_transfer_bytes: lone_counter(
@@ -128,6 +146,26 @@ impl Metrics {
             ),
             registry,
         })
+    }
+
+    pub fn traffic(&self, workflow: &str) -> Traffic {
+        // Labels come in the order of their names.
+        let of_workflow = |counters: &IntCounterVec| {
+            let series = counters.collect().into_iter().flat_map(|mut family| family.take_metric());
+            let series = series.map(|metric| {
+                let labels = metric.get_label().iter().map(|pair| pair.value().to_owned());
+                (labels.collect::<Vec<_>>(), metric.get_counter().get_value())
+            });
+            series.filter(|(labels, _)| labels.last().is_some_and(|name| name == workflow))
+        };
+        let edges = of_workflow(&self.edge_bytes).filter_map(|(labels, bytes)| {
+            let [from, _path, to, _workflow] = labels.try_into().ok()?;
+            Some((from, to, bytes))
+        });
+        Traffic {
+            edges: edges.collect(),
+            runs: of_workflow(&self.runs).map(|(_, runs)| runs).sum(),
+        }
     }
 
     /// The series from which the controller plans.

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use levada_api::ClusterView;
 use levada_proto::{Failure, Sealer, aside, stored};
 use parking_lot::Mutex;
@@ -126,14 +125,6 @@ impl Mask {
         Self(hidden.into())
     }
 
-    pub fn bytes(&self, bytes: Bytes) -> Bytes {
-        if self.0.is_empty() {
-            bytes
-        } else {
-            self.text(String::from_utf8_lossy(&bytes).into()).into()
-        }
-    }
-
     pub fn failure(&self, mut failure: Box<Failure>) -> Box<Failure> {
         for text in failure.types.iter_mut().chain([&mut failure.message]).chain(&mut failure.trace)
         {
@@ -142,7 +133,7 @@ impl Mask {
         failure
     }
 
-    fn text(&self, text: String) -> String {
+    pub fn text(&self, text: String) -> String {
         self.0.iter().fold(text, |text, hidden| text.replace(hidden, "***"))
     }
 }

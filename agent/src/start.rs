@@ -24,6 +24,7 @@ use crate::memory::Warden;
 use crate::metrics::Metrics;
 use crate::peers::{self, Peers};
 use crate::rates::Rates;
+use crate::recorder::Recorder;
 use crate::scheduler::{self, Input, Scheduler};
 use crate::schedules::Schedules;
 use crate::secrets::Secrets;
@@ -47,6 +48,7 @@ pub(crate) struct Agent {
     from_disk: Option<Cluster>,
     scheduling: JoinHandle<()>,
     store: Arc<Store>,
+    recorder: Arc<Recorder>,
     http: Serving,
     stop_timeout: Duration,
     _lock: std::fs::File,
@@ -105,6 +107,9 @@ impl Agent {
             }
             None => None,
         };
+        let limits = runs.chronicle_limits();
+        let recorder =
+            Recorder::start(kept_dir.as_deref(), &limits, &runs.traces, name, saved.is_some())?;
         metrics.io_uring.set(disk.uses_io_uring().into());
         let gauges = [metrics.store_quota_bytes.clone(), metrics.reclaimed_bytes.clone()];
         let quota = Arc::new(Quota::new(budget.floor_bytes, budget.reserve_bytes, gauges));
@@ -143,7 +148,7 @@ impl Agent {
         let (kept_dir, reports) = (kept_dir.unwrap_or(data_dir), scheduler.clone());
         let site = Arc::new(Site {
             runtime: Runtime::connect(runtime).await?,
-            warden,
+            warden: warden.clone(),
             secrets: Secrets::open(
                 secrets_file,
                 &identity.key,
@@ -151,6 +156,7 @@ impl Agent {
                 cluster.clone(),
             )?,
             rates: rates.clone(),
+            recorder: recorder.clone(),
             packages: Packages::open(kept_dir.join("packages")),
             node_name: name.clone(),
             sdk_dir,
@@ -166,6 +172,7 @@ impl Agent {
             peers: peers.clone(),
             store: store.clone(),
             metrics: metrics.clone(),
+            recorder: recorder.clone(),
             catalog: publish,
             draining: watch::Sender::default(),
         };
@@ -178,6 +185,7 @@ impl Agent {
                 versions: versions.handle(),
                 catalog: catalog.clone(),
                 cluster: cluster.clone(),
+                recorder: recorder.clone(),
             },
             journal,
             levada_home::Options {
@@ -220,6 +228,8 @@ impl Agent {
             handed: handed.clone(),
             inputs: http::Budget::new(capacity.memory_bytes / INPUT_SHARE),
             rates,
+            warden,
+            recorder: recorder.clone(),
             metrics: metrics.clone(),
             closing: closing.clone(),
         });
@@ -260,6 +270,7 @@ impl Agent {
             from_disk,
             scheduling,
             store,
+            recorder,
             http: Serving { task, closing },
             stop_timeout: runs.stop_timeout(),
             _lock: lock,
@@ -267,8 +278,17 @@ impl Agent {
     }
 
     pub async fn serve(self, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
-        let Self { link, follower, from_disk, mut scheduling, store, http, stop_timeout, _lock } =
-            self;
+        let Self {
+            link,
+            follower,
+            from_disk,
+            mut scheduling,
+            store,
+            recorder,
+            http,
+            stop_timeout,
+            _lock,
+        } = self;
         let (endpoint, scheduler, is_daemon) =
             (link.endpoint.clone(), follower.scheduler.clone(), link.saved.is_some());
         let home = link.home.clone();
@@ -290,7 +310,7 @@ impl Agent {
         };
         scheduler.tell(Input::Stop);
         _ = scheduling.await;
-        store.finish().await;
+        tokio::join!(store.finish(), recorder.finish());
         endpoint.close(0u32.into(), b"");
         if is_daemon {
             _ = tokio::time::timeout(GOODBYE, endpoint.wait_idle()).await;

@@ -8,7 +8,10 @@
 mod access;
 mod body;
 mod listener;
+pub mod openapi;
 mod problem;
+mod routes;
+pub mod shapes;
 pub mod views;
 
 use std::sync::Arc;
@@ -17,13 +20,15 @@ pub use access::OnlyWorkflow;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
+use axum::middleware;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{MethodRouter, get};
-use axum::{Router, middleware};
+use axum::routing::MethodRouter;
 pub use body::{declared_length, with_body_limit};
 use levada_proto::cluster::Cluster;
 pub use listener::{raise_open_files, serve};
 pub use problem::Problem;
+pub use routes::{Content, Operation, Routes};
+use serde::Serialize;
 
 pub type ClusterView = tokio::sync::watch::Receiver<Arc<Cluster>>;
 
@@ -31,19 +36,26 @@ pub type ClusterView = tokio::sync::watch::Receiver<Arc<Cluster>>;
 pub type Segments<T> = Result<Path<T>, PathRejection>;
 
 /// Adds the shared routes to a daemon's own, and puts all but the health routes behind a token.
-pub fn complete(own: Router, ready: MethodRouter, cluster: ClusterView) -> Router {
+pub fn complete(own: Routes, ready: MethodRouter, cluster: ClusterView) -> Routes {
     let wrong_method =
         async || Problem::new(StatusCode::METHOD_NOT_ALLOWED, "this route takes another method");
+    let health = |path, id, summary| {
+        Operation::get(path, id, summary).without_bearer().answers(200, Content::TEXT)
+    };
     own.merge(views::routes(cluster.clone()))
-        .fallback(async || Problem::not_found("there is no such route"))
-        .method_not_allowed_fallback(wrong_method)
-        .layer(middleware::from_fn_with_state(cluster, access::admit))
-        .route("/healthz", get("ok\n"))
-        .route("/readyz", ready)
+        .map(|router| {
+            router
+                .fallback(async || Problem::not_found("there is no such route"))
+                .method_not_allowed_fallback(wrong_method)
+                .layer(middleware::from_fn_with_state(cluster, access::admit))
+        })
+        .add("ok\n", health("/healthz", "isAlive", "Whether this process runs"))
+        .add_layered((), health("/readyz", "isReady", "Whether it takes runs"), |_| ready)
 }
 
-pub fn json_response(text: impl ToString) -> Response {
-    ([(header::CONTENT_TYPE, "application/json")], text.to_string()).into_response()
+pub fn json_response(value: impl Serialize) -> Response {
+    let text = serde_json::to_vec(&value).expect("its maps have text for keys");
+    ([(header::CONTENT_TYPE, "application/json")], text).into_response()
 }
 
 pub fn metrics_response(registry: &prometheus::Registry) -> Result<Response, Problem> {

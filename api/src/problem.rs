@@ -4,11 +4,12 @@ use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::json;
 
+use crate::shapes::{ProblemDetails, RunError};
+
 pub struct Problem {
     status: StatusCode,
     detail: String,
-    /// A run's `error`.
-    error: Option<serde_json::Value>,
+    error: Option<Box<RunError>>,
 }
 
 impl Problem {
@@ -32,19 +33,22 @@ impl Problem {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, detail)
     }
 
-    pub fn with_error(self, error: serde_json::Value) -> Self {
-        Self { error: Some(error), ..self }
+    pub fn with_error(self, error: RunError) -> Self {
+        Self { error: Some(error.into()), ..self }
     }
 }
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
         let Self { status, detail, error } = self;
-        let title = status.canonical_reason();
-        let mut body = json!({"type": "about:blank", "title": title, "status": status.as_u16(), "detail": detail});
-        if let Some(error) = error {
-            body["error"] = error;
-        }
+        let title = status.canonical_reason().unwrap_or_default();
+        let body = json!(ProblemDetails {
+            r#type: "about:blank",
+            title,
+            status: status.as_u16(),
+            detail,
+            error
+        });
         let kind = [(header::CONTENT_TYPE, "application/problem+json")];
         let mut response = (status, kind, body.to_string()).into_response();
         let advice = match status {

@@ -1,37 +1,51 @@
 //! The routes that describe the cluster. Agents answer them without the controller.
 
-use std::time::SystemTime;
-
-use axum::Router;
 use axum::extract::State;
 use axum::response::Response;
-use axum::routing::get;
 use levada_proto::cluster::{Cluster, Deployment, Member, Stage, scheme, url};
-use levada_proto::{Group, Plan, Token};
-use serde_json::{Value, json};
+use levada_proto::{EdgeVerdict, Group, Plan, Token};
+use schemars::JsonSchema;
+use serde::Serialize;
 
-use crate::{ClusterView, Problem, Segments, json_response};
+use crate::shapes::{self, Time};
+use crate::{ClusterView, Operation, Problem, Routes, Segments, json_response};
 
 /// The controller sees a change only as often as Prometheus scrapes.
 const SCRAPE_INTERVAL: &str = "2s";
 
-pub(crate) fn routes(cluster: ClusterView) -> Router {
-    let view = |describe: fn(&Cluster) -> Value| {
-        get(async move |State(cluster): State<ClusterView>| {
-            json_response(describe(&cluster.borrow().clone()))
-        })
+pub(crate) fn routes(cluster: ClusterView) -> Routes {
+    let about_plan = Operation::get(
+        "/v1/workflows/{name}/plan",
+        "getPlan",
+        "Where a workflow's steps run, and why",
+    );
+    view(workflows, Operation::get("/v1/workflows", "listWorkflows", "The deployed workflows"))
+        .add(plan, about_plan.gives::<shapes::Plan>())
+        .merge(view(nodes, Operation::get("/v1/nodes", "listNodes", "The cluster's nodes")))
+        .merge(view(
+            tokens,
+            Operation::get("/v1/tokens", "listTokens", "The tokens' ids and roles"),
+        ))
+        .merge(view(secrets, Operation::get("/v1/secrets", "listSecrets", "The secrets' names")))
+        .merge(view(
+            targets,
+            Operation::get(
+                "/v1/prometheus/targets",
+                "listTargets",
+                "Prometheus's service discovery",
+            ),
+        ))
+        .map(|router| router.with_state(cluster))
+}
+
+fn view<T: Serialize + JsonSchema + 'static>(
+    describe: fn(&Cluster) -> T,
+    operation: Operation,
+) -> Routes<ClusterView> {
+    let handler = async move |State(cluster): State<ClusterView>| {
+        json_response(describe(&cluster.borrow().clone()))
     };
-    Router::new()
-        .route("/v1/workflows", view(workflows))
-        .route("/v1/workflows/{name}/plan", get(plan))
-        .route("/v1/nodes", view(nodes))
-        .route(
-            "/v1/tokens",
-            view(|cluster| json!({"tokens": Value::from_iter(cluster.tokens.iter().map(token))})),
-        )
-        .route("/v1/secrets", view(secrets))
-        .route("/v1/prometheus/targets", view(targets))
-        .with_state(cluster)
+    Routes::default().add(handler, operation.gives::<T>())
 }
 
 pub fn unknown_workflow(name: &str) -> Problem {
@@ -40,19 +54,25 @@ pub fn unknown_workflow(name: &str) -> Problem {
     ))
 }
 
-pub fn workflow(Deployment { workflow, version, .. }: &Deployment) -> Value {
-    json!({"name": workflow, "version": version.id, "deployed_at": time(version.deployed_at)})
+pub fn workflow(Deployment { workflow, version, .. }: &Deployment) -> shapes::Workflow {
+    let deployed_at = Time::to_the_second(version.deployed_at);
+    shapes::Workflow { name: workflow.clone(), version: version.id.clone(), deployed_at }
 }
 
-pub fn token(token: &Token) -> Value {
-    let expires_at = token.expires_at.map(time);
-    json!({"id": token.id(), "role": token.role, "workflow": token.workflow, "expires_at": expires_at})
+pub fn token(token: &Token) -> shapes::Token {
+    let expires_at = token.expires_at.map(Time::to_the_second);
+    shapes::Token { id: token.id(), role: token.role, workflow: token.workflow.clone(), expires_at }
 }
 
-fn workflows(cluster: &Cluster) -> Value {
-    let mut active: Vec<_> = cluster.in_stage(Stage::Active).collect();
-    active.sort_by_key(|deployment| &deployment.workflow);
-    json!({"workflows": Value::from_iter(active.into_iter().map(|deployment| workflow(deployment)))})
+pub fn node_names(cluster: &Cluster, group: &Group) -> Vec<String> {
+    group.nodes.iter().filter_map(|node| Some(cluster.member(*node)?.name.clone())).collect()
+}
+
+fn workflows(cluster: &Cluster) -> shapes::Workflows {
+    let mut workflows: Vec<_> =
+        cluster.in_stage(Stage::Active).map(|active| workflow(active)).collect();
+    workflows.sort_by(|one, other| one.name.cmp(&other.name));
+    shapes::Workflows { workflows }
 }
 
 async fn plan(
@@ -61,66 +81,75 @@ async fn plan(
 ) -> Result<Response, Problem> {
     let (cluster, name) = (cluster.borrow().clone(), name?.0);
     let deployment = cluster.active(&name).ok_or_else(|| unknown_workflow(&name))?;
-    let Plan { strategy, groups, explanation } = &deployment.plan;
-    let groups = groups.iter().map(|Group { steps, nodes, spread }| {
-        let names = nodes.iter().filter_map(|node| Some(&*cluster.member(*node)?.name));
-        json!({"steps": steps, "nodes": Value::from_iter(names), "spread": spread.is_some()})
-    });
+    let Plan { strategy, groups, explanation } = deployment.plan.clone();
+    let group = |group: Group| shapes::Group {
+        nodes: node_names(&cluster, &group),
+        spread: group.spread.is_some(),
+        steps: group.steps,
+    };
+    let edge = |EdgeVerdict { from, to, bytes, merged, why }| shapes::PlannedEdge {
+        from,
+        to,
+        bytes,
+        merged,
+        why,
+    };
     let unmeasured =
         cluster.measuring_problem.iter().map(|why| format!("the plan cannot improve: {why}"));
-    Ok(json_response(json!({
-        "version": deployment.version.id,
-        "revision": deployment.revision,
-        "strategy": strategy,
-        "reason": deployment.reason,
-        "groups": Value::from_iter(groups),
-        "estimated_seconds": explanation.estimated_seconds,
-        "critical_path": explanation.critical_path,
-        "edges": explanation.edges,
-        "warnings": Value::from_iter(explanation.warnings.iter().cloned().chain(unmeasured)),
-    })))
+    Ok(json_response(shapes::Plan {
+        version: deployment.version.id.clone(),
+        revision: deployment.revision,
+        strategy,
+        reason: deployment.reason.clone(),
+        groups: groups.into_iter().map(group).collect(),
+        estimated_seconds: explanation.estimated_seconds,
+        critical_path: explanation.critical_path,
+        edges: explanation.edges.into_iter().map(edge).collect(),
+        warnings: explanation.warnings.into_iter().chain(unmeasured).collect(),
+    }))
 }
 
-fn nodes(cluster: &Cluster) -> Value {
-    let nodes =
-        cluster.members.iter().map(|Member { name, address, capacity, up, draining, .. }| {
-            json!({
-                "name": name,
-                "status": if !up { "down" } else if *draining { "draining" } else { "up" },
-                "url": url(*address),
-                "cores": capacity.cores,
-                "slots": capacity.slots,
-                "memory_bytes": capacity.memory_bytes,
-                "store_quota_bytes": capacity.quota_bytes,
-            })
-        });
-    json!({"nodes": Value::from_iter(nodes), "warnings": Value::from_iter(cluster.measuring_problem.as_deref())})
+fn nodes(cluster: &Cluster) -> shapes::Nodes {
+    let node = |member @ Member { name, address, capacity, .. }: &Member| shapes::Node {
+        name: name.clone(),
+        status: member.status(),
+        url: url(*address),
+        cores: capacity.cores,
+        slots: capacity.slots,
+        memory_bytes: capacity.memory_bytes,
+        store_quota_bytes: capacity.quota_bytes,
+    };
+    let warnings = cluster.measuring_problem.iter().cloned().collect();
+    shapes::Nodes { nodes: cluster.members.iter().map(node).collect(), warnings }
 }
 
-fn secrets(cluster: &Cluster) -> Value {
-    let secrets = cluster
-        .secrets
-        .iter()
-        .map(|(name, secret)| json!({"name": name, "set_at": time(secret.set_at)}));
-    json!({"secrets": Value::from_iter(secrets)})
+fn tokens(cluster: &Cluster) -> shapes::Tokens {
+    shapes::Tokens { tokens: cluster.tokens.iter().map(token).collect() }
 }
 
-fn targets(cluster: &Cluster) -> Value {
+fn secrets(cluster: &Cluster) -> shapes::Secrets {
+    let secrets = cluster.secrets.iter().map(|(name, secret)| shapes::Secret {
+        name: name.clone(),
+        set_at: Time::to_the_second(secret.set_at),
+    });
+    shapes::Secrets { secrets: secrets.collect() }
+}
+
+fn targets(cluster: &Cluster) -> Vec<shapes::ScrapeTarget> {
     let agents = cluster.members.iter().map(|member| (member.address, member.name.as_str()));
     let daemons = agents.chain(cluster.controller.map(|address| (address, "")));
-    let target = |(address, node)| {
-        let labels = json!({
-            "__scheme__": scheme(address),
-            "__scrape_interval__": SCRAPE_INTERVAL,
-            "__scrape_timeout__": SCRAPE_INTERVAL,
-            "levada_cluster": cluster.id,
-            "levada_node": node,
-        });
-        json!({"targets": [address], "labels": labels})
+    let target = |(address, node): (_, &str)| {
+        let labels = [
+            ("__scheme__", scheme(address)),
+            ("__scrape_interval__", SCRAPE_INTERVAL),
+            ("__scrape_timeout__", SCRAPE_INTERVAL),
+            ("levada_cluster", &cluster.id),
+            ("levada_node", node),
+        ];
+        shapes::ScrapeTarget {
+            targets: [address],
+            labels: labels.map(|(name, text)| (name, text.to_owned())).into(),
+        }
     };
     daemons.map(target).collect()
-}
-
-fn time(at: SystemTime) -> String {
-    humantime::format_rfc3339_seconds(at).to_string()
 }

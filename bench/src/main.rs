@@ -17,6 +17,7 @@ mod overload;
 mod partition;
 mod probes;
 mod ray;
+mod records;
 mod report;
 mod rounds;
 mod samples;
@@ -95,6 +96,9 @@ fn measure(levada: &Levada, options: &Options, report: &mut Report) -> Result<()
     }
     if options.selects("probes") {
         probes::measure(levada, report).context("probes")?;
+    }
+    if options.selects("records") {
+        records::measure(levada, report).context("records")?;
     }
     if options.selects("moving") {
         moving::measure(levada, report).context("moving")?;

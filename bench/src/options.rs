@@ -15,6 +15,7 @@ const ROWS: &[&str] = &[
     "idle",
     "partition",
     "probes",
+    "records",
     "moving",
     "durability",
     "overload",

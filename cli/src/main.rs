@@ -4,6 +4,7 @@ mod client;
 mod commands;
 mod folder;
 mod local;
+mod logging;
 mod progress;
 mod signals;
 
@@ -11,8 +12,8 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use commands::{Command, Usage};
+use logging::{Format, Level};
 use signals::Interrupted;
-use tracing::Level;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -30,20 +31,19 @@ fn main() -> ExitCode {
     // forbidden them to the whole process, and functions would inherit that.
     _ = rustix::thread::disable_transparent_huge_pages(false);
     let Arguments { command } = Arguments::parse();
-    // `run` says only what its own functions do, and what goes wrong.
-    let level = if matches!(command, Command::Run(_)) { Level::WARN } else { Level::INFO };
-    tracing_subscriber::fmt()
-        .with_max_level(level)
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        .log_internal_errors(false)
-        .init();
+    match command {
+        // Their options say how.
+        Command::Agent(_) | Command::Controller(_) => {}
+        // It says only what its own functions do, and what goes wrong.
+        Command::Run(_) => logging::start(Format::Text, Level::Warn),
+        _ => logging::start(Format::Text, Level::Info),
+    }
     _ = levada_proto::tls::crypto_provider().install_default();
     let Err(error) = command.execute() else { return ExitCode::SUCCESS };
     if let Some(Interrupted(signal)) = error.downcast_ref() {
         return ExitCode::from(128 + *signal as u8);
     }
-    progress::say(format_args!("error: {error:#}"));
+    logging::last_words(format_args!("{error:#}"));
     ExitCode::from(if error.is::<Usage>() || error.is::<levada_workflow::Invalid>() {
         2
     } else {

@@ -11,12 +11,13 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
 use futures_util::StreamExt;
-use levada_api::{Problem, Segments, json_response, metrics_response, views, with_body_limit};
+use levada_api::{
+    Problem, Segments, json_response, metrics_response, shapes, views, with_body_limit,
+};
+use levada_proto::RunId;
 use levada_proto::cluster::url;
-use levada_proto::{Role, RunId};
+use levada_workflow::Function;
 use levada_workflow::pack::MAX_TAR_BYTES;
-use serde::Deserialize;
-use serde_json::json;
 
 use crate::members::is_drained;
 use crate::{Check, Controller, Error, versions};
@@ -46,12 +47,18 @@ pub(crate) fn routes(controller: &Arc<Controller>) -> Router {
         .route("/run", any(to_an_agent))
         .route("/v1/runs", any(to_an_agent))
         .route("/v1/runs/{*rest}", any(to_an_agent))
-        .route(
-            "/metrics",
-            get(async |State(controller): Shared| metrics_response(&controller.metrics.registry)),
-        )
+        .route("/v1/workflows/{name}/graph", any(to_an_agent))
+        .route("/v1/usage", any(to_an_agent))
+        .route("/openapi.json", any(to_an_agent))
+        .route("/metrics", get(metrics))
         .with_state(controller.clone());
-    levada_api::complete(own, get("ready\n"), controller.ledger.view())
+    let guarded = levada_api::complete(own.into(), get("ready\n"), controller.ledger.view());
+    guarded.router.route("/", get(to_an_agent).with_state(controller.clone()))
+}
+
+async fn metrics(State(controller): Shared) -> Answer {
+    controller.metrics.count_nodes(&controller.cluster());
+    metrics_response(&controller.metrics.registry)
 }
 
 /// In a task of its own, so that a client that hangs up leaves no change half made.
@@ -85,22 +92,22 @@ async fn roll_back(State(controller): Shared, name: Segments<String>) -> Answer 
 fn describe(controller: &Controller, name: &str, changed: bool) -> Result<Response, Error> {
     let cluster = controller.ledger.cluster();
     let active = cluster.active(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
-    let mut workflow = views::workflow(active);
-    workflow["changed"] = json!(changed);
-    workflow["warnings"] = json!(active.plan.explanation.warnings);
-    Ok(json_response(workflow))
+    let warnings = active.plan.explanation.warnings.clone();
+    Ok(json_response(shapes::Deployed { workflow: views::workflow(active), changed, warnings }))
 }
 
 async fn memory(State(controller): Shared, name: Segments<String>) -> Answer {
     let (cluster, name) = (controller.cluster(), name?.0);
     let active = cluster.active(&name).ok_or_else(|| views::unknown_workflow(&name))?;
-    let functions = versions::compile(&active.version).await?.functions.into_iter().map(|function| {
-        let peak = controller.peaks.lock().get(&(name.clone(), function.name.clone())).copied().filter(|peak| *peak > 0);
+    let describe = |Function { name: function, memory_bytes, .. }| {
+        let peak = controller.peaks.lock().get(&(name.clone(), function.clone())).copied();
+        let peak_bytes = peak.filter(|peak| *peak > 0);
         // Half as much again, as later inputs may be larger.
-        let suggested = peak.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
-        json!({"name": function.name, "memory_bytes": function.memory_bytes, "peak_bytes": peak, "suggested_bytes": suggested})
-    });
-    Ok(json_response(json!({"functions": Vec::from_iter(functions)})))
+        let suggested_bytes = peak_bytes.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
+        shapes::FunctionMemory { name: function, memory_bytes, peak_bytes, suggested_bytes }
+    };
+    let functions = versions::compile(&active.version).await?.functions;
+    Ok(json_response(shapes::Memory { functions: functions.into_iter().map(describe).collect() }))
 }
 
 async fn remove_workflow(State(controller): Shared, name: Segments<String>) -> Answer {
@@ -123,16 +130,9 @@ async fn delete_secret(State(controller): Shared, name: Segments<String>) -> Ans
 }
 
 async fn create_token(State(controller): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Wanted {
-        role: Role,
-        workflow: Option<String>,
-        ttl: Option<serde_json::Value>,
-    }
     let wanted =
         serde_json::from_slice(&body?).map_err(|error| Problem::bad_request(error.to_string()));
-    let Wanted { role, workflow, ttl } = wanted?;
+    let shapes::WantedToken { role, workflow, ttl } = wanted?;
     let not_a_duration = || Problem::bad_request("`ttl` must be a duration such as `1h`");
     let ttl = ttl
         .map(|text| {
@@ -142,8 +142,7 @@ async fn create_token(State(controller): Shared, body: Result<Bytes, BytesReject
         .transpose()?;
     finish(async move {
         let (text, token) = controller.create_token(role, workflow, ttl).await?;
-        let mut token = views::token(&token);
-        token["token"] = json!(text);
+        let token = shapes::NewToken { about: views::token(&token), token: text };
         Ok((StatusCode::CREATED, json_response(token)).into_response())
     })
     .await
@@ -163,8 +162,7 @@ async fn drain(State(controller): Shared, name: Segments<String>) -> Answer {
         let drained = tokio::time::timeout(DRAIN_WAIT, drained).await.is_ok();
         let status = if drained { StatusCode::OK } else { StatusCode::ACCEPTED };
         let up = controller.cluster().member(node).is_some_and(|member| member.up);
-        Ok((status, json_response(json!({"name": name, "drained": drained, "up": up})))
-            .into_response())
+        Ok((status, json_response(shapes::Draining { name, drained, up })).into_response())
     })
     .await
 }
@@ -190,7 +188,7 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
     body.into_data_stream().take_while(|chunk| std::future::ready(chunk.is_ok())).count().await;
     let cluster = controller.ledger.cluster();
     let agent = match head.uri.path().split('/').collect::<Vec<_>>()[..] {
-        ["", "v1", "runs"] => {
+        ["", "" | "openapi.json"] | ["", "v1", "runs" | "usage"] => {
             cluster.members.iter().find(|member| member.up).ok_or(Error::NoNodes)?
         }
         ["", "run"] | ["", "v1", "hooks", _] => {
@@ -221,7 +219,7 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
     let there = format!("{}{path}", url(agent.address));
     let why = Problem::new(
         StatusCode::TEMPORARY_REDIRECT,
-        format!("agents take runs: ask {there}, with the token"),
+        format!("agents serve that: ask {there}, with the token"),
     );
     Ok(([(axum::http::header::LOCATION, there)], why).into_response())
 }

@@ -5,7 +5,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use levada_proto::cluster::{Cluster, Stage};
 use levada_proto::tls::{Admit, CONTROLLER_NAME, Credentials, Identity, OwnCertificate};
@@ -76,8 +76,10 @@ impl Controller {
             None => first_state(durable.then_some(&data_dir), admin_token)?,
         };
         state.cluster.controller = Some(address);
-        // Agents may have seen revisions that were never saved.
-        state.cluster.revision += 1 << 32;
+        // Agents may have seen revisions that were never saved, or that this backup lacks. Plans are
+        // named by them, so none may come again.
+        let by_clock = (UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) << 20;
+        state.cluster.revision = by_clock.max(state.cluster.revision + (1 << 20));
         state.cluster.measuring_problem = None;
         state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
         // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.

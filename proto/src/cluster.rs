@@ -60,6 +60,14 @@ impl Member {
     pub fn takes_work(&self) -> bool {
         self.up && !self.draining
     }
+
+    pub fn status(&self) -> &'static str {
+        match (self.up, self.draining) {
+            (false, _) => "down",
+            (true, true) => "draining",
+            (true, false) => "up",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

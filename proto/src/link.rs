@@ -24,6 +24,9 @@ const MAX_FRAME_BYTES: usize = 64 << 20;
 /// Enough for jumbo frames and loopback; path discovery finds what a link really carries.
 const MAX_DATAGRAM_BYTES: u16 = 6500;
 
+/// The kernel caps this at its own maximum. Small buffers drop packets in a bulk transfer.
+pub const SOCKET_BUFFER_BYTES: usize = 8 << 20;
+
 /// QUIC waits ever longer between its own tries, so a caller does better to start over.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -89,9 +92,8 @@ pub fn endpoint(
     server.transport_config(transport()?);
 
     let state = quinn::udp::UdpSocketState::new((&socket).into())?;
-    // The kernel caps these at its own maximum. Small buffers drop packets in a bulk transfer.
-    state.set_recv_buffer_size((&socket).into(), 8 << 20)?;
-    state.set_send_buffer_size((&socket).into(), 8 << 20)?;
+    state.set_recv_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
+    state.set_send_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
     // With the same keys after a restart, it resets its old connections instead of letting them
     // time out.
     let (id_key, reset_key) = credentials.secret.split_first_chunk().expect("it is 32 bytes");

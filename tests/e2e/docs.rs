@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::harness::{Finish, User, repository};
+use crate::harness::{Finish, User, documented, repository};
 
 #[test]
 fn the_examples_in_the_docs_print_what_they_show() {
@@ -12,6 +12,9 @@ fn the_examples_in_the_docs_print_what_they_show() {
     for doc in docs.chain([repository().join("README.md")]).filter(|path| path.is_file()) {
         let user = User::new();
         user.copy_in(&repository().join("examples"), "examples");
+        for (file, language) in [("orders/shop.py", "python"), ("orders/levada.yaml", "yaml")] {
+            user.write(file, documented("first-workflow.md", "Write it", language));
+        }
         let binaries = Path::new(env!("CARGO_BIN_EXE_levada")).parent().unwrap();
         let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
         let text = std::fs::read_to_string(&doc).unwrap();

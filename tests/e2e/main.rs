@@ -16,3 +16,4 @@ mod runs;
 mod scaling;
 mod tiers;
 mod values;
+mod watching;

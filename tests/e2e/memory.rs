@@ -132,12 +132,9 @@ fn without_probes_or_root_the_source_says_so() {
             api.metric("function_memory_peak_bytes", &[&format!("source=\"{source}\"")]) / MIB;
         assert!((80.0..110.0).contains(&peak), "{source}: {peak}");
     }
-    assert_says(&User::not_root().levada("doctor").ends_with(0).0, &["read from procfs"]);
-    let checks = User::new().levada("doctor --json").json();
-    assert_eq!(
-        (&checks["checks"][3]["name"], &checks["checks"][3]["ok"]),
-        (&json!("probes"), &json!(true))
-    );
+    let doctor = "doctor --listen 127.0.0.1:0";
+    assert_says(&User::not_root().levada(doctor).ends_with(0).0, &["read from procfs"]);
+    assert_says(&User::new().levada(doctor).ends_with(0).0, &["memory is measured with eBPF"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::{OpId, Value};
+use levada_proto::{OpId, Scope, Value};
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 
@@ -238,6 +238,19 @@ impl Graph {
     pub fn foreach_blocks(&self, op: OpId) -> impl Iterator<Item = OpId> + use<> {
         let is_foreach = |block: &OpId| matches!(self.op(*block).kind, OpKind::Foreach { .. });
         self.blocks_around(op).filter(is_foreach).collect::<Vec<_>>().into_iter().rev()
+    }
+
+    /// From one of its scopes, the item of each `foreach` around an op, and the turn of each `loop`.
+    pub fn items_and_turns(&self, op: OpId, scope: &[u32]) -> (Scope, Scope) {
+        let (mut items, mut turns) = (Scope::new(), Scope::new());
+        for block in self.blocks_around(op) {
+            match self.op(block).kind {
+                OpKind::Foreach { .. } => items.insert(0, scope[self.depth(block)]),
+                OpKind::Loop { .. } => turns.insert(0, scope[self.depth(block)]),
+                _ => {}
+            }
+        }
+        (items, turns)
     }
 
     /// The `foreach` around an op that has `depth` others around it.

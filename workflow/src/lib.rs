@@ -8,12 +8,15 @@
 mod expr;
 mod function;
 mod graph;
+mod keys;
 mod lower;
 mod mistake;
 mod names;
+mod outline;
 pub mod pack;
 mod programs;
 mod schedule;
+mod schema;
 mod syntax;
 mod units;
 mod yaml;
@@ -30,7 +33,9 @@ use levada_proto::Durability;
 pub use mistake::Invalid;
 use mistake::Mistake;
 pub use names::{check_secret, check_signal, is_reserved};
+pub use outline::{Outline, Vertex};
 pub use schedule::{Missed, Overlap, Schedule};
+pub use schema::json_schema;
 pub use units::{duration_of, parse_duration, parse_size};
 
 pub const FILE_NAME: &str = "levada.yaml";

@@ -10,6 +10,7 @@ use jiff::tz::{AmbiguousOffset, TimeZone};
 use levada_proto::Value;
 
 use crate::expr::Template;
+use crate::keys;
 use crate::mistake::Mistake;
 use crate::yaml::Node;
 
@@ -61,8 +62,7 @@ impl Schedule {
     }
 
     fn read(node: &Node) -> Result<Self, Mistake> {
-        let fields =
-            node.fields("a schedule", &["cron", "timezone", "input", "missed", "overlap"])?;
+        let fields = node.fields("a schedule", keys::SCHEDULE)?;
         let example =
             "write minute, hour, day, month and weekday, such as `cron: \"30 6 * * mon-fri\"`";
         let times = fields.require("cron", example)?;
@@ -76,9 +76,6 @@ impl Schedule {
             return Err(times.mistake("this `cron` never fires").help("no month has that day"));
         }
         let zone = fields.get("timezone").map_or(Ok(TimeZone::UTC), time_zone)?;
-        let missed = [("skip", Missed::Skip), ("latest", Missed::Latest), ("all", Missed::All)];
-        let overlap =
-            [("skip", Overlap::Skip), ("queue", Overlap::Queue), ("allow", Overlap::Allow)];
         Ok(Self {
             id: format!("{text} {}", zone.iana_name().unwrap_or_default()),
             cron,
@@ -86,10 +83,10 @@ impl Schedule {
             input: fields.get("input").map_or(Ok(Value::record([])), constant)?,
             missed: fields
                 .get("missed")
-                .map_or(Ok(Missed::Latest), |n| n.choice("missed", missed))?,
+                .map_or(Ok(Missed::Latest), |n| n.choice("missed", keys::MISSED))?,
             overlap: fields
                 .get("overlap")
-                .map_or(Ok(Overlap::Skip), |n| n.choice("overlap", overlap))?,
+                .map_or(Ok(Overlap::Skip), |n| n.choice("overlap", keys::OVERLAPS))?,
         })
     }
 

@@ -6,38 +6,11 @@ use std::time::Duration;
 
 use crate::expr::Template;
 use crate::function::{self, Function, Retry};
+use crate::keys::{self, STEP_KINDS};
 use crate::mistake::{Mistake, Span};
 use crate::yaml::{Fields, Kind, Node};
 use crate::{Estimate, Schedule, names, units};
 use levada_proto::Durability;
-
-const FILE_KEYS: &[&str] = &[
-    "name",
-    "description",
-    "defaults",
-    "functions",
-    "steps",
-    "output",
-    "timeout",
-    "durability",
-    "schedules",
-];
-
-/// Each kind of step with the keys that go with it. `steps` is last, as other kinds have it too.
-const STEP_KINDS: &[(&str, &[&str])] = &[
-    ("call", &["with", "timeout", "retry", "estimate"]),
-    ("parallel", &[]),
-    ("switch", &[]),
-    ("foreach", &["as", "index", "concurrency", "steps"]),
-    ("loop", &["as", "while", "steps"]),
-    ("try", &["catch", "finally"]),
-    ("sleep", &[]),
-    ("wait", &["timeout"]),
-    ("workflow", &["with"]),
-    ("value", &[]),
-    ("fail", &[]),
-    ("steps", &[]),
-];
 
 pub(crate) struct File {
     pub name: String,
@@ -129,12 +102,15 @@ impl File {
             return Err(Mistake::new(0..0, "the file is empty")
                 .help("a workflow needs `name` and `steps`; `levada init DIR` writes an example"));
         }
-        let fields = root.fields("the workflow", FILE_KEYS)?;
+        let fields = root.fields("the workflow", keys::FILE)?;
         let name =
             read_name(fields.require("name", "add a line such as `name: hello`")?, "`name`")?;
         names::check_label(&name.text, "a workflow's name", name.span)?;
         fields.get("description").map(|node| node.text("`description`")).transpose()?;
-        let durability = fields.get("durability").map(read_durability).transpose()?;
+        let durability = fields
+            .get("durability")
+            .map(|node| node.choice("durability", keys::DURABILITIES))
+            .transpose()?;
         let functions = function::read_all(fields.get("functions"), fields.get("defaults"))?;
         let reader = StepReader {
             functions: &functions,
@@ -156,15 +132,8 @@ impl File {
     }
 }
 
-fn read_durability(node: &Node) -> Result<Durability, Mistake> {
-    node.choice(
-        "durability",
-        [("none", Durability::None), ("run", Durability::Run), ("step", Durability::Step)],
-    )
-}
-
 fn read_estimate(node: &Node) -> Result<Estimate, Mistake> {
-    let fields = node.fields("`estimate`", &["time", "size", "calls"])?;
+    let fields = node.fields("`estimate`", keys::ESTIMATE)?;
     Ok(Estimate {
         time: fields
             .get("time")
@@ -278,7 +247,7 @@ impl StepReader<'_> {
     fn cases(&self, subject: &Node) -> Result<Vec<Case>, Mistake> {
         let cases = subject.list("`switch`")?;
         let read = |(position, node): (usize, &Node)| {
-            let fields = node.fields("a case of a `switch`", &["when", "steps"])?;
+            let fields = node.fields("a case of a `switch`", keys::CASE)?;
             let when = match fields.get("when") {
                 Some(node) => Some(read_condition(node, "`when`")?),
                 None if position + 1 == cases.len() => None,
@@ -384,27 +353,23 @@ fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake
             .expected("a step", "a map")
             .help("to call a function, write `- call: NAME`"));
     }
-    let mut all_keys = vec!["id", "needs"];
-    for (keyword, keys) in STEP_KINDS {
-        all_keys.push(keyword);
-        let is_new = |key: &&str| *key != "steps" && !all_keys.contains(key);
-        all_keys.extend(keys.iter().copied().filter(is_new).collect::<Vec<_>>());
-    }
-    let fields = node.fields("a step", &all_keys)?;
-    let found = STEP_KINDS.iter().find_map(|(word, keys)| Some((*word, *keys, fields.get(word)?)));
-    let Some((keyword, keys, subject)) = found else {
+    let all_keys = keys::ANY_STEP.iter().chain(STEP_KINDS.iter().copied().flatten());
+    let fields = node.fields("a step", all_keys)?;
+    let found =
+        STEP_KINDS.iter().find_map(|own| Some((own[0].name, &own[1..], fields.get(own[0].name)?)));
+    let Some((keyword, others, subject)) = found else {
         if let Some(part) = ["catch", "finally"].into_iter().find(|key| fields.get(key).is_some()) {
             return Err(node
                 .mistake(format!("this `{part}` has no `try`"))
                 .help("it goes in the same step as its `try`, with no `- ` of its own"));
         }
-        let keywords: Vec<&str> = STEP_KINDS.iter().map(|kind| kind.0).collect();
+        let keywords: Vec<&str> = STEP_KINDS.iter().map(|own| own[0].name).collect();
         let help = format!("give it one of `{}`", keywords.join("`, `"));
         return Err(node.mistake("this step does nothing").help(help));
     };
-    let belongs = |key: &str| ["id", "needs", keyword].contains(&key) || keys.contains(&key);
+    let allowed: Vec<&str> = keys::ANY_STEP.iter().chain(others).map(|key| key.name).collect();
+    let belongs = |key: &str| key == keyword || allowed.contains(&key);
     if let Some(stray) = fields.entries.iter().find(|entry| !belongs(&entry.key)) {
-        let allowed = [&["id", "needs"], keys].concat();
         let message = format!("`{}` does not go with `{keyword}` in one step", stray.key);
         return Err(Mistake::new(stray.key_span.clone(), message).help(format!(
             "begin each step with its own `- `; this one may have `{}`",
@@ -417,7 +382,7 @@ fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake
 fn read_fail(subject: &Node) -> Result<Template, Mistake> {
     match subject.kind {
         Kind::Text(_) => {}
-        Kind::Map(_) => drop(subject.fields("`fail`", &["type", "message", "data"])?),
+        Kind::Map(_) => drop(subject.fields("`fail`", keys::FAILURE)?),
         _ => return Err(subject.expected("`fail`", "a message or `{type, message, data}`")),
     }
     Template::read(subject)

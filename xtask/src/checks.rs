@@ -49,6 +49,9 @@ pub fn run_all() -> Result<()> {
     for source in python_sources(workspace.root())? {
         tool("mypy").arg("--strict").arg(source).run()?;
     }
+    if is_ci || on_path("tsc") {
+        workspace.command("tsc").args(["--project", "agent/page/jsconfig.json"]).run()?;
+    }
     tool("pytest").arg("sdk/python/tests").run()?;
     cargo("test --workspace --locked")?;
     if is_ci {
@@ -97,7 +100,9 @@ pub fn ensure_test_programs() -> Result<()> {
     };
     let advice = |names: &[&str]| format!("install {} for the tests", names.join(", "));
     let mut programs = missing(&["runc", "mmdebstrap", "ffmpeg", "jq"]);
-    programs.extend((!on_path("ip")).then_some("iproute2"));
+    let packaged =
+        [("ip", "iproute2"), ("chromedriver", "chromium-driver"), ("tsc", "node-typescript")];
+    programs.extend(packaged.iter().filter(|(program, _)| !on_path(program)).map(|pair| pair.1));
     if !programs.is_empty() {
         apt::install(&programs).with_context(|| advice(&programs))?;
     }

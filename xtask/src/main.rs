@@ -4,6 +4,7 @@
 mod apt;
 mod checks;
 mod command;
+mod dist;
 mod fuzz;
 mod probes;
 mod protoc;
@@ -28,6 +29,9 @@ usage: cargo xtask TASK
 
   demo [FOLDER]              count the words of a folder of texts on a three-node cluster
   test                       check formatting, lints and types, then run every test
+  dist                       make the .deb, the tarball and the Python wheel, in target/dist
+  test-dist [root|units|git]...
+                             install them in a fresh root and under systemd, and install from git
   sim [COUNT]                simulate a failing cluster with that many seeds, by default 100,000
   probes [--check]           rebuild the eBPF object, or check that it matches its source
   test-vm [--kernel 6.1|6.12]... [FILTER...]
@@ -48,6 +52,8 @@ fn main() -> ExitCode {
         (Some("demo"), []) => demo(None),
         (Some("demo"), [texts]) => demo(Some(Path::new(texts))),
         (Some("test"), []) => checks::run_all(),
+        (Some("dist"), []) => Workspace::locate().and_then(|at| dist::build(&at)).map(drop),
+        (Some("test-dist"), options) => dist::test(options),
         (Some("sim"), count @ ([] | [_])) => simulate(count),
         (Some("probes"), []) => probes::rebuild(),
         (Some("probes"), [flag]) if flag == "--check" => probes::check(),

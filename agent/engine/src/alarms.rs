@@ -19,8 +19,7 @@ const MAX_MESSAGE_BYTES: usize = 64 << 10;
 pub(crate) fn placed(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {
     let graph = routes.graph();
     failure.step = Some(graph.op(place.op).label.clone());
-    failure.items =
-        graph.foreach_blocks(place.op).map(|block| place.scope[graph.depth(block)]).collect();
+    failure.items = graph.items_and_turns(place.op, &place.scope).0;
     for text in failure.types.iter_mut().chain([&mut failure.message]) {
         text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
     }

@@ -90,7 +90,7 @@ impl Engine {
             }
             (OpKind::Loop { .. }, Some(turn)) if is_under_way => {
                 self.keep_block(&block, Block::Loop(turn + 1, end));
-                self.ready.push_back(block);
+                self.ready.push(block);
             }
             (OpKind::Switch(_), _) => self.end_op(routes, block, end),
             // The block began before this node restarted.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::peer::{Halt, Ticket};
-use levada_proto::{Durability, Failure, FailureKind, OpId, Value};
+use levada_proto::{Durability, Failure, FailureKind, Mark, OpId, Value};
 use levada_workflow::{OpKind, Retry};
 
 use crate::alarms::placed;
 use crate::routes::Routes;
-use crate::{Action, Call, CallId, Engine, Outcome, Place, Time, Timer};
+use crate::{Action, Call, CallId, Engine, Lineage, Outcome, Place, Time, Timer};
 
 /// An op that waits for an instance, or for the home.
 pub(crate) struct OpenCall {
@@ -20,11 +20,13 @@ pub(crate) struct OpenCall {
     pub stage: Stage,
     /// Once it has been told to stop: how it will end.
     pub halt: Option<Halt>,
+    /// The step whose end let it begin.
+    pub after: Mark,
 }
 
 impl OpenCall {
     pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
-        Self { place, kept, attempt: 1, stage, halt: None }
+        Self { place, kept, attempt: 1, stage, halt: None, after: Mark::default() }
     }
 
     fn is_stopping(&self) -> bool {
@@ -56,9 +58,11 @@ impl Engine {
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
         let id = self
             .open_call(OpenCall { attempt, ..OpenCall::new(place.clone(), kept, Stage::Queued) });
-        let Ticket { run, round, plan, .. } = self.runs[&place.epoch].ticket;
+        let Ticket { run, round, plan, span, .. } = self.runs[&place.epoch].ticket;
         let round = if routes.workflow.durability == Durability::Step { 0 } else { round };
-        let call = Call { id, run, round, plan, function, place, attempt, timeout, arguments };
+        let lineage = Lineage { after: self.ready.cause, span };
+        let call =
+            Call { id, run, round, plan, function, place, attempt, timeout, arguments, lineage };
         self.actions.push_back(Action::Call(call));
     }
 
@@ -78,6 +82,7 @@ impl Engine {
 
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
         let Some(call) = self.close_call(id) else { return };
+        self.ready.cause = call.place.mark();
         let routes = self.runs[&call.place.epoch].routes.clone();
         if let Some(halt) = call.halt.clone() {
             return self.end_op(&routes, call.place, Err(halt));
@@ -93,6 +98,7 @@ impl Engine {
         let retry = &settings(&routes, call.place.op).retry;
         if covers(retry, call.attempt, &failure) {
             let until = self.now.saturating_add(backoff(retry, call.attempt, self.jitter.f64()));
+            self.ready.cause = call.after;
             let id = self.open_call(OpenCall { stage: Stage::BackingOff { until }, ..call });
             self.timers.insert((until, Timer::Call(id)));
         } else {
@@ -106,7 +112,8 @@ impl Engine {
         let routes = self.runs[&place.epoch].routes.clone();
         if let Stage::Running { .. } = stage {
             self.time_out(&routes, id);
-        } else if let Some(OpenCall { place, kept, attempt, .. }) = self.close_call(id) {
+        } else if let Some(OpenCall { place, kept, attempt, after, .. }) = self.close_call(id) {
+            self.ready.cause = after;
             self.begin_call(&routes, place, kept, attempt + 1);
         }
     }
@@ -173,7 +180,7 @@ impl Engine {
         let id = CallId(self.next_call);
         let run = self.runs.get_mut(&call.place.epoch).expect("a call's run is live");
         run.calls.insert((call.place.scope.clone(), id));
-        self.calls.insert(id, call);
+        self.calls.insert(id, OpenCall { after: self.ready.cause, ..call });
         id
     }
 

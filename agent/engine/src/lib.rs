@@ -19,6 +19,7 @@ mod links;
 mod liveness;
 mod losses;
 mod placement;
+mod ready;
 mod records;
 mod routes;
 mod steps;
@@ -30,7 +31,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::peer::{Halt, Message, News, Receipt, Ticket};
-use levada_proto::{Epoch, Failure, NodeId, OpId, Plan, PlanId, RunId, Scope, Value};
+use levada_proto::{Epoch, Failure, Mark, NodeId, OpId, Plan, PlanId, RunId, Scope, Span, Value};
 use levada_workflow::{BodyId, Workflow};
 use rustc_hash::FxHashMap;
 
@@ -39,6 +40,7 @@ use frame::Run;
 use links::Links;
 use liveness::Liveness;
 use placement::Placed;
+use ready::Ready;
 use routes::Routes;
 pub use waits::Wait;
 
@@ -114,6 +116,7 @@ pub struct Start {
     pub round: u32,
     pub replays: bool,
     pub scheduled_at: Option<u64>,
+    pub span: Option<Span>,
     /// As if `Event::Unwind` came first.
     pub unwind: Option<Box<Failure>>,
 }
@@ -138,6 +141,8 @@ pub enum Notice {
         receipt: Receipt,
         step: String,
         wait: Wait,
+        place: Place,
+        lineage: Lineage,
         /// From the first: only what it has got already is wanted.
         is_withdrawn: bool,
     },
@@ -158,6 +163,16 @@ pub struct Call {
     pub attempt: u32,
     pub timeout: Duration,
     pub arguments: Value,
+    pub lineage: Lineage,
+}
+
+/// What led to a call or a wait, for its record.
+#[derive(Clone, Copy, Debug)]
+pub struct Lineage {
+    /// The step whose end let it begin.
+    pub after: Mark,
+    /// Its run's, if that is traced.
+    pub span: Option<Span>,
 }
 
 /// One execution of an op.
@@ -166,6 +181,12 @@ pub struct Place {
     pub epoch: Epoch,
     pub op: OpId,
     pub scope: Scope,
+}
+
+impl Place {
+    pub fn mark(&self) -> Mark {
+        Mark::of(self.op, &self.scope)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -193,8 +214,7 @@ pub struct Engine {
     /// Set once this node is leaving.
     released_by: Option<BTreeSet<NodeId>>,
     timers: BTreeSet<(Time, Timer)>,
-    ready: VecDeque<Place>,
-    postponed: Vec<Place>,
+    ready: Ready,
     actions: VecDeque<Action>,
     jitter: fastrand::Rng,
     now: Time,
@@ -216,8 +236,7 @@ impl Engine {
             shunned: BTreeMap::new(),
             released_by: None,
             timers: BTreeSet::new(),
-            ready: VecDeque::new(),
-            postponed: Vec::new(),
+            ready: Ready::default(),
             actions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(boot ^ u64::from(node.0)),
             now: Time::ZERO,
@@ -238,8 +257,8 @@ impl Engine {
 
     /// At the run's home, which has added the plan, and has no live epoch of this run.
     pub fn start_run(&mut self, plan: PlanId, start: Start, now: Time) {
-        self.now = now;
-        let (epoch, Start { run, input, avoid, round, replays, scheduled_at, unwind }) =
+        (self.now, self.ready.cause) = (now, Mark::default());
+        let (epoch, Start { run, input, avoid, round, replays, scheduled_at, span, unwind }) =
             (self.next_epoch, start);
         self.next_epoch.serial += 1;
         let is_out = |node: &NodeId| {
@@ -257,6 +276,7 @@ impl Engine {
             round,
             replays,
             scheduled_at,
+            span,
         };
         let routes = placed.routes(&ticket, epoch.home);
         self.runs.insert(epoch, Run::new(ticket, routes.clone()));
@@ -267,7 +287,7 @@ impl Engine {
     }
 
     pub fn handle(&mut self, event: Event, now: Time) {
-        self.now = now;
+        (self.now, self.ready.cause) = (now, Mark::default());
         match event {
             Event::CallStarted(id) => self.call_started(id),
             Event::CallRequeued(id) => self.call_requeued(id),
@@ -288,14 +308,14 @@ impl Engine {
             Event::Recalled(receipt, value) => {
                 self.answer(receipt, News::Recalled { receipt, found: value.is_some() }, value)
             }
-            Event::Prepared => self.ready.extend(self.postponed.drain(..)),
+            Event::Prepared => self.ready.resume(),
             Event::Timer => self.fire_timers(),
         }
     }
 
     /// Runs one op that is ready, if there is one. The caller decides how long to go on.
     pub fn advance(&mut self) -> bool {
-        self.ready.pop_front().map(|place| self.run_op(place)).is_some()
+        self.ready.pop().map(|place| self.run_op(place)).is_some()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -332,7 +352,8 @@ impl Engine {
 
     fn receive(&mut self, from: NodeId, news: News, value: Value) {
         match news {
-            News::Ended { ticket, op, scope, halt } => {
+            News::Ended { ticket, op, scope, halt, cause } => {
+                self.ready.cause = cause;
                 let epoch = ticket.epoch;
                 let end = match halt {
                     None => Ok(value),

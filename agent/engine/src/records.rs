@@ -58,10 +58,14 @@ impl Engine {
         if !self.calls.get(&id).is_some_and(is_awaited) {
             return;
         }
-        let Some(OpenCall { place, kept, stage, .. }) = self.close_call(id) else { return };
+        let Some(OpenCall { place, kept, stage, after, .. }) = self.close_call(id) else { return };
+        // A value on record is that of an earlier execution, which then is the cause.
+        let is_replayed = matches!(recalled, Ok(Some(_)));
         let routes = self.runs[&place.epoch].routes.clone();
+        let is_try = matches!(routes.graph().op(place.op).kind, OpKind::Try(_));
+        self.ready.cause = if is_replayed && !is_try { place.mark() } else { after };
         match (stage, recalled) {
-            (_, recalled) if matches!(routes.graph().op(place.op).kind, OpKind::Try(_)) => {
+            (_, recalled) if is_try => {
                 self.resume_try(&routes, place, matches!(stage, Stage::Recalling), recalled)
             }
             (_, Err(refusal)) => self.fail_step(&routes, place, refusal),

@@ -41,8 +41,8 @@ impl Engine {
             None => match unless_slow(|| decide(run, &place, kind, turn)) {
                 Ok(decided) => decided,
                 Err(slow) => {
-                    self.actions.extend(self.postponed.is_empty().then_some(Action::Prepare(slow)));
-                    return self.postponed.push(place);
+                    let is_first = self.ready.postpone(place);
+                    return self.actions.extend(is_first.then_some(Action::Prepare(slow)));
                 }
             },
         };
@@ -71,8 +71,9 @@ impl Engine {
         let plan = ticket.plan;
         for (&node, &needs_value) in &route.hearers {
             let Some(stamp) = self.links.stamp(node) else { return self.get_stuck(epoch, node) };
-            let (scope, halt) = (place.scope.clone(), end.as_ref().err().cloned());
-            let news = News::Ended { ticket: ticket.clone(), op: place.op, scope, halt };
+            let (scope, halt, cause) =
+                (place.scope.clone(), end.as_ref().err().cloned(), self.ready.cause);
+            let news = News::Ended { ticket: ticket.clone(), op: place.op, scope, halt, cause };
             let value = match &end {
                 Ok(value) if needs_value => value.clone(),
                 Err(Halt::Failed(failure)) => failure.data.clone(),

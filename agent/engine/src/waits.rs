@@ -7,7 +7,7 @@ use levada_proto::peer::{Halt, Receipt};
 use levada_proto::{Epoch, Value};
 
 use crate::calls::{OpenCall, Stage};
-use crate::{Action, CallId, Engine, Notice, Outcome, Place};
+use crate::{Action, CallId, Engine, Lineage, Notice, Outcome, Place};
 
 #[derive(Debug)]
 pub enum Wait {
@@ -22,12 +22,15 @@ impl Engine {
         run.waits += 1;
         let halt = run.alarm(&place).map(Halt::Stopped);
         let (Place { op, scope, .. }, is_withdrawn) = (place.clone(), halt.is_some());
-        let receipt =
-            self.await_home(OpenCall { halt, ..OpenCall::new(place, Value::Null, Stage::Waiting) });
+        let lineage = Lineage { after: self.ready.cause, span: run.ticket.span };
+        let waiting = OpenCall::new(place.clone(), Value::Null, Stage::Waiting);
+        let receipt = self.await_home(OpenCall { halt, ..waiting });
         self.ask_home(receipt, op, &scope, |step| Notice::Await {
             receipt,
             step,
             wait,
+            place,
+            lineage,
             is_withdrawn,
         });
     }
@@ -43,6 +46,7 @@ impl Engine {
         };
         let run = self.runs.get_mut(&place.epoch).expect("a call's run is live");
         run.waits -= 1;
+        self.ready.cause = place.mark();
         let routes = run.routes.clone();
         match (outcome, halt) {
             (Ok(value), _) => self.end_op(&routes, place, Ok(value)),

@@ -28,7 +28,7 @@ pub use history::Run;
 use history::{Counts, History};
 use levada_engine::{Event, Notice, Start};
 use levada_journal::{Files, Journal, Opened};
-use levada_proto::{Blob, Durability, NodeId, RunId, Value};
+use levada_proto::{Blob, Durability, NodeId, RunId, Span, Value};
 use life::{Beginning, Life};
 pub use mailbox::Signal;
 use parking_lot::Mutex;
@@ -76,6 +76,9 @@ pub trait Host: Send + Sync + 'static {
 
     /// For the metrics: with no status as a run begins, and with one as it ends.
     fn count(&self, version: &Self::Version, end: Option<(Status, Duration)>);
+
+    /// Hears of the end of a run that is traced.
+    fn trace(&self, _id: RunId, _head: &Head, _end: &End) {}
 }
 
 pub struct Options {
@@ -113,6 +116,8 @@ pub struct Request<H: Host> {
     pub key: Option<Key>,
     pub parent: Option<Parent>,
     pub scheduled_at: Option<u64>,
+    /// The span above its own, if it is traced.
+    pub trace: Option<Span>,
     pub input: Value,
     /// Nothing will be acknowledged before the run's end, so a short one need be written only then.
     pub is_awaited: bool,
@@ -128,6 +133,7 @@ impl<H: Host> Request<H> {
             key: None,
             parent: None,
             scheduled_at: None,
+            trace: None,
             input,
             is_awaited: false,
             charge: Box::new(()),
@@ -206,7 +212,8 @@ impl<H: Host> Home<H> {
     /// A new run, or the one that began with the request's key. Neither may be acknowledged before
     /// [`Run::secure`].
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
-        let Request { target, key, parent, scheduled_at, input, is_awaited, charge } = request;
+        let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
+            request;
         let Target { workflow, version_id, version, durability, timeout, has_finally } = target;
         let mut history = self.history.lock();
         if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
@@ -229,6 +236,7 @@ impl<H: Host> Home<H> {
             key,
             parent: parent.map(Arc::new),
             scheduled_at,
+            trace,
             created_at: now,
             driven_at: now,
             round: 0,

@@ -29,6 +29,7 @@ pub struct Filter {
     pub workflow: Option<String>,
     pub status: Option<Status>,
     pub key: Option<String>,
+    pub parent: Option<RunId>,
     /// Only runs that come before this, by creation and then id.
     pub before: Option<(Micros, RunId)>,
 }
@@ -41,7 +42,7 @@ impl<H: Host> Home<H> {
     /// Newest first.
     pub fn list(
         &self,
-        Filter { workflow, status, key, before }: &Filter,
+        Filter { workflow, status, key, parent, before }: &Filter,
         limit: usize,
     ) -> Vec<Run> {
         let is_wanted = |run: &&Run| {
@@ -49,6 +50,7 @@ impl<H: Host> Home<H> {
                 && before.is_none_or(|before| (run.head.created_at, run.id) < before)
                 && workflow.as_deref().is_none_or(|workflow| *workflow == *run.head.workflow)
                 && status.is_none_or(|status| status == run.status())
+                && parent.is_none_or(|id| run.head.parent.as_ref().is_some_and(|own| own.run == id))
                 && key
                     .as_deref()
                     .is_none_or(|key| run.head.key.as_ref().is_some_and(|own| *own.text == *key))

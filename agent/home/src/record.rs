@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_engine::Outcome;
 use levada_proto::value::{Json, ValueError};
-use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Value, aside_if_large};
+use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Span, Value, aside_if_large};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -27,12 +27,22 @@ pub struct Head {
     pub parent: Option<Arc<Parent>>,
     /// In seconds since 1970.
     pub scheduled_at: Option<u64>,
+    /// The span above its own, if it is traced.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace: Option<Span>,
     pub created_at: Micros,
     /// When it was accepted, or last redriven. Its timeout counts from here.
     pub driven_at: Micros,
     /// How often it was redriven.
     pub round: u32,
     pub ended: Option<Ended>,
+}
+
+impl Head {
+    /// Each redrive has its own.
+    pub fn span(&self, id: RunId) -> Option<Span> {
+        self.trace.map(|above| above.below((id, self.round)))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,17 +7,73 @@ use std::time::{Duration, UNIX_EPOCH};
 use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use levada_home::{End, Micros, Run};
+use levada_api::shapes::{RunError, Time};
+use levada_home::{End, Micros};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::{Blob, Failure};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-pub(super) fn time(at: Micros) -> humantime::Rfc3339Timestamp {
+/// A run, without its result.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(super) struct RunSummary {
+    pub id: String,
+    workflow: String,
+    version: String,
+    /// Its idempotency key.
+    key: Option<String>,
+    /// Of a child run.
+    parent: Option<String>,
+    /// `queued`, `running`, `succeeded`, `failed` or `cancelled`.
+    status: String,
+    pub created_at: Time,
+    ended_at: Option<Time>,
+}
+
+impl RunSummary {
+    pub fn of(run @ levada_home::Run { id, head, .. }: &levada_home::Run) -> Self {
+        Self {
+            id: id.to_string(),
+            workflow: head.workflow.to_string(),
+            version: head.version.to_string(),
+            key: head.key.as_ref().map(|key| key.text.to_string()),
+            parent: head.parent.as_ref().map(|parent| parent.run.to_string()),
+            status: run.status().name().into(),
+            created_at: Time::from_micros(head.created_at),
+            ended_at: head.ended.map(|ended| Time::from_micros(ended.at)),
+        }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Run {
+    #[serde(flatten)]
+    summary: RunSummary,
+    /// Bytes in it show as `{"$blob": ID, "size": N}`.
+    output: Value,
+    /// The JSON Pointers of those.
+    blobs: Vec<String>,
+    error: Option<RunError>,
+}
+
+/// Null stands for an output of any size.
+pub(super) fn without_output(run: &levada_home::Run, end: Option<&Arc<End>>) -> Run {
+    let mut summary = RunSummary::of(run);
+    if let Some(End { ended, .. }) = end.map(AsRef::as_ref) {
+        (summary.status, summary.ended_at) =
+            (ended.status.name().into(), Some(Time::from_micros(ended.at)));
+    }
+    let error = end.and_then(|end| Some(error(end.failure.as_ref()?, &end.value.text)));
+    Run { summary, output: Value::Null, blobs: Vec::new(), error }
+}
+
+fn time(at: Micros) -> humantime::Rfc3339Timestamp {
     humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_micros(at))
 }
 
-/// Written by hand around the output, which is JSON already. Names and ids need no escapes.
-pub(super) fn run(run: &Run, end: Option<&Arc<End>>) -> Response {
+/// A `Run`, written by hand around the output, which is JSON already. Names and ids need no escapes.
+pub(super) fn run(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let null = Bytes::from_static(b"null");
     let (output, blobs, error) = match end.map(|end| (end, &end.failure)) {
         None => (null, json!([]), json!(null)),
@@ -25,9 +81,9 @@ pub(super) fn run(run: &Run, end: Option<&Arc<End>>) -> Response {
             let pointers = end.value.blobs.iter().map(|(pointer, _)| pointer.as_str());
             (end.text(), pointers.collect(), json!(null))
         }
-        Some((end, Some(failure))) => (null, json!([]), error(failure, &end.value.text)),
+        Some((end, Some(failure))) => (null, json!([]), json!(error(failure, &end.value.text))),
     };
-    let (Run { id, head, .. }, ended) = (run, end.map(|end| end.ended));
+    let (levada_home::Run { id, head, .. }, ended) = (run, end.map(|end| end.ended));
     let (workflow, version, created_at) = (&head.workflow, &head.version, time(head.created_at));
     let status = ended.map_or(run.status(), |ended| ended.status).name();
     let key = json!(head.key.as_ref().map(|key| &key.text));
@@ -54,31 +110,17 @@ pub(super) fn json_body(body: impl Into<Body>) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], body.into()).into_response()
 }
 
-/// Without what would have to be read from the disk.
-pub(super) fn summary(run: &Run) -> serde_json::Value {
-    json!({
-        "id": run.id.to_string(),
-        "workflow": run.head.workflow,
-        "version": run.head.version,
-        "key": run.head.key.as_ref().map(|key| &key.text),
-        "parent": run.head.parent.as_ref().map(|parent| parent.run.to_string()),
-        "status": run.status(),
-        "created_at": time(run.head.created_at).to_string(),
-        "ended_at": run.head.ended.map(|ended| time(ended.at).to_string()),
-    })
-}
-
-pub(super) fn error(failure: &Failure, data: &str) -> serde_json::Value {
-    json!({
-        "kind": failure.kind.name(),
-        "type": failure.types.first(),
-        "message": failure.message,
-        "data": serde_json::from_str::<serde_json::Value>(data).ok(),
-        "step": failure.step,
-        "items": *failure.items,
-        "attempts": failure.attempts,
-        "trace": failure.trace,
-    })
+pub(super) fn error(failure: &Failure, data: &str) -> RunError {
+    RunError {
+        kind: failure.kind.name(),
+        r#type: failure.types.first().cloned(),
+        message: failure.message.clone(),
+        data: serde_json::from_str(data).unwrap_or_default(),
+        step: failure.step.clone(),
+        items: failure.items.to_vec(),
+        attempts: failure.attempts,
+        trace: failure.trace.clone(),
+    }
 }
 
 /// An end's blobs are on the heap, so reading them cannot fail.

@@ -127,5 +127,5 @@ pub(super) async fn hand_on(
         return Err(Problem::unavailable("this node may still take new keys"));
     }
     let heads = api.home.hand_keys_on(&workflow).await;
-    Ok(json_response(aside(move || serde_json::to_string(&heads).expect("it is plain data")).await))
+    Ok(aside(move || json_response(heads)).await)
 }

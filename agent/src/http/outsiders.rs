@@ -10,7 +10,8 @@ use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
 use levada_api::{OnlyWorkflow, Problem, json_response, views};
 use levada_proto::Value;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::runs::{self, refused};
@@ -23,6 +24,7 @@ pub(super) async fn hook(
 ) -> Result<Response, Problem> {
     let (version, headers) = (api.active(&workflow)?.version, as_value(request.headers()));
     api.home.has_room(&workflow, version.workflow.durability).map_err(refused)?;
+    let trace = api.recorder.traces.begin(Some(request.headers()));
     request
         .headers_mut()
         .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
@@ -33,6 +35,7 @@ pub(super) async fn hook(
     );
     let run = api.home.accept(levada_home::Request {
         charge: Box::new(charge),
+        trace,
         ..levada_home::Request::new(target, input)
     });
     runs::acknowledge_blindly(run.map_err(refused)?).await
@@ -47,19 +50,30 @@ fn as_value(headers: &HeaderMap) -> Value {
     Value::map(headers.keys().map(|name| (name.as_str().into(), joined(name))).collect())
 }
 
-/// FaaSFlow's gateway. The request's id is the run's idempotency key.
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Wanted {
+    workflow: String,
+    /// The run's idempotency key.
+    request_id: Option<serde_json::Value>,
+    #[schemars(with = "Option<serde_json::Value>")]
+    input: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub(super) struct Done {
+    status: &'static str,
+    /// In seconds.
+    latency: f64,
+}
+
+/// FaaSFlow's gateway.
 pub(super) async fn gateway(
     State(api): State<Arc<Api>>,
     only: Option<Extension<OnlyWorkflow>>,
     headers: HeaderMap,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Response, Problem> {
-    #[derive(Deserialize)]
-    struct Wanted {
-        workflow: String,
-        request_id: Option<serde_json::Value>,
-        input: Option<Box<RawValue>>,
-    }
     let bad = |error: &dyn std::fmt::Display| {
         Problem::bad_request(format!("send {{\"workflow\", \"request_id\"}}: {error}"))
     };
@@ -71,6 +85,9 @@ pub(super) async fn gateway(
     api.cluster.borrow().active(&workflow).ok_or_else(|| views::unknown_workflow(&workflow))?;
     // As a request of its own, since it may be passed on to the workflow's keeper.
     let mut request = Request::post(format!("/v1/workflows/{workflow}/invoke"));
+    if let Some(caller) = headers.get("traceparent") {
+        request = request.header("traceparent", caller);
+    }
     if let Some((token, id)) = headers.get(header::AUTHORIZATION).zip(request_id) {
         let key = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
         request = request
@@ -85,9 +102,7 @@ pub(super) async fn gateway(
     if !answer.status().is_success() {
         return Ok(answer);
     }
-    let mut done = json_response(
-        serde_json::json!({"status": "ok", "latency": began.elapsed().as_secs_f64()}),
-    );
+    let mut done = json_response(Done { status: "ok", latency: began.elapsed().as_secs_f64() });
     answer
         .headers()
         .get("levada-run")

@@ -8,26 +8,44 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Extension, Query, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use levada_api::{OnlyWorkflow, Problem, Segments};
+use levada_api::{OnlyWorkflow, Problem, Segments, json_response};
 use levada_home::{End, Refusal, Run, Signal, Status};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use super::{Api, describe, input, keys};
 
 type Only = Option<Extension<OnlyWorkflow>>;
 pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Waiting {
+    /// `true` waits for the run's end, and a duration such as `30s` at most that long.
     wait: Option<String>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Showing {
+    /// `true` waits for the run's end, and a duration such as `30s` at most that long.
+    wait: Option<String>,
+    /// `false` gives null in place of the output, which may be large.
+    output: Option<bool>,
+}
+
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Cancelling {
+    /// Do not run its `finally` blocks, or wait for them.
     #[serde(default)]
     force: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Signalled {
+    run: String,
+    signal: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -112,10 +130,14 @@ pub(super) async fn show(
     State(api): State<Arc<Api>>,
     id: Segments<String>,
     only: Only,
-    query: WaitQuery,
+    query: Result<Query<Showing>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (run, end) = look(&api, find(&api, &id?.0, only)?, Wait::read(query)?).await?;
-    Ok(describe::run(&run, end.as_ref()))
+    let (run, Showing { wait, output }) = (find(&api, &id?.0, only)?, query?.0);
+    let (run, end) = look(&api, run, Wait::read(Ok(Query(Waiting { wait })))?).await?;
+    Ok(match output {
+        Some(false) => json_response(describe::without_output(&run, end.as_ref())),
+        _ => describe::run(&run, end.as_ref()),
+    })
 }
 
 pub(super) async fn blob(
@@ -177,12 +199,12 @@ pub(super) async fn signal(
         Some(text) => Some(keys::bind(text, &payload).await?),
         None => None,
     };
-    let answer = serde_json::json!({"run": id, "signal": name}).to_string();
+    let answer = json_response(Signalled { run: id, signal: name.clone() });
     api.home.signal(run, Signal { name: name.into(), key, payload }).await.map_err(refused)?;
-    Ok((StatusCode::ACCEPTED, describe::json_body(answer)).into_response())
+    Ok((StatusCode::ACCEPTED, answer).into_response())
 }
 
-fn find(api: &Api, id: &str, only: Only) -> Result<Run, Problem> {
+pub(super) fn find(api: &Api, id: &str, only: Only) -> Result<Run, Problem> {
     let run = id.parse().ok().and_then(|id| api.home.find(id)).ok_or_else(|| unknown(id))?;
     only.is_none_or(|only| *only.0.0 == *run.head.workflow)
         .then_some(run)

@@ -90,6 +90,7 @@ async fn start(
     // Before the body is read, so that a refusal costs little.
     let version = api.active(&workflow)?.version;
     api.home.has_room(&workflow, version.workflow.durability).map_err(refused)?;
+    let trace = api.recorder.traces.begin(Some(request.headers()));
     let (input, charge) = input::read(request, Some(&version.buffers), &api.inputs).await?;
     let key = match key {
         Some(text) => Some(Box::pin(keys::bind(text, &input)).await?),
@@ -103,6 +104,7 @@ async fn start(
         key,
         parent: None,
         scheduled_at: None,
+        trace,
         input,
         is_awaited: wait != Wait::No,
         charge: Box::new(charge),

@@ -55,10 +55,12 @@ impl Conversation {
     pub async fn open(
         socket: &mut Socket,
         mut init: serde_json::Value,
-        lifeline: OwnedFd,
+        [lifeline, output]: [OwnedFd; 2],
     ) -> io::Result<Result<(), Box<Failure>>> {
         (init["protocol"], init["inline_bytes"]) = (wire::VERSION.into(), INLINE_BYTES.into());
-        socket.send_with(wire::INIT, init.to_string().as_bytes(), lifeline.as_fd()).await?;
+        let files = [lifeline.as_fd(), output.as_fd()];
+        socket.send_with(wire::INIT, init.to_string().as_bytes(), &files).await?;
+        drop(output);
         match socket.receive().await? {
             Message::Ready => Ok(Ok(())),
             Message::Raise { failure, .. } => Ok(Err(failure)),
@@ -180,7 +182,7 @@ impl Conversation {
         body.put_u64_le(buffer.capacity as u64);
         body.put_u8(writable.into());
         socket
-            .send_with(wire::MAP, &body, buffer.descriptor(writable)?.as_fd())
+            .send_with(wire::MAP, &body, &[buffer.descriptor(writable)?.as_fd()])
             .await
             .map(|()| true)
     }

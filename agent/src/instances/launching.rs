@@ -16,7 +16,7 @@ use super::conversation::Conversation;
 use super::lambda::Lambda;
 use super::life::Life;
 use super::line::Line;
-use super::output::Output;
+use super::output::{Output, Printer};
 use crate::secrets::Mask;
 
 /// Between starts that find containerd away.
@@ -69,8 +69,10 @@ impl Life {
         if function.handler.is_none() {
             launch.env.append(&mut secrets);
         }
+        let printer = |name: &str| self.printer(name, Mask::default());
         launch.packages =
-            Box::pin(site.packages.get(&site.runtime, &self.version, function, &launch)).await?;
+            Box::pin(site.packages.get(&site.runtime, &self.version, function, &launch, printer))
+                .await?;
         std::fs::create_dir_all(dir)?;
         let line = match function.protocol {
             Protocol::Native => self.listen(dir, secrets)?,
@@ -87,7 +89,12 @@ impl Life {
     pub async fn start(&self, launch: &Launch, mask: &Mask) -> io::Result<(Sandbox, Output)> {
         let (started, _) = tokio::join!(self.site.runtime.start(launch), self.site.warden.probes());
         let (sandbox, pipe) = started.map_err(io::Error::other)?;
-        Ok((sandbox, Output::forward(pipe, &self.function().name, mask.clone())))
+        Ok((sandbox, Output::forward(pipe, self.printer(&self.function().name, mask.clone()))))
+    }
+
+    fn printer(&self, name: &str, mask: Mask) -> Printer {
+        let (recorder, workflow) = (self.site.recorder.clone(), self.version.workflow.clone());
+        Printer { recorder, workflow, name: name.to_owned(), mask }
     }
 
     fn describe(&self, dir: &Path) -> Launch {

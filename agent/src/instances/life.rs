@@ -21,6 +21,7 @@ use super::{InstanceId, Packages};
 use crate::catalog::Version;
 use crate::memory::{Gauge, Warden};
 use crate::rates::Rates;
+use crate::recorder::Recorder;
 use crate::secrets::Secrets;
 
 /// A runtime that takes longer than this was pulling an image, which the next start will not do.
@@ -34,6 +35,7 @@ pub(crate) struct Site {
     pub warden: Arc<Warden>,
     pub secrets: Arc<Secrets>,
     pub rates: Arc<Rates>,
+    pub recorder: Arc<Recorder>,
     pub packages: Packages,
     pub node_name: String,
     pub sdk_dir: PathBuf,
@@ -46,7 +48,8 @@ pub(crate) enum Report {
         took: Duration,
     },
     StartFailed(Box<Failure>),
-    Answered(Outcome),
+    /// With the peak of its memory.
+    Answered(Outcome, Option<u64>),
     /// With no failure if it had not been given its call.
     Lost(Option<Box<Failure>>),
     /// Its call was refused memory that had been reclaimed, and must run again.
@@ -137,7 +140,7 @@ impl Life {
         };
         let ending = tokio::select! {
             biased;
-            ending = self.converse(launched, &mut line, &mut progress, calls) => {
+            ending = self.converse(launched, &mut line, &output, &mut progress, calls) => {
                 ending.unwrap_or_else(Ending::Broke)
             }
             _ = stop => Ending::Stopped,
@@ -169,10 +172,12 @@ impl Life {
         &self,
         launched: &Launched,
         line: &mut Line,
+        output: &Output,
         progress: &mut Progress,
         mut calls: mpsc::Receiver<Arc<Call>>,
     ) -> io::Result<Ending> {
-        let (began, load) = (Instant::now(), line.open(progress.pid, progress.max_return_bytes));
+        let (began, load) =
+            (Instant::now(), line.open(progress.pid, progress.max_return_bytes, output));
         let too_slow = |_| Ok(Err(self.too_slow()));
         if let Err(failure) =
             timeout(self.function().start_timeout, load).await.unwrap_or_else(too_slow)?
@@ -181,6 +186,7 @@ impl Life {
             return Ok(Ending::Reported(Report::StartFailed(failure)));
         }
         progress.loaded = true;
+        output.catch_up();
         // What loading took at its height says nothing of a call.
         progress.gauge.take_peak();
         self.report(Report::Started { took: progress.launch_time + began.elapsed() });
@@ -195,17 +201,18 @@ impl Life {
                 return Ok(Ending::Reported(Report::Outdated));
             }
             progress.gauge.begin_call();
+            output.begin_call(&call);
             let outcome = line.call(&call).await?;
+            output.catch_up();
             if progress.gauge.was_squeezed() {
                 // It may have swallowed the error, so neither its answer nor its state is trusted.
                 return Ok(Ending::Reported(Report::Squeezed));
             }
-            progress.gauge.end_call();
+            let peak = progress.gauge.end_call();
             // First, so that its arguments' buffers are free for the next call.
             drop(call);
-            self.report(Report::Answered(
-                outcome.map_err(|failure| launched.mask.failure(failure)),
-            ));
+            let outcome = outcome.map_err(|failure| launched.mask.failure(failure));
+            self.report(Report::Answered(outcome, Some(peak)));
         }
     }
 

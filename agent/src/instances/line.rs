@@ -8,6 +8,7 @@ use tokio::net::UnixListener;
 
 use super::conversation::Conversation;
 use super::lambda::Lambda;
+use super::output::Output;
 use super::wire::{ClosedAside, Socket};
 
 /// Must outlive the instance's processes.
@@ -46,6 +47,7 @@ impl Line {
         &mut self,
         pid: Option<u32>,
         max_return_bytes: usize,
+        output: &Output,
     ) -> io::Result<Result<(), Box<Failure>>> {
         let Native { listener, socket, conversation: _, init, lifeline } = match self {
             Self::Native(native) => &mut **native,
@@ -57,7 +59,7 @@ impl Line {
         Conversation::open(
             socket.insert(Socket::new(stream, max_return_bytes)),
             init.take(),
-            theirs.into(),
+            [theirs.into(), output.inlet()?],
         )
         .await
     }

@@ -5,6 +5,7 @@ mod context;
 mod conversation;
 mod exec;
 mod gates;
+mod job;
 mod lambda;
 mod launching;
 mod life;
@@ -18,10 +19,13 @@ mod warming;
 mod wire;
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
+use job::Job;
+use levada_chronicle::Step;
 use levada_engine::{Call, CallId, Event, Outcome, Time};
-use levada_proto::{Failure, FailureKind};
+use levada_proto::{Failure, FailureKind, RunId};
 use levada_workflow::Protocol;
 use life::Life;
 pub(crate) use life::{Report, Site};
@@ -72,14 +76,8 @@ struct Handle {
     calls: mpsc::Sender<Arc<Call>>,
     stop: Option<oneshot::Sender<()>>,
     count: IntGauge,
-}
-
-struct Job {
-    call: Arc<Call>,
-    version: Arc<Version>,
-    /// When it was queued, and then when it began.
-    since: Time,
-    missed_deliveries: u32,
+    /// Empty until it is ready.
+    starting: Range<Time>,
 }
 
 impl Instances {
@@ -166,15 +164,7 @@ impl Instances {
 
     pub fn submit(&mut self, version: &Arc<Version>, call: Call, now: Time) {
         let id = call.id;
-        self.jobs.insert(
-            id,
-            Job {
-                call: Arc::new(call),
-                version: version.clone(),
-                since: now,
-                missed_deliveries: 0,
-            },
-        );
+        self.jobs.insert(id, Job::new(version, call, now));
         self.enqueue(id, now);
     }
 
@@ -182,7 +172,10 @@ impl Instances {
         // An instance that the scaler takes for busy must have been given its call.
         self.obey(now);
         let running_on = self.scaler.cancel(call, now);
-        let holder = self.jobs.remove(&call).and_then(|job| self.leave_gate(job.pool(), call, now));
+        let holder = self.jobs.remove(&call).and_then(|job| {
+            job.record(&self.site.recorder, &Err(job.why_stopped(now)), now);
+            self.leave_gate(job.pool(), call, now)
+        });
         holder.inspect(|holder| _ = self.scaler.answered(*holder, now));
         match running_on.filter(|_| holder.is_none()) {
             Some(instance) => _ = self.cancelled.insert(instance, call),
@@ -191,13 +184,14 @@ impl Instances {
     }
 
     pub fn hear(&mut self, id: InstanceId, report: Report, now: Time) {
-        if matches!(report, Report::Answered(_) | Report::Gone)
+        if matches!(report, Report::Answered(..) | Report::Gone)
             && let Some(call) = self.cancelled.remove(&id)
         {
             self.end(call, stopped(), now);
         }
         match report {
             Report::Started { took } => {
+                self.handles.entry(id).and_modify(|handle| handle.starting.end = now);
                 self.scaler.started(id, took, now);
                 self.warming.check(&mut self.scaler);
             }
@@ -205,18 +199,18 @@ impl Instances {
                 if let Some(pool) = self.scaler.starting_pool(id) {
                     self.warming.fail(pool, &failure, &mut self.scaler);
                 }
+                let began = self.handles.get(&id).map_or(now, |handle| handle.starting.start);
                 for call in self.scaler.start_failed(id, now) {
+                    self.jobs.entry(call).and_modify(|job| job.note_start(began..now));
                     self.end(call, Err(failure.clone()), now);
                 }
             }
-            Report::Answered(outcome) => {
+            Report::Answered(outcome, peak_bytes) => {
                 let Some(call) = self.scaler.answered(id, now) else { return };
-                let Job { call: answered, version, since, .. } = &self.jobs[&call];
-                version
-                    .meters
-                    .step(answered.place.op)
-                    .duration
-                    .observe((now - *since).as_secs_f64());
+                let job = self.jobs.get_mut(&call).expect("the scaler has only live calls");
+                job.peak_bytes = peak_bytes.filter(|peak| *peak > 0);
+                let meters = job.version.meters.step(job.call.place.op);
+                meters.duration.observe((now - job.since).as_secs_f64());
                 self.end(call, outcome, now);
             }
             Report::Lost(failure) => {
@@ -247,7 +241,13 @@ impl Instances {
             Report::Outdated => {
                 self.scaler.lost(id, now).into_iter().for_each(|call| self.requeue(call, now))
             }
-            Report::Begun(call) => self.events.push_back(Event::CallStarted(call)),
+            Report::Begun(call) => {
+                if let Some(job) = self.jobs.get_mut(&call) {
+                    job.note_start(job.since..now);
+                    job.began_at = Some(now);
+                }
+                self.events.push_back(Event::CallStarted(call));
+            }
             Report::Gate(opening) => self.open_gate(opening, now),
             Report::Gone => {
                 self.handles.remove(&id).inspect(|handle| handle.count.dec());
@@ -276,6 +276,16 @@ impl Instances {
         self.jobs.len()
     }
 
+    pub fn under_way(&self, run: RunId, now: Time) -> impl Iterator<Item = Step<'_>> {
+        let jobs = self.jobs.values().filter(move |job| job.call.run == run);
+        jobs.map(move |job| job.so_far(&self.site.recorder, now))
+    }
+
+    /// The slots of its instances, and the `memory` that they have asked for.
+    pub fn room_used(&self) -> Room {
+        self.scaler.used()
+    }
+
     pub fn all_gone(&self) -> bool {
         self.handles.is_empty()
     }
@@ -283,7 +293,7 @@ impl Instances {
     fn obey(&mut self, now: Time) {
         while let Some(order) = self.scaler.poll_order() {
             match order {
-                Order::Start(id, pool) => self.start(id, pool),
+                Order::Start(id, pool) => self.start(id, pool, now),
                 Order::Stop(id) => _ = self.handles.get_mut(&id).map(|handle| handle.stop.take()),
                 Order::Run(id, call) if !self.gates.is_empty() && self.hold_for_turn(id, call) => {}
                 Order::Run(id, call) => self.deliver(id, call, now),
@@ -291,35 +301,45 @@ impl Instances {
         }
     }
 
-    fn start(&mut self, id: InstanceId, pool: PoolId) {
+    fn start(&mut self, id: InstanceId, pool: PoolId, now: Time) {
         let (version, function) = pool.split();
         let version = self.versions[&version].clone();
         let meters = version.meters.function(function);
         meters.cold_starts.inc();
         meters.instances.inc();
         let ((calls, taken), (stop, stopped)) = (mpsc::channel(1), oneshot::channel());
-        self.handles.insert(id, Handle { calls, stop: Some(stop), count: meters.instances });
+        self.handles.insert(
+            id,
+            Handle { calls, stop: Some(stop), count: meters.instances, starting: now..now },
+        );
         tokio::spawn(Life { id, site: self.site.clone(), version, function }.run(taken, stopped));
     }
 
     fn deliver(&mut self, id: InstanceId, call: CallId, now: Time) {
         let Some(job) = self.jobs.get_mut(&call) else { return };
+        let handle = &self.handles[&id];
+        job.note_start(handle.starting.clone());
         let waited = now - std::mem::replace(&mut job.since, now);
         job.version.meters.step(job.call.place.op).queue.observe(waited.as_secs_f64());
         // If the instance has just died, its report puts the call back in the queue.
-        _ = self.handles[&id].calls.try_send(job.call.clone());
+        _ = handle.calls.try_send(job.call.clone());
         if job.version.workflow.functions[job.call.function].protocol != Protocol::Exec {
+            job.began_at = Some(now);
             self.events.push_back(Event::CallStarted(call));
         }
     }
 
     fn requeue(&mut self, call: CallId, now: Time) {
+        self.jobs.entry(call).and_modify(|job| job.began_at = None);
         self.enqueue(call, now);
         self.events.push_back(Event::CallRequeued(call));
     }
 
     fn end(&mut self, call: CallId, outcome: Outcome, now: Time) {
-        self.jobs.remove(&call).inspect(|job| _ = self.leave_gate(job.pool(), call, now));
+        if let Some(job) = self.jobs.remove(&call) {
+            job.record(&self.site.recorder, &outcome, now);
+            self.leave_gate(job.pool(), call, now);
+        }
         self.events.push_back(Event::CallEnded(call, outcome));
     }
 }

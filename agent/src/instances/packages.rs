@@ -16,9 +16,8 @@ use levada_workflow::Function;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use super::output::Output;
+use super::output::{Output, Printer};
 use crate::catalog::Version;
-use crate::secrets::Mask;
 
 const FILE: &str = "requirements.txt";
 const INSTALLER_BYTES: u64 = 4 << 30;
@@ -54,12 +53,13 @@ impl Packages {
     }
 
     /// None if the function needs none.
-    pub async fn get(
+    pub(super) async fn get(
         &self,
         runtime: &Runtime,
         version: &Version,
         function: &Function,
         launch: &Launch,
+        printer: impl Fn(&str) -> Printer,
     ) -> io::Result<Option<PathBuf>> {
         // A program's own image may have no Python.
         let runs_python = function.handler.is_some()
@@ -71,7 +71,7 @@ impl Packages {
         let install = || {
             tokio::time::timeout(
                 function.start_timeout,
-                self.find_or_install(runtime, version, launch),
+                self.find_or_install(runtime, version, launch, printer(FILE)),
             )
         };
         let too_slow =
@@ -87,6 +87,7 @@ impl Packages {
         runtime: &Runtime,
         version: &Version,
         launch: &Launch,
+        printer: Printer,
     ) -> io::Result<PathBuf> {
         let requirements = tokio::fs::read(version.folder.join(FILE))
             .await
@@ -110,7 +111,7 @@ impl Packages {
             )?;
             tracing::info!("installing {FILE} of {}", version.workflow.name);
             let launch = installer(runtime, launch, folder, scratch.path().join("instance")).await;
-            run(runtime, &launch).await?;
+            run(runtime, &launch, printer).await?;
             let (made, installed) = (launch.tmp_dir().join("packages"), installed.clone());
             aside(move || keep(&made, &installed).map(|()| drop(scratch))).await?;
         }
@@ -208,9 +209,9 @@ async fn installer(
     launch
 }
 
-async fn run(runtime: &Runtime, launch: &Launch) -> io::Result<()> {
+async fn run(runtime: &Runtime, launch: &Launch, printer: Printer) -> io::Result<()> {
     let (mut sandbox, pipe) = runtime.start(launch).await.map_err(io::Error::other)?;
-    let mut output = Output::forward(pipe, FILE, Mask::default());
+    let mut output = Output::forward(pipe, printer);
     // In a task, so that the installer is removed if the wait for it is given up.
     let (wanted, given_up) = tokio::sync::oneshot::channel::<()>();
     let installing = tokio::spawn(async move {

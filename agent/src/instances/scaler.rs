@@ -93,6 +93,10 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         self.wake_at
     }
 
+    pub fn used(&self) -> Room {
+        self.used
+    }
+
     pub fn add_pool(&mut self, id: PoolId, settings: Settings) {
         // A version may come back while its last instances are still ending.
         let pool = self.pools.entry(id).or_insert_with(|| Pool::new(settings));

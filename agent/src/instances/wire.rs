@@ -69,13 +69,13 @@ impl Socket {
         &mut self,
         kind: u8,
         body: &[u8],
-        file: BorrowedFd<'_>,
+        files: &[BorrowedFd<'_>],
     ) -> io::Result<()> {
         let (frame, stream) = (frame(kind, body), &self.reader.get_ref().0);
         let send = || {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let (mut control, files) = (SendAncillaryBuffer::new(&mut space), [file]);
-            control.push(SendAncillaryMessage::ScmRights(&files));
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(files));
             let data = [IoSlice::new(&frame)];
             Ok(rustix::net::sendmsg(stream.as_fd(), &data, &mut control, SendFlags::NOSIGNAL)?)
         };

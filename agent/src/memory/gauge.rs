@@ -45,13 +45,18 @@ impl Source {
             }
             Self::Cgroup(cgroup) => cgroup.take_peak().ok(),
             Self::Procfs(pid) => {
-                let status = std::fs::read_to_string(format!("/proc/{}/status", (*pid)?)).ok()?;
+                let peak = status_bytes((*pid)?, "VmHWM:");
                 // Starts the kernel's high-water mark afresh.
                 _ = std::fs::write(format!("/proc/{}/clear_refs", (*pid)?), "5");
-                let kib: u64 =
-                    status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
-                Some(kib << 10)
+                peak
             }
+        }
+    }
+
+    pub fn usage(&self) -> Option<u64> {
+        match self {
+            Self::Procfs(pid) => status_bytes((*pid)?, "VmRSS:"),
+            _ => self.cgroup()?.usage().ok(),
         }
     }
 
@@ -60,6 +65,12 @@ impl Source {
             watch.warn_at(bytes);
         }
     }
+}
+
+fn status_bytes(pid: u32, field: &str) -> Option<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let kib: u64 = status.split_once(field)?.1.split_whitespace().next()?.parse().ok()?;
+    Some(kib << 10)
 }
 
 pub(crate) struct Gauge {
@@ -125,10 +136,12 @@ impl Gauge {
         was_refused
     }
 
-    pub fn end_call(self: &Arc<Self>) {
-        self.note(self.read_peak());
+    /// Gives the peak.
+    pub fn end_call(self: &Arc<Self>) -> u64 {
+        let peak = self.end_last_call();
         self.has_grown.store(false, Ordering::Relaxed);
         self.lower_if_due();
+        peak
     }
 
     /// For an instance that has ended with its call. Gives the peak.

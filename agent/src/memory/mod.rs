@@ -6,7 +6,7 @@ mod gauge;
 mod guard;
 
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 pub(crate) use footprint::Footprint;
 pub(crate) use gauge::Gauge;
@@ -14,6 +14,7 @@ use gauge::Source;
 use guard::Guard;
 use levada_probes::Probes;
 use levada_runtime::Sandbox;
+use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
 use crate::catalog::Version;
@@ -27,6 +28,8 @@ pub(crate) struct Warden {
     /// Loaded for the first instance.
     probes: OnceCell<Option<Probes>>,
     reclaim_after: u32,
+    /// Also those with no cgroup, which the guard does not know.
+    gauges: Mutex<Vec<Weak<Gauge>>>,
 }
 
 impl Warden {
@@ -37,7 +40,13 @@ impl Warden {
     ) -> io::Result<Arc<Self>> {
         let probes = OnceCell::new_with(no_probes.then_some(None));
         let reclaim_after = reclaim_after.unwrap_or(RECLAIM_AFTER);
-        Ok(Arc::new(Self { quota, guard: Guard::start()?, probes, reclaim_after }))
+        Ok(Arc::new(Self {
+            quota,
+            guard: Guard::start()?,
+            probes,
+            reclaim_after,
+            gauges: Mutex::default(),
+        }))
     }
 
     pub async fn probes(&self) -> Option<&Probes> {
@@ -69,7 +78,17 @@ impl Warden {
         };
         let gauge = Arc::new(Gauge::new(self.clone(), version.clone(), function, source));
         gauge.source.cgroup().inspect(|cgroup| self.guard.add(cgroup.id(), &gauge));
+        let mut gauges = self.gauges.lock();
+        gauges.retain(|gauge| gauge.strong_count() > 0);
+        gauges.push(Arc::downgrade(&gauge));
         gauge
+    }
+
+    /// By all instances, now.
+    pub async fn used_bytes(&self) -> u64 {
+        let gauges = self.gauges.lock().clone();
+        let usage = |gauge: &Weak<Gauge>| gauge.upgrade()?.source.usage();
+        levada_proto::aside(move || gauges.iter().filter_map(usage).sum()).await
     }
 
     pub async fn tend_forever(self: Arc<Self>) {

@@ -87,6 +87,10 @@ impl Peers {
         requests::ask(connection.ok_or(io::ErrorKind::NotConnected)?, request).await
     }
 
+    pub fn is_connected(&self, node: NodeId) -> bool {
+        self.peers.borrow().get(&node).is_some_and(|peer| peer.connection.borrow().is_some())
+    }
+
     pub fn set_members(&self, members: &[Member]) {
         self.peers.send_modify(|peers| {
             for (id, peer) in

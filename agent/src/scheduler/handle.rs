@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use levada_chronicle::Step;
 use levada_engine::{Event, Start};
 use levada_home::Notices;
+use levada_proto::RunId;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::catalog::{Catalog, Deployed, Version};
@@ -15,7 +17,8 @@ pub(crate) enum Input {
     Instance(InstanceId, Report),
     Adopt { catalog: Catalog, done: oneshot::Sender<()> },
     Warm { deployed: Deployed, reply: oneshot::Sender<Result<(), String>> },
-    Measure { done: oneshot::Sender<()> },
+    Measure { done: oneshot::Sender<u32> },
+    Look { run: RunId, steps: oneshot::Sender<Vec<Step<'static>>> },
     Leave { is_released: oneshot::Sender<bool> },
     Resume,
     Stop,
@@ -53,9 +56,14 @@ impl Handle {
             .unwrap_or(Err(Catalog::STOPPING.to_owned()))
     }
 
-    /// Brings the scheduler's gauges up to date.
-    pub async fn measure(&self) {
-        self.ask(|done| Input::Measure { done }).await;
+    /// Brings the scheduler's gauges up to date, and counts the instances.
+    pub async fn measure(&self) -> u32 {
+        self.ask(|done| Input::Measure { done }).await.unwrap_or(0)
+    }
+
+    /// A run's steps that are queued or running on this node.
+    pub async fn under_way(&self, run: RunId) -> Vec<Step<'static>> {
+        self.ask(|steps| Input::Look { run, steps }).await.unwrap_or_default()
     }
 
     async fn ask<T>(&self, input: impl FnOnce(oneshot::Sender<T>) -> Input) -> Option<T> {

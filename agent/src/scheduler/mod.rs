@@ -3,23 +3,27 @@
 mod handle;
 mod plans;
 mod spin;
+mod waits;
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use handle::{Handle, Inbox, Input};
+use levada_chronicle::Step;
 use levada_engine::{Action, Engine, Event, Notice, Time};
 use levada_home::Notices;
 use levada_proto::{NodeId, PlanId, RunId};
 use plans::Plans;
 use rustc_hash::FxHashMap;
 use tokio::sync::watch;
+use waits::{Waiting, Waits};
 
 use crate::catalog::Catalog;
 use crate::instances::Instances;
 use crate::metrics::Metrics;
 use crate::peers::Peers;
+use crate::recorder::Recorder;
 use crate::store::Store;
 
 /// How many ops run before sockets get their turn.
@@ -36,6 +40,7 @@ pub(crate) struct Parts {
     pub peers: Peers,
     pub store: Arc<Store>,
     pub metrics: Arc<Metrics>,
+    pub recorder: Arc<Recorder>,
     pub catalog: watch::Sender<Arc<Catalog>>,
     /// Plans that take no new runs, but still have some with their home here.
     pub draining: watch::Sender<Vec<PlanId>>,
@@ -46,6 +51,7 @@ pub(crate) struct Scheduler {
     parts: Parts,
     plans: Plans,
     runs: FxHashMap<RunId, HomeRun>,
+    waits: Waits,
     origin: Instant,
     leaving: bool,
     stopping: bool,
@@ -61,10 +67,11 @@ impl Scheduler {
     pub fn new(node: NodeId, boot: u64, parts: Parts) -> Self {
         Self {
             engine: Engine::new(node, boot),
+            origin: parts.recorder.origin,
             parts,
             plans: Plans::new(node),
             runs: FxHashMap::default(),
-            origin: Instant::now(),
+            waits: Waits::default(),
             leaving: false,
             stopping: false,
         }
@@ -137,8 +144,12 @@ impl Scheduler {
                 self.engine.start_run(plan, start, now);
             }
             Input::Engine(event) => {
-                if let Event::Stop(run) = event {
-                    self.end_epoch(run);
+                match &event {
+                    Event::Stop(run) => self.end_epoch(*run, now),
+                    Event::Awaited(receipt, outcome) => {
+                        self.waits.end(*receipt, outcome, &self.parts.recorder, now)
+                    }
+                    _ => {}
                 }
                 self.engine.handle(event, now)
             }
@@ -158,7 +169,14 @@ impl Scheduler {
             Input::Measure { done } => {
                 self.parts.metrics.active_calls.set(self.parts.instances.calls() as i64);
                 self.parts.metrics.engine_entries.set(self.engine.live_entries() as i64);
-                _ = done.send(());
+                let asked = self.parts.instances.room_used();
+                self.parts.metrics.asked_bytes.set(asked.memory_bytes as i64);
+                _ = done.send(asked.slots);
+            }
+            Input::Look { run, steps } => {
+                let waits = self.waits.under_way(run, &self.parts.recorder, now);
+                let all = self.parts.instances.under_way(run, now).chain(waits);
+                _ = steps.send(all.map(Step::into_owned).collect());
             }
             Input::Leave { is_released } => {
                 self.close();
@@ -216,23 +234,28 @@ impl Scheduler {
                     scheduler.tell(Input::Engine(Event::Prepared));
                 });
             }
-            Action::Notice(run, notice) => self.pass_notice(run, notice),
+            Action::Notice(run, notice) => self.pass_notice(run, notice, now),
         }
     }
 
-    fn pass_notice(&mut self, run: RunId, notice: Notice) {
+    fn pass_notice(&mut self, run: RunId, notice: Notice, now: Time) {
         let Some(HomeRun { plan, notices }) = self.runs.get(&run) else { return };
-        if let (Notice::Broken(_), Some(version)) = (&notice, self.plans.version(*plan)) {
-            version.meters.recoveries.inc();
+        match (&notice, self.plans.version(*plan)) {
+            (Notice::Broken(_), Some(version)) => version.meters.recoveries.inc(),
+            (Notice::Await { receipt, wait, place, lineage, .. }, Some(version)) => {
+                self.waits.begin(run, *receipt, Waiting::new(version, place, *lineage, wait, now))
+            }
+            _ => {}
         }
         let is_last = matches!(notice, Notice::Ended(_) | Notice::Broken(_));
         _ = notices.send(notice);
         if is_last {
-            self.end_epoch(run);
+            self.end_epoch(run, now);
         }
     }
 
-    fn end_epoch(&mut self, run: RunId) {
+    fn end_epoch(&mut self, run: RunId, now: Time) {
+        self.waits.end_epoch(run, &self.parts.recorder, now);
         if self.runs.remove(&run).is_some_and(|run| self.plans.run_ended(run.plan)) {
             self.report_draining();
         }

@@ -159,6 +159,7 @@ impl Schedules {
         let request = Request {
             key: Some(Key { text: key(schedule, instant), digest: [0; 32] }),
             scheduled_at: Some(instant as u64),
+            trace: self.api.recorder.traces.begin(None),
             ..Request::new(crate::home::target(version.clone()), schedule.input.clone())
         };
         match self.api.home.accept(request) {

@@ -24,6 +24,13 @@ impl ConnectionArguments {
         self.url.as_deref().filter(|url| !url.is_empty())
     }
 
+    /// False if a client would only guess at the default address.
+    pub fn names_a_cluster(&self) -> bool {
+        self.given_url().is_some()
+            || token_from_env().is_some()
+            || Logins::read().is_ok_and(|logins| logins.current().is_some())
+    }
+
     pub fn client(self) -> Result<Client> {
         let (url, token) = (self.given_url(), token_from_env());
         // With both given, a file that cannot be read should not be in the way.

@@ -122,6 +122,11 @@ impl Client {
         self.read(self.at_an_agent(url, |url| self.http.request(method.clone(), url)).await?).await
     }
 
+    pub async fn usage(&self) -> Result<Value> {
+        self.read(self.at_an_agent(self.url_of(&["v1", "usage"]), |url| self.http.get(url)).await?)
+            .await
+    }
+
     async fn read<T: DeserializeOwned>(&self, response: Response) -> Result<T> {
         serde_json::from_slice(&response.bytes().await?)
             .with_context(|| format!("{} did not answer as Levada does", self.url))

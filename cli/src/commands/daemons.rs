@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
-use levada_agent::{Allowance, Joining, Life, RunSettings};
+use levada_agent::{Allowance, Joining, Life, RunSettings, TraceSettings};
 use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
 use levada_proto::cluster::url;
 use levada_proto::tls::OwnCertificate;
@@ -13,10 +13,12 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::Usage;
-use crate::client::token_from_env;
+use crate::client::{token_from_env, web_url};
 use crate::local::Runtime;
+use crate::logging;
 use crate::signals::Signals;
 
+const A_SIZE: &str = "a size such as 512Mi or 8Gi";
 const SHORTEST_CERTIFICATE: Duration = Duration::from_secs(3);
 const LONGEST: Duration = Duration::from_secs(3650 * 24 * 3600);
 
@@ -47,6 +49,12 @@ pub struct ControllerArguments {
     /// Its private key, in PEM
     #[arg(long, value_name = "FILE")]
     tls_key: Option<PathBuf>,
+    /// Of its own log, on stderr [default: text]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    log_format: Option<logging::Format>,
+    /// The least that it logs [default: info]
+    #[arg(long, value_enum, value_name = "LEVEL")]
+    log_level: Option<logging::Level>,
     /// A TOML file of these options, with _ for -
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
@@ -105,6 +113,18 @@ pub struct AgentArguments {
     /// How much of them is kept [default: 1Gi]
     #[arg(long, value_name = "SIZE")]
     history_size: Option<String>,
+    /// How much it keeps of the records of steps; 0 is none [default: 256Mi]
+    #[arg(long, value_name = "SIZE")]
+    steps_size: Option<String>,
+    /// How much it keeps of what functions print; 0 is none [default: 256Mi]
+    #[arg(long, value_name = "SIZE")]
+    logs_size: Option<String>,
+    /// Send traces to this OpenTelemetry collector, by OTLP over HTTP
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<String>,
+    /// The share of runs to trace, of those with no traceparent [default: 1]
+    #[arg(long, value_name = "SHARE")]
+    otlp_sample: Option<f64>,
     /// How long it may take to finish its work when asked to stop [default: 60s]
     #[arg(long, value_name = "DURATION")]
     stop_timeout: Option<String>,
@@ -118,6 +138,12 @@ pub struct AgentArguments {
     /// Its private key, in PEM
     #[arg(long, value_name = "FILE")]
     tls_key: Option<PathBuf>,
+    /// Of its own log, on stderr [default: text]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    log_format: Option<logging::Format>,
+    /// The least that it logs [default: info]
+    #[arg(long, value_enum, value_name = "LEVEL")]
+    log_level: Option<logging::Level>,
     /// A TOML file of these options, with _ for -
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
@@ -126,6 +152,10 @@ pub struct AgentArguments {
 
 pub async fn controller(flags: ControllerArguments) -> Result<()> {
     let file: ControllerArguments = read_config(flags.config.as_deref())?;
+    logging::start(
+        flags.log_format.or(file.log_format).unwrap_or_default(),
+        flags.log_level.or(file.log_level).unwrap_or_default(),
+    );
     let data_dir = required("data-dir", flags.data_dir.or(file.data_dir))?;
     let duration = |name, text, least: Duration| {
         let what = format!("a duration from {least:?} to 3650d");
@@ -149,7 +179,7 @@ pub async fn controller(flags: ControllerArguments) -> Result<()> {
             "prometheus",
             prometheus,
             "a URL such as http://localhost:9090",
-            crate::client::web_url,
+            web_url,
         )?,
         certificate: own_certificate(
             flags.tls_cert.or(file.tls_cert),
@@ -174,6 +204,10 @@ pub async fn controller(flags: ControllerArguments) -> Result<()> {
 
 pub fn agent(flags: AgentArguments) -> Result<()> {
     let file: AgentArguments = read_config(flags.config.as_deref())?;
+    logging::start(
+        flags.log_format.or(file.log_format).unwrap_or_default(),
+        flags.log_level.or(file.log_level).unwrap_or_default(),
+    );
     let (allowance, runs) = (flags.allowance(&file)?, flags.run_settings(&file)?);
     let data_dir = std::path::absolute(required("data-dir", flags.data_dir.or(file.data_dir))?)?;
     let runtime = flags.runtime.or(file.runtime).unwrap_or(Runtime::Containerd);
@@ -215,32 +249,49 @@ impl AgentArguments {
             let text = of(self).clone().or(of(file).clone());
             parse(name, text, "a duration such as 30s or 7d", levada_workflow::parse_duration)
         };
-        let size = self.history_size.clone().or(file.history_size.clone());
+        let history_size = self.history_size.clone().or(file.history_size.clone());
+        let endpoint = self.otlp_endpoint.clone().or(file.otlp_endpoint.clone());
+        let endpoint =
+            parse("otlp-endpoint", endpoint, "a URL such as http://localhost:4318", web_url)?;
+        let share = self.otlp_sample.or(file.otlp_sample);
+        if share.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+            return Err(Usage("--otlp-sample must be from 0 to 1".into()));
+        }
         Ok(RunSettings {
             max_runs: self.max_runs.or(file.max_runs).map(u32::from),
             history_age: duration("history-age", |given| &given.history_age)?,
             history_bytes: parse(
                 "history-size",
-                size,
-                "a size such as 512Mi or 8Gi",
+                history_size,
+                A_SIZE,
                 levada_workflow::parse_size,
             )?,
+            steps_bytes: self.size(file, "steps-size", |given| &given.steps_size)?,
+            logs_bytes: self.size(file, "logs-size", |given| &given.logs_size)?,
+            traces: TraceSettings { endpoint: endpoint.map(String::from), share },
             stop_timeout: duration("stop-timeout", |given| &given.stop_timeout)?,
             salvage_journal: self.salvage_journal || file.salvage_journal,
         })
     }
 
+    /// Which may be 0.
+    fn size(
+        &self,
+        file: &Self,
+        name: &str,
+        of: fn(&Self) -> &Option<String>,
+    ) -> Result<Option<u64>, Usage> {
+        let read =
+            |text: &str| if text == "0" { Some(0) } else { levada_workflow::parse_size(text) };
+        parse(name, of(self).clone().or(of(file).clone()), A_SIZE, read)
+    }
+
     fn allowance(&self, file: &Self) -> Result<Allowance, Usage> {
-        let size = |name, of: fn(&Self) -> &Option<String>| {
-            let read =
-                |text: &str| if text == "0" { Some(0) } else { levada_workflow::parse_size(text) };
-            parse(name, of(self).clone().or(of(file).clone()), "a size such as 512Mi or 8Gi", read)
-        };
         Ok(Allowance {
             slots: self.slots.or(file.slots).map(u32::from),
-            memory_bytes: size("memory", |given| &given.memory)?,
-            store_floor_bytes: size("store-floor", |given| &given.store_floor)?,
-            spill_limit_bytes: size("spill-limit", |given| &given.spill_limit)?,
+            memory_bytes: self.size(file, "memory", |given| &given.memory)?,
+            store_floor_bytes: self.size(file, "store-floor", |given| &given.store_floor)?,
+            spill_limit_bytes: self.size(file, "spill-limit", |given| &given.spill_limit)?,
             remote_store: self.remote_store.clone().or(file.remote_store.clone()),
             reclaim_after: self.reclaim_after.or(file.reclaim_after),
             no_probes: self.no_probes || file.no_probes,

@@ -56,6 +56,7 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
     }
     let mut signals = Signals::catch()?;
     let token = client::token_from_env();
+    let is_chosen = token.is_some();
     let token = match (token, &data_dir) {
         (Some(token), _) => token,
         (None, Some(dir)) => local::kept_token(dir)?,
@@ -71,6 +72,8 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
             deploy(&controller, dir, name, Check::Nothing).await?;
         }
         let url = url(controller.cluster().members[0].address);
+        let entry = if is_chosen { String::new() } else { format!("#token={token}") };
+        say(format_args!("Its page is {url}/{entry}"));
         match Logins::save(&url, Login { token, pin: None }) {
             Ok(path) => say(format_args!("Its token is saved in {}", path.display())),
             Err(error) => {

@@ -7,12 +7,15 @@ mod doctor;
 mod import;
 mod init;
 mod invoke;
+mod logs;
 mod nodes;
 mod plan;
+mod reference;
 mod run;
 mod runs;
 mod secrets;
 mod table;
+mod timeline;
 mod validate;
 mod versions;
 
@@ -41,8 +44,10 @@ pub enum Command {
     Invoke(invoke::Arguments),
     /// List runs, newest first
     Runs(runs::ListArguments),
-    /// Show a run
+    /// Show a run, with a timeline of its steps
     Show(runs::ShowArguments),
+    /// Print what a run's functions printed, from all nodes
+    Logs(logs::Arguments),
     /// Stop a run
     Cancel(runs::CancelArguments),
     /// Start a failed or cancelled run again, and print its output
@@ -63,7 +68,7 @@ pub enum Command {
     Nodes(table::ListArguments),
     /// Move all work off a node
     Drain(nodes::DrainArguments),
-    /// Show what this host lets Levada do
+    /// Check this host and its cluster, and say what to mend
     Doctor(doctor::Arguments),
     /// Make, list and revoke tokens
     #[command(subcommand)]
@@ -76,7 +81,13 @@ pub enum Command {
     /// Run a cluster's controller
     Controller(daemons::ControllerArguments),
     /// Run a node of a cluster
-    Agent(AgentArguments),
+    Agent(Box<AgentArguments>),
+    /// Print a JSON Schema of levada.yaml, for editors
+    Schema,
+    /// Print a shell's completions for levada
+    Completions { shell: clap_complete::Shell },
+    #[command(hide = true)]
+    ManPages { dir: std::path::PathBuf },
     #[command(hide = true)]
     LocalAgent,
     #[command(hide = true)]
@@ -99,6 +110,7 @@ impl Command {
             Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
             Self::Runs(arguments) => block_on(runs::list(arguments)),
             Self::Show(arguments) => block_on(runs::show(arguments)),
+            Self::Logs(arguments) => block_on(logs::execute(arguments)),
             Self::Cancel(arguments) => block_on(runs::cancel(arguments)),
             Self::Redrive(arguments) => block_on(runs::redrive(arguments)),
             Self::Signal(arguments) => block_on(runs::signal(arguments)),
@@ -114,7 +126,10 @@ impl Command {
             Self::Secret(command) => block_on(secrets::execute(command)),
             Self::Login(arguments) => block_on(access::login(arguments)),
             Self::Controller(arguments) => block_on(daemons::controller(arguments)),
-            Self::Agent(arguments) => daemons::agent(arguments),
+            Self::Agent(arguments) => daemons::agent(*arguments),
+            Self::Schema => reference::schema(),
+            Self::Completions { shell } => reference::completions(shell),
+            Self::ManPages { dir } => reference::man_pages(&dir),
             Self::LocalAgent => local::agent::main(),
             Self::Janitor { duties } => block_on(local::janitor::main(&duties)),
         }

@@ -6,9 +6,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::table::{items, table, text};
-use super::{Usage, answer};
+use super::{Usage, answer, timeline};
 use crate::client::{ConnectionArguments, OutputArguments, Run};
 use crate::progress::{self, say};
+
+const SHOWN_STEPS: u32 = 50;
 
 #[derive(clap::Args)]
 pub struct ListArguments {
@@ -21,6 +23,9 @@ pub struct ListArguments {
     /// Only those with this idempotency key
     #[arg(long)]
     key: Option<String>,
+    /// Only the children of this run
+    #[arg(long, value_name = "RUN")]
+    parent: Option<String>,
     /// How many to list, up to 1000
     #[arg(long, value_name = "N", default_value_t = 50)]
     limit: u32,
@@ -41,6 +46,9 @@ pub struct ShowArguments {
     /// Wait for its end
     #[arg(long)]
     wait: bool,
+    /// The most steps to show; failures and the critical path come first [default: 50, or 10000 as JSON]
+    #[arg(long, value_name = "N")]
+    steps: Option<u32>,
     #[command(flatten)]
     output: OutputArguments,
     /// Print JSON
@@ -91,11 +99,13 @@ pub struct RedriveArguments {
 }
 
 pub async fn list(arguments: ListArguments) -> Result<()> {
-    let ListArguments { workflow, status, key, limit, cursor, json, connection } = arguments;
+    let ListArguments { workflow, status, key, parent, limit, cursor, json, connection } =
+        arguments;
     let query = [
         ("workflow", workflow),
         ("status", status),
         ("key", key),
+        ("parent", parent),
         ("cursor", cursor),
         ("limit", Some(limit.to_string())),
     ];
@@ -119,15 +129,32 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
 }
 
 pub async fn show(
-    ShowArguments { run, wait, output, json, connection }: ShowArguments,
+    ShowArguments { run, wait, steps, output, json, connection }: ShowArguments,
 ) -> Result<()> {
     let client = connection.client()?;
     output.prepare()?;
-    let fields: Value =
+    let mut fields: Value =
         client.about_runs(Method::GET, &[&run], &[("wait", wait.to_string())]).await?;
     let run = Run::deserialize(&fields)?;
     output.save_bytes(&client, &run).await?;
+    let limit = steps.or((!json).then_some(SHOWN_STEPS)).map(|limit| ("limit", limit.to_string()));
+    let steps = match client.about_runs(Method::GET, &[&run.id, "steps"], limit.as_slice()).await {
+        Ok(steps) => steps,
+        Err(error) if error.is::<Usage>() => return Err(error),
+        // A token that may start runs may not read their steps.
+        Err(error) => {
+            say(format_args!("warning: its steps cannot be shown: {error:#}"));
+            Value::Null
+        }
+    };
+    for node in items(&steps["missing_nodes"]) {
+        say(format_args!(
+            "warning: node {} did not answer, so its steps may be missing",
+            text(node)
+        ));
+    }
     if json {
+        fields["steps"] = steps["steps"].clone();
         return answer(format_args!("{fields:#}"));
     }
     let named = ["id", "workflow", "version", "key", "parent", "status", "created_at", "ended_at"]
@@ -140,6 +167,9 @@ pub async fn show(
         Some(error) => lines.push(format!("error     {error}")),
         None if fields["ended_at"].is_null() => {}
         None => lines.push(format!("output    {:#}", fields["output"])),
+    }
+    if !items(&steps["steps"]).is_empty() {
+        lines.push(format!("\n{}", timeline::draw(&fields, &steps)?));
     }
     answer(lines.join("\n"))
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Failure, NodeId, OpId, PlanId, RunId, Scope, Value};
+use crate::{Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, Value};
 
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -42,6 +42,8 @@ pub struct Ticket {
     pub replays: bool,
     /// In seconds since 1970.
     pub scheduled_at: Option<u64>,
+    /// The run's own, if it is traced.
+    pub span: Option<Span>,
 }
 
 /// Names a call to its run's home.
@@ -73,7 +75,7 @@ impl Halt {
 pub enum News {
     /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
     /// part of a `try`, `halt` says only that an alarm was sent.
-    Ended { ticket: Ticket, op: OpId, scope: Scope, halt: Option<Halt> },
+    Ended { ticket: Ticket, op: OpId, scope: Scope, halt: Option<Halt>, cause: Mark },
     /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the data.
     Raised { epoch: Epoch, finish: OpId, scope: Scope, failure: Arc<Failure> },
     /// From a `try`: stop the steps of the part with this `Finish`.

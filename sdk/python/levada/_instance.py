@@ -85,6 +85,7 @@ class Instance:
         """Any of the function's threads may use the socket, through `levada.buffer`."""
         self._lifeline = channel.descriptors.pop(0)
         _process.die_with(self._lifeline)
+        _process.print_to(channel.descriptors.pop(0))
         os.register_at_fork(before=_process.flush_output, after_in_child=self._disconnect)
 
     def load(self, name: str) -> Callable[..., object]:

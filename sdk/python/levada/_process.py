@@ -39,6 +39,13 @@ def flush_output() -> None:
             continue
 
 
+def print_to(pipe: int) -> None:
+    flush_output()
+    for stream in (1, 2):
+        os.dup2(pipe, stream)
+    os.close(pipe)
+
+
 def die_with(lifeline: int) -> None:
     """Has the kernel end this process when the pipe closes, whatever Python is doing."""
     if os.getpid() == 1:

@@ -66,7 +66,7 @@ class FakeAgent:
         environment = {**os.environ, "LEVADA_SOCKET": str(home / "s"), "TMPDIR": str(self.tmp)}
         for masking in ("PYTHONUNBUFFERED", "PYTHONDONTWRITEBYTECODE"):
             environment.pop(masking, None)
-        with socket.socket(socket.AF_UNIX) as listener, self._log.open("wb") as log:
+        with socket.socket(socket.AF_UNIX) as listener, self._log.open("ab") as log:
             listener.bind(str(home / "s"))
             listener.listen()
             listener.settimeout(TIMEOUT_SECONDS)
@@ -86,7 +86,9 @@ class FakeAgent:
         reader, writer = os.pipe()
         self.lifeline = os.fdopen(writer, "wb")
         init = {"protocol": 1, "handler": handler, "node": "n1", "inline_bytes": inline_bytes}
-        socket.send_fds(self.socket, [frame(INIT, json.dumps(init).encode())], [reader])
+        with self._log.open("ab") as log:
+            descriptors = [reader, log.fileno()]
+            socket.send_fds(self.socket, [frame(INIT, json.dumps(init).encode())], descriptors)
         os.close(reader)
 
     def close(self):

@@ -1,7 +1,7 @@
 //! The life of an instance: it answers calls, one at a time.
 
 use std::fs::{self, File};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -100,6 +100,9 @@ fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
         _ = lifeline.read_to_end(&mut Vec::new());
         std::process::exit(1)
     });
+    let output = channel.descriptors.pop_front().ok_or_else(misfit)?;
+    rustix::stdio::dup2_stdout(&output)?;
+    rustix::stdio::dup2_stderr(output)?;
     let mut random = [0; 16];
     getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
     channel.inline_bytes = inline_bytes;
@@ -132,6 +135,7 @@ fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
             }
         };
         channel.granted.clear();
+        _ = io::stdout().flush();
         channel.send(kind, &[channel.held(), answer].concat())?;
         empty_tmp_dir();
     }

@@ -3,9 +3,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 use super::{CHAIN, CHAIN_PYTHON};
-use crate::harness::{
-    Cluster, Finish, assert_says, documented, eventually, has_program, under_load,
-};
+use crate::harness::{Cluster, Finish, assert_says, eventually, has_program, under_load};
 
 const HEAVY: u64 = 8 << 20;
 
@@ -124,27 +122,11 @@ fn with_prometheus_the_plan_follows_the_heavy_edge_and_ignores_noise() {
     (0..20).for_each(|_| _ = timed_run([HEAVY, 10]));
     warns("cannot read Prometheus");
 
-    let start_prometheus = |config: &str| {
-        cluster.user.write("prometheus.yml", config);
-        let mut command = cluster.user.command("prometheus");
-        let listen = format!("--web.listen-address={}.2:9090", cluster.network);
-        cluster.user.spawn(command.args([
-            "--config.file=prometheus.yml",
-            "--storage.tsdb.path=series",
-            &listen,
-        ]))
-    };
-    let empty = start_prometheus("");
+    cluster.user.write("empty.yml", "");
+    let empty = cluster.user.spawn(&mut cluster.prometheus("empty.yml"));
     warns("Prometheus has no metrics of node");
     drop(empty);
-    cluster.user.write("levada-token", cluster.levada("token create --role read").ends_with(0).0);
-    let config = documented("plans.md", "Measurements", "yaml")
-        .replace("https://10.0.0.1:7400", &cluster.api().url);
-    let _prometheus = start_prometheus(
-        &config
-            .replace("/etc/prometheus/levada-ca", "controller/ca")
-            .replace("/etc/prometheus/", ""),
-    );
+    let _prometheus = cluster.start_prometheus();
     let joins = |steps: [&'static str; 2]| {
         move |plan: &Value| {
             plan["groups"].as_array().unwrap().iter().any(|group| group["steps"] == json!(steps))

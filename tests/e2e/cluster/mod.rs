@@ -1,6 +1,7 @@
 //! A controller and agents as daemons.
 
 mod access;
+mod backup;
 mod feedback;
 mod namespaces;
 mod nodes;

@@ -46,7 +46,10 @@ fn a_secret_reaches_only_its_functions_and_is_in_no_file_log_or_record() {
             ["n0", "n1"].map(|node| cluster.user.path(node).join("secrets.json").exists());
         assert_eq!(holders, ["n0", "n1"].map(|node| node == at_work));
         let number: usize = at_work[1..].parse().unwrap();
-        assert_says(&cluster.agents[number].as_ref().unwrap().log(), &["[f] using ***"]);
+        assert_says(
+            &cluster.agents[number].as_ref().unwrap().log(),
+            &["using *** workflow=\"job\""],
+        );
         let files = walkdir::WalkDir::new(cluster.user.path("")).into_iter().flatten();
         for file in files.filter(|entry| entry.file_type().is_file()) {
             let text = String::from_utf8_lossy(&std::fs::read(file.path()).unwrap_or_default())

@@ -16,7 +16,7 @@ steps: [{call: look, with: '${ input }'}]
 ";
 
 const PYTHON: &str = r#"
-import ctypes, errno, glob, os, socket, threading
+import ctypes, errno, glob, pathlib, os, socket, threading
 
 def look(port, paths, secrets):
     status = dict(line.split(":") for line in open("/proc/self/status"))
@@ -51,7 +51,8 @@ def holds(name, secrets):
     return os.access(name, os.R_OK) and any(s.encode() in open(name, "rb").read() for s in secrets)
 
 def descriptors():
-    links = (os.readlink(link) for link in glob.glob("/proc/1/fd/*") if os.path.lexists(link))
+    links = [link for link in glob.glob("/proc/1/fd/*") if os.path.lexists(link)]
+    links = ("pipe" if pathlib.Path(link).is_fifo() else os.readlink(link) for link in links)
     return sorted({link.split(":")[0] for link in links})
 
 def most_threads():

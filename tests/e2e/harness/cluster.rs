@@ -1,10 +1,11 @@
 use std::collections::BTreeSet;
+use std::fs;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::Value;
 
-use super::{Api, Daemon, Finish, TOKEN, User, eventually};
+use super::{Api, Daemon, Finish, TOKEN, User, eventually, repository};
 
 /// Daemons on loopback addresses of their own, so that each can restart where it was.
 pub struct Cluster {
@@ -74,6 +75,30 @@ impl Cluster {
         let agent = self.user.spawn(&mut self.agent_command(number, more));
         self.agents[number].insert(agent).wait_for("is at http");
         eventually("the agent", || (self.agent(number).get("/readyz").status == 200).then_some(()));
+    }
+
+    /// With the configuration of `deploy/`, in the folder `prometheus`, at `NETWORK.2:9090`.
+    pub fn start_prometheus(&self) -> Daemon {
+        let user = &self.user;
+        user.copy_in(&repository().join("deploy/prometheus"), "prometheus");
+        let config = fs::read_to_string(user.path("prometheus/prometheus.yml")).unwrap();
+        user.write(
+            "prometheus/prometheus.yml",
+            config.replace("https://10.0.0.1:7401", &self.api().url),
+        );
+        user.write(
+            "prometheus/levada-token",
+            self.levada("token create --role read").ends_with(0).0,
+        );
+        user.write("prometheus/levada-ca.pem", fs::read(user.path("controller/ca.pem")).unwrap());
+        user.spawn(&mut self.prometheus("prometheus/prometheus.yml"))
+    }
+
+    pub fn prometheus(&self, config: &str) -> Command {
+        let mut command = self.user.command("prometheus");
+        command.args(["--config.file", config, "--storage.tsdb.path=series"]);
+        command.arg(format!("--web.listen-address={}.2:9090", self.network));
+        command
     }
 
     /// A command that talks to the controller as its admin.

@@ -1,4 +1,5 @@
 mod api;
+mod browser;
 mod cluster;
 mod daemon;
 mod user;
@@ -7,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
+pub use browser::Browser;
 pub use cluster::{Cluster, under_load};
 pub use daemon::Daemon;
 pub use user::{Finish, User};

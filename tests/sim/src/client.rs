@@ -123,6 +123,7 @@ impl Client {
             target: self.world.target(self.number),
             parent: None,
             scheduled_at: None,
+            trace: None,
             key: self.has_key.then_some(Key { text: name, digest: [0; 32] }),
             input: value(&self.world.case.input),
             is_awaited,

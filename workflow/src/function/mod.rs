@@ -10,28 +10,8 @@ pub use retry::Retry;
 pub use surroundings::{PlacedFile, can_place_at};
 
 use crate::mistake::{Mistake, Span};
-use crate::units;
 use crate::yaml::{Entry, Fields, Kind, Node};
-
-const KEYS: &[&str] = &[
-    "handler",
-    "command",
-    "protocol",
-    "image",
-    "memory",
-    "cpu",
-    "timeout",
-    "start_timeout",
-    "grace",
-    "retry",
-    "min_instances",
-    "max_instances",
-    "env",
-    "rate",
-    "secrets",
-    "files",
-    "avoid",
-];
+use crate::{keys, units};
 
 const MAX_FUNCTIONS: usize = 1000;
 const MAX_COMMAND_BYTES: usize = 64 << 10;
@@ -76,7 +56,7 @@ pub(crate) fn read_all(
     functions: Option<&Node>,
     defaults: Option<&Node>,
 ) -> Result<Vec<Function>, Mistake> {
-    let defaults = defaults.map(|node| node.fields("`defaults`", KEYS)).transpose()?;
+    let defaults = defaults.map(|node| node.fields("`defaults`", keys::FUNCTION)).transpose()?;
     let entries = functions.map_or(Ok(&[][..]), |node| node.entries("`functions`"))?;
     if let Some(extra) = entries.get(MAX_FUNCTIONS) {
         let message = format!("a workflow may have at most {MAX_FUNCTIONS} functions");
@@ -125,7 +105,7 @@ fn read(entry: &Entry, defaults: &Function, all: &[Entry]) -> Result<Function, M
         return Err(entry.value.expected(&what, "a map of settings").help(handler_help));
     }
     let mut function = Function { name: name.clone(), ..defaults.clone() };
-    let own = entry.value.fields(&what, KEYS)?;
+    let own = entry.value.fields(&what, keys::FUNCTION)?;
     function.apply(own, all)?;
     let runs_its_image = function.image.is_some() && function.protocol == Protocol::Lambda
         || own.get("image").and(own.get("protocol")).is_some();
@@ -185,14 +165,7 @@ impl Function {
                     self.command = (key == "command").then(|| command(node)).transpose()?;
                     self.program_span = node.span.clone();
                 }
-                "protocol" => {
-                    let all = [
-                        ("exec", Protocol::Exec),
-                        ("native", Protocol::Native),
-                        ("lambda", Protocol::Lambda),
-                    ];
-                    self.protocol = node.choice("protocol", all)?;
-                }
+                "protocol" => self.protocol = node.choice("protocol", keys::PROTOCOLS)?,
                 "rate" => self.spacing = Some(spacing(node)?),
                 "secrets" => self.secrets = surroundings::secrets(node)?,
                 "files" => self.files = surroundings::files(node)?,
@@ -207,7 +180,7 @@ impl Function {
                 "max_instances" => self.max_instances = Some(node.count(what, 1)?),
                 "env" => self.env = surroundings::merge_env(std::mem::take(&mut self.env), node)?,
                 "avoid" => self.avoid = avoided(node, &self.name, all)?,
-                _ => unreachable!("`settings` holds only `KEYS`"),
+                _ => unreachable!("`settings` holds only known keys"),
             }
         }
         if let Some(most) = self.max_instances.filter(|most| *most < self.min_instances) {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::mistake::Mistake;
-use crate::units;
 use crate::yaml::{Kind, Node};
+use crate::{keys, units};
 
 const RETRIED_KINDS: [&str; 4] = ["exception", "timeout", "out_of_memory", "crashed"];
 const MAX_RETRY_ERRORS: usize = 32;
@@ -35,7 +35,7 @@ impl Retry {
             let help = format!("write `retry: {{attempts: {attempts}}}`");
             return Err(node.expected("`retry`", "a map").help(help));
         }
-        let fields = node.fields("`retry`", &["attempts", "backoff", "max_backoff", "errors"])?;
+        let fields = node.fields("`retry`", keys::RETRY)?;
         let attempts = fields.require("attempts", "say how many in all, such as `attempts: 3`")?;
         let mut retry = Self { attempts: attempts.count("`attempts`", 1)?, ..Self::default() };
         if let Some(node) = fields.get("backoff") {

@@ -3,8 +3,10 @@
 mod load;
 mod pitfalls;
 
+use indexmap::IndexSet;
 pub(crate) use load::parse;
 
+use crate::keys::Key;
 use crate::mistake::{Mistake, Span};
 
 /// The longest text in a setting, which `defaults` may copy to every function.
@@ -129,10 +131,15 @@ impl Node {
     }
 
     /// A map that may hold only the `known` keys.
-    pub fn fields(&self, what: &str, known: &[&str]) -> Result<Fields<'_>, Mistake> {
+    pub fn fields(
+        &self,
+        what: &str,
+        known: impl IntoIterator<Item = &'static Key>,
+    ) -> Result<Fields<'_>, Mistake> {
+        let known: IndexSet<&str> = known.into_iter().map(|key| key.name).collect();
         let entries = self.entries(what)?;
         let Some(Entry { key, key_span, .. }) =
-            entries.iter().find(|entry| !known.contains(&&*entry.key))
+            entries.iter().find(|entry| !known.contains(&*entry.key))
         else {
             return Ok(Fields { node: self, entries });
         };

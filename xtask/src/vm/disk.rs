@@ -27,13 +27,14 @@ pub struct Disk {
     folder: PathBuf,
 }
 
-impl Disk {
-    pub fn build(workspace: &Workspace, suite: &Suite, parent: &Path) -> Result<Self> {
-        let disk = Self { folder: parent.join("disk") };
-        let _ = fs::remove_dir_all(&disk.folder);
-        let tree = disk.folder.join("tree");
-        let (root, target) = (workspace.root(), workspace.target());
+pub enum Init {
+    Shell,
+    Systemd,
+}
 
+impl Disk {
+    pub fn for_suite(workspace: &Workspace, suite: &Suite, parent: &Path) -> Result<Self> {
+        let (root, target) = (workspace.root(), workspace.target());
         let mut paths = sources(workspace)?;
         paths.push(target.join("rig"));
         paths.extend(suite.chosen().map(|(binary, _)| binary.path.clone()));
@@ -46,11 +47,22 @@ impl Disk {
             paths.push(books.clone());
             mounts.push(books);
         }
+        Self::build(parent, &paths, &script(workspace, suite, &mounts), Init::Shell)
+    }
+
+    /// The guest sees each of `paths` below `/disk/host`, and runs `script`.
+    pub fn build(parent: &Path, paths: &[PathBuf], script: &str, init: Init) -> Result<Self> {
+        let disk = Self { folder: parent.join("disk") };
+        let _ = fs::remove_dir_all(&disk.folder);
+        let tree = disk.folder.join("tree");
         for path in paths {
             let copy = tree.join("host").join(path.strip_prefix("/")?);
-            mirror(&path, &copy).with_context(|| format!("copying {}", path.display()))?;
+            mirror(path, &copy).with_context(|| format!("copying {}", path.display()))?;
         }
-        fs::write(tree.join("tests.sh"), script(workspace, suite, &mounts))?;
+        fs::write(tree.join("tests.sh"), script)?;
+        if let Init::Systemd = init {
+            fs::write(tree.join("wants-systemd"), "")?;
+        }
 
         let mut format = Command::new("mke2fs");
         format.args(["-q", "-t", "ext4", "-O", "^has_journal", "-d"]).arg(&tree);
@@ -126,6 +138,6 @@ fn script(workspace: &Workspace, suite: &Suite, mounts: &[PathBuf]) -> String {
     lines.join("\n")
 }
 
-fn quote(word: impl AsRef<OsStr>) -> String {
+pub fn quote(word: impl AsRef<OsStr>) -> String {
     format!("'{}'", word.as_ref().to_string_lossy().replace('\'', r"'\''"))
 }

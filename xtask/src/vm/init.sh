@@ -4,6 +4,21 @@
 set -eu
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin HOME=/root LANG=C.UTF-8 CI=true
 
+run_tests() {
+    exec 3>/dev/ttyS1 4>/dev/ttyS2
+    stty -F /dev/ttyS1 -opost
+    echo "Linux $(uname -r), up after $(cut -d ' ' -f 1 /proc/uptime) s" >&3
+    status=0
+    sh /disk/tests.sh </dev/null >&3 2>&3 3>&- 4>&- || status=$?
+    echo $status >&4
+
+    # stty waits until a port has sent all that it holds.
+    stty -F /dev/ttyS1 -opost
+    stty -F /dev/ttyS2 -opost
+    echo b >/proc/sysrq-trigger
+}
+[ $$ = 1 ] || { run_tests; exit; }
+
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mountpoint -q /dev || mount -t devtmpfs devtmpfs /dev
@@ -27,14 +42,7 @@ mount --bind /disk/tmp /tmp
 hostname guest
 ip link set lo up
 
-exec 3>/dev/ttyS1 4>/dev/ttyS2
-stty -F /dev/ttyS1 -opost
-echo "Linux $(uname -r), up after $(cut -d ' ' -f 1 /proc/uptime) s" >&3
-status=0
-sh /disk/tests.sh </dev/null >&3 2>&3 3>&- 4>&- || status=$?
-echo $status >&4
-
-# stty waits until a port has sent all that it holds.
-stty -F /dev/ttyS1 -opost
-stty -F /dev/ttyS2 -opost
-echo b >/proc/sysrq-trigger
+[ -e /disk/wants-systemd ] || { run_tests; exit; }
+printf '[Unit]\nWants=basic.target\nAfter=basic.target\n[Service]\nExecStart=/init\n' \
+    >/etc/systemd/system/tests.service
+exec /lib/systemd/systemd --unit=tests.service

@@ -7,12 +7,13 @@ mod suite;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
+use std::path::Path;
 use std::time::Instant;
 use std::{env, fmt};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use self::disk::Disk;
+use self::disk::{Disk, Init};
 use self::guest::Guest;
 use self::suite::Suite;
 use crate::workspace::Workspace;
@@ -57,13 +58,40 @@ pub fn run_from_options(options: &[OsString]) -> Result<()> {
 
 /// Runs the tests whose names hold one of `filters`, or without any the default ones.
 pub fn run(workspace: &Workspace, kernels: &[Kernel], filters: &[String]) -> Result<()> {
+    let suite = prepare(workspace, filters)?;
+    eprintln!("the guest has {} test(s) to run", suite.count());
+    boot_each(workspace, kernels, |folder| Disk::for_suite(workspace, &suite, folder))
+}
+
+/// Runs a script as a service. It finds the packages in `$DIST`, and the rig's image in `$REGISTRY`.
+pub fn run_under_systemd(workspace: &Workspace, dist: &Path, script: &str) -> Result<()> {
+    prepare(workspace, &[])?;
+    let rig = workspace.target().join("rig");
+    let [dist_word, rig_word] = [dist, &rig].map(disk::quote);
+    let script = format!(
+        "DIST=/disk/host{dist_word}\nREGISTRY=$(ls -dt /disk/host{rig_word}/registry-* | head -n 1)\n{script}"
+    );
+    let paths = [dist.to_owned(), rig];
+    boot_each(workspace, &[Kernel::V6_1], |folder| {
+        Disk::build(folder, &paths, &script, Init::Systemd)
+    })
+}
+
+fn prepare(workspace: &Workspace, filters: &[String]) -> Result<Suite> {
     ensure!(env::consts::ARCH == "x86_64", "the guest is x86-64, and runs this host's binaries");
     ensure!(apt::is_root(), "test-vm needs root, to build the guest and the containers' image");
-    let limit = qemu::time_limit()?;
     let suite = Suite::build(workspace, filters)?;
     checks::ensure_test_programs()?;
     suite.ensure_rig_image(workspace)?;
+    Ok(suite)
+}
 
+fn boot_each(
+    workspace: &Workspace,
+    kernels: &[Kernel],
+    make_disk: impl FnOnce(&Path) -> Result<Disk>,
+) -> Result<()> {
+    let limit = qemu::time_limit()?;
     let folder = workspace.target().join("vm");
     fs::create_dir_all(&folder)?;
     let lock = File::create(folder.join("lock"))?;
@@ -72,12 +100,12 @@ pub fn run(workspace: &Workspace, kernels: &[Kernel], filters: &[String]) -> Res
         lock.lock()?;
     }
     let guest = Guest::ensure(&folder)?;
-    let disk = Disk::build(workspace, &suite, &folder)?;
+    let disk = make_disk(&folder)?;
 
     let mut failed = Vec::new();
     for &kernel in kernels {
-        let (start, count) = (Instant::now(), suite.count());
-        eprintln!("Linux {kernel}: booting for {count} test(s)");
+        let start = Instant::now();
+        eprintln!("Linux {kernel}: booting");
         let outcome = qemu::boot(&guest, kernel, &disk, &folder, limit);
         let seconds = start.elapsed().as_secs();
         match outcome {
@@ -88,6 +116,6 @@ pub fn run(workspace: &Workspace, kernels: &[Kernel], filters: &[String]) -> Res
             }
         }
     }
-    ensure!(failed.is_empty(), "test-vm failed on Linux {}", failed.join(" and "));
+    ensure!(failed.is_empty(), "the guest failed on Linux {}", failed.join(" and "));
     Ok(())
 }

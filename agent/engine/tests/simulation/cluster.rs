@@ -106,6 +106,7 @@ impl Cluster {
             round: 0,
             replays: false,
             scheduled_at: None,
+            span: None,
             unwind: None,
         };
         self.engines[home].start_run(PLAN, start, self.now);

@@ -106,7 +106,7 @@ impl<H: Host> Errand<'_, H> {
         }
         let target = self.while_wanted(home.host.active(workflow)).await?.map_err(failed)?;
         let (parent, input) = (Some(Parent { run: *id, key: key.clone(), depth }), input.clone());
-        Ok(home.accept(Request { parent, ..Request::new(target, input) }))
+        Ok(home.accept(Request { parent, trace: head.span(*id), ..Request::new(target, input) }))
     }
 
     /// To its end, even if that takes cancelling it. It goes on if only the epoch ends.

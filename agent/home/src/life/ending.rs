@@ -41,6 +41,9 @@ impl<H: Host> Life<H> {
         }
         drop(input);
         version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
+        if self.head.trace.is_some() {
+            self.home.host.trace(self.id, &self.head, &end);
+        }
         let (state, bytes) = match self.journal() {
             Some(_) => (State::OnDisk, self.bytes_on_disk()),
             None => (State::InMemory(end.clone()), end.bytes()),

@@ -53,6 +53,7 @@ impl<H: Host> Life<H> {
                     round: self.head.round,
                     replays: self.is_by_step() && (has_run || breaks > 0),
                     scheduled_at: self.head.scheduled_at,
+                    span: self.head.span(self.id),
                     unwind: unwind.clone(),
                 };
                 self.epoch(version, start, &mut unwind, &mut errands, &over).await
@@ -123,7 +124,7 @@ impl<H: Host> Life<H> {
                         Ok(Event::Recalled(receipt, errand.recall(&errand.step).await?))
                     }));
                 }
-                Notice::Await { receipt, step, wait, is_withdrawn } => {
+                Notice::Await { receipt, step, wait, is_withdrawn, .. } => {
                     let errand = errand(step);
                     _ = is_withdrawn.then(|| errand.withdrawn.set(()));
                     waits.insert(receipt.call, errand.withdrawn.clone());

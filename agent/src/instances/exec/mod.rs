@@ -50,10 +50,11 @@ impl Life {
                 let launch = Launch { instance_dir, ..launched.launch.clone() };
                 let report = self.execute(launched, &launch, &call, &stopped).await.unwrap_or_else(
                     |error| {
-                        Some(Report::Answered(Err(Failure::new(
-                            FailureKind::Crashed,
-                            format!("cannot run its command: {error}"),
-                        ))))
+                        let message = format!("cannot run its command: {error}");
+                        Some(Report::Answered(
+                            Err(Failure::new(FailureKind::Crashed, message)),
+                            None,
+                        ))
                     },
                 );
                 drop(call);
@@ -93,6 +94,7 @@ impl Life {
             started = self.patiently(start, &launch.instance_dir, &outage, &given_up) => started?,
             never = give_up => never,
         };
+        output.begin_call(call);
         self.report(Report::Begun(call.id));
         let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
         let ended = stopped.run_until_cancelled(communicate(&mut sandbox, stdin)).await;
@@ -115,7 +117,7 @@ impl Life {
         let explained = |failure: Box<Failure>| {
             launched.mask.failure(Box::new(Failure { trace: output.tail(), ..*failure }))
         };
-        Ok(Some(Report::Answered(outcome.map_err(explained))))
+        Ok(Some(Report::Answered(outcome.map_err(explained), Some(peak))))
     }
 
     fn variables(&self, call: &Call, files: &Files) -> [(String, String); 7] {

@@ -95,7 +95,8 @@ async fn init_error(asks: Asks, headers: HeaderMap, body: Body) -> Response {
 
 async fn accept(State(asks): Asks, ask: Ask) -> Response {
     _ = asks.send(ask).await;
-    (StatusCode::ACCEPTED, levada_api::json_response(r#"{"status":"OK"}"#)).into_response()
+    (StatusCode::ACCEPTED, levada_api::json_response(serde_json::json!({"status": "OK"})))
+        .into_response()
 }
 
 fn failure(headers: &HeaderMap, body: Body) -> Box<Failure> {

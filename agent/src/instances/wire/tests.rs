@@ -22,7 +22,7 @@ async fn a_descriptor_that_is_slow_to_close_does_not_hold_up_the_agent() {
     let [mut agent, mut instance] = [ours, theirs].map(|end| Socket::new(end, MAX_FRAME_BYTES));
     // The first is read, and the second is still queued when the socket closes.
     for _ in 0..2 {
-        instance.send_with(16, b"", slow_to_close(&server).as_fd()).await.unwrap();
+        instance.send_with(16, b"", &[slow_to_close(&server).as_fd()]).await.unwrap();
     }
     let began = Instant::now();
     assert_eq!(agent.receive().await.err().unwrap().to_string(), "it passed a descriptor");

@@ -1,0 +1,167 @@
+//! What each run did and printed on one node.
+//!
+//! A run pays only for a copy into memory: nothing here is synced, and nothing is sent until someone
+//! asks. So a crash loses the last moment, and no promise rests on these records.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod critical;
+mod entry;
+mod ring;
+mod segment;
+mod tally;
+
+use std::io;
+use std::ops::ControlFlow;
+use std::path::Path;
+use std::time::Duration;
+
+pub use critical::critical_path;
+pub use entry::{Error, Line, Micros, Outcome, Source, Step, Work};
+use levada_proto::RunId;
+use parking_lot::Mutex;
+pub use ring::Position;
+use ring::Ring;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tally::{Room, Tally};
+
+/// Of one run on one node, so that it cannot push out the records of all others.
+pub const MAX_STEPS: u64 = 100_000;
+pub const MAX_LOG_BYTES: u64 = 8 << 20;
+
+/// About what a line takes besides its text.
+const LINE_OVERHEAD_BYTES: u64 = 48;
+
+/// Of each kind, for runs that must not touch the disk.
+const MEMORY_BYTES: u64 = 4 << 20;
+
+const TOO_MUCH: &str = "(this run has printed too much, so no more of it is kept)";
+
+pub struct Limits {
+    pub steps_bytes: u64,
+    pub logs_bytes: u64,
+    pub age: Duration,
+}
+
+pub struct Chronicle {
+    steps: Shelf,
+    lines: Shelf,
+}
+
+/// The entries of one kind.
+struct Shelf {
+    in_memory: Ring,
+    on_disk: Option<Ring>,
+    tally: Mutex<Tally>,
+}
+
+impl Shelf {
+    fn open(dir: Option<&Path>, name: &str, bytes: u64, age: Duration) -> io::Result<Self> {
+        Ok(Self {
+            in_memory: Ring::in_memory(bytes.min(MEMORY_BYTES), age),
+            on_disk: dir.map(|dir| Ring::on_disk(dir.join(name), bytes, age)).transpose()?,
+            tally: Mutex::default(),
+        })
+    }
+
+    fn append(&self, run: RunId, is_durable: bool, entry: &impl Serialize) {
+        self.on_disk.as_ref().filter(|_| is_durable).unwrap_or(&self.in_memory).append(run, entry);
+    }
+
+    fn rings(&self) -> impl Iterator<Item = &Ring> {
+        self.on_disk.iter().chain([&self.in_memory])
+    }
+
+    /// A run is in one ring or the other.
+    fn read<T: DeserializeOwned>(
+        &self,
+        run: RunId,
+        after: Position,
+        mut take: impl FnMut(Position, T) -> ControlFlow<()>,
+    ) {
+        self.rings().for_each(|ring| ring.read(run, after, &mut take));
+    }
+}
+
+impl Chronicle {
+    /// Without a folder, all is kept in memory. A size of 0 keeps nothing.
+    pub fn open(dir: Option<&Path>, limits: &Limits) -> io::Result<Self> {
+        Ok(Self {
+            steps: Shelf::open(dir, "steps", limits.steps_bytes, limits.age)?,
+            lines: Shelf::open(dir, "logs", limits.logs_bytes, limits.age)?,
+        })
+    }
+
+    pub fn keeps_steps(&self) -> bool {
+        self.steps.in_memory.is_on()
+    }
+
+    pub fn keeps_lines(&self) -> bool {
+        self.lines.in_memory.is_on()
+    }
+
+    pub fn add_step(&self, run: RunId, is_durable: bool, step: &Step) {
+        let room = self.steps.tally.lock().spend(run, 1, MAX_STEPS);
+        if room == Room::JustSpent {
+            self.steps.append(run, is_durable, &None::<Step>);
+        }
+        // The one that ends a long run matters most.
+        if room == Room::Left || matches!(step.outcome, Outcome::Failed(_)) {
+            self.steps.append(run, is_durable, &Some(step));
+        }
+    }
+
+    /// False if the run has no room for more.
+    pub fn add_line(&self, run: RunId, is_durable: bool, line: &Line) -> bool {
+        let bytes = line.text.len() as u64 + LINE_OVERHEAD_BYTES;
+        let room = self.lines.tally.lock().spend(run, bytes, MAX_LOG_BYTES);
+        match room {
+            Room::Left => self.lines.append(run, is_durable, line),
+            Room::JustSpent => {
+                self.lines.append(run, is_durable, &Line { text: TOO_MUCH.into(), ..line.clone() })
+            }
+            Room::Spent => {}
+        }
+        room == Room::Left
+    }
+
+    /// Those that have ended, and whether some were past the limit. Blocks.
+    pub fn steps(&self, run: RunId) -> (Vec<Step<'static>>, bool) {
+        let (mut steps, mut is_cut) = (Vec::new(), false);
+        self.steps.read(run, Position::default(), |_, step: Option<Step>| {
+            is_cut |= step.is_none();
+            steps.extend(step);
+            ControlFlow::Continue(())
+        });
+        (steps, is_cut)
+    }
+
+    /// In the order that they were printed. Blocks.
+    pub fn lines(
+        &self,
+        run: RunId,
+        after: Position,
+        take: impl FnMut(Position, Line<'static>) -> ControlFlow<()>,
+    ) {
+        self.lines.read(run, after, take);
+    }
+
+    pub fn needs_tending(&self) -> bool {
+        self.rings().any(Ring::needs_tending)
+    }
+
+    /// Writes what is new, and deletes what is old. Blocks.
+    pub fn tend(&self) {
+        self.rings().for_each(Ring::tend);
+    }
+
+    fn rings(&self) -> impl Iterator<Item = &Ring> {
+        self.steps.rings().chain(self.lines.rings())
+    }
+}
+
+#[cfg(test)]
+mod tests;

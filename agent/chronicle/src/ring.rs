@@ -1,0 +1,288 @@
+//! Entries in the order that they came, in segments, of which the oldest is dropped first.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io;
+use std::ops::ControlFlow;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use levada_proto::{RunId, stored};
+use parking_lot::Mutex;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::segment::{self, Bucket, HEADER};
+
+const SEGMENT_BYTES: u64 = 512 << 10;
+/// A quiet node's segment is closed after this part of the age limit, so that it can expire.
+const SEGMENTS_AN_AGE: u32 = 8;
+/// While the disk is this many segments behind, new entries are dropped.
+const MAX_UNWRITTEN: usize = 64;
+
+/// Rises with each entry, also across restarts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    pub segment: u64,
+    pub offset: u64,
+}
+
+pub(crate) struct Ring {
+    dir: Option<PathBuf>,
+    max_bytes: u64,
+    max_age: Duration,
+    state: Mutex<State>,
+    /// Held while it is tended: whether the last write failed.
+    is_failing: Mutex<bool>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Oldest first. Only the last can be open.
+    segments: VecDeque<Segment>,
+    bytes: u64,
+    last_number: u64,
+    /// Closed, and not yet on disk.
+    unwritten: usize,
+    /// Their files are yet to be deleted.
+    dropped: Vec<u64>,
+}
+
+struct Segment {
+    /// When it was opened, in microseconds since 1970. It names the file.
+    number: u64,
+    length: u64,
+    /// None once it is closed and on disk.
+    held: Option<Arc<Vec<u8>>>,
+    written: usize,
+    closed_at: Option<SystemTime>,
+    /// Sorted. None for one of an earlier start, until it is first read.
+    buckets: Option<Vec<Bucket>>,
+}
+
+impl Ring {
+    pub fn in_memory(max_bytes: u64, max_age: Duration) -> Self {
+        Self { dir: None, max_bytes, max_age, state: Mutex::default(), is_failing: false.into() }
+    }
+
+    pub fn on_disk(dir: PathBuf, max_bytes: u64, max_age: Duration) -> io::Result<Self> {
+        let segments = match list(&dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            listed => listed.map_err(stored::at("read", &dir))?,
+        };
+        let mut state = State {
+            bytes: segments.iter().map(|segment| segment.length).sum(),
+            last_number: segments.last().map_or(0, |segment| segment.number),
+            segments: segments.into(),
+            ..State::default()
+        };
+        state.drop_while(|state, _| state.bytes > max_bytes);
+        Ok(Self { dir: Some(dir), state: state.into(), ..Self::in_memory(max_bytes, max_age) })
+    }
+
+    pub fn is_on(&self) -> bool {
+        self.max_bytes > 0
+    }
+
+    pub fn append(&self, run: RunId, entry: &impl Serialize) {
+        let state = &mut *self.state.lock();
+        if state.segments.back().is_none_or(|last| last.closed_at.is_some()) {
+            if !self.is_on() || state.unwritten >= MAX_UNWRITTEN {
+                return;
+            }
+            state.open();
+        }
+        let Some(Segment { length, held: Some(held), buckets: Some(buckets), .. }) =
+            state.segments.back_mut()
+        else {
+            unreachable!("an open segment is in memory")
+        };
+        let (bytes, bucket) = (Arc::make_mut(held), segment::bucket(run));
+        segment::append(bytes, run, entry);
+        if let Err(index) = buckets.binary_search(&bucket) {
+            buckets.insert(index, bucket);
+        }
+        state.bytes += bytes.len() as u64 - std::mem::replace(length, bytes.len() as u64);
+        if *length >= SEGMENT_BYTES.min(self.max_bytes / 8) {
+            self.close_last(state);
+        }
+        state.drop_while(|state, _| state.bytes > self.max_bytes);
+        if self.dir.is_none() {
+            state.dropped.clear();
+        }
+    }
+
+    fn close_last(&self, state: &mut State) {
+        if let Some(last) = state.segments.back_mut() {
+            last.closed_at = Some(SystemTime::now());
+            last.held.iter_mut().filter_map(Arc::get_mut).for_each(Vec::shrink_to_fit);
+            state.unwritten += usize::from(self.dir.is_some());
+        }
+    }
+
+    /// Blocks.
+    pub fn read<T: DeserializeOwned>(
+        &self,
+        run: RunId,
+        after: Position,
+        take: &mut impl FnMut(Position, T) -> ControlFlow<()>,
+    ) {
+        let bucket = segment::bucket(run);
+        let may_hold = |segment: &&Segment| {
+            after < Position { segment: segment.number, offset: segment.length }
+                && segment.buckets.as_ref().is_none_or(|all| all.binary_search(&bucket).is_ok())
+        };
+        let wanted = |segment: &Segment| (segment.number, segment.held.clone());
+        let segments: Vec<_> =
+            self.state.lock().segments.iter().filter(may_hold).map(wanted).collect();
+        for (number, held) in segments {
+            let Some(bytes) = held.or_else(|| self.load(number)) else { continue };
+            for (offset, _, entry) in segment::entries(&bytes).filter(|entry| entry.1 == run) {
+                let position = Position { segment: number, offset: offset as u64 };
+                let entry = (position > after).then(|| postcard::from_bytes(entry).ok()).flatten();
+                if entry.is_some_and(|entry| take(position, entry).is_break()) {
+                    return;
+                }
+            }
+        }
+    }
+
+    /// None if it has been dropped meanwhile, or could not be written.
+    fn load(&self, number: u64) -> Option<Arc<Vec<u8>>> {
+        let bytes = fs::read(file(self.dir.as_ref()?, number)).ok()?;
+        if self.state.lock().find(number)?.buckets.is_none() {
+            let runs = segment::entries(&bytes).map(|(_, run, _)| segment::bucket(run));
+            let buckets = runs.collect::<std::collections::BTreeSet<_>>();
+            self.state.lock().find(number)?.buckets = Some(Vec::from_iter(buckets));
+        }
+        Some(Arc::new(bytes))
+    }
+
+    pub fn needs_tending(&self) -> bool {
+        let state = self.state.lock();
+        let has_news = |last: &Segment| last.held.is_some() && (last.written as u64) < last.length;
+        state.unwritten > 0
+            || !state.dropped.is_empty()
+            || state.segments.front().is_some_and(|first| self.has_expired(first))
+            || (state.segments.back())
+                .is_some_and(|last| self.is_stale(last) || self.dir.is_some() && has_news(last))
+    }
+
+    fn has_expired(&self, segment: &Segment) -> bool {
+        segment.closed_at.is_some_and(|at| at.elapsed().is_ok_and(|age| age > self.max_age))
+    }
+
+    fn is_stale(&self, segment: &Segment) -> bool {
+        let opened_at = UNIX_EPOCH + Duration::from_micros(segment.number);
+        segment.closed_at.is_none()
+            && opened_at.elapsed().is_ok_and(|age| age > self.max_age / SEGMENTS_AN_AGE)
+    }
+
+    /// Blocks.
+    pub fn tend(&self) {
+        let mut is_failing = self.is_failing.lock();
+        let (dropped, held): (_, Vec<u64>) = {
+            let state = &mut *self.state.lock();
+            if state.segments.back().is_some_and(|last| self.is_stale(last)) {
+                self.close_last(state);
+            }
+            state.drop_while(|_, first| self.has_expired(first));
+            let held = state.segments.iter().filter(|segment| segment.held.is_some());
+            let held = held.map(|segment| segment.number).collect();
+            (std::mem::take(&mut state.dropped), held)
+        };
+        let Some(dir) = &self.dir else { return };
+        dropped.into_iter().for_each(|number| _ = fs::remove_file(file(dir, number)));
+        for number in held {
+            let failure = self.write(dir, number).err();
+            if let Some(error) = failure.as_ref().filter(|_| !*is_failing) {
+                tracing::warn!("records of runs are being lost: {error}");
+            }
+            *is_failing = failure.is_some();
+        }
+    }
+
+    /// An open segment is tried again after a failure, but a closed one is not held for ever.
+    fn write(&self, dir: &Path, number: u64) -> io::Result<()> {
+        let news = |segment: &mut Segment| {
+            let tail = segment.held.as_ref()?[segment.written..].to_vec();
+            Some((segment.written, tail, segment.closed_at.is_some()))
+        };
+        let Some((offset, tail, is_closed)) = self.state.lock().find(number).and_then(news) else {
+            return Ok(());
+        };
+        let path = file(dir, number);
+        let write = || {
+            fs::create_dir_all(dir)?;
+            let file = File::options().write(true).create(true).truncate(false).open(&path)?;
+            file.write_all_at(&tail, offset as u64)
+        };
+        let outcome = write().map_err(stored::at("write", &path));
+        let mut state = self.state.lock();
+        if let Some(segment) = state.find(number) {
+            segment.written += if outcome.is_ok() { tail.len() } else { 0 };
+            if is_closed {
+                segment.held = None;
+                state.unwritten -= 1;
+            }
+        }
+        outcome
+    }
+}
+
+impl State {
+    fn open(&mut self) {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+        self.last_number = now.max(self.last_number + 1);
+        self.segments.push_back(Segment {
+            number: self.last_number,
+            length: 0,
+            held: Some(Arc::new(HEADER.to_vec())),
+            written: 0,
+            closed_at: None,
+            buckets: Some(Vec::new()),
+        });
+    }
+
+    fn find(&mut self, number: u64) -> Option<&mut Segment> {
+        let index = self.segments.binary_search_by_key(&number, |segment| segment.number).ok()?;
+        self.segments.get_mut(index)
+    }
+
+    fn drop_while(&mut self, is_due: impl Fn(&Self, &Segment) -> bool) {
+        while self.segments.front().is_some_and(|first| is_due(self, first))
+            && let Some(Segment { number, length, held, closed_at, .. }) = self.segments.pop_front()
+        {
+            self.bytes -= length;
+            self.unwritten = self.unwritten.saturating_sub(held.and(closed_at).is_some().into());
+            self.dropped.push(number);
+        }
+    }
+}
+
+fn file(dir: &Path, number: u64) -> PathBuf {
+    dir.join(number.to_string())
+}
+
+fn list(dir: &Path) -> io::Result<Vec<Segment>> {
+    let mut segments = Vec::new();
+    for entry in fs::read_dir(dir)? {
+        let entry = entry?;
+        if let Some(number) = entry.file_name().to_str().and_then(|name| name.parse().ok()) {
+            let about = entry.metadata()?;
+            let (length, closed_at) = (about.len(), Some(about.modified()?));
+            segments.push(Segment {
+                number,
+                length,
+                held: None,
+                written: 0,
+                closed_at,
+                buckets: None,
+            });
+        }
+    }
+    segments.sort_by_key(|segment| segment.number);
+    Ok(segments)
+}

@@ -1,0 +1,42 @@
+//! The bytes of a segment: a header, and then entries.
+//!
+//! An entry is a `u32` length, a CRC-32, and that many bytes of postcard: its run's id, and what is
+//! recorded. A segment ends at the first entry that is cut short or damaged.
+
+use std::hash::BuildHasher;
+
+use levada_proto::RunId;
+use rustc_hash::FxBuildHasher;
+use serde::Serialize;
+
+/// With the format's number. A segment with another is passed over.
+pub(crate) const HEADER: &[u8] = b"levada chronicle 1\n";
+
+/// Runs that began together share one, which keeps an index small.
+pub(crate) type Bucket = u64;
+
+pub(crate) fn bucket(run: RunId) -> Bucket {
+    FxBuildHasher.hash_one(RunId { serial: run.serial / 16, ..run })
+}
+
+pub(crate) fn append(segment: &mut Vec<u8>, run: RunId, entry: &impl Serialize) {
+    let start = segment.len();
+    segment.extend([0; 8]);
+    postcard::to_io(&(run, entry), &mut *segment).expect("a vector takes anything");
+    let (head, body) = segment[start..].split_at_mut(8);
+    head[..4].copy_from_slice(&(body.len() as u32).to_le_bytes());
+    head[4..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
+}
+
+/// Each with the offset of its end.
+pub(crate) fn entries(segment: &[u8]) -> impl Iterator<Item = (usize, RunId, &[u8])> {
+    let mut rest = segment.strip_prefix(HEADER).unwrap_or_default();
+    std::iter::from_fn(move || {
+        let mut word = || Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?));
+        let (length, checksum) = (word()?, word()?);
+        let body = rest.split_off(..length as usize);
+        let body = body.filter(|body| crc32fast::hash(body) == checksum)?;
+        let (run, entry) = postcard::take_from_bytes(body).ok()?;
+        Some((segment.len() - rest.len(), run, entry))
+    })
+}

@@ -1,0 +1,202 @@
+use std::fs;
+use std::path::PathBuf;
+
+use levada_proto::{FailureKind, Mark, NodeId, OpId};
+use tempfile::TempDir;
+
+use super::*;
+
+const DAY: Duration = Duration::from_secs(24 * 3600);
+
+fn open(dir: &TempDir, bytes: u64, age: Duration) -> Chronicle {
+    Chronicle::open(Some(dir.path()), &Limits { steps_bytes: bytes, logs_bytes: bytes, age })
+        .unwrap()
+}
+
+fn run(serial: u64) -> RunId {
+    RunId { home: NodeId(1), boot: 7, serial }
+}
+
+fn source() -> Source<'static> {
+    Source {
+        step: "count".into(),
+        items: [3].as_slice().into(),
+        turns: Default::default(),
+        attempt: 1,
+    }
+}
+
+fn print(chronicle: &Chronicle, serial: u64, is_durable: bool, text: &str) {
+    chronicle.add_line(
+        run(serial),
+        is_durable,
+        &Line { source: source(), at: 5, text: text.into() },
+    );
+}
+
+fn printed(chronicle: &Chronicle, serial: u64, after: Position) -> (Vec<String>, Position) {
+    let (mut lines, mut last) = (Vec::new(), after);
+    chronicle.lines(run(serial), after, |position, line| {
+        lines.push(line.text.into_owned());
+        last = position;
+        ControlFlow::Continue(())
+    });
+    (lines, last)
+}
+
+fn all_printed(chronicle: &Chronicle, serial: u64) -> Vec<String> {
+    printed(chronicle, serial, Position::default()).0
+}
+
+fn files(dir: &TempDir) -> Vec<PathBuf> {
+    let entries = fs::read_dir(dir.path().join("logs")).into_iter().flatten();
+    entries.map(|entry| entry.unwrap().path()).collect()
+}
+
+fn step(op: u32, after: u32, [queued_at, ended_at]: [u64; 2], outcome: Outcome) -> Step<'static> {
+    Step {
+        source: source(),
+        work: Work::Call { function: "f".into() },
+        mark: Mark::of(OpId(op), &[]),
+        after: Mark::of(OpId(after), &[]),
+        queued_at,
+        queue: 0,
+        cold_start: 0,
+        run: ended_at - queued_at,
+        peak_bytes: Some(9),
+        input_bytes: 1,
+        output_bytes: 2,
+        outcome,
+    }
+}
+
+fn failed() -> Outcome {
+    Outcome::Failed(Box::new(Error {
+        kind: FailureKind::Timeout,
+        class: None,
+        message: "late".into(),
+    }))
+}
+
+#[test]
+fn a_reader_goes_on_from_its_position_across_segments_and_a_restart() {
+    let dir = TempDir::new().unwrap();
+    let (mut seen, mut position) = (Vec::new(), Position::default());
+    for start in 0..3 {
+        let chronicle = open(&dir, 1 << 20, DAY);
+        for number in start * 2000..(start + 1) * 2000 {
+            print(&chronicle, number % 2, true, &format!("{number:60}"));
+            if number % 700 == 0 {
+                let (lines, last) = printed(&chronicle, 1, position);
+                seen.extend(lines);
+                position = last;
+            }
+        }
+        chronicle.tend();
+        assert!(!chronicle.needs_tending());
+    }
+    seen.extend(printed(&open(&dir, 1 << 20, DAY), 1, position).0);
+    assert_eq!(seen, Vec::from_iter((1..6000).step_by(2).map(|number| format!("{number:60}"))));
+    assert!(files(&dir).len() > 3);
+}
+
+#[test]
+fn the_oldest_give_way_by_size_and_by_age() {
+    let dir = TempDir::new().unwrap();
+    let chronicle = open(&dir, 100_000, DAY);
+    for serial in 0..3000 {
+        print(&chronicle, serial, true, &"x".repeat(100));
+        _ = (serial % 100 == 99).then(|| chronicle.tend());
+    }
+    let bytes: u64 = files(&dir).iter().map(|file| file.metadata().unwrap().len()).sum();
+    assert!((80_000..=100_000).contains(&bytes), "{bytes}");
+    assert_eq!([0, 2500, 2999].map(|serial| all_printed(&chronicle, serial).len()), [0, 1, 1]);
+
+    let chronicle = open(&dir, 100_000, Duration::ZERO);
+    assert!(chronicle.needs_tending());
+    chronicle.tend();
+    assert_eq!((files(&dir).len(), all_printed(&chronicle, 2999).len()), (0, 0));
+}
+
+#[test]
+fn a_run_that_is_not_durable_touches_no_disk_and_a_size_of_zero_keeps_nothing() {
+    let dir = TempDir::new().unwrap();
+    for (bytes, is_durable, kept) in [(1 << 20, false, 1), (0, true, 0)] {
+        let chronicle = open(&dir, bytes, DAY);
+        print(&chronicle, 1, is_durable, "hello");
+        chronicle.tend();
+        assert_eq!((all_printed(&chronicle, 1).len(), files(&dir).len()), (kept, 0));
+    }
+}
+
+#[test]
+fn damage_anywhere_loses_what_follows_and_invents_nothing() {
+    let (dir, lines) = (TempDir::new().unwrap(), ["one", "two", "three"].map(String::from));
+    let chronicle = open(&dir, 1 << 20, DAY);
+    lines.iter().for_each(|line| print(&chronicle, 1, true, line));
+    chronicle.tend();
+    let file = files(&dir).pop().unwrap();
+    let whole = fs::read(&file).unwrap();
+    for at in 0..whole.len() {
+        let mut flipped = whole.clone();
+        flipped[at] ^= 0x10;
+        for damaged in [&flipped, &whole[..at]] {
+            fs::write(&file, damaged).unwrap();
+            let read = all_printed(&open(&dir, 1 << 20, DAY), 1);
+            assert!(read.len() < 3 && lines.starts_with(&read), "at {at}: {read:?}");
+        }
+    }
+}
+
+#[test]
+fn one_run_cannot_push_out_the_others() {
+    let dir = TempDir::new().unwrap();
+    let chronicle = open(&dir, 16 << 20, DAY);
+    print(&chronicle, 1, true, "kept");
+    (0..30_000).for_each(|_| print(&chronicle, 2, true, &"x".repeat(1000)));
+    assert_eq!(all_printed(&chronicle, 1), ["kept"]);
+    assert_eq!(all_printed(&chronicle, 2).last().unwrap(), TOO_MUCH);
+
+    let succeeded = step(1, 0, [0, 1], Outcome::Succeeded);
+    (0..MAX_STEPS + 9).for_each(|_| chronicle.add_step(run(2), true, &succeeded));
+    chronicle.add_step(run(2), true, &step(1, 0, [0, 1], failed()));
+    let (steps, is_cut) = chronicle.steps(run(2));
+    assert_eq!((steps.len() as u64, is_cut), (MAX_STEPS + 1, true));
+}
+
+#[test]
+fn the_critical_path_follows_causes_whatever_the_clocks_say() {
+    let path = |steps: &[Step]| {
+        let path = critical_path(steps.iter());
+        Vec::from_iter((1..5).filter(|op| path.contains(&Mark::of(OpId(*op), &[]))))
+    };
+    let done = |op, after, times| step(op, after, times, Outcome::Succeeded);
+    // The node of 3 is behind, so 2 seems to end just before 4 begins.
+    assert_eq!(
+        path(&[
+            done(1, 0, [10, 20]),
+            done(2, 1, [20, 49]),
+            done(3, 1, [0, 30]),
+            done(4, 3, [50, 60])
+        ]),
+        [1, 3, 4]
+    );
+    let stopped = step(3, 1, [20, 31], Outcome::Cancelled);
+    assert_eq!(path(&[done(1, 0, [10, 20]), step(2, 1, [20, 30], failed()), stopped]), [1, 2]);
+    assert_eq!(path(&[done(1, 2, [0, 1]), done(2, 1, [0, 1]), done(3, 2, [1, 2])]), [1, 2, 3]);
+}
+
+#[test]
+fn format_1_is_as_it_was_written() {
+    let mut bytes = segment::HEADER.to_vec();
+    segment::append(&mut bytes, run(2), &Some(step(1, 0, [10, 30], failed())));
+    segment::append(&mut bytes, run(2), &Line { source: source(), at: 5, text: "é".into() });
+    assert_eq!(
+        bytes,
+        b"levada chronicle 1\n4\x00\x00\x00\xc6\xdcoy\
+        \x01\x07\x02\x01\x05count\x01\x03\x00\x01\x00\x01f\
+        \xf0\xfd\xd1\xc1\xf6\xa2\xda\xf5[\x91\xdb\xdc\xb6\x87\xcd\xb4\xab\xf4\x01\
+        \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late\x11\x00\x00\x00\x1b\x88\xdb \
+        \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9"
+    );
+}

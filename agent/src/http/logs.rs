@@ -1,0 +1,189 @@
+//! What a run's functions printed. Each node keeps its own lines, and a cursor has a place for each.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+use std::ops::ControlFlow;
+use std::sync::Arc;
+
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use axum::response::Response;
+use levada_api::shapes::Time;
+use levada_api::{Problem, Segments, json_response};
+use levada_chronicle::{Line, Position};
+use levada_proto::{NodeId, RunId, aside};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::gather::{Gathered, not_a_cursor, page_size};
+use super::steps::Attempt;
+use super::{Api, runs};
+
+const DEFAULT_LINES: usize = 1000;
+const MAX_LINES: usize = 10_000;
+/// Of the text in one node's part of a page.
+const PAGE_BYTES: usize = 1 << 20;
+
+type Cursor = BTreeMap<NodeId, Position>;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Wanted {
+    /// Only the lines of the step with this id.
+    step: Option<String>,
+    /// Only those of this item: the index of each `foreach` around the step, such as `3` or `3,0`.
+    items: Option<String>,
+    /// By default 1,000, and at most 10,000.
+    limit: Option<usize>,
+    /// The `next` of the page before.
+    cursor: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Logs {
+    /// In the order of their nodes' clocks.
+    lines: Vec<LogLine>,
+    /// Where to go on, now or later.
+    next: String,
+    /// Whether more are there already.
+    more: bool,
+    /// Whether the run had ended before these were read.
+    ended: bool,
+    /// Those that did not answer.
+    missing_nodes: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct LogLine {
+    at: Time,
+    #[serde(flatten)]
+    attempt: Attempt,
+    text: String,
+}
+
+/// What one node is asked.
+#[derive(Clone, Serialize, Deserialize)]
+struct Search {
+    step: Option<String>,
+    items: Option<Vec<u32>>,
+    limit: usize,
+    after: Position,
+}
+
+/// A `Search`, as JSON in hexadecimal.
+#[derive(Deserialize)]
+pub(super) struct Asked {
+    #[serde(with = "hex")]
+    search: Vec<u8>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Found {
+    lines: Vec<(Position, Line<'static>)>,
+    has_more: bool,
+}
+
+pub(super) async fn list(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+    query: Result<Query<Wanted>, QueryRejection>,
+) -> Result<Response, Problem> {
+    let (run, Wanted { step, items, limit, cursor }) = (runs::find(&api, &id?.0, None)?, query?.0);
+    let (run, ended, limit) =
+        (run.id, run.head.ended.is_some(), page_size(limit, DEFAULT_LINES, MAX_LINES)?);
+    let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;
+    let items = items.map(|list| list.split_terminator(',').map(str::parse).collect()).transpose();
+    let items =
+        items.map_err(|_| Problem::bad_request("`items` must be indexes, such as `3` or `3,0`"))?;
+    let search = |node| {
+        let after = cursor.get(&node).copied().unwrap_or_default();
+        Search { step: step.clone(), items: Clone::clone(&items), limit, after }
+    };
+    let ask = |node| {
+        let search = hex::encode(serde_json::json!(search(node)).to_string());
+        api.ask_for(node, format!("/peer/logs/{run}?search={search}"))
+    };
+    let found = api.gather(look(&api, run, search(api.node)), ask).await;
+    Ok(aside(move || json_response(merge(found, cursor, limit, ended))).await)
+}
+
+pub(super) async fn tell_peer(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+    query: Result<Query<Asked>, QueryRejection>,
+) -> Result<Response, Problem> {
+    let (id, search) = (id?.0, serde_json::from_slice(&query?.search));
+    let search = search.map_err(|error| Problem::bad_request(error.to_string()))?;
+    Ok(json_response(look(&api, id.parse().map_err(|()| runs::unknown(&id))?, search).await))
+}
+
+async fn look(api: &Api, run: RunId, Search { step, items, limit, after }: Search) -> Found {
+    let recorder = api.recorder.clone();
+    aside(move || {
+        let (mut found, mut bytes) = (Found::default(), 0);
+        recorder.chronicle.lines(run, after, |position, line| {
+            if step.as_ref().is_none_or(|step| *step == line.source.step)
+                && items.as_ref().is_none_or(|items| **items == *line.source.items)
+            {
+                found.has_more = found.lines.len() == limit || bytes >= PAGE_BYTES;
+                if found.has_more {
+                    return ControlFlow::Break(());
+                }
+                bytes += line.text.len();
+                found.lines.push((position, line));
+            }
+            ControlFlow::Continue(())
+        });
+        found
+    })
+    .await
+}
+
+fn merge(
+    Gathered { mut answers, missing_nodes }: Gathered<Found>,
+    mut cursor: Cursor,
+    limit: usize,
+    ended: bool,
+) -> Logs {
+    answers.iter_mut().for_each(|(_, found)| found.lines.reverse());
+    let next_of = |index, found: &Found| Some(Reverse((found.lines.last()?.1.at, index)));
+    let mut heads: BinaryHeap<_> = answers
+        .iter()
+        .enumerate()
+        .filter_map(|(index, (_, found))| next_of(index, found))
+        .collect();
+    let mut lines = Vec::new();
+    while lines.len() < limit
+        && let Some(Reverse((_, index))) = heads.pop()
+        && let (member, found) = &mut answers[index]
+        && let Some((position, Line { source, at, text })) = found.lines.pop()
+    {
+        cursor.insert(member.id, position);
+        let attempt = Attempt::new(source, &member.name);
+        lines.push(LogLine { at: Time::from_micros(at), attempt, text: text.into() });
+        heads.extend(next_of(index, found));
+        // What that node has not sent yet may come before the others' next.
+        if found.lines.is_empty() && found.has_more {
+            break;
+        }
+    }
+    let more = answers.iter().any(|(_, found)| found.has_more || !found.lines.is_empty());
+    let place =
+        |(node, at): (NodeId, Position)| format!("{:x}-{:x}-{:x}", node.0, at.segment, at.offset);
+    Logs {
+        lines,
+        next: Vec::from_iter(cursor.into_iter().map(place)).join("."),
+        more,
+        ended,
+        missing_nodes,
+    }
+}
+
+fn read_cursor(text: &str) -> Option<Cursor> {
+    let place = |text: &str| {
+        let numbers = text.split('-').map(|number| u64::from_str_radix(number, 16).ok());
+        let [node, segment, offset] = numbers.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+        Some((NodeId(node.try_into().ok()?), Position { segment, offset }))
+    };
+    text.split_terminator('.').map(place).collect()
+}

@@ -1,0 +1,133 @@
+//! Every route of an agent. `/openapi.json` is made from this list.
+
+use std::sync::{Arc, OnceLock};
+
+use axum::http::Method;
+use axum::routing::{get, post};
+use axum::{Extension, Router, middleware};
+use levada_api::{Content, Operation, Routes, json_response, openapi, shapes, with_body_limit};
+use levada_workflow::pack::MAX_TAR_BYTES;
+use serde_json::{Map, Value};
+
+use super::describe::Run;
+use super::forward::{self, FromPeer, to_controller};
+use super::{Api, graph, keys, list, logs, outsiders, page, runs, starting, steps, usage};
+
+const KEY: (&str, &str) =
+    ("Idempotency-Key", "A repeat with the same key has no effect of its own.");
+const TRACE: (&str, &str) = ("traceparent", "The span under which the run is traced.");
+
+const RUN: Content = Content::json::<Run>();
+const INPUT: [Content; 3] = [
+    Content::json::<Value>(),
+    Content::BYTES,
+    Content::of::<Map<String, Value>>("multipart/form-data"),
+];
+
+type Own = Routes<Arc<Api>>;
+
+impl Api {
+    /// For clients, and for peers. What a peer passes on has its token checked again.
+    pub fn routes(self: Arc<Self>) -> (Router, Router) {
+        let described: Arc<OnceLock<Vec<Operation>>> = Arc::default();
+        let operations = described.clone();
+        let describe = async move || {
+            json_response(openapi::describe(operations.get().map_or(&[], Vec::as_slice)))
+        };
+        let to_home = middleware::from_fn_with_state(self.clone(), forward::to_home);
+        let own = about_one_run()
+            .map(|router| router.route_layer(to_home))
+            .merge(starting_runs())
+            .merge(watching())
+            .merge(changing_the_cluster())
+            .add(
+                describe,
+                Operation::get("/openapi.json", "getOpenApi", "This document").gives::<Value>(),
+            )
+            .map(|router| router.with_state(self.clone()));
+        let ready = get(super::ready).with_state(self.clone());
+        let Routes { router, operations } = levada_api::complete(own, ready, self.cluster.clone());
+        _ = described.set(operations);
+        let for_peers = Router::new()
+            .route("/peer/keys/{workflow}/{since}", get(keys::hand_on))
+            .route("/peer/turns/{workflow}/{function}/{nanos}", post(super::grant_turn))
+            .route("/peer/steps/{run}", get(steps::tell_peer))
+            .route("/peer/logs/{run}", get(logs::tell_peer))
+            .route("/peer/traffic/{workflow}", get(graph::tell_peer))
+            .route("/peer/usage", get(usage::tell_peer))
+            .with_state(self);
+        (router.clone().merge(page::routes()), router.merge(for_peers).layer(Extension(FromPeer)))
+    }
+}
+
+#[rustfmt::skip]
+fn starting_runs() -> Own {
+    let starts = |operation: Operation| operation.header(KEY).header(TRACE).takes(INPUT);
+    Own::default()
+        .add(starting::create, starts(Operation::post("/v1/workflows/{name}/runs", "startRun", "Start a run"))
+            .query::<runs::Waiting>().answers(200, RUN).answers(202, RUN))
+        .add(starting::invoke, starts(Operation::post("/v1/workflows/{name}/invoke", "invoke", "Run a workflow, and give its bare output"))
+            .gives::<Value>().answers(200, Content::BYTES))
+        .add(outsiders::hook, Operation::post("/v1/hooks/{token}", "hook", "Start the token's workflow with this request's headers and body")
+            .without_bearer().header(TRACE).takes([Content::raw("*/*")]).answers(202, RUN))
+        .add(outsiders::gateway, Operation::post("/run", "runForFaasflow", "Run a workflow, as FaaSFlow's gateway does")
+            .header(TRACE).takes([Content::json::<outsiders::Wanted>()]).gives::<outsiders::Done>())
+}
+
+#[rustfmt::skip]
+fn about_one_run() -> Own {
+    Own::default()
+        .add(runs::show, Operation::get("/v1/runs/{id}", "getRun", "A run")
+            .query::<runs::Showing>().answers(200, RUN))
+        .add(runs::blob, Operation::get("/v1/runs/{id}/blobs/{blob}", "getBlob", "Bytes of a run's output")
+            .answers(200, Content::BYTES))
+        .add(steps::list, Operation::get("/v1/runs/{id}/steps", "listSteps", "Each attempt at a run's steps, from all nodes")
+            .query::<steps::Wanted>().gives::<steps::Steps>())
+        .add(logs::list, Operation::get("/v1/runs/{id}/logs", "listLogs", "What a run's functions printed, from all nodes")
+            .query::<logs::Wanted>().gives::<logs::Logs>())
+        .add(runs::cancel, Operation::post("/v1/runs/{id}/cancel", "cancelRun", "Stop a run")
+            .query::<runs::Cancelling>().answers(200, RUN))
+        .add(runs::redrive, Operation::post("/v1/runs/{id}/redrive", "redriveRun", "Start a failed or cancelled run again")
+            .query::<runs::Waiting>().answers(200, RUN).answers(202, RUN))
+        .add(runs::signal, Operation::post("/v1/runs/{id}/signals/{name}", "signalRun", "Send a run a signal")
+            .header(KEY).takes(INPUT).answers(202, Content::json::<runs::Signalled>()))
+}
+
+#[rustfmt::skip]
+fn watching() -> Own {
+    Own::default()
+        .add(list::list, Operation::get("/v1/runs", "listRuns", "Runs, newest first")
+            .query::<list::Wanted>().gives::<list::Runs>())
+        .add(graph::draw, Operation::get("/v1/workflows/{name}/graph", "getGraph", "A workflow's steps, their nodes, and the bytes between them")
+            .gives::<graph::Graph>())
+        .add(usage::list, Operation::get("/v1/usage", "getUsage", "Each node's memory, clock and links, now")
+            .gives::<usage::Usage>())
+        .add(super::metrics, Operation::get("/metrics", "getMetrics", "This process's metrics, for Prometheus")
+            .answers(200, Content::TEXT))
+}
+
+#[rustfmt::skip]
+fn changing_the_cluster() -> Own {
+    let delete = |path, id, summary| Operation::new(Method::DELETE, path, id, summary).answers(204, None);
+    let deploy = Operation::new(Method::PUT, "/v1/workflows/{name}", "deployWorkflow", "Make a tar of a folder the active version")
+        .takes([Content::raw("application/x-tar")]).gives::<shapes::Deployed>();
+    let others = [
+        delete("/v1/workflows/{name}", "deleteWorkflow", "Remove a workflow and its versions"),
+        Operation::post("/v1/workflows/{name}/rollback", "rollBack", "Go back to the version before")
+            .gives::<shapes::Deployed>(),
+        Operation::get("/v1/workflows/{name}/memory", "getMemory", "What each function asks for, and uses")
+            .gives::<shapes::Memory>(),
+        Operation::new(Method::PUT, "/v1/secrets/{name}", "setSecret", "Set a secret")
+            .takes([Content::TEXT]).answers(204, None),
+        delete("/v1/secrets/{name}", "deleteSecret", "Remove a secret"),
+        Operation::post("/v1/tokens", "createToken", "Make a token")
+            .takes([Content::json::<shapes::WantedToken>()]).answers(201, Content::json::<shapes::NewToken>()),
+        delete("/v1/tokens/{id}", "revokeToken", "End a token"),
+        Operation::post("/v1/nodes/{name}/drain", "drainNode", "Move all work off a node; after a 202, ask again")
+            .gives::<shapes::Draining>().answers(202, Content::json::<shapes::Draining>()),
+        delete("/v1/nodes/{name}/drain", "undrainNode", "Let a node take work again"),
+        delete("/v1/nodes/{name}", "removeNode", "Remove a node that is drained or down"),
+    ];
+    let routes = Own::default().add_layered(to_controller, deploy, |route| with_body_limit(route, MAX_TAR_BYTES));
+    others.into_iter().fold(routes, |routes, operation| routes.add(to_controller, operation))
+}

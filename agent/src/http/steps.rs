@@ -1,0 +1,189 @@
+//! A run's timeline: what each node has on record of its steps, and those that are under way.
+
+use std::sync::Arc;
+
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use axum::response::Response;
+use levada_api::shapes::Time;
+use levada_api::{Problem, Segments, json_response};
+use levada_chronicle::{self as chronicle, Micros, Outcome, Source, Work, critical_path};
+use levada_proto::{RunId, aside};
+use rustc_hash::FxHashSet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::gather::{Gathered, page_size};
+use super::{Api, runs};
+
+const DEFAULT_STEPS: usize = 10_000;
+const MAX_STEPS: usize = 100_000;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Wanted {
+    /// By default 10,000, and at most 100,000. Failures and the critical path are the last to be left out.
+    limit: Option<usize>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Steps {
+    /// In the order that they were queued.
+    steps: Vec<Step>,
+    /// How many more are on record.
+    omitted: usize,
+    /// Whether the run has had more than a node keeps.
+    truncated: bool,
+    /// Those that did not answer.
+    missing_nodes: Vec<String>,
+}
+
+/// One attempt at one execution of a step, on one node.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Attempt {
+    step: String,
+    /// The index of each `foreach` around the step.
+    items: Vec<u32>,
+    /// The turn of each `loop` around it.
+    turns: Vec<u32>,
+    attempt: u32,
+    node: String,
+}
+
+impl Attempt {
+    pub fn new(Source { step, items, turns, attempt }: Source, node: &str) -> Self {
+        let (items, turns) = (items.into_vec(), turns.into_vec());
+        Self { step: step.into_owned(), items, turns, attempt, node: node.to_owned() }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Step {
+    #[serde(flatten)]
+    attempt: Attempt,
+    /// `call`, `sleep`, `wait` or `workflow`.
+    kind: &'static str,
+    /// Its function, signal or workflow.
+    target: Option<String>,
+    /// `queued`, `running`, `succeeded`, `failed` or `cancelled`.
+    status: &'static str,
+    /// By its node's clock.
+    queued_at: Time,
+    /// Its wait for an instance, but for a cold start.
+    queue_seconds: f64,
+    cold_start_seconds: f64,
+    run_seconds: f64,
+    /// Of its instance's memory.
+    peak_bytes: Option<u64>,
+    input_bytes: u64,
+    output_bytes: u64,
+    /// Whether it is on the run's critical path.
+    critical: bool,
+    error: Option<StepError>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct StepError {
+    kind: &'static str,
+    r#type: Option<String>,
+    /// Its first 2 KiB.
+    message: String,
+}
+
+/// What one node knows.
+#[derive(Serialize, Deserialize)]
+struct Known {
+    steps: Vec<chronicle::Step<'static>>,
+    is_cut: bool,
+}
+
+pub(super) async fn list(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+    query: Result<Query<Wanted>, QueryRejection>,
+) -> Result<Response, Problem> {
+    let run = runs::find(&api, &id?.0, None)?.id;
+    let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
+    let known =
+        api.gather(look(&api, run), |node| api.ask_for(node, format!("/peer/steps/{run}"))).await;
+    Ok(aside(move || json_response(arrange(known, limit))).await)
+}
+
+pub(super) async fn tell_peer(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+) -> Result<Response, Problem> {
+    let id = id?.0;
+    let known = look(&api, id.parse().map_err(|()| runs::unknown(&id))?).await;
+    Ok(aside(move || json_response(known)).await)
+}
+
+async fn look(api: &Api, run: RunId) -> Known {
+    // These first, so that one that ends meanwhile is seen twice rather than never.
+    let (mut under_way, recorder) = (api.scheduler.under_way(run).await, api.recorder.clone());
+    aside(move || {
+        let (mut steps, is_cut) = recorder.chronicle.steps(run);
+        let identity = |step: &chronicle::Step| (step.mark, step.queued_at);
+        let ended: FxHashSet<_> = steps.iter().map(identity).collect();
+        under_way.retain(|step| !ended.contains(&identity(step)));
+        steps.append(&mut under_way);
+        Known { steps, is_cut }
+    })
+    .await
+}
+
+fn arrange(Gathered { answers, missing_nodes }: Gathered<Known>, limit: usize) -> Steps {
+    let truncated = answers.iter().any(|(_, known)| known.is_cut);
+    let (members, known): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
+    let by_node = members.iter().zip(known);
+    let mut all: Vec<_> = by_node
+        .flat_map(|(member, known)| known.steps.into_iter().map(move |step| (step, &*member.name)))
+        .collect();
+    let path = critical_path(all.iter().map(|(step, _)| step));
+    let omitted = all.len().saturating_sub(limit);
+    if omitted > 0 {
+        let interest = |step: &chronicle::Step| match step.outcome {
+            Outcome::Failed(_) => 0,
+            Outcome::Running => 1,
+            _ if path.contains(&step.mark) => 2,
+            _ => 3,
+        };
+        all.sort_by_cached_key(|(step, _)| (interest(step), step.queued_at));
+        all.truncate(limit);
+    }
+    all.sort_by_key(|(step, _)| (step.queued_at, step.source.items.clone()));
+    let steps = all.into_iter().map(|(step, node)| describe(path.contains(&step.mark), step, node));
+    Steps { steps: steps.collect(), omitted, truncated, missing_nodes }
+}
+
+fn describe(critical: bool, step: chronicle::Step, node: &str) -> Step {
+    let seconds = |micros: Micros| micros as f64 / 1e6;
+    let (kind, target) = match step.work {
+        Work::Call { function } => ("call", Some(function)),
+        Work::Sleep => ("sleep", None),
+        Work::Wait { signal } => ("wait", Some(signal)),
+        Work::Child { workflow } => ("workflow", Some(workflow)),
+    };
+    Step {
+        attempt: Attempt::new(step.source, node),
+        kind,
+        target: target.map(Into::into),
+        status: step.outcome.name(),
+        queued_at: Time::from_micros(step.queued_at),
+        queue_seconds: seconds(step.queue),
+        cold_start_seconds: seconds(step.cold_start),
+        run_seconds: seconds(step.run),
+        peak_bytes: step.peak_bytes,
+        input_bytes: step.input_bytes,
+        output_bytes: step.output_bytes,
+        critical,
+        error: match step.outcome {
+            Outcome::Failed(error) => Some(StepError {
+                kind: error.kind.name(),
+                r#type: error.class,
+                message: error.message,
+            }),
+            _ => None,
+        },
+    }
+}

@@ -1,0 +1,204 @@
+//! What an instance prints: kept with the call that it is serving, and passed to the agent's log.
+
+mod echo;
+mod ration;
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use echo::Said;
+use levada_chronicle::Line;
+use levada_engine::{Call, Place};
+use levada_proto::{RunId, aside};
+use levada_workflow::Workflow;
+use parking_lot::Mutex;
+use ration::Ration;
+use tokio::net::unix::pipe;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use crate::recorder::{self, Recorder};
+use crate::secrets::Mask;
+
+/// Longer lines are broken here.
+const MAX_LINE_BYTES: usize = 64 << 10;
+const TAIL_BYTES: usize = 4 << 10;
+/// Enough for the largest pipe that an instance can ask for.
+const READS_AFTER_A_CALL: usize = 32;
+/// While the log is this far behind, it misses what is read at the end of a call.
+const MAX_UNSAID_BYTES: usize = 4 << 20;
+
+pub(super) struct Output {
+    stream: Arc<Stream>,
+    forwarder: JoinHandle<()>,
+}
+
+/// Who prints, and what must not be repeated.
+pub(super) struct Printer {
+    pub recorder: Arc<Recorder>,
+    pub workflow: Arc<Workflow>,
+    /// A function's, as a rule.
+    pub name: String,
+    pub mask: Mask,
+}
+
+struct Stream {
+    pipe: pipe::Receiver,
+    printer: Printer,
+    state: Mutex<State>,
+    has_unsaid: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    /// The latest call, even if it has ended: a thread of it may print on.
+    speaker: Option<Speaker>,
+    /// The start of a line.
+    pending: Vec<u8>,
+    tail: String,
+    ration: Ration,
+    unsaid: Vec<Said>,
+    unsaid_bytes: usize,
+}
+
+#[derive(Clone)]
+struct Speaker {
+    run: RunId,
+    place: Place,
+    attempt: u32,
+}
+
+impl Output {
+    pub fn forward(pipe: pipe::Receiver, printer: Printer) -> Self {
+        let stream =
+            Arc::new(Stream { pipe, printer, state: Mutex::default(), has_unsaid: Notify::new() });
+        Self { forwarder: tokio::spawn(stream.clone().forward()), stream }
+    }
+
+    /// A writing end. What goes in there is here before the instance's answer, unlike what passes
+    /// through containerd.
+    pub fn inlet(&self) -> io::Result<OwnedFd> {
+        let path = format!("/proc/self/fd/{}", self.stream.pipe.as_raw_fd());
+        let inlet = File::options().write(true).open(path)?;
+        // So that a container's user can open /dev/stdout.
+        inlet.set_permissions(Permissions::from_mode(0o622))?;
+        Ok(inlet.into())
+    }
+
+    pub fn begin_call(&self, call: &Call) {
+        let speaker = Speaker { run: call.run, place: call.place.clone(), attempt: call.attempt };
+        self.stream.state.lock().speaker = Some(speaker);
+    }
+
+    /// Takes all that has been printed so far, so that it is on record before the call's end is.
+    pub fn catch_up(&self) {
+        let (stream, state) = (&self.stream, &mut *self.stream.state.lock());
+        for _ in 0..READS_AFTER_A_CALL {
+            let Ok(1..) = stream.read(state) else { break };
+        }
+        stream.take(state, state.pending.len());
+    }
+
+    /// Waits a moment for the rest, which a process that has left its group may withhold.
+    pub async fn finish(&mut self) {
+        if !self.forwarder.is_finished() {
+            _ = tokio::time::timeout(Duration::from_secs(2), &mut self.forwarder).await;
+        }
+    }
+
+    /// The last that it printed.
+    pub fn tail(&self) -> Option<String> {
+        Some(self.stream.state.lock().tail.clone()).filter(|tail| !tail.is_empty())
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.forwarder.abort();
+    }
+}
+
+impl Stream {
+    async fn forward(self: Arc<Self>) {
+        let mut has_ended = false;
+        while !has_ended {
+            let read = self.pipe.readable();
+            tokio::select! {
+                _ = read => {
+                    has_ended = match self.pipe.try_io(|| self.read(&mut self.state.lock())) {
+                        Ok(length) => length == 0,
+                        Err(error) => error.kind() != io::ErrorKind::WouldBlock,
+                    };
+                }
+                () = self.has_unsaid.notified() => {}
+            }
+            let unsaid = {
+                let state = &mut *self.state.lock();
+                self.take(state, if has_ended { state.pending.len() } else { 0 });
+                state.unsaid_bytes = 0;
+                std::mem::take(&mut state.unsaid)
+            };
+            if unsaid.is_empty() {
+                tokio::task::coop::consume_budget().await;
+            } else {
+                // On another thread, so that a slow terminal holds up this instance alone.
+                let stream = self.clone();
+                aside(move || echo::say(&stream.printer, &unsaid)).await;
+            }
+        }
+    }
+
+    /// Does not wait.
+    fn read(&self, state: &mut State) -> io::Result<usize> {
+        let pending = &mut state.pending;
+        pending.reserve(if pending.is_empty() { 1 << 10 } else { MAX_LINE_BYTES });
+        let length = rustix::io::read(&self.pipe, rustix::buffer::spare_capacity(pending))?;
+        if pending.len() == pending.capacity() && pending.len() < MAX_LINE_BYTES {
+            pending.reserve(MAX_LINE_BYTES);
+        }
+        let whole = match pending.iter().rposition(|byte| *byte == b'\n') {
+            Some(last) => last + 1,
+            None if pending.len() >= MAX_LINE_BYTES => pending.len(),
+            None => 0,
+        };
+        self.take(state, whole);
+        Ok(length)
+    }
+
+    /// Passes on that much of what is pending.
+    fn take(&self, state: &mut State, length: usize) {
+        if length == 0 {
+            return;
+        }
+        let Printer { recorder, workflow, mask, .. } = &self.printer;
+        let text = mask.text(String::from_utf8_lossy(&state.pending[..length]).into_owned());
+        state.pending.drain(..length);
+        state
+            .tail
+            .push_str(&text[text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES))..]);
+        state
+            .tail
+            .drain(..state.tail.ceil_char_boundary(state.tail.len().saturating_sub(TAIL_BYTES)));
+
+        let text = state.ration.admit(text, Instant::now());
+        if let Some(Speaker { run, place, attempt }) = &state.speaker
+            && recorder.chronicle.keeps_lines()
+        {
+            let source = recorder::source(workflow, place, *attempt);
+            let mut line = Line { source, at: recorder::wall_clock(), text: "".into() };
+            _ = text.lines().all(|text| {
+                line.text = text.into();
+                recorder.chronicle.add_line(*run, recorder::is_durable(workflow), &line)
+            });
+        }
+        if !text.is_empty() && state.unsaid_bytes < MAX_UNSAID_BYTES {
+            state.unsaid_bytes += text.len() + size_of::<Said>();
+            state.unsaid.push(Said { speaker: state.speaker.clone(), text });
+            self.has_unsaid.notify_one();
+        }
+    }
+}

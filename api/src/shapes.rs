@@ -1,0 +1,204 @@
+//! The JSON of the routes about the cluster. These comments go into the OpenAPI document.
+
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use levada_proto::{Role, Strategy};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(inline, extend("format" = "date-time"))]
+pub struct Time(String);
+
+impl Time {
+    pub fn to_the_second(at: SystemTime) -> Self {
+        Self(humantime::format_rfc3339_seconds(at).to_string())
+    }
+
+    /// Since 1970.
+    pub fn from_micros(at: u64) -> Self {
+        Self(humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_micros(at)).to_string())
+    }
+
+    pub fn to_micros(&self) -> Option<u64> {
+        Some(humantime::parse_rfc3339(&self.0).ok()?.duration_since(UNIX_EPOCH).ok()?.as_micros()
+            as u64)
+    }
+}
+
+/// An RFC 9457 problem.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Problem")]
+pub struct ProblemDetails {
+    pub r#type: &'static str,
+    pub title: &'static str,
+    pub status: u16,
+    /// Names the cause.
+    pub detail: String,
+    /// Of a run that failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<Box<RunError>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct RunError {
+    /// `exception`, `timeout`, `out_of_memory`, `crashed`, `expression`, `failed` or `cancelled`.
+    pub kind: &'static str,
+    /// The exception's bare class name, or the `type` of a `fail` step.
+    pub r#type: Option<String>,
+    pub message: String,
+    /// That of a `fail` step, or a command's exit status.
+    pub data: serde_json::Value,
+    pub step: Option<String>,
+    /// The index of each `foreach` around the step.
+    pub items: Vec<u32>,
+    pub attempts: u32,
+    /// Python's traceback; after a crash, the last that the instance printed.
+    pub trace: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Workflows {
+    pub workflows: Vec<Workflow>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Workflow {
+    pub name: String,
+    pub version: String,
+    pub deployed_at: Time,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Deployed {
+    #[serde(flatten)]
+    pub workflow: Workflow,
+    /// False if this version was active already.
+    pub changed: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Plan {
+    pub version: String,
+    pub revision: u32,
+    /// `hash` or `grouped`.
+    #[schemars(with = "String")]
+    pub strategy: Strategy,
+    pub reason: String,
+    pub groups: Vec<Group>,
+    pub estimated_seconds: Option<f64>,
+    pub critical_path: Vec<String>,
+    pub edges: Vec<PlannedEdge>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Group {
+    pub steps: Vec<String>,
+    pub nodes: Vec<String>,
+    /// Whether the items of a `foreach` go round its nodes.
+    pub spread: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct PlannedEdge {
+    pub from: String,
+    pub to: String,
+    /// In an average run.
+    pub bytes: u64,
+    pub merged: bool,
+    pub why: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Memory {
+    pub functions: Vec<FunctionMemory>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct FunctionMemory {
+    pub name: String,
+    /// What it asks for.
+    pub memory_bytes: u64,
+    pub peak_bytes: Option<u64>,
+    pub suggested_bytes: Option<u64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Nodes {
+    pub nodes: Vec<Node>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Node {
+    pub name: String,
+    /// `up`, `draining` or `down`.
+    pub status: &'static str,
+    pub url: String,
+    pub cores: u32,
+    pub slots: u32,
+    pub memory_bytes: u64,
+    pub store_quota_bytes: u64,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Draining {
+    pub name: String,
+    pub drained: bool,
+    pub up: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Tokens {
+    pub tokens: Vec<Token>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Token {
+    pub id: String,
+    #[schemars(with = "String")]
+    pub role: Role,
+    pub workflow: Option<String>,
+    pub expires_at: Option<Time>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WantedToken {
+    /// `admin`, `invoke`, `signal`, `read`, `hook` or `join`.
+    #[schemars(with = "String")]
+    pub role: Role,
+    /// The only one that it may use.
+    pub workflow: Option<String>,
+    /// A duration such as `1h`, or seconds.
+    pub ttl: Option<serde_json::Value>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct NewToken {
+    #[serde(flatten)]
+    pub about: Token,
+    /// It is shown only here.
+    pub token: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Secrets {
+    pub secrets: Vec<Secret>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Secret {
+    pub name: String,
+    pub set_at: Time,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct ScrapeTarget {
+    pub targets: [SocketAddr; 1],
+    pub labels: BTreeMap<&'static str, String>,
+}

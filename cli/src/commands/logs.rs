@@ -1,0 +1,61 @@
+use std::collections::HashSet;
+use std::time::Duration;
+
+use anyhow::Result;
+use reqwest::Method;
+use serde_json::Value;
+
+use super::table::{items, text};
+use super::{answer, timeline};
+use crate::client::ConnectionArguments;
+use crate::progress::say;
+
+const POLL: Duration = Duration::from_millis(250);
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The run's id
+    run: String,
+    /// Go on until the run has ended
+    #[arg(short, long)]
+    follow: bool,
+    /// Only what this step printed
+    #[arg(long, value_name = "ID")]
+    step: Option<String>,
+    /// Print each line as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+pub async fn execute(Arguments { run, follow, step, json, connection }: Arguments) -> Result<()> {
+    let (client, mut warned_of) = (connection.client()?, HashSet::new());
+    let mut query = vec![("cursor", String::new())];
+    query.extend(step.map(|step| ("step", step)));
+    loop {
+        let page: Value = client.about_runs(Method::GET, &[&run, "logs"], &query).await?;
+        for node in items(&page["missing_nodes"])
+            .iter()
+            .map(text)
+            .filter(|node| warned_of.insert(node.clone()))
+        {
+            say(format_args!("warning: node {node} did not answer, so its lines may be missing"));
+        }
+        let show = |line: &Value| if json { line.to_string() } else { describe(line) };
+        if let lines @ [_, ..] = items(&page["lines"]) {
+            answer(Vec::from_iter(lines.iter().map(show)).join("\n"))?;
+        }
+        query[0].1 = text(&page["next"]);
+        match page["more"] == true {
+            true => {}
+            false if follow && page["ended"] == false => tokio::time::sleep(POLL).await,
+            false => return Ok(()),
+        }
+    }
+}
+
+fn describe(line: &Value) -> String {
+    let [at, node, said] = ["at", "node", "text"].map(|field| text(&line[field]));
+    format!("{at} {node} {} | {said}", timeline::name(line))
+}

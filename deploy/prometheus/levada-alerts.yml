@@ -1,0 +1,59 @@
+groups:
+  - name: levada
+    rules:
+      - alert: LevadaControllerDown
+        expr: absent(levada_measurements_up)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "The controller cannot be scraped. Runs go on, but nothing can be deployed or planned."
+      - alert: LevadaNodeDown
+        expr: levada_nodes{status="down"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} node(s) are down, and the runs that they accepted wait for them. See `levada nodes`."
+      - alert: LevadaAgentNotScraped
+        expr: up{job="levada", levada_node!=""} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Prometheus cannot scrape node {{ $labels.levada_node }}."
+      - alert: LevadaPeersUnreachable
+        expr: levada_peers_unreachable > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "Node {{ $labels.levada_node }} cannot reach some of its peers over UDP. See `levada doctor`."
+      - alert: LevadaRunsFailing
+        expr: >-
+          sum by (workflow) (rate(levada_runs_total{status="failed"}[10m]))
+          / sum by (workflow) (rate(levada_runs_total[10m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 5% of the runs of {{ $labels.workflow }} fail. See `levada runs --status failed`."
+      - alert: LevadaRunsStartingOver
+        expr: sum by (workflow) (rate(levada_recoveries_total[5m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Runs of {{ $labels.workflow }} keep starting over, as a node or a link comes and goes."
+      - alert: LevadaCallsQueueing
+        expr: histogram_quantile(0.9, sum by (workflow, le) (rate(levada_step_queue_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Calls of {{ $labels.workflow }} wait over 5 s for an instance. Add nodes, or raise `max_instances`."
+      - alert: LevadaStoreSpilling
+        expr: sum by (levada_node) (levada_store_bytes{tier!="memory"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Values on node {{ $labels.levada_node }} do not fit in memory, which slows runs. Raise its `store_floor`."
+      - alert: LevadaPlansUnmeasured
+        expr: levada_measurements_up == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The controller cannot read the agents' metrics, so plans do not improve. `levada nodes` says why."

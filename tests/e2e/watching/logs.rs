@@ -1,0 +1,54 @@
+use serde_json::{Value, json};
+
+use super::{id_of, shop};
+use crate::harness::{Finish, User, assert_says, eventually};
+
+#[test]
+fn logs_are_followed_on_all_nodes_until_the_run_ends() {
+    let cluster = shop("--log-format json");
+    let other = cluster.agent(0).run("shop", &json!({"say": "of another run"}));
+    let wish = json!({"say": "waiting", "wait": true});
+    let run = cluster.agent(1).post("/v1/workflows/shop/runs", &wish).json(202);
+    let mut follower = cluster.user.spawn(cluster.levada("logs -f").arg(id_of(&run)));
+    follower.wait_for("last | waiting");
+    cluster.user.write("go", "");
+    assert!(follower.wait().success());
+    let log = follower.log();
+    let mut lines = Vec::from_iter(log.lines().map(|line| line.splitn(3, ' ').nth(2).unwrap()));
+    lines[1..4].sort_unstable();
+    let expected = [
+        "load | loaded",
+        "aside | loaded",
+        "quick #2 | attempt 2",
+        "quick | attempt 1",
+        "last | waiting",
+        "last | no line end, é",
+    ];
+    assert_eq!(lines, expected);
+
+    let one = cluster.levada("logs --step aside --json").arg(id_of(&other)).json();
+    assert_eq!((&one["text"], &one["attempt"]), (&json!("loaded"), &json!(1)));
+    assert_says(&cluster.levada("logs nonsense").fails(1), &["nonsense"]);
+
+    let is_echo = |line: &Value| line["run"] == other["id"] && line["step"] == "last";
+    eventually("the line in an agent's log", || {
+        let logs = String::from_iter(cluster.agents.iter().flatten().map(|agent| agent.log()));
+        let lines =
+            Vec::from_iter(logs.lines().map(|line| serde_json::from_str(line).expect(line)));
+        lines.into_iter().find(is_echo).filter(|line| line["message"] == "of another run")
+    });
+}
+
+#[test]
+fn a_run_that_prints_without_end_keeps_a_bounded_log() {
+    let user = User::new();
+    let python = "def f():\n    for n in range(12_000): print(n, 'x' * 1000)";
+    user.workflow("loud", "functions: {f: {handler: main.f}}\nsteps: [{call: f}]", python);
+    let (_dev, api) = user.dev("loud");
+    let (log, _) = user.levada("logs").arg(id_of(&api.run("loud", &json!({})))).ends_with(0);
+    let texts = Vec::from_iter(log.lines().map(|line| line.split_once(" | ").unwrap().1));
+    let (last, kept) = texts.split_last().unwrap();
+    assert!((7000..8400).contains(&kept.len()), "{}", kept.len());
+    assert!(kept.iter().enumerate().all(|(n, text)| text.starts_with(&format!("{n} x"))));
+    assert_says(last, &["8 MiB"]);
+}

@@ -1,0 +1,71 @@
+use std::fs::{self, File};
+
+use serde_json::{Value, json};
+
+use super::shop;
+use crate::harness::{Api, Finish, assert_says, eventually, has_program, repository, under_load};
+
+#[test]
+fn promtool_accepts_what_is_shipped_and_every_panel_has_data() {
+    if !has_program("promtool") {
+        return;
+    }
+    let cluster = shop("");
+    let (user, api) = (&cluster.user, cluster.agent(0));
+    let _prometheus = cluster.start_prometheus();
+    user.command("promtool").args(["check", "config", "prometheus/prometheus.yml"]).ends_with(0);
+    user.command("promtool")
+        .args(["test", "rules", "prometheus/levada-alerts.test.yml"])
+        .ends_with(0);
+
+    let dashboard = fs::read(repository().join("deploy/grafana/dashboards/levada.json")).unwrap();
+    let dashboard: Value = serde_json::from_slice(&dashboard).unwrap();
+    let panels = dashboard["panels"].as_array().unwrap().iter();
+    let targets = Vec::from_iter(panels.filter_map(|panel| panel["targets"].as_array()).flatten());
+    assert!(targets.len() >= 15);
+    let prometheus = Api::new(&format!("http://{}.2:9090/api/v1", cluster.network), "");
+    let has_data = |query: &str| {
+        let query = query.replace("$workflow", "shop").replace("$__rate_interval", "1m");
+        let form = format!(
+            "query={}",
+            String::from_iter(query.bytes().map(|byte| format!("%{byte:02x}")))
+        );
+        let media_type = "application/x-www-form-urlencoded";
+        let answer = prometheus.try_send("POST", "/query", media_type, form.as_bytes()).ok()?;
+        let result =
+            Some(answer).filter(|answer| answer.status != 503)?.json(200)["data"]["result"].take();
+        result.as_array()?.iter().any(|series| series["value"][1] != "NaN").then_some(())
+    };
+    under_load(
+        2,
+        |_| _ = api.output("shop", &json!({})),
+        || {
+            for query in targets.iter().map(|target| target["expr"].as_str().unwrap()) {
+                eventually(query, || has_data(query));
+            }
+        },
+    );
+    eventually("the alerts' own label", || has_data(r#"up{job="levada", levada_node="n0"} == 1"#));
+
+    let manual = fs::read_to_string(repository().join("docs/metrics.md")).unwrap();
+    let mut all = String::new();
+    for daemon in api.agents().into_iter().chain([cluster.api()]) {
+        let text = String::from_utf8(daemon.get("/metrics").body).unwrap();
+        user.write("metrics", &text);
+        user.command("promtool")
+            .args(["check", "metrics"])
+            .stdin(File::open(user.path("metrics")).unwrap())
+            .ends_with(0);
+        all += &text;
+    }
+    for name in
+        all.lines().filter_map(|line| line.strip_prefix("# TYPE levada_")?.split(' ').next())
+    {
+        assert_says(&manual, &[&format!("`{name}`")]);
+    }
+    let rules = fs::read_to_string(user.path("prometheus/levada-alerts.yml")).unwrap();
+    let words = rules.split(|c: char| !c.is_ascii_lowercase() && c != '_');
+    words
+        .filter(|word| word.starts_with("levada_") && *word != "levada_node")
+        .for_each(|name| assert_says(&all, &[name]));
+}
