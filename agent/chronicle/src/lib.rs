@@ -38,7 +38,7 @@ const LINE_OVERHEAD_BYTES: u64 = 48;
 /// Of each kind, for runs that must not touch the disk.
 const MEMORY_BYTES: u64 = 4 << 20;
 
-const TOO_MUCH: &str = "(this run has printed too much, so no more of it is kept)";
+const TOO_MUCH: &str = "(this run has printed its limit of 8 MiB here, so no more is kept)";
 
 pub struct Limits {
     pub steps_bytes: u64,
