@@ -58,8 +58,10 @@ impl Secrets {
                 ))
             };
             let wanted = self.revision(name).ok_or_else(unset)?;
-            let kept =
-                self.kept.lock().get(name).cloned().filter(|(revision, _)| *revision >= wanted);
+            // A later one is either news that is on its way here, or undone by a restored backup.
+            let heard = self.cluster.borrow().revision;
+            let is_current = |(revision, _): &(u64, _)| *revision == wanted || *revision > heard;
+            let kept = self.kept.lock().get(name).cloned().filter(is_current);
             if let Some(value) = kept.and_then(|(_, sealed)| self.sealer.open(name, &sealed)) {
                 return Ok(value);
             }
@@ -133,7 +135,33 @@ impl Mask {
         failure
     }
 
+    /// Where to break a line that has not ended, so that no secret is cut in two.
+    pub fn safe_break(&self, line: &[u8]) -> usize {
+        let place = line.len().saturating_sub(self.0.first().map_or(0, String::len));
+        let end_if_cut = |hidden: &String| {
+            let mut starts = place.saturating_sub(hidden.len() - 1)..place;
+            Some(starts.rfind(|at| line[*at..].starts_with(hidden.as_bytes()))? + hidden.len())
+        };
+        self.0.iter().filter_map(end_if_cut).max().unwrap_or(place)
+    }
+
     pub fn text(&self, text: String) -> String {
         self.0.iter().fold(text, |text, hidden| text.replace(hidden, "***"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_break_in_a_line_lets_a_secret_through() {
+        let mask = Mask::new(["sesame", "abab"].map(String::from).iter());
+        let line = "one sesame two abab sesamesesame three";
+        for read in 0..=line.len() {
+            let (first, rest) = line.split_at(mask.safe_break(&line.as_bytes()[..read]));
+            let whole = mask.text(first.into()) + &mask.text(rest.into());
+            assert_eq!(whole, "one *** two *** ****** three", "after {read} bytes");
+        }
     }
 }

@@ -46,3 +46,15 @@ async fn show(mut describe: impl AsyncFnMut() -> String) -> Infallible {
         tokio::time::sleep(REFRESH).await;
     }
 }
+
+/// Spells out what a terminal would obey, since a function may repeat a stranger's text.
+pub fn inert(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character.is_control() && !matches!(character, '\t' | '\n') {
+            true => shown.extend(character.escape_debug()),
+            false => shown.push(character),
+        }
+    }
+    shown
+}

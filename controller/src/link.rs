@@ -49,13 +49,14 @@ impl Controller {
         let (claimed, seen) =
             (greeting.address.ip(), connection.remote_address().ip().to_canonical());
         let is_ours = self.cluster().controller.is_some_and(|own| own.ip() == claimed);
-        let welcome =
-            match is_ours && seen != claimed && !seen.is_loopback() && !claimed.is_loopback() {
-                true => {
-                    Err(format!("{claimed} is the controller's address; give the node its own"))
-                }
-                false => self.welcome(greeting).await.map_err(|error| error.to_string()),
-            };
+        let welcome = match is_ours
+            && seen != claimed
+            && !seen.is_loopback()
+            && !claimed.is_loopback()
+        {
+            true => Err(format!("{claimed} is the controller's address; give the node its own")),
+            false => self.welcome(greeting, &connection).await.map_err(|error| error.to_string()),
+        };
         link::write_frame(&mut send, &welcome).await?;
         let Some(node) = member.filter(|_| welcome.is_ok()) else {
             // Closing first could lose the answer.

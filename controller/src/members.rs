@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use levada_proto::cluster::{Cluster, Member, Stage};
 use levada_proto::control::{Claim, Greeting, Report, Welcome};
 use levada_proto::tls::node_name;
-use levada_proto::{NodeId, Role, Token};
+use levada_proto::{NodeId, Role, Token, link};
+use quinn::Connection;
 
 use crate::ledger::State;
 use crate::{Controller, Error, keepers};
@@ -25,22 +26,23 @@ pub(crate) type Sessions = BTreeMap<NodeId, Session>;
 
 pub(crate) struct Session {
     /// None until it has connected to this controller.
-    pub connection: Option<quinn::Connection>,
+    pub connection: Option<Connection>,
     pub report: Report,
     pub heard: Instant,
 }
 
 impl Session {
-    pub fn new(connection: Option<quinn::Connection>) -> Self {
+    pub fn new(connection: Option<Connection>) -> Self {
         Self { connection, report: Report::default(), heard: Instant::now() }
     }
 }
 
 impl Controller {
-    /// Admits a newcomer, or notes where a member now is. The caller has checked a member's claim.
+    /// Admits a newcomer, or notes where a member now is. The caller has checked a member's name.
     pub(crate) async fn welcome(
         &self,
         Greeting { claim, address, capacity }: Greeting,
+        connection: &Connection,
     ) -> Result<Welcome, Error> {
         let member = Member {
             id: NodeId(0),
@@ -60,7 +62,9 @@ impl Controller {
                 self.ledger.change(admit).await?
             }
             Claim::Member(node) => {
-                self.ledger.cluster().member(node).ok_or(Error::Removed)?;
+                // After a backup is restored, its id may have gone to another.
+                let key = self.ledger.read(|state| state.key_of(node)).await?;
+                link::has_key(connection, &key).then_some(()).ok_or(Error::Removed)?;
                 self.edit_member(node, |known| {
                     (known.address, known.capacity) = (address, capacity)
                 })
@@ -72,10 +76,9 @@ impl Controller {
     }
 
     pub(crate) async fn certify(&self, node: NodeId) -> Result<Welcome, Error> {
-        let issue = |State { authority, cluster, keys, .. }: &State| {
+        let issue = |state @ State { authority, cluster, .. }: &State| {
             let Member { name, address, .. } = cluster.member(node).ok_or(Error::Removed)?;
-            let key =
-                keys.get(&node).and_then(|key| hex::decode(key).ok()).ok_or(Error::Removed)?;
+            let key = state.key_of(node)?;
             let certificate =
                 authority.issue(&node_name(node), address.ip(), &key, self.certificate_lifetime)?;
             Ok(Welcome { node, name: name.clone(), root: authority.root.clone(), certificate })
@@ -212,6 +215,13 @@ pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -
         .any(|deployment| deployment.plan.nodes().any(|used| used == node));
     member.draining
         && !(member.up && (has_runs || is_planned || keepers::holds_keys(cluster, node)))
+}
+
+impl State {
+    fn key_of(&self, node: NodeId) -> Result<Vec<u8>, Error> {
+        let key = self.cluster.member(node).and(self.keys.get(&node));
+        key.and_then(|key| hex::decode(key).ok()).ok_or(Error::Removed)
+    }
 }
 
 pub(crate) fn add_member(

@@ -68,6 +68,9 @@ impl Controller {
             tuning,
         } = options;
         let lock = stored::lock(&data_dir)?;
+        // Made now, so that a backup always finds it.
+        let packs_dir = data_dir.join("packs");
+        std::fs::create_dir_all(&packs_dir).map_err(stored::at("create", &packs_dir))?;
         let (tcp, udp) = link::bind(listen)?;
         let address = link::advertised(tcp.local_addr()?, advertise, None)?;
         let file = data_dir.join("controller.json");
@@ -110,7 +113,7 @@ impl Controller {
             is_local: false.into(),
             peaks: Default::default(),
             busy: Default::default(),
-            packs_dir: data_dir.join("packs"),
+            packs_dir,
             pack_use: Default::default(),
             metrics: Metrics::new().map_err(io::Error::other)?,
             certificate_lifetime: lifetime,

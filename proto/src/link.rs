@@ -9,6 +9,7 @@ use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig};
 use quinn_proto::HashedConnectionIdGenerator;
 use rustls::pki_types::CertificateDer;
+use rustls::server::ParsedCertificate;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -153,11 +154,19 @@ pub async fn connect(endpoint: &Endpoint, to: SocketAddr, name: &str) -> io::Res
 
 /// Whether the other side's certificate was issued to this node.
 pub fn is_node(connection: &Connection, node: NodeId) -> bool {
-    let chain =
-        connection.peer_identity().and_then(|any| any.downcast::<Vec<CertificateDer>>().ok());
-    chain.is_some_and(|chain| {
-        chain.first().is_some_and(|own| tls::check_name(own, &tls::node_name(node)).is_ok())
+    certificate(connection).is_some_and(|own| tls::check_name(&own, &tls::node_name(node)).is_ok())
+}
+
+/// Whether the other side's certificate is for this public key.
+pub fn has_key(connection: &Connection, key: &[u8]) -> bool {
+    certificate(connection).is_some_and(|own| {
+        ParsedCertificate::try_from(&own)
+            .is_ok_and(|own| own.subject_public_key_info().ends_with(key))
     })
+}
+
+fn certificate(connection: &Connection) -> Option<CertificateDer<'static>> {
+    connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?.into_iter().next()
 }
 
 /// Appends a length and the encoded message.

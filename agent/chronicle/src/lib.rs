@@ -30,6 +30,8 @@ use tally::{Room, Tally};
 
 /// Of one run on one node, so that it cannot push out the records of all others.
 pub const MAX_STEPS: u64 = 100_000;
+/// Failures past those: the one that ends a long run matters most.
+const MAX_LATE_FAILURES: u64 = 1000;
 pub const MAX_LOG_BYTES: u64 = 8 << 20;
 
 /// About what a line takes besides its text.
@@ -49,6 +51,7 @@ pub struct Limits {
 pub struct Chronicle {
     steps: Shelf,
     lines: Shelf,
+    late_failures: Mutex<Tally>,
 }
 
 /// The entries of one kind.
@@ -92,6 +95,7 @@ impl Chronicle {
         Ok(Self {
             steps: Shelf::open(dir, "steps", limits.steps_bytes, limits.age)?,
             lines: Shelf::open(dir, "logs", limits.logs_bytes, limits.age)?,
+            late_failures: Mutex::default(),
         })
     }
 
@@ -108,8 +112,10 @@ impl Chronicle {
         if room == Room::JustSpent {
             self.steps.append(run, is_durable, &None::<Step>);
         }
-        // The one that ends a long run matters most.
-        if room == Room::Left || matches!(step.outcome, Outcome::Failed(_)) {
+        if room == Room::Left
+            || matches!(step.outcome, Outcome::Failed(_))
+                && self.late_failures.lock().spend(run, 1, MAX_LATE_FAILURES) == Room::Left
+        {
             self.steps.append(run, is_durable, &Some(step));
         }
     }

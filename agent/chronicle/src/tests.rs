@@ -159,9 +159,9 @@ fn one_run_cannot_push_out_the_others() {
 
     let succeeded = step(1, 0, [0, 1], Outcome::Succeeded);
     (0..MAX_STEPS + 9).for_each(|_| chronicle.add_step(run(2), true, &succeeded));
-    chronicle.add_step(run(2), true, &step(1, 0, [0, 1], failed()));
+    (0..2000).for_each(|_| chronicle.add_step(run(2), true, &step(1, 0, [0, 1], failed())));
     let (steps, is_cut) = chronicle.steps(run(2));
-    assert_eq!((steps.len() as u64, is_cut), (MAX_STEPS + 1, true));
+    assert_eq!((steps.len() as u64, is_cut), (MAX_STEPS + 1000, true));
 }
 
 #[test]

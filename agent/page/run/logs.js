@@ -1,7 +1,7 @@
 // What functions printed, followed until the run ends.
 
 import { get, path, watch } from "../api.js";
-import { h } from "../dom.js";
+import { fill, h, unanswered } from "../dom.js";
 import { attemptName } from "../format.js";
 
 const MOST_LINES = 5000;
@@ -10,6 +10,7 @@ const MOST_LINES = 5000;
 export function logView(signal, run, only) {
   const lines = h("div", { class: "card logs", role: "log", tabindex: 0, hidden: true });
   const note = h("p", { class: "quiet" });
+  const missing = h("div", {});
   const query = new URLSearchParams(only && { step: only.step, items: only.items.join() });
   query.set("limit", `${MOST_LINES}`);
   let count = 0;
@@ -37,7 +38,8 @@ export function logView(signal, run, only) {
         ? `These are the last ${MOST_LINES} lines. For all: levada logs ${run}`
         : "";
     note.textContent = count ? cut : "Nothing was printed.";
-    return page.ended && !page.more;
+    fill(missing, unanswered(page.missing_nodes));
+    return page.ended && !page.more && !page.missing_nodes.length;
   });
-  return h("div", {}, lines, note);
+  return h("div", {}, missing, lines, note);
 }

@@ -12,12 +12,16 @@ use levada_proto::{RunId, aside};
 use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use tokio::sync::Semaphore;
 
 use super::gather::{Gathered, page_size};
 use super::{Api, runs};
 
 const DEFAULT_STEPS: usize = 10_000;
 const MAX_STEPS: usize = 100_000;
+
+/// A timeline needs all of its run's records in memory, however few are asked for.
+static TURNS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -104,6 +108,7 @@ pub(super) async fn list(
 ) -> Result<Response, Problem> {
     let run = runs::find(&api, &id?.0, None)?.id;
     let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
+    let _turn = TURNS.acquire().await;
     let known =
         api.gather(look(&api, run), |node| api.ask_for(node, format!("/peer/steps/{run}"))).await;
     Ok(aside(move || json_response(arrange(known, limit))).await)

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Client, Run};
-use crate::progress::say;
+use crate::progress::{inert, say};
 
 /// Leaves room within the 255 bytes of a file's name for a number.
 const MAX_NAME_BYTES: usize = 200;
@@ -134,14 +134,16 @@ impl fmt::Display for RunError {
             write!(f, " ({})", self.kind)?;
         }
         let said = [self.r#type.as_deref().unwrap_or_default(), &self.message];
-        said.iter().filter(|text| !text.is_empty()).try_for_each(|text| write!(f, ": {text}"))?;
+        said.iter()
+            .filter(|text| !text.is_empty())
+            .try_for_each(|text| write!(f, ": {}", inert(text)))?;
         if !self.data.is_null() {
             write!(f, "\ndata: {}", self.data)?;
         }
         // A crash's trace is what the instance printed, which is on the terminal already.
         let trace = self.trace.as_ref().filter(|_| self.kind == "exception");
         let trace = trace.filter(|trace| trace.trim_end().contains('\n'));
-        trace.map_or(Ok(()), |trace| write!(f, "\n{}", trace.trim_end()))
+        trace.map_or(Ok(()), |trace| write!(f, "\n{}", inert(trace.trim_end())))
     }
 }
 

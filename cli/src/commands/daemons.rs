@@ -198,6 +198,7 @@ pub async fn controller(flags: ControllerArguments) -> Result<()> {
         tracing::info!("to use it: levada login {url} < {}", token_file.display());
     }
     tracing::info!("the controller is at {url}");
+    _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     signals.next().await;
     Ok(())
 }

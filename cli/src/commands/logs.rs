@@ -6,9 +6,9 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::table::{items, text};
-use super::{answer, timeline};
+use super::{answer_in_part, timeline};
 use crate::client::ConnectionArguments;
-use crate::progress::say;
+use crate::progress::{inert, say};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -43,8 +43,10 @@ pub async fn execute(Arguments { run, follow, step, json, connection }: Argument
             say(format_args!("warning: node {node} did not answer, so its lines may be missing"));
         }
         let show = |line: &Value| if json { line.to_string() } else { describe(line) };
-        if let lines @ [_, ..] = items(&page["lines"]) {
-            answer(Vec::from_iter(lines.iter().map(show)).join("\n"))?;
+        if let lines @ [_, ..] = items(&page["lines"])
+            && !answer_in_part(Vec::from_iter(lines.iter().map(show)).join("\n"))?
+        {
+            return Ok(());
         }
         query[0].1 = text(&page["next"]);
         match page["more"] == true {
@@ -57,5 +59,5 @@ pub async fn execute(Arguments { run, follow, step, json, connection }: Argument
 
 fn describe(line: &Value) -> String {
     let [at, node, said] = ["at", "node", "text"].map(|field| text(&line[field]));
-    format!("{at} {node} {} | {said}", timeline::name(line))
+    format!("{at} {node} {} | {}", timeline::name(line), inert(&said))
 }

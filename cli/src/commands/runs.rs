@@ -154,7 +154,9 @@ pub async fn show(
         ));
     }
     if json {
-        fields["steps"] = steps["steps"].clone();
+        for field in ["steps", "omitted", "truncated", "missing_nodes"] {
+            fields[field] = steps[field].clone();
+        }
         return answer(format_args!("{fields:#}"));
     }
     let named = ["id", "workflow", "version", "key", "parent", "status", "created_at", "ended_at"]

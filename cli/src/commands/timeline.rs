@@ -47,10 +47,7 @@ pub fn draw(run: &Value, answer: &Value) -> Result<String> {
     let mut out = table(head, steps.iter().map(row))?
         + "\n\n* critical path   . queued   ~ cold start   # running";
     if let Some(more @ 1..) = answer["omitted"].as_u64() {
-        out += &format!(
-            "\n{more} more are on record; --steps {} shows all",
-            more as usize + steps.len()
-        );
+        out += &format!("\n{more} more are on record; --steps N shows N of them");
     }
     if answer["truncated"] == true {
         out += "\nIt has had more steps than a node keeps of one run";

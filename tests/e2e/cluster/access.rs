@@ -11,7 +11,7 @@ use super::{CHAIN, CHAIN_PYTHON};
 use crate::harness::{Api, Cluster, Finish, TOKEN, User, assert_says, eventually, isolated};
 
 /// Each with the roles besides `admin` that may use it. `RUN` is one of `chain`.
-const ROUTES: [(&str, &str); 26] = [
+const ROUTES: [(&str, &str); 30] = [
     ("POST /v1/workflows/chain/runs", "invoke"),
     ("POST /v1/workflows/chain/invoke", "invoke"),
     ("GET /v1/runs/RUN", "invoke read"),
@@ -19,7 +19,11 @@ const ROUTES: [(&str, &str); 26] = [
     ("POST /v1/runs/RUN/cancel", "invoke"),
     ("POST /v1/runs/RUN/redrive", "invoke"),
     ("POST /v1/runs/RUN/signals/go", "invoke signal"),
+    ("GET /v1/runs/RUN/steps", "read"),
+    ("GET /v1/runs/RUN/logs", "read"),
     ("GET /v1/runs", "read"),
+    ("GET /v1/usage", "read"),
+    ("GET /v1/workflows/chain/graph", "read"),
     ("GET /v1/workflows", "read"),
     ("GET /v1/workflows/chain/plan", "read"),
     ("GET /v1/workflows/chain/memory", "read"),

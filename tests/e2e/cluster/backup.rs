@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::harness::{Cluster, Finish, documented, eventually};
+use crate::harness::{Cluster, Finish, assert_says, documented, eventually};
 
 #[test]
 fn a_backup_in_an_empty_folder_serves_the_same_workflows_to_the_same_agents() {
@@ -14,7 +14,7 @@ fn a_backup_in_an_empty_folder_serves_the_same_workflows_to_the_same_agents() {
     let before = cluster.api().get("/v1/workflows").json(200);
 
     let follow = |cluster: &Cluster, heading| {
-        let commands = documented("production.md", heading, "sh").replace("/var/lib/levada-", "");
+        let commands = documented("production.md", heading, "sh");
         let script = format!("systemctl() {{ :; }}\n{commands}");
         cluster.user.command("sh").args(["-ec", &script]).ends_with(0);
     };
@@ -40,11 +40,19 @@ fn a_backup_in_an_empty_folder_serves_the_same_workflows_to_the_same_agents() {
 #[test]
 fn agents_follow_a_controller_that_was_restored_from_an_older_backup() {
     let mut cluster = Cluster::start(2, "", "");
-    let deploy =
-        |cluster: &Cluster, n| cluster.deploy("w", &format!("steps: [{{value: {n}}}]"), "");
+    let deploy = |cluster: &Cluster, n: u32| {
+        cluster.user.write("word", format!("word {n}"));
+        let word = std::fs::File::open(cluster.user.path("word")).unwrap();
+        cluster.levada("secret set WORD").stdin(word).ends_with(0);
+        let yaml = "functions: {f: {handler: main.f, secrets: [WORD]}}\nsteps: [{call: f}]";
+        let python = format!("import os\ndef f(): return [{n}, os.environ['WORD']]");
+        cluster.deploy("w", yaml, &python)
+    };
     deploy(&cluster, 1);
     cluster.user.command("cp").args(["-a", "controller", "backup"]).ends_with(0);
     (2..6).for_each(|n| _ = deploy(&cluster, n));
+    cluster.add_agent();
+    cluster.agents[2] = None;
     cluster.controller = None;
     std::fs::remove_dir_all(cluster.user.path("controller")).unwrap();
     std::fs::rename(cluster.user.path("backup"), cluster.user.path("controller")).unwrap();
@@ -53,11 +61,16 @@ fn agents_follow_a_controller_that_was_restored_from_an_older_backup() {
     let all_give = |n: u32| {
         let gives = |number| {
             cluster.agent(number).post("/v1/workflows/w/invoke", &json!({})).body
-                == n.to_string().as_bytes()
+                == json!([n, format!("word {n}")]).to_string().as_bytes()
         };
         eventually("the controller's version", || (0..2).all(gives).then_some(()));
     };
     all_give(1);
     deploy(&cluster, 7);
     all_give(7);
+
+    // This one gets the id of the node that the backup lacks.
+    cluster.add_agent();
+    assert_says(&cluster.agent_command(2, "").fails(1), &["was removed from the cluster"]);
+    cluster.wait_for_status(3, "up");
 }

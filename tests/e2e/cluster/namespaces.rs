@@ -62,7 +62,7 @@ fn the_documented_commands_make_a_cluster_that_counts_words_in_containers() {
         machine.shell(&user, &plug).ends_with(0);
     }
 
-    let script = documented("cluster.md", "Setting up", "sh").replace("/var/lib/levada/", "");
+    let script = documented("cluster.md", "Setting up", "sh");
     let lines: Vec<&str> = script.lines().filter(|line| !line.starts_with('#')).collect();
     let [controller, login, token, agent, ref rest @ ..] = lines[..] else { panic!("{lines:?}") };
     let mut daemons =

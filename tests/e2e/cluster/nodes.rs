@@ -121,8 +121,7 @@ fn a_bad_join_is_refused_with_its_cause() {
 #[test]
 fn options_come_from_a_file_and_flags_win() {
     let cluster = Cluster::start(0, "", "");
-    let config = crate::harness::documented("cluster.md", "Setting up", "toml")
-        .replace("/var/lib/levada/", "");
+    let config = crate::harness::documented("configuration.md", "Configuration", "toml");
     cluster.user.write("my agent.toml", format!("\u{feff}{}", config.replace('\n', "\r\n")));
     let (join, _) = cluster.levada("token create --role join").ends_with(0);
     let mut command = cluster.levada(&format!(

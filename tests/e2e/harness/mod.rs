@@ -90,7 +90,8 @@ pub fn status_kib(pid: i32, name: &str) -> usize {
         .unwrap()
 }
 
-/// The first block of this language under a heading of the manual.
+/// The first block of this language under a heading of the manual, with its data folders moved to
+/// the test's own.
 pub fn documented(page: &str, heading: &str, language: &str) -> String {
     let text = std::fs::read_to_string(repository().join("docs").join(page)).unwrap();
     let block = text
@@ -98,7 +99,7 @@ pub fn documented(page: &str, heading: &str, language: &str) -> String {
         .unwrap()
         .1
         .split_once(&format!("```{language}\n"));
-    block.unwrap().1.split_once("```").unwrap().0.to_owned()
+    block.unwrap().1.split_once("```").unwrap().0.replace("/var/lib/levada-", "")
 }
 
 /// False, after saying so, if the program is not installed.

@@ -52,3 +52,18 @@ fn a_run_that_prints_without_end_keeps_a_bounded_log() {
     assert!(kept.iter().enumerate().all(|(n, text)| text.starts_with(&format!("{n} x"))));
     assert_says(last, &["8 MiB"]);
 }
+
+#[test]
+fn a_terminal_is_given_nothing_to_obey() {
+    let user = User::new();
+    let python = "def f(text):\n    print(text)\n    raise ValueError(text)";
+    let yaml = "functions: {f: {handler: main.f}}\nsteps: [{call: f, with: {text: '${ input }'}}]";
+    user.workflow("echo", yaml, python);
+    let (_dev, api) = user.dev("echo");
+    let run = api.run("echo", &json!("a\u{1b}[2J\rb"));
+    for command in ["logs", "show"] {
+        let (shown, _) = user.levada(command).arg(id_of(&run)).ends_with(0);
+        assert_says(&shown, &[r"a\u{1b}[2J\rb"]);
+        assert!(!shown.contains(['\u{1b}', '\r']), "{shown:?}");
+    }
+}

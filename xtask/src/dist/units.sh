@@ -19,8 +19,7 @@ docker-registry serve registry.yml >/dev/null 2>&1 &
 
 dpkg --install "$DIST"/*.deb
 systemctl enable --now levada-controller
-log_in() { levada login https://192.0.2.1:7401 </var/lib/levada-controller/admin-token; }
-until_it_works log_in
+levada login https://192.0.2.1:7401 </var/lib/levada-controller/admin-token
 echo "join = \"$(levada token create --role join)\"" >>/etc/levada/agent.toml
 echo LEVADA_IMAGE=127.0.0.1:5001/python:test >/etc/levada/agent.env
 systemctl enable --now levada-agent

@@ -162,7 +162,7 @@ impl Stream {
         }
         let whole = match pending.iter().rposition(|byte| *byte == b'\n') {
             Some(last) => last + 1,
-            None if pending.len() >= MAX_LINE_BYTES => pending.len(),
+            None if pending.len() >= MAX_LINE_BYTES => self.printer.mask.safe_break(pending),
             None => 0,
         };
         self.take(state, whole);
