@@ -52,7 +52,8 @@ fn agents_follow_a_controller_that_was_restored_from_an_older_backup() {
     cluster.user.command("cp").args(["-a", "controller", "backup"]).ends_with(0);
     (2..6).for_each(|n| _ = deploy(&cluster, n));
     cluster.add_agent();
-    cluster.agents[2] = None;
+    cluster.agents.pop();
+    std::fs::rename(cluster.user.path("n2"), cluster.user.path("n3")).unwrap();
     cluster.controller = None;
     std::fs::remove_dir_all(cluster.user.path("controller")).unwrap();
     std::fs::rename(cluster.user.path("backup"), cluster.user.path("controller")).unwrap();
@@ -71,6 +72,6 @@ fn agents_follow_a_controller_that_was_restored_from_an_older_backup() {
 
     // This one gets the id of the node that the backup lacks.
     cluster.add_agent();
-    assert_says(&cluster.agent_command(2, "").fails(1), &["was removed from the cluster"]);
-    cluster.wait_for_status(3, "up");
+    assert_says(&cluster.agent_command(3, "").fails(1), &["was removed from the cluster"]);
+    cluster.wait_for_status(2, "up");
 }
