@@ -49,7 +49,8 @@ export function attemptName({ step, items, turns, attempt }) {
 }
 
 /** @param {StepError} error */
-export const errorText = (error) => `${error.type ?? error.kind}: ${error.message}`;
+export const errorText = (error) =>
+  [error.type ?? error.kind, error.message].filter(Boolean).join(": ");
 
 /** @param {string} text @param {number} most */
 export const clip = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);

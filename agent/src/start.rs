@@ -291,10 +291,12 @@ impl Agent {
         } = self;
         let (endpoint, scheduler, is_daemon) =
             (link.endpoint.clone(), follower.scheduler.clone(), link.saved.is_some());
-        let home = link.home.clone();
+        let (home, controller, report) =
+            (link.home.clone(), link.handle.clone(), follower.report.clone());
         let stopped = async {
             stop().await;
             if is_daemon {
+                report.send_modify(|report| report.leaving = true);
                 tokio::select! {
                     () = finish_work(&scheduler, &home, http, stop_timeout) => {}
                     () = stop() => {}
@@ -308,6 +310,10 @@ impl Agent {
             never = follower.follow(from_disk) => match never {},
             Err(panic) = &mut scheduling => std::panic::resume_unwind(panic.into_panic()),
         };
+        // Before any wait: the controller would take the end of the link's streams for a fault.
+        if is_daemon {
+            controller.say_goodbye();
+        }
         scheduler.tell(Input::Stop);
         _ = scheduling.await;
         tokio::join!(store.finish(), recorder.finish());

@@ -15,7 +15,7 @@ use levada_api::{
     Problem, Segments, json_response, metrics_response, shapes, views, with_body_limit,
 };
 use levada_proto::RunId;
-use levada_proto::cluster::url;
+use levada_proto::cluster::{Member, url};
 use levada_workflow::Function;
 use levada_workflow::pack::MAX_TAR_BYTES;
 
@@ -187,12 +187,17 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
     // A client that is cut off while it is sending never reads the answer.
     body.into_data_stream().take_while(|chunk| std::future::ready(chunk.is_ok())).count().await;
     let cluster = controller.ledger.cluster();
+    let takes_runs = |member: &&Member| {
+        let sessions = controller.sessions.borrow();
+        member.takes_work() && sessions.get(&member.id).is_some_and(|it| !it.report.leaving)
+    };
     let agent = match head.uri.path().split('/').collect::<Vec<_>>()[..] {
         ["", "" | "openapi.json"] | ["", "v1", "runs" | "usage"] => {
-            cluster.members.iter().find(|member| member.up).ok_or(Error::NoNodes)?
+            let any = cluster.members.iter().find(|member| member.up);
+            cluster.members.iter().find(takes_runs).or(any).ok_or(Error::NoNodes)?
         }
         ["", "run"] | ["", "v1", "hooks", _] => {
-            cluster.members.iter().find(|member| member.takes_work()).ok_or(Error::NoNodes)?
+            cluster.members.iter().find(takes_runs).ok_or(Error::NoNodes)?
         }
         ["", "v1", "runs", id, ..] => {
             let home = id.parse().ok().and_then(|run: RunId| cluster.member(run.home));
@@ -208,10 +213,7 @@ async fn to_an_agent(State(controller): Shared, request: Request) -> Answer {
         ["", "v1", "workflows", name, _] => {
             let plan = &cluster.active(name).ok_or_else(|| views::unknown_workflow(name))?.plan;
             let nearest = plan.nodes().filter_map(|node| cluster.member(node));
-            nearest
-                .chain(&cluster.members)
-                .find(|member| member.takes_work())
-                .ok_or(Error::NoNodes)?
+            nearest.chain(&cluster.members).find(takes_runs).ok_or(Error::NoNodes)?
         }
         _ => return Err(Problem::not_found("there is no such route")),
     };

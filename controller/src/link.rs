@@ -76,6 +76,7 @@ impl Controller {
         };
         // Only an agent that said goodbye is surely gone. Another is judged by its silence.
         if let Some(ConnectionError::ApplicationClosed(_)) = connection.close_reason() {
+            tracing::debug!("node {} said goodbye", node.0);
             let is_this = |known: &Connection| known.stable_id() == connection.stable_id();
             self.sessions.send_modify(|all| {
                 all.retain(|_, known| !known.connection.as_ref().is_some_and(is_this))

@@ -67,6 +67,8 @@ pub struct Report {
     pub capacity: Capacity,
     /// It has loaded what is deployed, and looked for its peers.
     pub booted: bool,
+    /// It is finishing its work, and takes no new runs.
+    pub leaving: bool,
     /// The deployments being prepared that are ready here, or why they never will be.
     pub prepared: Vec<(PlanId, Result<(), String>)>,
     /// Retired deployments of which this agent is home to no run.

@@ -87,7 +87,7 @@ function errorCard(error) {
   return h(
     "section",
     { class: "card error" },
-    h("h2", {}, place ? `Failed at ${place}` : "Failed"),
+    h("h2", {}, place ? `Step “${place}” failed` : "The run failed"),
     h("pre", { class: "bad" }, errorText(error)),
     error.data !== null && h("pre", {}, JSON.stringify(error.data, null, 2)),
     error.trace &&

@@ -186,6 +186,7 @@ impl Follower {
         let draining = self.draining.borrow_and_update();
         let retired = cluster.in_stage(Stage::Retired).map(|deployment| deployment.id);
         let report = Report {
+            leaving: self.report.borrow().leaving,
             revision: cluster.revision,
             unsaved: unsaved.clone(),
             booted: *boot == Boot::Done,

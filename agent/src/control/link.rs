@@ -151,6 +151,10 @@ impl ControllerHandle {
         self.0.borrow().is_some()
     }
 
+    pub fn say_goodbye(&self) {
+        self.0.borrow().iter().for_each(|connection| connection.close(0u32.into(), b""));
+    }
+
     /// Waits for the controller, if it is away.
     pub async fn fetch_pack(&self, version: &str) -> io::Result<Vec<u8>> {
         _ = self.0.subscribe().wait_for(Option::is_some).await;

@@ -73,10 +73,10 @@ pub async fn execute(Arguments { listen, json, connection }: Arguments) -> Resul
 
 async fn ask(connection: ConnectionArguments) -> Result<Cluster> {
     let client = connection.client()?;
-    Ok(Cluster {
-        nodes: client.call(Method::GET, &["nodes"], "").await?,
-        usage: client.usage().await?,
-    })
+    let nodes: Value = client.call(Method::GET, &["nodes"], "").await?;
+    let usage =
+        if items(&nodes["nodes"]).is_empty() { Value::Null } else { client.usage().await? };
+    Ok(Cluster { nodes, usage })
 }
 
 fn peers(cluster: Option<&Result<Cluster>>) -> Finding {
@@ -89,6 +89,9 @@ fn peers(cluster: Option<&Result<Cluster>>) -> Finding {
         Some(Err(error)) => {
             let remedy = "check that the daemon runs, that its TCP port is open, and that the token may read";
             return Finding::bad(format!("cannot ask the cluster: {error:#}"), remedy);
+        }
+        Some(Ok(cluster)) if cluster.usage.is_null() => {
+            return Finding::good("the controller answers, and no agent has joined yet");
         }
         Some(Ok(cluster)) => cluster,
     };

@@ -28,5 +28,8 @@ pub async fn execute(
     output.prepare()?;
     let run = client.start(&name, &input, !detach, key.as_deref());
     let run = progress::during(run, async || format!("running {name}")).await?;
+    if run.error.is_some() {
+        progress::say(format_args!("`levada show {}` has this run's steps", run.id));
+    }
     super::answer(if detach { run.id } else { output.collect(&client, run).await? })
 }

@@ -19,7 +19,7 @@ pub struct Arguments {
     /// Go on until the run has ended
     #[arg(short, long)]
     follow: bool,
-    /// Only what this step printed
+    /// Only what this step printed, or one item of it, such as count[3]
     #[arg(long, value_name = "ID")]
     step: Option<String>,
     /// Print each line as JSON
@@ -32,7 +32,12 @@ pub struct Arguments {
 pub async fn execute(Arguments { run, follow, step, json, connection }: Arguments) -> Result<()> {
     let (client, mut warned_of) = (connection.client()?, HashSet::new());
     let mut query = vec![("cursor", String::new())];
-    query.extend(step.map(|step| ("step", step)));
+    if let Some(step) = &step {
+        let (id, items) = step.split_once('[').unwrap_or((step, ""));
+        query.push(("step", id.to_owned()));
+        query.extend(items.strip_suffix(']').map(|items| ("items", items.replace("][", ","))));
+    }
+    let mut is_empty = true;
     loop {
         let page: Value = client.about_runs(Method::GET, &[&run, "logs"], &query).await?;
         for node in items(&page["missing_nodes"])
@@ -48,13 +53,18 @@ pub async fn execute(Arguments { run, follow, step, json, connection }: Argument
         {
             return Ok(());
         }
+        is_empty &= items(&page["lines"]).is_empty();
         query[0].1 = text(&page["next"]);
         match page["more"] == true {
             true => {}
             false if follow && page["ended"] == false => tokio::time::sleep(POLL).await,
-            false => return Ok(()),
+            false => break,
         }
     }
+    if let Some(step) = step.filter(|_| is_empty) {
+        say(format_args!("No line is from a step `{step}`; `levada show {run}` lists the steps"));
+    }
+    Ok(())
 }
 
 fn describe(line: &Value) -> String {

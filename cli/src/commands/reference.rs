@@ -8,6 +8,13 @@ use clap_complete::Shell;
 
 use super::answer;
 
+const MORE: &str =
+    "LEVADA_URL, LEVADA_TOKEN and LEVADA_CA name a cluster, in place of `levada login`.
+
+The exit status is 0 for success, 1 for a failure, and 2 for bad usage or an invalid workflow.
+
+The manual is in /usr/share/doc/levada/docs, or under /usr/local from the tarball.";
+
 pub fn schema() -> Result<()> {
     answer(format_args!("{:#}", levada_workflow::json_schema()))
 }
@@ -19,7 +26,7 @@ pub fn completions(shell: Shell) -> Result<()> {
 }
 
 pub fn man_pages(dir: &Path) -> Result<()> {
-    clap_mangen::generate_to(public_commands(), dir)
+    clap_mangen::generate_to(public_commands().after_help(MORE), dir)
         .with_context(|| format!("cannot write to {}", dir.display()))
 }
 

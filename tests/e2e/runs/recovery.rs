@@ -195,3 +195,22 @@ fn a_lost_pack_keeps_no_other_workflow_from_running_without_the_controller() {
         "that node may have joined since"
     );
 }
+
+#[test]
+fn the_controller_sends_no_client_to_an_agent_that_stops() {
+    let mut cluster = Cluster::start(2, "--log-level debug", "");
+    cluster.deploy("app", &chain(""), PYTHON);
+    cluster.deploy("quick", "steps: [{value: 1}]", "");
+    cluster.user.write("hold-b", "");
+    start(&cluster.agent(0), "app", &json!(7));
+    wait_for_calls(&cluster.user, "ab");
+    let mut agent = cluster.agents[0].take().unwrap();
+    agent.signal(Signal::TERM);
+    agent.wait_for("finishing its work");
+    let invoke = || cluster.levada("invoke quick").output().unwrap().status.success();
+    eventually("a run on the other agent", || invoke().then_some(()));
+    assert_eq!(cluster.agent(0).get("/readyz").status, 503, "it should still be finishing");
+    remove(&cluster.user, "hold-b");
+    assert!(agent.wait().success());
+    cluster.controller.as_mut().unwrap().wait_for("said goodbye");
+}

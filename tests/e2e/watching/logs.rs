@@ -67,3 +67,16 @@ fn a_terminal_is_given_nothing_to_obey() {
         assert!(!shown.contains(['\u{1b}', '\r']), "{shown:?}");
     }
 }
+
+#[test]
+fn one_item_is_chosen_by_the_name_that_it_is_shown_with() {
+    let user = User::new();
+    let yaml = "functions: {f: {handler: main.f}}
+steps: [{foreach: '${ input }', as: n, steps: [{call: f, with: {n: '${ n }'}}]}]";
+    user.workflow("each", yaml, "def f(n): print('got', n)");
+    let (_dev, api) = user.dev("each");
+    let run = api.run("each", &json!([5, 6, 7]));
+    let logs = |step| user.levada("logs --json --step").args([step, id_of(&run)]).ends_with(0);
+    assert_eq!(serde_json::from_str::<Value>(&logs("f[1]").0).unwrap()["text"], "got 6");
+    assert_says(&logs("typo").1, &["No line", "typo"]);
+}

@@ -36,7 +36,7 @@ fn a_user_logs_in_starts_a_run_watches_it_fail_and_redrives_it() {
     browser.sees("[role=log]", &["loaded", MARKUP]);
     cluster.user.write("go", "");
     browser.sees("h1", &["failed"]);
-    browser.sees(".error", &["Failed at last", &format!("ValueError: {MARKUP}"), "Traceback"]);
+    browser.sees(".error", &["Step “last” failed", &format!("ValueError: {MARKUP}"), "Traceback"]);
     browser.photograph("failed");
 
     let focused = || browser.evaluate("document.activeElement.textContent");
