@@ -60,6 +60,7 @@ interface Logs {
   next: string;
   more: boolean;
   ended: boolean;
+  missing_nodes: string[];
 }
 
 interface GraphStep {
