@@ -9,7 +9,8 @@ fn the_examples_in_the_docs_print_what_they_show() {
     let mut commands = 0;
     let docs =
         std::fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    for doc in docs.chain([repository().join("README.md")]).filter(|path| path.is_file()) {
+    let pages = docs.filter(|path| path.extension().is_some_and(|kind| kind == "md"));
+    for doc in pages.chain([repository().join("README.md")]) {
         let user = User::new();
         user.copy_in(&repository().join("examples"), "examples");
         for (file, language) in [("orders/shop.py", "python"), ("orders/levada.yaml", "yaml")] {
