@@ -1,8 +1,8 @@
 //! `cargo xtask test`: every check in turn, up to the first that fails.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
@@ -16,34 +16,43 @@ use crate::workspace::Workspace;
 
 pub fn run_all() -> Result<()> {
     let workspace = Workspace::locate()?;
+    let is_ci = std::env::var_os("CI").is_some();
     let venv = Venv::ensure(&workspace, "test", python::OLDEST_FOR_TOOLS)?;
     let protoc = Protoc::ensure(&workspace)?;
     ensure_cargo_tools(&workspace)?;
-    ensure_test_programs()?;
-
-    // Not on the PATH, so that the other tests use pip.
-    let uv = Venv::ensure(&workspace, "uv", python::OLDEST_FOR_TOOLS)?.program("uv");
-    let mut path = venv.search_path()?;
-    add_s3_server(&workspace, &mut path)?;
     let cargo = |args: &str| {
         let mut cargo = workspace.cargo();
-        cargo.env("LEVADA_TEST_UV", &uv);
-        cargo.args(args.split(' ')).env("PATH", &path).env("PROTOC", protoc.path()).run()
+        cargo.args(args.split(' ')).env("PROTOC", protoc.path());
+        cargo
     };
+
+    cargo("fmt --all --check").run()?;
+    let mut path = venv.search_path()?;
+    // Installing mostly waits for the network and the disk, so the compiler works meanwhile.
+    let uv = thread::scope(|scope| {
+        let installing = scope.spawn(|| {
+            ensure_test_programs()?;
+            add_s3_server(&workspace, &mut path)?;
+            if is_ci {
+                vm::ensure_guest(&workspace)?;
+            }
+            // Not on the PATH, so that the other tests use pip.
+            Venv::ensure(&workspace, "uv", python::OLDEST_FOR_TOOLS).map(|uv| uv.program("uv"))
+        });
+        cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
+        // Their toolchain takes minutes to set up, and few changes touch them.
+        if is_ci {
+            probes::lint()?;
+            probes::check()?;
+        }
+        installing.join().expect("installing panicked")
+    })?;
+
     let tool = |name: &str| {
         let mut command = workspace.command(venv.program(name));
         command.env("PATH", &path);
         command
     };
-
-    cargo("fmt --all --check")?;
-    cargo("clippy --workspace --all-targets --locked -- -D warnings")?;
-    // Their toolchain takes minutes to set up, and few changes touch them.
-    let is_ci = std::env::var_os("CI").is_some();
-    if is_ci {
-        probes::lint()?;
-        probes::check()?;
-    }
     tool("ruff").arg("check").run()?;
     tool("ruff").args(["format", "--check"]).run()?;
     for source in python_sources(workspace.root())? {
@@ -53,7 +62,7 @@ pub fn run_all() -> Result<()> {
         workspace.command("tsc").args(["--project", "agent/page/jsconfig.json"]).run()?;
     }
     tool("pytest").arg("sdk/python/tests").run()?;
-    cargo("test --workspace --locked")?;
+    cargo("test --workspace --locked").env("LEVADA_TEST_UV", uv).env("PATH", &path).run()?;
     if is_ci {
         vm::run(&workspace, &[vm::Kernel::V6_1], &[])?;
     }

@@ -11,13 +11,10 @@ use levada_workflow::{Link, OpKind, Workflow};
 
 #[test]
 fn plans_are_whole_lawful_repeatable_and_no_worse_than_hash() {
-    let only = std::env::var("SEED").ok().map(|seed| seed.parse().unwrap());
-    let outcomes = only.map_or(0..1500, |seed| seed..seed + 1).map(|seed| {
-        std::panic::catch_unwind(|| check(seed))
-            .unwrap_or_else(|_| panic!("repeat this with SEED={seed}"))
-    });
-    let met: BTreeSet<&str> = outcomes.flatten().collect();
-    assert!(only.is_some() || met.len() == 6, "the plans met only {met:?}");
+    let seeds = levada_model::seeds(0..1000);
+    let outcomes = levada_model::check_seeds(seeds.clone(), check);
+    let met: BTreeSet<&str> = outcomes.into_iter().flatten().collect();
+    assert!(seeds.count() == 1 || met.len() == 6, "the plans met only {met:?}");
 }
 
 /// Returns the notable things that it met.

@@ -5,11 +5,13 @@
 
 mod generate;
 mod interpret;
+mod seeds;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use interpret::call;
+pub use seeds::{check_seeds, seeds};
 use serde_json::Value;
 
 /// `model.py`: the same functions as [`call`], for real instances.

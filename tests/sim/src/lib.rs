@@ -32,20 +32,12 @@ pub fn in_virtual_time<T>(work: impl Future<Output = T>) -> T {
     runtime.expect("it needs nothing of the system").block_on(work)
 }
 
-/// Gives the first seed that fails, whose panic has been printed.
-pub fn run(seeds: impl Iterator<Item = u64>) -> Result<Tally, u64> {
+/// Panics with a seed that fails.
+pub fn run(seeds: Range<u64>) -> Tally {
+    let tallies = levada_model::check_seeds(seeds, |seed| in_virtual_time(world::play(seed)));
     let mut tally = Tally::new();
-    for seed in seeds {
-        let met =
-            std::panic::catch_unwind(|| in_virtual_time(world::play(seed))).map_err(|_| seed)?;
-        met.into_iter().for_each(|(what, count)| *tally.entry(what).or_default() += count);
+    for (what, count) in tallies.into_iter().flatten() {
+        *tally.entry(what).or_default() += count;
     }
-    Ok(tally)
-}
-
-/// These, or the one in `SEED`.
-pub fn seeds(usual: Range<u64>) -> Range<u64> {
-    let only =
-        std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().expect("SEED is a number"));
-    only.map_or(usual, |seed| seed..seed + 1)
+    tally
 }

@@ -7,7 +7,7 @@ mod suite;
 
 use std::ffi::OsString;
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fmt};
 
@@ -86,12 +86,13 @@ fn prepare(workspace: &Workspace, filters: &[String]) -> Result<Suite> {
     Ok(suite)
 }
 
-fn boot_each(
-    workspace: &Workspace,
-    kernels: &[Kernel],
-    make_disk: impl FnOnce(&Path) -> Result<Disk>,
-) -> Result<()> {
-    let limit = qemu::time_limit()?;
+/// The part of the set-up that needs no test binary.
+pub fn ensure_guest(workspace: &Workspace) -> Result<()> {
+    let (folder, _lock) = lock_folder(workspace)?;
+    Guest::ensure(&folder).map(drop)
+}
+
+fn lock_folder(workspace: &Workspace) -> Result<(PathBuf, File)> {
     let folder = workspace.target().join("vm");
     fs::create_dir_all(&folder)?;
     let lock = File::create(folder.join("lock"))?;
@@ -99,6 +100,16 @@ fn boot_each(
         eprintln!("waiting for another test-vm to end");
         lock.lock()?;
     }
+    Ok((folder, lock))
+}
+
+fn boot_each(
+    workspace: &Workspace,
+    kernels: &[Kernel],
+    make_disk: impl FnOnce(&Path) -> Result<Disk>,
+) -> Result<()> {
+    let limit = qemu::time_limit()?;
+    let (folder, _lock) = lock_folder(workspace)?;
     let guest = Guest::ensure(&folder)?;
     let disk = make_disk(&folder)?;
 

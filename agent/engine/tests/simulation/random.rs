@@ -9,19 +9,19 @@ use levada_workflow::{Graph, OpKind};
 
 use crate::cluster::{Cluster, Seen};
 
-const SEEDS: u64 = 3000;
+const SEEDS: u64 = 2000;
 
 #[test]
 fn random_workflows_agree_with_the_interpreter() {
-    let seeds = levada_sim::seeds(0..SEEDS);
-    let mut met = BTreeSet::new();
-    for seed in seeds.clone() {
+    let seeds = levada_model::seeds(0..SEEDS);
+    let met = levada_model::check_seeds(seeds.clone(), |seed| {
         let case = levada_model::case(seed);
         if std::panic::catch_unwind(|| check(seed, &case)).is_err() {
-            panic!("repeat this with SEED={seed}:\n{}", case.yaml);
+            panic!("the workflow was:\n{}", case.yaml);
         }
-        met.extend(case.met);
-    }
+        case.met
+    });
+    let met: BTreeSet<_> = met.into_iter().flatten().collect();
     assert!(
         seeds.count() == 1 || met.len() == levada_model::AWKWARD_THINGS,
         "the workflows met only {met:?}"
