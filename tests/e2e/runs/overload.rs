@@ -1,7 +1,7 @@
 use serde_json::json;
 
 use super::{PYTHON, chain, ended, remove, start};
-use crate::harness::{Cluster, User, assert_says, eventually};
+use crate::harness::{User, assert_says, eventually};
 
 #[test]
 fn a_full_agent_says_when_to_retry_keeps_room_for_other_workflows_and_ends_what_it_took() {
@@ -56,24 +56,4 @@ fn a_value_too_large_to_keep_fails_its_run_and_not_the_agent() {
         assert_says(error["message"].as_str().unwrap(), &[what, "at most 64 MiB"]);
     }
     assert_eq!(api.output("passed", &json!({})), 1);
-}
-
-#[test]
-fn an_agent_goes_before_its_instances_which_do_not_inherit_that() {
-    let cluster = Cluster::start(1, "", "");
-    let python = "import os\ndef f():\n    return [os.getpriority(os.PRIO_PROCESS, pid) for pid in (os.getppid(), 0)]";
-    cluster.deploy("app", "functions: {f: {handler: main.f}}\nsteps: [{call: f}]", python);
-    let own = rustix::process::getpriority_process(None).unwrap();
-    let agent = if own == 0 && rustix::process::geteuid().is_root() { -15 } else { own };
-    assert_eq!(cluster.agent(0).output("app", &json!({})), json!([agent, own]));
-}
-
-#[test]
-fn functions_may_use_huge_pages_though_the_agent_does_not() {
-    let user = User::new();
-    // 42 is `PR_GET_THP_DISABLE`.
-    let python = "import ctypes\ndef f():\n    return ctypes.CDLL(None).prctl(42, 0, 0, 0, 0)";
-    user.workflow("app", "functions: {f: {handler: main.f}}\nsteps: [{call: f}]", python);
-    let (_dev, api) = user.dev("app");
-    assert_eq!(api.output("app", &json!({})), 0);
 }

@@ -10,6 +10,9 @@ unshare --mount mmdebstrap --variant=extract \
     --include=python3-minimal,libpython3-stdlib,base-files,dash,coreutils,libgcc-s1,libstdc++6 \
     "$VERSION_CODENAME" root "deb $mirror $VERSION_CODENAME main"
 
+# Every test of containers unpacks this, and none needs these, which are a third of it.
+(cd root && rm -rf usr/share usr/lib/*/gconv usr/lib/*/libdb-* usr/lib/python3.*/pydoc_data usr/lib/python3.*/test)
+
 # The root will be read-only, so Python would compile its library again at each start.
 library=$(cd root && echo usr/lib/python3.*)
 chroot root /usr/bin/python3 -m compileall -q "/$library"
