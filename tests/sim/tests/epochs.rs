@@ -1,0 +1,101 @@
+//! A home with a scripted engine, for orders of events that random seeds seldom reach.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use levada_engine::{Event, Notice, Start};
+use levada_home::{Home, Host, Micros, Notices, Options, Request, Retention, Status, Target};
+use levada_journal::Journal;
+use levada_proto::peer::Receipt;
+use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, Value};
+use levada_sim::disk::Disk;
+use levada_sim::in_virtual_time;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+
+const NODE: NodeId = NodeId(0);
+
+struct Script {
+    epochs: UnboundedSender<Notices>,
+    events: UnboundedSender<Event>,
+}
+
+impl Host for Script {
+    type Files = Disk;
+    type Version = ();
+
+    fn clock(&self) -> Micros {
+        0
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        tokio::spawn(task);
+    }
+
+    async fn load(&self, _: &str) -> Result<(), String> {
+        Ok(())
+    }
+
+    async fn active(&self, _: &str) -> Result<Target<()>, String> {
+        unreachable!("no run has a child")
+    }
+
+    async fn stow(&self, _: &(), bytes: Bytes) -> Blob {
+        Blob::Heap(bytes)
+    }
+
+    fn start(&self, _: &(), _: Start, notices: Notices) {
+        self.epochs.send(notices).unwrap();
+    }
+
+    fn tell(&self, event: Event) {
+        self.events.send(event).unwrap();
+    }
+
+    fn count(&self, _: &(), _: Option<(Status, Duration)>) {}
+}
+
+fn receipt(serial: u64) -> Receipt {
+    Receipt { epoch: Epoch { home: NODE, boot: 1, serial }, plan: PlanId(1), node: NODE, call: 0 }
+}
+
+/// What the second epoch finds of a step whose record was asked for as the first one broke.
+async fn recalled_after_a_break(disk: Disk) -> Option<Value> {
+    let options = levada_journal::Options { segment_bytes: 1024, salvage: false };
+    let (opened, writer) = Journal::open(disk, options).await.unwrap();
+    tokio::spawn(writer.run());
+    let ((epochs, mut begun), (events, mut told)) = (unbounded_channel(), unbounded_channel());
+    let retention = Retention { age: Duration::from_secs(3600), bytes: u64::MAX };
+    let options =
+        Options { node: NODE, boot: 1, max_runs: 1, max_value_bytes: u64::MAX, retention };
+    let home = Home::open(Script { epochs, events }, Some(opened), options).unwrap();
+    let target = Target {
+        workflow: "app".into(),
+        version_id: "1".into(),
+        version: (),
+        durability: Durability::Step,
+        timeout: None,
+        has_finally: false,
+    };
+    home.accept(Request::new(target, Value::Null)).unwrap();
+
+    let first = begun.recv().await.unwrap();
+    let record = Notice::Record { receipt: receipt(1), step: "a".into(), value: Value::Int(7) };
+    first.send(record).unwrap();
+    first.send(Notice::Broken(None)).unwrap();
+    let second = begun.recv().await.unwrap();
+    second.send(Notice::Recall { receipt: receipt(2), step: "a".into() }).unwrap();
+    loop {
+        if let Event::Recalled(_, value) = told.recv().await.unwrap() {
+            return value;
+        }
+    }
+}
+
+/// Were it to land later, two epochs could replay different executions of the step.
+#[test]
+fn an_epoch_sees_a_record_that_was_under_way_when_the_last_one_broke() {
+    levada_model::check_seeds(levada_model::seeds(0..50), |seed| {
+        let recalled = in_virtual_time(recalled_after_a_break(Disk::new(seed)));
+        assert_eq!(recalled.and_then(|value| value.as_number()), Some(7));
+    });
+}
