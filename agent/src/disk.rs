@@ -36,14 +36,6 @@ impl Disk {
         Ok(Self { ring: started.recv().ok().map(|()| ring) })
     }
 
-    /// For a task that does little but use this disk.
-    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        match &self.ring {
-            Some(ring) => _ = ring.send(Box::new(move || drop(tokio_uring::spawn(task)))),
-            None => drop(tokio::spawn(task)),
-        }
-    }
-
     pub fn uses_io_uring(&self) -> bool {
         self.ring.is_some()
     }

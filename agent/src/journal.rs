@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -21,7 +21,7 @@ pub(crate) struct Folder {
     syncs: IntCounter,
 }
 
-/// Its writer gets a ring and a thread to itself, so that neither runs nor spills hold up a commit.
+/// Its writer gets a thread and a ring to itself, so that neither runs nor spills hold up a commit.
 pub(crate) async fn open(
     kept_dir: &Path,
     salvage: bool,
@@ -35,10 +35,12 @@ pub(crate) async fn open(
     };
     let (opened, disk) =
         (make().map_err(stored::at("write to", &path))?.into(), Disk::start("journal")?);
-    let folder = Folder { path: path.clone(), opened, disk: disk.clone(), syncs };
+    let folder = Folder { path: path.clone(), opened, disk, syncs };
     match Journal::open(folder, Options { segment_bytes: Options::SEGMENT_BYTES, salvage }).await {
         Ok((opened, writer)) => {
-            disk.spawn(writer.run());
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+            let thread = std::thread::Builder::new().name("commits".into());
+            thread.spawn(move || runtime.block_on(writer.run()))?;
             Ok(opened)
         }
         Err(OpenError::Damaged(damage)) => {
@@ -83,6 +85,15 @@ impl Files for Folder {
     async fn sync(&self, file: &Arc<File>) -> io::Result<()> {
         self.syncs.inc();
         self.disk.sync_data(file).await.map_err(stored::at("write to", &self.path))
+    }
+
+    /// Blocks the writer's thread. Through the ring, each of the two calls would wake three others.
+    async fn write_and_sync(&self, file: &Arc<File>, offset: u64, bytes: Bytes) -> io::Result<()> {
+        // So that a spare segment gets made, however many commits wait.
+        tokio::task::yield_now().await;
+        self.syncs.inc();
+        let written = file.write_all_at(&bytes, offset).and_then(|()| file.sync_data());
+        written.map_err(stored::at("write to", &self.path))
     }
 
     async fn sync_names(&self) -> io::Result<()> {

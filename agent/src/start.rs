@@ -146,6 +146,7 @@ impl Agent {
         let secrets_file = saved.as_ref().map(|_| data_dir.join("secrets.json"));
         let schedules_file = kept_dir.as_ref().map(|dir| dir.join("schedules.json"));
         let (kept_dir, reports) = (kept_dir.unwrap_or(data_dir), scheduler.clone());
+        let polling = scheduler::Polling::default();
         let site = Arc::new(Site {
             runtime: Runtime::connect(runtime).await?,
             warden: warden.clone(),
@@ -158,12 +159,14 @@ impl Agent {
             rates: rates.clone(),
             recorder: recorder.clone(),
             packages: Packages::open(kept_dir.join("packages")),
+            polling: polling.clone(),
             node_name: name.clone(),
             sdk_dir,
             instances_dir: work_dir.join("instances"),
             report: Box::new(move |id, report| reports.tell(Input::Instance(id, report))),
         });
         let parts = scheduler::Parts {
+            polling,
             own_handle: scheduler.clone(),
             instances: Instances::new(
                 site.clone(),

@@ -10,6 +10,8 @@ if __name__ == "__main__":
     if sys.path[0] != sdk:
         sys.path.insert(0, sdk)
 
+    # To compile the SDK takes as long as the rest of a start, and its folder is the agent's own.
+    sys.dont_write_bytecode = False
     from levada._instance import main
 
     main()

@@ -48,6 +48,14 @@ pub trait Files: Send + Sync + 'static {
 
     fn sync(&self, file: &Self::File) -> impl Done<()>;
 
+    /// For the writer alone, which waits for nothing else meanwhile.
+    fn write_and_sync(&self, file: &Self::File, offset: u64, bytes: Bytes) -> impl Done<()> {
+        async move {
+            self.write(file, offset, bytes).await?;
+            self.sync(file).await
+        }
+    }
+
     fn sync_names(&self) -> impl Done<()>;
 
     /// Fewer bytes if the file ends sooner.

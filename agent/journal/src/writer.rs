@@ -145,10 +145,8 @@ impl<F: Files> Writer<F> {
             }
         };
         let place = segment.place;
-        files
-            .write(&segment.file, place.offset.into(), batch.finish(place, oldest, segment.before))
-            .await?;
-        files.sync(&segment.file).await?;
+        let bytes = batch.finish(place, oldest, segment.before);
+        files.write_and_sync(&segment.file, place.offset.into(), bytes).await?;
 
         let mut index = self.shared.index.lock();
         for (entry, offset) in batch.entries {

@@ -1,6 +1,7 @@
 //! What a function is told of its call.
 
 use std::fmt::{self, Display};
+use std::io::Write;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use levada_engine::Call;
@@ -21,6 +22,14 @@ impl<'a> Context<'a> {
             step: &workflow.graph.op(call.place.op).label,
             deadline: now.saturating_add(call.timeout),
         }
+    }
+
+    /// Ids and the labels of calls are plain ASCII, so they need no escapes.
+    pub fn put_json(&self, out: &mut Vec<u8>) {
+        let Self { call: Call { run, attempt, .. }, step, .. } = self;
+        let (deadline, id) = (self.deadline_seconds(), self.call_id());
+        _ = write!(out, r#"{{"run_id":"{run}","step":"{step}","attempt":{attempt},"#);
+        _ = write!(out, r#""deadline":{deadline},"call_id":"{id}"}}"#);
     }
 
     pub fn call_id(&self) -> impl Display {

@@ -1,8 +1,9 @@
 //! Calls over an instance's socket, and the buffers that they lend it.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use bytes::{BufMut, Bytes};
 use levada_engine::{Call, Outcome};
@@ -14,7 +15,10 @@ use rustc_hash::FxHashMap;
 
 use super::InstanceId;
 use super::context::Context;
-use super::wire::message::{self, Contents, Message, PART_HEADER_BYTES, SentPart, broken};
+use super::desk::{self, Desk, Heard, Order, Turn};
+use super::wire::message::{
+    self, Contents, HEADER_BYTES, Message, PART_HEADER_BYTES, SentPart, broken,
+};
 use super::wire::{self, Socket};
 use crate::store::{self, Buffer, Loan, Opened};
 
@@ -33,12 +37,23 @@ pub(super) struct Conversation {
     lent: FxHashMap<u32, Loan>,
     /// The buffers that the running call may return.
     granted: FxHashMap<u32, Loan>,
-    /// Whether the function may have begun the latest call.
-    pub delivered: bool,
+    pub desk: Option<Arc<Desk>>,
+    /// Of the latest answer.
+    pub was_in_slot: bool,
+    pub took: Option<Duration>,
+    /// The running call's, if that was posted in a slot.
+    posted: Option<Turn>,
+    /// Whether the function may have begun a call that came by the socket.
+    delivered: bool,
 }
 
 impl Conversation {
-    pub fn new(instance: InstanceId, workflow: Arc<Workflow>, pool: store::Pool) -> Self {
+    pub fn new(
+        instance: InstanceId,
+        workflow: Arc<Workflow>,
+        pool: store::Pool,
+        desk: Option<Arc<Desk>>,
+    ) -> Self {
         Self {
             instance,
             workflow,
@@ -47,6 +62,10 @@ impl Conversation {
             freed_seen: 0,
             lent: FxHashMap::default(),
             granted: FxHashMap::default(),
+            desk,
+            was_in_slot: false,
+            took: None,
+            posted: None,
             delivered: false,
         }
     }
@@ -55,12 +74,12 @@ impl Conversation {
     pub async fn open(
         socket: &mut Socket,
         mut init: serde_json::Value,
-        [lifeline, output]: [OwnedFd; 2],
+        files: Vec<OwnedFd>,
     ) -> io::Result<Result<(), Box<Failure>>> {
         (init["protocol"], init["inline_bytes"]) = (wire::VERSION.into(), INLINE_BYTES.into());
-        let files = [lifeline.as_fd(), output.as_fd()];
-        socket.send_with(wire::INIT, init.to_string().as_bytes(), &files).await?;
-        drop(output);
+        let lent: Vec<_> = files.iter().map(AsFd::as_fd).collect();
+        socket.send_with(wire::INIT, init.to_string().as_bytes(), &lent).await?;
+        drop(files);
         match socket.receive().await? {
             Message::Ready => Ok(Ok(())),
             Message::Raise { failure, .. } => Ok(Err(failure)),
@@ -68,35 +87,73 @@ impl Conversation {
         }
     }
 
-    /// An error is the end of the instance.
-    pub async fn call(&mut self, socket: &mut Socket, call: &Call) -> io::Result<Outcome> {
-        if let Err(failure) = self.send_call(socket, call).await? {
-            return Ok(Err(failure));
+    /// As `Line::call`.
+    pub async fn call(
+        &mut self,
+        socket: &mut Socket,
+        call: &Call,
+        posted: Option<Turn>,
+    ) -> io::Result<Option<Outcome>> {
+        (self.posted, self.was_in_slot, self.took) = (posted, false, None);
+        let mut turn = posted;
+        if posted.is_none() {
+            match Box::pin(self.send_call(socket, call)).await? {
+                Ok(announced) => (turn, self.delivered) = (announced, true),
+                Err(failure) => return Ok(Some(Err(failure))),
+            }
         }
-        self.delivered = true;
         let (held, outcome) = loop {
-            match socket.receive().await? {
-                Message::Alloc(sizes) => self.grant(socket, sizes).await?,
+            let heard = match self.desk.as_ref().zip(turn) {
+                Some((desk, turn)) => desk.listen(turn, socket).await?,
+                None => Heard::OnSocket,
+            };
+            self.was_in_slot = matches!(heard, Heard::Answer(..));
+            let message = match heard {
+                Heard::Answer(message, took) => {
+                    self.took = took;
+                    message
+                }
+                Heard::Skipped => return Ok(None),
+                Heard::OnSocket => socket.receive().await?,
+            };
+            match message {
+                Message::Alloc(sizes) if !self.was_in_slot => {
+                    Box::pin(self.grant(socket, sizes)).await?
+                }
                 Message::Return { held, result: Ok(parts) } => {
                     break (held, self.assemble(parts).await?);
                 }
                 Message::Return { held, result: Err(error) } => break (held, Err(refused(error))),
                 Message::Raise { held, failure } => break (held, Err(failure)),
-                Message::Ready => return Err(broken("it spoke out of turn")),
+                Message::Alloc(_) | Message::Ready => return Err(broken("it spoke out of turn")),
             }
         };
-        self.lent.extend(self.granted.drain());
-        self.lent.retain(|id, _| held.binary_search(id).is_ok());
-        self.delivered = false;
-        Ok(outcome)
+        if !(self.lent.is_empty() && self.granted.is_empty()) {
+            self.lent.extend(self.granted.drain());
+            self.lent.retain(|id, _| held.binary_search(id).is_ok());
+        }
+        (self.posted, self.delivered) = (None, false);
+        Ok(Some(outcome))
     }
 
+    /// Whether the function may have begun the latest call.
+    pub fn was_delivered(&self) -> bool {
+        let mut posted = self.desk.iter().zip(self.posted);
+        self.delivered || posted.any(|(desk, turn)| desk.was_taken(turn))
+    }
+
+    pub fn may_have_freed(&self) -> bool {
+        !self.mapped.is_empty() && self.freed_seen != self.pool.freed()
+    }
+
+    /// Gives the turn in which the answer may come.
     async fn send_call(
         &mut self,
         socket: &mut Socket,
         call: &Call,
-    ) -> io::Result<Result<(), Box<Failure>>> {
-        let (context, arguments) = (self.context(call)?, call.arguments.clone());
+    ) -> io::Result<Result<Option<Turn>, Box<Failure>>> {
+        let (mut context, arguments) = (Vec::new(), call.arguments.clone());
+        Context::new(&self.workflow, call).put_json(&mut context);
         let parts =
             aside_if_large(arguments.weight().text_bytes, move || arguments.to_parts()).await;
         let mut opened = Vec::with_capacity(parts.len());
@@ -119,6 +176,7 @@ impl Conversation {
             let message = "the arguments hold more than 2 GiB that is not in shared memory";
             return Ok(Err(Failure::new(FailureKind::OutOfMemory, message)));
         }
+        let turn = self.desk.as_ref().map(|desk| desk.post(Order::OnSocket, &[]));
         self.forget_freed(socket).await?;
         for part in &opened {
             if let Opened::Buffer(loan, _) = part {
@@ -132,7 +190,7 @@ impl Conversation {
         out.put_u32_le(context.len() as u32);
         out.extend_from_slice(&context);
         out.put_u32_le(parts.len() as u32);
-        for (Part { kind, offset, blob }, opened) in parts.iter().zip(opened) {
+        for (part, opened) in parts.iter().zip(opened) {
             let (buffer, inline) = match opened {
                 Opened::Bytes(bytes) => (0, bytes),
                 Opened::Buffer(loan, _) => {
@@ -141,10 +199,7 @@ impl Conversation {
                     (id, Bytes::new())
                 }
             };
-            out.put_i32_le(if let PartKind::Json { holes } = kind { *holes as i32 } else { -1 });
-            out.put_u32_le(*offset);
-            out.put_u32_le(buffer);
-            out.put_u64_le(blob.len() as u64);
+            put_part_header(&mut out, part, buffer);
             if out.len() + inline.len() > INLINE_BYTES {
                 socket.write(&out).await?;
                 self.delivered = true;
@@ -154,17 +209,7 @@ impl Conversation {
                 out.extend_from_slice(&inline);
             }
         }
-        socket.write(&out).await.map(Ok)
-    }
-
-    /// Ids and the labels of calls are plain ASCII, so they need no escapes.
-    fn context(&self, call: &Call) -> io::Result<Vec<u8>> {
-        let (context, Call { run, attempt, .. }) = (Context::new(&self.workflow, call), call);
-        let (step, deadline, id) = (context.step, context.deadline_seconds(), context.call_id());
-        let mut json = Vec::with_capacity(192);
-        write!(json, r#"{{"run_id":"{run}","step":"{step}","attempt":{attempt},"#)?;
-        write!(json, r#""deadline":{deadline},"call_id":"{id}"}}"#)?;
-        Ok(json)
+        socket.write(&out).await.map(|()| Ok(turn))
     }
 
     /// False if it was mapped already.
@@ -220,8 +265,9 @@ impl Conversation {
         let mut parts = Vec::with_capacity(sent.len());
         for SentPart { kind, offset, contents } in sent {
             let blob = match contents {
-                // Large only if no buffer could be granted. The remote store may take it.
-                Contents::Inline(bytes) => match self.pool.adopt(bytes).await {
+                Contents::Inline(bytes) if bytes.len() <= INLINE_BYTES => Blob::Heap(bytes),
+                // No buffer could be granted. The remote store may take it.
+                Contents::Inline(bytes) => match Box::pin(self.pool.adopt(bytes)).await {
                     Ok(blob) => blob,
                     Err(why) => return Ok(Err(Failure::new(FailureKind::OutOfMemory, why))),
                 },
@@ -236,6 +282,36 @@ impl Conversation {
         let blob = self.granted.get(&buffer).and_then(|loan| self.pool.written(loan, length));
         blob.ok_or_else(message::not_its_memory)
     }
+}
+
+/// Replaces `out` with the call's frame. False if that needs a buffer, or would not fit a slot.
+pub(super) fn small_frame(workflow: &Workflow, call: &Call, out: &mut Vec<u8>) -> bool {
+    let weight = call.arguments.weight();
+    if weight.stored || weight.total_bytes() > desk::FRAME_BYTES as u64 {
+        return false;
+    }
+    const CONTEXT: usize = HEADER_BYTES + 4;
+    out.clear();
+    out.resize(CONTEXT, wire::CALL);
+    Context::new(workflow, call).put_json(out);
+    let (context_bytes, parts) = (out.len() - CONTEXT, call.arguments.to_parts());
+    out.put_u32_le(parts.len() as u32);
+    for part in &parts {
+        let Blob::Heap(bytes) = &part.blob else { return false };
+        put_part_header(out, part, 0);
+        out.extend_from_slice(bytes);
+    }
+    let length = out.len() - HEADER_BYTES;
+    (&mut out[..]).put_u32_le(length as u32);
+    (&mut out[HEADER_BYTES..]).put_u32_le(context_bytes as u32);
+    out.len() <= desk::FRAME_BYTES
+}
+
+fn put_part_header(out: &mut Vec<u8>, Part { kind, offset, blob }: &Part, buffer: u32) {
+    out.put_i32_le(if let PartKind::Json { holes } = kind { *holes as i32 } else { -1 });
+    out.put_u32_le(*offset);
+    out.put_u32_le(buffer);
+    out.put_u64_le(blob.len() as u64);
 }
 
 fn refused(result: ValueError) -> Box<Failure> {

@@ -22,6 +22,7 @@ pub(super) struct Job {
     queued_at: Time,
     /// The part of its wait in which its instance was starting.
     cold_start: Duration,
+    noted: Time,
 }
 
 impl Job {
@@ -35,11 +36,14 @@ impl Job {
             peak_bytes: None,
             queued_at: now,
             cold_start: Duration::ZERO,
+            noted: now,
         }
     }
 
     pub fn note_start(&mut self, start: Range<Time>) {
-        self.cold_start += start.end.saturating_sub(start.start.max(self.since));
+        // One that is given back may be told of a start again.
+        self.cold_start += start.end.saturating_sub(start.start.max(self.since).max(self.noted));
+        self.noted = self.noted.max(start.end);
     }
 
     pub fn record(&self, recorder: &Recorder, outcome: &levada_engine::Outcome, now: Time) {

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use levada_runtime::{Error as RuntimeError, Launch, Program, Sandbox};
@@ -13,6 +13,7 @@ use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
 use super::conversation::Conversation;
+use super::desk::{self, Desk};
 use super::lambda::Lambda;
 use super::life::Life;
 use super::line::Line;
@@ -135,10 +136,10 @@ impl Life {
             "node": self.site.node_name,
             "secrets": serde_json::Value::from_iter(secrets),
         });
-        Ok(Line::native(
-            listener,
-            Conversation::new(self.id, version.workflow.clone(), version.buffers.clone()),
-            init,
-        ))
+        let polling = desk::suits(function).then(|| self.site.polling.clone());
+        let (desk, its_ends) = polling.map(Desk::new).transpose()?.unzip();
+        let (workflow, buffers) = (version.workflow.clone(), version.buffers.clone());
+        let conversation = Conversation::new(self.id, workflow, buffers, desk.map(Arc::new));
+        Ok(Line::native(listener, conversation, init, its_ends.into_iter().flatten().collect()))
     }
 }

@@ -10,18 +10,22 @@ use levada_engine::{Call, CallId, Outcome};
 use levada_proto::{Failure, FailureKind};
 use levada_runtime::{Exit, Runtime, Sandbox};
 use levada_workflow::Function;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::backlog::{Backlog, Calls};
+use super::desk::{Order, Turn};
 use super::launching::Launched;
 use super::line::Line;
 use super::output::Output;
+use super::wire::message::broken;
 use super::{InstanceId, Packages};
 use crate::catalog::Version;
 use crate::memory::{Gauge, Warden};
 use crate::rates::Rates;
 use crate::recorder::Recorder;
+use crate::scheduler::Polling;
 use crate::secrets::Secrets;
 
 /// A runtime that takes longer than this was pulling an image, which the next start will not do.
@@ -37,6 +41,7 @@ pub(crate) struct Site {
     pub rates: Arc<Rates>,
     pub recorder: Arc<Recorder>,
     pub packages: Packages,
+    pub polling: Polling,
     pub node_name: String,
     pub sdk_dir: PathBuf,
     pub instances_dir: PathBuf,
@@ -48,8 +53,15 @@ pub(crate) enum Report {
         took: Duration,
     },
     StartFailed(Box<Failure>),
-    /// With the peak of its memory.
-    Answered(Outcome, Option<u64>),
+    Answered {
+        call: CallId,
+        outcome: Outcome,
+        peak_bytes: Option<u64>,
+        /// If the instance says.
+        took: Option<Duration>,
+    },
+    /// They were given ahead, and have waited too long.
+    GivenBack(Vec<CallId>),
     /// With no failure if it had not been given its call.
     Lost(Option<Box<Failure>>),
     /// Its call was refused memory that had been reclaimed, and must run again.
@@ -80,7 +92,7 @@ enum Ending {
 
 impl Life {
     /// `stop` is dropped to end the instance at once.
-    pub async fn run(self, calls: mpsc::Receiver<Arc<Call>>, mut stop: oneshot::Receiver<()>) {
+    pub async fn run(self, calls: Calls, mut stop: oneshot::Receiver<()>) {
         let dir = self.site.instances_dir.join(self.id.0.to_string());
         let began = Instant::now();
         let (outage, given_up) = (OnceLock::new(), CancellationToken::new());
@@ -124,7 +136,7 @@ impl Life {
         launched: &Launched,
         (mut line, mut sandbox, mut output): (Line, Sandbox, Output),
         launch_time: Duration,
-        calls: mpsc::Receiver<Arc<Call>>,
+        calls: Calls,
         stop: oneshot::Receiver<()>,
     ) {
         let gauge = self.site.warden.measure(&self.version, self.function, &sandbox);
@@ -174,7 +186,7 @@ impl Life {
         line: &mut Line,
         output: &Output,
         progress: &mut Progress,
-        mut calls: mpsc::Receiver<Arc<Call>>,
+        calls: Calls,
     ) -> io::Result<Ending> {
         let (began, load) =
             (Instant::now(), line.open(progress.pid, progress.max_return_bytes, output));
@@ -190,29 +202,42 @@ impl Life {
         // What loading took at its height says nothing of a call.
         progress.gauge.take_peak();
         self.report(Report::Started { took: progress.launch_time + began.elapsed() });
+        let mut backlog = Backlog::new(self, launched, output, line.desk(), calls);
+        // Calls that had ended when the memory was last found in order.
+        let mut vouched = 0;
         loop {
-            let call = tokio::select! {
-                biased;
-                () = line.disturbed() => return Err(io::ErrorKind::UnexpectedEof.into()),
-                call = calls.recv() => call,
+            let (call, turn) = match backlog.pop() {
+                Some(next) => next,
+                None => tokio::select! {
+                    biased;
+                    () = line.disturbed() => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    call = backlog.receive() => match call {
+                        Some(call) => (call, None),
+                        None => return Ok(Ending::Stopped),
+                    },
+                },
             };
-            let Some(call) = call else { return Ok(Ending::Stopped) };
-            if self.is_outdated(launched) {
+            if turn.is_none() && self.is_outdated(launched) {
                 return Ok(Ending::Reported(Report::Outdated));
             }
             progress.gauge.begin_call();
             output.begin_call(&call);
-            let outcome = line.call(&call).await?;
-            output.catch_up();
-            if progress.gauge.was_squeezed() {
-                // It may have swallowed the error, so neither its answer nor its state is trusted.
-                return Ok(Ending::Reported(Report::Squeezed));
+            let outcome = see_through(&call, turn, line, &mut backlog).await?;
+            output.end_call(line.may_have_printed());
+            if vouched > 0 {
+                vouched -= 1;
+            } else {
+                vouched = backlog.answered();
+                if progress.gauge.was_squeezed() {
+                    // It may have swallowed the error, so neither its answer nor its state is trusted.
+                    return Ok(Ending::Reported(Report::Squeezed));
+                }
             }
-            let peak = progress.gauge.end_call();
+            let (id, peak_bytes) = (call.id, Some(progress.gauge.end_call()));
             // First, so that its arguments' buffers are free for the next call.
             drop(call);
             let outcome = outcome.map_err(|failure| launched.mask.failure(failure));
-            self.report(Report::Answered(outcome, Some(peak)));
+            self.report(Report::Answered { call: id, outcome, peak_bytes, took: line.took() });
         }
     }
 
@@ -240,6 +265,32 @@ impl Life {
 
     pub fn report(&self, report: Report) {
         (self.site.report)(self.id, report);
+    }
+}
+
+/// `turn` is the call's, if it was posted ahead.
+async fn see_through(
+    call: &Call,
+    mut turn: Option<Turn>,
+    line: &mut Line,
+    backlog: &mut Backlog<'_>,
+) -> io::Result<Outcome> {
+    loop {
+        let was_ahead = turn.is_some();
+        if !was_ahead && !line.has_buffers_to_forget() {
+            turn = backlog.post(Order::Now, call);
+        }
+        let outcome = tokio::select! {
+            biased;
+            outcome = line.call(call, turn) => outcome?,
+            never = backlog.tend(turn) => match never {},
+        };
+        match outcome {
+            Some(outcome) => return Ok(outcome),
+            None if was_ahead => backlog.forget_turns(),
+            None => return Err(broken("it skipped its call")),
+        }
+        turn = None;
     }
 }
 

@@ -1,8 +1,10 @@
 //! Runs the engine's calls on instances: carries out the scaler's orders, and tells it what came
 //! of them.
 
+mod backlog;
 mod context;
 mod conversation;
+mod desk;
 mod exec;
 mod gates;
 mod job;
@@ -66,14 +68,14 @@ pub(crate) struct Instances {
     handles: FxHashMap<InstanceId, Handle>,
     jobs: FxHashMap<CallId, Job>,
     /// Calls that may still be running. The engine hears when they have stopped.
-    cancelled: FxHashMap<InstanceId, CallId>,
+    cancelled: FxHashMap<CallId, InstanceId>,
     gates: FxHashMap<PoolId, gates::Gate>,
     warming: warming::Warming,
     events: VecDeque<Event>,
 }
 
 struct Handle {
-    calls: mpsc::Sender<Arc<Call>>,
+    calls: mpsc::UnboundedSender<Arc<Call>>,
     stop: Option<oneshot::Sender<()>>,
     count: IntGauge,
     /// Empty until it is ready.
@@ -104,6 +106,7 @@ impl Instances {
                 max_instances: function.max_instances.unwrap_or(u32::MAX),
                 memory_bytes: function.memory_bytes,
                 grace: function.grace,
+                takes_ahead: desk::suits(function) && function.spacing.is_none(),
             };
             self.scaler.add_pool(PoolId::of(version, index), settings);
             self.gates.extend(
@@ -176,18 +179,16 @@ impl Instances {
             job.record(&self.site.recorder, &Err(job.why_stopped(now)), now);
             self.leave_gate(job.pool(), call, now)
         });
-        holder.inspect(|holder| _ = self.scaler.answered(*holder, now));
+        holder.inspect(|holder| _ = self.scaler.answered(*holder, None, now));
         match running_on.filter(|_| holder.is_none()) {
-            Some(instance) => _ = self.cancelled.insert(instance, call),
+            Some(instance) => _ = self.cancelled.insert(call, instance),
             None => self.end(call, stopped(), now),
         }
     }
 
     pub fn hear(&mut self, id: InstanceId, report: Report, now: Time) {
-        if matches!(report, Report::Answered(..) | Report::Gone)
-            && let Some(call) = self.cancelled.remove(&id)
-        {
-            self.end(call, stopped(), now);
+        if !self.cancelled.is_empty() {
+            self.end_cancelled(id, &report, now);
         }
         match report {
             Report::Started { took } => {
@@ -205,14 +206,15 @@ impl Instances {
                     self.end(call, Err(failure.clone()), now);
                 }
             }
-            Report::Answered(outcome, peak_bytes) => {
-                let Some(call) = self.scaler.answered(id, now) else { return };
+            Report::Answered { outcome, peak_bytes, took, .. } => {
+                let Some(call) = self.scaler.answered(id, took, now) else { return };
                 let job = self.jobs.get_mut(&call).expect("the scaler has only live calls");
                 job.peak_bytes = peak_bytes.filter(|peak| *peak > 0);
                 let meters = job.version.meters.step(job.call.place.op);
                 meters.duration.observe((now - job.since).as_secs_f64());
                 self.end(call, outcome, now);
             }
+            Report::GivenBack(calls) => self.scaler.given_back(id, &calls, now),
             Report::Lost(failure) => {
                 let Some(call) = self.scaler.lost(id, now) else { return };
                 match (failure, self.jobs.get_mut(&call)) {
@@ -256,6 +258,19 @@ impl Instances {
         }
     }
 
+    fn end_cancelled(&mut self, id: InstanceId, report: &Report, now: Time) {
+        let mut calls = match report {
+            Report::Answered { call, .. } => vec![*call],
+            Report::GivenBack(calls) => calls.clone(),
+            Report::Gone => {
+                self.cancelled.iter().filter(|(_, at)| **at == id).map(|(call, _)| *call).collect()
+            }
+            _ => return,
+        };
+        calls.retain(|call| self.cancelled.remove(call).is_some());
+        calls.into_iter().for_each(|call| self.end(call, stopped(), now));
+    }
+
     pub fn tick(&mut self, now: Time) {
         self.scaler.tick(now);
         self.warming.check(&mut self.scaler);
@@ -297,6 +312,8 @@ impl Instances {
                 Order::Stop(id) => _ = self.handles.get_mut(&id).map(|handle| handle.stop.take()),
                 Order::Run(id, call) if !self.gates.is_empty() && self.hold_for_turn(id, call) => {}
                 Order::Run(id, call) => self.deliver(id, call, now),
+                Order::Ahead(id, call) => self.hand_over(id, call),
+                Order::Begin(call) => self.begin(call, now),
             }
         }
     }
@@ -307,7 +324,7 @@ impl Instances {
         let meters = version.meters.function(function);
         meters.cold_starts.inc();
         meters.instances.inc();
-        let ((calls, taken), (stop, stopped)) = (mpsc::channel(1), oneshot::channel());
+        let ((calls, taken), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
         self.handles.insert(
             id,
             Handle { calls, stop: Some(stop), count: meters.instances, starting: now..now },
@@ -316,13 +333,22 @@ impl Instances {
     }
 
     fn deliver(&mut self, id: InstanceId, call: CallId, now: Time) {
+        self.hand_over(id, call);
+        self.begin(call, now);
+    }
+
+    fn hand_over(&mut self, id: InstanceId, call: CallId) {
         let Some(job) = self.jobs.get_mut(&call) else { return };
         let handle = &self.handles[&id];
         job.note_start(handle.starting.clone());
+        // If the instance has just died, its report puts the call back in the queue.
+        _ = handle.calls.send(job.call.clone());
+    }
+
+    fn begin(&mut self, call: CallId, now: Time) {
+        let Some(job) = self.jobs.get_mut(&call) else { return };
         let waited = now - std::mem::replace(&mut job.since, now);
         job.version.meters.step(job.call.place.op).queue.observe(waited.as_secs_f64());
-        // If the instance has just died, its report puts the call back in the queue.
-        _ = handle.calls.try_send(job.call.clone());
         if job.version.workflow.functions[job.call.function].protocol != Protocol::Exec {
             job.began_at = Some(now);
             self.events.push_back(Event::CallStarted(call));

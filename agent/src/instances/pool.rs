@@ -13,11 +13,16 @@ const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
 /// For a function that no plan puts here, but that may be standing in for a lost node.
 const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
 
+/// A call may be this late only because the cores are busy, which more instances would make worse.
+const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub max_instances: u32,
     pub memory_bytes: u64,
     pub grace: Duration,
+    /// Whether its instances can hold calls behind the running one.
+    pub takes_ahead: bool,
 }
 
 pub(super) struct Pool<C> {
@@ -36,7 +41,7 @@ pub(super) struct Pool<C> {
     /// The quickest start so far: others were slowed by what else ran.
     pub start_time: Option<Duration>,
     /// A moving average.
-    call_time: Option<Duration>,
+    pub call_time: Option<Duration>,
     failed_starts: u32,
     paused_until: Time,
 }
@@ -116,7 +121,8 @@ impl<C> Pool<C> {
         let usual = self.call_time.unwrap_or_default().as_secs_f64();
         let age = |began: &(Time, InstanceId)| now.saturating_sub(began.0).as_secs_f64();
         // If even the newest call is overdue, calls have become slower than the average says.
-        let call = self.busy.last().map_or(0.0, age).max(usual).max(1e-6);
+        let newest = self.busy.last().map_or(0.0, age) - WAIT_FOR_A_CORE.as_secs_f64();
+        let call = newest.max(usual).max(1e-6);
         let taken_by_busy = self.busy.iter().map(|began| {
             // The longer a call is overdue, the longer it is likely to go on.
             let left = (usual - age(began)).abs();

@@ -8,6 +8,7 @@ use std::time::Duration;
 use levada_engine::Time;
 use rustc_hash::FxHashMap;
 
+pub(super) use self::ahead::AHEAD_PATIENCE;
 use super::pool::{Pool, Settings};
 use super::{InstanceId, PoolId};
 
@@ -25,6 +26,10 @@ pub(crate) struct Room {
 pub(super) enum Order<C> {
     Start(InstanceId, PoolId),
     Run(InstanceId, C),
+    /// Behind the calls that it has.
+    Ahead(InstanceId, C),
+    /// The turn has come of a call that was given ahead.
+    Begin(C),
     Stop(InstanceId),
 }
 
@@ -47,6 +52,7 @@ enum State<C> {
 
 enum Spot {
     Queued(PoolId),
+    Ahead(InstanceId),
     Running(InstanceId),
 }
 
@@ -57,6 +63,8 @@ pub(super) struct Scaler<C> {
     pools: BTreeMap<PoolId, Pool<C>>,
     instances: FxHashMap<InstanceId, Instance<C>>,
     calls: FxHashMap<C, Spot>,
+    /// What each instance has behind its running call. Those that are not in `calls` were cancelled.
+    ahead: FxHashMap<InstanceId, VecDeque<C>>,
     /// Pools that want another instance.
     hungry: BTreeSet<PoolId>,
     stopping: u32,
@@ -75,6 +83,7 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
             pools: BTreeMap::new(),
             instances: FxHashMap::default(),
             calls: FxHashMap::default(),
+            ahead: FxHashMap::default(),
             hungry: BTreeSet::new(),
             stopping: 0,
             graces: Vec::new(),
@@ -113,10 +122,12 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         self.pool(id).settings.max_instances = 0;
         let mut calls = self.empty_queue(id);
         let own = self.instances.iter().filter(|(_, instance)| instance.pool == id);
-        let own =
-            own.filter(|(_, instance)| !matches!(instance.state, State::Busy { call: None, .. }));
-        for instance in own.map(|(instance, _)| *instance).collect::<Vec<_>>() {
-            calls.extend(self.stop(instance));
+        for (instance, state) in own.map(|(id, own)| (*id, own.state)).collect::<Vec<_>>() {
+            let ahead = self.ahead.get(&instance).into_iter().flatten();
+            calls.extend(ahead.filter(|call| self.calls.remove(call).is_some()));
+            if !matches!(state, State::Busy { call: None, .. }) {
+                calls.extend(self.stop(instance));
+            }
         }
         self.drop_if_closed(id);
         calls
@@ -128,24 +139,28 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         self.serve(id, now);
     }
 
-    /// Returns the instance that is still running it.
+    /// Returns the instance that may still run it.
     pub fn cancel(&mut self, call: C, now: Time) -> Option<InstanceId> {
         let id = match self.calls.remove(&call)? {
             Spot::Running(id) => id,
+            Spot::Ahead(id) => return Some(id),
             Spot::Queued(pool) => {
                 self.pool(pool).queue.remove(&call);
                 return None;
             }
         };
-        let Instance { pool, state: State::Busy { since, call } } = self.instances.get_mut(&id)?
-        else {
+        let State::Busy { since, ref mut call } = self.instances.get_mut(&id)?.state else {
             return None;
         };
         *call = None;
-        let deadline = now.saturating_add(self.pools[pool].settings.grace);
-        self.graces.push((id, *since, deadline));
-        self.wake_by(deadline);
+        self.begin_grace(id, since, now);
         Some(id)
+    }
+
+    fn begin_grace(&mut self, id: InstanceId, call_began: Time, now: Time) {
+        let deadline = now.saturating_add(self.pools[&self.instances[&id].pool].settings.grace);
+        self.graces.push((id, call_began, deadline));
+        self.wake_by(deadline);
     }
 
     pub fn started(&mut self, id: InstanceId, took: Duration, now: Time) {
@@ -170,12 +185,13 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
     }
 
     /// Returns the call that it answered, unless that was cancelled.
-    pub fn answered(&mut self, id: InstanceId, now: Time) -> Option<C> {
+    pub fn answered(&mut self, id: InstanceId, took: Option<Duration>, now: Time) -> Option<C> {
         let &Instance { pool, state: State::Busy { since, .. } } = self.instances.get(&id)? else {
             return None;
         };
-        self.pool(pool).note_call(now.saturating_sub(since));
-        let call = self.change(id, State::Idle, now);
+        self.pool(pool).note_call(took.unwrap_or(now.saturating_sub(since)));
+        let next = self.go_on(id, now).unwrap_or(State::Idle);
+        let call = self.change(id, next, now);
         if self.pool(pool).settings.max_instances == 0 {
             self.stop(id);
         }
@@ -195,9 +211,12 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
     }
 
     fn stop(&mut self, id: InstanceId) -> Option<C> {
-        if matches!(self.instances.get(&id)?.state, State::Stopping) {
+        let &Instance { pool, state } = self.instances.get(&id)?;
+        if matches!(state, State::Stopping) {
             return None;
         }
+        let ahead = self.ahead.remove(&id);
+        self.queue_again(pool, ahead.into_iter().flatten());
         self.orders.push_back(Order::Stop(id));
         self.change(id, State::Stopping, Time::ZERO)
     }
@@ -223,6 +242,9 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
             if !matches!(state, Some(State::Busy { since, call: None }) if since == began) {
                 continue;
             }
+            // It may have gone on to one of those, or else is about to give them back.
+            let deadline =
+                if self.holds_ahead(id) { deadline.max(now + AHEAD_PATIENCE) } else { deadline };
             if deadline <= now {
                 self.stop(id);
             } else {
@@ -238,9 +260,10 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         }
     }
 
-    /// Gives queued calls to idle instances, and asks for more instances if that is quicker.
+    /// Gives queued calls to instances, and asks for more instances if that is quicker.
     fn serve(&mut self, id: PoolId, now: Time) {
-        while let pool = self.pool(id)
+        while !self.give_ahead(id, now)
+            && let pool = self.pool(id)
             && let Some(&(_, instance)) = pool.idle.last()
             && let Some(call) = pool.queue.pop_first()
         {
@@ -358,6 +381,7 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
     }
 }
 
+mod ahead;
 #[cfg(test)]
 mod tests;
 mod warm;

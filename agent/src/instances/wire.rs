@@ -28,6 +28,8 @@ pub const MAX_FRAME_BYTES: usize = 2 << 30;
 pub(super) struct Socket {
     reader: BufReader<Stream>,
     max_return_bytes: usize,
+    /// What `disturbed` met. The bytes that came with it are gone.
+    fault: Option<io::Error>,
 }
 
 impl Socket {
@@ -35,15 +37,19 @@ impl Socket {
         Self {
             reader: BufReader::with_capacity(16 << 10, Stream(ClosedAside::new(stream))),
             max_return_bytes: max_return_bytes.min(MAX_FRAME_BYTES),
+            fault: None,
         }
     }
 
     /// Returns when the instance has closed its socket or spoken out of turn. Cancel-safe.
     pub async fn disturbed(&mut self) {
-        _ = self.reader.fill_buf().await;
+        if self.fault.is_none() {
+            self.fault = self.reader.fill_buf().await.err();
+        }
     }
 
     pub async fn receive(&mut self) -> io::Result<Message> {
+        self.fault.take().map_or(Ok(()), Err)?;
         let mut header = [0; HEADER_BYTES];
         self.reader.read_exact(&mut header).await?;
         let (kind, length) = message::header(header, self.max_return_bytes)?;
@@ -73,7 +79,7 @@ impl Socket {
     ) -> io::Result<()> {
         let (frame, stream) = (frame(kind, body), &self.reader.get_ref().0);
         let send = || {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
             let mut control = SendAncillaryBuffer::new(&mut space);
             control.push(SendAncillaryMessage::ScmRights(files));
             let data = [IoSlice::new(&frame)];

@@ -16,6 +16,7 @@ use levada_home::Notices;
 use levada_proto::{NodeId, PlanId, RunId};
 use plans::Plans;
 use rustc_hash::FxHashMap;
+pub(crate) use spin::Polling;
 use tokio::sync::watch;
 use waits::{Waiting, Waits};
 
@@ -37,6 +38,7 @@ const HOUSEKEEPING: Duration = Duration::from_secs(1);
 pub(crate) struct Parts {
     pub own_handle: Handle,
     pub instances: Instances,
+    pub polling: Polling,
     pub peers: Peers,
     pub store: Arc<Store>,
     pub metrics: Arc<Metrics>,
@@ -105,6 +107,7 @@ impl Scheduler {
             }
             has_work = self.settle();
             awake = has_work || spin.is_on(now);
+            self.parts.polling.set(awake);
 
             // An alarm that rings early does no harm, so it is moved only when it must be.
             let deadlines = [self.engine.next_deadline(), self.parts.instances.next_deadline()];

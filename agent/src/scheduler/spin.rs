@@ -1,6 +1,8 @@
 //! Waking a sleeping core takes longer than a whole hop. So while events come in quick succession,
 //! the agent polls for the next one instead of sleeping.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use levada_engine::Time;
@@ -12,6 +14,20 @@ const WINDOW: Duration = Duration::from_micros(200);
 /// would be woken ahead of that, so polling pauses.
 const CROWDED: Duration = Duration::from_millis(1);
 const PAUSE: Duration = Duration::from_millis(100);
+
+/// Whether the scheduler is polling. If so, other tasks may poll for what they wait for.
+#[derive(Clone, Default)]
+pub(crate) struct Polling(Arc<AtomicBool>);
+
+impl Polling {
+    pub fn may_go_on(&self, began: Instant) -> bool {
+        self.0.load(Ordering::Relaxed) && began.elapsed() < WINDOW
+    }
+
+    pub(super) fn set(&self, is_on: bool) {
+        self.0.store(is_on, Ordering::Relaxed);
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Spin {

@@ -20,12 +20,18 @@ pub(crate) struct Buffer {
     map: Option<MmapRaw>,
 }
 
+/// Its size cannot change, so a mapping of it cannot fault.
+pub(crate) fn sealed_memory(bytes: usize) -> io::Result<File> {
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+    let file = File::from(rustix::fs::memfd_create("levada", flags)?);
+    file.set_len(bytes as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
 impl Buffer {
     pub(super) fn in_memory(id: u32, capacity: usize) -> io::Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let file = File::from(rustix::fs::memfd_create("levada", flags)?);
-        file.set_len(capacity as u64)?;
-        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        let file = sealed_memory(capacity)?;
         Self::new(id, capacity, Some(MmapRaw::map_raw(&file)?), file)
     }
 

@@ -18,7 +18,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-pub(crate) use buffer::Buffer;
+pub(crate) use buffer::{Buffer, sealed_memory};
 pub(crate) use cell::Cell;
 use lease::Lease;
 pub(crate) use lease::Loan;

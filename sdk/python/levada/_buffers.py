@@ -8,7 +8,7 @@ from _struct import pack, unpack_from
 from mmap import PROT_READ, PROT_WRITE, mmap
 from sys import getrefcount
 
-from ._channel import ALLOC, BODY, FORGET, GRANTED, INLINE, MAP, Channel, unpack_numbers
+from ._channel import ALLOC, BODY, FORGET, GRANTED, INLINE, MAP, Channel, framed, unpack_numbers
 
 _MADV_POPULATE_WRITE = 23
 # The table of mappings, and the argument of `getrefcount`.
@@ -49,7 +49,7 @@ class Buffers:
 
     def allocate(self, sizes: list[int]) -> tuple[int, ...]:
         """A buffer for each size, or `INLINE` where the agent has none."""
-        self._channel.send(ALLOC, pack(f"<{len(sizes)}Q", *sizes))
+        self._channel.send(framed(ALLOC, pack(f"<{len(sizes)}Q", *sizes)))
         kind, frame = self._channel.receive()
         while kind != GRANTED:
             self.handle(kind, frame)

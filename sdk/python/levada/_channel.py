@@ -26,13 +26,18 @@ INLINE = 0
 _READ_BYTES = 96 << 10
 # Waking a sleeping core takes longer than a short call. So while frames come within this long of
 # being waited for, the next is polled for, as long again at most.
-_SPIN_SECONDS = 0.0002
+SPIN_SECONDS = 0.0002
 # To be off the core this long after yielding means that something is computing there. A sleeper
 # would be woken ahead of that, so polling pauses.
 _CROWDED_SECONDS = 0.001
 _PAUSE_SECONDS = 0.1
+_NEVER = float("inf")
 # Linux passes at most this many descriptors at once.
 _ANCILLARY_BYTES = _socket.CMSG_SPACE(253 * 4)
+
+
+def framed(kind: int, body: bytes) -> bytes:
+    return HEADER.pack(len(body), kind) + body
 
 
 def pack_numbers(numbers: list[int]) -> bytes:
@@ -45,6 +50,21 @@ def unpack_numbers(frame: bytes) -> tuple[int, ...]:
     return unpack_from(f"<{(len(frame) - BODY) // 4}I", frame, BODY)
 
 
+class Patience:
+    """Whether to poll before sleeping."""
+
+    def __init__(self) -> None:
+        self.polls_from = _NEVER
+        self._paused_until = 0.0
+
+    def note_spin(self, overrun: float, now: float) -> None:
+        if overrun > _CROWDED_SECONDS:
+            self._paused_until = now + _PAUSE_SECONDS
+
+    def note_wait(self, was_short: bool) -> None:
+        self.polls_from = self._paused_until if was_short else _NEVER
+
+
 class Channel:
     """Does not return once the agent has gone: it ends the process."""
 
@@ -54,16 +74,15 @@ class Channel:
         self._unread = b""
         self._poll = poll()
         self._poll.register(self._socket.fileno(), POLLIN)
-        self._is_busy = False
-        self._paused_until = 0.0
+        self._patience = Patience()
         self.descriptors: list[int] = []
 
     def close(self) -> None:
         self._socket.close()
 
-    def send(self, kind: int, body: bytes) -> None:
+    def send(self, frame: bytes) -> None:
         try:
-            self._socket.sendall(HEADER.pack(len(body), kind) + body, _socket.MSG_NOSIGNAL)
+            self._socket.sendall(frame, _socket.MSG_NOSIGNAL)
         except ConnectionError:
             _process.end_group()
 
@@ -95,20 +114,19 @@ class Channel:
         while now < until and not is_readable(0):
             sched_yield()
             now = monotonic()
-        if now > until + _CROWDED_SECONDS:
-            self._paused_until = now + _PAUSE_SECONDS
+        self._patience.note_spin(now - until, now)
 
     def _read(self) -> bytes:
-        patience = monotonic() + _SPIN_SECONDS
-        if self._is_busy and patience > self._paused_until:
-            self._spin(patience)
+        until = monotonic() + SPIN_SECONDS
+        if until > self._patience.polls_from:
+            self._spin(until)
         try:
             data, ancillary, flags, _ = self._socket.recvmsg(
                 _READ_BYTES, _ANCILLARY_BYTES, _socket.MSG_CMSG_CLOEXEC
             )
         except ConnectionError:
             data = b""
-        self._is_busy = monotonic() < patience
+        self._patience.note_wait(monotonic() < until)
         if not data:
             _process.end_group()
         if flags & _socket.MSG_CTRUNC:

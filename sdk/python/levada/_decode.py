@@ -31,7 +31,11 @@ class _ScannerSettings:
 _scan = make_scanner(_ScannerSettings)  # type: ignore[arg-type]
 
 
-def parse_json(text: bytes | memoryview) -> Any:
+def parse_json(text: bytes) -> Any:
+    return _scan(text.decode().lstrip(), 0)[0]
+
+
+def _parse_view(text: memoryview) -> Any:
     return _scan(str(text, "utf-8").lstrip(), 0)[0]
 
 
@@ -55,7 +59,7 @@ class Reader:
             data = self._buffers.view(number, length)
 
         if holes != BYTES_PART:
-            return offset, self._fill(data, holes) if holes else parse_json(data)
+            return offset, self._fill(data, holes) if holes else _parse_view(data)
         if not self._as_views:
             return offset, data.tobytes()
         # Within the frame it would be unaligned, and would keep the whole frame alive.

@@ -14,6 +14,7 @@ from ._buffers import Buffers
 from ._channel import (
     BODY,
     CALL,
+    HEADER,
     INIT,
     INLINE,
     PART,
@@ -23,9 +24,11 @@ from ._channel import (
     RETURN,
     U32,
     Channel,
+    framed,
     pack_numbers,
 )
 from ._decode import Reader, parse_json
+from ._desk import Desk
 from ._encode import encode
 from ._scratch import Scratch
 
@@ -38,9 +41,12 @@ if TYPE_CHECKING:
     from ._parts import Part
 
 _CONTEXT = BODY + U32.size
-# A value's count of parts, and its first part.
-_VALUE_START = Struct("<I" + PART.format[1:])
 _NOTHING_HELD = pack_numbers([])
+# How a value of one inline part begins. Its length follows, and then its text.
+_PLAIN_JSON = U32.pack(1) + PART.pack(0, 0, INLINE, 0)[:-8]
+_PLAIN_JSON_START = U32.size + PART.size
+_RETURN_START = Struct(f"{HEADER.format}4x{len(_PLAIN_JSON)}sQ")
+_RETURN_BYTES = _RETURN_START.size - BODY
 
 
 async def _sample() -> None: ...
@@ -50,6 +56,11 @@ async def _sample() -> None: ...
 _coroutine = _sample()
 _coroutine.close()
 _COROUTINE = type(_coroutine)
+
+
+def _holding(held: set[int], frame: bytes) -> bytes:
+    _, kind = HEADER.unpack_from(frame)
+    return framed(kind, pack_numbers(sorted(held)) + frame[BODY + len(_NOTHING_HELD) :])
 
 
 def main() -> NoReturn:
@@ -83,9 +94,13 @@ class Instance:
         """The frame of the call, while the handler runs."""
         self._allocating = _thread.allocate_lock()
         """Any of the function's threads may use the socket, through `levada.buffer`."""
-        self._lifeline = channel.descriptors.pop(0)
+        self._lifeline, output, *desk = channel.descriptors
+        channel.descriptors.clear()
         _process.die_with(self._lifeline)
-        _process.print_to(channel.descriptors.pop(0))
+        _process.print_to(output)
+        self._desk = Desk(output, *desk) if desk else None
+        if not desk:
+            os.close(output)
         os.register_at_fork(before=_process.flush_output, after_in_child=self._disconnect)
 
     def load(self, name: str) -> Callable[..., object]:
@@ -96,34 +111,38 @@ class Instance:
         except BaseException as error:
             report = self._describe(error)
             _process.flush_output()
-            self._channel.send(RAISE, _NOTHING_HELD + report)
+            self._channel.send(report)
             raise SystemExit(1) from None
         if os.getpid() != self._pid:
             raise SystemExit
         _process.flush_output()
-        self._channel.send(READY, b"")
+        self._channel.send(framed(READY, b""))
         return handler
 
     def serve(self, handler: Callable[..., object]) -> NoReturn:
-        channel, buffers = self._channel, self._buffers
+        channel, buffers, desk = self._channel, self._buffers, self._desk
+        flush_output, fchdir, empty_scratch = _process.flush_output, os.fchdir, self._scratch.empty
         working_dir = os.open(".", os.O_PATH)
         while True:
-            kind, frame = channel.receive()
-            if kind != CALL:
-                buffers.handle(kind, frame)
-                continue
-            kind, answer = self._answer(handler, frame)
+            frame = (desk and desk.take()) or self._receive_call()
+            answer = self._answer(handler, frame)
             if not isinstance(answer, bytes):
-                body = self._finish_parts(answer)
+                answer = self._finish_parts(answer)
             elif buffers.viewed:
-                body = pack_numbers(sorted(buffers.end_call())) + answer
-            else:
-                body = _NOTHING_HELD + answer
-            _process.flush_output()
-            channel.send(kind, body)
-            del frame, answer, body
-            os.fchdir(working_dir)
-            self._scratch.empty()
+                answer = _holding(buffers.end_call(), answer)
+            flush_output()
+            if not (desk and desk.answer(answer)):
+                channel.send(answer)
+            del frame, answer
+            fchdir(working_dir)
+            empty_scratch()
+
+    def _receive_call(self) -> bytes:
+        kind, frame = self._channel.receive()
+        while kind != CALL:
+            self._buffers.handle(kind, frame)
+            kind, frame = self._channel.receive()
+        return frame
 
     def context(self) -> levada.Context | None:
         frame = self._call
@@ -140,10 +159,17 @@ class Instance:
         with self._allocating:
             return None if self._call is None else self._buffers.writable_view(size)
 
-    def _answer(self, handler: Callable[..., Any], frame: bytes) -> tuple[int, bytes | list[Part]]:
-        """Arguments, result and exception all die with this method, and their views with them."""
+    def _answer(self, handler: Callable[..., Any], frame: bytes) -> bytes | list[Part]:
+        """A frame that holds no buffer, or the parts of a large result.
+
+        Arguments, result and exception all die with this method, and their views with them.
+        """
         try:
-            arguments = self._arguments(handler, frame)
+            value = _CONTEXT + U32.unpack_from(frame, BODY)[0]
+            if frame.startswith(_PLAIN_JSON, value):
+                arguments = parse_json(frame[value + _PLAIN_JSON_START :])
+            else:
+                arguments = self._read_parts(handler, frame, value)
             self._call = frame
             try:
                 result = handler(**arguments)
@@ -152,7 +178,7 @@ class Instance:
 
                     result = run(result)
             except TypeError as error:
-                return RAISE, self._describe(error, handler, arguments)
+                return self._describe(error, handler, arguments)
             finally:
                 self._call = None
                 # A thread that the function left running may be in the middle of an `Alloc`.
@@ -163,28 +189,26 @@ class Instance:
                 raise SystemExit
 
             text, holes = encode(result)
-            if not holes and len(text) <= self._buffers.inline_bytes:
-                return RETURN, _VALUE_START.pack(1, 0, 0, INLINE, len(text)) + text
+            length = len(text)
+            if not holes and length <= self._buffers.inline_bytes:
+                return (
+                    _RETURN_START.pack(_RETURN_BYTES + length, RETURN, _PLAIN_JSON, length) + text
+                )
             from ._parts import lay_out
 
-            return RETURN, lay_out(text, holes, self._buffers)
+            return lay_out(text, holes, self._buffers)
         except SystemExit:
             raise
         except BaseException as error:
-            return RAISE, self._describe(error)
+            return self._describe(error)
 
-    def _arguments(self, handler: object, frame: bytes) -> Any:
-        value = _CONTEXT + U32.unpack_from(frame, BODY)[0]
-        parts, _, _, number, _ = _VALUE_START.unpack_from(frame, value)
-        if parts == 1 and number == INLINE:
-            return parse_json(frame[value + _VALUE_START.size :])
-
+    def _read_parts(self, handler: object, frame: bytes, value: int) -> Any:
         from ._annotations import reshape, shape_of_arguments
 
         if not self._has_read_annotations:
             self._shape = shape_of_arguments(handler)
             self._has_read_annotations = True
-        shape = self._shape if parts > 1 else None
+        shape = self._shape if U32.unpack_from(frame, value)[0] > 1 else None
         _, arguments = Reader(frame, value + U32.size, self._buffers, shape is not None).read()
         return arguments if shape is None else reshape(arguments, shape, self._scratch.write)
 
@@ -193,7 +217,7 @@ class Instance:
 
         held = self._buffers.end_call()
         move_out_of(held, parts, self._buffers)
-        return b"".join([pack_numbers(sorted(held)), *serialise(parts)])
+        return framed(RETURN, b"".join([pack_numbers(sorted(held)), *serialise(parts)]))
 
     def _describe(
         self,
@@ -208,11 +232,14 @@ class Instance:
             raise SystemExit(1)
         from ._report import argument_hint, describe
 
-        return describe(error, argument_hint(handler, arguments) if handler else "")
+        hint = argument_hint(handler, arguments) if handler else ""
+        return framed(RAISE, _NOTHING_HELD + describe(error, hint))
 
     def _disconnect(self) -> None:
         """In a forked child, which would else keep the socket open after a crash."""
         self._channel.close()
+        if self._desk:
+            self._desk.close()
         if self._lifeline >= 0:
             os.close(self._lifeline)
             self._lifeline = -1

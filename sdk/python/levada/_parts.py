@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+import sys
+
 from ._buffers import Buffers
 from ._channel import BYTES_PART, INLINE, PART, U32
 
@@ -10,6 +13,11 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from ._encode import Blob
+
+
+# One core cannot use all of the memory's speed, but a thread takes a while to start.
+_BYTES_A_THREAD = 8 << 20
+_MAX_THREADS = 4
 
 
 class Part:
@@ -74,7 +82,21 @@ def _copy(sources: Sequence[tuple[Part, Blob]], buffers: Buffers) -> None:
         if number == INLINE:
             _put_inline(part, blob)
         elif isinstance(blob, memoryview):
-            buffers.mappings[number][: part.length] = blob
+            _copy_bytes(blob, memoryview(buffers.mappings[number])[: part.length])
         else:
             with open(blob, "rb") as file:
                 part.length = file.readinto(memoryview(buffers.mappings[number])[: part.length])
+
+
+def _copy_bytes(source: memoryview, target: memoryview) -> None:
+    # NumPy's copy lets go of the GIL, and Python's own does not.
+    numpy = sys.modules.get("numpy")
+    count = min(len(source) // _BYTES_A_THREAD, _MAX_THREADS)
+    if numpy is None or count < 2 or (count := min(count, len(os.sched_getaffinity(0)))) < 2:
+        target[:] = source
+        return
+    from concurrent.futures import ThreadPoolExecutor
+
+    shares = [numpy.array_split(numpy.frombuffer(whole, "B"), count) for whole in (target, source)]
+    with ThreadPoolExecutor(count) as threads:
+        list(threads.map(numpy.copyto, *shares))

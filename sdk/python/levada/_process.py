@@ -39,11 +39,20 @@ def flush_output() -> None:
             continue
 
 
+def leave_core(core: int) -> None:
+    """Moves to another core if it is on this one. The kernel stays free to move it back."""
+    try:
+        allowed = os.sched_getaffinity(0)
+        os.sched_setaffinity(0, allowed - {core})
+        os.sched_setaffinity(0, allowed)
+    except OSError:  # There is no other.
+        return
+
+
 def print_to(pipe: int) -> None:
     flush_output()
     for stream in (1, 2):
         os.dup2(pipe, stream)
-    os.close(pipe)
 
 
 def die_with(lifeline: int) -> None:

@@ -10,13 +10,15 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 # A file system's clock is coarse: a change within this time may not move a folder's timestamp.
-_TICK_NS = 2_000_000_000
+_TICK_NS = 30_000_000
+_TICK_OF_WHOLE_SECONDS_NS = 2_000_000_000
 
 
 class Scratch:
     def __init__(self, folder: str) -> None:
         self._folder = os.path.abspath(folder)
         self._files_made = 0
+        self._opened = os.open(folder, os.O_PATH)
         self._empty_since_ns = -1
 
     def write(self, data: memoryview) -> Path:
@@ -29,12 +31,17 @@ class Scratch:
         return path
 
     def empty(self) -> None:
+        # Several times cheaper than listing it. To remove or rename the folder changes this too.
+        if os.fstat(self._opened).st_ctime_ns != self._empty_since_ns:
+            self._look_through()
+
+    def _look_through(self) -> None:
         try:
-            # Several times cheaper than listing it.
-            changed_ns = os.stat(self._folder).st_ctime_ns
-            if changed_ns == self._empty_since_ns:
-                return
-            is_settled = time.time_ns() - changed_ns > _TICK_NS
+            self._opened, before = os.open(self._folder, os.O_PATH), self._opened
+            os.close(before)
+            changed_ns = os.fstat(self._opened).st_ctime_ns
+            tick_ns = _TICK_NS if changed_ns % 1_000_000_000 else _TICK_OF_WHOLE_SECONDS_NS
+            is_settled = time.time_ns() - changed_ns > tick_ns
             if os.listdir(self._folder):
                 _remove_contents(self._folder)
             elif is_settled:

@@ -5,5 +5,6 @@ mod inheritance;
 mod lambda;
 mod native;
 mod packages;
+mod quick;
 mod rate;
 mod secrets;

@@ -105,7 +105,7 @@ fn a_container_reaches_the_network_and_nothing_of_the_agents() {
         "processes": 1,
         "paths": [],
         "secrets": [],
-        "descriptors": ["/dev/null", "/levada/workflow", "pipe", "socket"],
+        "descriptors": ["/dev/null", "/levada/workflow", "/memfd", "/tmp", "pipe", "socket"],
         "threads": 1024,
     });
     assert_eq!(cluster.agent(0).output("app", &input), expected);

@@ -3,7 +3,7 @@
 mod files;
 
 use std::io;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use files::Files;
@@ -12,9 +12,10 @@ use levada_proto::limits::INPUT_JSON_BYTES;
 use levada_proto::{Failure, FailureKind, Value, aside_if_large};
 use levada_runtime::{Exit, Launch, Sandbox};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+use super::backlog::Calls;
 use super::context::Context;
 use super::launching::Launched;
 use super::life::{Life, Report, died};
@@ -34,7 +35,7 @@ impl Life {
     pub async fn serve_by_exec(
         &self,
         launched: &Launched,
-        mut calls: mpsc::Receiver<Arc<Call>>,
+        mut calls: Calls,
         stop: oneshot::Receiver<()>,
     ) {
         self.report(Report::Started { took: START_TIME });
@@ -51,10 +52,12 @@ impl Life {
                 let report = self.execute(launched, &launch, &call, &stopped).await.unwrap_or_else(
                     |error| {
                         let message = format!("cannot run its command: {error}");
-                        Some(Report::Answered(
-                            Err(Failure::new(FailureKind::Crashed, message)),
-                            None,
-                        ))
+                        Some(Report::Answered {
+                            call: call.id,
+                            outcome: Err(Failure::new(FailureKind::Crashed, message)),
+                            peak_bytes: None,
+                            took: None,
+                        })
                     },
                 );
                 drop(call);
@@ -117,7 +120,12 @@ impl Life {
         let explained = |failure: Box<Failure>| {
             launched.mask.failure(Box::new(Failure { trace: output.tail(), ..*failure }))
         };
-        Ok(Some(Report::Answered(outcome.map_err(explained), Some(peak))))
+        Ok(Some(Report::Answered {
+            call: call.id,
+            outcome: outcome.map_err(explained),
+            peak_bytes: Some(peak),
+            took: None,
+        }))
     }
 
     fn variables(&self, call: &Call, files: &Files) -> [(String, String); 7] {

@@ -8,6 +8,8 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use echo::Said;
@@ -50,7 +52,10 @@ struct Stream {
     pipe: pipe::Receiver,
     printer: Printer,
     state: Mutex<State>,
-    has_unsaid: Notify,
+    has_work: Notify,
+    is_held: AtomicBool,
+    /// For the hold to end, as there is something to read.
+    is_waiting: AtomicBool,
 }
 
 #[derive(Default)]
@@ -74,8 +79,8 @@ struct Speaker {
 
 impl Output {
     pub fn forward(pipe: pipe::Receiver, printer: Printer) -> Self {
-        let stream =
-            Arc::new(Stream { pipe, printer, state: Mutex::default(), has_unsaid: Notify::new() });
+        let (state, has_work, is_held, is_waiting) = Default::default();
+        let stream = Arc::new(Stream { pipe, printer, state, has_work, is_held, is_waiting });
         Self { forwarder: tokio::spawn(stream.clone().forward()), stream }
     }
 
@@ -92,6 +97,23 @@ impl Output {
     pub fn begin_call(&self, call: &Call) {
         let speaker = Speaker { run: call.run, place: call.place.clone(), attempt: call.attempt };
         self.stream.state.lock().speaker = Some(speaker);
+    }
+
+    /// Leaves what is printed in the pipe meanwhile.
+    pub fn hold(&self, is_held: bool) {
+        self.stream.is_held.store(is_held, Relaxed);
+        if !is_held && self.stream.is_waiting.load(Relaxed) {
+            self.stream.has_work.notify_one();
+        }
+    }
+
+    /// The pipe may hold a later call's words, unless this one may have left some there.
+    pub fn end_call(&self, may_have_printed: bool) {
+        if may_have_printed {
+            return self.catch_up();
+        }
+        let state = &mut *self.stream.state.lock();
+        self.stream.take(state, state.pending.len());
     }
 
     /// Takes all that has been printed so far, so that it is on record before the call's end is.
@@ -126,15 +148,18 @@ impl Stream {
     async fn forward(self: Arc<Self>) {
         let mut has_ended = false;
         while !has_ended {
-            let read = self.pipe.readable();
             tokio::select! {
-                _ = read => {
+                _ = self.pipe.readable(), if !self.is_waiting.load(Relaxed) => {
+                    if self.is_held.load(Relaxed) {
+                        self.is_waiting.store(true, Relaxed);
+                        continue;
+                    }
                     has_ended = match self.pipe.try_io(|| self.read(&mut self.state.lock())) {
                         Ok(length) => length == 0,
                         Err(error) => error.kind() != io::ErrorKind::WouldBlock,
                     };
                 }
-                () = self.has_unsaid.notified() => {}
+                () = self.has_work.notified() => self.is_waiting.store(false, Relaxed),
             }
             let unsaid = {
                 let state = &mut *self.state.lock();
@@ -198,7 +223,7 @@ impl Stream {
         if !text.is_empty() && state.unsaid_bytes < MAX_UNSAID_BYTES {
             state.unsaid_bytes += text.len() + size_of::<Said>();
             state.unsaid.push(Said { speaker: state.speaker.clone(), text });
-            self.has_unsaid.notify_one();
+            self.has_work.notify_one();
         }
     }
 }

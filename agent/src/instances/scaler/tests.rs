@@ -6,6 +6,8 @@ enum Due {
     Started,
     Answered,
     Gone,
+    /// The patience is up of a call that was given ahead.
+    Overdue(usize),
 }
 
 /// A node in virtual time, whose instances take `START` to start.
@@ -15,6 +17,9 @@ struct Node {
     due: Vec<(Time, InstanceId, Due)>,
     /// For each call, how long it takes and when it ended.
     calls: Vec<(Duration, Option<Time>)>,
+    /// Calls that wait in an instance.
+    ahead: Vec<(InstanceId, usize)>,
+    most_ahead: usize,
     starts: usize,
     most_alive: u32,
 }
@@ -24,9 +29,11 @@ impl Node {
         let mut scaler = Scaler::new(Room { slots, memory_bytes: 100 });
         for (pool, memory_bytes) in [(0, 1), (1, 1), (2, 40), (3, 500)] {
             let grace = Duration::from_secs(1);
-            scaler.add_pool(PoolId(pool), Settings { max_instances, memory_bytes, grace });
+            let settings = Settings { max_instances, memory_bytes, grace, takes_ahead: true };
+            scaler.add_pool(PoolId(pool), settings);
         }
-        Self { scaler, now: Time::ZERO, due: vec![], calls: vec![], starts: 0, most_alive: 0 }
+        let (now, due, calls, ahead) = Default::default();
+        Self { scaler, now, due, calls, ahead, most_ahead: 0, starts: 0, most_alive: 0 }
     }
 
     fn submit(&mut self, pool: u64, count: usize, microseconds: u64) {
@@ -56,11 +63,19 @@ impl Node {
                 Due::Started => self.scaler.started(id, START, at),
                 Due::Gone => self.scaler.gone(id, at),
                 Due::Answered => {
-                    self.scaler
-                        .answered(id, at)
-                        .into_iter()
-                        .for_each(|c| self.calls[c].1 = Some(at));
+                    if let Some(call) = self.scaler.answered(id, None, at) {
+                        assert_eq!(self.calls[call].1.replace(at), None, "{call} ran twice");
+                    }
+                    if let Some(next) = self.ahead.iter().position(|ahead| ahead.0 == id) {
+                        let (_, call) = self.ahead.remove(next);
+                        self.due.push((at + self.calls[call].0, id, Due::Answered));
+                    }
                 }
+                Due::Overdue(call) if self.ahead.contains(&(id, call)) => {
+                    let calls = self.take_ahead(id);
+                    self.scaler.given_back(id, &calls, at);
+                }
+                Due::Overdue(_) => {}
             }
         }
     }
@@ -72,9 +87,31 @@ impl Node {
                 (START, id, Due::Started)
             }
             Order::Run(id, call) => (self.calls[call].0, id, Due::Answered),
-            Order::Stop(id) => (Duration::from_millis(1), id, Due::Gone),
+            Order::Ahead(id, call) => {
+                self.ahead.push((id, call));
+                self.most_ahead = self.most_ahead.max(self.ahead.len());
+                (AHEAD_PATIENCE, id, Due::Overdue(call))
+            }
+            Order::Begin(_) => return,
+            Order::Stop(id) => {
+                self.take_ahead(id);
+                self.due.retain(|due| due.1 != id);
+                (Duration::from_millis(1), id, Due::Gone)
+            }
         };
         self.due.push((self.now + delay, id, due));
+    }
+
+    fn take_ahead(&mut self, id: InstanceId) -> Vec<usize> {
+        self.ahead.extract_if(.., |ahead| ahead.0 == id).map(|ahead| ahead.1).collect()
+    }
+
+    /// With one idle instance of pool 0, whose calls are known to take this long.
+    fn warmed(microseconds: u64) -> Self {
+        let mut node = Self::new(64, u32::MAX);
+        node.submit(0, 1, microseconds);
+        node.pass(0.1);
+        node
     }
 
     fn ended(&self) -> usize {
@@ -109,6 +146,52 @@ fn a_stuck_call_does_not_hold_up_the_next() {
     node.submit(0, 100, 30);
     node.pass(0.25);
     assert_eq!(node.ended(), 200);
+}
+
+#[test]
+fn the_quicker_its_calls_the_more_an_instance_is_given_ahead() {
+    for (microseconds, most_ahead) in [(1, 31), (60, 4), (300, 0)] {
+        let mut node = Node::warmed(microseconds);
+        node.submit(0, 40, microseconds);
+        node.pass(0.1);
+        assert_eq!((node.ended(), node.most_ahead), (41, most_ahead));
+    }
+}
+
+#[test]
+fn calls_given_ahead_outlive_their_instance() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 1, 1000);
+    node.submit(0, 5, 10);
+    node.pass(0.000_1);
+    let (instance, _) = node.ahead[0];
+    assert_eq!(node.scaler.lost(instance, node.now), Some(1));
+    node.pass(0.1);
+    assert_eq!((node.ended(), node.calls[1].1), (6, None));
+}
+
+#[test]
+fn a_call_cancelled_while_it_waits_in_an_instance_is_never_answered() {
+    for head_microseconds in [1000, 500_000] {
+        let mut node = Node::warmed(10);
+        node.submit(0, 1, head_microseconds);
+        node.submit(0, 2, 10);
+        node.pass(0.000_1);
+        node.scaler.cancel(2, node.now);
+        node.pass(3.0);
+        assert_eq!((node.ended(), node.calls[2].1, node.scaler.calls.len()), (3, None, 0));
+    }
+}
+
+#[test]
+fn closing_a_pool_returns_the_calls_given_ahead_once() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 1, 1000);
+    node.submit(0, 3, 10);
+    node.pass(0.000_1);
+    let mut calls = node.scaler.close_pool(PoolId(0));
+    calls.sort();
+    assert_eq!(calls, [1, 2, 3, 4]);
 }
 
 #[test]
