@@ -35,7 +35,7 @@ use members::Sessions;
 use parking_lot::Mutex;
 pub use rollout::Check;
 pub use start::{ADMIN_TOKEN_FILE, Options, Tuning};
-use tokio::sync::{RwLock, watch};
+use tokio::sync::{Notify, RwLock, watch};
 use tokio::time::Interval;
 
 #[derive(Debug, thiserror::Error)]
@@ -71,6 +71,8 @@ pub enum Error {
 pub struct Controller {
     ledger: Ledger,
     sessions: watch::Sender<Sessions>,
+    /// Told when an agent has connected.
+    arrivals: Notify,
     tended: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Tended>>>>,
     /// By workflow, a mark that each change waiting for its lock holds.
     waiting: Mutex<HashMap<String, Arc<()>>>,

@@ -69,6 +69,7 @@ impl Controller {
                 .and_then(|older| older.connection)
                 .inspect(|older| older.close(0u32.into(), b"replaced"));
         });
+        self.arrivals.notify_one();
         let Err(broken) = tokio::select! {
             broken = self.describe_all(node, send) => broken,
             broken = self.hear_all(node, receive) => broken,

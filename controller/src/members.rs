@@ -96,6 +96,7 @@ impl Controller {
             };
             sessions.extract_if(.., is_gone).count() > 0
         });
+        let mut edits = BTreeMap::new();
         for member in &cluster.members {
             let seen = self.sessions.borrow().get(&member.id).map(|session| {
                 let has_reported = session.report.revision > 0;
@@ -111,10 +112,20 @@ impl Controller {
             if up != member.up {
                 tracing::info!("node {} is {}", member.name, if up { "up" } else { "down" });
             }
-            self.edit_member(member.id, |member| {
-                (member.up, member.capacity) = (up, capacity.unwrap_or(member.capacity))
-            })
-            .await;
+            if up != member.up || capacity.is_some() {
+                edits.insert(member.id, (up, capacity));
+            }
+        }
+        // As one change, since every agent is sent each.
+        if !edits.is_empty() {
+            let apply = |cluster: &mut Cluster| {
+                for member in &mut cluster.members {
+                    if let Some(&(up, capacity)) = edits.get(&member.id) {
+                        (member.up, member.capacity) = (up, capacity.unwrap_or(member.capacity));
+                    }
+                }
+            };
+            self.ledger.observe(apply).await;
         }
         if keepers::review(&cluster, &self.sessions.borrow()) != cluster.keepers {
             let move_keys = |state: &mut State| {

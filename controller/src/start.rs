@@ -107,6 +107,7 @@ impl Controller {
         let controller = Arc::new(Self {
             sealer: secrets::sealer(durable.then_some(&data_dir), &state)?,
             ledger: Ledger::new(durable.then_some(file), state),
+            arrivals: Default::default(),
             sessions: watch::Sender::new(sessions),
             tended: Default::default(),
             waiting: Default::default(),
@@ -145,23 +146,16 @@ impl Controller {
     }
 
     async fn review_forever(self: Arc<Self>) {
-        let mut sessions = self.sessions.subscribe();
         let mut complaint = None;
         loop {
-            // A node that has just connected is up at once; all else can wait for the next turn.
-            let has_news = |all: &crate::Sessions| {
-                all.iter().any(|(id, s)| {
-                    s.heard.elapsed() < REVIEW_INTERVAL
-                        && self.cluster().member(*id).is_some_and(|m| !m.up)
-                })
-            };
-            _ = tokio::time::timeout(REVIEW_INTERVAL, sessions.wait_for(has_news)).await.is_ok();
             let problem = self.review().await.err().map(|error| error.to_string());
             if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
                 tracing::error!("{problem}");
             }
             complaint = problem;
             self.follow_nodes();
+            // A node that has just connected is up at once; all else can wait for the next turn.
+            _ = tokio::time::timeout(REVIEW_INTERVAL, self.arrivals.notified()).await;
         }
     }
 }

@@ -33,7 +33,8 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn member(&self, id: NodeId) -> Option<&Member> {
-        self.members.iter().find(|member| member.id == id)
+        let at = self.members.binary_search_by_key(&id, |member| member.id);
+        at.ok().map(|at| &self.members[at])
     }
 
     pub fn active(&self, workflow: &str) -> Option<&Arc<Deployment>> {
