@@ -2,62 +2,45 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use clap::Parser;
+use clap::builder::PossibleValuesParser;
 
-const ROWS: &[&str] = &[
-    "chain10",
-    "fan32",
-    "pass1m",
-    "pass64m",
-    "throughput",
-    "floor",
-    "start",
-    "idle",
-    "partition",
-    "probes",
-    "records",
-    "moving",
-    "durability",
-    "overload",
-    "growth",
-];
+use crate::rows::{self, Experiment};
 
-pub fn usage() -> String {
-    format!(
-        "usage: cargo xtask bench [ROW...] [--no-ray] [--levada PATH]
-
-  ROW            {} (default: all)
-  --no-ray       measure Levada alone
-  --levada PATH  the binary to measure (default: the one beside levada-bench)",
-        ROWS.join(", ")
-    )
-}
-
-#[derive(Default)]
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask bench", about = "Measures Levada, and checks every result")]
 pub struct Options {
+    /// What to measure; by default everything
+    #[arg(value_name = "ROW", value_parser = PossibleValuesParser::new(rows::ALL.iter().map(|row| row.name)))]
     rows: Vec<String>,
-    pub no_ray: bool,
+    /// Runs each row briefly: enough to check its results, but not to quote
+    #[arg(long)]
+    pub quick: bool,
+    /// Sets this binary beside Levada, in the place of the peers
+    #[arg(long, value_name = "PATH")]
+    pub compare: Option<PathBuf>,
+    /// Measures no other system
+    #[arg(long)]
+    pub no_peers: bool,
+    /// The binary to measure; by default a release build of this tree
+    #[arg(long, value_name = "PATH")]
     pub levada: Option<PathBuf>,
+    /// A folder with `books`, `faasflow` and `wfformat`, for the paper's experiments
+    #[arg(long, value_name = "DIR", env = "LEVADA_CORPUS")]
+    corpus: Option<PathBuf>,
+    /// Is the far end of the socket that is its stdin
+    #[arg(long, hide = true)]
+    pub echo: bool,
 }
 
 impl Options {
-    pub fn parse(args: Vec<String>) -> Result<Self> {
-        let mut options = Self::default();
-        let mut args = args.into_iter();
-        while let Some(arg) = args.next() {
-            match arg.as_str() {
-                "--no-ray" => options.no_ray = true,
-                "--levada" => {
-                    options.levada = Some(args.next().context("--levada needs a path")?.into());
-                }
-                row if ROWS.contains(&row) => options.rows.push(arg),
-                _ => bail!("`{arg}` is neither a row nor an option"),
-            }
-        }
-        Ok(options)
+    pub fn rows(&self) -> impl Iterator<Item = &'static Experiment> {
+        let is_named = |row: &Experiment| self.rows.iter().any(|name| name == row.name);
+        rows::ALL.iter().filter(move |row| self.rows.is_empty() || is_named(row))
     }
 
-    pub fn selects(&self, row: &str) -> bool {
-        self.rows.is_empty() || self.rows.iter().any(|named| named == row)
+    pub fn corpus(&self) -> Option<PathBuf> {
+        let beside = || PathBuf::from(crate::SOURCES).join("../../shared/corpus");
+        self.corpus.clone().unwrap_or_else(beside).canonicalize().ok()
     }
 }

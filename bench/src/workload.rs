@@ -1,4 +1,4 @@
-//! What is run, and what it must answer. `peers/ray_graphs.py` has the same workloads for Ray.
+//! What is run, and what it must answer. `peers/workloads.py` has the same for the peers.
 
 use std::ops::RangeInclusive;
 
@@ -10,66 +10,46 @@ const PAGE_BYTES: u64 = 4096;
 pub const SEEDS: RangeInclusive<u8> = 1..=255;
 
 #[derive(Clone, Copy)]
-enum Shape {
+pub enum Shape {
     Chain { steps: u64 },
     Fan { width: u64 },
     Pass { size_bytes: u64 },
+    Repeat { calls: u64 },
 }
 
 #[derive(Clone, Copy)]
 pub struct Workload {
-    /// Selects it on the command line, and names Ray's counterpart.
-    pub name: &'static str,
-    /// Its folder under `bench/workflows`, and the workflow's name.
+    /// The workflow's name, and for most its folder under `bench/workflows`.
     pub workflow: &'static str,
     pub in_flight: usize,
-    /// Whether the target is to be at least level with Ray.
-    pub must_match_ray: bool,
-    shape: Shape,
+    pub shape: Shape,
 }
 
-pub const CHAIN10_STEPS: u64 = 10;
-pub const CHAIN10: Workload =
-    Workload::new("chain10", "chain10", Shape::Chain { steps: CHAIN10_STEPS }).level_with_ray();
-pub const THROUGHPUT: Workload = Workload { name: "throughput", in_flight: 32, ..CHAIN10 };
-pub const BUSY: Workload =
-    Workload { in_flight: 32, ..Workload::new("busy", "busy", Shape::Chain { steps: 1 }) };
-pub const START: Workload = Workload::new("start", "start", Shape::Chain { steps: 1 });
-
-pub const COMPARED: [Workload; 7] = [
-    CHAIN10,
-    Workload::new("fan32", "fan32", Shape::Fan { width: 32 }),
-    Workload::new("pass1m", "buffer", Shape::Pass { size_bytes: 1 << 20 }),
-    Workload::new("pass1m", "array", Shape::Pass { size_bytes: 1 << 20 }),
-    Workload::new("pass64m", "buffer", Shape::Pass { size_bytes: 64 << 20 }).level_with_ray(),
-    Workload::new("pass64m", "array", Shape::Pass { size_bytes: 64 << 20 }).level_with_ray(),
-    THROUGHPUT,
-];
+pub const CHAIN10: Workload = Workload::new("chain10", Shape::Chain { steps: 10 });
+pub const FAN32: Workload = Workload::new("fan32", Shape::Fan { width: 32 });
+pub const THROUGHPUT: Workload = Workload { in_flight: 32, ..CHAIN10 };
+pub const BUSY: Workload = Workload { in_flight: 32, ..START.of("busy") };
+pub const START: Workload = Workload::new("start", Shape::Chain { steps: 1 });
 
 impl Workload {
-    const fn new(name: &'static str, workflow: &'static str, shape: Shape) -> Self {
-        Self { name, workflow, in_flight: 1, must_match_ray: false, shape }
+    pub const fn new(workflow: &'static str, shape: Shape) -> Self {
+        Self { workflow, in_flight: 1, shape }
     }
 
-    const fn level_with_ray(self) -> Self {
-        Self { must_match_ray: true, ..self }
+    /// In a `levada.buffer`.
+    pub const fn passing(mebibytes: u64) -> Self {
+        Self::new("buffer", Shape::Pass { size_bytes: mebibytes << 20 })
     }
 
-    pub fn of(self, workflow: &'static str) -> Self {
+    pub const fn of(self, workflow: &'static str) -> Self {
         Self { workflow, ..self }
-    }
-
-    pub fn label(&self) -> String {
-        match self.shape {
-            Shape::Pass { .. } => format!("{} ({})", self.name, self.workflow),
-            Shape::Chain { .. } | Shape::Fan { .. } => self.name.into(),
-        }
     }
 
     pub fn input(&self, seed: u8) -> String {
         match self.shape {
             Shape::Pass { size_bytes } => format!(r#"{{"size":{size_bytes},"byte":{seed}}}"#),
             Shape::Chain { .. } | Shape::Fan { .. } => format!(r#"{{"x":{seed}}}"#),
+            Shape::Repeat { calls } => calls.to_string(),
         }
     }
 
@@ -78,6 +58,7 @@ impl Workload {
             Shape::Chain { steps } => u64::from(seed) + steps,
             Shape::Fan { width } => (u64::from(seed) + 1) * width,
             Shape::Pass { size_bytes } => u64::from(seed) * (size_bytes / PAGE_BYTES),
+            Shape::Repeat { calls } => calls,
         };
         ensure!(
             serde_json::from_slice::<u64>(output).is_ok_and(|found| found == expected),

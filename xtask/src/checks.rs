@@ -1,18 +1,17 @@
 //! `cargo xtask test`: every check in turn, up to the first that fails.
 
-use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
-use crate::apt;
 use crate::command::{Run, on_path};
 use crate::probes;
 use crate::protoc::Protoc;
 use crate::python::{self, Venv};
 use crate::vm;
 use crate::workspace::Workspace;
+use crate::{apt, bench, conda};
 
 pub fn run_all() -> Result<()> {
     let workspace = Workspace::locate()?;
@@ -32,9 +31,10 @@ pub fn run_all() -> Result<()> {
     let uv = thread::scope(|scope| {
         let installing = scope.spawn(|| {
             ensure_test_programs()?;
-            add_s3_server(&workspace, &mut path)?;
+            conda::S3_SERVER.add(&workspace, &mut path)?;
             if is_ci {
                 vm::ensure_guest(&workspace)?;
+                bench::ensure_peers(&workspace)?;
             }
             // Not on the PATH, so that the other tests use pip.
             Venv::ensure(&workspace, "uv", python::OLDEST_FOR_TOOLS).map(|uv| uv.program("uv"))
@@ -65,24 +65,10 @@ pub fn run_all() -> Result<()> {
     cargo("test --workspace --locked").env("LEVADA_TEST_UV", uv).env("PATH", &path).run()?;
     if is_ci {
         vm::run(&workspace, &[vm::Kernel::V6_1], &[])?;
+        // The same features as the tests, so that little is built again.
+        cargo("build --workspace --all-targets --locked").run()?;
+        bench::check_results(&workspace)?;
     }
-    Ok(())
-}
-
-/// Debian has none, so it comes from conda-forge.
-pub fn add_s3_server(workspace: &Workspace, path: &mut OsString) -> Result<()> {
-    let prefix = workspace.tools().join("minio");
-    if !on_path("minio") && !prefix.join("bin/minio").exists() {
-        if !on_path("micromamba") {
-            eprintln!("neither minio nor micromamba is installed: what needs S3 will skip");
-            return Ok(());
-        }
-        let mut create = workspace.command("micromamba");
-        create.args(["create", "-y", "-q", "-c", "conda-forge", "minio-server", "-p"]);
-        create.arg(&prefix).run_aside()?;
-    }
-    path.push(":");
-    path.push(prefix.join("bin"));
     Ok(())
 }
 
@@ -126,7 +112,9 @@ pub fn ensure_test_programs() -> Result<()> {
 /// One entry for each run of mypy: workflow folders may use the same module names.
 fn python_sources(root: &Path) -> Result<Vec<PathBuf>> {
     let mut sources: Vec<PathBuf> =
-        ["sdk/python", "bench/peers", "workflow/import/python"].map(PathBuf::from).into();
+        ["sdk/python", "bench/peers", "bench/plots", "workflow/import/python"]
+            .map(PathBuf::from)
+            .into();
     for parent in ["examples", "bench/workflows"] {
         for folder in entries(&root.join(parent))? {
             // mypy fails on a folder with nothing to check, such as a workflow of `command`s.

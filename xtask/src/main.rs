@@ -2,8 +2,10 @@
 //! benchmarks. Its own messages go to stderr, so stdout holds only what was asked for.
 
 mod apt;
+mod bench;
 mod checks;
 mod command;
+mod conda;
 mod dist;
 mod fuzz;
 mod probes;
@@ -21,7 +23,6 @@ use anyhow::{Context, Result, ensure};
 
 use crate::command::Run;
 use crate::protoc::Protoc;
-use crate::python::Venv;
 use crate::workspace::Workspace;
 
 const USAGE: &str = "\
@@ -37,7 +38,8 @@ usage: cargo xtask TASK
   test-vm [--kernel 6.1|6.12]... [FILTER...]
                              run the tests of memory and cgroups on cgroup v2, under QEMU
   fuzz [TARGET] [SECONDS]    feed random input to one decoder, or to each in turn
-  bench [ROW...] [--no-ray]  measure Levada beside Ray Compiled Graphs
+  bench [ROW...] [--quick] [--compare PATH]
+                             measure Levada beside its peers, or beside another build
 
 Each task first installs what it lacks: system packages with apt-get, the rest in target/tools.";
 
@@ -59,7 +61,7 @@ fn main() -> ExitCode {
         (Some("probes"), [flag]) if flag == "--check" => probes::check(),
         (Some("test-vm"), options) => vm::run_from_options(options),
         (Some("fuzz"), options) => fuzz::run(options),
-        (Some("bench"), options) => bench(options),
+        (Some("bench"), options) => bench::run(options),
         _ => {
             eprintln!("{USAGE}");
             return ExitCode::from(2);
@@ -98,19 +100,6 @@ fn simulate(count: &[OsString]) -> Result<()> {
         .args(["run", "--profile", "checked", "--locked", "--package", "levada-sim", "--"])
         .args(count)
         .run()
-}
-
-fn bench(options: &[OsString]) -> Result<()> {
-    let workspace = Workspace::locate()?;
-    let venv = Venv::ensure(&workspace, "bench", python::OLDEST_FOR_TOOLS)?;
-    let protoc = Protoc::ensure(&workspace)?;
-    // Built apart, so that the benchmark's crate features stay out of the binary it measures.
-    build_release(&workspace, &protoc, "levada")?;
-    let mut run = workspace.command(build_release(&workspace, &protoc, "levada-bench")?);
-    let mut path = venv.search_path()?;
-    checks::add_s3_server(&workspace, &mut path)?;
-    run.args(options).env("PATH", path);
-    Err(run.announce().exec()).context("could not start levada-bench")
 }
 
 /// Builds a package and gives the path of its binary, which has the same name.

@@ -1,4 +1,5 @@
 name: foreach
+durability: none
 functions:
   increment: {handler: arithmetic.increment}
 steps:

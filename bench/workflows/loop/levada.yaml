@@ -1,4 +1,5 @@
 name: loop
+durability: none
 functions:
   increment: {handler: arithmetic.increment}
 steps:

@@ -1,0 +1,105 @@
+"""Times a workload on Ray: `sandbox.py on_ray.py compiled|tasks WORKLOAD WARM_UP_S MEASURE_S`.
+
+Ray gets its best case: the graph is compiled beforehand, the client is the driver itself, and
+no other graph's actors are alive to compete for the cores.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import numpy
+from numpy.typing import NDArray
+
+import sandbox
+from workloads import PAGE_BYTES, WORKLOADS, Stretch, Workload
+
+
+def increment(x: int) -> int:
+    return x + 1
+
+
+def total(*terms: int) -> int:
+    return sum(terms)
+
+
+def fill(size: int, byte: int) -> NDArray[numpy.uint8]:
+    return numpy.full(size, byte, numpy.uint8)
+
+
+def sample(data: NDArray[numpy.uint8]) -> int:
+    return int(data[::PAGE_BYTES].sum())
+
+
+class Functions:
+    """The same, written out so that an actor makes no extra call."""
+
+    def increment(self, x: int) -> int:
+        return x + 1
+
+    def total(self, *terms: int) -> int:
+        return sum(terms)
+
+    def fill(self, size: int, byte: int) -> NDArray[numpy.uint8]:
+        return numpy.full(size, byte, numpy.uint8)
+
+    def sample(self, data: NDArray[numpy.uint8]) -> int:
+        return int(data[::PAGE_BYTES].sum())
+
+
+def wire(workload: Workload, step: Callable[..., Any], node: Any) -> Any:
+    """`step` takes which of two processes should run it, a function's name and its arguments."""
+    if workload.shape == "fan":
+        return step(0, "total", *[step(number % 2, "increment", node) for number in range(32)])
+    if workload.shape == "pass":
+        return step(1, "sample", step(0, "fill", workload.size, node))
+    for number in range(10):
+        node = step(number % 2, "increment", node)
+    return node
+
+
+def as_tasks(ray: Any, workload: Workload) -> Callable[[int], Any]:
+    tasks = {task.__name__: ray.remote(task) for task in (increment, total, fill, sample)}
+    return lambda x: wire(workload, lambda _, name, *given: tasks[name].remote(*given), x)
+
+
+def as_compiled_graph(ray: Any, workload: Workload) -> Any:
+    actors = [ray.remote(num_cpus=0)(Functions).remote() for _ in range(2)]
+    with ray.dag.InputNode() as source:
+        sink = wire(
+            workload, lambda at, name, *given: getattr(actors[at], name).bind(*given), source
+        )
+    return sink.experimental_compile(_max_inflight_executions=workload.in_flight).execute
+
+
+def drive(start: Callable[[int], Any], get: Callable[[Any], int], stretch: Stretch) -> Stretch:
+    flying: deque[tuple[int, float, Any]] = deque()
+    while True:
+        while len(flying) < stretch.workload.in_flight and stretch.wants_more():
+            x = next(stretch.inputs)
+            flying.append((x, perf_counter(), start(x)))
+        if not flying:
+            return stretch
+        x, sent, reference = flying.popleft()
+        stretch.note(x, sent, get(reference))
+
+
+def main() -> None:
+    sandbox.require()
+    # Imported late, so that none of Ray's code runs before the sandbox has been checked.
+    import ray
+    import ray.dag
+
+    mode, name, warm_up, measure = sys.argv[1:]
+    workload = WORKLOADS[name]
+    ray.init(object_store_memory=2**31, include_dashboard=False, log_to_driver=False)
+    start = {"compiled": as_compiled_graph, "tasks": as_tasks}[mode](ray, workload)
+    get = ray.get if mode == "tasks" else lambda reference: reference.get()
+    drive(start, get, Stretch(workload, float(warm_up)))
+    drive(start, get, Stretch(workload, float(measure))).print_and_exit()
+
+
+if __name__ == "__main__":
+    main()

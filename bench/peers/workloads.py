@@ -1,0 +1,57 @@
+"""What each workload must answer, and the timings of one stretch of it."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import NoReturn
+
+PAGE_BYTES = 4096
+FEWEST_RUNS = 5
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: str
+    answer: Callable[[int], int]
+    size: int = 0
+    in_flight: int = 1
+
+
+def passing(size: int) -> Workload:
+    return Workload("pass", lambda byte: byte * (size // PAGE_BYTES), size)
+
+
+WORKLOADS = {
+    "chain10": Workload("chain", lambda x: x + 10),
+    "fan32": Workload("fan", lambda x: 32 * (x + 1)),
+    "pass1m": passing(2**20),
+    "pass64m": passing(2**26),
+    "throughput": Workload("chain", lambda x: x + 10, in_flight=32),
+}
+
+
+class Stretch:
+    def __init__(self, workload: Workload, seconds: float) -> None:
+        self.workload = workload
+        self.inputs = itertools.cycle(range(1, 256))
+        self.latencies: list[float] = []
+        self.opened = perf_counter()
+        self.closes = self.opened + seconds
+
+    def wants_more(self) -> bool:
+        return len(self.latencies) < FEWEST_RUNS or perf_counter() < self.closes
+
+    def note(self, x: int, sent: float, result: object) -> None:
+        self.latencies.append(perf_counter() - sent)
+        if result != self.workload.answer(x):
+            raise ValueError(f"input {x} gave {result}, not {self.workload.answer(x)}")
+
+    def print_and_exit(self) -> NoReturn:
+        """As JSON: the seconds that each run took, and that all of them took together."""
+        timings = {"latencies": self.latencies, "elapsed": perf_counter() - self.opened}
+        print(json.dumps(timings), flush=True)
+        # A peer's teardown may never return, and leaving the namespace cleans up anyway.
+        os._exit(0)

@@ -1,0 +1,60 @@
+//! What `/proc` says of a process.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+pub struct Process(PathBuf);
+
+impl Process {
+    pub fn of(id: u32) -> Self {
+        Self(format!("/proc/{id}").into())
+    }
+
+    pub fn child_of(parent: u32, subcommand: &str) -> Option<Self> {
+        let mut all = fs::read_dir("/proc").ok()?.flatten().map(|entry| Self(entry.path()));
+        all.find(|process| {
+            let line = fs::read_to_string(process.0.join("cmdline")).unwrap_or_default();
+            line.split('\0').nth(1) == Some(subcommand)
+                && process.status("PPid:") == Some(parent.into())
+        })
+    }
+
+    pub fn resident_mib(&self) -> Result<f64> {
+        self.mebibytes("VmRSS:")
+    }
+
+    pub fn peak_mib(&self) -> Result<f64> {
+        self.mebibytes("VmHWM:")
+    }
+
+    /// Of one core, over that long.
+    pub fn busy_percent(&self, time: Duration) -> Result<f64> {
+        let (began, before) = (Instant::now(), self.busy_nanoseconds()?);
+        std::thread::sleep(time);
+        let busy = Duration::from_nanos(self.busy_nanoseconds()?.saturating_sub(before));
+        Ok(100.0 * busy.div_duration_f64(began.elapsed()))
+    }
+
+    /// Finer than the ticks of `stat`, which miss a process that runs between them.
+    fn busy_nanoseconds(&self) -> Result<u64> {
+        let of_thread = |thread: fs::DirEntry| {
+            let figures = fs::read_to_string(thread.path().join("schedstat")).ok()?;
+            figures.split(' ').next()?.parse::<u64>().ok()
+        };
+        let threads = fs::read_dir(self.0.join("task"))?.flatten();
+        threads.filter_map(of_thread).reduce(|a, b| a + b).context("there is no schedstat")
+    }
+
+    fn mebibytes(&self, label: &str) -> Result<f64> {
+        Ok(self.status(label).context("the process has ended")? as f64 / 1024.0)
+    }
+
+    fn status(&self, label: &str) -> Option<u64> {
+        let status = fs::read_to_string(self.0.join("status")).ok()?;
+        let line = status.lines().find_map(|line| line.strip_prefix(label))?;
+        line.split_whitespace().next()?.parse().ok()
+    }
+}

@@ -1,0 +1,38 @@
+//! Programs that Debian lacks, from conda-forge.
+
+use std::ffi::OsString;
+
+use anyhow::Result;
+
+use crate::command::{Run, on_path};
+use crate::workspace::Workspace;
+
+pub struct Program {
+    name: &'static str,
+    package: &'static str,
+}
+
+pub const S3_SERVER: Program = Program { name: "minio", package: "minio-server" };
+pub const TEMPORAL: Program = Program { name: "temporal", package: "temporalio-cli=1.7.0" };
+
+impl Program {
+    /// Installs it if need be, and puts it on that search path.
+    pub fn add(&self, workspace: &Workspace, path: &mut OsString) -> Result<()> {
+        let Self { name, package } = self;
+        let prefix = workspace.tools().join(name);
+        if !on_path(name) && !prefix.join("bin").join(name).exists() {
+            if !on_path("micromamba") {
+                eprintln!(
+                    "neither {name} nor micromamba is installed: what needs {name} will skip"
+                );
+                return Ok(());
+            }
+            let mut create = workspace.command("micromamba");
+            create.args(["create", "-y", "-q", "-c", "conda-forge", package, "-p"]);
+            create.arg(&prefix).run_aside()?;
+        }
+        path.push(":");
+        path.push(prefix.join("bin"));
+        Ok(())
+    }
+}
