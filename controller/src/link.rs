@@ -22,6 +22,9 @@ use crate::members::Session;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Anyone may greet, so little of it is read.
 const MAX_GREETING_BYTES: u64 = 4096;
+/// Every agent is told of every other, so to announce a change costs the square of their number.
+/// It is spread over this long for each pair, and changes that come meanwhile go with it.
+const ANNOUNCING: Duration = Duration::from_micros(4);
 
 impl Controller {
     pub(crate) async fn accept_all(self: Arc<Self>, endpoint: Endpoint, routes: Router) {
@@ -89,11 +92,16 @@ impl Controller {
 
     async fn describe_all(&self, node: NodeId, mut stream: SendStream) -> io::Result<Infallible> {
         let mut cluster = self.ledger.view();
-        cluster.mark_changed();
-        let mut renewal = self.renewals();
+        let first = ToAgent::Cluster(cluster.borrow_and_update().clone());
+        link::write_frame(&mut stream, &first).await?;
+        let (mut renewal, began) = (self.renewals(), Instant::now());
         loop {
             let message = tokio::select! {
-                Ok(()) = cluster.changed() => ToAgent::Cluster(cluster.borrow_and_update().clone()),
+                Ok(()) = cluster.changed() => {
+                    let members = cluster.borrow().members.len() as u32;
+                    await_turn(began, ANNOUNCING * members.pow(2)).await;
+                    ToAgent::Cluster(cluster.borrow_and_update().clone())
+                }
                 _ = renewal.tick() => ToAgent::Certificate(self.certify(node).await.map_err(io::Error::other)?.certificate),
             };
             link::write_frame(&mut stream, &message).await?;
@@ -150,5 +158,14 @@ impl Controller {
             }
         };
         Ok(send.write_chunk(body).await?)
+    }
+}
+
+/// Until a whole number of periods since `began`, so that each connection has its own moment.
+async fn await_turn(began: Instant, period: Duration) {
+    // A timer would take longer than that.
+    if period > Duration::from_millis(1) {
+        let passed = began.elapsed().as_nanos() % period.as_nanos();
+        tokio::time::sleep(period - Duration::from_nanos(passed as u64)).await;
     }
 }
