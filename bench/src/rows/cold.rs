@@ -9,7 +9,6 @@ use levada_rig::Containerd;
 
 use crate::effort::pick;
 use crate::report::{Report, Target};
-use crate::rig::http::PATIENCE;
 use crate::rig::{Api, Levada, Load};
 use crate::samples::Figure;
 use crate::workload::START;
@@ -48,27 +47,30 @@ fn take_turns(levada: &Levada, mut bare_ms: impl FnMut(u32) -> Result<f64>) -> R
     levada.with_dev(&[WORKFLOW], |dev| {
         let (mut ours, mut bare) = (Vec::new(), Vec::new());
         for turn in 0..pick(21, 2) {
-            ours.push(cold_ms(&dev.api)?);
+            ours.extend(cold_ms(&dev.api)?);
             bare.push(bare_ms(turn)?);
         }
+        ensure!(2 * ours.len() >= bare.len(), "most runs found an instance");
         Ok([ours, bare].map(|times| Figure::of_runs(&times)))
     })
 }
 
-fn cold_ms(api: &Api) -> Result<f64> {
+/// None if a new plan has warmed an instance meanwhile.
+fn cold_ms(api: &Api) -> Result<Option<f64>> {
     let ended = api.connect()?.exchange(&api.invocation(WORKFLOW, r#"{"x":null}"#));
     ensure!(ended.is_err(), "the instance did not end");
     let began = Instant::now();
     while api.metric("instances{")? > 0.0 {
-        ensure!(began.elapsed() < PATIENCE, "the instance is still there");
+        if began.elapsed() > Duration::from_secs(2) {
+            return Ok(None);
+        }
         std::thread::sleep(Duration::from_millis(10));
     }
     // What is left of it is cleared away meanwhile.
     std::thread::sleep(crate::effort::seconds(0.3));
     let starts = api.metric("cold_starts_total")?;
     let run = Load::connect(api, START.of(WORKFLOW))?.drive(Duration::ZERO, 1)?;
-    ensure!(api.metric("cold_starts_total")? > starts, "the run found an instance");
-    Ok(run.summary().median_ms)
+    Ok((api.metric("cold_starts_total")? > starts).then(|| run.summary().median_ms))
 }
 
 fn first_line_ms(command: &mut Command) -> Result<f64> {

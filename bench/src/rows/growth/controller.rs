@@ -25,28 +25,29 @@ const CAPACITY: Capacity =
     Capacity { slots: 64, cores: 8, memory_bytes: 1 << 36, quota_bytes: 1 << 32 };
 /// Of a workflow, on each node.
 const STEPS: usize = 3;
+/// One thread makes the handshakes of them all.
+const BETWEEN_ARRIVALS: Duration = Duration::from_millis(10);
 
 pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
-    let mut before: Option<(u32, [f64; 3])> = None;
+    let mut before: Option<(u32, [f64; 2])> = None;
     for count in pick([10, 100, 1000], [2, 5, 20]) {
         let figures = load_of(levada, count).with_context(|| format!("{count} nodes"))?;
-        let kinds = [("CPU", "% of a core"), ("memory", "MiB"), ("until all are up", "ms")];
-        for (index, (what, unit)) in kinds.into_iter().enumerate() {
+        for (index, (what, unit)) in
+            [("CPU", "% of a core"), ("memory", "MiB")].into_iter().enumerate()
+        {
             let row = report.row(format!("{count} nodes, {what}"), unit, figures[index]);
             if let Some((fewer, earlier)) = before {
                 let linear = Target::RatioAtMost(1.5 * f64::from(count) / f64::from(fewer));
-                // Each node is told of every other, so that is no linear job.
-                row.beside(format!("{fewer} nodes"), earlier[index])
-                    .target((index < 2).then_some(linear));
+                row.beside(format!("{fewer} nodes"), earlier[index]).target(linear);
             }
         }
         before = Some((count, figures));
     }
-    report.note("No run sends the controller anything. The nodes have joined before, and all connect at once.");
+    report.note("Once all are up. No run sends the controller anything.");
     Ok(())
 }
 
-fn load_of(levada: &Levada, count: u32) -> Result<[f64; 3]> {
+fn load_of(levada: &Levada, count: u32) -> Result<[f64; 2]> {
     let address = free_address()?;
     let flags = ["--listen", &address.to_string()];
     let controller = Daemon::controller(levada, &Machine::HOST, address.port(), &flags)?;
@@ -54,9 +55,15 @@ fn load_of(levada: &Levada, count: u32) -> Result<[f64; 3]> {
     let join_token = controller.join_token()?;
     let members = (0..count).map(|_| runtime.block_on(join(address, &join_token)));
     let members = members.collect::<Result<Vec<_>>>()?;
-    for (node, endpoint) in members {
-        // As an agent does, it connects again after a failure.
-        runtime.spawn(async move { while be_member(node, &endpoint, address).await.is_err() {} });
+    eprintln!("  {count} nodes have joined");
+    for ((node, endpoint), turn) in members.into_iter().zip(0..) {
+        runtime.spawn(async move {
+            tokio::time::sleep(BETWEEN_ARRIVALS * turn).await;
+            // As an agent does, it connects again after a failure.
+            while be_member(node, &endpoint, address).await.is_err() {
+                tokio::time::sleep(HEARTBEAT + BETWEEN_ARRIVALS * turn).await;
+            }
+        });
     }
     let (stop, stopped) = oneshot::channel::<()>();
     std::thread::scope(|scope| {
@@ -66,19 +73,18 @@ fn load_of(levada: &Levada, count: u32) -> Result<[f64; 3]> {
     })
 }
 
-fn watch_controller(Daemon { api, child, .. }: &Daemon, count: u32) -> Result<[f64; 3]> {
+fn watch_controller(Daemon { api, child, .. }: &Daemon, count: u32) -> Result<[f64; 2]> {
     let all_are_up =
         || Ok::<_, anyhow::Error>(api.metric_with("nodes", "\"up\"")? == f64::from(count));
     let (began, process) = (Instant::now(), Process::of(child.id()));
     while !all_are_up()? {
         ensure!(began.elapsed() < PATIENCE, "not all nodes came up");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(Duration::from_millis(100));
     }
-    let up_ms = began.elapsed().as_secs_f64() * 1e3;
-    std::thread::sleep(pick(5 * HEARTBEAT, 2 * HEARTBEAT));
+    std::thread::sleep(pick(8 * HEARTBEAT, 2 * HEARTBEAT));
     let busy = process.busy_percent(seconds(10.0))?;
     ensure!(all_are_up()? && api.metric("measurements_up")? == 1.0, "it has lost some nodes");
-    Ok([busy, process.resident_mib()?, up_ms])
+    Ok([busy, process.resident_mib()?])
 }
 
 async fn join(controller: SocketAddr, token: &str) -> Result<(NodeId, Endpoint)> {

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use levada_proto::OpId;
 use levada_workflow::{BodyId, Graph, OpKind};
 
-/// The one call in the corpus whose case of a `switch` is not taken.
-const NOT_TAKEN: &str = "simple_process_call";
+/// With no data, FaaSFlow's video takes its short branch. No other has a `switch`.
+const NOT_TAKEN: [&str; 3] = ["split_call", "transcode_each", "merge_call"];
 
 #[derive(Clone)]
 pub struct Task {
@@ -57,7 +57,7 @@ impl Walk<'_> {
                 let finishes = cases.iter().map(|case| self.graph.body(case.body).finish());
                 finishes.flat_map(|finish| self.end_of(finish)).collect()
             }
-            OpKind::Call(call) if op.label != NOT_TAKEN => {
+            OpKind::Call(call) if !NOT_TAKEN.contains(&&*op.label) => {
                 let (after, first) = (self.start_of(id), self.tasks.len());
                 let (seconds, calls) =
                     call.estimate.map_or((0.0, 1), |own| (own.time.as_secs_f64(), own.calls));
