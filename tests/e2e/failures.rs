@@ -151,7 +151,7 @@ fn an_instance_that_dies_while_idle_fails_no_run() {
     let (_dev, api) = user.dev("acts");
     for _ in 0..3 {
         assert_eq!(api.output("acts", &json!({"how": "well"})), "fine");
-        for pid in user.pids_of("boot.py").into_iter().filter_map(rustix::process::Pid::from_raw) {
+        for pid in user.instances().into_iter().filter_map(rustix::process::Pid::from_raw) {
             rustix::process::kill_process(pid, rustix::process::Signal::KILL).unwrap();
         }
         eventually("its death", || (api.metric("instances", &[]) == 0.0).then_some(()));

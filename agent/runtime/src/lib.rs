@@ -9,9 +9,11 @@ mod containerd;
 mod error;
 mod exit;
 mod launch;
+mod leader;
 mod process;
 mod python;
 mod stage;
+mod template;
 
 use std::env;
 use std::path::{Path, PathBuf};

@@ -10,15 +10,14 @@ use std::sync::{Arc, OnceLock};
 use std::{env, io};
 
 use levada_cgroup::{Cgroup, Memory, Parent};
-use rustix::process::{
-    Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid,
-};
+use rustix::process::{Signal, kill_process, kill_process_group};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
-use tokio::signal::unix::{self, SignalKind};
 
 use crate::launch::search_paths;
+use crate::leader::Leader;
 use crate::python::find_in;
+use crate::template::{self, Templates};
 use crate::{Error, Exit, Launch, Pipes, Program, Streams, find_on_path, off_thread};
 
 /// What fits in `sockaddr_un`.
@@ -28,11 +27,12 @@ pub(crate) struct Processes {
     owner: String,
     /// Prepared by the first start, so that an agent that runs nothing changes nothing.
     parent: OnceLock<Option<Parent>>,
+    templates: Templates,
 }
 
 impl Processes {
     pub(crate) fn new(owner: String) -> Processes {
-        Processes { owner, parent: OnceLock::new() }
+        Processes { owner, parent: OnceLock::new(), templates: Templates::default() }
     }
 
     /// Blocks.
@@ -41,7 +41,7 @@ impl Processes {
             let made = parent.create(&self.owner, &launch.name, launch.memory_bytes, launch.cpu);
             unless_forbidden(made, launch)
         })?;
-        let (mut group, streams, latch) = Group::start(launch)?;
+        let (mut group, streams, latch) = Group::start(launch, &self.templates)?;
         if let Some(cgroup) = cgroup {
             unless_forbidden(group.enter(cgroup), launch)?;
         }
@@ -80,9 +80,8 @@ pub(crate) fn sweep(owner: String) -> Result<(), Error> {
 /// The leader is reaped only after the last signal to its group: until then, even as a zombie, it
 /// keeps the kernel from giving the group's id to anyone else.
 pub(crate) struct Group {
-    leader: Child,
+    leader: Leader,
     watchdog: Option<Child>,
-    child_ended: unix::Signal,
     cgroup: Option<Cgroup>,
     /// Held open because a long socket path is reached through it.
     _instance_dir: Option<File>,
@@ -90,7 +89,10 @@ pub(crate) struct Group {
 
 impl Group {
     /// Any program but the SDK waits for a line on the pipe, as it might fork before it is in its cgroup.
-    fn start(launch: &Launch) -> Result<(Group, Streams, Option<io::PipeWriter>), Error> {
+    fn start(
+        launch: &Launch,
+        templates: &Templates,
+    ) -> Result<(Group, Streams, Option<io::PipeWriter>), Error> {
         let is_sdk = matches!(launch.program, Program::Python("boot.py"));
         let mut line = command_line(launch)?;
         if !is_sdk {
@@ -102,22 +104,24 @@ impl Group {
         let (socket, instance_dir) =
             short_socket_path(launch).map_err(|error| Error::prepare(&launch.socket(), error))?;
         let spawn = || -> io::Result<_> {
-            let child_ended = unix::signal(SignalKind::child())?;
             let (reader, writer) = io::pipe()?;
             let output = pipe::Receiver::from_owned_fd(reader.into())?;
-            let mut command = Command::new(&line[0]);
-            command
-                .args(&line[1..])
-                .current_dir(&launch.folder)
-                .env_remove("LEVADA_TOKEN")
-                .envs(launch.default_env.iter().chain(&launch.env).cloned())
-                .envs(package_paths(launch))
-                .env("LEVADA_SOCKET", socket)
-                .env("TMPDIR", launch.tmp_dir())
-                .stdin(Stdio::null())
-                .stdout(writer.try_clone()?)
-                .stderr(writer)
-                .process_group(0);
+            let variables = [("LEVADA_SOCKET", &*socket), ("TMPDIR", &launch.tmp_dir())];
+            let group = |leader| Group {
+                leader,
+                watchdog: None,
+                cgroup: None,
+                _instance_dir: instance_dir,
+            };
+            let template = || template_command(launch);
+            if is_sdk
+                && launch.mounts.is_empty()
+                && let Some((fork, latch)) = templates.fork(launch, template, &variables, &writer)
+            {
+                return Ok((group(Leader::Fork(fork)), (output, None), Some(latch)));
+            }
+            let mut command = command(launch, &line);
+            command.envs(variables).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
             let latch = (!is_sdk)
                 .then(io::pipe)
                 .transpose()?
@@ -127,13 +131,7 @@ impl Group {
                 .filter(|_| launch.has_pipes)
                 .map(|stdin| attach_pipes(&mut command, stdin));
             let pipes = pipes.transpose()?;
-            let mut group = Group {
-                leader: command.spawn()?,
-                watchdog: None,
-                child_ended,
-                cgroup: None,
-                _instance_dir: instance_dir,
-            };
+            let mut group = group(Leader::spawn(&mut command)?);
             if !is_sdk {
                 group.watchdog = group.id().map(watchdog).transpose()?;
             }
@@ -149,7 +147,7 @@ impl Group {
     /// The move takes milliseconds. The leader is stopped meanwhile, since what it allocates or
     /// starts until then stays outside.
     fn enter(&mut self, cgroup: Cgroup) -> io::Result<()> {
-        let (Some(id), Some(pid)) = (self.id(), self.pid()) else { return Ok(()) };
+        let (Some(id), Some(pid)) = (self.id(), self.leader.pid()) else { return Ok(()) };
         // Not the group: a child that is being forked would get the stop, and miss its end.
         kill_process(pid, Signal::STOP)?;
         let added = cgroup.add(id);
@@ -162,27 +160,16 @@ impl Group {
     }
 
     pub(crate) fn id(&self) -> Option<u32> {
-        self.leader.id()
+        self.leader.pid()?.as_raw_pid().try_into().ok()
     }
 
     pub(crate) async fn exited(&mut self) -> Exit {
-        let Some(pid) = self.pid() else { return Exit::Unknown };
-        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let status = loop {
-            match waitid(WaitId::Pid(pid), peek) {
-                Ok(Some(status)) => break status,
-                Ok(None) => self.child_ended.recv().await,
-                Err(_) => return Exit::Unknown,
-            };
-        };
+        let exit = self.leader.exited().await;
         // As in a container, children end with the leader. They would hold the output open.
         self.kill();
-        let was_killed = status.terminating_signal() == Some(Signal::KILL.as_raw());
-        if was_killed && self.memory().is_some_and(|memory| memory.has_killed()) {
-            return Exit::OutOfMemory;
-        }
-        let code = status.exit_status().map(Exit::Code);
-        code.or(status.terminating_signal().map(Exit::Signal)).unwrap_or(Exit::Unknown)
+        let was_killed = exit == Exit::Signal(Signal::KILL.as_raw());
+        let ran_out = was_killed && self.memory().is_some_and(|memory| memory.has_killed());
+        if ran_out { Exit::OutOfMemory } else { exit }
     }
 
     pub(crate) async fn remove(mut self) {
@@ -199,20 +186,15 @@ impl Group {
         }
     }
 
-    /// `None` once the leader has been reaped.
-    fn pid(&self) -> Option<Pid> {
-        Pid::from_raw(self.id()?.try_into().ok()?)
-    }
-
     fn kill(&mut self) {
         self.cgroup.iter().for_each(Cgroup::kill);
-        let Some(pid) = self.pid() else { return };
+        let Some(pid) = self.leader.pid() else { return };
         match kill_process_group(pid, Signal::KILL) {
             Ok(()) | Err(rustix::io::Errno::SRCH) => {}
             Err(error) => tracing::warn!("cannot kill process group {pid}: {error}"),
         }
         // The leader may have moved to another group.
-        let _ = self.leader.start_kill();
+        self.leader.kill();
     }
 }
 
@@ -220,6 +202,20 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+fn command(launch: &Launch, line: &[OsString]) -> Command {
+    let mut command = Command::new(&line[0]);
+    command.args(&line[1..]).current_dir(&launch.folder).process_group(0);
+    command.env_remove("LEVADA_TOKEN").envs(launch.default_env.iter().chain(&launch.env).cloned());
+    command.envs(package_paths(launch));
+    command
+}
+
+fn template_command(launch: &Launch) -> Option<Command> {
+    let script = launch.sdk_dir.join(template::SCRIPT);
+    let python = find_on_path("python3").filter(|_| script.exists())?;
+    Some(command(launch, &[python.into(), script.into()]))
 }
 
 /// With the program's whole path.

@@ -131,6 +131,10 @@ impl<'a> Backlog<'a> {
 
 impl Drop for Backlog<'_> {
     fn drop(&mut self) {
+        // They go to other instances, and this one may live a little longer.
+        if let Some(desk) = &self.desk {
+            self.turns.iter().rev().for_each(|turn| _ = desk.withdraw(*turn));
+        }
         self.output.hold(false);
     }
 }

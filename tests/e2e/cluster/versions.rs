@@ -41,9 +41,9 @@ fn fifty_deploys_under_load_fail_no_run_mix_no_versions_and_leave_nothing() {
         std::fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|dir| !dir.ends_with(last))
     };
     eventually("the old instances' end", || {
-        (!cluster.user.pids_of("boot.py").iter().any(is_old)).then_some(())
+        (!cluster.user.instances().iter().any(is_old)).then_some(())
     });
-    assert!(cluster.user.pids_of("boot.py").len() >= 3);
+    assert!(cluster.user.instances().len() >= 3);
     let entries = |dir: &str| std::fs::read_dir(cluster.user.path(dir)).unwrap().count();
     let kept = || ["n0/packs", "n1/work/versions", "controller/packs"].map(entries);
     eventually("the old files' end", || (kept() == [1, 1, 10]).then_some(()));
@@ -111,7 +111,9 @@ fn a_version_that_cannot_start_is_refused_and_others_can_be_gone_back_to() {
     for command in ["invoke app", "delete app", "plan app", "rollback app"] {
         assert_says(&cluster.levada(command).fails(1), &["no workflow `app`"]);
     }
-    eventually("the instances' end", || cluster.user.pids_of("boot.py").is_empty().then_some(()));
+    eventually("the end of instances and templates", || {
+        cluster.user.pids_of("/sdk/").is_empty().then_some(())
+    });
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What functions can be written in, and what they are given.
 
 mod exec;
+mod forks;
 mod inheritance;
 mod lambda;
 mod native;

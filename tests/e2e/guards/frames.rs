@@ -76,8 +76,7 @@ fn a_bad_frame_or_descriptor_ends_that_instance_alone() {
         }
     });
     assert_eq!(api.output("rogue", &json!("huge buffers")), json!([0, 0, 0, 0]));
-    let is_tidy =
-        || descriptors() <= most && stored() <= kept && user.pids_of("boot.py").len() == 2;
+    let is_tidy = || descriptors() <= most && stored() <= kept && user.instances().len() == 2;
     eventually("descriptors, buffers and processes to go", || is_tidy().then_some(()));
 }
 

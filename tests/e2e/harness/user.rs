@@ -143,6 +143,15 @@ impl User {
         matching.map(|(pid, _)| pid).collect()
     }
 
+    /// Of Python functions. A template has the same command line as its forks, but a socket for stdin.
+    pub fn instances(&self) -> Vec<i32> {
+        let has_no_input = |pid: &i32| {
+            fs::read_link(format!("/proc/{pid}/fd/0"))
+                .is_ok_and(|stdin| stdin == Path::new("/dev/null"))
+        };
+        self.pids_of("/sdk/").into_iter().filter(has_no_input).collect()
+    }
+
     pub fn left_nothing(&self) -> bool {
         self.processes().is_empty() && fs::read_dir(self.path("tmp")).unwrap().next().is_none()
     }

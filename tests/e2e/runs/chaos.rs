@@ -150,7 +150,7 @@ fn strike(cluster: &mut Cluster, kills: u64, mut rng: fastrand::Rng) -> u64 {
                 cluster.start_controller();
             }
             6..9 => {
-                let instance = rng.choice(cluster.user.pids_of("boot.py")).and_then(Pid::from_raw);
+                let instance = rng.choice(cluster.user.pids_of("/sdk/")).and_then(Pid::from_raw);
                 if instance.is_none_or(|pid| kill_process(pid, Signal::KILL).is_err()) {
                     continue;
                 }

@@ -1,0 +1,182 @@
+//! Python processes that have loaded the SDK, and fork instances. `sdk/python/levada_template.py` is the
+//! other side. A template only saves time: without one, an instance starts as any process does.
+
+use std::io::{self, IoSlice, PipeReader, PipeWriter};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitStatus;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use rustix::net::sockopt::{Timeout, set_socket_timeout};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketFlags,
+    SocketType, recv, send, sendmsg, socketpair,
+};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use tokio::net::unix::pipe;
+use tokio::process::Command;
+use tokio::sync::oneshot;
+
+use crate::Launch;
+
+pub(crate) const SCRIPT: &str = "levada_template.py";
+const MAX_TEMPLATES: usize = 16;
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// All that may change how Python starts, or which one `python3` is.
+type Key = (PathBuf, Option<PathBuf>, [Vec<(String, String)>; 2]);
+
+/// The latest used is last.
+#[derive(Default)]
+pub(crate) struct Templates(Mutex<Vec<(Key, Arc<Template>)>>);
+
+impl Templates {
+    /// None while its template is starting, as `command` says. Blocks.
+    pub fn fork(
+        &self,
+        launch: &Launch,
+        command: impl FnOnce() -> Option<Command>,
+        variables: &[(&str, &Path)],
+        output: &PipeWriter,
+    ) -> Option<(Fork, PipeWriter)> {
+        let env = [launch.env.clone(), launch.default_env.clone()];
+        let template = self.get((launch.folder.clone(), launch.packages.clone(), env), command)?;
+        let forked = template.fork(variables, output).inspect_err(|error| {
+            tracing::debug!("cannot fork an instance: {error}");
+            self.0.lock().retain(|(_, known)| !Arc::ptr_eq(known, &template));
+        });
+        forked.ok().flatten()
+    }
+
+    fn get(&self, key: Key, command: impl FnOnce() -> Option<Command>) -> Option<Arc<Template>> {
+        let mut all = self.0.lock();
+        let template = match all.iter().position(|(known, _)| *known == key) {
+            Some(at) => all.remove(at).1,
+            None => Template::start(command()?).ok()?.into(),
+        };
+        all.push((key, Arc::clone(&template)));
+        if all.len() > MAX_TEMPLATES {
+            all.remove(0);
+        }
+        Some(template)
+    }
+}
+
+/// It ends when this is dropped, or once its folder is gone and it has no children.
+struct Template {
+    socket: OwnedFd,
+    /// Held from a request to its answer.
+    state: Mutex<State>,
+    /// Never read. Python fits its streams to the kind of file, and an instance's is a pipe.
+    _output: PipeReader,
+    _in_use: oneshot::Sender<()>,
+}
+
+#[derive(PartialEq)]
+enum State {
+    /// For good, if it is unfit to fork or cannot start.
+    Starting,
+    Ready,
+    /// If that is left so, the answer may still come, and would be taken for the next request's.
+    Asked,
+}
+
+impl Template {
+    fn start(mut command: Command) -> io::Result<Self> {
+        let (socket, far_end) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        let (_output, writer) = io::pipe()?;
+        command.stdin(far_end).stdout(writer.try_clone()?).stderr(writer).kill_on_drop(true);
+        let (mut process, (_in_use, dropped)) = (command.spawn()?, oneshot::channel());
+        tokio::spawn(async move {
+            // With its socket closed it reaps its last children and ends, unless it hangs.
+            let hangs = async {
+                _ = dropped.await;
+                tokio::time::sleep(PATIENCE).await;
+            };
+            tokio::select! {
+                _ = process.wait() => {}
+                () = hangs => {}
+            }
+        });
+        Ok(Self { socket, state: State::Starting.into(), _output, _in_use })
+    }
+
+    fn fork(
+        self: &Arc<Self>,
+        variables: &[(&str, &Path)],
+        output: &PipeWriter,
+    ) -> io::Result<Option<(Fork, PipeWriter)>> {
+        let (mut state, mut answer) = (self.state.lock(), [0; 16]);
+        if *state == State::Starting
+            && recv(&self.socket, &mut answer, RecvFlags::DONTWAIT)
+                .is_ok_and(|(length, _)| length > 0)
+        {
+            *state = State::Ready;
+        }
+        if *state != State::Ready {
+            return Ok(None);
+        }
+        let line = |(name, value): &(&str, &Path)| {
+            [name.as_bytes(), b"=", value.as_os_str().as_bytes(), b"\0"].concat()
+        };
+        let (request, (held, latch)) =
+            (Vec::from_iter(variables.iter().flat_map(line)), io::pipe()?);
+        let files = [output.as_fd(), held.as_fd()];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&files));
+        *state = State::Asked;
+        sendmsg(&self.socket, &[IoSlice::new(&request)], &mut control, SendFlags::NOSIGNAL)?;
+        let (length, _) =
+            rustix::io::retry_on_intr(|| recv(&self.socket, &mut answer, RecvFlags::empty()))?;
+        *state = State::Ready;
+        let pid =
+            str::from_utf8(&answer[..length]).ok().and_then(|id| Pid::from_raw(id.parse().ok()?));
+        let pid = pid.ok_or(io::ErrorKind::UnexpectedEof)?;
+        let pidfd = pipe::Receiver::from_owned_fd_unchecked(pidfd_open(pid, PidfdFlags::empty())?)?;
+        Ok(Some((Fork { pid, pidfd, template: self.clone() }, latch)))
+    }
+}
+
+/// A template's child, which stays a zombie until this is dropped.
+pub(crate) struct Fork {
+    pid: Pid,
+    /// Readable once it has ended.
+    pidfd: pipe::Receiver,
+    template: Arc<Template>,
+}
+
+impl Fork {
+    /// None if it has outlived its template and been reaped by another, so that its id is free.
+    pub fn pid(&self) -> Option<Pid> {
+        let info = format!("/proc/self/fdinfo/{}", self.pidfd.as_raw_fd());
+        let is_reaped = std::fs::read_to_string(info).is_ok_and(|info| info.contains("\nPid:\t-1"));
+        (!is_reaped).then_some(self.pid)
+    }
+
+    pub fn kill(&self) {
+        _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    pub async fn exited(&self) -> Option<ExitStatus> {
+        self.pidfd.readable().await.ok()?;
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).ok()?;
+        // The 52nd field, of which the second is a name that may hold anything.
+        let status = stat.rsplit_once(')')?.1.split_whitespace().nth(49)?.parse().ok()?;
+        self.pid().map(|_| ExitStatus::from_raw(status))
+    }
+}
+
+impl Drop for Fork {
+    fn drop(&mut self) {
+        let id = self.pid.to_string();
+        _ = send(&self.template.socket, id.as_bytes(), SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+}
