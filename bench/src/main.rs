@@ -56,8 +56,9 @@ fn run(options: &Options) -> Result<()> {
             report.note("**This row failed.**");
             failed.push(row.name);
         }
+        report.print_latest();
     }
-    print!("{}", report.markdown());
+    println!("{}", report::footnote());
     eprintln!("wrote {}", report.save(&target.join("bench"))?.display());
     ensure!(failed.is_empty(), anyhow!("these rows failed: {}", failed.join(", ")));
     Ok(())

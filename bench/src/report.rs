@@ -105,6 +105,14 @@ struct Table {
     notes: Vec<String>,
 }
 
+impl Table {
+    fn markdown(&self) -> String {
+        let header = if self.rows.is_empty() { "" } else { HEADER };
+        let rows: String = self.rows.iter().map(Row::markdown).collect();
+        format!("## {}\n\n{header}{rows}\n{}\n\n", self.name, self.notes.join("\n"))
+    }
+}
+
 #[derive(Default)]
 pub struct Report {
     tables: Vec<Table>,
@@ -142,17 +150,13 @@ impl Report {
         self.tables.last_mut().expect("a table is begun first")
     }
 
-    pub fn markdown(&self) -> String {
-        let table = |Table { name, rows, notes }: &Table| {
-            let header = if rows.is_empty() { "" } else { HEADER };
-            let rows: String = rows.iter().map(Row::markdown).collect();
-            format!("## {name}\n\n{header}{rows}\n{}\n\n", notes.join("\n"))
-        };
-        let tables: String = self.tables.iter().map(table).collect();
-        format!(
-            "{tables}A figure is a median; its spread is the lowest and highest. {}\n",
-            setting()
-        )
+    pub fn print_latest(&mut self) {
+        print!("{}", self.table().markdown());
+    }
+
+    fn markdown(&self) -> String {
+        let tables: String = self.tables.iter().map(Table::markdown).collect();
+        format!("{tables}{}\n", footnote())
     }
 
     /// Makes a folder named for the time, so that earlier results stay to compare with.
@@ -177,6 +181,10 @@ impl Report {
 fn number(value: f64) -> String {
     let decimals = if value == 0.0 { 0.0 } else { 2.0 - value.abs().log10().floor() };
     format!("{value:.*}", decimals.clamp(0.0, 6.0) as usize)
+}
+
+pub fn footnote() -> String {
+    format!("A figure is a median; its spread is the lowest and highest. {}", setting())
 }
 
 fn setting() -> String {
