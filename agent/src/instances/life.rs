@@ -32,6 +32,8 @@ use crate::secrets::Secrets;
 const USUAL_LAUNCH: Duration = Duration::from_millis(500);
 /// How long after its socket closed an instance may take to exit, and the reverse.
 const LAST_WORDS: Duration = Duration::from_secs(4);
+/// How long a stop waits for a launch to end. An agent that exits sooner leaves half a container.
+const LAUNCH_GRACE: Duration = Duration::from_secs(4);
 
 /// What every instance on this node is started with.
 pub(crate) struct Site {
@@ -97,9 +99,11 @@ impl Life {
         let began = Instant::now();
         let (outage, given_up) = (OnceLock::new(), CancellationToken::new());
         let mut launch = pin!(self.patiently(|| self.launch(&dir), &dir, &outage, &given_up));
-        let launched = tokio::select! {
-            launched = timeout(self.function().start_timeout, &mut launch) => launched.ok(),
-            _ = &mut stop => None,
+        let (launched, grace) = tokio::select! {
+            launched = timeout(self.function().start_timeout, &mut launch) => {
+                (launched.ok(), Duration::ZERO)
+            }
+            _ = &mut stop => (None, LAUNCH_GRACE),
         };
         match launched {
             Some(Ok(mut launched)) => match launched.running.take() {
@@ -114,16 +118,22 @@ impl Life {
                 self.report(Report::StartFailed(Failure::new(FailureKind::Crashed, message)));
             }
             None => {
-                // A launch cannot be cut short cleanly, so it goes on with nobody waiting for it.
+                // A launch cannot be cut short cleanly, so it goes on, in the end with nobody waiting.
                 given_up.cancel();
                 let mut failure = self.while_loading(self.too_slow());
                 failure.message.extend(outage.get().map(|outage| format!(": {outage}")));
                 self.report(Report::StartFailed(failure));
+                let mut undo = pin!(async {
+                    if let Ok(Launched { running: Some((_, sandbox, _)), .. }) = launch.await {
+                        sandbox.remove().await;
+                    }
+                    _ = tokio::fs::remove_dir_all(&dir).await;
+                });
+                let is_undone = timeout(grace, &mut undo).await.is_ok();
                 self.report(Report::Gone);
-                if let Ok(Launched { running: Some((_, sandbox, _)), .. }) = launch.await {
-                    sandbox.remove().await;
+                if !is_undone {
+                    undo.await;
                 }
-                _ = tokio::fs::remove_dir_all(&dir).await;
                 return;
             }
         }

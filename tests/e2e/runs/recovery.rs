@@ -1,4 +1,4 @@
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use levada_rig::Containerd;
 use rustix::process::Signal;
@@ -92,7 +92,7 @@ fn on_sigterm_an_agent_takes_no_runs_and_finishes_its_own_and_its_part_in_others
         // Its answer is too large to be sent at once.
         let (asked, run_asked) = (cluster.agent(stopped), run.clone());
         let waiter = std::thread::spawn(move || ended(&asked, &run_asked));
-        std::thread::sleep(std::time::Duration::from_secs(2));
+        std::thread::sleep(Duration::from_secs(2));
         remove(&cluster.user, "hold-b");
         assert!(waiter.join().unwrap()["output"] == input);
         assert!(agent.wait().success());
@@ -175,6 +175,25 @@ fn a_restarted_agent_clears_away_its_former_containers_and_files() {
     cluster.levada(&format!("cancel {run} --url {}", cluster.agent(0).url)).ends_with(0);
     let mut agent = cluster.agents[0].take().unwrap();
     agent.signal(Signal::TERM);
+    assert!(agent.wait().success());
+    assert_eq!(containerd.leftovers(), [""; 0]);
+}
+
+#[test]
+fn an_agent_that_is_stopped_while_a_container_starts_leaves_nothing() {
+    let Some(mut containerd) = Containerd::start() else { return };
+    let mut cluster = Cluster::of(User::with(&containerd), "containerd", 1, "", "");
+    let yaml = "timeout: 1500ms
+functions: {f: {handler: main.f, grace: 1ms, max_instances: 3}}
+steps: [{parallel: [{id: a, call: f}, {id: b, call: f}, {id: c, call: f}]}]";
+    cluster.deploy("app", yaml, "import time\ndef f(): time.sleep(1000)");
+    // So that two starts are still under way when the run has timed out and the agent stops.
+    containerd.signal("STOP");
+    start(&cluster.agent(0), "app", &json!({}));
+    let mut agent = cluster.agents[0].take().unwrap();
+    agent.signal(Signal::TERM);
+    std::thread::sleep(Duration::from_millis(2200));
+    containerd.signal("CONT");
     assert!(agent.wait().success());
     assert_eq!(containerd.leftovers(), [""; 0]);
 }
