@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use levada_workflow::Function;
-use memmap2::MmapRaw;
+use memmap2::{MmapOptions, MmapRaw};
 use tokio::net::unix::pipe;
 
 use super::wire::Socket;
@@ -84,7 +84,8 @@ impl Desk {
         let file = crate::store::sealed_memory((1 + SLOTS) * SLOT_BYTES)?;
         let ((hears, bell_out), (bell_in, rings)) = (io::pipe()?, io::pipe()?);
         let desk = Self {
-            map: MmapRaw::map_raw(&file)?,
+            // Or every other one of the first calls would wait for a page.
+            map: MmapOptions::new().populate().map_raw(&file)?,
             next: 0.into(),
             was_quiet: true.into(),
             bell_out: pipe::Sender::from_owned_fd(bell_out.into())?,
