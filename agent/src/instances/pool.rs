@@ -15,6 +15,10 @@ const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
 
 /// A call may be this late only because the cores are busy, which more instances would make worse.
 const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
+/// Such a call counts as at most this many usual ones, and this much more.
+const LATE_CALL: (u32, Duration) = (3, Duration::from_micros(50));
+/// The agent's own work for a call, which bounds how many instances it can keep busy.
+const AGENT_SECONDS_A_CALL: f64 = 10e-6;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
@@ -42,6 +46,9 @@ pub(super) struct Pool<C> {
     pub start_time: Option<Duration>,
     /// A moving average.
     pub call_time: Option<Duration>,
+    /// How long slow calls have been queued since the last start was asked for.
+    waited: Duration,
+    queued_since: Option<Time>,
     failed_starts: u32,
     paused_until: Time,
 }
@@ -59,6 +66,8 @@ impl<C> Pool<C> {
             stopping: 0,
             start_time: None,
             call_time: None,
+            waited: Duration::ZERO,
+            queued_since: None,
             failed_starts: 0,
             paused_until: Time::ZERO,
         }
@@ -88,6 +97,18 @@ impl<C> Pool<C> {
         (self.has_spare() && now >= since + life).then_some(instance)
     }
 
+    pub fn begin_start(&mut self) {
+        self.starting += 1;
+        (self.waited, self.queued_since) = (Duration::ZERO, None);
+    }
+
+    pub fn note_queue(&mut self, now: Time) {
+        self.waited += self.queued_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
+        let is_slow = self.call_time > Some(WAIT_FOR_A_CORE);
+        self.queued_since =
+            (is_slow && !self.queue.is_empty() && self.starting == 0).then_some(now);
+    }
+
     pub fn note_start(&mut self, took: Duration) {
         self.start_time = Some(self.start_time.map_or(took, |best| best.min(took)));
     }
@@ -99,7 +120,10 @@ impl<C> Pool<C> {
 
     pub fn note_call(&mut self, took: Duration) {
         self.failed_starts = 0;
-        self.call_time = Some(self.call_time.map_or(took, |mean| (mean * 7 + took) / 8));
+        self.call_time = Some(self.call_time.map_or(took, |mean| {
+            let at_most = mean * LATE_CALL.0 + LATE_CALL.1;
+            (mean * 7 + took.min(at_most).max(took.saturating_sub(WAIT_FOR_A_CORE))) / 8
+        }));
     }
 
     pub fn wants_another(&self, now: Time) -> bool {
@@ -117,12 +141,19 @@ impl<C> Pool<C> {
     /// Whether some call would still be queued by the time that a new instance had started.
     fn waiting_is_slower(&self, now: Time) -> bool {
         let Some(start) = self.start_time.filter(|_| !self.queue.is_empty()) else { return false };
+        // No one burst may be worth a start, but bursts come again.
+        if self.waited >= start {
+            return true;
+        }
         let start = start.as_secs_f64();
         let usual = self.call_time.unwrap_or_default().as_secs_f64();
         let age = |began: &(Time, InstanceId)| now.saturating_sub(began.0).as_secs_f64();
         // If even the newest call is overdue, calls have become slower than the average says.
         let newest = self.busy.last().map_or(0.0, age) - WAIT_FOR_A_CORE.as_secs_f64();
         let call = newest.max(usual).max(1e-6);
+        if self.size() as f64 >= 1.0 + call / AGENT_SECONDS_A_CALL {
+            return false;
+        }
         let taken_by_busy = self.busy.iter().map(|began| {
             // The longer a call is overdue, the longer it is likely to go on.
             let left = (usual - age(began)).abs();

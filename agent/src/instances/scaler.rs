@@ -271,7 +271,8 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
             self.change(instance, State::Busy { since: now, call: Some(call) }, now);
             self.orders.push_back(Order::Run(instance, call));
         }
-        let pool = &self.pools[&id];
+        let pool = self.pool(id);
+        pool.note_queue(now);
         if pool.wants_another(now) {
             self.hungry.insert(id);
             self.feed(now);
@@ -323,7 +324,7 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
 
     fn start(&mut self, pool_id: PoolId) {
         let pool = self.pool(pool_id);
-        pool.starting += 1;
+        pool.begin_start();
         let memory_bytes = pool.settings.memory_bytes;
         self.used.slots += 1;
         self.used.memory_bytes += memory_bytes;

@@ -139,6 +139,44 @@ fn quick_calls_wait_for_a_warm_instance() {
 }
 
 #[test]
+fn a_long_queue_gets_no_more_instances_than_the_agent_can_keep_busy() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 20_000, 10);
+    node.pass(0.3);
+    assert_eq!((node.ended(), node.starts), (20_001, 2));
+}
+
+#[test]
+fn a_call_that_lost_its_core_for_a_while_starts_no_instance() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 1, 8000);
+    node.submit(0, 500, 10);
+    node.pass(0.1);
+    assert_eq!((node.ended(), node.starts), (502, 1));
+}
+
+#[test]
+fn calls_that_have_become_slower_get_more_instances() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 500, 5000);
+    node.pass(0.3);
+    assert_eq!(node.ended(), 501);
+}
+
+#[test]
+fn a_burst_that_comes_again_gets_the_instances_that_once_was_not_worth() {
+    for (microseconds, starts) in [(15_000, 3), (5000, 1)] {
+        let mut node = Node::warmed(microseconds);
+        for burst in 0..20 {
+            node.submit(0, 3, microseconds);
+            node.pass(0.2);
+            assert!(burst > 0 || node.starts == 1);
+        }
+        assert_eq!((node.ended(), node.starts), (61, starts));
+    }
+}
+
+#[test]
 fn a_stuck_call_does_not_hold_up_the_next() {
     let mut node = Node::new(64, u32::MAX);
     node.submit(0, 100, 30);
