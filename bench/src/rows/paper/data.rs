@@ -9,14 +9,14 @@ use crate::report::Report;
 use crate::rig::{Cluster, Network, S3};
 use crate::samples::Figure;
 
-/// With the `--size-scale` at which a run writes about 30 MB. The first two are the paper's.
+/// With their `--size-scale`, at which a run passes some tens of MB. The first two are the paper's.
 const STAND_INS: &[(&str, f64)] = &[
     ("faasflow/cycles", 0.01),
     ("faasflow/genome", 0.1),
     ("wfformat/sarek-dirt02-001.json", 0.25),
     ("wfformat/srasearch-chameleon-10a-001.json", 0.003),
     ("wfformat/genome-200.json", 0.05),
-    ("wfformat/cycles-1000.json", 0.001),
+    ("wfformat/cycles-1000.json", 0.003),
 ];
 const HASHED_PORT: u16 = 7401;
 const S3_ONLY_PORT: u16 = 7402;
@@ -55,7 +55,7 @@ pub fn links(lab: &Lab, report: &mut Report) -> Result<()> {
     settle(&ours, &subjects)?;
     for megabytes in pick(vec![100, 50, 25], vec![25]) {
         lab.network.hold_links(megabytes)?;
-        let names = (&*format!(" at {megabytes} MB/s"), "S3 only, hash plan");
+        let names = (&*format!(", at {megabytes} MB/s"), "S3 only, hash plan");
         compare(&subjects, [&ours, &s3_only], names, pick(10, 1), report)?;
     }
     report.note("Every node's link is held, each way. With so few runs, p99 is the slowest.");
@@ -71,9 +71,15 @@ fn compare(
 ) -> Result<()> {
     for subject in subjects {
         subject.take_turns(clusters, pick(2, 0))?;
+        let label = format!("workflow=\"{}\"", subject.name);
+        let before = clusters[0].metric_with("edge_bytes_total", &label)?;
         let [ours, theirs] =
             subject.take_turns(clusters, runs)?.map(|times| Figure::of_runs(&times));
-        report.row(format!("{}{condition}", subject.name), "ms", ours).beside(other, theirs);
+        let passed = clusters[0].metric_with("edge_bytes_total", &label)? - before;
+        let megabytes = passed / runs as f64 / 1e6;
+        ensure!(megabytes >= 1.0, "the steps of {} pass next to no data", subject.name);
+        let name = format!("{}, {megabytes:.0} MB{condition}", subject.name);
+        report.row(name, "ms", ours).beside(other, theirs);
     }
     Ok(())
 }

@@ -186,13 +186,27 @@ fn import(
     time_scale: f64,
     size_scale: f64,
 ) -> Result<(TempDir, Vec<Task>)> {
-    let out = TempDir::new()?;
+    let (out, source) = (TempDir::new()?, lab.corpus.join(source));
+    let joined = (size_scale > 0.0 && source.is_dir()).then(|| with_data_edges(&source));
+    let joined = joined.transpose()?;
     let mut import = lab.levada.command(out.path());
-    import.arg("import").arg(lab.corpus.join(source)).arg("--out").arg(out.path());
+    import.arg("import").arg(joined.as_ref().map_or(&*source, TempDir::path));
+    import.arg("--out").arg(out.path());
     import.args([format!("--time-scale={time_scale}"), format!("--size-scale={size_scale}")]);
     output_of(&mut import)?;
     let yaml = fs::read_to_string(out.path().join(FILE_NAME))?;
     Ok((out, tasks::of(&Workflow::parse(&yaml, FILE_NAME.as_ref())?.graph)))
+}
+
+/// FaaSFlow's generated workflows say that every input is the run's, even one that an earlier task
+/// writes. As they stand, no step would read from another.
+fn with_data_edges(source: &Path) -> Result<TempDir> {
+    let copy = TempDir::new()?;
+    for name in ["flat_workflow.yaml", "function_info.yaml"] {
+        let text = fs::read_to_string(source.join(name))?;
+        fs::write(copy.path().join(name), text.replace("function: INPUT", "function: ANY"))?;
+    }
+    Ok(copy)
 }
 
 fn output_of(command: &mut Command) -> Result<Vec<u8>> {
