@@ -33,9 +33,10 @@ const AGENT_CORE: usize = 128;
 const STATE: usize = 0;
 const ORDER: usize = 1;
 const TOOK: usize = 2;
-const FRAME: usize = 3;
+const FRAME: usize = 6;
 
-const TOOK_UNIT: Duration = Duration::from_micros(4);
+/// The instance is not believed beyond this.
+const LONGEST_TOOK: Duration = Duration::from_secs(3600);
 
 const POSTED: u8 = 1;
 const ANSWERED: u8 = 3;
@@ -61,7 +62,7 @@ pub(super) fn suits(function: &Function) -> bool {
 pub(super) struct Turn(usize);
 
 pub(super) enum Heard {
-    /// With how long the call took, if that was little.
+    /// With how long the call took, which the agent cannot tell while it is behind.
     Answer(Message, Option<Duration>),
     /// The instance has not begun this call, and will begin none that was posted behind it.
     Skipped,
@@ -206,8 +207,9 @@ impl Desk {
     }
 
     fn took(&self, turn: Turn) -> Option<Duration> {
-        let units = self.byte(turn.start() + TOOK).load(Relaxed).checked_add(1)?;
-        Some(TOOK_UNIT * units.into())
+        let bytes = std::array::from_fn(|at| self.byte(turn.start() + TOOK + at).load(Relaxed));
+        let took = Duration::try_from_secs_f32(f32::from_le_bytes(bytes));
+        took.ok().filter(|took| *took <= LONGEST_TOOK)
     }
 
     fn copy_out(&self, turn: Turn, offset: usize, into: &mut [u8]) {

@@ -276,6 +276,10 @@ impl Instances {
         self.warming.check(&mut self.scaler);
     }
 
+    pub fn heard_up_to(&mut self, time: Time, now: Time) {
+        self.scaler.heard_up_to(time, now);
+    }
+
     pub fn next_deadline(&self) -> Option<Time> {
         self.scaler.next_deadline()
     }

@@ -15,8 +15,10 @@ const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
 
 /// A call may be this late only because the cores are busy, which more instances would make worse.
 const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
-/// Such a call counts as at most this many usual ones, and this much more.
+/// So one call counts as at most this many usual ones, and this much more.
 const LATE_CALL: (u32, Duration) = (3, Duration::from_micros(50));
+/// Late calls come in clusters, so a pool grows only if its calls are slow over this much work too.
+const LONG_RUN: Duration = Duration::from_millis(300);
 /// The agent's own work for a call, which bounds how many instances it can keep busy.
 const AGENT_SECONDS_A_CALL: f64 = 10e-6;
 
@@ -46,6 +48,10 @@ pub(super) struct Pool<C> {
     pub start_time: Option<Duration>,
     /// A moving average.
     pub call_time: Option<Duration>,
+    /// The time and count of its calls, both halved at each `LONG_RUN`.
+    long_run: (Duration, u32),
+    /// A call that seems to run past this may have ended, while the agent is behind.
+    pub heard_up_to: Time,
     /// How long slow calls have been queued since the last start was asked for.
     waited: Duration,
     queued_since: Option<Time>,
@@ -66,6 +72,8 @@ impl<C> Pool<C> {
             stopping: 0,
             start_time: None,
             call_time: None,
+            long_run: (Duration::ZERO, 0),
+            heard_up_to: Time::ZERO,
             waited: Duration::ZERO,
             queued_since: None,
             failed_starts: 0,
@@ -120,10 +128,16 @@ impl<C> Pool<C> {
 
     pub fn note_call(&mut self, took: Duration) {
         self.failed_starts = 0;
-        self.call_time = Some(self.call_time.map_or(took, |mean| {
-            let at_most = mean * LATE_CALL.0 + LATE_CALL.1;
-            (mean * 7 + took.min(at_most).max(took.saturating_sub(WAIT_FOR_A_CORE))) / 8
-        }));
+        let (work, calls) = (self.long_run.0 + took, self.long_run.1.saturating_add(1));
+        self.long_run = if work > LONG_RUN && calls.is_multiple_of(2) {
+            (work / 2, calls / 2)
+        } else {
+            (work, calls)
+        };
+        self.call_time = Some(
+            self.call_time
+                .map_or(took, |mean| (mean * 7 + took.min(mean * LATE_CALL.0 + LATE_CALL.1)) / 8),
+        );
     }
 
     pub fn wants_another(&self, now: Time) -> bool {
@@ -146,17 +160,22 @@ impl<C> Pool<C> {
             return true;
         }
         let start = start.as_secs_f64();
-        let usual = self.call_time.unwrap_or_default().as_secs_f64();
-        let age = |began: &(Time, InstanceId)| now.saturating_sub(began.0).as_secs_f64();
+        let in_the_long_run = self.long_run.0.checked_div(self.long_run.1);
+        let usual = self.call_time.min(in_the_long_run).unwrap_or_default().as_secs_f64();
         // If even the newest call is overdue, calls have become slower than the average says.
-        let newest = self.busy.last().map_or(0.0, age) - WAIT_FOR_A_CORE.as_secs_f64();
-        let call = newest.max(usual).max(1e-6);
+        let newest = self.busy.last().map_or(now, |began| began.0);
+        let overdue = self.heard_up_to.saturating_sub(newest + WAIT_FOR_A_CORE);
+        // Or they have only lost their cores, so a pool of quick calls at most doubles at once.
+        let is_quick = self.call_time.is_some_and(|usual| usual < WAIT_FOR_A_CORE);
+        let is_doubling = is_quick && self.starting as usize >= self.busy.len();
+        let call = if is_doubling { usual } else { overdue.as_secs_f64().max(usual) }.max(1e-6);
         if self.size() as f64 >= 1.0 + call / AGENT_SECONDS_A_CALL {
             return false;
         }
-        let taken_by_busy = self.busy.iter().map(|began| {
+        let taken_by_busy = self.busy.iter().map(|&(began, _)| {
+            let age = |at: Time| at.saturating_sub(began).as_secs_f64();
             // The longer a call is overdue, the longer it is likely to go on.
-            let left = (usual - age(began)).abs();
+            let left = (usual - age(now)).max(age(self.heard_up_to) - usual).max(0.0);
             if left <= start { 1.0 + (start - left) / call } else { 0.0 }
         });
         let taken_by_new = f64::from(self.starting) * (start / call).max(1.0);

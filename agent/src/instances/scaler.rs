@@ -260,6 +260,15 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         }
     }
 
+    /// It has been told of every call that had ended by then.
+    pub fn heard_up_to(&mut self, time: Time, now: Time) {
+        self.pools.values_mut().for_each(|pool| pool.heard_up_to = time);
+        let waiting = self.pools.iter().filter(|(_, pool)| !pool.queue.is_empty());
+        for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.serve(id, now);
+        }
+    }
+
     /// Gives queued calls to instances, and asks for more instances if that is quicker.
     fn serve(&mut self, id: PoolId, now: Time) {
         while !self.give_ahead(id, now)

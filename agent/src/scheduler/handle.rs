@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use levada_chronicle::Step;
-use levada_engine::{Event, Start};
+use levada_engine::{Event, Start, Time};
 use levada_home::Notices;
 use levada_proto::RunId;
 use tokio::sync::{mpsc, oneshot};
@@ -15,6 +15,7 @@ pub(crate) enum Input {
     Start { version: Arc<Version>, start: Start, notices: Notices },
     Engine(Event),
     Instance(InstanceId, Report),
+    HeardUpTo(Time),
     Adopt { catalog: Catalog, done: oneshot::Sender<()> },
     Warm { deployed: Deployed, reply: oneshot::Sender<Result<(), String>> },
     Measure { done: oneshot::Sender<u32> },

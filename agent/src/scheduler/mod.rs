@@ -157,6 +157,7 @@ impl Scheduler {
                 self.engine.handle(event, now)
             }
             Input::Instance(id, report) => self.parts.instances.hear(id, report, now),
+            Input::HeardUpTo(time) => self.parts.instances.heard_up_to(time, now),
             Input::Adopt { catalog, done } => {
                 if !self.stopping {
                     self.plans.adopt(&catalog, &mut self.engine, &mut self.parts.instances, now);
@@ -199,6 +200,12 @@ impl Scheduler {
         self.engine.handle(Event::Timer, now);
         self.parts.instances.tick(now);
         self.parts.store.tidy(self.origin + now);
+        // This waits in the same queues as an answer, so it comes after all that were ready.
+        let scheduler = self.parts.own_handle.clone();
+        tokio::spawn(async move {
+            tokio::task::yield_now().await;
+            scheduler.tell(Input::HeardUpTo(now));
+        });
     }
 
     /// Works until nothing is ready, or returns true if it is others' turn first.

@@ -20,9 +20,9 @@ _POSTED, _TAKEN, _ANSWERED, _SKIPPED = range(1, 5)
 _NOW, _AHEAD, _WITHDRAWN, _ON_SOCKET = range(4)
 
 # What follows a slot's state: the order, the time taken, and the frame's length.
-_ORDER_AND_LENGTH = Struct("<BxI")
-_TOOK, _FRAME = 2, 3
-_TOOK_UNITS_A_SECOND = 250_000.0
+_ORDER_AND_LENGTH = Struct("<B4xI")
+_TOOK, _FRAME = 2, 6
+_put_seconds = Struct("<f").pack_into
 _FRAME_BYTES = _SLOT_BYTES - _FRAME
 # Two that poll on one core each get half of it, even though they yield. So it leaves the agent's.
 _STEP_ASIDE_SECONDS = 0.002
@@ -83,8 +83,7 @@ class Desk:
             return False
         memory, slot = self._memory, self._slot
         memory[slot + _FRAME : slot + _FRAME + len(frame)] = frame
-        took = (monotonic() - self._began) * _TOOK_UNITS_A_SECOND
-        memory[slot + _TOOK] = int(took) if took < 255.0 else 255
+        _put_seconds(memory, slot + _TOOK, monotonic() - self._began)
         memory[slot] = _ANSWERED
         self._enter_fence()
         self._leave_fence()

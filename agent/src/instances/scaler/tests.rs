@@ -56,6 +56,7 @@ impl Node {
             let Some((at, id, due)) = self.due.pop_if(|due| due.0 < tick.min(end)) else {
                 self.now = tick.min(end);
                 self.scaler.tick(self.now);
+                self.scaler.heard_up_to(self.now, self.now);
                 continue;
             };
             self.now = at;
@@ -147,12 +148,54 @@ fn a_long_queue_gets_no_more_instances_than_the_agent_can_keep_busy() {
 }
 
 #[test]
+fn an_agent_that_is_behind_does_not_take_its_calls_for_slow() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 1000, 10);
+    let sent = node.now + Duration::from_millis(1);
+    node.now += Duration::from_millis(50);
+    node.scaler.tick(node.now);
+    node.scaler.heard_up_to(sent, node.now);
+    assert_eq!(node.scaler.used.slots, 1);
+    node.scaler.heard_up_to(node.now, node.now);
+    assert_eq!(node.scaler.used.slots, 2);
+}
+
+#[test]
 fn a_call_that_lost_its_core_for_a_while_starts_no_instance() {
     let mut node = Node::warmed(10);
     node.submit(0, 1, 8000);
     node.submit(0, 500, 10);
     node.pass(0.1);
     assert_eq!((node.ended(), node.starts), (502, 1));
+}
+
+#[test]
+fn one_long_stall_does_not_fill_the_node() {
+    let mut node = Node::warmed(5);
+    node.submit(0, 1, 40_000);
+    node.submit(0, 5000, 5);
+    node.pass(0.2);
+    assert_eq!((node.ended(), node.starts), (5002, 2));
+}
+
+#[test]
+fn a_cluster_of_late_calls_among_many_starts_no_instance() {
+    let mut node = Node::warmed(5);
+    node.submit(0, 10_000, 5);
+    node.pass(0.2);
+    let starts = node.starts;
+    node.submit(0, 20, 1000);
+    node.submit(0, 5000, 5);
+    node.pass(0.2);
+    assert_eq!((node.ended(), node.starts), (15_021, starts));
+}
+
+#[test]
+fn a_quick_function_that_turns_slow_soon_has_an_instance_for_each_call() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 16, 1_000_000);
+    node.pass(1.4);
+    assert_eq!((node.ended(), node.starts), (17, 16));
 }
 
 #[test]
