@@ -2,6 +2,7 @@
 //! of them.
 
 mod backlog;
+mod call_time;
 mod context;
 mod conversation;
 mod desk;

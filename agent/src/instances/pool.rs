@@ -6,6 +6,7 @@ use std::time::Duration;
 use levada_engine::Time;
 
 use super::InstanceId;
+use super::call_time::CallTime;
 
 const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
 /// A function's last instance stays longer, as a call would have to wait for the next.
@@ -15,10 +16,8 @@ const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
 
 /// A call may be this late only because the cores are busy, which more instances would make worse.
 const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
-/// So one call counts as at most this many usual ones, and this much more.
-const LATE_CALL: (u32, Duration) = (3, Duration::from_micros(50));
-/// Late calls come in clusters, so a pool grows only if its calls are slow over this much work too.
-const LONG_RUN: Duration = Duration::from_millis(300);
+/// A call that is overdue by this much has more than that to blame.
+const SURELY_SLOW: Duration = Duration::from_millis(200);
 /// The agent's own work for a call, which bounds how many instances it can keep busy.
 const AGENT_SECONDS_A_CALL: f64 = 10e-6;
 
@@ -46,10 +45,7 @@ pub(super) struct Pool<C> {
     pub stopping: u32,
     /// The quickest start so far: others were slowed by what else ran.
     pub start_time: Option<Duration>,
-    /// A moving average.
-    pub call_time: Option<Duration>,
-    /// The time and count of its calls, both halved at each `LONG_RUN`.
-    long_run: (Duration, u32),
+    pub call_time: CallTime,
     /// A call that seems to run past this may have ended, while the agent is behind.
     pub heard_up_to: Time,
     /// How long slow calls have been queued since the last start was asked for.
@@ -71,8 +67,7 @@ impl<C> Pool<C> {
             starting: 0,
             stopping: 0,
             start_time: None,
-            call_time: None,
-            long_run: (Duration::ZERO, 0),
+            call_time: CallTime::default(),
             heard_up_to: Time::ZERO,
             waited: Duration::ZERO,
             queued_since: None,
@@ -112,7 +107,7 @@ impl<C> Pool<C> {
 
     pub fn note_queue(&mut self, now: Time) {
         self.waited += self.queued_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
-        let is_slow = self.call_time > Some(WAIT_FOR_A_CORE);
+        let is_slow = self.call_time.recent() > Some(WAIT_FOR_A_CORE);
         self.queued_since =
             (is_slow && !self.queue.is_empty() && self.starting == 0).then_some(now);
     }
@@ -128,16 +123,7 @@ impl<C> Pool<C> {
 
     pub fn note_call(&mut self, took: Duration) {
         self.failed_starts = 0;
-        let (work, calls) = (self.long_run.0 + took, self.long_run.1.saturating_add(1));
-        self.long_run = if work > LONG_RUN && calls.is_multiple_of(2) {
-            (work / 2, calls / 2)
-        } else {
-            (work, calls)
-        };
-        self.call_time = Some(
-            self.call_time
-                .map_or(took, |mean| (mean * 7 + took.min(mean * LATE_CALL.0 + LATE_CALL.1)) / 8),
-        );
+        self.call_time.note(took);
     }
 
     pub fn wants_another(&self, now: Time) -> bool {
@@ -160,14 +146,14 @@ impl<C> Pool<C> {
             return true;
         }
         let start = start.as_secs_f64();
-        let in_the_long_run = self.long_run.0.checked_div(self.long_run.1);
-        let usual = self.call_time.min(in_the_long_run).unwrap_or_default().as_secs_f64();
+        let usual = self.call_time.mean().unwrap_or_default().as_secs_f64();
         // If even the newest call is overdue, calls have become slower than the average says.
         let newest = self.busy.last().map_or(now, |began| began.0);
         let overdue = self.heard_up_to.saturating_sub(newest + WAIT_FOR_A_CORE);
         // Or they have only lost their cores, so a pool of quick calls at most doubles at once.
-        let is_quick = self.call_time.is_some_and(|usual| usual < WAIT_FOR_A_CORE);
-        let is_doubling = is_quick && self.starting as usize >= self.busy.len();
+        let is_quick = self.call_time.recent().is_some_and(|usual| usual < WAIT_FOR_A_CORE);
+        let is_doubling =
+            is_quick && overdue < SURELY_SLOW && self.starting as usize >= self.busy.len();
         let call = if is_doubling { usual } else { overdue.as_secs_f64().max(usual) }.max(1e-6);
         if self.size() as f64 >= 1.0 + call / AGENT_SECONDS_A_CALL {
             return false;

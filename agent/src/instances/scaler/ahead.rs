@@ -21,7 +21,9 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
         let pool = self.pools.get_mut(&id).expect("it is being served");
         // An instance that is never idle could not give way to another function.
         let may = pool.settings.takes_ahead && self.hungry.is_empty() && !pool.queue.is_empty();
-        let Some(usual) = pool.call_time.filter(|_| may) else { return pool.queue.is_empty() };
+        let Some(usual) = pool.call_time.recent().filter(|_| may) else {
+            return pool.queue.is_empty();
+        };
         let most = (DEPTH - 1).min((AHEAD_WORK.as_secs_f64() / usual.as_secs_f64()) as usize);
         let fresh = pool.busy.iter().rev().take_while(|(at, _)| now < *at + AHEAD_PATIENCE / 2);
         for &(_, instance) in fresh.take_while(|_| most > 0) {

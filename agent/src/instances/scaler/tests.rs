@@ -179,15 +179,14 @@ fn one_long_stall_does_not_fill_the_node() {
 }
 
 #[test]
-fn a_cluster_of_late_calls_among_many_starts_no_instance() {
+fn a_cluster_of_late_calls_among_many_starts_few_instances() {
     let mut node = Node::warmed(5);
     node.submit(0, 10_000, 5);
     node.pass(0.2);
-    let starts = node.starts;
     node.submit(0, 20, 1000);
     node.submit(0, 5000, 5);
     node.pass(0.2);
-    assert_eq!((node.ended(), node.starts), (15_021, starts));
+    assert_eq!((node.ended(), node.starts), (15_021, 3));
 }
 
 #[test]
@@ -200,10 +199,48 @@ fn a_quick_function_that_turns_slow_soon_has_an_instance_for_each_call() {
 
 #[test]
 fn calls_that_have_become_slower_get_more_instances() {
-    let mut node = Node::warmed(10);
-    node.submit(0, 500, 5000);
+    for earlier in [0, 30_000] {
+        let mut node = Node::warmed(5);
+        node.submit(0, earlier, 5);
+        node.pass(0.3);
+        node.submit(0, 500, 5000);
+        node.pass(0.3);
+        assert_eq!(node.ended(), 501 + earlier);
+    }
+}
+
+#[test]
+fn a_slow_call_in_every_ten_gets_more_instances() {
+    let mut node = Node::warmed(20);
+    for _ in 0..200 {
+        node.submit(0, 9, 20);
+        node.submit(0, 1, 10_000);
+    }
     node.pass(0.3);
-    assert_eq!(node.ended(), 501);
+    assert_eq!(node.ended(), 2001);
+}
+
+#[test]
+fn calls_that_have_become_quick_get_no_more_instances() {
+    let mut node = Node::warmed(40_000);
+    node.submit(0, 1, 10);
+    for _ in 0..100 {
+        node.submit(0, 1, 10);
+        node.pass(0.001);
+    }
+    node.submit(0, 1000, 10);
+    node.pass(0.1);
+    assert_eq!((node.ended(), node.starts), (1102, 1));
+}
+
+#[test]
+fn calls_that_are_long_overdue_get_their_instances_at_once() {
+    let mut node = Node::warmed(10);
+    node.submit(0, 1, 5_000_000);
+    node.pass(1.0);
+    node.submit(0, 15, 5_000_000);
+    node.pass(0.02);
+    assert_eq!(node.starts, 16);
 }
 
 #[test]
