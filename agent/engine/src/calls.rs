@@ -59,8 +59,8 @@ impl Engine {
         let id = self
             .open_call(OpenCall { attempt, ..OpenCall::new(place.clone(), kept, Stage::Queued) });
         let Ticket { run, round, plan, span, .. } = self.runs[&place.epoch].ticket;
+        let lineage = Lineage { after: self.ready.cause, span, redrives: round };
         let round = if routes.workflow.durability == Durability::Step { 0 } else { round };
-        let lineage = Lineage { after: self.ready.cause, span };
         let call =
             Call { id, run, round, plan, function, place, attempt, timeout, arguments, lineage };
         self.actions.push_back(Action::Call(call));

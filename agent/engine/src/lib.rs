@@ -173,6 +173,8 @@ pub struct Lineage {
     pub after: Mark,
     /// Its run's, if that is traced.
     pub span: Option<Span>,
+    /// How often its run had been redriven.
+    pub redrives: u32,
 }
 
 /// One execution of an op.

@@ -22,7 +22,8 @@ impl Engine {
         run.waits += 1;
         let halt = run.alarm(&place).map(Halt::Stopped);
         let (Place { op, scope, .. }, is_withdrawn) = (place.clone(), halt.is_some());
-        let lineage = Lineage { after: self.ready.cause, span: run.ticket.span };
+        let (span, redrives) = (run.ticket.span, run.ticket.round);
+        let lineage = Lineage { after: self.ready.cause, span, redrives };
         let waiting = OpenCall::new(place.clone(), Value::Null, Stage::Waiting);
         let receipt = self.await_home(OpenCall { halt, ..waiting });
         self.ask_home(receipt, op, &scope, |step| Notice::Await {
