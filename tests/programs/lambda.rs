@@ -1,21 +1,33 @@
 //! A handler as it would be written for AWS Lambda.
 
-use lambda_runtime::{Diagnostic, Error, LambdaEvent, service_fn};
+use futures_util::stream::{self, BoxStream, StreamExt};
+use lambda_runtime::{Diagnostic, Error, FunctionResponse, LambdaEvent, service_fn};
 use serde_json::{Value, json};
 
-async fn handle(LambdaEvent { payload, context }: LambdaEvent<Value>) -> Result<Value, Diagnostic> {
+type Chunk = Result<&'static str, Error>;
+type Response = FunctionResponse<Value, BoxStream<'static, Chunk>>;
+
+fn streamed(last: Chunk) -> Response {
+    FunctionResponse::StreamingResponse(stream::iter([Ok("row 1\n"), last]).boxed().into())
+}
+
+async fn handle(
+    LambdaEvent { payload, context }: LambdaEvent<Value>,
+) -> Result<Response, Diagnostic> {
     match payload["how"].as_str() {
         Some("fail") => {
             Err(Diagnostic { error_type: "KeyError".into(), error_message: "'é'".into() })
         }
         Some("exit") => std::process::exit(3),
         Some("hang") => std::future::pending().await,
+        Some("stream") => Ok(streamed(Ok("row 2\n"))),
+        Some("break") => Ok(streamed(Err("no more rows".into()))),
         _ => {
             let left = context.deadline().duration_since(std::time::SystemTime::now());
             let (id, name) = (context.request_id, &context.env_config.function_name);
-            Ok(
+            Ok(FunctionResponse::BufferedResponse(
                 json!({"event": payload, "id": id, "name": name, "left": left.unwrap_or_default().as_millis()}),
-            )
+            ))
         }
     }
 }

@@ -1,5 +1,6 @@
 //! `protocol: lambda`: each instance has an AWS Lambda Runtime API of its own, on a loopback port.
 
+mod answer;
 mod caller;
 mod server;
 
@@ -7,6 +8,7 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
+use answer::Payload;
 use axum::body::Bytes;
 use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -112,7 +114,7 @@ impl Lambda {
         };
         self.delivered = false;
         Ok(match answer {
-            Ok(body) => result(body, &version).await,
+            Ok(payload) => result(payload, &version).await,
             Err(failure) => Err(failure),
         })
     }
@@ -147,12 +149,16 @@ async fn event(arguments: Value) -> Result<Bytes, Box<Failure>> {
         .map_err(failed)
 }
 
-/// A response that is not JSON is bytes.
-async fn result(body: Bytes, version: &Version) -> Outcome {
+/// A response that is not JSON is bytes, unless it claims to be JSON.
+async fn result(Payload { body, claims_json }: Payload, version: &Version) -> Outcome {
     let text = body.clone();
     match aside_if_large(text.len() as u64, move || Value::from_json(&text)).await {
         Ok(value) => Ok(value),
         Err(_) if body.is_empty() => Ok(Value::Null),
+        Err(ValueError::Syntax(why)) if claims_json => Err(Failure::new(
+            FailureKind::Exception,
+            format!("its response has a JSON `Content-Type`, but is not valid JSON: {why}"),
+        )),
         Err(ValueError::Syntax(_)) => {
             let stored = version.buffers.adopt(body).await;
             stored.map(Value::Bytes).map_err(|why| Failure::new(FailureKind::OutOfMemory, why))

@@ -1,37 +1,33 @@
 //! The routes of the Lambda Runtime API, each of which becomes an `Ask`.
 
 use axum::Router;
-use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use axum::extract::{DefaultBodyLimit, Path, State};
+use axum::body::Body;
+use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use levada_proto::limits::INPUT_JSON_BYTES;
-use levada_proto::{Failure, FailureKind, aside};
-use serde_json::Value;
+use levada_proto::{Failure, aside};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
+use super::answer::{self, Payload};
 use super::caller;
 
 const MAX_CONNECTIONS: usize = 16;
-const MAX_TRACE_BYTES: usize = 16 << 10;
 /// The kernel's table of sockets may skip a row while others come and go.
 const LOOKS: usize = 3;
 
 pub(super) enum Ask {
     Next(oneshot::Sender<Response>),
     /// To the call with this id.
-    Answer(String, Result<Bytes, Box<Failure>>),
+    Answer(String, Result<Payload, Box<Failure>>),
     InitFailed(Box<Failure>),
 }
 
 type Asks = State<mpsc::Sender<Ask>>;
-type Body = Result<Bytes, BytesRejection>;
 
 pub(super) async fn serve(listener: TcpListener, pid: u32, asks: mpsc::Sender<Ask>) {
     let routes = Router::new()
@@ -39,7 +35,6 @@ pub(super) async fn serve(listener: TcpListener, pid: u32, asks: mpsc::Sender<As
         .route("/2018-06-01/runtime/invocation/{id}/response", post(response))
         .route("/2018-06-01/runtime/invocation/{id}/error", post(error))
         .route("/2018-06-01/runtime/init/error", post(init_error))
-        .layer(DefaultBodyLimit::max(INPUT_JSON_BYTES))
         .with_state(asks);
     let mut connections = JoinSet::new();
     loop {
@@ -74,46 +69,20 @@ async fn next(State(asks): Asks) -> Response {
     invocation.await.unwrap_or_else(|_| StatusCode::INTERNAL_SERVER_ERROR.into_response())
 }
 
-async fn response(asks: Asks, Path(id): Path<String>, body: Body) -> Response {
-    let unread = |error: BytesRejection| {
-        let message = format!(
-            "its response, of at most {} MiB, cannot be read: {error}",
-            INPUT_JSON_BYTES >> 20
-        );
-        Failure::new(FailureKind::Exception, message)
-    };
-    accept(asks, Ask::Answer(id, body.map_err(unread))).await
+async fn response(asks: Asks, Path(id): Path<String>, headers: HeaderMap, body: Body) -> Response {
+    accept(asks, Ask::Answer(id, answer::response(&headers, body).await)).await
 }
 
 async fn error(asks: Asks, Path(id): Path<String>, headers: HeaderMap, body: Body) -> Response {
-    accept(asks, Ask::Answer(id, Err(failure(&headers, body)))).await
+    accept(asks, Ask::Answer(id, Err(answer::error(&headers, body).await))).await
 }
 
 async fn init_error(asks: Asks, headers: HeaderMap, body: Body) -> Response {
-    accept(asks, Ask::InitFailed(failure(&headers, body))).await
+    accept(asks, Ask::InitFailed(answer::error(&headers, body).await)).await
 }
 
 async fn accept(State(asks): Asks, ask: Ask) -> Response {
     _ = asks.send(ask).await;
     (StatusCode::ACCEPTED, levada_api::json_response(serde_json::json!({"status": "OK"})))
         .into_response()
-}
-
-fn failure(headers: &HeaderMap, body: Body) -> Box<Failure> {
-    let body = body.unwrap_or_default();
-    let said: Value = serde_json::from_slice(&body[..body.len().min(1 << 20)]).unwrap_or_default();
-    let message =
-        said["errorMessage"].as_str().map_or_else(|| String::from_utf8_lossy(&body), Into::into);
-    let header =
-        headers.get("lambda-runtime-function-error-type").and_then(|value| value.to_str().ok());
-    let frames = said["stackTrace"].as_array().into_iter().flatten();
-    let mut trace: String = frames
-        .map(|frame| format!("{}\n", frame.as_str().unwrap_or(&frame.to_string()).trim_end()))
-        .collect();
-    trace.truncate(trace.floor_char_boundary(MAX_TRACE_BYTES));
-    Box::new(Failure {
-        types: said["errorType"].as_str().or(header).map(str::to_owned).into_iter().collect(),
-        trace: Some(trace).filter(|trace| !trace.is_empty()),
-        ..*Failure::new(FailureKind::Exception, message)
-    })
 }
