@@ -45,6 +45,7 @@ pub(crate) struct Metrics {
     pub peer_transfer_seconds: Counter,
     pub controller_messages: IntCounterVec,
     pub packs_fetched: IntCounter,
+    pub skipped_firings: IntCounterVec,
     pub store_quota_bytes: IntGauge,
     pub active_calls: IntGauge,
     pub engine_entries: IntGauge,
@@ -132,6 +133,11 @@ impl Metrics {
             packs_fetched: lone_counter(
                 "packs_fetched_total",
                 "Versions fetched from the controller",
+            ),
+            skipped_firings: counter(
+                "skipped_firings_total",
+                "Firings of schedules that started no run",
+                &["workflow", "reason"],
             ),
             store_quota_bytes: lone_gauge("store_quota_bytes", "The memory that the store may use"),
             active_calls: lone_gauge("active_calls", "Calls that are queued or running here"),

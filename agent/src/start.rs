@@ -26,7 +26,7 @@ use crate::peers::{self, Peers};
 use crate::rates::Rates;
 use crate::recorder::Recorder;
 use crate::scheduler::{self, Input, Scheduler};
-use crate::schedules::Schedules;
+use crate::schedules::{Schedules, Timetables};
 use crate::secrets::Secrets;
 use crate::store::{self, Quota, Remote, Store, Tier};
 use crate::{Error, Life, Options, host, http, journal};
@@ -144,7 +144,7 @@ impl Agent {
         });
         let rates = Arc::new(Rates::new(node, cluster.clone(), peers.clone()));
         let secrets_file = saved.as_ref().map(|_| data_dir.join("secrets.json"));
-        let schedules_file = kept_dir.as_ref().map(|dir| dir.join("schedules.json"));
+        let timetables = Timetables::open(kept_dir.as_ref().map(|dir| dir.join("schedules.json")))?;
         let (kept_dir, reports) = (kept_dir.unwrap_or(data_dir), scheduler.clone());
         let polling = scheduler::Polling::default();
         let site = Arc::new(Site {
@@ -204,6 +204,7 @@ impl Agent {
             cluster.clone(),
             peers.clone(),
             home.clone(),
+            timetables.clone(),
             handed.clone(),
         ));
         let heard = watch::Sender::default();
@@ -229,6 +230,7 @@ impl Agent {
             peers,
             home: home.clone(),
             handed: handed.clone(),
+            timetables,
             inputs: http::Budget::new(capacity.memory_bytes / INPUT_SHARE),
             rates,
             warden,
@@ -236,8 +238,8 @@ impl Agent {
             metrics: metrics.clone(),
             closing: closing.clone(),
         });
-        if let Some(file) = schedules_file {
-            tokio::spawn(Schedules::open(api.clone(), file)?.fire_forever());
+        if api.timetables.is_on_disk() {
+            tokio::spawn(Schedules::new(api.clone()).fire_forever());
         }
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);

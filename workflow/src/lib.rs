@@ -6,6 +6,7 @@
 //! This crate is internal to Levada and promises no stable API.
 
 mod expr;
+mod firings;
 mod function;
 mod graph;
 mod keys;
@@ -25,6 +26,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+pub use firings::Firings;
 pub use function::{Function, PlacedFile, Protocol, Retry, can_place_at};
 pub use graph::{
     Body, BodyId, Call, Case, Estimate, Formula, Graph, Link, Op, OpKind, Source, Try,

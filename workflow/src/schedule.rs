@@ -1,15 +1,10 @@
-//! `schedules`, and the instants at which they fire. Instants are seconds since 1970.
+//! Reads a workflow's `schedules`.
 
-use std::collections::VecDeque;
-
-use croner::Cron;
-use croner::parser::{CronParser, Seconds, Year};
-use jiff::Timestamp;
-use jiff::civil::DateTime;
-use jiff::tz::{AmbiguousOffset, TimeZone};
+use jiff::tz::TimeZone;
 use levada_proto::Value;
 
 use crate::expr::Template;
+use crate::firings::Firings;
 use crate::keys;
 use crate::mistake::Mistake;
 use crate::yaml::Node;
@@ -20,8 +15,7 @@ const MAX_SCHEDULES: usize = 100;
 pub struct Schedule {
     /// The same in every version with the same times.
     pub id: String,
-    cron: Cron,
-    zone: TimeZone,
+    pub firings: Firings,
     pub input: Value,
     pub missed: Missed,
     pub overlap: Overlap,
@@ -67,19 +61,16 @@ impl Schedule {
             "write minute, hour, day, month and weekday, such as `cron: \"30 6 * * mon-fri\"`";
         let times = fields.require("cron", example)?;
         let text = times.short_text("`cron`")?.split_whitespace().collect::<Vec<_>>().join(" ");
-        let parser =
-            CronParser::builder().seconds(Seconds::Optional).year(Year::Disallowed).build();
-        let cron = parser
-            .parse(&text)
+        let zone = fields.get("timezone").map_or(Ok(TimeZone::UTC), time_zone)?;
+        let id = format!("{text} {}", zone.iana_name().unwrap_or_default());
+        let firings = Firings::parse(&text, zone)
             .map_err(|error| times.mistake(format!("bad `cron`: {error}")).help(example))?;
-        if cron.find_next_occurrence(&DateTime::constant(2000, 1, 1, 0, 0, 0, 0), true).is_err() {
+        if firings.is_empty() {
             return Err(times.mistake("this `cron` never fires").help("no month has that day"));
         }
-        let zone = fields.get("timezone").map_or(Ok(TimeZone::UTC), time_zone)?;
         Ok(Self {
-            id: format!("{text} {}", zone.iana_name().unwrap_or_default()),
-            cron,
-            zone,
+            id,
+            firings,
             input: fields.get("input").map_or(Ok(Value::record([])), constant)?,
             missed: fields
                 .get("missed")
@@ -88,37 +79,6 @@ impl Schedule {
                 .get("overlap")
                 .map_or(Ok(Overlap::Skip), |n| n.choice("overlap", keys::OVERLAPS))?,
         })
-    }
-
-    /// A time that daylight saving skips fires when the gap ends, and one that it repeats the first time.
-    pub fn next_after(&self, instant: i64) -> Option<i64> {
-        let mut local = self.zone.to_datetime(Timestamp::from_second(instant).ok()?);
-        loop {
-            local = self.cron.find_next_occurrence(&local, false).ok()?;
-            let ambiguous = self.zone.to_ambiguous_timestamp(local);
-            let earlier = ambiguous.earlier().ok()?;
-            let next = match ambiguous.offset() {
-                AmbiguousOffset::Gap { .. } => self.zone.following(earlier).next()?.timestamp(),
-                _ => earlier,
-            };
-            if next.as_second() > instant {
-                return Some(next.as_second());
-            }
-        }
-    }
-
-    /// The last `count` after one instant and up to another, without going through all before them.
-    pub fn latest(&self, after: i64, upto: i64, count: usize) -> VecDeque<i64> {
-        let mut reach = 1000;
-        loop {
-            let from = after.max(upto - reach);
-            let all = std::iter::successors(self.next_after(from), |last| self.next_after(*last));
-            let mut found: VecDeque<i64> = all.take_while(|instant| *instant <= upto).collect();
-            if found.len() >= count || from == after {
-                return found.split_off(found.len().saturating_sub(count));
-            }
-            reach *= 4;
-        }
     }
 }
 

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::home::Home;
 use crate::peers::Peers;
+use crate::schedules::Timetables;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
@@ -24,6 +25,7 @@ pub(crate) async fn take_keys_over(
     mut view: ClusterView,
     peers: Peers,
     home: Arc<Home>,
+    timetables: Arc<Timetables>,
     handed: Handed,
 ) {
     loop {
@@ -40,7 +42,11 @@ pub(crate) async fn take_keys_over(
             if handed.borrow().contains(&handover) {
                 continue;
             }
-            match pull(&peers, &home, from, &handover).await {
+            let taken = async {
+                pull(&peers, &home, from, &handover).await?;
+                timetables.take_over(&peers, from, &handover.0, handover.1).await
+            };
+            match taken.await {
                 Ok(()) => handed.send_modify(|handed| _ = handed.insert(handover)),
                 Err(error) => {
                     tracing::debug!("cannot take over the keys of {}: {error}", handover.0);

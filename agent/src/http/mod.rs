@@ -35,6 +35,7 @@ use crate::peers::Peers;
 use crate::rates::Rates;
 use crate::recorder::Recorder;
 use crate::scheduler;
+use crate::schedules::Timetables;
 
 pub(crate) struct Api {
     pub node: NodeId,
@@ -45,6 +46,7 @@ pub(crate) struct Api {
     pub peers: Peers,
     pub home: Arc<Home>,
     pub handed: Handed,
+    pub timetables: Arc<Timetables>,
     pub rates: Arc<Rates>,
     pub warden: Arc<Warden>,
     pub recorder: Arc<Recorder>,

@@ -12,6 +12,7 @@ use serde_json::{Map, Value};
 use super::describe::Run;
 use super::forward::{self, FromPeer, to_controller};
 use super::{Api, graph, keys, list, logs, outsiders, page, runs, starting, steps, usage};
+use crate::schedules::handover;
 
 const KEY: (&str, &str) =
     ("Idempotency-Key", "A repeat with the same key has no effect of its own.");
@@ -51,6 +52,8 @@ impl Api {
         let for_peers = Router::new()
             .route("/peer/keys/{workflow}/{since}", get(keys::hand_on))
             .route("/peer/turns/{workflow}/{function}/{nanos}", post(super::grant_turn))
+            .route("/peer/schedules/{workflow}", get(handover::tell_timetables))
+            .route("/peer/under-way/{run}", get(handover::tell_under_way))
             .route("/peer/steps/{run}", get(steps::tell_peer))
             .route("/peer/logs/{run}", get(logs::tell_peer))
             .route("/peer/traffic/{workflow}", get(graph::tell_peer))

@@ -1,19 +1,21 @@
 //! Fires the schedules of the workflows that this node keeps.
 //!
-//! A firing's run has its instant as its key, so a crash between the run and the note of it starts no other.
+//! A firing's run has the firing's instant in its key. So if the agent crashes after it has started the
+//! run and before it has saved the timetable, the firing starts no second run.
 
+pub(crate) mod handover;
 mod timetable;
+mod timetables;
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use levada_home::{Key, Refusal, Request};
-use levada_proto::{aside, stored};
-use levada_workflow::Schedule;
-use timetable::Timetable;
+use levada_workflow::{Overlap, Schedule};
+use timetable::{Skipped, Timetable};
+use timetables::Name;
+pub(crate) use timetables::Timetables;
 
 use crate::catalog::Deployed;
 use crate::http::Api;
@@ -21,103 +23,89 @@ use crate::http::Api;
 /// Clients cannot use such keys.
 pub(crate) const KEY_PREFIX: &str = "schedule:";
 
-/// By workflow, `Keeper::since` and schedule.
-type Tables = BTreeMap<String, Timetable>;
+/// How often the schedules are looked at while a firing waits. Otherwise it is once a second.
+const BACKLOG_POLL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Schedules {
     api: Arc<Api>,
-    file: PathBuf,
-    tables: Tables,
     /// By workflow, since when this node could fire.
     awake_since: BTreeMap<String, i64>,
     last_look: i64,
 }
 
 impl Schedules {
-    pub fn open(api: Arc<Api>, file: PathBuf) -> io::Result<Self> {
-        Ok(Self {
-            api,
-            tables: stored::load(&file)?.unwrap_or_default(),
-            file,
-            awake_since: BTreeMap::new(),
-            last_look: 0,
-        })
+    pub fn new(api: Arc<Api>) -> Self {
+        Self { api, awake_since: BTreeMap::new(), last_look: 0 }
     }
 
     pub async fn fire_forever(mut self) {
-        let mut saved = self.tables.clone();
         loop {
-            self.fire_due().await;
-            if self.tables != saved {
-                let (file, tables) = (self.file.clone(), self.tables.clone());
-                match aside(move || stored::save(&file, &tables).map(|()| tables)).await {
-                    Ok(tables) => saved = tables,
-                    Err(error) => tracing::debug!("{error}"),
-                }
+            let is_behind = self.fire_due().await;
+            if let Err(error) = self.api.timetables.save().await {
+                tracing::debug!("{error}");
             }
             let into_second =
                 SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos();
-            let is_queued = self.tables.values().any(|table| !table.queue.is_empty());
             let pause = Duration::from_secs(1) - Duration::from_nanos(into_second.into());
-            tokio::time::sleep(if is_queued {
-                pause.min(Duration::from_millis(50))
-            } else {
-                pause
-            })
-            .await;
+            tokio::time::sleep(if is_behind { pause.min(BACKLOG_POLL) } else { pause }).await;
         }
     }
 
-    async fn fire_due(&mut self) {
+    /// Returns true if some firing is still waiting to start its run.
+    async fn fire_due(&mut self) -> bool {
         let (catalog, cluster) =
             (self.api.catalog.borrow().clone(), self.api.cluster.borrow().clone());
         if catalog.closed.is_some() {
-            return self.awake_since.clear();
+            self.awake_since.clear();
+            return false;
         }
-        let (now, mut tables, mut awake) =
-            (seconds(SystemTime::now()), Tables::new(), BTreeMap::new());
+        self.forget_unneeded();
+        let (now, mut awake, mut is_behind) = (seconds(SystemTime::now()), BTreeMap::new(), false);
         for (workflow, keeper) in
             cluster.keepers.iter().filter(|(_, keeper)| keeper.node == self.api.node)
         {
-            let name = |id: &str| format!("{workflow} {} {id}", keeper.since);
             let Some(deployed) =
                 catalog.active.get(workflow).filter(|_| self.api.check_keeper(workflow).is_ok())
             else {
-                // It is not loaded yet, or its keys have not come.
-                let is_kept = |key: &&String| {
-                    key.starts_with(&name("")) && cluster.active(workflow).is_some()
-                };
-                tables.extend(
-                    self.tables
-                        .keys()
-                        .filter(is_kept)
-                        .map(|key| (key.clone(), self.tables[key].clone())),
-                );
+                // The workflow is not loaded yet, or its handover is not complete.
                 continue;
             };
-            let awake_since = *awake
-                .entry(workflow.clone())
-                .or_insert(*self.awake_since.get(workflow).unwrap_or(&(now - 1)));
+            let awake_since = self.awake_since.get(workflow).copied().unwrap_or(now - 1);
+            awake.insert(workflow.clone(), awake_since);
             for schedule in &deployed.version.workflow.schedules {
-                let known = self.tables.get(&name(&schedule.id)).cloned();
-                let mut table =
-                    known.unwrap_or_else(|| self.first_table(deployed, schedule, keeper.chosen_at));
-                table.advance(
-                    schedule,
-                    now,
-                    awake_since,
-                    self.is_running(workflow, schedule, &table),
-                );
-                while let Some(instant) =
-                    table.due(schedule, self.is_running(workflow, schedule, &table))
+                let name = Name { workflow, since: keeper.since, schedule: &schedule.id };
+                let mut table = (self.api.timetables.get(name))
+                    .unwrap_or_else(|| self.first_table(deployed, schedule, keeper.chosen_at));
+                let mut is_running = self.is_running(workflow, schedule, &mut table).await;
+                self.count(workflow, table.advance(schedule, now, awake_since, is_running));
+                while let Some(instant) = table.due(schedule, is_running)
                     && self.fire(deployed, schedule, instant).await
                 {
                     table.last = table.queue.pop_front();
+                    is_running = self.is_running(workflow, schedule, &mut table).await;
                 }
-                tables.insert(name(&schedule.id), table);
+                is_behind |= table.is_behind(schedule, now);
+                self.api.timetables.set(name, table);
             }
         }
-        (self.tables, self.awake_since, self.last_look) = (tables, awake, now);
+        (self.awake_since, self.last_look) = (awake, now);
+        is_behind
+    }
+
+    /// Keeps the tables of schedules that this node fires, and those that it has yet to hand over.
+    fn forget_unneeded(&self) {
+        let (catalog, cluster) = (self.api.catalog.borrow(), self.api.cluster.borrow());
+        self.api.timetables.retain(|Name { workflow, since, schedule }| {
+            let keeper = cluster.keepers.get(workflow);
+            let Some(keeper) = keeper.filter(|_| cluster.active(workflow).is_some()) else {
+                return false;
+            };
+            let may_exist = catalog.active.get(workflow).is_none_or(|deployed| {
+                deployed.version.workflow.schedules.iter().any(|known| known.id == schedule)
+            });
+            let is_own = keeper.node == self.api.node && keeper.since == since;
+            may_exist && (is_own || keeper.from == Some(self.api.node))
+        });
     }
 
     fn first_table(
@@ -139,11 +127,29 @@ impl Schedules {
         Timetable { seen, last, ..Timetable::default() }
     }
 
-    fn is_running(&self, workflow: &str, schedule: &Schedule, table: &Timetable) -> bool {
-        let run = table
-            .last
-            .and_then(|last| self.api.home.with_key(&workflow.into(), &key(schedule, last)));
-        run.is_some_and(|run| run.home == self.api.node && self.api.home.is_under_way(run))
+    /// True if the schedule's last run is under way, and so holds up the next firing.
+    async fn is_running(&self, workflow: &str, schedule: &Schedule, table: &mut Timetable) -> bool {
+        let last = table.last.filter(|_| schedule.overlap != Overlap::Allow);
+        match last.and_then(|last| self.api.home.with_key(&workflow.into(), &key(schedule, last))) {
+            None => false,
+            Some(run) if run.home == self.api.node => self.api.home.is_under_way(run),
+            Some(run) => {
+                let is_under_way = handover::is_under_way(&self.api.peers, run).await;
+                // The former keeper is not asked again once the run has ended.
+                table.last = last.filter(|_| is_under_way);
+                is_under_way
+            }
+        }
+    }
+
+    fn count(&self, workflow: &str, skipped: Skipped) {
+        // Adding zero makes the series, so that Prometheus sees the first increase.
+        for (reason, count) in skipped.by_reason() {
+            self.api.metrics.skipped_firings.with_label_values(&[workflow, reason]).inc_by(count);
+        }
+        if let missed @ 1.. = skipped.missed {
+            tracing::warn!(workflow, "skipped {missed} firing(s) of a schedule that were missed");
+        }
     }
 
     /// False if it must be tried again.

@@ -1,95 +1,116 @@
-//! Which firings of one schedule are to become runs. It has no I/O or clock.
+//! Decides which firings of one schedule become runs, and which are skipped. It has no I/O or clock.
 
 use std::collections::VecDeque;
 
 use levada_workflow::{Missed, Overlap, Schedule};
 use serde::{Deserialize, Serialize};
 
+/// Further firings are skipped, except under `missed: all`.
 const MAX_QUEUED: usize = 1000;
+/// A catch-up queues this many firings at a time, so that other schedules get their turn.
+const CATCH_UP_BATCH: usize = 100;
 /// A firing that is noticed later than this was missed, as when the machine was suspended.
 const LATE_SECONDS: i64 = 60;
 
-/// Instants are seconds since 1970.
+/// How far one schedule has got. Instants are seconds since 1970.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Timetable {
-    /// The firings up to here are dealt with, or queued.
+pub(crate) struct Timetable {
+    /// The firings up to here are started, skipped or queued. In a catch-up it lags behind the clock.
     pub seen: i64,
     pub queue: VecDeque<i64>,
-    /// The latest that became a run.
+    /// The latest firing that became a run.
     pub last: Option<i64>,
+    /// True from when `missed: all` falls behind until the last of the late runs has ended.
+    #[serde(default)]
+    pub is_catching_up: bool,
+}
+
+/// Counts of firings that will start no run, by reason.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Skipped {
+    pub missed: u64,
+    pub overlap: u64,
+    pub queue_full: u64,
+}
+
+impl Skipped {
+    pub fn by_reason(self) -> [(&'static str, u64); 3] {
+        [("missed", self.missed), ("overlap", self.overlap), ("queue_full", self.queue_full)]
+    }
 }
 
 impl Timetable {
-    /// Queues what has come due. This node could not fire before `awake_since`.
-    pub fn advance(&mut self, schedule: &Schedule, now: i64, awake_since: i64, is_running: bool) {
-        // The clock was wrong. Keys see to it that nothing fires twice.
+    /// Queues or skips what has come due. This node could not fire before `awake_since`.
+    pub(super) fn advance(
+        &mut self,
+        schedule: &Schedule,
+        now: i64,
+        awake_since: i64,
+        is_running: bool,
+    ) -> Skipped {
+        // The clock was put back. The runs' keys keep a firing from starting twice.
         if self.seen > now + LATE_SECONDS {
             self.seen = now;
         }
-        if schedule.next_after(self.seen).is_none_or(|next| next > now) {
-            return;
-        }
-        let missed_upto = awake_since.max(now - LATE_SECONDS).clamp(self.seen, now);
-        let made_up = match schedule.missed {
-            Missed::Skip => 0,
-            Missed::Latest => 1,
-            Missed::All => MAX_QUEUED,
+        self.is_catching_up &= is_running || !self.queue.is_empty();
+        let Some(first) = schedule.firings.between(self.seen, now).next() else {
+            return Skipped::default();
         };
-        let missed = schedule.latest(self.seen, missed_upto, made_up).into_iter();
-        let on_time = schedule.latest(missed_upto, now, MAX_QUEUED).into_iter();
-        for (instant, is_owed) in missed
-            .map(|at| (at, schedule.missed == Missed::All))
-            .chain(on_time.map(|at| (at, false)))
-        {
-            let overlaps = is_running || !self.queue.is_empty();
-            if (is_owed || !overlaps || schedule.overlap != Overlap::Skip)
-                && self.queue.len() < MAX_QUEUED
-            {
+        let missed_upto = awake_since.max(now - LATE_SECONDS).clamp(self.seen, now);
+        if schedule.missed == Missed::All {
+            self.is_catching_up |= first <= missed_upto || !self.queue.is_empty();
+            let is_skipped = is_running && schedule.overlap == Overlap::Skip;
+            if self.is_catching_up || !is_skipped {
+                self.queue_batch(schedule, now);
+                return Skipped::default();
+            }
+        }
+        self.queue_or_skip(schedule, missed_upto, now, is_running)
+    }
+
+    /// Skips nothing: the firings that do not fit stay after `seen`, for a later batch.
+    fn queue_batch(&mut self, schedule: &Schedule, now: i64) {
+        let room = CATCH_UP_BATCH.saturating_sub(self.queue.len());
+        for instant in schedule.firings.between(self.seen, now).take(room) {
+            self.queue.push_back(instant);
+            self.seen = instant;
+        }
+        self.is_catching_up |= self.queue.len() > 1;
+    }
+
+    fn queue_or_skip(
+        &mut self,
+        Schedule { firings, missed, overlap, .. }: &Schedule,
+        missed_upto: i64,
+        now: i64,
+        is_running: bool,
+    ) -> Skipped {
+        let made_up = firings.latest(self.seen, missed_upto).filter(|_| *missed == Missed::Latest);
+        let missed = firings.count(self.seen, missed_upto) - u64::from(made_up.is_some());
+        let mut skipped = Skipped { missed, ..Skipped::default() };
+        for instant in made_up.into_iter().chain(firings.between(missed_upto, now)) {
+            if *overlap == Overlap::Skip && (is_running || !self.queue.is_empty()) {
+                skipped.overlap += 1;
+            } else if self.queue.len() >= MAX_QUEUED {
+                skipped.queue_full += 1;
+            } else {
                 self.queue.push_back(instant);
             }
         }
         self.seen = now;
+        skipped
     }
 
-    pub fn due(&self, schedule: &Schedule, is_running: bool) -> Option<i64> {
+    /// Returns the firing that may start its run now.
+    pub(super) fn due(&self, schedule: &Schedule, is_running: bool) -> Option<i64> {
         self.queue.front().copied().filter(|_| !is_running || schedule.overlap == Overlap::Allow)
+    }
+
+    /// True if a firing that is due has yet to start its run.
+    pub(super) fn is_behind(&self, schedule: &Schedule, now: i64) -> bool {
+        !self.queue.is_empty() || schedule.firings.between(self.seen, now).next().is_some()
     }
 }
 
 #[cfg(test)]
-mod tests {
-    use levada_workflow::Workflow;
-
-    use super::*;
-
-    /// In minutes. It was last up at 0, is back at 3.5, and looks each half minute until 8.
-    fn fired(settings: &str, run_seconds: i64) -> Vec<i64> {
-        let yaml = format!("name: t\nsteps: []\nschedules: [{{cron: '* * * * *', {settings}}}]");
-        let schedule = &Workflow::parse(&yaml, "t".as_ref()).unwrap().schedules[0];
-        let (mut table, mut busy_until, mut fired) = (Timetable::default(), 0, Vec::new());
-        for now in (210..=480).step_by(30) {
-            table.advance(schedule, now, 210, now < busy_until);
-            while let Some(instant) = table.due(schedule, now < busy_until) {
-                table.queue.pop_front();
-                fired.push(instant / 60);
-                busy_until = now + run_seconds;
-            }
-        }
-        fired
-    }
-
-    #[test]
-    fn missed_firings_are_skipped_or_made_up_for() {
-        assert_eq!(fired("missed: skip", 0), [4, 5, 6, 7, 8]);
-        assert_eq!(fired("", 0), [3, 4, 5, 6, 7, 8]);
-        assert_eq!(fired("missed: all", 0), [1, 2, 3, 4, 5, 6, 7, 8]);
-        assert_eq!(fired("missed: all", 10), [1, 2, 3, 5, 6, 7, 8]);
-    }
-
-    #[test]
-    fn a_firing_during_a_run_is_skipped_queued_or_allowed() {
-        assert_eq!(fired("missed: skip", 90), [4, 6, 8]);
-        assert_eq!(fired("missed: skip, overlap: queue", 90), [4, 5, 6]);
-        assert_eq!(fired("missed: skip, overlap: allow", 90), [4, 5, 6, 7, 8]);
-    }
-}
+mod tests;
