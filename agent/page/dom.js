@@ -104,6 +104,9 @@ export function unanswered(nodes) {
   return nodes.length > 0 && notice(`No answer from ${nodes.join(", ")}: this may be incomplete.`);
 }
 
+/** @param {Dropped[]} reasons */
+export const droppedNotices = (reasons) => reasons.map((why) => notice(`Warning: ${why.message}.`));
+
 /**
  * @param {string} label @param {string[]} choices The first stands for no choice.
  * @param {string | null} chosen @param {(choice: string) => void} choose

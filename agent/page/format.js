@@ -40,13 +40,16 @@ export function took(run) {
 }
 
 /**
- * Such as `count[3] #2`.
+ * Such as `count[3] #2`, or `count[3] (redrive 1)`.
  * @param {Omit<Attempt, "node">} of
  */
-export function attemptName({ step, items, turns, attempt }) {
+export function attemptName({ step, items, turns, attempt, redrive }) {
   const places = [...items.map((item) => `[${item}]`), ...turns.map((turn) => `(${turn})`)];
-  return step + places.join("") + (attempt > 1 ? ` #${attempt}` : "");
+  return inRedrive(step + places.join("") + (attempt > 1 ? ` #${attempt}` : ""), redrive);
 }
+
+/** @param {string} name @param {number} redrive */
+export const inRedrive = (name, redrive) => (redrive ? `${name} (redrive ${redrive})` : name);
 
 /** @param {StepError} error */
 export const errorText = (error) =>

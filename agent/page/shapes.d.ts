@@ -30,6 +30,7 @@ interface Attempt {
   items: number[];
   turns: number[];
   attempt: number;
+  redrive: number;
   node: string;
 }
 
@@ -38,6 +39,7 @@ interface Step extends Attempt {
   target: string | null;
   status: string;
   queued_at: string;
+  start_seconds: number;
   queue_seconds: number;
   cold_start_seconds: number;
   run_seconds: number;
@@ -48,10 +50,14 @@ interface Step extends Attempt {
   error: StepError | null;
 }
 
+interface Dropped {
+  message: string;
+}
+
 interface Steps {
   steps: Step[];
   omitted: number;
-  truncated: boolean;
+  dropped: Dropped[];
   missing_nodes: string[];
 }
 
@@ -60,6 +66,7 @@ interface Logs {
   next: string;
   more: boolean;
   ended: boolean;
+  dropped: Dropped[];
   missing_nodes: string[];
 }
 

@@ -35,9 +35,16 @@ pub struct Step<'a> {
     pub input_bytes: u64,
     pub output_bytes: u64,
     pub outcome: Outcome,
+    /// How often its run had been redriven when it began.
+    pub redrive: u32,
 }
 
 impl Step<'_> {
+    /// Names its execution within the run. All attempts at that have the same.
+    pub fn execution(&self) -> (u32, Mark) {
+        (self.redrive, self.mark)
+    }
+
     /// Or how far it has got.
     pub fn ended_at(&self) -> Micros {
         self.queued_at + self.queue + self.cold_start + self.run
@@ -64,6 +71,7 @@ impl Step<'_> {
             input_bytes: self.input_bytes,
             output_bytes: self.output_bytes,
             outcome: self.outcome,
+            redrive: self.redrive,
         }
     }
 }
@@ -110,4 +118,6 @@ pub struct Line<'a> {
     /// Since 1970.
     pub at: Micros,
     pub text: Cow<'a, str>,
+    /// How often its run had been redriven when the call began.
+    pub redrive: u32,
 }

@@ -9,10 +9,14 @@
 
 mod critical;
 mod entry;
+mod losses;
 mod ring;
+mod run_clock;
+mod run_set;
 mod segment;
 mod tally;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::ops::ControlFlow;
 use std::path::Path;
@@ -21,9 +25,11 @@ use std::time::Duration;
 pub use critical::critical_path;
 pub use entry::{Error, Line, Micros, Outcome, Source, Step, Work};
 use levada_proto::RunId;
+pub use losses::Loss;
 use parking_lot::Mutex;
 pub use ring::Position;
 use ring::Ring;
+pub use run_clock::RunClock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tally::{Room, Tally};
@@ -70,22 +76,29 @@ impl Shelf {
         })
     }
 
+    fn ring(&self, is_durable: bool) -> &Ring {
+        self.on_disk.as_ref().filter(|_| is_durable).unwrap_or(&self.in_memory)
+    }
+
     fn append(&self, run: RunId, is_durable: bool, entry: &impl Serialize) {
-        self.on_disk.as_ref().filter(|_| is_durable).unwrap_or(&self.in_memory).append(run, entry);
+        self.ring(is_durable).append(run, entry);
     }
 
     fn rings(&self) -> impl Iterator<Item = &Ring> {
         self.on_disk.iter().chain([&self.in_memory])
     }
 
-    /// A run is in one ring or the other.
+    /// Returns why entries of the run are missing. A run is in one ring or the other.
     fn read<T: DeserializeOwned>(
         &self,
         run: RunId,
         after: Position,
         mut take: impl FnMut(Position, T) -> ControlFlow<()>,
-    ) {
+    ) -> BTreeSet<Loss> {
         self.rings().for_each(|ring| ring.read(run, after, &mut take));
+        // Losses are looked up last, so that they include what was dropped during the read.
+        let disabled = (!self.in_memory.is_on()).then_some(Loss::Disabled);
+        self.rings().flat_map(|ring| ring.losses(run)).chain(disabled).collect()
     }
 }
 
@@ -131,28 +144,37 @@ impl Chronicle {
             }
             Room::Spent => {}
         }
+        if room != Room::Left {
+            self.lines.ring(is_durable).note_loss(run, Loss::RunLimit);
+        }
         room == Room::Left
     }
 
-    /// Those that have ended, and whether some were past the limit. Blocks.
-    pub fn steps(&self, run: RunId) -> (Vec<Step<'static>>, bool) {
+    /// Notes that lines of the run were dropped because an instance printed too quickly.
+    pub fn note_rate_limit(&self, run: RunId, is_durable: bool) {
+        self.lines.ring(is_durable).note_loss(run, Loss::RateLimit);
+    }
+
+    /// Returns the steps that have ended, and why any others are missing. Blocks.
+    pub fn steps(&self, run: RunId) -> (Vec<Step<'static>>, BTreeSet<Loss>) {
         let (mut steps, mut is_cut) = (Vec::new(), false);
-        self.steps.read(run, Position::default(), |_, step: Option<Step>| {
+        let mut losses = self.steps.read(run, Position::default(), |_, step: Option<Step>| {
             is_cut |= step.is_none();
             steps.extend(step);
             ControlFlow::Continue(())
         });
-        (steps, is_cut)
+        losses.extend(is_cut.then_some(Loss::RunLimit));
+        (steps, losses)
     }
 
-    /// In the order that they were printed. Blocks.
+    /// Passes on lines in the order that they were printed, and returns why any are missing. Blocks.
     pub fn lines(
         &self,
         run: RunId,
         after: Position,
         take: impl FnMut(Position, Line<'static>) -> ControlFlow<()>,
-    ) {
-        self.lines.read(run, after, take);
+    ) -> BTreeSet<Loss> {
+        self.lines.read(run, after, take)
     }
 
     pub fn needs_tending(&self) -> bool {

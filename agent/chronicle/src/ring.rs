@@ -14,7 +14,9 @@ use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::segment::{self, Bucket, HEADER};
+use crate::losses::{Loss, Losses};
+use crate::run_set::RunSet;
+use crate::segment::{self, HEADER, runs_after};
 
 const SEGMENT_BYTES: u64 = 512 << 10;
 /// A quiet node's segment is closed after this part of the age limit, so that it can expire.
@@ -48,6 +50,9 @@ struct State {
     unwritten: usize,
     /// Their files are yet to be deleted.
     dropped: Vec<u64>,
+    /// Those of `dropped` that were never read, so that their runs are not yet in `losses`.
+    unread: Vec<u64>,
+    losses: Losses,
 }
 
 struct Segment {
@@ -58,8 +63,8 @@ struct Segment {
     held: Option<Arc<Vec<u8>>>,
     written: usize,
     closed_at: Option<SystemTime>,
-    /// Sorted. None for one of an earlier start, until it is first read.
-    buckets: Option<Vec<Bucket>>,
+    /// None for one of an earlier start, until it is first read.
+    runs: Option<RunSet>,
 }
 
 impl Ring {
@@ -76,6 +81,7 @@ impl Ring {
             bytes: segments.iter().map(|segment| segment.length).sum(),
             last_number: segments.last().map_or(0, |segment| segment.number),
             segments: segments.into(),
+            losses: Losses::load(&dir).map_err(stored::at("read", &dir))?,
             ..State::default()
         };
         state.drop_while(|state, _| state.bytes > max_bytes);
@@ -89,21 +95,21 @@ impl Ring {
     pub fn append(&self, run: RunId, entry: &impl Serialize) {
         let state = &mut *self.state.lock();
         if state.segments.back().is_none_or(|last| last.closed_at.is_some()) {
-            if !self.is_on() || state.unwritten >= MAX_UNWRITTEN {
+            if !self.is_on() {
                 return;
+            } else if state.unwritten >= MAX_UNWRITTEN {
+                return state.losses.note(run, Loss::Disk);
             }
             state.open();
         }
-        let Some(Segment { length, held: Some(held), buckets: Some(buckets), .. }) =
+        let Some(Segment { length, held: Some(held), runs: Some(runs), .. }) =
             state.segments.back_mut()
         else {
             unreachable!("an open segment is in memory")
         };
-        let (bytes, bucket) = (Arc::make_mut(held), segment::bucket(run));
+        let bytes = Arc::make_mut(held);
         segment::append(bytes, run, entry);
-        if let Err(index) = buckets.binary_search(&bucket) {
-            buckets.insert(index, bucket);
-        }
+        runs.insert(run);
         state.bytes += bytes.len() as u64 - std::mem::replace(length, bytes.len() as u64);
         if *length >= SEGMENT_BYTES.min(self.max_bytes / 8) {
             self.close_last(state);
@@ -129,10 +135,9 @@ impl Ring {
         after: Position,
         take: &mut impl FnMut(Position, T) -> ControlFlow<()>,
     ) {
-        let bucket = segment::bucket(run);
         let may_hold = |segment: &&Segment| {
             after < Position { segment: segment.number, offset: segment.length }
-                && segment.buckets.as_ref().is_none_or(|all| all.binary_search(&bucket).is_ok())
+                && segment.runs.as_ref().is_none_or(|runs| runs.contains(run))
         };
         let wanted = |segment: &Segment| (segment.number, segment.held.clone());
         let segments: Vec<_> =
@@ -141,7 +146,7 @@ impl Ring {
             let Some(bytes) = held.or_else(|| self.load(number)) else { continue };
             for (offset, _, entry) in segment::entries(&bytes).filter(|entry| entry.1 == run) {
                 let position = Position { segment: number, offset: offset as u64 };
-                let entry = (position > after).then(|| postcard::from_bytes(entry).ok()).flatten();
+                let entry = (position > after).then(|| segment::decode(&bytes, entry)).flatten();
                 if entry.is_some_and(|entry| take(position, entry).is_break()) {
                     return;
                 }
@@ -152,12 +157,33 @@ impl Ring {
     /// None if it has been dropped meanwhile, or could not be written.
     fn load(&self, number: u64) -> Option<Arc<Vec<u8>>> {
         let bytes = fs::read(file(self.dir.as_ref()?, number)).ok()?;
-        if self.state.lock().find(number)?.buckets.is_none() {
-            let runs = segment::entries(&bytes).map(|(_, run, _)| segment::bucket(run));
-            let buckets = runs.collect::<std::collections::BTreeSet<_>>();
-            self.state.lock().find(number)?.buckets = Some(Vec::from_iter(buckets));
+        if self.state.lock().find(number)?.runs.is_none() {
+            let runs = runs_after(&bytes, 0);
+            self.state.lock().find(number)?.runs = Some(runs);
         }
         Some(Arc::new(bytes))
+    }
+
+    pub fn note_loss(&self, run: RunId, loss: Loss) {
+        self.state.lock().losses.note(run, loss);
+    }
+
+    /// Returns why entries of the run are missing. Blocks.
+    pub fn losses(&self, run: RunId) -> Vec<Loss> {
+        self.note_unread();
+        self.state.lock().losses.of(run)
+    }
+
+    /// Reads the dropped segments of an earlier start, to learn which runs have lost entries. Blocks.
+    fn note_unread(&self) {
+        let Some(dir) = &self.dir else { return };
+        let unread = self.state.lock().unread.clone();
+        for number in unread {
+            let runs = runs_after(&fs::read(file(dir, number)).unwrap_or_default(), 0);
+            let state = &mut *self.state.lock();
+            state.losses.note_all(&runs, Loss::Retention);
+            state.unread.retain(|other| *other != number);
+        }
     }
 
     pub fn needs_tending(&self) -> bool {
@@ -165,6 +191,7 @@ impl Ring {
         let has_news = |last: &Segment| last.held.is_some() && (last.written as u64) < last.length;
         state.unwritten > 0
             || !state.dropped.is_empty()
+            || self.dir.is_some() && state.losses.is_unsaved
             || state.segments.front().is_some_and(|first| self.has_expired(first))
             || (state.segments.back())
                 .is_some_and(|last| self.is_stale(last) || self.dir.is_some() && has_news(last))
@@ -194,6 +221,9 @@ impl Ring {
             (std::mem::take(&mut state.dropped), held)
         };
         let Some(dir) = &self.dir else { return };
+        // A loss is saved before its segment is deleted. On a full disk that fails, and is tried again.
+        self.note_unread();
+        self.save_losses(dir);
         dropped.into_iter().for_each(|number| _ = fs::remove_file(file(dir, number)));
         for number in held {
             let failure = self.write(dir, number).err();
@@ -201,6 +231,16 @@ impl Ring {
                 tracing::warn!("records of runs are being lost: {error}");
             }
             *is_failing = failure.is_some();
+        }
+    }
+
+    fn save_losses(&self, dir: &Path) {
+        let unsaved = {
+            let losses = &mut self.state.lock().losses;
+            std::mem::take(&mut losses.is_unsaved).then(|| losses.clone())
+        };
+        if unsaved.is_some_and(|losses| losses.save(dir).is_err()) {
+            self.state.lock().losses.is_unsaved = true;
         }
     }
 
@@ -220,11 +260,12 @@ impl Ring {
             file.write_all_at(&tail, offset as u64)
         };
         let outcome = write().map_err(stored::at("write", &path));
-        let mut state = self.state.lock();
+        let state = &mut *self.state.lock();
         if let Some(segment) = state.find(number) {
             segment.written += if outcome.is_ok() { tail.len() } else { 0 };
             if is_closed {
-                segment.held = None;
+                let lost = segment.held.take().filter(|_| outcome.is_err());
+                lost.inspect(|bytes| state.losses.note_all(&runs_after(bytes, offset), Loss::Disk));
                 state.unwritten -= 1;
             }
         }
@@ -242,7 +283,7 @@ impl State {
             held: Some(Arc::new(HEADER.to_vec())),
             written: 0,
             closed_at: None,
-            buckets: Some(Vec::new()),
+            runs: Some(RunSet::default()),
         });
     }
 
@@ -253,11 +294,16 @@ impl State {
 
     fn drop_while(&mut self, is_due: impl Fn(&Self, &Segment) -> bool) {
         while self.segments.front().is_some_and(|first| is_due(self, first))
-            && let Some(Segment { number, length, held, closed_at, .. }) = self.segments.pop_front()
+            && let Some(Segment { number, length, held, closed_at, runs, .. }) =
+                self.segments.pop_front()
         {
             self.bytes -= length;
             self.unwritten = self.unwritten.saturating_sub(held.and(closed_at).is_some().into());
             self.dropped.push(number);
+            match runs {
+                Some(runs) => self.losses.note_all(&runs, Loss::Retention),
+                None => self.unread.push(number),
+            }
         }
     }
 }
@@ -279,7 +325,7 @@ fn list(dir: &Path) -> io::Result<Vec<Segment>> {
                 held: None,
                 written: 0,
                 closed_at,
-                buckets: None,
+                runs: None,
             });
         }
     }

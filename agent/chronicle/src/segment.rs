@@ -2,22 +2,18 @@
 //!
 //! An entry is a `u32` length, a CRC-32, and that many bytes of postcard: its run's id, and what is
 //! recorded. A segment ends at the first entry that is cut short or damaged.
-
-use std::hash::BuildHasher;
+//!
+//! Format 2 added the number of the redrive at the end of each step and line. Format 1 is still read.
 
 use levada_proto::RunId;
-use rustc_hash::FxBuildHasher;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 
-/// With the format's number. A segment with another is passed over.
-pub(crate) const HEADER: &[u8] = b"levada chronicle 1\n";
+use crate::run_set::RunSet;
 
-/// Runs that began together share one, which keeps an index small.
-pub(crate) type Bucket = u64;
-
-pub(crate) fn bucket(run: RunId) -> Bucket {
-    FxBuildHasher.hash_one(RunId { serial: run.serial / 16, ..run })
-}
+/// With the format's number. A segment of an unknown format is passed over.
+pub(crate) const HEADER: &[u8] = b"levada chronicle 2\n";
+const HEADER_1: &[u8] = b"levada chronicle 1\n";
 
 pub(crate) fn append(segment: &mut Vec<u8>, run: RunId, entry: &impl Serialize) {
     let start = segment.len();
@@ -30,7 +26,8 @@ pub(crate) fn append(segment: &mut Vec<u8>, run: RunId, entry: &impl Serialize) 
 
 /// Each with the offset of its end.
 pub(crate) fn entries(segment: &[u8]) -> impl Iterator<Item = (usize, RunId, &[u8])> {
-    let mut rest = segment.strip_prefix(HEADER).unwrap_or_default();
+    let mut rest =
+        segment.strip_prefix(HEADER).or(segment.strip_prefix(HEADER_1)).unwrap_or_default();
     std::iter::from_fn(move || {
         let mut word = || Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?));
         let (length, checksum) = (word()?, word()?);
@@ -39,4 +36,18 @@ pub(crate) fn entries(segment: &[u8]) -> impl Iterator<Item = (usize, RunId, &[u
         let (run, entry) = postcard::take_from_bytes(body).ok()?;
         Some((segment.len() - rest.len(), run, entry))
     })
+}
+
+/// Decodes one of the segment's `entries`.
+pub(crate) fn decode<T: DeserializeOwned>(segment: &[u8], entry: &[u8]) -> Option<T> {
+    if segment.starts_with(HEADER_1) {
+        // A zero byte supplies the missing last field, as redrive 0.
+        return postcard::from_bytes(&[entry, &[0]].concat()).ok();
+    }
+    postcard::from_bytes(entry).ok()
+}
+
+/// Returns the runs of the entries that end after `offset`.
+pub(crate) fn runs_after(segment: &[u8], offset: usize) -> RunSet {
+    entries(segment).filter(|(end, ..)| *end > offset).map(|(_, run, _)| run).collect()
 }

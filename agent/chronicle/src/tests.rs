@@ -30,7 +30,7 @@ fn print(chronicle: &Chronicle, serial: u64, is_durable: bool, text: &str) {
     chronicle.add_line(
         run(serial),
         is_durable,
-        &Line { source: source(), at: 5, text: text.into() },
+        &Line { source: source(), at: 5, text: text.into(), redrive: 0 },
     );
 }
 
@@ -48,9 +48,14 @@ fn all_printed(chronicle: &Chronicle, serial: u64) -> Vec<String> {
     printed(chronicle, serial, Position::default()).0
 }
 
+fn losses(chronicle: &Chronicle, serial: u64) -> Vec<Loss> {
+    Vec::from_iter(chronicle.lines(run(serial), Position::default(), |_, _| ControlFlow::Break(())))
+}
+
+/// The segments of the logs.
 fn files(dir: &TempDir) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir.path().join("logs")).into_iter().flatten();
-    entries.map(|entry| entry.unwrap().path()).collect()
+    entries.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with("dropped")).collect()
 }
 
 fn step(op: u32, after: u32, [queued_at, ended_at]: [u64; 2], outcome: Outcome) -> Step<'static> {
@@ -67,6 +72,7 @@ fn step(op: u32, after: u32, [queued_at, ended_at]: [u64; 2], outcome: Outcome) 
         input_bytes: 1,
         output_bytes: 2,
         outcome,
+        redrive: 0,
     }
 }
 
@@ -156,19 +162,20 @@ fn one_run_cannot_push_out_the_others() {
     (0..30_000).for_each(|_| print(&chronicle, 2, true, &"x".repeat(1000)));
     assert_eq!(all_printed(&chronicle, 1), ["kept"]);
     assert_eq!(all_printed(&chronicle, 2).last().unwrap(), TOO_MUCH);
+    assert_eq!([1, 2].map(|serial| losses(&chronicle, serial)), [vec![], vec![Loss::RunLimit]]);
 
     let succeeded = step(1, 0, [0, 1], Outcome::Succeeded);
     (0..MAX_STEPS + 9).for_each(|_| chronicle.add_step(run(2), true, &succeeded));
     (0..2000).for_each(|_| chronicle.add_step(run(2), true, &step(1, 0, [0, 1], failed())));
-    let (steps, is_cut) = chronicle.steps(run(2));
-    assert_eq!((steps.len() as u64, is_cut), (MAX_STEPS + 1000, true));
+    let (steps, losses) = chronicle.steps(run(2));
+    assert_eq!((steps.len() as u64, losses), (MAX_STEPS + 1000, [Loss::RunLimit].into()));
 }
 
 #[test]
 fn the_critical_path_follows_causes_whatever_the_clocks_say() {
     let path = |steps: &[Step]| {
         let path = critical_path(steps.iter());
-        Vec::from_iter((1..5).filter(|op| path.contains(&Mark::of(OpId(*op), &[]))))
+        Vec::from_iter((1..5).filter(|op| path.contains(&(0, Mark::of(OpId(*op), &[])))))
     };
     let done = |op, after, times| step(op, after, times, Outcome::Succeeded);
     // The node of 3 is behind, so 2 seems to end just before 4 begins.
@@ -187,16 +194,144 @@ fn the_critical_path_follows_causes_whatever_the_clocks_say() {
 }
 
 #[test]
-fn format_1_is_as_it_was_written() {
-    let mut bytes = segment::HEADER.to_vec();
-    segment::append(&mut bytes, run(2), &Some(step(1, 0, [10, 30], failed())));
-    segment::append(&mut bytes, run(2), &Line { source: source(), at: 5, text: "é".into() });
+fn each_redrive_has_its_own_part_of_the_critical_path_and_the_pause_is_left_out() {
+    let of = |redrive, step| Step { redrive, ..step };
+    let steps = [
+        step(1, 0, [110, 120], Outcome::Succeeded),
+        step(2, 1, [120, 130], failed()),
+        step(3, 1, [120, 125], Outcome::Succeeded),
+        // In the new version, 2 is a short step beside the one that was mended.
+        of(1, step(2, 1, [5000, 5001], Outcome::Succeeded)),
+        of(1, step(3, 1, [5002, 5020], failed())),
+        of(3, step(4, 3, [9000, 9010], Outcome::Succeeded)),
+    ];
+    let path = critical_path(steps.iter());
+    let critical = steps.each_ref().map(|step| path.contains(&step.execution()));
+    assert_eq!(critical, [true, true, false, false, true, true]);
+    let clock = RunClock::new(100, steps.iter());
+    assert_eq!(steps.each_ref().map(|step| clock.start_of(step)), [10, 20, 20, 30, 32, 50]);
+    // The steps before a redrive may have been dropped.
+    assert_eq!(RunClock::new(100, steps[3..].iter()).start_of(&steps[4]), 2);
+}
+
+#[test]
+fn exactly_the_runs_that_gave_way_say_so_also_after_a_restart() {
+    for is_durable in [true, false] {
+        let dir = TempDir::new().unwrap();
+        // Odd runs print nothing, and run 0 prints at the start and at the end.
+        let check = |chronicle: &Chronicle| {
+            for serial in 1..3000 {
+                let is_lost = serial % 2 == 0 && all_printed(chronicle, serial).is_empty();
+                let expected = Vec::from_iter(is_lost.then_some(Loss::Retention));
+                assert_eq!(losses(chronicle, serial), expected, "{serial}");
+            }
+            assert_eq!(all_printed(chronicle, 0), ["late"]);
+            assert_eq!(losses(chronicle, 0), [Loss::Retention]);
+        };
+        let chronicle = open(&dir, 20_000, DAY);
+        for serial in (0..3000).step_by(2) {
+            print(&chronicle, serial, is_durable, "early");
+        }
+        print(&chronicle, 0, is_durable, "late");
+        check(&chronicle);
+        chronicle.tend();
+        if is_durable {
+            // With a smaller size, segments are dropped that this start has never read.
+            check(&open(&dir, 10_000, DAY));
+            open(&dir, 10_000, DAY).tend();
+            check(&open(&dir, 10_000, DAY));
+            open(&dir, 10_000, Duration::ZERO).tend();
+            assert_eq!(losses(&open(&dir, 10_000, DAY), 2998), [Loss::Retention]);
+        }
+    }
+}
+
+#[test]
+fn lines_that_the_disk_refuses_are_reported() {
+    let dir = TempDir::new().unwrap();
+    let chronicle = open(&dir, 8000, DAY);
+    fs::write(dir.path().join("logs"), "a file in the folder's place").unwrap();
+    print(&chronicle, 1, true, &"x".repeat(2000));
+    chronicle.tend();
+    assert_eq!((all_printed(&chronicle, 1).len(), losses(&chronicle, 1)), (0, vec![Loss::Disk]));
+
+    fs::remove_file(dir.path().join("logs")).unwrap();
+    assert!(chronicle.needs_tending());
+    chronicle.tend();
+    assert_eq!(losses(&open(&dir, 8000, DAY), 1), [Loss::Disk]);
+}
+
+#[test]
+fn the_list_of_losses_is_bounded_and_admits_what_it_has_forgotten() {
+    let dir = TempDir::new().unwrap();
+    let (chronicle, last) = (open(&dir, 1 << 20, DAY), 3 * losses::MAX_BLOCKS as u64 * 64);
+    (0..=last).step_by(64).for_each(|serial| chronicle.note_rate_limit(run(serial), true));
+    chronicle.tend();
+    let file = dir.path().join("logs/dropped");
+    assert!(file.metadata().unwrap().len() < 8 * losses::MAX_BLOCKS as u64);
+    let chronicle = open(&dir, 1 << 20, DAY);
     assert_eq!(
-        bytes,
-        b"levada chronicle 1\n4\x00\x00\x00\xc6\xdcoy\
+        [0, last - 1, last].map(|serial| losses(&chronicle, serial)),
+        [vec![Loss::Unknown], vec![], vec![Loss::RateLimit]]
+    );
+
+    fs::write(&file, &fs::read(&file).unwrap()[..100]).unwrap();
+    assert_eq!(losses(&open(&dir, 1 << 20, DAY), last), []);
+}
+
+#[test]
+fn segments_of_format_1_open_whole_as_redrive_0() {
+    let dir = TempDir::new().unwrap();
+    let step_entry = b"4\x00\x00\x00\xc6\xdcoy\
         \x01\x07\x02\x01\x05count\x01\x03\x00\x01\x00\x01f\
         \xf0\xfd\xd1\xc1\xf6\xa2\xda\xf5[\x91\xdb\xdc\xb6\x87\xcd\xb4\xab\xf4\x01\
-        \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late\x11\x00\x00\x00\x1b\x88\xdb \
-        \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9"
+        \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late";
+    let line_entry =
+        b"\x11\x00\x00\x00\x1b\x88\xdb \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9";
+    for (folder, entry) in [("steps", &step_entry[..]), ("logs", line_entry)] {
+        fs::create_dir(dir.path().join(folder)).unwrap();
+        let segment = [b"levada chronicle 1\n", entry, entry].concat();
+        fs::write(dir.path().join(folder).join("1"), segment).unwrap();
+    }
+    let chronicle = open(&dir, 1 << 20, DAY);
+    let old_step = step(1, 0, [10, 30], failed());
+    let old_line = Line { source: source(), at: 5, text: "é".into(), redrive: 0 };
+    let (new_step, new_line) =
+        (Step { redrive: 1, ..old_step.clone() }, Line { redrive: 1, ..old_line.clone() });
+    chronicle.add_step(run(2), true, &new_step);
+    chronicle.add_line(run(2), true, &new_line);
+    chronicle.tend();
+
+    let (chronicle, mut lines) = (open(&dir, 1 << 20, DAY), Vec::new());
+    chronicle.lines(run(2), Position::default(), |_, line| {
+        lines.push(line);
+        ControlFlow::Continue(())
+    });
+    assert_eq!(
+        format!("{:?}", (chronicle.steps(run(2)).0, lines)),
+        format!("{:?}", ([&old_step, &old_step, &new_step], [&old_line, &old_line, &new_line]))
+    );
+}
+
+#[test]
+fn format_2_is_as_it_was_written() {
+    let mut bytes = segment::HEADER.to_vec();
+    segment::append(
+        &mut bytes,
+        run(2),
+        &Some(Step { redrive: 6, ..step(1, 0, [10, 30], failed()) }),
+    );
+    segment::append(
+        &mut bytes,
+        run(2),
+        &Line { source: source(), at: 5, text: "é".into(), redrive: 6 },
+    );
+    assert_eq!(
+        bytes,
+        b"levada chronicle 2\n5\x00\x00\x00\xe1\x42\x1f\x49\
+        \x01\x07\x02\x01\x05count\x01\x03\x00\x01\x00\x01f\
+        \xf0\xfd\xd1\xc1\xf6\xa2\xda\xf5[\x91\xdb\xdc\xb6\x87\xcd\xb4\xab\xf4\x01\
+        \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late\x06\x12\x00\x00\x00\xdc\x58\x24\xb1\
+        \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9\x06"
     );
 }

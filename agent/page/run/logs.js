@@ -1,7 +1,7 @@
 // What functions printed, followed until the run ends.
 
 import { get, path, watch } from "../api.js";
-import { fill, h, unanswered } from "../dom.js";
+import { droppedNotices, fill, h, unanswered } from "../dom.js";
 import { attemptName } from "../format.js";
 
 const MOST_LINES = 5000;
@@ -12,6 +12,7 @@ export function logView(signal, run, only) {
   const note = h("p", { class: "quiet" });
   const missing = h("div", {});
   const query = new URLSearchParams(only && { step: only.step, items: only.items.join() });
+  if (only) query.set("redrive", `${only.redrive}`);
   query.set("limit", `${MOST_LINES}`);
   let count = 0;
   /** @returns {Promise<Logs>} */
@@ -37,8 +38,9 @@ export function logView(signal, run, only) {
       count > MOST_LINES
         ? `These are the last ${MOST_LINES} lines. For all: levada logs ${run}`
         : "";
-    note.textContent = count ? cut : "Nothing was printed.";
-    fill(missing, unanswered(page.missing_nodes));
+    const none = page.dropped.length ? "No line is on record." : "Nothing was printed.";
+    note.textContent = count ? cut : none;
+    fill(missing, unanswered(page.missing_nodes), droppedNotices(page.dropped));
     return page.ended && !page.more && !page.missing_nodes.length;
   });
   return h("div", {}, missing, lines, note);

@@ -16,6 +16,7 @@ export function openStep(run, step) {
       [TARGETS[step.kind] ?? ""]: step.target,
       Node: step.node,
       Attempt: `${step.attempt}`,
+      Redrive: step.redrive > 0 && `${step.redrive}`,
       "Queued at": moment(step.queued_at),
       "Critical path": step.critical && "yes",
     }),

@@ -1,7 +1,7 @@
 // A run's steps, each with a bar. In a large run, those of a kind share a row until it is opened.
 
-import { button, fill, h, menu, notice, table, unanswered } from "../dom.js";
-import { attemptName, clip, duration, errorText, groupBy, seconds, size } from "../format.js";
+import { button, droppedNotices, fill, h, menu, notice, table, unanswered } from "../dom.js";
+import { attemptName, clip, duration, errorText, groupBy, inRedrive, size } from "../format.js";
 import { openStep } from "./step.js";
 
 const MOST_PLAIN_ROWS = 40;
@@ -64,11 +64,10 @@ export class Timeline {
     );
   }
 
-  /** @param {Run} run @param {Steps} answer */
-  show(run, { steps, omitted, truncated, missing_nodes }) {
-    const origin = seconds(run.created_at);
+  /** @param {Steps} answer */
+  show({ steps, omitted, dropped, missing_nodes }) {
     this.steps = steps.map((step) => {
-      const start = Math.max(0, seconds(step.queued_at) - origin);
+      const start = step.start_seconds;
       return {
         ...step,
         start,
@@ -80,7 +79,7 @@ export class Timeline {
       this.notes,
       unanswered(missing_nodes),
       omitted > 0 && notice(`${omitted} more are on record; levada show --steps lists them.`),
-      truncated && notice("It has had more steps than a node keeps of one run."),
+      droppedNotices(dropped),
     );
     this.draw();
   }
@@ -123,8 +122,9 @@ export class Timeline {
 
   /** @param {Placed[]} steps @returns {(() => Row)[]} */
   grouped(steps) {
-    let groups = groupBy(steps, (step) => step.step);
-    if (groups.size > MOST_PLAIN_ROWS) groups = groupBy(steps, (step) => step.target ?? step.kind);
+    let groups = groupBy(steps, (step) => inRedrive(step.step, step.redrive));
+    if (groups.size > MOST_PLAIN_ROWS)
+      groups = groupBy(steps, (step) => inRedrive(step.target ?? step.kind, step.redrive));
     return [...groups].flatMap(([name, members]) => {
       if (members.length === 1) return [() => this.row(members[0])];
       // A failure shows even while its group is closed.

@@ -37,7 +37,7 @@ export function run(main, signal, id) {
       rest.hidden = false;
       fill(head, heading(run));
       fill(failure, run.error && run.status === "failed" && errorCard(run.error));
-      timeline.show(run, steps);
+      timeline.show(steps);
       const all =
         childRuns?.next && h("p", {}, h("a", { href: `#/runs?parent=${id}` }, "All child runs"));
       fill(children, childRuns && [h("h2", {}, "Child runs"), runTable(childRuns.runs), all]);
@@ -83,7 +83,8 @@ function heading(run) {
 /** @param {NonNullable<Run["error"]>} error */
 function errorCard(error) {
   const place =
-    error.step && attemptName({ step: error.step, items: error.items, turns: [], attempt: 1 });
+    error.step &&
+    attemptName({ step: error.step, items: error.items, turns: [], attempt: 1, redrive: 0 });
   return h(
     "section",
     { class: "card error" },

@@ -1,7 +1,7 @@
 //! What a run's functions printed. Each node keeps its own lines, and a cursor has a place for each.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -10,11 +10,12 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
 use levada_api::{Problem, Segments, json_response};
-use levada_chronicle::{Line, Position};
+use levada_chronicle::{Line, Loss, Position};
 use levada_proto::{NodeId, RunId, aside};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::dropped::{Dropped, Records};
 use super::gather::{Gathered, not_a_cursor, page_size};
 use super::steps::Attempt;
 use super::{Api, runs};
@@ -33,6 +34,8 @@ pub(super) struct Wanted {
     step: Option<String>,
     /// Only those of this item: the index of each `foreach` around the step, such as `3` or `3,0`.
     items: Option<String>,
+    /// Only those printed when the run had been redriven this often; 0 is before any redrive.
+    redrive: Option<u32>,
     /// By default 1,000, and at most 10,000.
     limit: Option<usize>,
     /// The `next` of the page before.
@@ -49,6 +52,8 @@ pub(super) struct Logs {
     more: bool,
     /// Whether the run had ended before these were read.
     ended: bool,
+    /// Why lines that the run printed are not on record, whichever step they were of.
+    dropped: Vec<Dropped>,
     /// Those that did not answer.
     missing_nodes: Vec<String>,
 }
@@ -66,6 +71,7 @@ struct LogLine {
 struct Search {
     step: Option<String>,
     items: Option<Vec<u32>>,
+    redrive: Option<u32>,
     limit: usize,
     after: Position,
 }
@@ -81,6 +87,7 @@ pub(super) struct Asked {
 struct Found {
     lines: Vec<(Position, Line<'static>)>,
     has_more: bool,
+    losses: BTreeSet<Loss>,
 }
 
 pub(super) async fn list(
@@ -88,7 +95,8 @@ pub(super) async fn list(
     id: Segments<String>,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (run, Wanted { step, items, limit, cursor }) = (runs::find(&api, &id?.0, None)?, query?.0);
+    let (run, Wanted { step, items, redrive, limit, cursor }) =
+        (runs::find(&api, &id?.0, None)?, query?.0);
     let (run, ended, limit) =
         (run.id, run.head.ended.is_some(), page_size(limit, DEFAULT_LINES, MAX_LINES)?);
     let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;
@@ -97,7 +105,7 @@ pub(super) async fn list(
         items.map_err(|_| Problem::bad_request("`items` must be indexes, such as `3` or `3,0`"))?;
     let search = |node| {
         let after = cursor.get(&node).copied().unwrap_or_default();
-        Search { step: step.clone(), items: Clone::clone(&items), limit, after }
+        Search { step: step.clone(), items: Clone::clone(&items), redrive, limit, after }
     };
     let ask = |node| {
         let search = hex::encode(serde_json::json!(search(node)).to_string());
@@ -117,13 +125,18 @@ pub(super) async fn tell_peer(
     Ok(json_response(look(&api, id.parse().map_err(|()| runs::unknown(&id))?, search).await))
 }
 
-async fn look(api: &Api, run: RunId, Search { step, items, limit, after }: Search) -> Found {
+async fn look(
+    api: &Api,
+    run: RunId,
+    Search { step, items, redrive, limit, after }: Search,
+) -> Found {
     let recorder = api.recorder.clone();
     aside(move || {
         let (mut found, mut bytes) = (Found::default(), 0);
-        recorder.chronicle.lines(run, after, |position, line| {
+        found.losses = recorder.chronicle.lines(run, after, |position, line| {
             if step.as_ref().is_none_or(|step| *step == line.source.step)
                 && items.as_ref().is_none_or(|items| **items == *line.source.items)
+                && redrive.is_none_or(|redrive| redrive == line.redrive)
             {
                 found.has_more = found.lines.len() == limit || bytes >= PAGE_BYTES;
                 if found.has_more {
@@ -156,10 +169,10 @@ fn merge(
     while lines.len() < limit
         && let Some(Reverse((_, index))) = heads.pop()
         && let (member, found) = &mut answers[index]
-        && let Some((position, Line { source, at, text })) = found.lines.pop()
+        && let Some((position, Line { source, at, text, redrive })) = found.lines.pop()
     {
         cursor.insert(member.id, position);
-        let attempt = Attempt::new(source, &member.name);
+        let attempt = Attempt::new(source, redrive, &member.name);
         lines.push(LogLine { at: Time::from_micros(at), attempt, text: text.into() });
         heads.extend(next_of(index, found));
         // What that node has not sent yet may come before the others' next.
@@ -168,6 +181,9 @@ fn merge(
         }
     }
     let more = answers.iter().any(|(_, found)| found.has_more || !found.lines.is_empty());
+    let dropped = answers.iter().flat_map(|(member, found)| {
+        found.losses.iter().map(|loss| Dropped::new(Records::Lines, &member.name, *loss))
+    });
     let place =
         |(node, at): (NodeId, Position)| format!("{:x}-{:x}-{:x}", node.0, at.segment, at.offset);
     Logs {
@@ -175,6 +191,7 @@ fn merge(
         next: Vec::from_iter(cursor.into_iter().map(place)).join("."),
         more,
         ended,
+        dropped: dropped.collect(),
         missing_nodes,
     }
 }

@@ -2,6 +2,7 @@
 
 mod budget;
 mod describe;
+mod dropped;
 mod forward;
 mod gather;
 mod graph;

@@ -1,5 +1,7 @@
 //! A run's timeline: what each node has on record of its steps, and those that are under way.
 
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use axum::extract::rejection::QueryRejection;
@@ -7,13 +9,16 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
 use levada_api::{Problem, Segments, json_response};
-use levada_chronicle::{self as chronicle, Micros, Outcome, Source, Work, critical_path};
+use levada_chronicle::{
+    self as chronicle, Loss, Micros, Outcome, RunClock, Source, Work, critical_path,
+};
 use levada_proto::{RunId, aside};
 use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use super::dropped::{Dropped, Records};
 use super::gather::{Gathered, page_size};
 use super::{Api, runs};
 
@@ -32,12 +37,14 @@ pub(super) struct Wanted {
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Steps {
-    /// In the order that they were queued.
+    /// By redrive, and then in the order that they were queued.
     steps: Vec<Step>,
     /// How many more are on record.
     omitted: usize,
     /// Whether the run has had more than a node keeps.
     truncated: bool,
+    /// Why steps that ran are not on record.
+    dropped: Vec<Dropped>,
     /// Those that did not answer.
     missing_nodes: Vec<String>,
 }
@@ -51,13 +58,15 @@ pub(super) struct Attempt {
     /// The turn of each `loop` around it.
     turns: Vec<u32>,
     attempt: u32,
+    /// How often the run had been redriven when this began.
+    redrive: u32,
     node: String,
 }
 
 impl Attempt {
-    pub fn new(Source { step, items, turns, attempt }: Source, node: &str) -> Self {
+    pub fn new(Source { step, items, turns, attempt }: Source, redrive: u32, node: &str) -> Self {
         let (items, turns) = (items.into_vec(), turns.into_vec());
-        Self { step: step.into_owned(), items, turns, attempt, node: node.to_owned() }
+        Self { step: step.into_owned(), items, turns, attempt, redrive, node: node.to_owned() }
     }
 }
 
@@ -73,6 +82,8 @@ struct Step {
     status: &'static str,
     /// By its node's clock.
     queued_at: Time,
+    /// From the run's acceptance to `queued_at`, without the pause before each redrive.
+    start_seconds: f64,
     /// Its wait for an instance, but for a cold start.
     queue_seconds: f64,
     cold_start_seconds: f64,
@@ -98,7 +109,7 @@ struct StepError {
 #[derive(Serialize, Deserialize)]
 struct Known {
     steps: Vec<chronicle::Step<'static>>,
-    is_cut: bool,
+    losses: BTreeSet<Loss>,
 }
 
 pub(super) async fn list(
@@ -106,12 +117,13 @@ pub(super) async fn list(
     id: Segments<String>,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let run = runs::find(&api, &id?.0, None)?.id;
+    let run = runs::find(&api, &id?.0, None)?;
+    let (run, accepted_at) = (run.id, run.head.created_at);
     let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
     let _turn = TURNS.acquire().await;
     let known =
         api.gather(look(&api, run), |node| api.ask_for(node, format!("/peer/steps/{run}"))).await;
-    Ok(aside(move || json_response(arrange(known, limit))).await)
+    Ok(aside(move || json_response(arrange(known, accepted_at, limit))).await)
 }
 
 pub(super) async fn tell_peer(
@@ -127,41 +139,52 @@ async fn look(api: &Api, run: RunId) -> Known {
     // These first, so that one that ends meanwhile is seen twice rather than never.
     let (mut under_way, recorder) = (api.scheduler.under_way(run).await, api.recorder.clone());
     aside(move || {
-        let (mut steps, is_cut) = recorder.chronicle.steps(run);
-        let identity = |step: &chronicle::Step| (step.mark, step.queued_at);
+        let (mut steps, losses) = recorder.chronicle.steps(run);
+        let identity = |step: &chronicle::Step| (step.execution(), step.queued_at);
         let ended: FxHashSet<_> = steps.iter().map(identity).collect();
         under_way.retain(|step| !ended.contains(&identity(step)));
         steps.append(&mut under_way);
-        Known { steps, is_cut }
+        Known { steps, losses }
     })
     .await
 }
 
-fn arrange(Gathered { answers, missing_nodes }: Gathered<Known>, limit: usize) -> Steps {
-    let truncated = answers.iter().any(|(_, known)| known.is_cut);
+fn arrange(
+    Gathered { answers, missing_nodes }: Gathered<Known>,
+    accepted_at: Micros,
+    limit: usize,
+) -> Steps {
+    let truncated = answers.iter().any(|(_, known)| known.losses.contains(&Loss::RunLimit));
+    let dropped = answers.iter().flat_map(|(member, known)| {
+        known.losses.iter().map(|loss| Dropped::new(Records::Steps, &member.name, *loss))
+    });
+    let dropped = dropped.collect();
     let (members, known): (Vec<_>, Vec<_>) = answers.into_iter().unzip();
     let by_node = members.iter().zip(known);
     let mut all: Vec<_> = by_node
         .flat_map(|(member, known)| known.steps.into_iter().map(move |step| (step, &*member.name)))
         .collect();
     let path = critical_path(all.iter().map(|(step, _)| step));
+    let clock = RunClock::new(accepted_at, all.iter().map(|(step, _)| step));
     let omitted = all.len().saturating_sub(limit);
     if omitted > 0 {
         let interest = |step: &chronicle::Step| match step.outcome {
             Outcome::Failed(_) => 0,
             Outcome::Running => 1,
-            _ if path.contains(&step.mark) => 2,
+            _ if path.contains(&step.execution()) => 2,
             _ => 3,
         };
-        all.sort_by_cached_key(|(step, _)| (interest(step), step.queued_at));
+        all.sort_by_cached_key(|(step, _)| (interest(step), Reverse(step.redrive), step.queued_at));
         all.truncate(limit);
     }
-    all.sort_by_key(|(step, _)| (step.queued_at, step.source.items.clone()));
-    let steps = all.into_iter().map(|(step, node)| describe(path.contains(&step.mark), step, node));
-    Steps { steps: steps.collect(), omitted, truncated, missing_nodes }
+    all.sort_by_key(|(step, _)| (step.redrive, step.queued_at, step.source.items.clone()));
+    let steps = all.into_iter().map(|(step, node)| {
+        describe(path.contains(&step.execution()), clock.start_of(&step), step, node)
+    });
+    Steps { steps: steps.collect(), omitted, truncated, dropped, missing_nodes }
 }
 
-fn describe(critical: bool, step: chronicle::Step, node: &str) -> Step {
+fn describe(critical: bool, start: Micros, step: chronicle::Step, node: &str) -> Step {
     let seconds = |micros: Micros| micros as f64 / 1e6;
     let (kind, target) = match step.work {
         Work::Call { function } => ("call", Some(function)),
@@ -170,11 +193,12 @@ fn describe(critical: bool, step: chronicle::Step, node: &str) -> Step {
         Work::Child { workflow } => ("workflow", Some(workflow)),
     };
     Step {
-        attempt: Attempt::new(step.source, node),
+        attempt: Attempt::new(step.source, step.redrive, node),
         kind,
         target: target.map(Into::into),
         status: step.outcome.name(),
         queued_at: Time::from_micros(step.queued_at),
+        start_seconds: seconds(start),
         queue_seconds: seconds(step.queue),
         cold_start_seconds: seconds(step.cold_start),
         run_seconds: seconds(step.run),

@@ -83,6 +83,7 @@ impl Job {
             input_bytes: arguments.weight().total_bytes(),
             output_bytes: 0,
             outcome: if self.began_at.is_some() { Outcome::Running } else { Outcome::Queued },
+            redrive: lineage.redrives,
         }
     }
 }

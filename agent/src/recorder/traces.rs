@@ -91,6 +91,7 @@ impl Traces {
         let seconds = |micros: Micros| micros as f64 / 1e6;
         let mut attributes = vec![
             KeyValue::new("levada.attempt", i64::from(step.source.attempt)),
+            KeyValue::new("levada.redrive", i64::from(step.redrive)),
             KeyValue::new("levada.items", list(&step.source.items)),
             KeyValue::new("levada.turns", list(&step.source.turns)),
             KeyValue::new("levada.queue_seconds", seconds(step.queue)),

@@ -60,6 +60,7 @@ impl Waiting {
             input_bytes: self.input_bytes,
             output_bytes: 0,
             outcome: Outcome::Running,
+            redrive: self.lineage.redrives,
         }
     }
 

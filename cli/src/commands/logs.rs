@@ -22,6 +22,9 @@ pub struct Arguments {
     /// Only what this step printed, or one item of it, such as count[3]
     #[arg(long, value_name = "ID")]
     step: Option<String>,
+    /// Only what this redrive printed; 0 is the run before any redrive
+    #[arg(long, value_name = "N")]
+    redrive: Option<u32>,
     /// Print each line as JSON
     #[arg(long)]
     json: bool,
@@ -29,7 +32,8 @@ pub struct Arguments {
     connection: ConnectionArguments,
 }
 
-pub async fn execute(Arguments { run, follow, step, json, connection }: Arguments) -> Result<()> {
+pub async fn execute(arguments: Arguments) -> Result<()> {
+    let Arguments { run, follow, step, redrive, json, connection } = arguments;
     let (client, mut warned_of) = (connection.client()?, HashSet::new());
     let mut query = vec![("cursor", String::new())];
     if let Some(step) = &step {
@@ -37,7 +41,8 @@ pub async fn execute(Arguments { run, follow, step, json, connection }: Argument
         query.push(("step", id.to_owned()));
         query.extend(items.strip_suffix(']').map(|items| ("items", items.replace("][", ","))));
     }
-    let mut is_empty = true;
+    query.extend(redrive.map(|redrive| ("redrive", redrive.to_string())));
+    let (mut is_empty, mut dropped) = (true, Vec::new());
     loop {
         let page: Value = client.about_runs(Method::GET, &[&run, "logs"], &query).await?;
         for node in items(&page["missing_nodes"])
@@ -55,13 +60,18 @@ pub async fn execute(Arguments { run, follow, step, json, connection }: Argument
         }
         is_empty &= items(&page["lines"]).is_empty();
         query[0].1 = text(&page["next"]);
+        dropped.extend(timeline::dropped(&page).filter(|why| warned_of.insert(why.clone())));
+        // These come after the lines, where a long log does not scroll them out of sight.
+        if page["more"] != true {
+            dropped.drain(..).for_each(|why| say(format_args!("{why}")));
+        }
         match page["more"] == true {
             true => {}
             false if follow && page["ended"] == false => tokio::time::sleep(POLL).await,
             false => break,
         }
     }
-    if let Some(step) = step.filter(|_| is_empty) {
+    if let Some(step) = step.filter(|_| is_empty && warned_of.is_empty()) {
         say(format_args!("No line is from a step `{step}`; `levada show {run}` lists the steps"));
     }
     Ok(())

@@ -154,7 +154,7 @@ pub async fn show(
         ));
     }
     if json {
-        for field in ["steps", "omitted", "truncated", "missing_nodes"] {
+        for field in ["steps", "omitted", "truncated", "dropped", "missing_nodes"] {
             fields[field] = steps[field].clone();
         }
         return answer(format_args!("{fields:#}"));
@@ -171,8 +171,9 @@ pub async fn show(
         None => lines.push(format!("output    {:#}", fields["output"])),
     }
     if !items(&steps["steps"]).is_empty() {
-        lines.push(format!("\n{}", timeline::draw(&fields, &steps)?));
+        lines.push(format!("\n{}", timeline::draw(&steps)?));
     }
+    lines.extend(timeline::dropped(&steps));
     answer(lines.join("\n"))
 }
 

@@ -1,6 +1,6 @@
 //! A run's steps as a table, each with a bar.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
@@ -13,12 +13,9 @@ const PARTS: [(&str, char); 3] =
 const MESSAGE_CHARS: usize = 60;
 
 /// `answer` is that of the route `steps`.
-pub fn draw(run: &Value, answer: &Value) -> Result<String> {
+pub fn draw(answer: &Value) -> Result<String> {
     let steps = items(&answer["steps"]);
-    let origin = time(&run["created_at"]);
-    let start = |step: &Value| {
-        time(&step["queued_at"]).duration_since(origin).unwrap_or_default().as_secs_f64()
-    };
+    let start = |step: &Value| step["start_seconds"].as_f64().unwrap_or(0.0);
     let lengths = |step: &Value| PARTS.map(|(field, _)| step[field].as_f64().unwrap_or(0.0));
     let whole = steps
         .iter()
@@ -49,13 +46,15 @@ pub fn draw(run: &Value, answer: &Value) -> Result<String> {
     if let Some(more @ 1..) = answer["omitted"].as_u64() {
         out += &format!("\n{more} more are on record; --steps N shows N of them");
     }
-    if answer["truncated"] == true {
-        out += "\nIt has had more steps than a node keeps of one run";
-    }
     Ok(out)
 }
 
-/// Of a step or of a line that it printed, such as `count[3] #2`.
+/// Returns a warning for each reason that steps or lines are missing from an answer.
+pub fn dropped(answer: &Value) -> impl Iterator<Item = String> {
+    items(&answer["dropped"]).iter().map(|why| format!("warning: {}", text(&why["message"])))
+}
+
+/// Of a step or of a line that it printed, such as `count[3] #2` or `count[3] (redrive 1)`.
 pub fn name(attempt: &Value) -> String {
     let mut name = text(&attempt["step"]);
     name.extend(items(&attempt["items"]).iter().map(|item| format!("[{item}]")));
@@ -66,6 +65,9 @@ pub fn name(attempt: &Value) -> String {
             .filter(|number| *number > 1)
             .map(|number| format!(" #{number}")),
     );
+    if let Some(redrive @ 1..) = attempt["redrive"].as_u64() {
+        name += &format!(" (redrive {redrive})");
+    }
     name
 }
 
@@ -99,10 +101,6 @@ fn bar(start: f64, lengths: [f64; 3]) -> String {
     bar.resize(bar.len().max(first + 1), '#');
     bar.resize(BAR_WIDTH as usize, ' ');
     format!("|{}|", String::from_iter(bar))
-}
-
-fn time(text: &Value) -> SystemTime {
-    humantime::parse_rfc3339(text.as_str().unwrap_or_default()).unwrap_or(SystemTime::UNIX_EPOCH)
 }
 
 fn seconds(seconds: f64) -> String {

@@ -45,12 +45,13 @@ fn a_run_that_prints_without_end_keeps_a_bounded_log() {
     let python = "def f():\n    for n in range(12_000): print(n, 'x' * 1000)";
     user.workflow("loud", "functions: {f: {handler: main.f}}\nsteps: [{call: f}]", python);
     let (_dev, api) = user.dev("loud");
-    let (log, _) = user.levada("logs").arg(id_of(&api.run("loud", &json!({})))).ends_with(0);
+    let (log, warnings) = user.levada("logs").arg(id_of(&api.run("loud", &json!({})))).ends_with(0);
     let texts = Vec::from_iter(log.lines().map(|line| line.split_once(" | ").unwrap().1));
     let (last, kept) = texts.split_last().unwrap();
     assert!((7000..8400).contains(&kept.len()), "{}", kept.len());
     assert!(kept.iter().enumerate().all(|(n, text)| text.starts_with(&format!("{n} x"))));
     assert_says(last, &["8 MiB"]);
+    assert_says(&warnings, &["dropped lines", "8 MiB"]);
 }
 
 #[test]

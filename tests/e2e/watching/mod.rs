@@ -1,6 +1,7 @@
 //! What Levada tells of itself and of its runs.
 
 mod doctor;
+mod dropped;
 mod logs;
 mod page;
 mod prometheus;

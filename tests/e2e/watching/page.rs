@@ -5,7 +5,7 @@ use crate::harness::{Browser, Finish, TOKEN, User, eventually, repository};
 
 const MARKUP: &str = "<img src=x onerror=alert(1)><b>bold</b>";
 
-fn logged_in(user: &User, url: &str) -> Option<Browser> {
+pub(super) fn logged_in(user: &User, url: &str) -> Option<Browser> {
     let browser = Browser::start(user)?;
     browser.go(&format!("{url}/#token={TOKEN}"));
     browser.sees("h1", &["Workflows"]);
@@ -56,6 +56,8 @@ fn a_user_logs_in_starts_a_run_watches_it_fail_and_redrives_it() {
     cluster.user.write("mended", "");
     browser.click("Redrive");
     browser.sees("#output", &[&(u64::MAX / 2).to_string(), MARKUP]);
+    browser.sees(".timeline", &["last (redrive 1)"]);
+    browser.sees("[role=log]", &["last (redrive 1) no line end"]);
 
     std::fs::remove_file(cluster.user.path("go")).unwrap();
     let run = cluster.agent(2).post("/v1/workflows/shop/runs", &json!({"wait": true})).json(202);

@@ -75,5 +75,45 @@ fn an_agent_can_be_told_to_keep_no_steps_or_logs() {
     let (_dev, api) = user.dev("w --config agent.toml");
     let run = api.run("w", &json!({}));
     assert_eq!((&run["status"], steps_of(&api, &run).len()), (&json!("succeeded"), 0));
-    assert_eq!(user.levada("logs").arg(id_of(&run)).ends_with(0).0, "");
+    let (log, warnings) = user.levada("logs").arg(id_of(&run)).ends_with(0);
+    assert_eq!(log, "");
+    assert_says(&warnings, &["keeps no lines", "--logs-size is 0"]);
+    assert_says(&user.levada("show").arg(id_of(&run)).ends_with(0).0, &["keeps no steps"]);
+}
+
+#[test]
+fn steps_and_logs_tell_one_redrive_from_another() {
+    let cluster = shop("");
+    let api = cluster.agent(0);
+    let run = api.run("shop", &json!({"fail": "no"}));
+    let id = id_of(&run);
+    cluster.levada("redrive").arg(id).ends_with(1);
+    cluster.user.write("mended", "");
+    cluster.levada("redrive").arg(id).ends_with(0);
+
+    let steps = steps_of(&api, &run);
+    let last = steps.iter().filter(|step| step["step"] == "last");
+    assert_eq!(
+        Value::from_iter(last.map(|it| json!([it["redrive"], it["status"], it["critical"]]))),
+        json!([[0, "failed", true], [1, "failed", true], [2, "succeeded", true]])
+    );
+    // Each redrive begins where the one before it ended, however long the run lay failed.
+    let sum = |step: &Value, parts: &[&str]| -> f64 {
+        parts.iter().map(|part| step[format!("{part}_seconds")].as_f64().unwrap()).sum()
+    };
+    for redrive in [1, 2] {
+        let first = steps.iter().position(|step| step["redrive"] == redrive).unwrap();
+        let ends =
+            steps[..first].iter().map(|it| sum(it, &["start", "queue", "cold_start", "run"]));
+        let pause = sum(&steps[first], &["start"]) - ends.fold(0.0, f64::max);
+        assert!(pause.abs() < 1e-5, "{steps:#?}");
+    }
+    let shown = cluster.levada("show").arg(id).ends_with(0).0;
+    assert_says(&shown, &["* last  ", "* last (redrive 1)", "* last (redrive 2)"]);
+
+    let (log, warnings) = cluster.levada("logs").arg(id).ends_with(0);
+    assert_says(&log, &["last | done", "last (redrive 1) | done", "last (redrive 2) | done"]);
+    assert!(!shown.contains("warning") && !warnings.contains("warning"), "{shown}{warnings}");
+    let line = cluster.levada("logs --json --step last --redrive 1").arg(id).json();
+    assert_eq!((&line["redrive"], &line["text"]), (&json!(1), &json!("done")));
 }

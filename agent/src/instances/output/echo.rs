@@ -25,6 +25,7 @@ pub(super) fn say(Printer { recorder, workflow, name, .. }: &Printer, all: &[Sai
             run = speaker.map(|speaker| tracing::field::display(speaker.run)),
             step = speaker.map(|speaker| workflow.graph.op(speaker.place.op).label.as_str()),
             attempt = speaker.map(|speaker| speaker.attempt),
+            redrive = speaker.map(|speaker| speaker.redrive),
             "{line}"
         );
     }

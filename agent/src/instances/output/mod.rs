@@ -75,6 +75,7 @@ struct Speaker {
     run: RunId,
     place: Place,
     attempt: u32,
+    redrive: u32,
 }
 
 impl Output {
@@ -95,7 +96,12 @@ impl Output {
     }
 
     pub fn begin_call(&self, call: &Call) {
-        let speaker = Speaker { run: call.run, place: call.place.clone(), attempt: call.attempt };
+        let speaker = Speaker {
+            run: call.run,
+            place: call.place.clone(),
+            attempt: call.attempt,
+            redrive: call.lineage.redrives,
+        };
         self.stream.state.lock().speaker = Some(speaker);
     }
 
@@ -210,15 +216,19 @@ impl Stream {
             .drain(..state.tail.ceil_char_boundary(state.tail.len().saturating_sub(TAIL_BYTES)));
 
         let text = state.ration.admit(text, Instant::now());
-        if let Some(Speaker { run, place, attempt }) = &state.speaker
+        if let Some(Speaker { run, place, attempt, redrive }) = &state.speaker
             && recorder.chronicle.keeps_lines()
         {
             let source = recorder::source(workflow, place, *attempt);
-            let mut line = Line { source, at: recorder::wall_clock(), text: "".into() };
+            let (at, is_durable) = (recorder::wall_clock(), recorder::is_durable(workflow));
+            let mut line = Line { source, at, text: "".into(), redrive: *redrive };
             _ = text.lines().all(|text| {
                 line.text = text.into();
-                recorder.chronicle.add_line(*run, recorder::is_durable(workflow), &line)
+                recorder.chronicle.add_line(*run, is_durable, &line)
             });
+            if state.ration.is_dropping() {
+                recorder.chronicle.note_rate_limit(*run, is_durable);
+            }
         }
         if !text.is_empty() && state.unsaid_bytes < MAX_UNSAID_BYTES {
             state.unsaid_bytes += text.len() + size_of::<Said>();

@@ -18,6 +18,11 @@ pub(super) struct Ration {
 }
 
 impl Ration {
+    /// True if the latest `admit` dropped lines.
+    pub fn is_dropping(&self) -> bool {
+        self.is_dropping
+    }
+
     /// The lines that may pass.
     pub fn admit(&mut self, mut text: String, now: Instant) -> String {
         let waited = now - self.counted_at.replace(now).unwrap_or(now);
@@ -54,6 +59,8 @@ mod tests {
         let mut ration = Ration::default();
         assert_eq!(ration.admit(line.repeat(40 << 10), began), line.repeat(32 << 10) + NOTICE);
         assert_eq!(ration.admit("soon\n".into(), began + Duration::from_millis(500)), "");
+        assert!(ration.is_dropping());
         assert_eq!(ration.admit("later".into(), began + Duration::from_secs(1)), "later");
+        assert!(!ration.is_dropping());
     }
 }

@@ -1,0 +1,47 @@
+//! Tells a reader of steps or logs that a node has dropped some of them, and why.
+
+use levada_chronicle::{Loss, MAX_LOG_BYTES, MAX_STEPS};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub(super) enum Records {
+    Steps,
+    Lines,
+}
+
+/// One reason for which one node lacks some of a run's steps or lines.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Dropped {
+    node: String,
+    /// `run_limit`, `rate_limit`, `retention`, `disk`, `disabled` or `unknown`.
+    reason: &'static str,
+    /// The same, as a sentence for people.
+    message: String,
+}
+
+impl Dropped {
+    pub fn new(records: Records, node: &str, loss: Loss) -> Self {
+        let (what, option, limit) = match records {
+            Records::Steps => ("steps", "--steps-size", format!("{MAX_STEPS} steps")),
+            Records::Lines => ("lines", "--logs-size", format!("{} MiB", MAX_LOG_BYTES >> 20)),
+        };
+        let because = |why: &str| format!("node {node} dropped {what} of this run: {why}");
+        let (reason, message) = match loss {
+            Loss::RunLimit => ("run_limit", because(&format!("it keeps {limit} of one run"))),
+            Loss::RateLimit => ("rate_limit", because("a function printed too much too quickly")),
+            Loss::Retention => {
+                ("retention", because(&format!("they were past its {option} or --history-age")))
+            }
+            Loss::Disk => ("disk", because("it could not write them to its disk")),
+            Loss::Disabled => {
+                ("disabled", format!("node {node} keeps no {what}: its {option} is 0"))
+            }
+            Loss::Unknown => (
+                "unknown",
+                format!("node {node} may have dropped {what} of this run: it is too old to tell"),
+            ),
+        };
+        Self { node: node.to_owned(), reason, message }
+    }
+}
