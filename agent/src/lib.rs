@@ -75,7 +75,7 @@ pub enum Error {
     #[error("that is not a join token; `levada token create --role join` makes one")]
     NotAJoinToken,
     #[error(
-        "the join token is for another cluster than this data folder; to move the node, empty the folder"
+        "the join token is for another cluster than this data folder, which may hold the only copy of its runs; start without --join to stay in the old cluster, or with a new --data-dir to join the other"
     )]
     OtherCluster,
     #[error("cannot join the controller at {controller}: {cause}")]

@@ -264,6 +264,7 @@ impl Agent {
             quota,
             metrics,
             home,
+            versions: follower.versions.handle(),
             handed,
             cluster: heard,
             report,

@@ -148,8 +148,27 @@ pub struct Node {
 #[derive(Serialize, JsonSchema)]
 pub struct Draining {
     pub name: String,
+    /// True if it is up, and no run needs it any more.
     pub drained: bool,
     pub up: bool,
+    /// What must happen before it is drained, as text for people.
+    pub waiting_for: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RemovingNode {
+    /// Remove it even if it is down, or has runs that are unfinished or can be redriven.
+    #[serde(default)]
+    pub lose_runs: bool,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct DeletingSecret {
+    /// Delete it even if workflows or runs need it.
+    #[serde(default)]
+    pub force: bool,
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -1,12 +1,11 @@
 //! The routes that change the cluster. Agents pass these on to here.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::Router;
 use axum::body::Bytes;
-use axum::extract::rejection::BytesRejection;
-use axum::extract::{Request, State};
+use axum::extract::rejection::{BytesRejection, QueryRejection};
+use axum::extract::{Query, Request, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, delete, get, post, put};
@@ -19,11 +18,7 @@ use levada_proto::cluster::{Member, url};
 use levada_workflow::Function;
 use levada_workflow::pack::MAX_TAR_BYTES;
 
-use crate::members::is_drained;
 use crate::{Check, Controller, Error, versions};
-
-/// How long a request to drain waits before it answers that the node is still at work.
-const DRAIN_WAIT: Duration = Duration::from_secs(5);
 
 type Shared = State<Arc<Controller>>;
 type Answer = Result<Response, Problem>;
@@ -124,9 +119,13 @@ async fn set_secret(
     finish(async move { controller.set_secret(&name, &value).await.map(no_content) }).await
 }
 
-async fn delete_secret(State(controller): Shared, name: Segments<String>) -> Answer {
-    let name = name?.0;
-    finish(async move { controller.delete_secret(&name).await.map(no_content) }).await
+async fn delete_secret(
+    State(controller): Shared,
+    name: Segments<String>,
+    query: Result<Query<shapes::DeletingSecret>, QueryRejection>,
+) -> Answer {
+    let (name, force) = (name?.0, query?.force);
+    finish(async move { controller.delete_secret(&name, force).await.map(no_content) }).await
 }
 
 async fn create_token(State(controller): Shared, body: Result<Bytes, BytesRejection>) -> Answer {
@@ -156,13 +155,9 @@ async fn revoke_token(State(controller): Shared, id: Segments<String>) -> Answer
 async fn drain(State(controller): Shared, name: Segments<String>) -> Answer {
     let name = name?.0;
     finish(async move {
-        let node = controller.set_draining(&name, true).await?;
-        let drained = controller
-            .wait_for(|cluster, sessions| is_drained(cluster, sessions, node).then_some(()));
-        let drained = tokio::time::timeout(DRAIN_WAIT, drained).await.is_ok();
-        let status = if drained { StatusCode::OK } else { StatusCode::ACCEPTED };
-        let up = controller.cluster().member(node).is_some_and(|member| member.up);
-        Ok((status, json_response(shapes::Draining { name, drained, up })).into_response())
+        let draining = controller.drain(&name).await?;
+        let status = if draining.drained { StatusCode::OK } else { StatusCode::ACCEPTED };
+        Ok((status, json_response(draining)).into_response())
     })
     .await
 }
@@ -172,9 +167,13 @@ async fn undrain(State(controller): Shared, name: Segments<String>) -> Answer {
     finish(async move { controller.set_draining(&name, false).await.map(no_content) }).await
 }
 
-async fn remove_node(State(controller): Shared, name: Segments<String>) -> Answer {
-    let name = name?.0;
-    finish(async move { controller.remove_member(&name).await.map(no_content) }).await
+async fn remove_node(
+    State(controller): Shared,
+    name: Segments<String>,
+    query: Result<Query<shapes::RemovingNode>, QueryRejection>,
+) -> Answer {
+    let (name, lose_runs) = (name?.0, query?.lose_runs);
+    finish(async move { controller.remove_member(&name, lose_runs).await.map(no_content) }).await
 }
 
 fn no_content<T>(_: T) -> Response {

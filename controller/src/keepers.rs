@@ -40,13 +40,12 @@ pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String,
     keepers
 }
 
-/// Whether the node has keys that another could take, or is taking.
-pub(crate) fn holds_keys(cluster: &Cluster, node: NodeId) -> bool {
-    let has_heir = cluster.members.iter().any(|member| member.takes_work());
-    cluster
-        .keepers
-        .values()
-        .any(|keeper| keeper.from == Some(node) || keeper.node == node && has_heir)
+/// Returns the workflows whose keys another node is taking from this one, or could take.
+pub(crate) fn to_hand_on(cluster: &Cluster, node: NodeId) -> impl Iterator<Item = &String> {
+    let has_successor = cluster.members.iter().any(|member| member.takes_work());
+    let is_held =
+        move |keeper: &Keeper| keeper.from == Some(node) || keeper.node == node && has_successor;
+    cluster.keepers.iter().filter(move |(_, keeper)| is_held(keeper)).map(|(workflow, _)| workflow)
 }
 
 fn choose(cluster: &Cluster, keepers: &BTreeMap<String, Keeper>, workflow: &str) -> Option<NodeId> {

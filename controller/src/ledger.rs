@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use levada_api::ClusterView;
 use levada_proto::cluster::{Cluster, Version};
+use levada_proto::control::KeptRuns;
 use levada_proto::{NodeId, stored};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
@@ -25,6 +26,10 @@ pub(crate) struct State {
     pub versions: BTreeMap<String, Vec<Version>>,
     /// The secrets' values, by name.
     pub sealed: BTreeMap<String, String>,
+    /// The nodes that have finished draining, with the runs that they kept then. They accept no
+    /// more, so this stays true while they are down.
+    #[serde(default)]
+    pub drained: BTreeMap<NodeId, KeptRuns>,
 }
 
 pub(crate) struct Ledger {

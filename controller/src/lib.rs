@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod authority;
+mod draining;
 mod feedback;
 mod http;
 mod keepers;
@@ -64,7 +65,9 @@ pub enum Error {
     UnknownSecret(String),
     #[error("the join token is wrong or has expired; `levada token create --role join` makes one")]
     BadJoinToken,
-    #[error("this node was removed from the cluster; to join again, empty its data folder")]
+    #[error(
+        "this node was removed from the cluster; keep its data folder, which has the only copy of its runs, and join as a new node with another --data-dir"
+    )]
     Removed,
 }
 

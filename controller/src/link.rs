@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::header;
-use levada_proto::control::{Claim, Greeting, Request, ToAgent};
+use levada_proto::control::{Claim, Greeting, Question, Request, ToAgent};
 use levada_proto::{NodeId, link};
 use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, ConnectionError, Endpoint, Incoming, RecvStream, SendStream};
+use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 use tower::ServiceExt;
@@ -159,6 +160,20 @@ impl Controller {
         };
         Ok(send.write_chunk(body).await?)
     }
+}
+
+/// Asks an agent a question, and waits up to `limit` for the answer.
+pub(crate) async fn ask<T: DeserializeOwned>(
+    agent: &Connection,
+    question: &Question,
+    limit: Duration,
+) -> io::Result<T> {
+    let exchange = async {
+        let (mut send, mut receive) = agent.open_bi().await?;
+        link::write_frame(&mut send, question).await?;
+        link::read_frame(&mut receive).await
+    };
+    timeout(limit, exchange).await?
 }
 
 /// Until a whole number of periods since `began`, so that each connection has its own moment.

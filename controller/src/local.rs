@@ -26,6 +26,7 @@ impl Controller {
             (state.cluster.closed, state.next_node) = (true, 0);
             state.cluster.members.clear();
             state.keys.clear();
+            state.drained.clear();
             if Token::find(&state.cluster.tokens, token).is_none() {
                 state.cluster.tokens.push(Token::new(token, Role::Admin));
             }

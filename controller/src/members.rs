@@ -1,7 +1,6 @@
-//! Who is in the cluster: joining, being up or down, draining and leaving.
+//! Who is in the cluster: joining, and being up or down.
 
 use std::collections::BTreeMap;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use levada_proto::cluster::{Cluster, Member, Stage};
@@ -153,53 +152,6 @@ impl Controller {
         cluster.keepers = keepers::review(cluster, &self.sessions.borrow());
     }
 
-    /// Takes a node out of all plans, or with `false` lets it back in.
-    pub(crate) async fn set_draining(&self, name: &str, draining: bool) -> Result<NodeId, Error> {
-        let mark = |State { cluster, .. }: &mut State| {
-            let is_last =
-                cluster.members.iter().all(|other| other.name == name || !other.takes_work());
-            let needed = is_last && cluster.in_stage(Stage::Active).next().is_some();
-            let member = cluster.members.iter_mut().find(|member| member.name == name);
-            let member = member.ok_or_else(|| Error::UnknownNode(name.to_owned()))?;
-            if draining && needed && member.takes_work() {
-                return Err(Error::Conflict(format!(
-                    "{name} is the only node that can run the workflows"
-                )));
-            }
-            member.draining = draining;
-            let node = member.id;
-            self.review_keepers(cluster);
-            Ok(node)
-        };
-        self.publish(mark).await
-    }
-
-    pub(crate) async fn remove_member(&self, name: &str) -> Result<(), Error> {
-        if self.is_local.load(Ordering::Relaxed) {
-            return Err(Error::Conflict(
-                "`dev` keeps its nodes; start it with fewer --nodes".into(),
-            ));
-        }
-        let remove = |State { cluster, keys, .. }: &mut State| {
-            let member = cluster.members.iter().find(|member| member.name == name);
-            let &Member { id, up, .. } =
-                member.ok_or_else(|| Error::UnknownNode(name.to_owned()))?;
-            if up && !is_drained(cluster, &self.sessions.borrow(), id) {
-                return Err(Error::Conflict(format!("{name} is still at work; drain it first")));
-            }
-            cluster.members.retain(|member| member.id != id);
-            keys.remove(&id);
-            self.review_keepers(cluster);
-            Ok(id)
-        };
-        let node = self.publish(remove).await?;
-        self.sessions.send_modify(|sessions| {
-            let connection = sessions.remove(&node).and_then(|session| session.connection);
-            connection.inspect(|connection| connection.close(0u32.into(), b"removed"));
-        });
-        Ok(())
-    }
-
     async fn edit_member(&self, node: NodeId, edit: impl Fn(&mut Member)) {
         let Some(known) = self.ledger.cluster().member(node).cloned() else { return };
         let mut edited = known.clone();
@@ -211,21 +163,6 @@ impl Controller {
             self.ledger.observe(apply).await;
         }
     }
-}
-
-/// Whether it takes no runs, and either is down or has none, no keys and no part in a plan.
-pub(crate) fn is_drained(cluster: &Cluster, sessions: &Sessions, node: NodeId) -> bool {
-    let Some(member) = cluster.member(node) else { return true };
-    // One that has just connected has not said yet.
-    let has_runs = sessions
-        .get(&node)
-        .is_none_or(|session| session.report.revision == 0 || session.report.runs > 0);
-    let is_planned = cluster
-        .deployments
-        .iter()
-        .any(|deployment| deployment.plan.nodes().any(|used| used == node));
-    member.draining
-        && !(member.up && (has_runs || is_planned || keepers::holds_keys(cluster, node)))
 }
 
 impl State {
@@ -261,7 +198,9 @@ pub(crate) fn add_member(
         if members.iter().all(|other| other.name != member.name) {
             break;
         } else if exact {
-            let advice = format!("choose another, or run `levada drain {wanted} --remove`");
+            let advice = format!(
+                "choose another, or take that node out with `levada drain {wanted} --remove`"
+            );
             return Err(Error::Conflict(format!("a node is already named {wanted}; {advice}")));
         }
         member.name = format!("{wanted}-{number}");

@@ -1,17 +1,24 @@
 //! Secrets: kept sealed, and opened only for an agent that asks for one.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
-use std::time::SystemTime;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
-use levada_proto::cluster::Secret;
+use futures_util::future::join_all;
+use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage};
+use levada_proto::control::{KeptRuns, Question};
 use levada_proto::{Sealer, stored, token};
 
 use crate::ledger::State;
-use crate::{Controller, Error};
+use crate::link::ask;
+use crate::{Controller, Error, versions};
 
 const MAX_SECRETS: usize = 1000;
 const MAX_SECRET_BYTES: usize = 64 << 10;
+/// How long a node may take to say which of its runs need a secret. It must unpack their versions.
+const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
 /// The key has a file of its own, so that a copy of the state gives no secret away.
 pub(crate) fn sealer(data_dir: Option<&Path>, state: &State) -> io::Result<Sealer> {
@@ -60,12 +67,57 @@ impl Controller {
         self.publish(set).await
     }
 
-    pub(crate) async fn delete_secret(&self, name: &str) -> Result<(), Error> {
+    /// Without `force`, refuses if a workflow or a run needs the secret, or may need it.
+    pub(crate) async fn delete_secret(&self, name: &str, force: bool) -> Result<(), Error> {
+        let unknown = || Error::UnknownSecret(name.to_owned());
+        let checked = self.cluster();
+        checked.secrets.get(name).ok_or_else(unknown)?;
+        if !force {
+            let mut needs = workflows_with_secret(&checked, name).await;
+            needs.extend(self.runs_with_secret(&checked, name).await);
+            if !needs.is_empty() {
+                return Err(Error::Conflict(format!(
+                    "the secret {name} is not deleted: {}. `levada secret delete {name} --force` (over HTTP, `?force=true`) deletes it anyway",
+                    needs.join("; ")
+                )));
+            }
+        }
         let delete = |state: &mut State| {
+            let was_checked = |new: &Arc<Deployment>| {
+                checked.deployments.iter().any(|old| old.version.id == new.version.id)
+            };
+            if !force && !state.cluster.deployments.iter().all(was_checked) {
+                return Err(Error::Conflict("a workflow was deployed meanwhile; try again".into()));
+            }
             state.cluster.secrets.remove(name);
-            state.sealed.remove(name).map(drop).ok_or_else(|| Error::UnknownSecret(name.to_owned()))
+            state.sealed.remove(name).map(drop).ok_or_else(unknown)
         };
         self.publish(delete).await
+    }
+
+    /// Asks every node for runs that need the secret. Returns a clause for each finding.
+    async fn runs_with_secret(&self, cluster: &Cluster, secret: &str) -> Vec<String> {
+        let drained = self.ledger.read(|state| state.drained.clone()).await;
+        let question = Question::RunsWithSecret(secret.to_owned());
+        let ask_member = async |Member { id, name, .. }: &Member| {
+            if drained.get(id).is_some_and(|runs| *runs == KeptRuns::default()) {
+                return Vec::new();
+            }
+            let connection = self.sessions.borrow().get(id).and_then(|it| it.connection.clone());
+            let answer = match connection {
+                Some(connection) => ask(&connection, &question, ANSWER_WAIT).await.ok(),
+                None => None,
+            };
+            let Some(KeptRuns { unfinished, redrivable }) = answer else {
+                return vec![format!(
+                    "node {name} does not answer, and may have runs that need it"
+                )];
+            };
+            let needs = [(unfinished, "the unfinished"), (redrivable, "a redrive of")];
+            let needs = needs.into_iter().filter(|(runs, _)| !runs.is_empty());
+            needs.map(|(runs, kind)| format!("it is needed by {kind} {runs}")).collect()
+        };
+        join_all(cluster.members.iter().map(ask_member)).await.concat()
     }
 
     /// With its revision.
@@ -75,4 +127,17 @@ impl Controller {
         };
         self.ledger.read(open).await
     }
+}
+
+/// Returns a clause for each workflow whose active or next version lists the secret.
+async fn workflows_with_secret(cluster: &Cluster, secret: &str) -> Vec<String> {
+    let mut listing = BTreeSet::new();
+    for deployment in cluster.in_stage(Stage::Active).chain(cluster.in_stage(Stage::Preparing)) {
+        if let Ok(workflow) = versions::compile(&deployment.version).await
+            && workflow.functions.iter().flat_map(|it| &it.secrets).any(|name| name == secret)
+        {
+            listing.insert(format!("workflow `{}` lists it", workflow.name));
+        }
+    }
+    listing.into_iter().collect()
 }

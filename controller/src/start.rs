@@ -179,5 +179,6 @@ fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<Stat
         next_node: 0,
         versions: BTreeMap::new(),
         sealed: BTreeMap::new(),
+        drained: BTreeMap::new(),
     })
 }

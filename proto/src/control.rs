@@ -3,8 +3,9 @@
 //! The controller says what should be, never what to do: it sends the whole [`Cluster`] after each
 //! change, and each agent sends a [`Report`] when it has caught up and as its heartbeat. Those use
 //! the connection's first stream. Later ones each carry a [`Request`], or if the controller opened
-//! them, its request for [`Sample`]s.
+//! them, its [`Question`].
 
+use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Capacity, Cluster};
 use crate::tls::Identity;
-use crate::{NodeId, PlanId};
+use crate::{NodeId, PlanId, RunId};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -73,10 +74,63 @@ pub struct Report {
     pub prepared: Vec<(PlanId, Result<(), String>)>,
     /// Retired deployments of which this agent is home to no run.
     pub drained: Vec<PlanId>,
-    /// Under way, with their home here.
-    pub runs: usize,
+    /// True once this node knows that it is draining, and so accepts no more runs.
+    pub draining: bool,
+    /// The runs whose home is this node. They are counted only while it is draining.
+    pub runs: KeptRuns,
     /// The keys that it has taken over, by workflow and `Keeper::since`.
     pub handed: Vec<(String, u64)>,
+}
+
+/// Runs that still need their home, their code and their secrets.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct KeptRuns {
+    pub unfinished: RunCount,
+    /// Runs that failed or were cancelled, and can be redriven.
+    pub redrivable: RunCount,
+}
+
+/// A number of runs, with a few of their ids for messages.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RunCount {
+    count: usize,
+    examples: Vec<RunId>,
+}
+
+impl RunCount {
+    const MAX_EXAMPLES: usize = 3;
+
+    pub fn add(&mut self, run: RunId) {
+        self.count += 1;
+        if self.examples.len() < Self::MAX_EXAMPLES {
+            self.examples.push(run);
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+}
+
+/// Writes `run A`, `runs A, B` or `runs A, B, C and 4 more`.
+impl fmt::Display for RunCount {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ids: Vec<String> = self.examples.iter().map(RunId::to_string).collect();
+        write!(f, "{} {}", if self.count == 1 { "run" } else { "runs" }, ids.join(", "))?;
+        match self.count.saturating_sub(ids.len()) {
+            0 => Ok(()),
+            more => write!(f, " and {more} more"),
+        }
+    }
+}
+
+/// What the controller asks an agent.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Question {
+    /// Answered with a `Vec<Sample>`.
+    Samples,
+    /// Answered with the agent's `KeptRuns` whose version lists this secret.
+    RunsWithSecret(String),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

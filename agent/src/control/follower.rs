@@ -190,6 +190,7 @@ impl Follower {
             revision: cluster.revision,
             unsaved: unsaved.clone(),
             booted: *boot == Boot::Done,
+            draining: cluster.member(self.node).is_some_and(|member| member.draining),
             prepared: prepared
                 .iter()
                 .filter_map(|(id, outcome)| Some((*id, outcome.clone()?)))

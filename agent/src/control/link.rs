@@ -9,7 +9,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_proto::cluster::{Capacity, Cluster};
 use levada_proto::control::{
-    Claim, Greeting, HEARTBEAT, Membership, Report, Request, ToAgent, Welcome,
+    Claim, Greeting, HEARTBEAT, Membership, Question, Report, Request, ToAgent, Welcome,
 };
 use levada_proto::link;
 use levada_proto::tls::{CONTROLLER_NAME, Credentials};
@@ -17,7 +17,7 @@ use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use tokio::sync::watch;
 
-use super::{Handed, Saved};
+use super::{Handed, Saved, VersionsHandle, kept_runs};
 use crate::Error;
 use crate::home::Home;
 use crate::metrics::Metrics;
@@ -35,6 +35,7 @@ pub(crate) struct Link {
     pub quota: Arc<Quota>,
     pub metrics: Arc<Metrics>,
     pub home: Arc<Home>,
+    pub versions: VersionsHandle,
     pub handed: Handed,
     /// What the controller last said.
     pub cluster: watch::Sender<Option<Arc<Cluster>>>,
@@ -62,7 +63,7 @@ impl Link {
                     let Err(broken) = tokio::select! {
                         broken = self.hear_all(receive) => broken,
                         broken = self.report_all(send, clusters) => broken,
-                        broken = self.measure_all(&connection) => broken,
+                        broken = self.answer_all(&connection) => broken,
                     };
                     self.handle.0.send_replace(None);
                     broken
@@ -126,9 +127,11 @@ impl Link {
         loop {
             let is_news = tokio::time::timeout(HEARTBEAT, reports.changed()).await.is_ok();
             let capacity = Capacity { quota_bytes: self.quota.bytes(), ..self.capacity };
-            let (runs, handed) =
-                (self.home.under_way(), self.handed.borrow().iter().cloned().collect());
-            let report = Report { capacity, runs, handed, ..reports.borrow_and_update().clone() };
+            let handed = self.handed.borrow().iter().cloned().collect();
+            let mut report = Report { capacity, handed, ..reports.borrow_and_update().clone() };
+            if report.draining {
+                report.runs = kept_runs::all(&self.home);
+            }
             self.metrics
                 .controller_messages
                 .with_label_values(&[if is_news { "report" } else { "heartbeat" }])
@@ -137,11 +140,27 @@ impl Link {
         }
     }
 
-    async fn measure_all(&self, connection: &Connection) -> io::Result<Infallible> {
+    async fn answer_all(&self, connection: &Connection) -> io::Result<Infallible> {
         loop {
-            let (mut send, _) = connection.accept_bi().await?;
-            // The controller may have stopped waiting.
-            _ = link::write_frame(&mut send, &self.metrics.samples()).await;
+            let (mut send, mut receive) = connection.accept_bi().await?;
+            // Errors on one stream are ignored, since the controller may have stopped waiting.
+            match link::read_frame(&mut receive).await {
+                Ok(Question::Samples) => {
+                    _ = link::write_frame(&mut send, &self.metrics.samples()).await;
+                }
+                Ok(Question::RunsWithSecret(name)) => {
+                    let (home, versions) = (self.home.clone(), self.versions.clone());
+                    tokio::spawn(async move {
+                        tokio::select! {
+                            runs = kept_runs::with_secret(&home, &versions, &name) => {
+                                _ = link::write_frame(&mut send, &runs).await;
+                            }
+                            _ = send.stopped() => {}
+                        }
+                    });
+                }
+                Err(_) => {}
+            }
         }
     }
 }

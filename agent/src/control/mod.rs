@@ -3,6 +3,7 @@
 
 mod follower;
 mod join;
+mod kept_runs;
 mod keys;
 mod link;
 mod versions;

@@ -68,7 +68,7 @@ pub(super) async fn to_controller(
     let authorization = headers.get(header::AUTHORIZATION).map(|value| value.as_bytes().to_vec());
     let request = Request::Http {
         method: method.to_string(),
-        uri: uri.path().to_owned(),
+        uri: uri.path_and_query().map_or(uri.path(), |path| path.as_str()).to_owned(),
         authorization: authorization.unwrap_or_default(),
     };
     let (status, body) = api.controller.forward(&request, body?).await.map_err(|error| {

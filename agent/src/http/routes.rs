@@ -122,14 +122,16 @@ fn changing_the_cluster() -> Own {
             .gives::<shapes::Memory>(),
         Operation::new(Method::PUT, "/v1/secrets/{name}", "setSecret", "Set a secret")
             .takes([Content::TEXT]).answers(204, None),
-        delete("/v1/secrets/{name}", "deleteSecret", "Remove a secret"),
+        delete("/v1/secrets/{name}", "deleteSecret", "Remove a secret; 409 if a workflow or a run needs it")
+            .query::<shapes::DeletingSecret>(),
         Operation::post("/v1/tokens", "createToken", "Make a token")
             .takes([Content::json::<shapes::WantedToken>()]).answers(201, Content::json::<shapes::NewToken>()),
         delete("/v1/tokens/{id}", "revokeToken", "End a token"),
         Operation::post("/v1/nodes/{name}/drain", "drainNode", "Move all work off a node; after a 202, ask again")
             .gives::<shapes::Draining>().answers(202, Content::json::<shapes::Draining>()),
         delete("/v1/nodes/{name}/drain", "undrainNode", "Let a node take work again"),
-        delete("/v1/nodes/{name}", "removeNode", "Remove a node that is drained or down"),
+        delete("/v1/nodes/{name}", "removeNode", "Remove a node; 409 if that could lose runs")
+            .query::<shapes::RemovingNode>(),
     ];
     let routes = Own::default().add_layered(to_controller, deploy, |route| with_body_limit(route, MAX_TAR_BYTES));
     others.into_iter().fold(routes, |routes, operation| routes.add(to_controller, operation))

@@ -63,7 +63,18 @@ impl Client {
         path: &[&str],
         body: impl Into<Body>,
     ) -> Result<Value> {
-        let request = self.http.request(method, self.url_of(&[&["v1"], path].concat())).body(body);
+        let url = self.url_of(&[&["v1"], path].concat());
+        self.json_of(self.http.request(method, url).body(body)).await
+    }
+
+    /// Sends `DELETE` to a route under `/v1`, with this query if there is one.
+    pub async fn delete(&self, path: &[&str], query: Option<&str>) -> Result<()> {
+        let mut url = self.url_of(&[&["v1"], path].concat());
+        url.set_query(query);
+        self.json_of(self.http.delete(url)).await.map(drop)
+    }
+
+    async fn json_of(&self, request: RequestBuilder) -> Result<Value> {
         match self.checked(self.send(request).await?).await?.bytes().await? {
             body if body.is_empty() => Ok(Value::Null),
             body => serde_json::from_slice(&body)

@@ -108,7 +108,7 @@ fn peers(cluster: Option<&Result<Cluster>>) -> Finding {
         )),
         faults => Finding::bad(
             faults,
-            "start their agents, and open each one's port to all others for UDP; `levada drain NODE --remove` forgets a node",
+            "start their agents, and open each one's port to all others for UDP; `levada drain NODE --remove --lose-runs` gives up a node that is gone for good, with its runs",
         ),
     }
 }

@@ -61,7 +61,7 @@ pub enum Command {
     /// Go back to a workflow's version before
     Rollback(versions::NameArguments),
     /// Remove a workflow and its versions
-    Delete(versions::NameArguments),
+    Delete(versions::DeleteArguments),
     /// Show where a workflow's steps run, and why
     Plan(plan::Arguments),
     /// List the cluster's nodes

@@ -4,16 +4,19 @@ use anyhow::{Result, ensure};
 use reqwest::Method;
 
 use super::table::{ListArguments, items, size, text};
-use crate::client::ConnectionArguments;
+use crate::client::{Client, ConnectionArguments};
 use crate::progress;
 
 #[derive(clap::Args)]
 pub struct DrainArguments {
     /// The node's name
     node: String,
-    /// Then remove it from the cluster for good
+    /// Then remove it from the cluster for good, unless that would lose runs
     #[arg(long)]
     remove: bool,
+    /// Remove it now, even if it is down or has runs that are unfinished or can be redriven
+    #[arg(long, requires = "remove", conflicts_with = "undo")]
+    lose_runs: bool,
     /// Let a drained node take work again
     #[arg(long, conflicts_with = "remove")]
     undo: bool,
@@ -40,35 +43,57 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
 }
 
 pub async fn drain(
-    DrainArguments { node, remove, undo, connection }: DrainArguments,
+    DrainArguments { node, remove, lose_runs, undo, connection }: DrainArguments,
 ) -> Result<()> {
-    let (client, path) = (connection.client()?, ["nodes", &node, "drain"]);
+    let client = connection.client()?;
     let work = async {
         if undo {
-            return client.call(Method::DELETE, &path, "").await.map(|_| "takes work again");
+            return client
+                .delete(&["nodes", &node, "drain"], None)
+                .await
+                .map(|()| "takes work again");
         }
-        let nodes = client.call(Method::GET, &path[..1], "").await?;
-        let was_down = items(&nodes["nodes"])
-            .iter()
-            .any(|known| known["name"] == *node && known["status"] == "down");
-        loop {
-            let answer = client.call(Method::POST, &path, "").await?;
+        if !lose_runs {
+            let nodes = client.call(Method::GET, &["nodes"], "").await?;
+            let is_down = items(&nodes["nodes"])
+                .iter()
+                .any(|known| known["name"] == *node && known["status"] == "down");
             ensure!(
-                was_down || answer["up"] == true,
-                "{node} went down before it was drained, and may still be home to runs; start it, and drain it again"
+                !is_down || remove,
+                "{node} is down, so it cannot be drained, and may still be home to runs; start its agent, and drain it again"
             );
-            if answer["drained"] == true {
-                break;
+            // The controller knows whether a node was drained before it went down.
+            if !is_down {
+                wait_until_drained(&client, &node).await?;
             }
         }
-        match remove {
-            true => client.call(Method::DELETE, &path[..2], "").await.map(|_| "is removed"),
-            false => Ok("is drained"),
+        if !remove {
+            return Ok("is drained");
         }
+        let query = lose_runs.then_some("lose_runs=true");
+        client.delete(&["nodes", &node], query).await.map(|()| "is removed")
     };
-    let state =
-        progress::during(work, async || format!("waiting for the work on {node} to move or end"))
-            .await?;
+    let state = progress::during(work, async || format!("draining {node}")).await?;
     progress::say(format_args!("{node} {state}"));
     Ok(())
+}
+
+/// Says what the node waits for, whenever that changes.
+async fn wait_until_drained(client: &Client, node: &str) -> Result<()> {
+    let mut reported = Vec::new();
+    loop {
+        let answer = client.call(Method::POST, &["nodes", node, "drain"], "").await?;
+        if answer["drained"] == true {
+            return Ok(());
+        }
+        ensure!(
+            answer["up"] == true,
+            "{node} went down before it was drained, and may still be home to runs; start it, and drain it again"
+        );
+        let obstacles: Vec<String> = items(&answer["waiting_for"]).iter().map(text).collect();
+        for obstacle in obstacles.iter().filter(|obstacle| !reported.contains(*obstacle)) {
+            progress::say(format_args!("{node} is waiting for {obstacle}"));
+        }
+        reported = obstacles;
+    }
 }

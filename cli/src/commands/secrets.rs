@@ -22,8 +22,14 @@ pub enum Command {
     Set(Named),
     /// List the secrets' names
     List(ListArguments),
-    /// Remove a secret
-    Delete(Named),
+    /// Remove a secret that no workflow or run needs
+    Delete {
+        #[command(flatten)]
+        secret: Named,
+        /// Remove it even if workflows or runs need it; their calls then fail
+        #[arg(long)]
+        force: bool,
+    },
 }
 
 #[derive(clap::Args)]
@@ -35,25 +41,22 @@ pub struct Named {
 }
 
 pub async fn execute(command: Command) -> Result<()> {
-    let (method, Named { name, connection }) = match command {
-        Command::Set(named) => (Method::PUT, named),
-        Command::Delete(named) => (Method::DELETE, named),
-        Command::List(list) => {
-            return list
-                .show("secrets", ["NAME", "SET"], |secret| {
-                    ["name", "set_at"].map(|key| text(&secret[key]))
-                })
-                .await;
+    match command {
+        Command::Set(Named { name, connection }) => {
+            levada_workflow::check_secret(&name).map_err(Usage)?;
+            let client = connection.client()?;
+            let value = read_value().context("cannot read the secret")?;
+            client.call(Method::PUT, &["secrets", &name], value).await.map(drop)
         }
-    };
-    levada_workflow::check_secret(&name).map_err(Usage)?;
-    let client = connection.client()?;
-    let value = if method == Method::PUT {
-        read_value().context("cannot read the secret")?
-    } else {
-        String::new()
-    };
-    client.call(method, &["secrets", &name], value).await.map(drop)
+        Command::Delete { secret: Named { name, connection }, force } => {
+            levada_workflow::check_secret(&name).map_err(Usage)?;
+            connection.client()?.delete(&["secrets", &name], force.then_some("force=true")).await
+        }
+        Command::List(list) => {
+            let row = |secret: &serde_json::Value| ["name", "set_at"].map(|key| text(&secret[key]));
+            list.show("secrets", ["NAME", "SET"], row).await
+        }
+    }
 }
 
 fn read_value() -> io::Result<String> {

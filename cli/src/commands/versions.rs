@@ -1,8 +1,9 @@
 //! `deploy`, `workflows`, `rollback` and `delete`.
 
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use reqwest::Method;
 use serde_json::Value;
 
@@ -23,6 +24,17 @@ pub struct DeployArguments {
 pub struct NameArguments {
     /// The workflow's name
     name: String,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
+pub struct DeleteArguments {
+    /// The workflow's name
+    name: String,
+    /// Do not ask first; without a terminal it never does
+    #[arg(long, short)]
+    yes: bool,
     #[command(flatten)]
     connection: ConnectionArguments,
 }
@@ -57,6 +69,14 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
     arguments.show("workflows", ["NAME", "VERSION", "DEPLOYED"], row).await
 }
 
-pub async fn delete(NameArguments { name, connection }: NameArguments) -> Result<()> {
-    connection.client()?.call(Method::DELETE, &["workflows", &name], "").await.map(drop)
+pub async fn delete(DeleteArguments { name, yes, connection }: DeleteArguments) -> Result<()> {
+    let client = connection.client()?;
+    if !yes && io::stdin().is_terminal() {
+        let question = format!("Delete the workflow `{name}` and all its versions? [y/N] ");
+        progress::write(question.as_bytes());
+        let mut reply = String::new();
+        io::stdin().read_line(&mut reply).context("cannot read the answer")?;
+        ensure!(["y", "yes"].contains(&&*reply.trim().to_lowercase()), "`{name}` is not deleted");
+    }
+    client.delete(&["workflows", &name], None).await
 }

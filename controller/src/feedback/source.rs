@@ -5,12 +5,14 @@ use std::io;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use levada_proto::NodeId;
 use levada_proto::cluster::Cluster;
-use levada_proto::control::{MEASURED, Sample, Series};
-use levada_proto::{NodeId, link};
+use levada_proto::control::{MEASURED, Question, Sample, Series};
 use quinn::Connection;
 use reqwest::Url;
 use serde::Deserialize;
+
+use crate::link::ask;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -44,8 +46,9 @@ impl Source {
     ) -> Result<Readings, String> {
         let (readings, lacks) = match self {
             Self::Agents => {
-                let asked =
-                    agents.iter().map(async |(node, agent)| Some((*node, ask(agent).await.ok()?)));
+                let asked = agents.iter().map(async |(node, agent)| {
+                    Some((*node, ask(agent, &Question::Samples, TIMEOUT).await.ok()?))
+                });
                 (join_all(asked).await.into_iter().flatten().collect(), "no metrics have come from")
             }
             Self::Prometheus { http, query_url } => {
@@ -63,15 +66,6 @@ impl Source {
             None => Ok(readings),
         }
     }
-}
-
-async fn ask(agent: &Connection) -> io::Result<Vec<Sample>> {
-    let exchange = async {
-        let (mut send, mut receive) = agent.open_bi().await?;
-        link::write_frame(&mut send, &()).await?;
-        link::read_frame(&mut receive).await
-    };
-    tokio::time::timeout(TIMEOUT, exchange).await?
 }
 
 async fn query(

@@ -145,7 +145,7 @@ fn an_agent_takes_only_members_with_the_clusters_certificate_for_peers() {
     assert!(!is_greeted(&Identity { root: own.root.clone(), ..foreign }, 0));
     assert!(!is_greeted(&own, 1));
     cluster.wait_for_status(0, "down");
-    cluster.levada("drain n0 --remove").ends_with(0);
+    cluster.levada("drain n0 --remove --lose-runs").ends_with(0);
     assert!(!is_greeted(&own, 0));
 }
 

@@ -5,6 +5,7 @@ mod backup;
 mod feedback;
 mod namespaces;
 mod nodes;
+mod removals;
 mod versions;
 
 /// Three functions. The input gives the sizes that `a` passes to `b`, and `b` to `c`.

@@ -182,5 +182,5 @@ fn a_node_that_cannot_write_its_disk_or_is_dead_can_still_be_taken_out() {
 
     cluster.agents[0] = None;
     cluster.wait_for_status(0, "down");
-    cluster.levada("drain n0 --remove").ends_with(0);
+    cluster.levada("drain n0 --remove --lose-runs").ends_with(0);
 }

@@ -69,7 +69,7 @@ fn a_secret_reaches_only_its_functions_and_is_in_no_file_log_or_record() {
         cluster.start_controller();
         cluster.deploy("shell", &YAML.replace("call: f", "id: f, call: g"), PYTHON);
         assert_eq!(cluster.agent(0).output("shell", &json!({})), 13);
-        cluster.levada("secret delete KEY").ends_with(0);
+        cluster.levada("secret delete KEY --force").ends_with(0);
         assert_says(
             cluster.agent(0).error("job", &json!({}))["message"].as_str().unwrap(),
             &["KEY is not set"],

@@ -162,7 +162,7 @@ async fn give_metrics(connection: &Connection) -> Result<Infallible> {
     let mut samples: Vec<Sample> = all.collect();
     loop {
         let (mut send, mut receive) = connection.accept_bi().await?;
-        link::read_frame::<()>(&mut receive).await?;
+        link::read_frame::<control::Question>(&mut receive).await?;
         samples.iter_mut().for_each(|sample| sample.1 += 1.0);
         link::write_frame(&mut send, &samples).await?;
     }
