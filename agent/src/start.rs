@@ -267,6 +267,7 @@ impl Agent {
             versions: follower.versions.handle(),
             handed,
             cluster: heard,
+            in_force: follower.in_force.subscribe(),
             report,
             handle: controller,
         };

@@ -131,6 +131,8 @@ impl State {
         self.cluster.members.retain(|member| member.id != node);
         self.keys.remove(&node);
         self.drained.remove(&node);
+        self.cluster.awaited.remove(&node);
+        self.cluster.removed.insert(node);
     }
 }
 
@@ -195,5 +197,7 @@ fn loss(state: &State, sessions: &Sessions, member: &Member) -> Option<String> {
     let kept = cluster.keepers.iter().find(|(workflow, keeper)| {
         (keeper.node == node || keeper.from == Some(node)) && cluster.active(workflow).is_some()
     });
-    kept.map(|(workflow, _)| format!("no other node has taken over the keys of `{workflow}`"))
+    let former = state.former_keepers.iter().find(|(_, nodes)| nodes.contains(&node));
+    let workflow = kept.map(|(workflow, _)| workflow).or(former.map(|(workflow, _)| workflow));
+    workflow.map(|workflow| format!("no other node has taken over the keys of `{workflow}`"))
 }

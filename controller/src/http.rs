@@ -87,7 +87,8 @@ async fn roll_back(State(controller): Shared, name: Segments<String>) -> Answer 
 fn describe(controller: &Controller, name: &str, changed: bool) -> Result<Response, Error> {
     let cluster = controller.ledger.cluster();
     let active = cluster.active(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
-    let warnings = active.plan.explanation.warnings.clone();
+    let mut warnings = active.plan.explanation.warnings.clone();
+    warnings.extend(cluster.why_no_keeper(name));
     Ok(json_response(shapes::Deployed { workflow: views::workflow(active), changed, warnings }))
 }
 
@@ -236,7 +237,7 @@ impl From<Error> for Problem {
             Error::Refused { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Conflict(_) => StatusCode::CONFLICT,
             Error::NoNodes | Error::NodeLost => StatusCode::SERVICE_UNAVAILABLE,
-            Error::BadJoinToken | Error::Removed => StatusCode::FORBIDDEN,
+            Error::BadJoinToken | Error::Removed | Error::IdTaken(_) => StatusCode::FORBIDDEN,
             Error::Io(_) | Error::Certificate(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error.to_string())

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use levada_proto::NodeId;
 use levada_proto::cluster::{Cluster, Keeper, Stage};
 
-use crate::members::Sessions;
+use crate::members::{Sessions, is_connected};
 
 /// As they should be now. A deleted workflow keeps its keeper, as its runs are kept too.
 pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String, Keeper> {
@@ -28,9 +28,14 @@ pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String,
             Some(Keeper { node, from, since: cluster.revision, chosen_at })
         };
         let next = match known.map(|keeper| (keeper, cluster.member(keeper.node))) {
+            // After a restore, a node that has yet to connect may be the keeper.
+            None | Some((_, None)) if !cluster.awaited.is_empty() => None,
             None => moved(None),
             Some((keeper, None)) => moved(keeper.from),
-            Some((Keeper { from: None, .. }, Some(member))) if member.draining => {
+            // A node that has not connected may have handed its keys on since the state was saved.
+            Some((Keeper { from: None, .. }, Some(member)))
+                if member.draining && is_connected(sessions, member.id) =>
+            {
                 moved(Some(member.id))
             }
             Some(_) => None,

@@ -1,6 +1,6 @@
 //! The controller's state, and the one way to change it: on disk first, and then for all to see.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::authority::Authority;
 pub(crate) struct State {
     pub authority: Authority,
     pub cluster: Cluster,
-    /// The members' public keys, in hex.
+    /// The members' public keys, in hex. A member that only other nodes have told of has none yet.
     pub keys: BTreeMap<NodeId, String>,
     /// Ids are never used again, so a removed node's certificate names nobody.
     pub next_node: u16,
@@ -30,6 +30,26 @@ pub(crate) struct State {
     /// more, so this stays true while they are down.
     #[serde(default)]
     pub drained: BTreeMap<NodeId, KeptRuns>,
+    /// The revision at which the controller last found that it had been restored from a backup.
+    #[serde(default)]
+    pub restored_at: u64,
+    /// By workflow, former keepers whose keys the present keeper has yet to fetch. Only a restore
+    /// leaves any.
+    #[serde(default)]
+    pub former_keepers: BTreeMap<String, BTreeSet<NodeId>>,
+    /// False in files that were written before `Cluster::removed` existed.
+    #[serde(default)]
+    pub lists_removed: bool,
+}
+
+impl State {
+    /// Fills in what an older release did not store.
+    pub fn migrate(&mut self) {
+        if !std::mem::replace(&mut self.lists_removed, true) {
+            let given = (0..self.next_node).map(NodeId);
+            self.cluster.removed = given.filter(|id| self.cluster.member(*id).is_none()).collect();
+        }
+    }
 }
 
 pub(crate) struct Ledger {

@@ -15,6 +15,7 @@ mod link;
 mod local;
 mod members;
 mod metrics;
+mod restore;
 mod rollout;
 mod secrets;
 mod start;
@@ -69,6 +70,10 @@ pub enum Error {
         "this node was removed from the cluster; keep its data folder, which has the only copy of its runs, and join as a new node with another --data-dir"
     )]
     Removed,
+    #[error(
+        "the controller was restored, and has since given this node's id to {0}; keep this data folder, which has the only copy of its runs, and join as a new node with another --data-dir"
+    )]
+    IdTaken(String),
 }
 
 pub struct Controller {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::header;
-use levada_proto::control::{Claim, Greeting, Question, Request, ToAgent};
+use levada_proto::control::{Claim, Greeting, LastKnown, Question, Request, ToAgent};
 use levada_proto::{NodeId, link};
 use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, ConnectionError, Endpoint, Incoming, RecvStream, SendStream};
@@ -17,8 +17,8 @@ use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 use tower::ServiceExt;
 
-use crate::Controller;
 use crate::members::Session;
+use crate::{Controller, Error};
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 /// Anyone may greet, so little of it is read.
@@ -42,25 +42,35 @@ impl Controller {
                 link::read_frame(&mut (&mut receive).take(MAX_GREETING_BYTES)).await?;
             io::Result::Ok((connection, send, receive, greeting))
         };
-        let (connection, mut send, receive, greeting) =
+        let (connection, mut send, mut receive, greeting) =
             timeout(GREETING_TIMEOUT, greeted).await??;
         let member = match greeting.claim {
             Claim::Member(node) if link::is_node(&connection, node) => Some(node),
             Claim::Member(_) => return Err(io::Error::other("its certificate names another node")),
             Claim::Newcomer { .. } => None,
         };
+        let known = match member {
+            Some(_) => timeout(GREETING_TIMEOUT, link::read_frame(&mut receive)).await??,
+            None => LastKnown::default(),
+        };
         // Its certificate will name that address, and clients would take it for the controller.
         let (claimed, seen) =
             (greeting.address.ip(), connection.remote_address().ip().to_canonical());
         let is_ours = self.cluster().controller.is_some_and(|own| own.ip() == claimed);
-        let welcome = match is_ours
-            && seen != claimed
-            && !seen.is_loopback()
-            && !claimed.is_loopback()
-        {
-            true => Err(format!("{claimed} is the controller's address; give the node its own")),
-            false => self.welcome(greeting, &connection).await.map_err(|error| error.to_string()),
-        };
+        let welcome =
+            match is_ours && seen != claimed && !seen.is_loopback() && !claimed.is_loopback() {
+                true => {
+                    Err(format!("{claimed} is the controller's address; give the node its own"))
+                }
+                false => match self.welcome(greeting, known, &connection).await {
+                    // A member stops when it is refused, but tries again when the connection breaks.
+                    Err(Error::Io(error)) if member.is_some() => {
+                        tracing::error!("cannot take a node back: {error}");
+                        return Err(error);
+                    }
+                    welcome => welcome.map_err(|error| error.to_string()),
+                },
+            };
         link::write_frame(&mut send, &welcome).await?;
         let Some(node) = member.filter(|_| welcome.is_ok()) else {
             // Closing first could lose the answer.

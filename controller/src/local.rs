@@ -27,6 +27,8 @@ impl Controller {
             state.cluster.members.clear();
             state.keys.clear();
             state.drained.clear();
+            state.cluster.removed.clear();
+            state.cluster.awaited.clear();
             if Token::find(&state.cluster.tokens, token).is_none() {
                 state.cluster.tokens.push(Token::new(token, Role::Admin));
             }

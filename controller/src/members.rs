@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use levada_proto::cluster::{Cluster, Member, Stage};
-use levada_proto::control::{Claim, Greeting, Report, Welcome};
+use levada_proto::control::{Claim, Greeting, LastKnown, Report, Welcome};
 use levada_proto::tls::node_name;
 use levada_proto::{NodeId, Role, Token, link};
 use quinn::Connection;
@@ -17,7 +17,7 @@ const DOWN_AFTER: Duration = Duration::from_secs(5);
 /// Until this long it may still have runs on a retired plan, which others must keep for it.
 const GONE_AFTER: Duration = Duration::from_secs(30);
 
-const MAX_NODES: usize = 1000;
+pub(crate) const MAX_NODES: usize = 1000;
 const MAX_NAME_BYTES: usize = 100;
 
 /// What is known of the members that may be alive.
@@ -36,11 +36,16 @@ impl Session {
     }
 }
 
+pub(crate) fn is_connected(sessions: &Sessions, node: NodeId) -> bool {
+    sessions.get(&node).is_some_and(|session| session.connection.is_some())
+}
+
 impl Controller {
     /// Admits a newcomer, or notes where a member now is. The caller has checked a member's name.
     pub(crate) async fn welcome(
         &self,
         Greeting { claim, address, capacity }: Greeting,
+        known: LastKnown,
         connection: &Connection,
     ) -> Result<Welcome, Error> {
         let member = Member {
@@ -53,6 +58,12 @@ impl Controller {
         };
         let node = match claim {
             Claim::Newcomer { token, name, exact, public_key } => {
+                // Just after a start, members may be about to tell of ids that a backup lacks.
+                self.wait_for(|cluster, sessions| {
+                    let mut up = cluster.members.iter().filter(|member| member.up);
+                    up.all(|member| is_connected(sessions, member.id)).then_some(())
+                })
+                .await;
                 let admit = |state: &mut State| {
                     let token = Token::find(&state.cluster.tokens, &token);
                     token.filter(|token| token.role == Role::Join).ok_or(Error::BadJoinToken)?;
@@ -61,9 +72,9 @@ impl Controller {
                 self.ledger.change(admit).await?
             }
             Claim::Member(node) => {
-                // After a backup is restored, its id may have gone to another.
-                let key = self.ledger.read(|state| state.key_of(node)).await?;
-                link::has_key(connection, &key).then_some(()).ok_or(Error::Removed)?;
+                let key = hex::encode(link::public_key(connection).ok_or(Error::Removed)?);
+                let member = Member { id: node, name: known.name.clone(), ..member };
+                self.learn_from(&member, &key, &known).await?;
                 self.edit_member(node, |known| {
                     (known.address, known.capacity) = (address, capacity)
                 })
@@ -133,6 +144,7 @@ impl Controller {
             };
             self.ledger.change(move_keys).await?;
         }
+        self.continue_restore().await?;
         let retired = cluster.in_stage(Stage::Retired).map(|deployment| deployment.id);
         let drained: Vec<_> = retired
             .filter(|id| self.sessions.borrow().values().all(|s| s.report.drained.contains(id)))
@@ -174,7 +186,7 @@ impl State {
 
 pub(crate) fn add_member(
     state: &mut State,
-    mut member: Member,
+    member: Member,
     exact: bool,
     key: String,
 ) -> Result<NodeId, Error> {
@@ -182,13 +194,25 @@ pub(crate) fn add_member(
     if let Some((node, _)) = state.keys.iter().find(|(_, known)| **known == key) {
         return Ok(*node);
     }
+    let id = NodeId(state.next_node);
+    insert_member(state, Member { id, ..member }, exact)?;
+    state.keys.insert(id, key);
+    Ok(id)
+}
+
+/// Adds a member under the id that it has. If its name is taken and not `exact`, adds a number to it.
+pub(crate) fn insert_member(
+    state: &mut State,
+    mut member: Member,
+    exact: bool,
+) -> Result<(), Error> {
     let (members, wanted) = (&mut state.cluster.members, member.name.clone());
     let is_plain = wanted.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
     if !is_plain || !wanted.starts_with(char::is_alphanumeric) || wanted.len() > MAX_NAME_BYTES {
         let rule = format!("use up to {MAX_NAME_BYTES} letters, digits, `_`, `-` and `.`");
         return Err(Error::Invalid(format!("{wanted:?} cannot be a node's name; {rule}")));
     }
-    if members.len() >= MAX_NODES || state.next_node == u16::MAX {
+    if members.len() >= MAX_NODES || member.id.0 == u16::MAX {
         return Err(Error::Conflict(format!(
             "a cluster may have {MAX_NODES} nodes at once, and {} in all",
             u16::MAX
@@ -205,9 +229,7 @@ pub(crate) fn add_member(
         }
         member.name = format!("{wanted}-{number}");
     }
-    let id = NodeId(state.next_node);
-    state.next_node += 1;
-    state.keys.insert(id, key);
-    members.push(Member { id, ..member });
-    Ok(id)
+    state.next_node = state.next_node.max(member.id.0 + 1);
+    members.insert(members.partition_point(|other| other.id < member.id), member);
+    Ok(())
 }

@@ -18,6 +18,7 @@ use crate::feedback::Source;
 use crate::ledger::{Ledger, State};
 use crate::members::Session;
 use crate::metrics::Metrics;
+use crate::restore::{self, REVISION_GAP};
 use crate::{Controller, Error, http, secrets};
 
 /// In the data folder, if the controller made the first admin token itself.
@@ -67,22 +68,28 @@ impl Controller {
             certificate,
             tuning,
         } = options;
+        let file = data_dir.join("controller.json");
+        let is_restored = restore::is_copy(&file);
         let lock = stored::lock(&data_dir)?;
         // Made now, so that a backup always finds it.
         let packs_dir = data_dir.join("packs");
         std::fs::create_dir_all(&packs_dir).map_err(stored::at("create", &packs_dir))?;
         let (tcp, udp) = link::bind(listen)?;
         let address = link::advertised(tcp.local_addr()?, advertise, None)?;
-        let file = data_dir.join("controller.json");
         let mut state = match stored::load(&file)? {
             Some(state) => state,
             None => first_state(durable.then_some(&data_dir), admin_token)?,
         };
+        state.migrate();
         state.cluster.controller = Some(address);
         // Agents may have seen revisions that were never saved, or that this backup lacks. Plans are
         // named by them, so none may come again.
         let by_clock = (UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) << 20;
-        state.cluster.revision = by_clock.max(state.cluster.revision + (1 << 20));
+        state.cluster.revision = by_clock.max(state.cluster.revision + REVISION_GAP);
+        if is_restored {
+            tracing::info!("the data folder is a copy, so the agents will say what it lacks");
+            state.begin_restore(|_| false);
+        }
         state.cluster.measuring_problem = None;
         state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
         // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.
@@ -180,5 +187,8 @@ fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<Stat
         versions: BTreeMap::new(),
         sealed: BTreeMap::new(),
         drained: BTreeMap::new(),
+        restored_at: 0,
+        former_keepers: BTreeMap::new(),
+        lists_removed: true,
     })
 }

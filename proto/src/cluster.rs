@@ -1,6 +1,6 @@
 //! What the controller says the cluster should be. Both it and the agents keep this on disk.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -21,6 +21,13 @@ pub struct Cluster {
     pub closed: bool,
     /// In the order of their ids.
     pub members: Vec<Member>,
+    /// The nodes that were removed, and may not come back. Agents keep this for a restored controller.
+    #[serde(default)]
+    pub removed: BTreeSet<NodeId>,
+    /// The members that have not connected since the controller was restored from a backup. Any of
+    /// them may hold keys that the controller knows nothing of.
+    #[serde(default)]
+    pub awaited: BTreeSet<NodeId>,
     pub tokens: Vec<Token>,
     pub deployments: Vec<Arc<Deployment>>,
     /// By workflow.
@@ -39,6 +46,18 @@ impl Cluster {
 
     pub fn active(&self, workflow: &str) -> Option<&Arc<Deployment>> {
         self.in_stage(Stage::Active).find(|deployment| deployment.workflow == workflow)
+    }
+
+    /// Explains why the workflow has no keeper, if that is because a restore is incomplete.
+    pub fn why_no_keeper(&self, workflow: &str) -> Option<String> {
+        let keeper = self.keepers.get(workflow).and_then(|keeper| self.member(keeper.node));
+        if keeper.is_some() || self.active(workflow).is_none() {
+            return None;
+        }
+        let name = &self.member(*self.awaited.first()?)?.name;
+        Some(format!(
+            "`{workflow}` takes no idempotency keys and fires no schedules yet: the controller was restored, and node {name}, which may hold its keys, has not connected since; start that node, or remove it"
+        ))
     }
 
     pub fn in_stage(&self, stage: Stage) -> impl Iterator<Item = &Arc<Deployment>> {

@@ -5,6 +5,7 @@
 //! the connection's first stream. Later ones each carry a [`Request`], or if the controller opened
 //! them, its [`Question`].
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,13 +13,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Capacity, Cluster};
+use crate::cluster::{Capacity, Cluster, Keeper, Member};
 use crate::tls::Identity;
 use crate::{NodeId, PlanId, RunId};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
-/// The first thing that an agent sends. The answer is a `Result<Welcome, String>`.
+/// The first thing that an agent sends. A member sends its [`LastKnown`] next. The answer is a
+/// `Result<Welcome, String>`.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Greeting {
     pub claim: Claim,
@@ -32,6 +34,29 @@ pub enum Claim {
     Member(NodeId),
     /// If `exact` is false and the name is taken, the controller adds a number to it.
     Newcomer { token: String, name: String, exact: bool, public_key: Vec<u8> },
+}
+
+/// What a member last knew of the cluster. A controller that was restored from a backup learns from it.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct LastKnown {
+    /// The member's own name.
+    pub name: String,
+    pub revision: u64,
+    pub members: Vec<Member>,
+    pub removed: BTreeSet<NodeId>,
+    pub keepers: BTreeMap<String, Keeper>,
+}
+
+impl LastKnown {
+    pub fn new(name: &str, cluster: &Cluster) -> Self {
+        Self {
+            name: name.to_owned(),
+            revision: cluster.revision,
+            members: cluster.members.clone(),
+            removed: cluster.removed.clone(),
+            keepers: cluster.keepers.clone(),
+        }
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -157,12 +157,12 @@ pub fn is_node(connection: &Connection, node: NodeId) -> bool {
     certificate(connection).is_some_and(|own| tls::check_name(&own, &tls::node_name(node)).is_ok())
 }
 
-/// Whether the other side's certificate is for this public key.
-pub fn has_key(connection: &Connection, key: &[u8]) -> bool {
-    certificate(connection).is_some_and(|own| {
-        ParsedCertificate::try_from(&own)
-            .is_ok_and(|own| own.subject_public_key_info().ends_with(key))
-    })
+/// Returns the P-256 public key in the other side's certificate.
+pub fn public_key(connection: &Connection) -> Option<Vec<u8>> {
+    const POINT_BYTES: usize = 65;
+    let certificate = certificate(connection)?;
+    let info = ParsedCertificate::try_from(&certificate).ok()?.subject_public_key_info();
+    Some(info.last_chunk::<POINT_BYTES>()?.to_vec())
 }
 
 fn certificate(connection: &Connection) -> Option<CertificateDer<'static>> {

@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use levada_api::ClusterView;
 use levada_proto::cluster::{Capacity, Cluster};
 use levada_proto::control::{
-    Claim, Greeting, HEARTBEAT, Membership, Question, Report, Request, ToAgent, Welcome,
+    Claim, Greeting, HEARTBEAT, LastKnown, Membership, Question, Report, Request, ToAgent, Welcome,
 };
 use levada_proto::link;
 use levada_proto::tls::{CONTROLLER_NAME, Credentials};
@@ -39,6 +40,8 @@ pub(crate) struct Link {
     pub handed: Handed,
     /// What the controller last said.
     pub cluster: watch::Sender<Option<Arc<Cluster>>>,
+    /// Before the controller has said anything, this is what was on disk.
+    pub in_force: ClusterView,
     pub report: watch::Receiver<Report>,
     pub handle: ControllerHandle,
 }
@@ -88,6 +91,8 @@ impl Link {
             &Greeting { claim, address: self.address, capacity: self.capacity },
         )
         .await?;
+        let known = self.cluster.borrow().clone().unwrap_or_else(|| self.in_force.borrow().clone());
+        link::write_frame(&mut send, &LastKnown::new(&self.membership.name, &known)).await?;
         match link::read_frame(&mut receive).await? {
             Ok(Welcome { certificate, .. }) => self.renew(certificate).await,
             Err(refusal) => return Ok(Err(refusal)),

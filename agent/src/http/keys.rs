@@ -72,6 +72,9 @@ pub(super) fn route(
         }
         Some(run) => Ok(Route::Elsewhere(run.home, true)),
         None => {
+            if let Some(why) = cluster.why_no_keeper(workflow) {
+                return Err(Problem::unavailable(why));
+            }
             match cluster.keepers.get(&**workflow).filter(|_| cluster.active(workflow).is_some()) {
                 None => {
                     Err(api.check_open().err().unwrap_or_else(|| views::unknown_workflow(workflow)))

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::harness::{Cluster, Finish, assert_says, documented, eventually};
+use crate::harness::{Cluster, Finish, documented, eventually};
 
 #[test]
 fn a_backup_in_an_empty_folder_serves_the_same_workflows_to_the_same_agents() {
@@ -51,9 +51,6 @@ fn agents_follow_a_controller_that_was_restored_from_an_older_backup() {
     deploy(&cluster, 1);
     cluster.user.command("cp").args(["-a", "controller", "backup"]).ends_with(0);
     (2..6).for_each(|n| _ = deploy(&cluster, n));
-    cluster.add_agent();
-    cluster.agents.pop();
-    std::fs::rename(cluster.user.path("n2"), cluster.user.path("n3")).unwrap();
     cluster.controller = None;
     std::fs::remove_dir_all(cluster.user.path("controller")).unwrap();
     std::fs::rename(cluster.user.path("backup"), cluster.user.path("controller")).unwrap();
@@ -69,9 +66,4 @@ fn agents_follow_a_controller_that_was_restored_from_an_older_backup() {
     all_give(1);
     deploy(&cluster, 7);
     all_give(7);
-
-    // This one gets the id of the node that the backup lacks.
-    cluster.add_agent();
-    assert_says(&cluster.agent_command(3, "").fails(1), &["was removed from the cluster"]);
-    cluster.wait_for_status(2, "up");
 }

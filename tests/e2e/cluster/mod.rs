@@ -6,6 +6,7 @@ mod feedback;
 mod namespaces;
 mod nodes;
 mod removals;
+mod restores;
 mod versions;
 
 /// Three functions. The input gives the sizes that `a` passes to `b`, and `b` to `c`.

@@ -112,7 +112,11 @@ async fn greet(
     address: SocketAddr,
 ) -> Result<(Welcome, SendStream, RecvStream)> {
     let (mut send, mut receive) = connection.open_bi().await?;
+    let is_member = matches!(claim, Claim::Member(_));
     link::write_frame(&mut send, &Greeting { claim, address, capacity: CAPACITY }).await?;
+    if is_member {
+        link::write_frame(&mut send, &control::LastKnown::default()).await?;
+    }
     let welcome: Result<Welcome, String> = link::read_frame(&mut receive).await?;
     Ok((welcome.map_err(|why| anyhow!(why))?, send, receive))
 }

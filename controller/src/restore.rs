@@ -1,0 +1,207 @@
+//! Catching up after a restore from a backup.
+//!
+//! An agent sends what it last knew of the cluster whenever it connects, and hears nothing until the
+//! controller has merged that. So no keeper is ever told that it keeps keys which it has handed on.
+//! Members, removals and keepers are merged. Workflows, secrets and tokens stay as the backup has them.
+
+use std::path::Path;
+use std::time::SystemTime;
+
+use levada_proto::NodeId;
+use levada_proto::cluster::{Keeper, Member};
+use levada_proto::control::LastKnown;
+use levada_proto::stored::LOCK_FILE;
+
+use crate::ledger::State;
+use crate::members::{MAX_NODES, insert_member, is_connected};
+use crate::{Controller, Error};
+
+/// How far the revision jumps past the last known one, to clear any that were never saved.
+pub(crate) const REVISION_GAP: u64 = 1 << 20;
+
+/// Returns true if the state file was copied into its folder. Call it before the folder is locked.
+///
+/// A backup lacks the lock file, or else its files are older than their creation. A disk's snapshot
+/// shows neither sign, and is noticed when an agent knows more than the controller.
+pub(crate) fn is_copy(state_file: &Path) -> bool {
+    let Ok(metadata) = state_file.metadata() else { return false };
+    let times = metadata.created().ok().zip(metadata.modified().ok());
+    !state_file.with_file_name(LOCK_FILE).exists()
+        || times.is_some_and(|(created, modified)| created > modified)
+}
+
+impl Controller {
+    /// Checks a connecting member's key, and merges what it knows. Saves only if that is news.
+    pub(crate) async fn learn_from(
+        &self,
+        member: &Member,
+        key: &str,
+        known: &LastKnown,
+    ) -> Result<(), Error> {
+        let learn = |state: &mut State| {
+            let sessions = self.sessions.borrow();
+            state.learn_from(member, key, known, |node| is_connected(&sessions, node))
+        };
+        if self.ledger.read(|state| learn(&mut state.clone())).await? {
+            self.ledger.change(learn).await?;
+            tracing::info!("learned what node {} knows of the time after the backup", member.name);
+        }
+        Ok(())
+    }
+
+    /// Stops awaiting the nodes that have connected, and starts the handovers that had to wait.
+    pub(crate) async fn continue_restore(&self) -> Result<(), Error> {
+        let is_connected = |node: &NodeId| is_connected(&self.sessions.borrow(), *node);
+        let is_due = |State { cluster, former_keepers, .. }: &State| {
+            cluster.awaited.iter().any(is_connected)
+                || former_keepers.keys().any(|workflow| cluster.keepers[workflow].from.is_none())
+        };
+        if !self.ledger.read(is_due).await {
+            return Ok(());
+        }
+        let advance = |state: &mut State| {
+            state.cluster.awaited.retain(|node| !is_connected(node));
+            state.begin_handovers();
+            Ok(())
+        };
+        self.ledger.change(advance).await
+    }
+}
+
+impl State {
+    /// Stops trusting what may have changed since the backup.
+    pub(crate) fn begin_restore(&mut self, is_connected: impl Fn(NodeId) -> bool) {
+        self.restored_at = self.cluster.revision;
+        let members = self.cluster.members.iter().map(|member| member.id);
+        self.cluster.awaited = members.filter(|node| !is_connected(*node)).collect();
+        self.drained.clear();
+        // A schedule that the backup brings back must not make up for the firings of the past.
+        self.cluster.keepers.values_mut().for_each(|keeper| keeper.chosen_at = SystemTime::now());
+        // Nodes that joined after the backup have the next ids. The gap is random, so that two
+        // restores of one backup do not give out the same ids either.
+        let gap = fastrand::u16(MAX_NODES as u16..2 * MAX_NODES as u16);
+        self.next_node += gap.min((u16::MAX - self.next_node) / 2);
+    }
+
+    /// Returns true if anything changed.
+    fn learn_from(
+        &mut self,
+        member: &Member,
+        key: &str,
+        known: &LastKnown,
+        is_connected: impl Fn(NodeId) -> bool,
+    ) -> Result<bool, Error> {
+        let node = member.id;
+        if self.cluster.removed.contains(&node) {
+            return Err(Error::Removed);
+        }
+        if let Some(other) = self.cluster.member(node)
+            && self.keys.get(&node).is_some_and(|own| own != key)
+        {
+            return Err(Error::IdTaken(other.name.clone()));
+        }
+        let mut changed = false;
+        // Plans are named by revisions, so none may come again, even if this machine's clock is slow.
+        if known.revision > self.cluster.revision {
+            self.cluster.revision = known.revision.saturating_add(REVISION_GAP).min(u64::MAX / 2);
+            changed = true;
+        }
+        if known.revision > self.restored_at && self.is_behind(known) {
+            self.begin_restore(is_connected);
+            changed = true;
+        }
+        changed |= self.merge_members(known);
+        if self.cluster.member(node).is_none() {
+            insert_member(self, member.clone(), false)?;
+        }
+        changed |= self.keys.insert(node, key.to_owned()).is_none();
+        changed |= self.merge_keepers(node, known);
+        changed |= self.cluster.awaited.remove(&node);
+        self.begin_handovers();
+        Ok(changed)
+    }
+
+    /// Returns true if the agent knows of a change that this state lacks.
+    fn is_behind(&self, known: &LastKnown) -> bool {
+        known.members.iter().any(|member| self.is_stranger(member.id))
+            || !known.removed.is_subset(&self.cluster.removed)
+            || known.keepers.iter().any(|(workflow, keeper)| self.is_later(workflow, keeper))
+    }
+
+    fn is_stranger(&self, node: NodeId) -> bool {
+        self.cluster.member(node).is_none() && !self.cluster.removed.contains(&node)
+    }
+
+    fn is_later(&self, workflow: &str, keeper: &Keeper) -> bool {
+        self.cluster.keepers.get(workflow).is_none_or(|own| keeper.since > own.since)
+    }
+
+    /// Adds the nodes that joined after the backup, and removes those that were removed after it.
+    fn merge_members(&mut self, known: &LastKnown) -> bool {
+        let mut changed = false;
+        for &node in &known.removed {
+            // A node that has connected since the restore may have new runs, so it stays.
+            if self.is_stranger(node) || self.cluster.awaited.contains(&node) {
+                self.remove_member(node);
+                self.next_node = self.next_node.max(node.0.saturating_add(1));
+                changed = true;
+            }
+        }
+        for member in &known.members {
+            if self.is_stranger(member.id)
+                && insert_member(self, Member { up: false, ..member.clone() }, false).is_ok()
+            {
+                self.cluster.awaited.insert(member.id);
+                changed = true;
+            }
+        }
+        changed
+    }
+
+    /// Takes the later keeper of each workflow, and notes any other node that has acted as one.
+    fn merge_keepers(&mut self, node: NodeId, known: &LastKnown) -> bool {
+        let mut changed = false;
+        for (workflow, theirs) in &known.keepers {
+            // The backup was taken during a handover that has since ended.
+            if let Some(ours) = self.cluster.keepers.get_mut(workflow)
+                && ours.since == theirs.since
+                && theirs.from.is_none()
+            {
+                changed |= ours.from.take().is_some();
+            }
+            let ours = self.cluster.keepers.get(workflow).copied();
+            let (keeper, other) = if self.is_later(workflow, theirs) {
+                let keeper = Keeper { chosen_at: SystemTime::now(), ..*theirs };
+                self.cluster.keepers.insert(workflow.clone(), keeper);
+                changed = true;
+                // The keeper that is replaced has taken keys if it has connected since the restore.
+                let replaced = ours.map(|ours| ours.node).filter(|id| *id != node);
+                (keeper, replaced.filter(|id| !self.cluster.awaited.contains(id)))
+            } else {
+                (self.cluster.keepers[workflow], Some(node).filter(|_| theirs.node == node))
+            };
+            if let Some(other) = other.filter(|id| *id != keeper.node && Some(*id) != keeper.from) {
+                changed |= self.former_keepers.entry(workflow.clone()).or_default().insert(other);
+            }
+        }
+        changed
+    }
+
+    /// Starts the next handover to each keeper that has former keepers, and none under way.
+    fn begin_handovers(&mut self) {
+        let Self { cluster, former_keepers, .. } = self;
+        former_keepers.retain(|workflow, nodes| {
+            let keeper = cluster.keepers[workflow];
+            nodes.retain(|node| *node != keeper.node && cluster.member(*node).is_some());
+            if keeper.from.is_none()
+                && let from @ Some(_) = nodes.pop_first()
+            {
+                let (since, chosen_at) = (cluster.revision, SystemTime::now());
+                cluster
+                    .keepers
+                    .insert(workflow.clone(), Keeper { from, since, chosen_at, ..keeper });
+            }
+            !nodes.is_empty()
+        });
+    }
+}
