@@ -36,7 +36,7 @@ export function moment(time) {
 
 /** @param {RunSummary} run */
 export function took(run) {
-  return run.ended_at && duration(seconds(run.ended_at) - seconds(run.created_at));
+  return run.duration_seconds === null ? null : duration(run.duration_seconds);
 }
 
 /**

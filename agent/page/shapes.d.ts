@@ -9,6 +9,8 @@ interface RunSummary {
   status: string;
   created_at: string;
   ended_at: string | null;
+  redrives: number;
+  duration_seconds: number | null;
 }
 
 interface StepError {

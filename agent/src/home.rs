@@ -8,6 +8,7 @@ use levada_api::ClusterView;
 use levada_engine::{Event, Start};
 use levada_home::{End, Head, Host, Micros, Notices, Status, Target};
 use levada_proto::{Blob, RunId};
+use levada_workflow::Workflow;
 use serde::{Deserialize, Serialize};
 
 use crate::catalog::{Catalog, CatalogView, Version};
@@ -76,6 +77,10 @@ pub(crate) struct Node {
 impl Host for Node {
     type Files = Folder;
     type Version = Arc<Version>;
+
+    fn workflow(version: &Arc<Version>) -> &Workflow {
+        &version.workflow
+    }
 
     fn clock(&self) -> Micros {
         recorder::wall_clock()

@@ -51,6 +51,7 @@ pub(crate) struct Metrics {
     pub engine_entries: IntGauge,
     pub io_uring: IntGauge,
     pub journal_syncs: IntCounter,
+    pub journal_full: IntGauge,
 }
 
 /// Of one workflow on one node, since that started.
@@ -146,6 +147,7 @@ impl Metrics {
                 "Runs, scopes, calls and timers remembered",
             ),
             io_uring: lone_gauge("io_uring", "1 if io_uring is in use, 0 if it is forbidden"),
+            journal_full: lone_gauge("journal_full", "1 while new runs are refused for the disk"),
             journal_syncs: lone_counter(
                 "journal_syncs_total",
                 "Times that the journal waited for the disk",

@@ -41,6 +41,9 @@ const INPUT_SHARE: u64 = 16;
 /// The same for one output or recorded value, of which a few may be on the heap at once.
 const KEPT_SHARE: u64 = 8;
 const MAX_KEPT_BYTES: u64 = 2 << 30;
+/// The same for idempotency keys, and about what each takes.
+const KEYS_SHARE: u64 = 8;
+const KEY_BYTES: u64 = 1 << 10;
 
 pub(crate) struct Agent {
     link: Link,
@@ -94,6 +97,7 @@ impl Agent {
         let Membership { node, ref name, ref identity, controller, .. } = membership;
         let (address, boot) = (address(controller)?, next_boot(kept_dir.as_deref())?);
         let from_disk = saved.as_ref().map(Saved::cluster).transpose()?.flatten();
+        let had_peers = from_disk.as_ref().is_some_and(|cluster| cluster.members.len() > 1);
         let credentials = Credentials::new(identity).map_err(io::Error::other)?;
         credentials.show_also(certificate, address.ip())?;
         let endpoint = link::endpoint(udp, &credentials, Admit::Members)?;
@@ -196,7 +200,9 @@ impl Agent {
                 boot,
                 max_runs: runs.max_runs(),
                 max_value_bytes: (capacity.memory_bytes / KEPT_SHARE).min(MAX_KEPT_BYTES),
+                max_keys: (capacity.memory_bytes / KEYS_SHARE / KEY_BYTES) as usize,
                 retention: runs.retention(),
+                former_leases: if had_peers { levada_engine::LEASE } else { Duration::ZERO },
             },
         )?;
         tokio::spawn(take_keys_over(

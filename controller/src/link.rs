@@ -36,7 +36,7 @@ impl Controller {
 
     async fn lead(self: Arc<Self>, incoming: Incoming, routes: Router) -> io::Result<()> {
         let greeted = async {
-            let connection = incoming.await?;
+            let connection = link::accept(incoming).await?;
             let (send, mut receive) = connection.accept_bi().await?;
             let greeting: Greeting =
                 link::read_frame(&mut (&mut receive).take(MAX_GREETING_BYTES)).await?;

@@ -51,6 +51,18 @@ tests:
               summary: "Node a cannot reach some of its peers over UDP. See `levada doctor`."
   - interval: 1m
     input_series:
+      - {series: 'levada_journal_full{levada_node="a"}', values: 0 0 1+0x30}
+      - {series: 'levada_journal_full{levada_node="b"}', values: 0 1 0+0x30}
+    alert_rule_test:
+      - {alertname: LevadaJournalFull, eval_time: 2m, exp_alerts: []}
+      - alertname: LevadaJournalFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, levada_node: a}
+            exp_annotations:
+              summary: "Node a refuses new runs, as its disk is full or failing. Its log says why."
+  - interval: 1m
+    input_series:
       - {series: 'levada_runs_total{workflow="w", status="failed"}', values: 0+10x30}
       - {series: 'levada_runs_total{workflow="w", status="succeeded"}', values: 0+90x30}
       - {series: 'levada_runs_total{workflow="fine", status="failed"}', values: 0+1x30}

@@ -25,6 +25,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Node {{ $labels.levada_node }} cannot reach some of its peers over UDP. See `levada doctor`."
+      - alert: LevadaJournalFull
+        expr: levada_journal_full > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Node {{ $labels.levada_node }} refuses new runs, as its disk is full or failing. Its log says why."
       - alert: LevadaRunsFailing
         expr: >-
           sum by (workflow) (rate(levada_runs_total{status="failed"}[10m]))

@@ -3,7 +3,6 @@
 # levada signal RUN approval '{"approved": true}'
 name: order
 description: Charges for an order and ships it. If it is refused or cannot ship, the charge is refunded.
-durability: step
 defaults:
   retry: {attempts: 5, errors: [OperationalError, crashed]}
 functions:

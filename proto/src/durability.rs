@@ -5,9 +5,9 @@ use serde::{Deserialize, Serialize};
 #[serde(rename_all = "lowercase")]
 pub enum Durability {
     None,
-    /// Its input, and its result.
+    /// Its input, its result, and all but about the last second of its calls.
     #[default]
     Run,
-    /// Also the value of each call.
+    /// The value of each call, before any step reads it.
     Step,
 }

@@ -23,8 +23,8 @@ impl OpId {
     }
 }
 
-/// An entry for each block around a step, outermost first: a `foreach`'s item, a `loop`'s turn, or the
-/// redrive in which a `try` last began anew.
+/// An entry for each block around a step, outermost first: a `foreach`'s item, a `loop`'s turn, or a
+/// `try`'s generation, which rises when it begins anew.
 pub type Scope = SmallVec<[u32; 4]>;
 
 /// Names a run and its home, the agent that accepted it.

@@ -1,12 +1,16 @@
 //! QUIC with mutual TLS, and the frames on its streams.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use quinn::{Connection, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig};
+use quinn::{
+    Connection, ConnectionError, Endpoint, EndpointConfig, MtuDiscoveryConfig, TransportConfig,
+    TransportErrorCode,
+};
 use quinn_proto::HashedConnectionIdGenerator;
 use rustls::pki_types::CertificateDer;
 use rustls::server::ParsedCertificate;
@@ -18,7 +22,7 @@ use crate::NodeId;
 use crate::tls::{self, Admit, Credentials, Pin};
 
 /// The version of the peer and control protocols. TLS refuses a party that speaks another.
-const PROTOCOL: &[u8] = b"levada/1";
+const PROTOCOL: &[u8] = b"levada/2";
 
 const MAX_FRAME_BYTES: usize = 64 << 20;
 
@@ -149,7 +153,40 @@ fn transport() -> io::Result<Arc<TransportConfig>> {
 pub async fn connect(endpoint: &Endpoint, to: SocketAddr, name: &str) -> io::Result<Connection> {
     let connecting = endpoint.connect(to, name).map_err(io::Error::other)?;
     let no_answer = |_| io::Error::new(io::ErrorKind::TimedOut, "it does not answer on UDP");
-    Ok(tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(no_answer)??)
+    tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(no_answer)?.map_err(explain)
+}
+
+/// Warns, once, if the caller is of a release with another protocol.
+pub async fn accept(incoming: quinn::Incoming) -> io::Result<Connection> {
+    let from = incoming.remote_address();
+    let accepted = incoming.await.map_err(explain);
+    accepted.inspect_err(|error| warn_of_other_release(from, error))
+}
+
+/// Such a party tries again several times a second, so each is named only once.
+pub fn warn_of_other_release(party: SocketAddr, error: &io::Error) {
+    static NAMED: Mutex<BTreeSet<SocketAddr>> = Mutex::new(BTreeSet::new());
+    const MOST_NAMED: usize = 1000;
+    let is_new =
+        |mut named: MutexGuard<BTreeSet<_>>| named.len() < MOST_NAMED && named.insert(party);
+    if error.kind() == io::ErrorKind::Unsupported && NAMED.lock().is_ok_and(is_new) {
+        tracing::warn!("{party} counts as lost: {error}");
+    }
+}
+
+fn explain(error: ConnectionError) -> io::Error {
+    /// The TLS alert `no_application_protocol`.
+    const NO_PROTOCOL: u8 = 120;
+    let code = match &error {
+        ConnectionError::ConnectionClosed(close) => close.error_code,
+        ConnectionError::TransportError(own) => own.code,
+        _ => return error.into(),
+    };
+    if code != TransportErrorCode::crypto(NO_PROTOCOL) {
+        return error.into();
+    }
+    let message = "it runs a release with another protocol; bring both to the same release";
+    io::Error::new(io::ErrorKind::Unsupported, message)
 }
 
 /// Whether the other side's certificate was issued to this node.

@@ -46,7 +46,8 @@ fn a_run_can_be_started_and_then_waited_for() {
     assert_eq!(api.get(&path).json(200), run);
     user.write("go", "");
     let run = api.get(&format!("{path}?wait=true")).json(200);
-    let keys = "id workflow version key parent status output blobs error created_at ended_at";
+    let keys = "id workflow version key parent status output blobs error created_at ended_at \
+        redrives duration_seconds";
     assert!(run.as_object().unwrap().keys().eq(keys.split(' ')), "{run}");
     assert_eq!((&run["status"], &run["output"]), (&json!("succeeded"), &json!("hold")));
     assert_eq!(api.metric("runs_total", &["\"echo\"", "\"succeeded\""]), 1.0);

@@ -4,6 +4,8 @@
 //! each part of a `try` is one body: a DAG from a `Start` to a `Finish`, in which every op ends exactly
 //! once each time the body is opened. `steps` and `parallel` leave only edges behind.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,6 +21,8 @@ pub struct Graph {
     pub(crate) dag: DiGraph<Op, Link>,
     pub(crate) bodies: Vec<Body>,
     pub(crate) outer_try: Option<OpId>,
+    /// By a step's label, the ops that were made while it was lowered.
+    pub(crate) steps: HashMap<String, Range<OpId>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -123,6 +127,18 @@ impl OpKind {
         }
     }
 
+    /// The bodies that a block may open, in the order of their ops.
+    pub fn bodies(&self) -> Vec<BodyId> {
+        match self {
+            Self::Switch(cases) => cases.iter().map(|case| case.body).collect(),
+            Self::Foreach { body, .. } | Self::Loop { body, .. } => vec![*body],
+            Self::Try(Try { body, catch, finally }) => {
+                [Some(*body), *catch, *finally].into_iter().flatten().collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     /// It waits for something that the run's home keeps, and so runs there.
     pub fn waits_at_home(&self) -> bool {
         matches!(self, Self::Sleep(_) | Self::Wait { .. } | Self::Child { .. })
@@ -188,6 +204,15 @@ impl Formula {
     pub fn evaluate(&self, read: &dyn Fn(Source) -> Value) -> Result<Value, String> {
         self.expression.evaluate(&|slot| read(self.sources[slot]))
     }
+
+    pub fn sources(&self) -> &[Source] {
+        &self.sources
+    }
+
+    /// Text that is equal for two formulas of this process if they compute alike from their sources.
+    pub fn form(&self) -> String {
+        format!("{:?}", self.expression)
+    }
 }
 
 impl Graph {
@@ -218,6 +243,21 @@ impl Graph {
     pub fn predecessors(&self, id: OpId) -> impl Iterator<Item = (OpId, Link)> {
         let edges = self.dag.edges_directed(NodeIndex::new(id.index()), petgraph::Incoming);
         edges.map(|edge| (op_id(edge.source()), *edge.weight()))
+    }
+
+    /// The call that reads this op, if that is in the same body and nothing else waits for the op.
+    pub fn sole_reader(&self, id: OpId) -> Option<OpId> {
+        let mut edges = self.dag.edges_directed(NodeIndex::new(id.index()), petgraph::Outgoing);
+        let only = edges.next().filter(|edge| *edge.weight() == Link::Data)?;
+        let reader = &self.dag[only.target()];
+        let is_near = reader.body == self.op(id).body && matches!(reader.kind, OpKind::Call(_));
+        (is_near && edges.next().is_none()).then(|| op_id(only.target()))
+    }
+
+    /// The ops of the step with this label, and of the steps inside it. Among them may be a `Compute`
+    /// that gathers the values of an earlier `parallel`.
+    pub fn ops_of_step(&self, label: &str) -> Option<Range<OpId>> {
+        self.steps.get(label).cloned()
     }
 
     /// The op of `body` that is `op` or a block around it.
@@ -269,7 +309,8 @@ impl Graph {
         std::iter::successors(of(op), move |guard| of(self.body(*guard).owner?))
     }
 
-    /// A workflow with a `finally` has a `try` around all its steps, so that it can be unwound.
+    /// A workflow with a `finally` or an `on_failure` has a `try` around all its steps, so that it
+    /// can be unwound. The `finally` of that `try` is the workflow's `on_failure`.
     pub fn outer_try(&self) -> Option<OpId> {
         self.outer_try
     }

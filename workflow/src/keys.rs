@@ -75,8 +75,9 @@ pub(crate) const FILE: &[Key] = &[
     key("functions", Shape::Map(&Shape::Function), "The functions that steps call, by name."),
     BODY,
     key("output", Shape::Any, "The run's result. By default the last step's value."),
+    key("on_failure", STEPS, "Steps that run when the run fails or times out. They see `input`, `run` and `error`."),
     key("timeout", Shape::Duration, "Of a whole run. By default none."),
-    key("durability", Shape::Choice(&names(DURABILITIES)), "What outlives a crash. By default `run`."),
+    key("durability", Shape::Choice(&names(DURABILITIES)), "What outlives a crash. By default `step` with a `finally`, `sleep` or `wait`, and else `run`."),
     key("schedules", Shape::List(&Shape::Record(SCHEDULE)), "When it starts by itself."),
 ];
 

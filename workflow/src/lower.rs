@@ -23,15 +23,18 @@ pub(crate) fn lower(file: &File, orders: &Orders) -> Graph {
     };
     let start = lowering.open_body(None, "input");
     lowering.names.insert("input", Outcome::Known(Source::Op(start)));
-    if !file.has_finally {
+    if !file.has_finally && file.on_failure.is_none() {
         lowering.whole_workflow(start);
         return lowering.graph;
     }
-    let parts = Try { body: BodyId(1), catch: None, finally: None };
+    let mut parts = Try { body: BodyId(1), catch: None, finally: None };
     let outer_try = lowering.add("run", OpKind::Try(parts), &[start]);
     let start = lowering.open_body(Some(outer_try), "run");
     lowering.whole_workflow(start);
     lowering.body = BodyId::ROOT;
+    parts.finally =
+        file.on_failure.as_ref().map(|steps| lowering.handler(outer_try, "on_failure", steps));
+    lowering.set_parts(outer_try, parts);
     let output = lowering.value_of(Outcome::Known(Source::Op(outer_try)));
     lowering.add("output", OpKind::Finish(output), &[]);
     Graph { outer_try: Some(outer_try), ..lowering.graph }
@@ -85,6 +88,7 @@ impl<'a> Lowering<'a> {
     }
 
     fn step(&mut self, step: &'a Step, after: Vec<OpId>) -> Lowered {
+        let first = OpId(self.graph.ops().len() as u32);
         let lowered = match &step.kind {
             StepKind::Steps(inner) => self.sequence(inner, after),
             StepKind::Parallel(children) => self.parallel(step, children, after),
@@ -96,6 +100,8 @@ impl<'a> Lowering<'a> {
         if let Some(id) = &step.id {
             self.names.insert(&id.text, lowered.outcome);
         }
+        let ops = first..OpId(self.graph.ops().len() as u32);
+        self.graph.steps.insert(step.label.clone(), ops);
         lowered
     }
 
@@ -224,6 +230,11 @@ impl<'a> Lowering<'a> {
         self.fill_body(op, &block.steps, start);
         parts.catch = block.catch.as_ref().map(|steps| self.handler(op, label, steps));
         parts.finally = block.finally.as_ref().map(|steps| self.handler(op, label, steps));
+        self.set_parts(op, parts);
+        op
+    }
+
+    fn set_parts(&mut self, op: OpId, parts: Try) {
         self.graph.dag[NodeIndex::new(op.index())].kind = OpKind::Try(parts);
         if let Some(finally) = parts.finally {
             self.graph.bodies[finally.0 as usize].is_finally = true;
@@ -231,7 +242,6 @@ impl<'a> Lowering<'a> {
                 self.graph.bodies[guard.0 as usize].holds_finally = true;
             }
         }
-        op
     }
 
     fn handler(&mut self, block: OpId, label: &str, steps: &'a [Step]) -> BodyId {

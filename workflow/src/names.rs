@@ -113,7 +113,12 @@ pub(crate) type Orders = HashMap<*const Step, Order>;
 pub(crate) fn check(file: &File) -> Result<Orders, Mistake> {
     let mut checker = Checker::default();
     checker.declare(&file.steps, Turn::InOrder)?;
+    let on_failure = file.on_failure.as_deref().unwrap_or_default();
+    checker.enclosed(0, |this| this.declare(on_failure, Turn::InOrder))?;
     checker.check_steps(&file.steps, Turn::InOrder)?;
+    checker.variables.push("error");
+    checker.enclosed(0, |this| this.check_steps(on_failure, Turn::InOrder))?;
+    checker.variables.pop();
     if let Some(output) = &file.output {
         checker.place.push(Turn::InOrder(usize::MAX));
         checker.check_template(output)?;
@@ -298,7 +303,7 @@ impl<'a> Checker<'a> {
     fn unknown(&self, name: &str, span: Span) -> Mistake {
         let mistake = Mistake::new(span, format!("unknown name `{name}`"));
         if name == "error" {
-            return mistake.help("`error` exists only in a `catch` or a `finally`");
+            return mistake.help("`error` exists only in a `catch`, a `finally` or `on_failure`");
         }
         if self.all_variables.contains(&name) {
             return mistake.help(format!("`{name}` exists only inside its `foreach` or `loop`"));
@@ -323,6 +328,18 @@ impl<'a> Checker<'a> {
             let message = format!("step `{id}` cannot be seen from here: {why}");
             Err(Mistake::new(span.clone(), message).help(help))
         };
+        match [target, &self.place].map(|place| matches!(place[0], Turn::Enclosed(_))) {
+            [true, false] => {
+                return refuse("it is part of `on_failure`", "only those steps can read it");
+            }
+            [false, true] => {
+                return refuse(
+                    "it may not have run when the run fails",
+                    "`on_failure` sees `input`, `run` and `error`",
+                );
+            }
+            _ => {}
+        }
         if target[shared..].iter().any(|turn| matches!(turn, Turn::Enclosed(_))) {
             return refuse(
                 "it is inside a `switch`, `foreach`, `loop` or `try`",

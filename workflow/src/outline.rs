@@ -16,7 +16,7 @@ pub struct Outline<'a> {
 
 pub struct Vertex<'a> {
     pub label: &'a str,
-    /// A step's keyword; `input` or `output`; or `join`, where the branches of a block meet.
+    /// A step's keyword; `input`, `output` or `on_failure`; or `join`, where the branches of a block meet.
     pub kind: &'static str,
     /// The function or workflow that it calls.
     pub target: Option<&'a str>,
@@ -49,9 +49,12 @@ impl<'a> Drawing<'a> {
         let (op, before) = (graph.op(id), graph.predecessors(id).map(|(op, _)| op));
         // The `try` around a whole workflow is not its author's.
         let owner = graph.body(op.body).owner;
+        let is_on_failure = owner == graph.outer_try && graph.body(op.body).is_finally;
         let (kind, target) = match (&op.kind, owner) {
             (OpKind::Try(_), _) if Some(id) == graph.outer_try => return self.alias(id, 0),
             (OpKind::Start, None) => ("input", None),
+            (OpKind::Start, _) if is_on_failure => ("on_failure", None),
+            (OpKind::Finish(_), _) if is_on_failure => return,
             (OpKind::Start, Some(block)) => return self.alias(id, self.vertex_of[&block]),
             (OpKind::Finish(_), _) if owner == graph.outer_try => ("output", None),
             (OpKind::Finish(_), None) => return,

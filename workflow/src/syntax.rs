@@ -19,6 +19,7 @@ pub(crate) struct File {
     pub functions: Vec<Function>,
     pub steps: Vec<Step>,
     pub output: Option<Template>,
+    pub on_failure: Option<Vec<Step>>,
     pub schedules: Vec<Schedule>,
     pub has_finally: bool,
 }
@@ -115,15 +116,23 @@ impl File {
         let reader = StepReader {
             functions: &functions,
             by_name: functions.iter().enumerate().map(|(i, f)| (f.name.as_str(), i)).collect(),
-            states_durability: durability.is_some(),
             labels: RefCell::default(),
             has_finally: Cell::default(),
+            waits: Cell::default(),
         };
+        let timeout = fields.get("timeout").map(|n| units::timeout(n, "`timeout`")).transpose()?;
+        let steps = reader.body(fields)?;
+        let on_failure =
+            fields.get("on_failure").map(|node| reader.steps(node, "`on_failure`")).transpose()?;
+        // Cleaning up and waiting mark the workflows in which even a second's work must not repeat.
+        let is_delicate = reader.has_finally.get() || reader.waits.get();
+        let usual = if is_delicate { Durability::Step } else { Durability::Run };
         Ok(Self {
             name: name.text,
-            timeout: fields.get("timeout").map(|n| units::timeout(n, "`timeout`")).transpose()?,
-            durability: durability.unwrap_or_default(),
-            steps: reader.body(fields)?,
+            timeout,
+            durability: durability.unwrap_or(usual),
+            steps,
+            on_failure,
             output: fields.get("output").map(Template::read).transpose()?,
             schedules: fields.get("schedules").map_or(Ok(Vec::new()), Schedule::read_all)?,
             has_finally: reader.has_finally.get(),
@@ -158,10 +167,11 @@ fn read_identifier(node: &Node, what: &str) -> Result<Name, Mistake> {
 struct StepReader<'a> {
     functions: &'a [Function],
     by_name: HashMap<&'a str, usize>,
-    states_durability: bool,
     /// How many steps with no id have had each.
     labels: RefCell<HashMap<String, u32>>,
     has_finally: Cell<bool>,
+    /// Whether there is a `sleep` or a `wait`.
+    waits: Cell<bool>,
 }
 
 impl StepReader<'_> {
@@ -176,6 +186,7 @@ impl StepReader<'_> {
     fn step(&self, node: &Node) -> Result<Step, Mistake> {
         let (keyword, subject, fields) = step_fields(node)?;
         let mut id = fields.get("id").map(|node| read_identifier(node, "`id`")).transpose()?;
+        self.waits.set(self.waits.get() || matches!(keyword, "sleep" | "wait"));
         let kind = match keyword {
             "call" => {
                 let call = self.call(subject, fields)?;
@@ -189,12 +200,6 @@ impl StepReader<'_> {
             "foreach" => StepKind::Foreach(self.foreach(subject, fields)?),
             "loop" => StepKind::Loop(self.repetition(subject, fields)?),
             "try" => StepKind::Try(self.attempt(subject, fields)?),
-            "sleep" | "wait" if !self.states_durability => {
-                let message = format!("a workflow with `{keyword}` must state its `durability`");
-                return Err(subject.mistake(message).help(
-                    "add `durability: step` at the top; under `run`, a crash during the wait repeats the steps before it",
-                ));
-            }
             "sleep" => StepKind::Sleep(read_delay(subject, "`sleep`", units::duration)?),
             "wait" => read_wait(subject, fields)?,
             "workflow" => read_child(subject, fields)?,

@@ -11,7 +11,7 @@ use crate::tries::Attempt;
 use crate::{End, Engine, Place};
 
 /// How many items of a `foreach` with no `concurrency` are under way at once.
-const DEFAULT_WINDOW: u32 = 1024;
+pub const DEFAULT_WINDOW: u32 = 1024;
 
 /// Past this many open items in a run on one node, each `foreach` goes one item at a time. Without
 /// it, nested windows would multiply.

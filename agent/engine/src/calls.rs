@@ -18,7 +18,10 @@ pub(crate) struct OpenCall {
     pub kept: Value,
     pub attempt: u32,
     pub stage: Stage,
-    /// Once it has been told to stop: how it will end.
+    /// The `call_id` that it keeps from before a redrive, without the run's id.
+    pub former_id: Option<Arc<str>>,
+    /// Once it has been told to stop: how it will end. While its record is looked for: how it will
+    /// end if there is none, because its arguments cannot be computed.
     pub halt: Option<Halt>,
     /// The step whose end let it begin.
     pub after: Mark,
@@ -26,7 +29,12 @@ pub(crate) struct OpenCall {
 
 impl OpenCall {
     pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
-        Self { place, kept, attempt: 1, stage, halt: None, after: Mark::default() }
+        Self { place, kept, attempt: 1, stage, former_id: None, halt: None, after: Mark::default() }
+    }
+
+    fn time_running(&self, routes: &Routes, now: Time) -> Duration {
+        let Stage::Running { until } = self.stage else { return Duration::ZERO };
+        now.saturating_add(settings(routes, self.place.op).timeout).saturating_sub(until)
     }
 
     fn is_stopping(&self) -> bool {
@@ -46,24 +54,31 @@ pub(crate) enum Stage {
 }
 
 impl Engine {
-    pub(crate) fn begin_call(
-        &mut self,
-        routes: &Routes,
-        place: Place,
-        arguments: Value,
-        attempt: u32,
-    ) {
+    /// `call.kept` is its arguments.
+    pub(crate) fn begin_call(&mut self, routes: &Routes, call: OpenCall) {
+        let OpenCall { place, kept: arguments, attempt, former_id, .. } = call;
         let &levada_workflow::Call { function, timeout, ref retry, .. } =
             settings(routes, place.op);
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
-        let id = self
-            .open_call(OpenCall { attempt, ..OpenCall::new(place.clone(), kept, Stage::Queued) });
-        let Ticket { run, round, plan, span, .. } = self.runs[&place.epoch].ticket;
+        let queued = OpenCall::new(place.clone(), kept, Stage::Queued);
+        let id = self.open_call(OpenCall { attempt, former_id: former_id.clone(), ..queued });
+        let Ticket { run, round, id_round, plan, span, .. } = self.runs[&place.epoch].ticket;
         let lineage = Lineage { after: self.ready.cause, span, redrives: round };
-        let round = if routes.workflow.durability == Durability::Step { 0 } else { round };
-        let call =
-            Call { id, run, round, plan, function, place, attempt, timeout, arguments, lineage };
-        self.actions.push_back(Action::Call(call));
+        let lease = self.lease_from(place.epoch.home);
+        self.actions.push_back(Action::Call(Call {
+            id,
+            run,
+            id_round,
+            former_id,
+            plan,
+            function,
+            place,
+            attempt,
+            timeout,
+            arguments,
+            lease,
+            lineage,
+        }));
     }
 
     pub(crate) fn call_started(&mut self, id: CallId) {
@@ -81,18 +96,23 @@ impl Engine {
     }
 
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
-        let Some(call) = self.close_call(id) else { return };
+        let Some(call) = self.close_call(id) else { return self.call_stopped(id) };
         self.ready.cause = call.place.mark();
-        let routes = self.runs[&call.place.epoch].routes.clone();
+        let run = &self.runs[&call.place.epoch];
+        let (routes, durability) = (run.routes.clone(), run.ticket.durability);
         if let Some(halt) = call.halt.clone() {
             return self.end_op(&routes, call.place, Err(halt));
         }
         let mut failure = match outcome {
             _ if call.is_stopping() => timed_out(&routes, call.place.op),
-            Ok(value) if routes.workflow.durability == Durability::Step => {
-                return self.record(call.place, value);
+            Ok(value) if durability == Durability::Step => return self.record(call.place, value),
+            Ok(value) => {
+                if durability == Durability::Run {
+                    let took = call.time_running(&routes, self.now);
+                    self.record_behind(&routes, &call.place, &value, took);
+                }
+                return self.end_op(&routes, call.place, Ok(value));
             }
-            Ok(value) => return self.end_op(&routes, call.place, Ok(value)),
             Err(failure) => failure,
         };
         let retry = &settings(&routes, call.place.op).retry;
@@ -112,9 +132,9 @@ impl Engine {
         let routes = self.runs[&place.epoch].routes.clone();
         if let Stage::Running { .. } = stage {
             self.time_out(&routes, id);
-        } else if let Some(OpenCall { place, kept, attempt, after, .. }) = self.close_call(id) {
-            self.ready.cause = after;
-            self.begin_call(&routes, place, kept, attempt + 1);
+        } else if let Some(call) = self.close_call(id) {
+            self.ready.cause = call.after;
+            self.begin_call(&routes, OpenCall { attempt: call.attempt + 1, ..call });
         }
     }
 
@@ -167,11 +187,16 @@ impl Engine {
         }
     }
 
-    pub(crate) fn cancel_call(&mut self, id: CallId) {
-        if let Some(OpenCall { stage: Stage::Queued | Stage::Running { .. }, .. }) =
-            self.close_call(id)
-        {
-            self.actions.push_back(Action::CancelCall(id));
+    /// For a call whose epoch is over.
+    pub(crate) fn cancel_call(&mut self, routes: &Routes, id: CallId) {
+        let Some(OpenCall { stage, place, .. }) = self.close_call(id) else { return };
+        match stage {
+            Stage::Queued | Stage::Running { .. } => self.actions.push_back(Action::CancelCall(id)),
+            Stage::Stopping => {}
+            _ => return,
+        }
+        if routes.graph().guards(place.op).next().is_some() {
+            self.closings.note_stopping(id, place.epoch);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use levada_proto::peer::News;
-use levada_proto::{Epoch, Failure, NodeId, RunId, Value};
+use levada_proto::{Epoch, Failure, NodeId, Value};
 
 use crate::frame::Run;
 use crate::{Action, Engine, Notice, Timer};
@@ -14,34 +14,36 @@ const BEAT_DELAY: Duration = Duration::from_secs(1);
 impl Engine {
     /// Only at the home.
     pub(crate) fn succeed(&mut self, epoch: Epoch, output: Value) {
-        if let Some(run) = self.drop_run(epoch) {
-            self.actions.push_back(Action::Notice(run.ticket.run, Notice::Ended(Ok(output))));
+        let Some(run) = self.drop_run(epoch) else { return };
+        if run.writes_behind() {
+            self.release_records(epoch, &run.routes);
+        }
+        if run.is_collected {
+            // A `Collect` that comes after the news of success would leave state behind.
+            run.routes.nodes.iter().for_each(|node| self.owe_beat(*node));
+        }
+        self.actions.push_back(Action::Notice(run.ticket.run, Notice::Ended(Ok(output))));
+    }
+
+    /// For a failure that has passed by the `try` blocks, such as that of a value which cannot be
+    /// moved. The handlers that are due then run in another epoch.
+    pub(crate) fn fail_epoch(&mut self, epoch: Epoch, failure: Box<Failure>) {
+        let has_handlers = |run: &Run| run.routes.graph().outer_try().is_some();
+        match self.runs.get(&epoch).filter(|_| epoch.home == self.node()) {
+            Some(run) if has_handlers(run) && run.unwind.is_none() => {
+                self.abort(epoch, Notice::Unwind(failure))
+            }
+            _ => self.fail_run(epoch, failure),
         }
     }
 
     pub(crate) fn fail_run(&mut self, epoch: Epoch, mut failure: Box<Failure>) {
         if epoch.home == self.node() {
-            return self.abort_with(epoch, Notice::Ended(Err(failure)));
+            return self.abort(epoch, Notice::Ended(Err(failure)));
         }
         self.abandon_run(epoch);
         let data = std::mem::take(&mut failure.data);
         self.send(epoch.home, News::Failed { epoch, failure }, data);
-    }
-
-    pub(crate) fn abort_with(&mut self, epoch: Epoch, notice: Notice) {
-        if let Some(run) = self.abort(epoch) {
-            self.actions.push_back(Action::Notice(run, notice));
-        }
-    }
-
-    /// Only at the home. None if it is over already.
-    pub(crate) fn abort(&mut self, epoch: Epoch) -> Option<RunId> {
-        let run = self.drop_run(epoch)?;
-        for &node in run.routes.nodes.iter().filter(|node| **node != epoch.home) {
-            self.tell(node, News::Abort { epoch });
-            self.owe_beat(node);
-        }
-        Some(run.ticket.run)
     }
 
     /// Drops another home's epoch, and will drop its late messages too.
@@ -51,7 +53,8 @@ impl Engine {
     }
 
     pub(crate) fn send_beat(&mut self) {
-        let mut serials: Vec<u64> = self.own.values().map(|epoch| epoch.serial).collect();
+        let live = self.own.values().copied().chain(self.closings.epochs());
+        let mut serials: Vec<u64> = live.map(|epoch| epoch.serial).collect();
         serials.sort_unstable();
         let (beat, nodes) = self.liveness.next_beat();
         for node in nodes {
@@ -68,6 +71,8 @@ impl Engine {
         for epoch in self.runs_where(|run| self.liveness.is_over(run.ticket.epoch)) {
             self.drop_run(epoch);
         }
+        // An epoch that this node has given up by itself keeps its records for the home's abort.
+        self.behind.retain(|epoch| !self.liveness.is_past(epoch));
     }
 
     pub(crate) fn owe_beat(&mut self, node: NodeId) {
@@ -83,14 +88,14 @@ impl Engine {
         epochs
     }
 
-    fn drop_run(&mut self, epoch: Epoch) -> Option<Run> {
+    pub(crate) fn drop_run(&mut self, epoch: Epoch) -> Option<Run> {
         let run = self.runs.remove(&epoch)?;
         if epoch.home == self.node() {
             self.own.remove(&run.ticket.run);
         }
         self.open_items -= run.open_items;
         for (_, call) in &run.calls {
-            self.cancel_call(*call);
+            self.cancel_call(&run.routes, *call);
         }
         Some(run)
     }

@@ -1,10 +1,10 @@
 //! What a node remembers of a run: a frame for each open body, with its counts and values.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use levada_proto::peer::{Halt, Ticket};
-use levada_proto::{Failure, OpId, Scope, Value};
+use levada_proto::{Durability, Failure, NodeId, OpId, Scope, Value};
 use levada_workflow::{BodyId, OpKind};
 use rustc_hash::FxHashMap;
 
@@ -25,6 +25,10 @@ pub(crate) struct Run {
     pub unwind: Option<Arc<Failure>>,
     /// Items of this node's `foreach` blocks that have begun and not ended.
     pub open_items: u32,
+    /// Only at the home: whether it has asked the nodes for their records.
+    pub is_collected: bool,
+    /// Only at the home: how many of those each has sent.
+    pub records_heard: BTreeMap<NodeId, u64>,
 }
 
 struct Frame {
@@ -60,7 +64,17 @@ impl Run {
             waits: 0,
             unwind: None,
             open_items: 0,
+            is_collected: false,
+            records_heard: BTreeMap::new(),
         }
+    }
+
+    pub fn writes_behind(&self) -> bool {
+        self.ticket.durability == Durability::Run
+    }
+
+    pub fn drop_frames(&mut self) {
+        self.frames.clear();
     }
 
     pub fn frame_count(&self) -> usize {

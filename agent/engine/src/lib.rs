@@ -3,18 +3,22 @@
 //! Every node has an engine, and none directs another. `routes` says which ops are this node's and
 //! who must hear of their ends, `frame` counts ends, `steps` runs the ops that become ready,
 //! `blocks` opens bodies, `calls` times and retries functions, `waits` leaves the home to wait, and
-//! `records` has it keep values. `alarms` stops the steps around a failure, `tries` handles it, `ending`
-//! clears away a run that failed, and `losses` finds those that a lost node or link has broken.
+//! `records` and `behind` have it keep values. `alarms` stops the steps around a failure, `tries` handles
+//! it, `ending` and `closing` clear away a run that failed, `losses` finds those that a lost node or link
+//! has broken, and `leases` keeps such a node from beginning calls.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
 #![forbid(unsafe_code)]
 
 mod alarms;
+mod behind;
 mod blocks;
 mod calls;
+mod closing;
 mod ending;
 mod frame;
+mod leases;
 mod links;
 mod liveness;
 mod losses;
@@ -27,21 +31,33 @@ mod tries;
 mod waits;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::peer::{Halt, Message, News, Receipt, Ticket};
-use levada_proto::{Epoch, Failure, Mark, NodeId, OpId, Plan, PlanId, RunId, Scope, Span, Value};
+use levada_proto::{
+    Durability, Epoch, Failure, FailureKind, Mark, NodeId, OpId, Plan, PlanId, RunId, Scope, Span,
+    Value,
+};
 use levada_workflow::{BodyId, Workflow};
 use rustc_hash::FxHashMap;
 
+use behind::Behind;
+pub use blocks::DEFAULT_WINDOW;
 use calls::OpenCall;
+use closing::Closings;
 use frame::Run;
+use leases::Leases;
+pub use leases::{LEASE, Lease};
 use links::Links;
 use liveness::Liveness;
 use placement::Placed;
 use ready::Ready;
+pub use records::{Recall, step_key};
 use routes::Routes;
+pub use steps::run_value;
+pub use tries::{Part, Progress};
 pub use waits::Wait;
 
 /// Since any fixed moment.
@@ -70,8 +86,10 @@ pub enum Event {
     /// Messages to and from it may have been lost. Every node counts as lost at first.
     NodeLost(NodeId),
     NodeBack(NodeId),
-    /// Ends a run whose home is here, with no notice.
+    /// Ends the epoch of a run whose home is here, with `Notice::Stopped` unless it is ending already.
     Stop(RunId),
+    /// Asks for a `Notice::Finished` for each finished call of its epoch, from now on as they come.
+    Collect(RunId),
     /// Ends one with this failure, after its `finally` blocks.
     Unwind(RunId, Box<Failure>),
     /// Answers `Notice::Await`.
@@ -79,7 +97,7 @@ pub enum Event {
     /// Answers `Notice::Record`, perhaps with why the value cannot be kept.
     Recorded(Receipt, Option<Box<Failure>>),
     /// Answers `Notice::Recall`.
-    Recalled(Receipt, Option<Value>),
+    Recalled(Receipt, Recall),
     /// Answers `Action::Prepare`.
     Prepared,
     /// `next_deadline` has passed.
@@ -91,6 +109,8 @@ pub enum Action {
     Call(Call),
     /// `CallEnded` must follow once it has stopped, with any outcome.
     CancelCall(CallId),
+    /// Calls that were waiting for their lease may now begin.
+    LeaseExtended,
     Send(NodeId, Message),
     /// A value is on its way to a reader. `pushed` if that takes a message.
     Passed {
@@ -114,6 +134,9 @@ pub struct Start {
     /// Nodes to do without, besides those that are known to be out of reach.
     pub avoid: Vec<NodeId>,
     pub round: u32,
+    pub id_round: u32,
+    pub durability: Durability,
+    pub max_value_bytes: u64,
     pub replays: bool,
     pub scheduled_at: Option<u64>,
     pub span: Option<Span>,
@@ -127,6 +150,15 @@ pub enum Notice {
     Ended(Outcome),
     /// This epoch is over, and another must begin, without that node if one is to blame.
     Broken(Option<NodeId>),
+    /// This epoch is over, and another must begin with this as its `unwind`.
+    Unwind(Box<Failure>),
+    /// Answers `Event::Stop`.
+    Stopped,
+    /// A call has finished, and nobody waits for its record. None if its value is left out.
+    Finished {
+        step: String,
+        value: Option<Value>,
+    },
     /// No reader gets the value until it is on disk. `step` is unique within the run.
     Record {
         receipt: Receipt,
@@ -150,12 +182,21 @@ pub enum Notice {
     Withdraw(Receipt),
 }
 
+impl Notice {
+    /// Whether it is the last of its epoch. No node then begins another call of that.
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Ended(_) | Self::Broken(_) | Self::Unwind(_) | Self::Stopped)
+    }
+}
+
 #[derive(Debug)]
 pub struct Call {
     pub id: CallId,
     pub run: RunId,
-    /// How often a redrive has repeated all calls.
-    pub round: u32,
+    /// The redrive that its `call_id` names.
+    pub id_round: u32,
+    /// The `call_id` that it keeps from before that redrive, without the run's id.
+    pub former_id: Option<Arc<str>>,
     pub plan: PlanId,
     /// An index into the workflow's functions.
     pub function: usize,
@@ -163,7 +204,28 @@ pub struct Call {
     pub attempt: u32,
     pub timeout: Duration,
     pub arguments: Value,
+    /// None if its run's home is this node.
+    pub lease: Option<Lease>,
     pub lineage: Lineage,
+}
+
+impl Call {
+    /// What its function may give other systems as an idempotency key. `step` is its op's label.
+    pub fn call_id(&self, step: &str) -> impl Display {
+        fmt::from_fn(move |f| {
+            if let Some(former) = &self.former_id {
+                return write!(f, "{}.{former}", self.run);
+            }
+            write!(f, "{}.{step}", self.run)?;
+            self.place.scope.iter().try_for_each(|entry| write!(f, ".{entry}"))?;
+            if self.id_round > 0 { write!(f, "~{}", self.id_round) } else { Ok(()) }
+        })
+    }
+
+    /// No function may begin it unless this holds. If not, it waits for `Action::LeaseExtended`.
+    pub fn may_begin(&self, now: Time) -> bool {
+        self.lease.as_ref().is_none_or(|lease| now < lease.until())
+    }
 }
 
 /// What led to a call or a wait, for its record.
@@ -196,6 +258,9 @@ enum Timer {
     Call(CallId),
     Beat,
     Leave,
+    Renew(NodeId),
+    Close(Epoch),
+    Successes,
 }
 
 pub struct Engine {
@@ -209,6 +274,9 @@ pub struct Engine {
     calls: FxHashMap<CallId, OpenCall>,
     /// The sum of the runs' own counts.
     open_items: u32,
+    behind: Behind,
+    closings: Closings,
+    leases: Leases,
     links: Links,
     liveness: Liveness,
     /// Nodes that are connected, but get no new work until then.
@@ -233,6 +301,9 @@ impl Engine {
             own: FxHashMap::default(),
             calls: FxHashMap::default(),
             open_items: 0,
+            behind: Behind::default(),
+            closings: Closings::default(),
+            leases: Leases::default(),
             links: Links::new(boot),
             liveness: Liveness::default(),
             shunned: BTreeMap::new(),
@@ -260,8 +331,8 @@ impl Engine {
     /// At the run's home, which has added the plan, and has no live epoch of this run.
     pub fn start_run(&mut self, plan: PlanId, start: Start, now: Time) {
         (self.now, self.ready.cause) = (now, Mark::default());
-        let (epoch, Start { run, input, avoid, round, replays, scheduled_at, span, unwind }) =
-            (self.next_epoch, start);
+        let Start { run, input, avoid, unwind, .. } = start;
+        let epoch = self.next_epoch;
         self.next_epoch.serial += 1;
         let is_out = |node: &NodeId| {
             let is_shunned = self.shunned.get(node).is_some_and(|until| now < *until);
@@ -275,10 +346,13 @@ impl Engine {
             plan,
             turn: placed.next_turn(),
             without,
-            round,
-            replays,
-            scheduled_at,
-            span,
+            round: start.round,
+            id_round: start.id_round,
+            durability: start.durability,
+            max_value_bytes: start.max_value_bytes,
+            replays: start.replays,
+            scheduled_at: start.scheduled_at,
+            span: start.span,
         };
         let routes = placed.routes(&ticket, epoch.home);
         self.runs.insert(epoch, Run::new(ticket, routes.clone()));
@@ -301,14 +375,24 @@ impl Engine {
             }
             Event::NodeLost(node) => self.node_lost(node),
             Event::NodeBack(node) => self.node_back(node),
-            Event::Stop(run) => _ = self.own.get(&run).copied().and_then(|epoch| self.abort(epoch)),
+            Event::Stop(run) => {
+                if let Some(&epoch) = self.own.get(&run) {
+                    self.abort(epoch, Notice::Stopped);
+                }
+            }
+            Event::Collect(run) => self.collect(run),
             Event::Unwind(run, failure) => self.unwind(run, failure),
             Event::Awaited(receipt, outcome) => self.wait_ended(receipt, outcome),
             Event::Recorded(receipt, refusal) => {
                 self.answer(receipt, News::Recorded { receipt, refusal }, None)
             }
-            Event::Recalled(receipt, value) => {
-                self.answer(receipt, News::Recalled { receipt, found: value.is_some() }, value)
+            Event::Recalled(receipt, recall) => {
+                let (value, former_id) = match recall {
+                    Recall::Found(value) => (Some(value), None),
+                    Recall::Missing(former_id) => (None, former_id),
+                };
+                let news = News::Recalled { receipt, found: value.is_some(), former_id };
+                self.answer(receipt, news, value)
             }
             Event::Prepared => self.ready.resume(),
             Event::Timer => self.fire_timers(),
@@ -332,7 +416,8 @@ impl Engine {
     pub fn live_entries(&self) -> usize {
         let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
         let others = self.own.len() + self.open_items as usize + self.liveness.tombstones();
-        frames + self.calls.len() + self.timers.len() + others
+        let timers = self.timers.len() - self.leases.count();
+        frames + self.calls.len() + self.behind.count() + self.closings.count() + timers + others
     }
 
     fn node(&self) -> NodeId {
@@ -377,11 +462,21 @@ impl Engine {
             }
             News::Failed { epoch, mut failure } => {
                 failure.data = value;
-                self.fail_run(epoch, failure);
+                self.fail_epoch(epoch, failure);
             }
             News::Stuck { epoch, node } => self.get_stuck(epoch, node),
             News::Cut { other, upto } => self.hear_of_cut([from, other], upto),
-            News::Abort { epoch } => self.abandon_run(epoch),
+            News::Abort { epoch, is_awaited } => self.hear_abort(epoch, is_awaited),
+            News::Aborted { epoch, records } => self.hear_aborted(from, epoch, records),
+            News::Collect { epoch } => self.hear_collect(epoch),
+            News::Finished { epoch, op, scope, kept, .. } => {
+                self.hear_finished(from, Place { epoch, op, scope }, kept, value)
+            }
+            News::Succeeded { epochs } => {
+                epochs.into_iter().for_each(|epoch| self.behind.forget(epoch))
+            }
+            News::Renew { asked_at } => self.grant_lease(from, asked_at),
+            News::Renewed { asked_at, first } => self.extend_lease(asked_at, first),
             News::Live { beat, next, serials } => self.hear_beat(beat, next, serials),
             News::Record { receipt, op, scope } => {
                 self.ask_home(receipt, op, &scope, |step| Notice::Record { receipt, step, value })
@@ -390,10 +485,11 @@ impl Engine {
                 self.ask_home(receipt, op, &scope, |step| Notice::Recall { receipt, step })
             }
             News::Recorded { receipt, refusal } => {
-                self.hear_home(receipt, refusal.map_or(Ok(None), Err))
+                self.hear_home(receipt, refusal.map_or(Ok(Recall::Missing(None)), Err))
             }
-            News::Recalled { receipt, found } => {
-                self.hear_home(receipt, Ok(found.then_some(value)))
+            News::Recalled { receipt, found, former_id } => {
+                let recall = if found { Recall::Found(value) } else { Recall::Missing(former_id) };
+                self.hear_home(receipt, Ok(recall))
             }
             News::Leaving => self.let_go(from),
             News::Released => self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from)),
@@ -428,9 +524,22 @@ impl Engine {
                 Timer::Call(id) => self.call_timer(id),
                 Timer::Beat => self.send_beat(),
                 Timer::Leave => self.ask_to_leave(),
+                Timer::Renew(home) => self.renew_lease(home),
+                Timer::Close(epoch) => self.close_if_done(epoch),
+                Timer::Successes => self.send_successes(),
             }
         }
     }
+}
+
+/// Why a home cannot keep this value. An agent that ran out of memory over it would do so again at
+/// each recovery.
+pub fn too_large(what: &str, value: &Value, limit: u64) -> Option<Box<Failure>> {
+    let bytes = Some(value.weight().total_bytes()).filter(|bytes| *bytes > limit)?;
+    let (has, most) = (bytes >> 20, limit >> 20);
+    let message =
+        format!("{what} has {has} MiB, and its home can keep at most {most} MiB of one value");
+    Some(Failure::new(FailureKind::OutOfMemory, message))
 }
 
 /// A failure's data travels as its message's value.

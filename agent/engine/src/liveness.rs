@@ -20,6 +20,8 @@ struct Home {
     latest: Option<Epoch>,
     /// This one and those before were given up when the home was out of reach.
     given_up: Option<Epoch>,
+    /// The home has said that all before this one are over, as far as this node is concerned.
+    first: Option<Epoch>,
     tombstones: BTreeSet<Epoch>,
     beat: Option<Beat>,
 }
@@ -50,9 +52,15 @@ impl Liveness {
     }
 
     pub fn is_over(&self, epoch: Epoch) -> bool {
+        let is_buried = |home: &Home| home.tombstones.contains(&epoch);
+        self.is_past(epoch) || self.homes.get(&epoch.home).is_some_and(is_buried)
+    }
+
+    /// Whether it is over, and its home will ask for nothing more of it.
+    pub fn is_past(&self, epoch: Epoch) -> bool {
         self.homes.get(&epoch.home).is_some_and(|home| {
             Some(epoch) <= home.given_up
-                || home.tombstones.contains(&epoch)
+                || Some(epoch) < home.first
                 || home.beat.as_ref().is_some_and(|beat| beat.rules_out(epoch))
         })
     }
@@ -69,6 +77,14 @@ impl Liveness {
             home.given_up = home.latest;
             home.tombstones.clear();
         }
+    }
+
+    /// Returns whether that is news.
+    pub fn rule_out_before(&mut self, first: Epoch) -> bool {
+        let known = &mut self.homes.entry(first.home).or_default().first;
+        let is_news = *known < Some(first);
+        *known = Some(first).max(*known);
+        is_news
     }
 
     /// For each home that has given this node work.

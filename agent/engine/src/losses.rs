@@ -10,7 +10,6 @@ use levada_proto::peer::News;
 use levada_proto::{Epoch, NodeId};
 
 use crate::calls::Stage;
-use crate::frame::Run;
 use crate::{Engine, Notice, Time, Timer};
 
 /// How long new runs keep off a node that another could not reach, or that is leaving.
@@ -41,9 +40,16 @@ impl Engine {
 
     pub(crate) fn let_go(&mut self, node: NodeId) {
         self.shunned.insert(node, self.now + SHUN);
+        let with_it = self.runs_where(|run| {
+            run.ticket.epoch.home == self.node() && run.routes.nodes.contains(&node)
+        });
         // A run that waits may do so for days, and is recovered instead.
-        let needs_it = |run: &Run| run.waits == 0 && run.routes.nodes.contains(&node);
-        if !self.own.values().any(|epoch| needs_it(&self.runs[epoch])) {
+        let (waiting, working): (Vec<_>, Vec<_>) =
+            with_it.iter().map(|epoch| &self.runs[epoch]).partition(|run| run.waits > 0);
+        let is_needed = !working.is_empty() || self.closings.awaits(node);
+        let waiting: Vec<_> = waiting.iter().map(|run| run.ticket.run).collect();
+        waiting.into_iter().for_each(|run| self.collect(run));
+        if !is_needed {
             self.tell(node, News::Released);
         }
     }
@@ -52,8 +58,10 @@ impl Engine {
         if !self.links.set_up(node, false) {
             return;
         }
+        self.end_leases(node);
         self.liveness.give_up(node);
         self.drop_those_over();
+        self.review_closings(node);
         self.hear_of_cut([self.node(), node], self.next_epoch);
         for upto in self.liveness.latest_epochs() {
             self.tell(upto.home, News::Cut { other: node, upto });
@@ -64,6 +72,7 @@ impl Engine {
         self.links.set_up(node, true);
         self.shunned.remove(&node);
         self.owe_beat(node);
+        self.review_closings(node);
         // It may have begun those after it had found this node again, and not know that they are lost.
         if let Some(upto) = self.liveness.given_up(node) {
             self.tell(node, News::Cut { other: node, upto });
@@ -76,7 +85,7 @@ impl Engine {
             let (epoch, nodes) = (run.ticket.epoch, &run.routes.nodes);
             epoch.home == node && epoch <= upto && ends.iter().all(|end| nodes.contains(end))
         });
-        broken.into_iter().for_each(|epoch| self.abort_with(epoch, Notice::Broken(None)));
+        broken.into_iter().for_each(|epoch| self.abort(epoch, Notice::Broken(None)));
         // A lost message may have been the last that a node awaited of a run that has succeeded.
         if self.next_epoch.serial > 0 {
             self.owe_beat_to_all();
@@ -90,7 +99,7 @@ impl Engine {
             self.tell(epoch.home, News::Stuck { epoch, node });
         } else if self.runs.contains_key(&epoch) {
             self.shunned.insert(node, self.now + SHUN);
-            self.abort_with(epoch, Notice::Broken(Some(node)));
+            self.abort(epoch, Notice::Broken(Some(node)));
         } else {
             // It may have succeeded meanwhile, with nodes still awaiting what was to come from there.
             self.owe_beat_to_all();

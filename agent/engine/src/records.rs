@@ -1,14 +1,32 @@
-//! `step` durability: a call's value goes to the home's disk before any reader sees it, and a replay
-//! asks the home before it makes a call.
+//! Records that a step waits for. Under `step` durability a call's value goes to the home's disk
+//! before any reader sees it, and a replay asks the home before it makes a call. Which records a
+//! replay may use is settled before its epoch begins, by the home.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
 use levada_proto::peer::{Halt, News, Receipt};
 use levada_proto::{Epoch, Failure, OpId, Value};
-use levada_workflow::OpKind;
+use levada_workflow::{Graph, OpKind};
 
 use crate::calls::{OpenCall, Stage};
-use crate::{Action, CallId, Engine, Notice, Place};
+use crate::{Action, CallId, Engine, Notice, Outcome, Place};
+
+/// What the home has of a step.
+#[derive(Debug)]
+pub enum Recall {
+    Found(Value),
+    /// With the `call_id` that it keeps from before a redrive, without the run's id.
+    Missing(Option<Arc<str>>),
+}
+
+/// Names a step's record within its run. It goes by the step's label, and not by its op, which
+/// another release may number otherwise.
+pub fn step_key(graph: &Graph, op: OpId, scope: &[u32]) -> String {
+    let mut key = graph.op(op).label.clone();
+    scope.iter().for_each(|entry| _ = write!(key, ".{entry}"));
+    key
+}
 
 impl Engine {
     pub(crate) fn record(&mut self, place: Place, value: Value) {
@@ -17,13 +35,20 @@ impl Engine {
         self.send(receipt.epoch.home, News::Record { receipt, op, scope }, value);
     }
 
-    pub(crate) fn recall(&mut self, place: Place, arguments: Value) {
+    /// Arguments may fail for want of a value that was left out of its record. That is no failure
+    /// if the call is on record itself.
+    pub(crate) fn recall(&mut self, place: Place, arguments: Outcome) {
         let Place { op, scope, .. } = place.clone();
-        let receipt = self.await_home(OpenCall::new(place, arguments, Stage::Recalling));
+        let (arguments, halt) = match arguments {
+            Ok(arguments) => (arguments, None),
+            Err(failure) => (Value::Null, Some(Halt::Failed(failure.into()))),
+        };
+        let receipt =
+            self.await_home(OpenCall { halt, ..OpenCall::new(place, arguments, Stage::Recalling) });
         self.tell(receipt.epoch.home, News::Recall { receipt, op, scope });
     }
 
-    /// Only at the home, which takes no record from an epoch that is over.
+    /// Only at the home, which takes no record from an epoch that has closed.
     pub(crate) fn ask_home(
         &mut self,
         receipt: Receipt,
@@ -31,11 +56,9 @@ impl Engine {
         scope: &[u32],
         notice: impl FnOnce(String) -> Notice,
     ) {
-        let Some(run) = self.runs.get(&receipt.epoch) else { return };
-        // By the step's id, which is stored, and not by its op, which another release may number otherwise.
-        let mut step = run.routes.graph().op(op).label.clone();
-        scope.iter().for_each(|item| _ = write!(step, ".{item}"));
-        self.actions.push_back(Action::Notice(run.ticket.run, notice(step)));
+        let Some(run) = self.run_or_closing(receipt.epoch) else { return };
+        let (id, step) = (run.ticket.run, step_key(run.routes.graph(), op, scope));
+        self.actions.push_back(Action::Notice(id, notice(step)));
     }
 
     pub(crate) fn answer(&mut self, receipt: Receipt, news: News, value: Option<Value>) {
@@ -44,11 +67,8 @@ impl Engine {
         }
     }
 
-    pub(crate) fn hear_home(
-        &mut self,
-        receipt: Receipt,
-        recalled: Result<Option<Value>, Box<Failure>>,
-    ) {
+    /// A record that was taken counts as `Missing`.
+    pub(crate) fn hear_home(&mut self, receipt: Receipt, answer: Result<Recall, Box<Failure>>) {
         let id = CallId(receipt.call);
         // Since a restart, the id may be another call's.
         let is_awaited = |call: &OpenCall| {
@@ -58,22 +78,30 @@ impl Engine {
         if !self.calls.get(&id).is_some_and(is_awaited) {
             return;
         }
-        let Some(OpenCall { place, kept, stage, after, .. }) = self.close_call(id) else { return };
-        // A value on record is that of an earlier execution, which then is the cause.
-        let is_replayed = matches!(recalled, Ok(Some(_)));
+        let Some(call) = self.close_call(id) else { return };
+        let (place, was_recall) = (call.place.clone(), matches!(call.stage, Stage::Recalling));
         let routes = self.runs[&place.epoch].routes.clone();
-        let is_try = matches!(routes.graph().op(place.op).kind, OpKind::Try(_));
-        self.ready.cause = if is_replayed && !is_try { place.mark() } else { after };
-        match (stage, recalled) {
-            (_, recalled) if is_try => {
-                self.resume_try(&routes, place, matches!(stage, Stage::Recalling), recalled)
+        self.ready.cause = call.after;
+        if matches!(routes.graph().op(place.op).kind, OpKind::Try(_)) {
+            return self.resume_try(&routes, place, was_recall, answer);
+        }
+        match answer {
+            Err(refusal) => self.fail_step(&routes, place, refusal),
+            Ok(Recall::Found(value)) => {
+                // A value on record is that of an earlier execution, which then is the cause.
+                self.ready.cause = place.mark();
+                self.end_op(&routes, place, Ok(value))
             }
-            (_, Err(refusal)) => self.fail_step(&routes, place, refusal),
-            (Stage::Recalling, Ok(None)) => match self.runs[&place.epoch].alarm(&place) {
-                Some(reason) => self.end_op(&routes, place, Err(Halt::Stopped(reason))),
-                None => self.begin_call(&routes, place, kept, 1),
-            },
-            (_, Ok(recalled)) => self.end_op(&routes, place, Ok(recalled.unwrap_or(kept))),
+            Ok(Recall::Missing(_)) if !was_recall => self.end_op(&routes, place, Ok(call.kept)),
+            Ok(Recall::Missing(former_id)) => {
+                match (self.runs[&place.epoch].alarm(&place), &call.halt) {
+                    (Some(reason), _) => self.end_op(&routes, place, Err(Halt::Stopped(reason))),
+                    (None, Some(halt)) => {
+                        self.fail_step(&routes, place, Box::new(Failure::clone(halt.failure())))
+                    }
+                    (None, None) => self.begin_call(&routes, OpenCall { former_id, ..call }),
+                }
+            }
         }
     }
 

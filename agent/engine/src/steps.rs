@@ -4,9 +4,10 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use levada_proto::peer::{Halt, Message, News};
 use levada_proto::value::unless_slow;
-use levada_proto::{Epoch, Failure, FailureKind, Value};
+use levada_proto::{Epoch, Failure, FailureKind, RunId, Value};
 use levada_workflow::{BodyId, Case, Formula, OpKind, Source, check_signal, duration_of};
 
+use crate::calls::{OpenCall, Stage};
 use crate::frame::Run;
 use crate::routes::Routes;
 use crate::{Action, End, Engine, MAX_RECORDS, Place, Wait};
@@ -51,8 +52,13 @@ impl Engine {
         }
         match decided {
             Ok(Move::End(end)) => self.end_op(&routes, place, end),
-            Ok(Move::Call(arguments)) if run.ticket.replays => self.recall(place, arguments),
-            Ok(Move::Call(arguments)) => self.begin_call(&routes, place, arguments, 1),
+            Ok(Move::Call(arguments)) if run.ticket.replays => self.recall(place, Ok(arguments)),
+            Err(failure) if run.ticket.replays && matches!(kind, OpKind::Call(_)) => {
+                self.recall(place, Err(failure))
+            }
+            Ok(Move::Call(arguments)) => {
+                self.begin_call(&routes, OpenCall::new(place, arguments, Stage::Queued))
+            }
             Ok(Move::Wait(wait)) => self.begin_wait(place, wait),
             Ok(Move::Enter(body)) => self.open_body(&routes, &place, body, None, Value::Null),
             Ok(Move::FanOut(items)) => self.begin_foreach(&routes, place, items),
@@ -141,10 +147,7 @@ fn decide(
             Source::Op(op) => run.value(op, &place.scope),
             Source::Index(depth) => Value::Int(place.scope[depth].into()),
             Source::State => state.clone(),
-            Source::Run => Value::record([
-                ("id", run.ticket.run.to_string().as_str().into()),
-                ("scheduled_at", run.ticket.scheduled_at.map_or(Value::Null, instant)),
-            ]),
+            Source::Run => run_value(run.ticket.run, run.ticket.scheduled_at),
             Source::Null => Value::Null,
         };
         formula.evaluate(&read).map_err(bad_expression)
@@ -209,6 +212,14 @@ fn decide(
             Ok(Move::Wait(Wait::Child { workflow: workflow.clone(), input: evaluate(input)? }))
         }
     }
+}
+
+/// What expressions see as `run`.
+pub fn run_value(id: RunId, scheduled_at: Option<u64>) -> Value {
+    Value::record([
+        ("id", id.to_string().as_str().into()),
+        ("scheduled_at", scheduled_at.map_or(Value::Null, instant)),
+    ])
 }
 
 fn instant(seconds: u64) -> Value {

@@ -10,11 +10,13 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Mutex, Notify, SetOnce};
 
 use crate::mailbox::{Bells, Mailbox};
-use crate::shelf::{Retention, Shelf};
+use crate::shelf::{Place, Retention, Shelf};
 use crate::{End, Head, Micros, Refusal, Status};
 
 /// Each run on disk also takes some memory.
 const DISK_FLOOR_BYTES: u64 = 8 << 10;
+/// A run is large if it takes more than one part in this many of `Retention::bytes`.
+const LARGE_SHARE: u64 = 4;
 /// For runs whose durability is `none`.
 const MEMORY_BYTES: u64 = 1 << 30;
 const MEMORY_RUNS: u64 = 10_000;
@@ -38,6 +40,10 @@ pub(crate) enum State {
 #[derive(Default)]
 pub(crate) struct Live {
     pub secured: SetOnce<Result<(), Refusal>>,
+    /// Why a run that is written late could not be. It may yet be secured.
+    pub unwritable: SetOnce<String>,
+    /// It may have finished calls whose records are yet to be written.
+    pub is_behind: AtomicBool,
     /// An error if it was refused.
     pub end: SetOnce<Result<Arc<End>, Refusal>>,
     pub has_started: AtomicBool,
@@ -56,7 +62,11 @@ impl Run {
     pub async fn secure(&self) -> Result<(), Refusal> {
         let State::Live(live) = &self.state else { return Ok(()) };
         live.secure_now.notify_one();
-        live.secured.wait().await.clone()
+        tokio::select! {
+            biased;
+            secured = live.secured.wait() => secured.clone(),
+            why = live.unwritable.wait() => Err(Refusal::Unsecured(self.id, why.clone())),
+        }
     }
 
     /// Returns once it has ended, and its end may be acknowledged.
@@ -75,8 +85,10 @@ impl Run {
 
     /// To stop the agent now would cut it off in the middle of its work, or lose it.
     pub(crate) fn is_busy(&self) -> bool {
-        let is_kept = self.head.durability != Durability::None;
-        matches!(&self.state, State::Live(live) if !is_kept || live.waits.load(Ordering::Relaxed) == 0)
+        let State::Live(live) = &self.state else { return false };
+        self.head.durability == Durability::None
+            || live.waits.load(Ordering::Relaxed) == 0
+            || live.is_behind.load(Ordering::Relaxed)
     }
 
     pub fn status(&self) -> Status {
@@ -96,8 +108,10 @@ pub(crate) struct Counts {
 }
 
 pub(crate) struct History {
-    /// Also the runs of other homes whose keys were handed on to this node.
     runs: BTreeMap<RunId, Run>,
+    /// Runs that are known only for their keys: those that have made room for others, and those of
+    /// other homes whose keys were handed on to this node.
+    key_only: BTreeMap<RunId, Run>,
     /// By workflow and key.
     keys: FxHashMap<(Arc<str>, Arc<str>), RunId>,
     /// By parent and step.
@@ -105,12 +119,15 @@ pub(crate) struct History {
     /// By workflow.
     active: FxHashMap<Arc<str>, Counts>,
     on_disk: Shelf,
+    /// Large runs have as much room again, so that they and the others do not push each other out.
+    large_on_disk: Shelf,
     in_memory: Shelf,
-    /// Their homes may keep them for long, so no run here may push them out.
-    handed_on: Shelf,
+    /// For `key_only`, which goes by age alone.
+    for_keys: Shelf,
+    large_bytes: u64,
     node: NodeId,
-    /// Yet to be cleared from the journal.
-    pub forgotten: Vec<RunId>,
+    /// Yet to be cleared from the journal, each with the head that stays for its key.
+    pub forgotten: Vec<(RunId, Option<Head>)>,
     last_serial: u64,
     last_created: Micros,
 }
@@ -119,15 +136,18 @@ impl History {
     pub fn new(node: NodeId, retention: Retention) -> Self {
         Self {
             runs: BTreeMap::new(),
+            key_only: BTreeMap::new(),
             keys: FxHashMap::default(),
             children: BTreeMap::new(),
             active: FxHashMap::default(),
             on_disk: Shelf::new(retention, DISK_FLOOR_BYTES),
+            large_on_disk: Shelf::new(retention, 0),
             in_memory: Shelf::new(
                 Retention { bytes: MEMORY_BYTES, ..retention },
                 MEMORY_BYTES / MEMORY_RUNS,
             ),
-            handed_on: Shelf::new(Retention { bytes: u64::MAX, ..retention }, 0),
+            for_keys: Shelf::new(Retention { bytes: u64::MAX, ..retention }, 0),
+            large_bytes: (retention.bytes / LARGE_SHARE).max(DISK_FLOOR_BYTES),
             node,
             forgotten: Vec::new(),
             last_serial: 0,
@@ -152,8 +172,9 @@ impl History {
                 _ => self.shelve(Run { id, head, state: State::OnDisk }, journal.bytes_of(id)),
             }
         }
-        self.forgotten =
-            journal.runs().into_iter().filter(|id| !self.runs.contains_key(id)).collect();
+        let is_known = |id: &RunId| self.runs.contains_key(id) || self.key_only.contains_key(id);
+        let strays = journal.runs().into_iter().filter(|id| !is_known(id));
+        self.forgotten = strays.map(|id| (id, None)).collect();
         unended
     }
 
@@ -169,10 +190,19 @@ impl History {
     }
 
     pub fn with_key(&self, workflow: &Arc<str>, key: &Arc<str>) -> Option<&Run> {
-        self.runs.get(self.keys.get(&(workflow.clone(), key.clone()))?)
+        let id = self.keys.get(&(workflow.clone(), key.clone()))?;
+        self.runs.get(id).or(self.key_only.get(id))
     }
 
-    /// Among those of one home.
+    /// Every run that has a key, also those of which nothing else is kept here.
+    pub fn with_keys(&self) -> impl Iterator<Item = &Run> {
+        self.runs.values().chain(self.key_only.values()).filter(|run| run.head.key.is_some())
+    }
+
+    pub fn key_count(&self) -> usize {
+        self.keys.len()
+    }
+
     pub fn newest_first(&self) -> impl Iterator<Item = &Run> {
         self.runs.values().rev()
     }
@@ -214,12 +244,19 @@ impl History {
     /// Keeps a run that is not under way here.
     pub fn shelve(&mut self, run: Run, bytes: u64) {
         self.remove(run.id);
-        self.shelf(run.id, &run.head).add(&run.head.workflow, run.id, shelved_at(&run.head), bytes);
+        let shelf = match run.head.durability {
+            _ if self.is_key_only(&run) => &mut self.for_keys,
+            Durability::None => &mut self.in_memory,
+            _ if bytes > self.large_bytes => &mut self.large_on_disk,
+            _ => &mut self.on_disk,
+        };
+        shelf.add(place(run.id, &run.head), bytes);
         self.insert(run);
     }
 
     pub fn remove(&mut self, id: RunId) -> Option<Head> {
-        let Run { head, state, .. } = self.runs.remove(&id)?;
+        let Run { head, state, .. } =
+            self.runs.remove(&id).or_else(|| self.key_only.remove(&id))?;
         if let Some(key) = head.key.as_ref().map(|key| (head.workflow.clone(), key.text.clone()))
             && self.keys.get(&key) == Some(&id)
         {
@@ -231,7 +268,10 @@ impl History {
             self.children.remove(&key);
         }
         if !matches!(state, State::Live(_)) {
-            self.shelf(id, &head).remove(&head.workflow, id, shelved_at(&head));
+            let Self { on_disk, large_on_disk, in_memory, for_keys, .. } = self;
+            for shelf in [on_disk, large_on_disk, in_memory, for_keys] {
+                shelf.remove(place(id, &head));
+            }
         } else if let Some(counts) = self.active.get_mut(&head.workflow) {
             counts.under_way -= 1;
             if counts.under_way == 0 {
@@ -242,31 +282,55 @@ impl History {
     }
 
     pub fn make_room(&mut self, now: Micros) {
-        while let Some(id) = self.on_disk.over_size(now).or_else(|| self.in_memory.over_size(now)) {
-            self.forget(id);
+        while let Some(id) = (self.on_disk.over_size(now))
+            .or_else(|| self.large_on_disk.over_size_but_the_last())
+            .or_else(|| self.in_memory.over_size(now))
+        {
+            self.forget(id, true);
         }
     }
 
-    pub fn take_forgotten(&mut self, now: Micros) -> Vec<RunId> {
-        let old =
-            [&self.on_disk, &self.in_memory, &self.handed_on].map(|shelf| shelf.over_age(now));
-        old.into_iter().flatten().for_each(|id| self.forget(id));
+    /// Forgets runs that take `wanted` bytes of the disk, the oldest successes first. If all of them
+    /// together take less, it forgets none, and returns false.
+    pub fn free_disk(&mut self, wanted: u64, bytes_of: impl Fn(RunId) -> u64) -> bool {
+        let mut runs: Vec<_> = self.on_disk.runs().chain(self.large_on_disk.runs()).collect();
+        runs.sort_unstable();
+        let mut freed = 0;
+        let Some(last) = runs.iter().position(|(_, _, id)| {
+            freed += bytes_of(*id);
+            freed >= wanted
+        }) else {
+            return false;
+        };
+        runs[..=last].iter().for_each(|(_, _, id)| self.forget(*id, true));
+        true
+    }
+
+    pub fn take_forgotten(&mut self, now: Micros) -> Vec<(RunId, Option<Head>)> {
+        let shelves = [&self.on_disk, &self.large_on_disk, &self.in_memory, &self.for_keys];
+        let old = shelves.map(|shelf| shelf.over_age(now));
+        old.into_iter().flatten().for_each(|id| self.forget(id, false));
         self.make_room(now);
         std::mem::take(&mut self.forgotten)
     }
 
-    fn forget(&mut self, id: RunId) {
-        if self
-            .remove(id)
-            .is_some_and(|head| head.durability != Durability::None || id.home != self.node)
-        {
-            self.forgotten.push(id);
+    fn forget(&mut self, id: RunId, keeps_key: bool) {
+        let Some(head) = self.remove(id) else { return };
+        let is_on_disk = head.durability != Durability::None || id.home != self.node;
+        let stays = (keeps_key && head.key.is_some()).then_some(Head { is_key_only: true, ..head });
+        if let Some(head) = stays.clone() {
+            self.shelve(Run { id, head, state: State::OnDisk }, 0);
         }
+        self.forgotten.extend(is_on_disk.then_some((id, stays)));
     }
 
     fn insert(&mut self, run: Run) {
         if let Some(key) = &run.head.key {
             self.keys.insert((run.head.workflow.clone(), key.text.clone()), run.id);
+        }
+        if self.is_key_only(&run) {
+            self.key_only.insert(run.id, run);
+            return;
         }
         if let Some(parent) = &run.head.parent {
             self.children.insert((parent.run, parent.key.text.clone()), run.id);
@@ -274,15 +338,16 @@ impl History {
         self.runs.insert(run.id, run);
     }
 
-    fn shelf(&mut self, id: RunId, head: &Head) -> &mut Shelf {
-        match head.durability {
-            _ if id.home != self.node => &mut self.handed_on,
-            Durability::None => &mut self.in_memory,
-            _ => &mut self.on_disk,
-        }
+    fn is_key_only(&self, run: &Run) -> bool {
+        run.head.is_key_only || run.id.home != self.node
     }
 }
 
-fn shelved_at(head: &Head) -> Micros {
-    head.ended.map_or(head.driven_at, |ended| ended.at)
+fn place(id: RunId, head: &Head) -> Place<'_> {
+    Place {
+        workflow: &head.workflow,
+        id,
+        ended_at: head.ended.map_or(head.driven_at, |ended| ended.at),
+        has_failed: head.ended.is_some_and(|ended| ended.status != Status::Succeeded),
+    }
 }

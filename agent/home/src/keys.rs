@@ -22,7 +22,7 @@ impl<H: Host> Home<H> {
         };
         let history = self.history.lock();
         history
-            .newest_first()
+            .with_keys()
             .map(|run| &run.head)
             .filter(is_its)
             .filter_map(|head| head.scheduled_at)
@@ -43,14 +43,15 @@ impl<H: Host> Home<H> {
         history.with_key(workflow, &key.text).map(|first| match first {
             _ if first.head.key.as_deref() != Some(key) => Err(Refusal::KeyReused(first.id)),
             _ if first.id.home != self.options.node => Err(Refusal::KeyElsewhere(first.id)),
+            _ if first.head.is_key_only => Err(Refusal::KeyOnly(first.id, first.status())),
             _ => Ok(first.clone()),
         })
     }
 
     /// For when this node takes no more keys of the workflow.
     pub async fn hand_keys_on(&self, workflow: &str) -> Vec<(RunId, Head)> {
-        let has_key = |run: &&Run| *run.head.workflow == *workflow && run.head.key.is_some();
-        let runs: Vec<Run> = self.history.lock().newest_first().filter(has_key).cloned().collect();
+        let is_its = |run: &&Run| *run.head.workflow == *workflow;
+        let runs: Vec<Run> = self.history.lock().with_keys().filter(is_its).cloned().collect();
         let mut heads = Vec::with_capacity(runs.len());
         for run in runs {
             // A refused redrive leaves the run as it was.

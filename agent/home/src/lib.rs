@@ -3,12 +3,15 @@
 //!
 //! Each run under way has a task, its `life`, which drives the engine and writes the journal.
 //! `history` knows every run that is kept, and `shelf` which to forget first. A run's signals queue in
-//! its `mailbox`. All that touches the machine is behind [`Host`], so that the simulation runs this very code.
+//! its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk` makes room for
+//! them. All that touches the machine is behind [`Host`], so that the simulation runs this very code.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
 #![forbid(unsafe_code)]
 
+mod bundles;
+mod disk;
 mod history;
 mod keys;
 mod life;
@@ -16,6 +19,8 @@ mod mailbox;
 pub mod payload;
 mod reading;
 mod record;
+mod redrive;
+mod replay;
 mod shelf;
 
 use std::collections::BTreeSet;
@@ -29,15 +34,17 @@ use history::{Counts, History};
 use levada_engine::{Event, Notice, Start};
 use levada_journal::{Files, Journal, Opened};
 use levada_proto::{Blob, Durability, NodeId, RunId, Span, Value};
+use levada_workflow::Workflow;
 use life::{Beginning, Life};
 pub use mailbox::Signal;
 use parking_lot::Mutex;
 pub use reading::Filter;
 pub use record::{End, Ended, Head, Key, Micros, Parent, Status};
+pub use redrive::{Outlook, Redrive};
+pub use replay::Savings;
 pub use shelf::Retention;
 use tokio::sync::{Semaphore, mpsc};
-
-const HOUSEKEEPING: Duration = Duration::from_secs(1);
+use tokio::time::Instant;
 
 /// Values pass through memory on their way from the journal to the store.
 const LOADS_AT_ONCE: usize = 4;
@@ -52,6 +59,8 @@ pub trait Host: Send + Sync + 'static {
     type Files: Files;
     /// A version of a workflow, which can run here for as long as this is held.
     type Version: Send + Sync;
+
+    fn workflow(version: &Self::Version) -> &Workflow;
 
     fn clock(&self) -> Micros;
 
@@ -88,7 +97,11 @@ pub struct Options {
     pub max_runs: usize,
     /// Of an output or a recorded value, which pass through memory whole.
     pub max_value_bytes: u64,
+    /// Idempotency keys, each of which is kept for the whole of `retention.age`.
+    pub max_keys: usize,
     pub retention: Retention,
+    /// How long other nodes may still hold leases from before this start. No run is recovered sooner.
+    pub former_leases: Duration,
 }
 
 pub struct Home<H: Host> {
@@ -99,6 +112,10 @@ pub struct Home<H: Host> {
     history: Mutex<History>,
     recent: Mutex<reading::Recent>,
     load_turns: Semaphore,
+    disk: disk::Disk,
+    /// Held while bundles are opened.
+    opening: tokio::sync::Mutex<()>,
+    recovers_from: Instant,
 }
 
 /// A version, and what its home must know of it.
@@ -147,6 +164,14 @@ pub enum Refusal {
     Full,
     #[error("the run cannot be recorded: {0}")]
     Disk(String),
+    #[error("run {0} has begun, but cannot be recorded, so a crash would lose it: {1}")]
+    Unsecured(RunId, String),
+    #[error(
+        "this node holds {0} idempotency keys, the most for its memory; a shorter --history-age makes room"
+    )]
+    TooManyKeys(usize),
+    #[error("run {} began with this Idempotency-Key and {}; its result is no longer kept", .0, .1.as_verb())]
+    KeyOnly(RunId, Status),
     #[error("run {0} began with this Idempotency-Key and another input")]
     KeyReused(RunId),
     #[error("run {0} began with this Idempotency-Key, on another node")]
@@ -157,6 +182,14 @@ pub enum Refusal {
     NotFailed,
     #[error("its durability is `none`, so its input was not kept")]
     NotDurable,
+    #[error("the workflow has no step `{0}`")]
+    UnknownStep(String),
+    #[error("{0}")]
+    NoVersion(String),
+    #[error("its version is still being loaded; try again")]
+    Loading,
+    #[error("{0}")]
+    Unreadable(String),
     #[error("the run has ended, and takes no more signals")]
     Ended,
     #[error("a signal was sent with this Idempotency-Key and another payload")]
@@ -187,6 +220,9 @@ impl<H: Host> Home<H> {
         let home = Arc::new(Self {
             host,
             journal,
+            disk: disk::Disk::default(),
+            opening: Default::default(),
+            recovers_from: Instant::now() + options.former_leases,
             options,
             history,
             recent: Mutex::default(),
@@ -221,6 +257,9 @@ impl<H: Host> Home<H> {
             return first;
         }
         self.check_room(&history, &workflow, durability)?;
+        if key.is_some() && history.key_count() >= self.options.max_keys {
+            return Err(Refusal::TooManyKeys(self.options.max_keys));
+        }
         let durability = if self.journal.is_some() { durability } else { Durability::None };
         // With a key or step records, a repeat after a crash must find the same run.
         let writes_late = is_awaited && key.is_none() && durability == Durability::Run;
@@ -240,40 +279,15 @@ impl<H: Host> Home<H> {
             created_at: now,
             driven_at: now,
             round: 0,
+            id_round: Some(0),
+            ran_before: 0,
+            takes_latest: false,
+            is_key_only: false,
             ended: None,
         };
         let run = history.begin(id, head);
         drop(history);
         Life::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
-        Ok(run)
-    }
-
-    /// Starts a failed or cancelled run again. It may not be acknowledged before [`Run::secure`].
-    pub fn redrive(self: &Arc<Self>, id: RunId) -> Result<Run, Refusal> {
-        let parent = self.find(id).and_then(|run| Some(run.head.parent?.run));
-        match parent.filter(|parent| self.is_under_way(*parent)) {
-            Some(parent) => Err(Refusal::ParentUnderWay(parent)),
-            None => self.drive_again(id),
-        }
-    }
-
-    fn drive_again(self: &Arc<Self>, id: RunId) -> Result<Run, Refusal> {
-        let mut history = self.history.lock();
-        let failed = history
-            .get(id)
-            .filter(|_| id.home == self.options.node)
-            .ok_or(Refusal::Unknown)?
-            .clone();
-        if failed.head.ended.is_none_or(|ended| ended.status == Status::Succeeded) {
-            return Err(Refusal::NotFailed);
-        } else if failed.head.durability == Durability::None {
-            return Err(Refusal::NotDurable);
-        }
-        self.check_room(&history, &failed.head.workflow, failed.head.durability)?;
-        let (driven_at, round) = (self.host.clock(), failed.head.round + 1);
-        let run = history.begin(id, Head { driven_at, round, ended: None, ..failed.head.clone() });
-        drop(history);
-        Life::begin(self, run.clone(), Beginning::Redriven(failed.head));
         Ok(run)
     }
 
@@ -300,8 +314,7 @@ impl<H: Host> Home<H> {
     pub fn needed_versions(&self) -> BTreeSet<Arc<str>> {
         let history = self.history.lock();
         let may_run = |run: &&Run| {
-            run.id.home == self.options.node
-                && run.head.durability != Durability::None
+            run.head.durability != Durability::None
                 && run.head.ended.is_none_or(|ended| ended.status != Status::Succeeded)
         };
         history.newest_first().filter(may_run).map(|run| run.head.version.clone()).collect()
@@ -321,27 +334,11 @@ impl<H: Host> Home<H> {
         if fills(history.counts(), most) || fills(history.counts_of(workflow), most - most / 10) {
             return Err(Refusal::Full);
         }
-        self.journal_for(durability)
-            .and_then(Journal::trouble)
-            .map_or(Ok(()), |why| Err(Refusal::Disk(why)))
+        let refusal = self.journal_for(durability).and_then(|_| self.disk.refusal(workflow));
+        refusal.map_or(Ok(()), |why| Err(Refusal::Disk(why)))
     }
 
     fn journal_for(&self, durability: Durability) -> Option<&Journal<H::Files>> {
         self.journal.as_ref().filter(|_| durability != Durability::None)
-    }
-
-    /// Forgets runs on disk many at a time, so that this costs a run no sync.
-    async fn keep_house(self: Arc<Self>) {
-        loop {
-            let now = self.host.clock();
-            self.recent.lock().expire(now);
-            let forgotten = self.history.lock().take_forgotten(now);
-            if let Some(journal) = &self.journal
-                && journal.forget(&forgotten).await.is_err()
-            {
-                self.history.lock().forgotten.extend(forgotten);
-            }
-            tokio::time::sleep(HOUSEKEEPING).await;
-        }
     }
 }

@@ -1,7 +1,8 @@
 //! A run's signals. Each is on disk before it is acknowledged, and is taken by one `wait`.
 //!
-//! Under `step` durability, the commit that records a wait's value removes its signal. Otherwise a
-//! signal stays until the run ends, and each epoch takes it anew, as it may reach other waits.
+//! The commit that records a wait's value marks its signal as taken by that step. Under `step`
+//! durability that is for good. Otherwise the signal stays until the run ends, and goes back into its
+//! queue if a recovery does the wait again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -38,10 +39,27 @@ struct Letter {
     bytes: u64,
     /// It is kept only for its key.
     is_spent: bool,
+    /// The key of the `wait` that has taken it. Format 1 may not say for one that is spent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    taken_by: Option<String>,
     /// Only if the run is not durable.
     #[serde(skip)]
     payload: Value,
 }
+
+impl Letter {
+    /// None if nothing of it need be kept.
+    fn taken(&self, step: &str, is_for_good: bool) -> Option<Self> {
+        let letter = Self { taken_by: Some(step.to_owned()), ..self.clone() };
+        match is_for_good {
+            true => self.key.is_some().then_some(Self { is_spent: true, bytes: 0, ..letter }),
+            false => Some(letter),
+        }
+    }
+}
+
+/// By its present key, the key that each record which is kept will have.
+type Moves<'a> = FxHashMap<&'a str, &'a str>;
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
@@ -50,7 +68,7 @@ pub(crate) struct Mailbox {
     queues: FxHashMap<Arc<str>, VecDeque<u64>>,
     /// By name and key.
     digests: FxHashMap<(Arc<str>, Arc<str>), [u8; 32]>,
-    /// In this epoch, where that is not on record.
+    /// In this epoch, of a run that is not durable.
     taken: Vec<u64>,
     next_number: u64,
     bytes: u64,
@@ -93,40 +111,67 @@ impl Mailbox {
         }
     }
 
-    /// What takes it for good, on disk.
-    pub fn spending(&self, number: u64) -> [Change; 2] {
-        let spent = Letter { is_spent: true, bytes: 0, ..self.letters[&number].clone() };
-        let letter = match spent.key {
-            Some(_) => put_letter(number, &spent),
+    /// What marks it on disk as taken by this step.
+    pub fn taking(&self, number: u64, step: &str, is_for_good: bool) -> Vec<Change> {
+        let letter = match self.letters[&number].taken(step, is_for_good) {
+            Some(letter) => put_letter(number, &letter),
             None => Change::Clear(Slot::Signal(number)),
         };
-        [letter, Change::Clear(Slot::SignalPayload(number))]
+        let payload = is_for_good.then_some(Change::Clear(Slot::SignalPayload(number)));
+        [letter].into_iter().chain(payload).collect()
     }
 
     /// The same here, once that is committed. It must be the first of its name.
-    pub fn spend(&mut self, number: u64) {
+    pub fn note_taken(&mut self, number: u64, step: &str, is_for_good: bool) {
         self.dequeue(number);
         let letter = self.letters.remove(&number).expect("it was in a queue");
         self.bytes -= letter.bytes;
-        if letter.key.is_some() {
-            self.letters.insert(number, Letter { is_spent: true, bytes: 0, ..letter });
+        if let Some(letter) = letter.taken(step, is_for_good) {
+            self.bytes += letter.bytes;
+            self.letters.insert(number, letter);
         }
+    }
+
+    /// Puts back the signals of waits whose records are not among `moves`. Load it anew once these
+    /// are committed.
+    pub fn changes_for_recovery(&self, moves: &Moves) -> Vec<Change> {
+        let is_free = |letter: &Letter| {
+            !letter.is_spent && letter.taken_by.as_deref().is_some_and(|by| !moves.contains_key(by))
+        };
+        let free = self.letters.iter().filter(|(_, letter)| is_free(letter));
+        free.map(|(number, letter)| {
+            put_letter(*number, &Letter { taken_by: None, ..letter.clone() })
+        })
+        .collect()
+    }
+
+    /// Forgets the signals of waits that will be done again, so that their keys can bring new ones.
+    /// With `frees_all`, so it does those that do not say which wait took them.
+    pub fn changes_for_redrive(&self, moves: &Moves, frees_all: bool) -> Vec<Change> {
+        let changes = self.letters.iter().flat_map(|(&number, letter)| {
+            let forget = [Slot::Signal(number), Slot::SignalPayload(number)].map(Change::Clear);
+            match letter.taken_by.as_deref().map(|by| (by, moves.get(by))) {
+                Some((by, Some(to))) if by != *to => {
+                    let moved = Letter { taken_by: Some((*to).to_owned()), ..letter.clone() };
+                    vec![put_letter(number, &moved)]
+                }
+                Some((_, None)) => forget.into(),
+                None if letter.is_spent && frees_all => forget.into(),
+                _ => Vec::new(),
+            }
+        });
+        changes.collect()
     }
 
     pub fn close(&mut self) {
         self.is_closed = true;
     }
 
-    /// So that a redrive is not given these again.
-    pub fn spending_of_taken(&self) -> impl Iterator<Item = Change> {
-        self.taken.iter().flat_map(|number| self.spending(*number))
-    }
-
     fn insert(&mut self, number: u64, letter: Letter) {
         if let Some(key) = &letter.key {
             self.digests.insert((letter.name.clone(), key.text.clone()), key.digest);
         }
-        if !letter.is_spent {
+        if !letter.is_spent && letter.taken_by.is_none() {
             self.queues.entry(letter.name.clone()).or_default().push_back(number);
         }
         (self.bytes, self.next_number) = (self.bytes + letter.bytes, number + 1);
@@ -197,14 +242,12 @@ impl<H: Host> Home<H> {
             return Err(Refusal::MailboxFull);
         }
         let sent_at = self.host.clock();
-        let letter = Letter { name, key, sent_at, bytes, is_spent: false, payload: Value::Null };
-        if let Some(journal) = journal {
+        let (is_spent, taken_by) = (false, None);
+        let letter = Letter { name, key, sent_at, bytes, is_spent, taken_by, payload: Value::Null };
+        if journal.is_some() {
             let put =
                 payload::put_value(Slot::SignalPayload(number), std::mem::take(&mut payload)).await;
-            journal
-                .commit(run.id, vec![put_letter(number, &letter), put])
-                .await
-                .map_err(unwritten)?;
+            self.commit(run.id, vec![put_letter(number, &letter), put]).await.map_err(unwritten)?;
         }
         let bell = live.bells.of(&letter.name);
         mailbox.insert(number, Letter { payload, ..letter });

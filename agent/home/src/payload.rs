@@ -38,6 +38,34 @@ pub(crate) async fn put_value(slot: Slot, value: Value) -> Change {
     Change::Put(slot, pieces.await)
 }
 
+/// The key of each record in a bundle, with the kind and offset of each of its parts.
+type AboutBundle = Vec<(String, Vec<(PartKind, u32)>)>;
+
+/// Puts the small records of many steps in one slot.
+pub(crate) fn put_bundle<'a>(
+    slot: Slot,
+    records: impl Iterator<Item = &'a (String, Value)>,
+) -> Change {
+    let (mut about, mut blobs) = (AboutBundle::new(), Vec::new());
+    for (key, value) in records {
+        let parts = value.to_parts();
+        about.push((key.clone(), parts.iter().map(|part| (part.kind, part.offset)).collect()));
+        blobs.extend(parts.into_iter().map(|part| part.blob));
+    }
+    Change::Put(slot, pack(about, blobs))
+}
+
+/// What puts each record of a bundle in a slot of its own.
+pub(crate) fn unbundle(bytes: Bytes) -> io::Result<Vec<Change>> {
+    let (about, pieces, uses) = unpack::<AboutBundle>(bytes)?;
+    let mut blobs = uses.into_iter().map(|index| Blob::Heap(pieces[index].clone()));
+    let puts = about.into_iter().map(|(key, parts)| {
+        let own = blobs.by_ref().take(parts.len()).collect();
+        Change::Put(Slot::Step(key.into()), pack(parts, own))
+    });
+    Ok(puts.collect())
+}
+
 pub async fn read_value<F: Future<Output = Blob>>(
     bytes: Bytes,
     stow: impl Fn(Bytes) -> F,

@@ -1,4 +1,4 @@
-//! Looking runs up, and reading their ends.
+//! Looking runs up, and reading their values and ends.
 
 use std::collections::VecDeque;
 use std::io;
@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use levada_journal::Slot;
 use levada_proto::limits::LARGE_BYTES;
-use levada_proto::{RunId, aside_if_large};
+use levada_proto::{Failure, FailureKind, RunId, Value, aside_if_large};
+use tokio::time::sleep;
 
 use crate::history::{Run, State};
+use crate::life::retry_delays;
 use crate::{End, Home, Host, Micros, Status, payload};
 
+const READ_RETRIES: usize = 8;
 const RECENT_ENDS: usize = 4;
 const RECENT_LIFE: Micros = 5_000_000;
 
@@ -36,7 +39,7 @@ pub struct Filter {
 
 impl<H: Host> Home<H> {
     pub fn find(&self, id: RunId) -> Option<Run> {
-        self.history.lock().get(id).filter(|_| id.home == self.options.node).cloned()
+        self.history.lock().get(id).cloned()
     }
 
     /// Newest first.
@@ -46,8 +49,7 @@ impl<H: Host> Home<H> {
         limit: usize,
     ) -> Vec<Run> {
         let is_wanted = |run: &&Run| {
-            run.id.home == self.options.node
-                && before.is_none_or(|before| (run.head.created_at, run.id) < before)
+            before.is_none_or(|before| (run.head.created_at, run.id) < before)
                 && workflow.as_deref().is_none_or(|workflow| *workflow == *run.head.workflow)
                 && status.is_none_or(|status| status == run.status())
                 && parent.is_none_or(|id| run.head.parent.as_ref().is_some_and(|own| own.run == id))
@@ -56,6 +58,48 @@ impl<H: Host> Home<H> {
                     .is_none_or(|key| run.head.key.as_ref().is_some_and(|own| *own.text == *key))
         };
         self.history.lock().newest_first().filter(is_wanted).take(limit).cloned().collect()
+    }
+
+    pub(crate) async fn read_input(
+        &self,
+        id: RunId,
+        version: &H::Version,
+    ) -> Result<Value, Box<Failure>> {
+        let lost = || Failure::new(FailureKind::Crashed, "the journal has lost its input");
+        self.read_value(id, version, Slot::Input).await?.ok_or_else(lost)
+    }
+
+    /// Its bytes go into that version's part of the store.
+    pub(crate) async fn read_value(
+        &self,
+        id: RunId,
+        version: &H::Version,
+        slot: Slot,
+    ) -> Result<Option<Value>, Box<Failure>> {
+        let Some(journal) = self.journal.as_ref().filter(|journal| journal.has(id, &slot)) else {
+            return Ok(None);
+        };
+        let read = async || {
+            let _turn = self.load_turns.acquire().await;
+            let Some(bytes) = journal.read(id, slot.clone()).await? else { return Ok(None) };
+            payload::read_value(bytes, |piece| self.host.stow(version, piece)).await.map(Some)
+        };
+        // It may be only descriptors or memory that are short.
+        let mut delays = retry_delays().take(READ_RETRIES);
+        loop {
+            let error: io::Error = match read().await {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+            let is_final =
+                matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound);
+            let Some(delay) = delays.next().filter(|_| !is_final) else {
+                tracing::error!("run {id} cannot go on: {error}");
+                let message = format!("it cannot be recovered: {error}");
+                return Err(Failure::new(FailureKind::Crashed, message));
+            };
+            sleep(delay).await;
+        }
     }
 
     /// None while it is under way, as it is again if it has been redriven since it was looked up.

@@ -35,10 +35,47 @@ pub struct Head {
     pub driven_at: Micros,
     /// How often it was redriven.
     pub round: u32,
+    /// Read it with [`Head::id_round`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) id_round: Option<u32>,
+    /// How long it had run before its last redrive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ran_before: Micros,
+    /// Its last redrive asked for the active version, which then holds for its children too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub takes_latest: bool,
+    /// History has dropped the run, and keeps this for its key.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_key_only: bool,
     pub ended: Option<Ended>,
 }
 
+fn is_default<T: Default + PartialEq>(field: &T) -> bool {
+    *field == T::default()
+}
+
 impl Head {
+    /// Whether it was accepted, or last redriven, by a release that wrote format 1.
+    pub(crate) fn is_format_1(&self) -> bool {
+        self.id_round.is_none()
+    }
+
+    /// The redrive that the ids of its calls and the names of its children end in. In format 1, only
+    /// `run` durability gave a redrive new ids.
+    pub(crate) fn id_round(&self) -> u32 {
+        self.id_round.unwrap_or(if self.durability == Durability::Step { 0 } else { self.round })
+    }
+
+    /// How long it had run at that time, without the time from each end to its redrive.
+    pub fn duration_at(&self, time: Micros) -> Duration {
+        Duration::from_micros(self.ran_before + time.saturating_sub(self.driven_at))
+    }
+
+    /// None until it has ended.
+    pub fn duration(&self) -> Option<Duration> {
+        self.ended.map(|ended| self.duration_at(ended.at))
+    }
+
     /// Each redrive has its own.
     pub fn span(&self, id: RunId) -> Option<Span> {
         self.trace.map(|above| above.below((id, self.round)))
@@ -100,6 +137,11 @@ pub enum Status {
 impl Status {
     pub fn name(self) -> &'static str {
         ["queued", "running", "succeeded", "failed", "cancelled"][self as usize]
+    }
+
+    /// As it reads after "the run".
+    pub(crate) fn as_verb(self) -> &'static str {
+        ["is queued", "is running", "succeeded", "failed", "was cancelled"][self as usize]
     }
 }
 

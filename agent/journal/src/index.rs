@@ -91,6 +91,10 @@ impl Index {
         self.live.contains_key(&segment)
     }
 
+    pub fn live_in(&self, segment: u32) -> u64 {
+        self.live.get(&segment).copied().unwrap_or(0)
+    }
+
     pub fn keys_in(&self, segment: u32) -> Vec<Key> {
         let inside = self.slots.iter().filter(|(_, location)| location.footprint().0 == segment);
         inside.map(|(key, _)| key.clone()).collect()

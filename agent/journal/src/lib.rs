@@ -43,12 +43,35 @@ pub enum Slot {
     SignalPayload(u64),
 }
 
+#[derive(Clone)]
 pub enum Change {
     /// The slot's bytes are these pieces, one after another.
     Put(Slot, Vec<Blob>),
+    /// Puts the bytes that `from` had before this commit.
+    Copy {
+        from: Slot,
+        to: Slot,
+    },
     Clear(Slot),
     /// Clears this slot and those of all later kinds.
     ClearFrom(Slot),
+}
+
+impl Change {
+    /// The size of what it brings with it.
+    pub fn bytes(&self) -> u64 {
+        let Self::Put(_, pieces) = self else { return 0 };
+        pieces.iter().map(|piece| piece.len() as u64).sum()
+    }
+}
+
+/// Whether an error says that the disk is full.
+pub fn lacks_room(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+}
+
+fn copy_of(error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), error.to_string())
 }
 
 #[derive(Clone, Copy)]
@@ -86,7 +109,19 @@ struct Shared<F> {
     options: Options,
     index: Mutex<Index>,
     /// Why there is no spare segment.
-    trouble: watch::Sender<Option<String>>,
+    trouble: watch::Sender<Option<io::Error>>,
+}
+
+impl<F: Files> Shared<F> {
+    /// Makes a file of this size, whose room is then certain.
+    async fn make_zeros(&self, name: Name, bytes: u32) -> io::Result<F::File> {
+        let file = self.files.create(name).await?;
+        let zeros = Bytes::from(vec![0; self.options.inline_bytes()]);
+        for offset in (0..bytes.into()).step_by(zeros.len()) {
+            self.files.write(&file, offset, zeros.clone()).await?;
+        }
+        self.files.sync(&file).await.map(|()| file)
+    }
 }
 
 pub struct Opened<F> {
@@ -113,12 +148,44 @@ impl<F: Files> Journal<F> {
     /// Returns once all the changes are on disk. After an error they may yet show at the next start,
     /// unless a later commit succeeds.
     pub async fn commit(&self, run: RunId, changes: Vec<Change>) -> io::Result<()> {
+        let entries = self.entries(run, changes).await?;
+        self.send(entries, false).await
+    }
+
+    /// Commits changes that clear runs, in their order and in as few batches as it can. These may use
+    /// the room that a full disk denies to other commits.
+    pub async fn forget(&self, clears: Vec<(RunId, Vec<Change>)>) -> io::Result<()> {
+        let mut outcomes = Vec::with_capacity(clears.len());
+        for (run, changes) in clears {
+            outcomes.push(self.send(self.entries(run, changes).await?, true));
+        }
+        futures_util::future::join_all(outcomes).await.into_iter().collect()
+    }
+
+    /// Returns once the files of all that has been cleared are gone.
+    pub async fn remove_unused(&self) -> io::Result<()> {
+        // The writer removes them before it takes another commit.
+        self.send(Vec::new(), true).await
+    }
+
+    fn send(
+        &self,
+        entries: Vec<(Entry, Bytes)>,
+        makes_room: bool,
+    ) -> impl Future<Output = io::Result<()>> + use<F> {
+        let (done, outcome) = oneshot::channel();
+        _ = self.commits.send(Commit { entries, makes_room, done });
+        async { outcome.await.map_err(io::Error::other)? }
+    }
+
+    async fn entries(&self, run: RunId, changes: Vec<Change>) -> io::Result<Vec<(Entry, Bytes)>> {
         let mut entries = Vec::with_capacity(changes.len());
         for change in changes {
             let entry = match change {
                 Change::Clear(slot) => Ok((Entry::Clear { run, slot }, Bytes::new())),
                 Change::ClearFrom(slot) => Ok((Entry::ClearFrom { run, slot }, Bytes::new())),
                 Change::Put(slot, pieces) => self.put(run, slot, pieces).await,
+                Change::Copy { from, to } => Box::pin(self.copy(run, from, to)).await,
             };
             match entry {
                 Ok(entry) => entries.push(entry),
@@ -130,15 +197,11 @@ impl<F: Files> Journal<F> {
                 }
             }
         }
-        let (done, outcome) = oneshot::channel();
-        _ = self.commits.send(Commit { entries, done });
-        outcome.await.map_err(io::Error::other)?
+        Ok(entries)
     }
 
-    /// Clears whole runs, in as few batches as it can.
-    pub async fn forget(&self, runs: &[RunId]) -> io::Result<()> {
-        let clear = |run: &RunId| self.commit(*run, vec![Change::ClearFrom(Slot::Head)]);
-        futures_util::future::join_all(runs.iter().map(clear)).await.into_iter().collect()
+    pub fn has(&self, run: RunId, slot: &Slot) -> bool {
+        self.shared.index.lock().get(&(run, slot.clone())).is_some()
     }
 
     pub async fn read(&self, run: RunId, slot: Slot) -> io::Result<Option<Bytes>> {
@@ -161,7 +224,17 @@ impl<F: Files> Journal<F> {
 
     /// A run's, from this one on.
     pub fn slots(&self, run: RunId, first: Slot) -> Vec<Slot> {
-        self.shared.index.lock().from(run, first).map(|((_, slot), _)| slot.clone()).collect()
+        self.slots_while(run, first, |_| true)
+    }
+
+    pub fn slots_while(&self, run: RunId, first: Slot, holds: impl Fn(&Slot) -> bool) -> Vec<Slot> {
+        let index = self.shared.index.lock();
+        index
+            .from(run, first)
+            .map(|((_, slot), _)| slot)
+            .take_while(|slot| holds(slot))
+            .cloned()
+            .collect()
     }
 
     /// Those with any slot.
@@ -169,9 +242,29 @@ impl<F: Files> Journal<F> {
         self.shared.index.lock().runs()
     }
 
-    /// Why what room is left should be kept for runs that have begun.
-    pub fn trouble(&self) -> Option<String> {
-        self.shared.trouble.borrow().clone()
+    pub fn segment_bytes(&self) -> u64 {
+        self.shared.options.segment_bytes.into()
+    }
+
+    /// Why the next segment cannot be set aside.
+    pub fn trouble(&self) -> Option<io::Error> {
+        self.shared.trouble.borrow().as_ref().map(copy_of)
+    }
+
+    pub async fn until_trouble_is(&self, is_there: bool) {
+        _ = self.shared.trouble.subscribe().wait_for(|trouble| trouble.is_some() == is_there).await;
+    }
+
+    /// Writes a file of a quarter of a segment, and removes it.
+    pub async fn try_room(&self) -> io::Result<()> {
+        let name = Name::Payload(self.next_payload.fetch_add(1, Ordering::Relaxed));
+        let made = self.shared.make_zeros(name, self.shared.options.segment_bytes / 4).await;
+        made.and(self.shared.files.remove(name).await)
+    }
+
+    async fn copy(&self, run: RunId, from: Slot, to: Slot) -> io::Result<(Entry, Bytes)> {
+        let bytes = self.read(run, from).await?.ok_or(io::ErrorKind::NotFound)?;
+        self.put(run, to, vec![Blob::Heap(bytes)]).await
     }
 
     async fn put(&self, run: RunId, slot: Slot, pieces: Vec<Blob>) -> io::Result<(Entry, Bytes)> {

@@ -10,11 +10,15 @@ use tokio::sync::{mpsc, oneshot};
 use crate::batch::{Batch, Entry, Position};
 use crate::index::{Key, Lies};
 use crate::replay::Found;
-use crate::{Files, Name, Shared};
+use crate::{Files, Name, Shared, copy_of, lacks_room};
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
+/// On a full disk, one part in this many of the last segment is kept for commits that make room.
+const RESERVE_SHARE: u32 = 16;
+
 pub(crate) struct Commit {
+    pub makes_room: bool,
     pub entries: Vec<(Entry, Bytes)>,
     pub done: oneshot::Sender<io::Result<()>>,
 }
@@ -93,20 +97,33 @@ impl<F: Files> Writer<F> {
                 continue;
             }
             let (mut waiting, mut files) = (Vec::new(), Vec::new());
-            while let Some(Commit { entries, done }) = next {
-                files.extend(entries.iter().filter_map(|(entry, _)| entry.payload_file()));
-                entries.into_iter().for_each(|(entry, payload)| batch.push(entry, &payload));
-                waiting.push(done);
+            while let Some(Commit { entries, makes_room, done }) = next {
+                let own_files = entries.iter().filter_map(|(entry, _)| entry.payload_file());
+                let bytes = entries.iter().map(|(_, payload)| payload.len()).sum::<usize>();
+                match self.shortage(batch.length() + bytes).filter(|_| !makes_room) {
+                    Some(error) => {
+                        // No batch has named them, so they can go at once.
+                        for number in Vec::from_iter(own_files) {
+                            _ = self.shared.files.remove(Name::Payload(number)).await;
+                        }
+                        _ = done.send(Err(error));
+                    }
+                    None => {
+                        files.extend(own_files);
+                        entries
+                            .into_iter()
+                            .for_each(|(entry, payload)| batch.push(entry, &payload));
+                        waiting.push(done);
+                    }
+                }
                 next = if batch.length() < half { self.queue.try_recv().ok() } else { None };
+            }
+            if waiting.is_empty() && batch.entries.is_empty() && oldest == self.oldest {
+                continue;
             }
             let written = self.write(batch, oldest, &mut open, &mut spares).await;
             for done in waiting {
-                _ = done.send(
-                    written
-                        .as_ref()
-                        .map_err(|error| io::Error::new(error.kind(), error.to_string()))
-                        .copied(),
-                );
+                _ = done.send(written.as_ref().map_err(copy_of).copied());
             }
             is_failing = written.is_err();
             if is_failing {
@@ -138,7 +155,7 @@ impl<F: Files> Writer<F> {
                     Some(spare) = spares.recv() => spare,
                     Ok(why) = trouble.wait_for(Option::is_some) => {
                         *open = full;
-                        return Err(io::Error::other(why.clone().unwrap_or_default()));
+                        return Err(copy_of(why.as_ref().expect("it was waited for")));
                     }
                 };
                 Segment { file, place: Position { segment, offset: 0 }, before: self.end }
@@ -157,17 +174,30 @@ impl<F: Files> Writer<F> {
         Ok(())
     }
 
+    /// Why a batch of this length would take room that is kept for making more.
+    fn shortage(&self, length: usize) -> Option<io::Error> {
+        let segment_bytes = self.shared.options.segment_bytes;
+        let room = (segment_bytes - segment_bytes / RESERVE_SHARE).saturating_sub(self.end.offset);
+        let trouble = self.shared.trouble.borrow();
+        trouble.as_ref().filter(|error| lacks_room(error) && length > room as usize).map(copy_of)
+    }
+
     /// Copying is put off until half of the log is dead, by when retention has emptied most segments.
+    /// On a full disk it begins when a segment's worth is dead, if there is room for the copies.
     fn should_compact(&self) -> bool {
         let index = self.shared.index.lock();
         let older = u64::from(self.end.segment.saturating_sub(self.oldest));
-        let is_wasteful = older.saturating_sub(2) * u64::from(self.shared.options.segment_bytes)
-            > 2 * index.live_bytes;
-        let has_room = self.shared.trouble.borrow().is_none();
+        let segment_bytes = u64::from(self.shared.options.segment_bytes);
+        let is_worth_copying = if self.shared.trouble.borrow().is_none() {
+            self.moving.is_some() || older.saturating_sub(2) * segment_bytes > 2 * index.live_bytes
+        } else {
+            let room = segment_bytes.saturating_sub(self.end.offset.into());
+            let live_before = index.live_bytes - index.live_in(self.end.segment);
+            older * segment_bytes >= live_before + segment_bytes
+                && index.live_in(self.oldest) < room
+        };
         self.oldest <= self.damaged
-            || older > 0
-                && (!index.is_needed(self.oldest)
-                    || has_room && (is_wasteful || self.moving.is_some()))
+            || older > 0 && (!index.is_needed(self.oldest) || is_worth_copying)
     }
 
     /// Adds some of the oldest segment's slots to the batch. Gives the oldest that is needed after it.
@@ -244,14 +274,9 @@ async fn make_spares<F: Files>(
     first: u32,
     spares: mpsc::Sender<(u32, F::File)>,
 ) {
-    let Shared { files, options, trouble, .. } = &*shared;
+    let Shared { files, trouble, .. } = &*shared;
     let make = async |name| {
-        let file = files.create(name).await?;
-        let zeros = Bytes::from(vec![0; options.inline_bytes()]);
-        for offset in (0..options.segment_bytes.into()).step_by(zeros.len()) {
-            files.write(&file, offset, zeros.clone()).await?;
-        }
-        files.sync(&file).await?;
+        let file = shared.make_zeros(name, shared.options.segment_bytes).await?;
         files.sync_names().await.map(|()| file)
     };
     let mut number = first;
@@ -260,15 +285,11 @@ async fn make_spares<F: Files>(
             Ok(file) => {
                 slot.send((number, file));
                 number += 1;
-                if trouble.send_replace(None).is_some() {
-                    tracing::info!("the journal has room again");
-                }
+                trouble.send_if_modified(|trouble| trouble.take().is_some());
             }
             Err(error) => {
                 _ = files.remove(Name::Segment(number)).await;
-                if trouble.send_replace(Some(error.to_string())).is_none() {
-                    tracing::error!("new runs are refused until the journal has room: {error}");
-                }
+                trouble.send_replace(Some(error));
                 tokio::time::sleep(RETRY_DELAY).await;
             }
         }

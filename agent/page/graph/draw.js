@@ -116,7 +116,7 @@ function captions(box) {
     return [`${(isUniform && target) || kind} × ${box.length}`, `${step} …`];
   }
   if (kind === "join") return [];
-  return ["input", "output"].includes(kind) ? [kind] : [step, target ? `${kind} ${target}` : kind];
+  return ["input", "output", "on_failure"].includes(kind) ? [kind] : [step, target ? `${kind} ${target}` : kind];
 }
 
 /** @param {GraphStep[][]} boxes @param {GraphEdge[]} edges @param {boolean} hasLabels */

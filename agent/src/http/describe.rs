@@ -29,6 +29,10 @@ pub(super) struct RunSummary {
     status: String,
     pub created_at: Time,
     ended_at: Option<Time>,
+    /// How often it has been redriven.
+    redrives: u32,
+    /// How long it ran, without the time from each failure to its redrive. Null until it has ended.
+    duration_seconds: Option<f64>,
 }
 
 impl RunSummary {
@@ -42,6 +46,8 @@ impl RunSummary {
             status: run.status().name().into(),
             created_at: Time::from_micros(head.created_at),
             ended_at: head.ended.map(|ended| Time::from_micros(ended.at)),
+            redrives: head.round,
+            duration_seconds: head.duration().as_ref().map(Duration::as_secs_f64),
         }
     }
 }
@@ -63,6 +69,7 @@ pub(super) fn without_output(run: &levada_home::Run, end: Option<&Arc<End>>) -> 
     if let Some(End { ended, .. }) = end.map(AsRef::as_ref) {
         (summary.status, summary.ended_at) =
             (ended.status.name().into(), Some(Time::from_micros(ended.at)));
+        summary.duration_seconds = Some(run.head.duration_at(ended.at).as_secs_f64());
     }
     let error = end.and_then(|end| Some(error(end.failure.as_ref()?, &end.value.text)));
     Run { summary, output: Value::Null, blobs: Vec::new(), error }
@@ -89,12 +96,15 @@ pub(super) fn run(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let key = json!(head.key.as_ref().map(|key| &key.text));
     let parent = json!(head.parent.as_ref().map(|parent| parent.run.to_string()));
     let ended_at = json!(ended.map(|ended| time(ended.at).to_string()));
+    let (redrives, duration) =
+        (head.round, json!(ended.map(|ended| head.duration_at(ended.at).as_secs_f64())));
     let before = format!(
         "{{\"id\":\"{id}\",\"workflow\":\"{workflow}\",\"version\":\"{version}\",\"key\":{key},\
          \"parent\":{parent},\"status\":\"{status}\",\"output\":"
     );
     let after = format!(
-        ",\"blobs\":{blobs},\"error\":{error},\"created_at\":\"{created_at}\",\"ended_at\":{ended_at}}}"
+        ",\"blobs\":{blobs},\"error\":{error},\"created_at\":\"{created_at}\",\"ended_at\":{ended_at},\
+         \"redrives\":{redrives},\"duration_seconds\":{duration}}}"
     );
     let pieces = [before.into(), output, after.into()];
     let length: usize = pieces.iter().map(Bytes::len).sum();

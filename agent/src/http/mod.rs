@@ -12,6 +12,7 @@ mod list;
 mod logs;
 mod outsiders;
 mod page;
+mod redrive;
 mod routes;
 mod runs;
 mod starting;
@@ -75,7 +76,11 @@ impl Api {
 }
 
 async fn ready(State(api): State<Arc<Api>>) -> Result<&'static str, Problem> {
-    api.check_open().map(|()| "ready\n")
+    api.check_open()?;
+    match api.home.disk_trouble() {
+        Some(why) => Err(Problem::unavailable(format!("the journal has no room: {why}"))),
+        None => Ok("ready\n"),
+    }
 }
 
 async fn grant_turn(

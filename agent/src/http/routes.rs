@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::describe::Run;
 use super::forward::{self, FromPeer, to_controller};
-use super::{Api, graph, keys, list, logs, outsiders, page, runs, starting, steps, usage};
+use super::{Api, graph, keys, list, logs, outsiders, page, redrive, runs, starting, steps, usage};
 use crate::schedules::handover;
 
 const KEY: (&str, &str) =
@@ -90,8 +90,8 @@ fn about_one_run() -> Own {
             .query::<logs::Wanted>().gives::<logs::Logs>())
         .add(runs::cancel, Operation::post("/v1/runs/{id}/cancel", "cancelRun", "Stop a run")
             .query::<runs::Cancelling>().answers(200, RUN))
-        .add(runs::redrive, Operation::post("/v1/runs/{id}/redrive", "redriveRun", "Start a failed or cancelled run again")
-            .query::<runs::Waiting>().answers(200, RUN).answers(202, RUN))
+        .add(redrive::redrive, Operation::post("/v1/runs/{id}/redrive", "redriveRun", "Start a failed or cancelled run again")
+            .query::<redrive::Wanted>().gives::<redrive::Answer>().answers(202, RUN))
         .add(runs::signal, Operation::post("/v1/runs/{id}/signals/{name}", "signalRun", "Send a run a signal")
             .header(KEY).takes(INPUT).answers(202, Content::json::<runs::Signalled>()))
 }

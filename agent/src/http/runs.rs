@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Api, describe, input, keys};
 
-type Only = Option<Extension<OnlyWorkflow>>;
+pub(super) type Only = Option<Extension<OnlyWorkflow>>;
 pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
 
 #[derive(Deserialize, JsonSchema)]
@@ -57,7 +57,11 @@ pub(super) enum Wait {
 
 impl Wait {
     pub fn read(query: WaitQuery) -> Result<Self, Problem> {
-        match query?.wait.as_deref() {
+        Self::parse(query?.wait.as_deref())
+    }
+
+    pub fn parse(text: Option<&str>) -> Result<Self, Problem> {
+        match text {
             None | Some("false") => Ok(Self::No),
             Some("true" | "") => Ok(Self::ToTheEnd),
             Some(text) => levada_workflow::parse_duration(text).map(Self::For).ok_or_else(|| {
@@ -133,7 +137,7 @@ pub(super) async fn show(
     query: Result<Query<Showing>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (run, Showing { wait, output }) = (find(&api, &id?.0, only)?, query?.0);
-    let (run, end) = look(&api, run, Wait::read(Ok(Query(Waiting { wait })))?).await?;
+    let (run, end) = look(&api, run, Wait::parse(wait.as_deref())?).await?;
     Ok(match output {
         Some(false) => json_response(describe::without_output(&run, end.as_ref())),
         _ => describe::run(&run, end.as_ref()),
@@ -174,17 +178,6 @@ pub(super) async fn cancel(
     }
 }
 
-pub(super) async fn redrive(
-    State(api): State<Arc<Api>>,
-    id: Segments<String>,
-    only: Only,
-    query: WaitQuery,
-) -> Result<Response, Problem> {
-    let (failed, wait) = (find(&api, &id?.0, only)?, Wait::read(query)?);
-    api.check_open()?;
-    acknowledge(&api, api.home.redrive(failed.id).map_err(refused)?, wait).await
-}
-
 pub(super) async fn signal(
     State(api): State<Arc<Api>>,
     path: Segments<(String, String)>,
@@ -217,14 +210,21 @@ pub(super) fn unknown(id: &str) -> Problem {
 
 pub(super) fn refused(refusal: Refusal) -> Problem {
     let status = match refusal {
-        Refusal::Full | Refusal::MailboxFull => StatusCode::TOO_MANY_REQUESTS,
-        Refusal::Disk(_) => StatusCode::INSUFFICIENT_STORAGE,
-        Refusal::KeyReused(_) | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
-        Refusal::KeyElsewhere(_) => StatusCode::SERVICE_UNAVAILABLE,
-        Refusal::Unknown => StatusCode::NOT_FOUND,
-        Refusal::NotFailed | Refusal::NotDurable | Refusal::Ended | Refusal::ParentUnderWay(_) => {
-            StatusCode::CONFLICT
+        Refusal::Full | Refusal::MailboxFull | Refusal::TooManyKeys(_) => {
+            StatusCode::TOO_MANY_REQUESTS
         }
+        Refusal::Disk(_) | Refusal::Unsecured(..) => StatusCode::INSUFFICIENT_STORAGE,
+        Refusal::KeyReused(_) | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
+        Refusal::KeyElsewhere(_) | Refusal::Loading => StatusCode::SERVICE_UNAVAILABLE,
+        Refusal::KeyOnly(..) => StatusCode::GONE,
+        Refusal::Unknown => StatusCode::NOT_FOUND,
+        Refusal::UnknownStep(_) => StatusCode::BAD_REQUEST,
+        Refusal::Unreadable(_) => StatusCode::INTERNAL_SERVER_ERROR,
+        Refusal::NotFailed
+        | Refusal::NotDurable
+        | Refusal::NoVersion(_)
+        | Refusal::Ended
+        | Refusal::ParentUnderWay(_) => StatusCode::CONFLICT,
     };
     Problem::new(status, refusal.to_string())
 }

@@ -91,6 +91,7 @@ pub(super) async fn measure(api: &Api) -> Load {
         .filter(|peer| !api.peers.is_connected(peer.id))
         .map(|peer| peer.name.clone())
         .collect();
+    metrics.journal_full.set(api.home.disk_trouble().is_some().into());
     metrics.used_bytes.set(used_bytes as i64);
     metrics.peers_unreachable.set(unreachable.len() as i64);
     Load {

@@ -58,7 +58,7 @@ impl<'a> Backlog<'a> {
     pub fn post(&mut self, order: Order, call: &Call) -> Option<Turn> {
         let desk = self.desk.as_ref()?;
         small_frame(&self.life.version.workflow, call, &mut self.frame)
-            .then(|| desk.post(order, &self.frame))
+            .then(|| desk.post(order, call, &self.frame))
     }
 
     /// After a skip.

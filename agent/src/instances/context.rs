@@ -33,11 +33,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn call_id(&self) -> impl Display {
-        fmt::from_fn(|f| {
-            write!(f, "{}.{}", self.call.run, self.step)?;
-            self.call.place.scope.iter().try_for_each(|entry| write!(f, ".{entry}"))?;
-            if self.call.round > 0 { write!(f, "~{}", self.call.round) } else { Ok(()) }
-        })
+        self.call.call_id(self.step)
     }
 
     pub fn deadline_seconds(&self) -> impl Display {

@@ -176,7 +176,7 @@ impl Conversation {
             let message = "the arguments hold more than 2 GiB that is not in shared memory";
             return Ok(Err(Failure::new(FailureKind::OutOfMemory, message)));
         }
-        let turn = self.desk.as_ref().map(|desk| desk.post(Order::OnSocket, &[]));
+        let turn = self.desk.as_ref().map(|desk| desk.post(Order::OnSocket, call, &[]));
         self.forget_freed(socket).await?;
         for part in &opened {
             if let Opened::Buffer(loan, _) = part {

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use levada_engine::Call;
 use levada_workflow::Function;
 use memmap2::{MmapOptions, MmapRaw};
 use tokio::net::unix::pipe;
@@ -33,7 +34,8 @@ const AGENT_CORE: usize = 128;
 const STATE: usize = 0;
 const ORDER: usize = 1;
 const TOOK: usize = 2;
-const FRAME: usize = 6;
+const BEGIN_BY: usize = 6;
+const FRAME: usize = 14;
 
 /// The instance is not believed beyond this.
 const LONGEST_TOOK: Duration = Duration::from_secs(3600);
@@ -77,11 +79,13 @@ pub(super) struct Desk {
     bell_out: pipe::Sender,
     bell_in: pipe::Receiver,
     polling: Polling,
+    /// The system's monotonic clock, which the instance reads, at the scheduler's time zero.
+    origin: Duration,
 }
 
 impl Desk {
     /// With what the instance needs: the memory, the bell that it hears, and the one that it rings.
-    pub fn new(polling: Polling) -> io::Result<(Self, [OwnedFd; 3])> {
+    pub fn new(polling: Polling, origin: Instant) -> io::Result<(Self, [OwnedFd; 3])> {
         let file = crate::store::sealed_memory((1 + SLOTS) * SLOT_BYTES)?;
         let ((hears, bell_out), (bell_in, rings)) = (io::pipe()?, io::pipe()?);
         let desk = Self {
@@ -92,6 +96,7 @@ impl Desk {
             bell_out: pipe::Sender::from_owned_fd(bell_out.into())?,
             bell_in: pipe::Receiver::from_owned_fd(bell_in.into())?,
             polling,
+            origin: monotonic().saturating_sub(origin.elapsed()),
         };
         Ok((desk, [file.into(), hears.into(), rings.into()]))
     }
@@ -101,13 +106,18 @@ impl Desk {
         self.was_quiet.load(Relaxed) && self.next.load(Relaxed) < running + DEPTH
     }
 
-    pub fn post(&self, order: Order, frame: &[u8]) -> Turn {
+    /// The instance skips a call that it finds after the call's lease, as it stands now, has run out.
+    pub fn post(&self, order: Order, call: &Call, frame: &[u8]) -> Turn {
         assert!(frame.len() <= FRAME_BYTES);
         let turn = Turn(self.next.load(Relaxed));
         self.next.store(turn.0 + 1, Relaxed);
         // SAFETY: the frame fits its slot, in a mapping whose size is sealed, and no reference to
         // those bytes exists in this process.
         unsafe { self.frame(turn).copy_from_nonoverlapping(frame.as_ptr(), frame.len()) };
+        let until = call.lease.as_ref().map(|lease| (self.origin + lease.until()).as_secs_f64());
+        for (at, byte) in until.unwrap_or(f64::INFINITY).to_le_bytes().into_iter().enumerate() {
+            self.byte(turn.start() + BEGIN_BY + at).store(byte, Relaxed);
+        }
         self.byte(turn.start() + ORDER).store(order as u8, Release);
         // Either this sees that the instance sleeps, or that sees the call before it does.
         self.byte(turn.start() + STATE).store(POSTED, SeqCst);
@@ -239,6 +249,10 @@ impl Desk {
         // it only as an atomic.
         unsafe { AtomicU8::from_ptr(self.map.as_mut_ptr().add(offset)) }
     }
+}
+
+fn monotonic() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
 
 impl Turn {

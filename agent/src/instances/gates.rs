@@ -43,7 +43,12 @@ impl Job {
 
 impl Instances {
     pub(super) fn enqueue(&mut self, call: CallId, now: Time) {
-        let pool = self.jobs[&call].pool();
+        let job = &self.jobs[&call];
+        let pool = job.pool();
+        if !job.call.may_begin(now) {
+            self.leave_gate(pool, call, now);
+            return self.lapsed.push(call);
+        }
         let Some(gate) = self.gates.get_mut(&pool) else {
             return self.scaler.submit(pool, call, now);
         };

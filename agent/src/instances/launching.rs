@@ -137,7 +137,10 @@ impl Life {
             "secrets": serde_json::Value::from_iter(secrets),
         });
         let polling = desk::suits(function).then(|| self.site.polling.clone());
-        let (desk, its_ends) = polling.map(Desk::new).transpose()?.unzip();
+        let (desk, its_ends) = polling
+            .map(|polling| Desk::new(polling, self.site.recorder.origin))
+            .transpose()?
+            .unzip();
         let (workflow, buffers) = (version.workflow.clone(), version.buffers.clone());
         let conversation = Conversation::new(self.id, workflow, buffers, desk.map(Arc::new));
         Ok(Line::native(listener, conversation, init, its_ends.into_iter().flatten().collect()))

@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use levada_engine::{Call, CallId, Outcome};
+use levada_engine::{Call, CallId, Lease, Outcome};
 use levada_proto::{Failure, FailureKind};
 use levada_runtime::{Exit, Runtime, Sandbox};
 use levada_workflow::Function;
@@ -34,6 +34,8 @@ const USUAL_LAUNCH: Duration = Duration::from_millis(500);
 const LAST_WORDS: Duration = Duration::from_secs(4);
 /// How long a stop waits for a launch to end. An agent that exits sooner leaves half a container.
 const LAUNCH_GRACE: Duration = Duration::from_secs(4);
+/// The most by which an instance's reading of a lease can differ from the agent's.
+const CLOCK_SLACK: Duration = Duration::from_millis(50);
 
 /// What every instance on this node is started with.
 pub(crate) struct Site {
@@ -62,6 +64,8 @@ pub(crate) enum Report {
         /// If the instance says.
         took: Option<Duration>,
     },
+    /// It has not begun this call, whose lease has run out.
+    Lapsed(CallId),
     /// They were given ahead, and have waited too long.
     GivenBack(Vec<CallId>),
     /// With no failure if it had not been given its call.
@@ -232,8 +236,13 @@ impl Life {
             }
             progress.gauge.begin_call();
             output.begin_call(&call);
-            let outcome = see_through(&call, turn, line, &mut backlog).await?;
+            let outcome = self.see_through(&call, turn, line, &mut backlog).await?;
             output.end_call(line.may_have_printed());
+            let Some(outcome) = outcome else {
+                progress.gauge.end_call();
+                self.report(Report::Lapsed(call.id));
+                continue;
+            };
             if vouched > 0 {
                 vouched -= 1;
             } else {
@@ -249,6 +258,43 @@ impl Life {
             let outcome = outcome.map_err(|failure| launched.mask.failure(failure));
             self.report(Report::Answered { call: id, outcome, peak_bytes, took: line.took() });
         }
+    }
+
+    /// `turn` is the call's, if it was posted ahead. None if its lease ran out before it began.
+    async fn see_through(
+        &self,
+        call: &Call,
+        mut turn: Option<Turn>,
+        line: &mut Line,
+        backlog: &mut Backlog<'_>,
+    ) -> io::Result<Option<Outcome>> {
+        loop {
+            let (was_ahead, lease) = (turn.is_some(), call.lease.as_ref().map(Lease::until));
+            if !was_ahead && !self.may_begin(call) {
+                return Ok(None);
+            }
+            if !was_ahead && !line.has_buffers_to_forget() {
+                turn = backlog.post(Order::Now, call);
+            }
+            let outcome = tokio::select! {
+                biased;
+                outcome = line.call(call, turn) => outcome?,
+                never = backlog.tend(turn) => match never {},
+            };
+            let has_lapsed = |until| self.site.recorder.origin.elapsed() + CLOCK_SLACK >= until;
+            match outcome {
+                Some(outcome) => return Ok(Some(outcome)),
+                None if was_ahead || lease.is_some_and(has_lapsed) || !self.may_begin(call) => {
+                    backlog.forget_turns()
+                }
+                None => return Err(broken("it skipped its call")),
+            }
+            turn = None;
+        }
+    }
+
+    pub fn may_begin(&self, call: &Call) -> bool {
+        call.lease.is_none() || call.may_begin(self.site.recorder.origin.elapsed())
     }
 
     pub fn is_outdated(&self, launched: &Launched) -> bool {
@@ -275,32 +321,6 @@ impl Life {
 
     pub fn report(&self, report: Report) {
         (self.site.report)(self.id, report);
-    }
-}
-
-/// `turn` is the call's, if it was posted ahead.
-async fn see_through(
-    call: &Call,
-    mut turn: Option<Turn>,
-    line: &mut Line,
-    backlog: &mut Backlog<'_>,
-) -> io::Result<Outcome> {
-    loop {
-        let was_ahead = turn.is_some();
-        if !was_ahead && !line.has_buffers_to_forget() {
-            turn = backlog.post(Order::Now, call);
-        }
-        let outcome = tokio::select! {
-            biased;
-            outcome = line.call(call, turn) => outcome?,
-            never = backlog.tend(turn) => match never {},
-        };
-        match outcome {
-            Some(outcome) => return Ok(outcome),
-            None if was_ahead => backlog.forget_turns(),
-            None => return Err(broken("it skipped its call")),
-        }
-        turn = None;
     }
 }
 

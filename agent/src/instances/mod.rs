@@ -71,6 +71,8 @@ pub(crate) struct Instances {
     /// Calls that may still be running. The engine hears when they have stopped.
     cancelled: FxHashMap<CallId, InstanceId>,
     gates: FxHashMap<PoolId, gates::Gate>,
+    /// Calls that wait for a lease from their run's home.
+    lapsed: Vec<CallId>,
     warming: warming::Warming,
     events: VecDeque<Event>,
 }
@@ -93,6 +95,7 @@ impl Instances {
             jobs: FxHashMap::default(),
             cancelled: FxHashMap::default(),
             gates: FxHashMap::default(),
+            lapsed: Vec::new(),
             warming: warming::Warming::default(),
             events: VecDeque::new(),
         }
@@ -172,6 +175,18 @@ impl Instances {
         self.enqueue(id, now);
     }
 
+    /// Queues the calls whose leases hold again.
+    pub fn resume_lapsed(&mut self, now: Time) {
+        for call in std::mem::take(&mut self.lapsed) {
+            match self.jobs.get(&call) {
+                Some(job) if self.versions.contains_key(&job.version.number) => {
+                    self.enqueue(call, now)
+                }
+                _ => _ = self.jobs.remove(&call),
+            }
+        }
+    }
+
     pub fn cancel(&mut self, call: CallId, now: Time) {
         // An instance that the scaler takes for busy must have been given its call.
         self.obey(now);
@@ -214,6 +229,9 @@ impl Instances {
                 let meters = job.version.meters.step(job.call.place.op);
                 meters.duration.observe((now - job.since).as_secs_f64());
                 self.end(call, outcome, now);
+            }
+            Report::Lapsed(_) => {
+                self.scaler.declined(id, now).into_iter().for_each(|call| self.requeue(call, now))
             }
             Report::GivenBack(calls) => self.scaler.given_back(id, &calls, now),
             Report::Lost(failure) => {
@@ -261,7 +279,7 @@ impl Instances {
 
     fn end_cancelled(&mut self, id: InstanceId, report: &Report, now: Time) {
         let mut calls = match report {
-            Report::Answered { call, .. } => vec![*call],
+            Report::Answered { call, .. } | Report::Lapsed(call) => vec![*call],
             Report::GivenBack(calls) => calls.clone(),
             Report::Gone => {
                 self.cancelled.iter().filter(|(_, at)| **at == id).map(|(call, _)| *call).collect()

@@ -190,6 +190,14 @@ impl<C: Copy + Ord + Hash> Scaler<C> {
             return None;
         };
         self.pool(pool).note_call(took.unwrap_or(now.saturating_sub(since)));
+        self.declined(id, now)
+    }
+
+    /// An instance is done with its call, perhaps without having begun it. Returns as `answered` does.
+    pub fn declined(&mut self, id: InstanceId, now: Time) -> Option<C> {
+        let &Instance { pool, state: State::Busy { .. } } = self.instances.get(&id)? else {
+            return None;
+        };
         let next = self.go_on(id, now).unwrap_or(State::Idle);
         let call = self.change(id, next, now);
         if self.pool(pool).settings.max_instances == 0 {

@@ -66,7 +66,9 @@ impl Link {
                 true => {
                     let address = *self.address.borrow_and_update();
                     tokio::select! {
-                        line = dial(&self.ends, self.peer, address) => line.ok(),
+                        line = dial(&self.ends, self.peer, address) => {
+                            line.inspect_err(|error| link::warn_of_other_release(address, error)).ok()
+                        }
                         Ok(()) = self.address.changed() => continue,
                     }
                 }

@@ -15,8 +15,8 @@ use axum::response::Response;
 use levada_engine::Event;
 use levada_proto::NodeId;
 use levada_proto::cluster::Member;
-use levada_proto::link::{is_node, read_frame, write_frame};
-use levada_proto::peer::{Message, News};
+use levada_proto::link::{accept, is_node, read_frame, write_frame};
+use levada_proto::peer::Message;
 use link::{Line, Link};
 use quinn::{Connection, Endpoint, Incoming};
 use rustc_hash::FxHashMap;
@@ -75,8 +75,7 @@ impl Peers {
         if let Some(peer) =
             self.peers.borrow().get(&node).filter(|peer| peer.connection.borrow().is_some())
         {
-            let is_beat = matches!(message.news, News::Live { .. });
-            self.ends.metrics.peer_messages.inc_by((!is_beat).into());
+            self.ends.metrics.peer_messages.inc_by((!message.news.is_upkeep()).into());
             _ = peer.outbox.send(message);
         }
     }
@@ -145,7 +144,7 @@ impl Peers {
     }
 
     async fn greet(self, incoming: Incoming) -> io::Result<()> {
-        let connection = incoming.await?;
+        let connection = accept(incoming).await?;
         let (mut send, mut receive) = connection.accept_bi().await?;
         let node: NodeId = read_frame(&mut receive).await?;
         if !is_node(&connection, node) {

@@ -147,12 +147,8 @@ impl Scheduler {
                 self.engine.start_run(plan, start, now);
             }
             Input::Engine(event) => {
-                match &event {
-                    Event::Stop(run) => self.end_epoch(*run, now),
-                    Event::Awaited(receipt, outcome) => {
-                        self.waits.end(*receipt, outcome, &self.parts.recorder, now)
-                    }
-                    _ => {}
+                if let Event::Awaited(receipt, outcome) = &event {
+                    self.waits.end(*receipt, outcome, &self.parts.recorder, now);
                 }
                 self.engine.handle(event, now)
             }
@@ -233,6 +229,7 @@ impl Scheduler {
                 }
             }
             Action::CancelCall(call) => self.parts.instances.cancel(call, now),
+            Action::LeaseExtended => self.parts.instances.resume_lapsed(now),
             Action::Send(node, message) => self.parts.peers.send(node, message),
             Action::Passed { plan, from, to, value, pushed } => {
                 self.plans.count_edge(plan, from, to, &value, pushed)
@@ -251,13 +248,15 @@ impl Scheduler {
     fn pass_notice(&mut self, run: RunId, notice: Notice, now: Time) {
         let Some(HomeRun { plan, notices }) = self.runs.get(&run) else { return };
         match (&notice, self.plans.version(*plan)) {
-            (Notice::Broken(_), Some(version)) => version.meters.recoveries.inc(),
+            (Notice::Broken(_) | Notice::Unwind(_), Some(version)) => {
+                version.meters.recoveries.inc()
+            }
             (Notice::Await { receipt, wait, place, lineage, .. }, Some(version)) => {
                 self.waits.begin(run, *receipt, Waiting::new(version, place, *lineage, wait, now))
             }
             _ => {}
         }
-        let is_last = matches!(notice, Notice::Ended(_) | Notice::Broken(_));
+        let is_last = notice.is_last();
         _ = notices.send(notice);
         if is_last {
             self.end_epoch(run, now);

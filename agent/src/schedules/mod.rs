@@ -170,7 +170,7 @@ impl Schedules {
         };
         match self.api.home.accept(request) {
             Ok(run) => run.secure().await.is_ok(),
-            Err(refusal) => matches!(refusal, Refusal::KeyElsewhere(_)),
+            Err(refusal) => matches!(refusal, Refusal::KeyElsewhere(_) | Refusal::KeyOnly(..)),
         }
     }
 }

@@ -10,6 +10,7 @@ mod invoke;
 mod logs;
 mod nodes;
 mod plan;
+mod redrive;
 mod reference;
 mod run;
 mod runs;
@@ -51,7 +52,7 @@ pub enum Command {
     /// Stop a run
     Cancel(runs::CancelArguments),
     /// Start a failed or cancelled run again, and print its output
-    Redrive(runs::RedriveArguments),
+    Redrive(redrive::Arguments),
     /// Send a signal to a run, for a `wait` step
     Signal(runs::SignalArguments),
     /// Make a folder the active version of its workflow
@@ -112,7 +113,7 @@ impl Command {
             Self::Show(arguments) => block_on(runs::show(arguments)),
             Self::Logs(arguments) => block_on(logs::execute(arguments)),
             Self::Cancel(arguments) => block_on(runs::cancel(arguments)),
-            Self::Redrive(arguments) => block_on(runs::redrive(arguments)),
+            Self::Redrive(arguments) => block_on(redrive::run(arguments)),
             Self::Signal(arguments) => block_on(runs::signal(arguments)),
             Self::Deploy(arguments) => block_on(versions::deploy(arguments)),
             Self::Workflows(arguments) => block_on(versions::list(arguments)),

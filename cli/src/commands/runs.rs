@@ -1,4 +1,4 @@
-//! `runs`, `show`, `cancel`, `redrive` and `signal`.
+//! `runs`, `show`, `cancel` and `signal`.
 
 use anyhow::Result;
 use reqwest::Method;
@@ -85,19 +85,6 @@ pub struct CancelArguments {
     connection: ConnectionArguments,
 }
 
-#[derive(clap::Args)]
-pub struct RedriveArguments {
-    /// The run's id
-    run: String,
-    #[command(flatten)]
-    output: OutputArguments,
-    /// Print the run's id, and do not wait for it
-    #[arg(long, conflicts_with = "save")]
-    detach: bool,
-    #[command(flatten)]
-    connection: ConnectionArguments,
-}
-
 pub async fn list(arguments: ListArguments) -> Result<()> {
     let ListArguments { workflow, status, key, parent, limit, cursor, json, connection } =
         arguments;
@@ -165,6 +152,12 @@ pub async fn show(
     let mut lines: Vec<String> = given
         .map(|name| format!("{:10}{}", name.trim_end_matches("_at"), text(&fields[name])))
         .collect();
+    if fields["redrives"] != 0 {
+        lines.push(format!("redrives  {}", fields["redrives"]));
+    }
+    if let Some(seconds) = fields["duration_seconds"].as_f64() {
+        lines.push(format!("took      {}", timeline::seconds(seconds)));
+    }
     match run.error {
         Some(error) => lines.push(format!("error     {error}")),
         None if fields["ended_at"].is_null() => {}
@@ -193,15 +186,4 @@ pub async fn signal(
     connection.client()?.signal(&run, &name, &json.unwrap_or_default(), key.as_deref()).await?;
     say(format_args!("Sent `{name}` to {run}"));
     Ok(())
-}
-
-pub async fn redrive(
-    RedriveArguments { run: id, output, detach, connection }: RedriveArguments,
-) -> Result<()> {
-    let client = connection.client()?;
-    output.prepare()?;
-    let (path, query) = ([&*id, "redrive"], [("wait", (!detach).to_string())]);
-    let run = client.about_runs(Method::POST, &path, &query);
-    let run: Run = progress::during(run, async || format!("running {id}")).await?;
-    answer(if detach { run.id } else { output.collect(&client, run).await? })
 }

@@ -103,7 +103,7 @@ fn bar(start: f64, lengths: [f64; 3]) -> String {
     format!("|{}|", String::from_iter(bar))
 }
 
-fn seconds(seconds: f64) -> String {
+pub fn seconds(seconds: f64) -> String {
     match seconds {
         ..=0.0 => "-".into(),
         ..1e-3 => format!("{:.0} µs", seconds * 1e6),

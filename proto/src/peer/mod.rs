@@ -4,10 +4,11 @@
 pub mod wire;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, Value};
+use crate::{Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, Value};
 
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -38,6 +39,11 @@ pub struct Ticket {
     pub without: Vec<NodeId>,
     /// How often the run was redriven.
     pub round: u32,
+    /// The redrive that the ids of its calls name.
+    pub id_round: u32,
+    pub durability: Durability,
+    /// The largest value that the home can keep.
+    pub max_value_bytes: u64,
     /// The home may have records of its steps.
     pub replays: bool,
     /// In seconds since 1970.
@@ -71,6 +77,16 @@ impl Halt {
     }
 }
 
+/// What a record that is written behind the run holds of its call's value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kept {
+    Whole,
+    /// Only that the call has finished. That is enough once its one reader is on record too.
+    Omitted,
+    /// The value could not be moved, so there is no record.
+    Lost,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum News {
     /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
@@ -86,8 +102,21 @@ pub enum News {
     Stuck { epoch: Epoch, node: NodeId },
     /// To a home: messages between the sender and `other` may have been lost, in its epochs up to this.
     Cut { other: NodeId, upto: Epoch },
-    /// From the home: stop this epoch's calls and drop its state.
-    Abort { epoch: Epoch },
+    /// From the home: stop this epoch's calls, hand over its records and drop its state. With
+    /// `is_awaited`, the answer waits until the calls inside `try` blocks have stopped.
+    Abort { epoch: Epoch, is_awaited: bool },
+    /// Answers `Abort`, with how many `Finished` the sender has sent in that epoch.
+    Aborted { epoch: Epoch, records: u64 },
+    /// From the home: send the records that are held for this epoch, and each later one at once.
+    Collect { epoch: Epoch },
+    /// To the home: a call has finished with the message's value, and nobody waits for its record.
+    Finished { epoch: Epoch, plan: PlanId, op: OpId, scope: Scope, kept: Kept },
+    /// From a home: these epochs have succeeded, so their records are not needed.
+    Succeeded { epochs: Vec<Epoch> },
+    /// To a home: asks for a lease, which will count from this time of the sender's.
+    Renew { asked_at: Duration },
+    /// The lease is for no epoch before `first`: those broke when the home lost the receiver.
+    Renewed { asked_at: Duration, first: Epoch },
     /// From a home: of its epochs before `next`, only these serials are live. Newer `beat`s win.
     Live { beat: u64, next: Epoch, serials: Vec<u64> },
     /// To the home: put the message's value on disk as this call's.
@@ -96,8 +125,8 @@ pub enum News {
     Recorded { receipt: Receipt, refusal: Option<Box<Failure>> },
     /// To the home: has this call a record?
     Recall { receipt: Receipt, op: OpId, scope: Scope },
-    /// If so, it is the message's value.
-    Recalled { receipt: Receipt, found: bool },
+    /// If so, it is the message's value. If not, the call may keep its id of an earlier redrive.
+    Recalled { receipt: Receipt, found: bool, former_id: Option<Arc<str>> },
     /// The sender is stopping, and should be given no new work.
     Leaving,
     /// Answers `Leaving`, once none of the sender's runs needs the receiver.
@@ -105,10 +134,19 @@ pub enum News {
 }
 
 impl News {
+    /// Whether it is sent by the clock, however many runs there are.
+    pub fn is_upkeep(&self) -> bool {
+        matches!(
+            self,
+            Self::Live { .. } | Self::Succeeded { .. } | Self::Renew { .. } | Self::Renewed { .. }
+        )
+    }
+
     /// For news with a value that steps will read.
     pub fn reader(&self) -> Option<(Epoch, PlanId)> {
         match self {
             Self::Ended { ticket, .. } => Some((ticket.epoch, ticket.plan)),
+            Self::Finished { epoch, plan, .. } => Some((*epoch, *plan)),
             Self::Record { receipt, .. } | Self::Recalled { receipt, .. } => {
                 Some((receipt.epoch, receipt.plan))
             }

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{Message, News, Stamp};
+use super::{Kept, Message, News, Stamp};
 use crate::limits::{INLINE_BYTES, VALUE_PARTS};
 use crate::link::{put_frame, read_frame};
 use crate::value::{Part, PartKind};
@@ -63,8 +63,12 @@ pub fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
     Ok(())
 }
 
-/// For news whose value cannot be moved. Only its own run need fail.
-pub fn without_value(stamp: Stamp, news: News, why: String) -> Message {
+/// For news whose value cannot be moved. Only its own run need fail, and not for a mere record.
+pub fn without_value(stamp: Stamp, mut news: News, why: String) -> Message {
+    if let News::Finished { kept, .. } = &mut news {
+        *kept = Kept::Lost;
+        return Message { stamp, news, value: Value::Null };
+    }
     let failed =
         |(epoch, _)| News::Failed { epoch, failure: Failure::new(FailureKind::OutOfMemory, why) };
     Message { stamp, news: news.reader().map(failed).unwrap_or(news), value: Value::Null }

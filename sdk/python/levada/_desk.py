@@ -19,9 +19,9 @@ _INSTANCE_SLEEPS, _AGENT_SLEEPS, _AGENT_CORE = 0, 64, 128
 _POSTED, _TAKEN, _ANSWERED, _SKIPPED = range(1, 5)
 _NOW, _AHEAD, _WITHDRAWN, _ON_SOCKET = range(4)
 
-# What follows a slot's state: the order, the time taken, and the frame's length.
-_ORDER_AND_LENGTH = Struct("<B4xI")
-_TOOK, _FRAME = 2, 6
+# What follows a slot's state: the order, the time taken, the lease's end, and the frame's length.
+_POSTING = Struct("<B4xdI")
+_TOOK, _FRAME = 2, 14
 _put_seconds = Struct("<f").pack_into
 _FRAME_BYTES = _SLOT_BYTES - _FRAME
 # Two that poll on one core each get half of it, even though they yield. So it leaves the agent's.
@@ -60,11 +60,11 @@ class Desk:
             if memory[slot] != _POSTED:
                 self._wait(slot)
             memory[slot] = _TAKEN
-            self._began = monotonic()
+            self._began = now = monotonic()
             self._enter_fence()
             self._leave_fence()
-            order, length = _ORDER_AND_LENGTH.unpack_from(memory, slot + 1)
-            if order == _NOW or (order == _AHEAD and not self._is_halted):
+            order, begin_by, length = _POSTING.unpack_from(memory, slot + 1)
+            if now < begin_by and (order == _NOW or (order == _AHEAD and not self._is_halted)):
                 self._is_halted = False
                 return memory[slot + _FRAME : slot + _FRAME + BODY + length]
             self._is_halted = order != _ON_SOCKET

@@ -101,8 +101,8 @@ steps:
 }
 
 #[test]
-fn a_redrive_keeps_its_id_and_version_and_under_step_its_finished_steps() {
-    for (durability, expected) in [("run", "ababc"), ("step", "abbc")] {
+fn a_redrive_keeps_its_id_its_version_and_its_finished_steps() {
+    for durability in ["run", "step"] {
         let mut cluster = Cluster::start(2, "", "");
         cluster.deploy("app", &chain(&format!("durability: {durability}")), PYTHON);
         cluster.user.write("fail-b", "");
@@ -127,14 +127,9 @@ fn a_redrive_keeps_its_id_and_version_and_under_step_its_finished_steps() {
             [&failed["version"], &failed["created_at"]]
         );
 
-        assert_eq!(names_called(&cluster.user), expected);
+        assert_eq!(names_called(&cluster.user), "abbc");
         let calls = calls(&cluster.user);
-        let (first, again) = if durability == "run" { (0, 2) } else { (1, 2) };
-        assert_eq!(
-            calls[first].id == calls[again].id,
-            durability == "step",
-            "only a call that had succeeded is new"
-        );
+        assert_eq!(calls[1].id, calls[2].id, "the call that failed may have had its effect");
         assert_says(&redrive.fails(1), &["only a run that failed"]);
         assert_says(
             &cluster.levada(&format!("cancel {run} --url {}", cluster.agent(0).url)).fails(1),

@@ -82,9 +82,9 @@ fn drain_hands_the_keys_on() {
     assert_says(gone["detail"].as_str().unwrap(), &[&first, "removed"]);
     assert_eq!(start(&cluster.agent(new).with_key("second"), "app", &json!(2)), second);
 
-    // Other runs push out the heir's own, but not what it was handed.
+    // Other runs push out the heir's own run, and neither key.
     (0..20).for_each(|_| _ = cluster.agent(new).output("app", &json!(0)));
-    assert_ne!(start(&cluster.agent(new).with_key("second"), "app", &json!(2)), second);
+    assert_eq!(cluster.agent(new).with_key("second").post(RUNS, &json!(2)).status, 410);
     assert_eq!(cluster.agent(new).with_key("first").post(RUNS, &json!(1)).status, 410);
 }
 

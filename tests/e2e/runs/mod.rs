@@ -1,12 +1,15 @@
 //! What becomes of runs: listed, cancelled, repeated, refused, and recovered.
 
+mod behind;
 mod chaos;
 mod commands;
 mod disk;
 mod handlers;
+mod history;
 mod keys;
 mod overload;
 mod recovery;
+mod redrives;
 mod triggers;
 mod waiting;
 

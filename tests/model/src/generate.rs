@@ -16,7 +16,7 @@ type Sight = Vec<(String, Type)>;
 pub(crate) fn workflow(seed: u64) -> (Vec<Step>, Option<Term>, serde_json::Value) {
     let rng = Rng::with_seed(seed);
     let mut generator =
-        Generator { rng, steps_made: 0, indexes: Vec::new(), in_try: false, in_catch: false };
+        Generator { rng, steps_made: 0, indexes: Vec::new(), around: Around::default() };
     let mut sight = vec![("input".to_owned(), Type::Number)];
     let count = generator.rng.usize(1..5);
     let steps = (0..count).map(|_| generator.step(&mut sight, 4)).collect();
@@ -28,9 +28,24 @@ struct Generator {
     rng: Rng,
     steps_made: u32,
     indexes: Vec<String>,
-    /// There a wait may be stopped, so nobody can tell how many signals it needs.
-    in_try: bool,
-    in_catch: bool,
+    around: Around,
+}
+
+/// What is around the step that is being made.
+#[derive(Clone, Copy, Default)]
+struct Around {
+    attempt: bool,
+    catch: bool,
+    finally: bool,
+    repetition: bool,
+}
+
+impl Around {
+    /// In a `try`, a wait may or may not be stopped. It must not then take the signal of a later turn,
+    /// or hold up a handler that no signal was sent for.
+    fn lets_a_try_wait(self) -> bool {
+        self.attempt && !self.catch && !self.finally && !self.repetition
+    }
 }
 
 impl Generator {
@@ -40,7 +55,10 @@ impl Generator {
         let id = format!("s{}", self.steps_made);
         let leaf = depth == 0 || self.steps_made > 40;
         let (kind, gives) = match self.rng.u32(..if leaf { 100 } else { 200 }) {
-            0..10 if self.in_try => (self.failure(), Type::Other),
+            0..10 if self.around.attempt => (self.failure(), Type::Other),
+            18..24 if self.around.lets_a_try_wait() => {
+                (Kind::Wait(Some(self.indexes.clone())), Type::Number)
+            }
             0..4 => (Kind::Wait(Some(self.indexes.clone())), Type::Number),
             10..14 => (Kind::Sleep(1 << self.rng.u32(..12)), Type::Other),
             14..18 => (
@@ -113,30 +131,37 @@ impl Generator {
     fn repetition(&mut self, id: &str, sight: &Sight, depth: u32) -> Kind {
         let mut inner = sight.clone();
         inner.push((format!("{id}_state"), Type::List));
-        Kind::Loop { turns: self.rng.u64(..4), steps: self.sequence(&mut inner, depth) }
+        let around = self.around;
+        self.around.repetition = true;
+        let kind = Kind::Loop { turns: self.rng.u64(..4), steps: self.sequence(&mut inner, depth) };
+        self.around = around;
+        kind
     }
 
     fn attempt(&mut self, id: &str, sight: &Sight, depth: u32) -> Kind {
-        let (in_try, in_catch) = (self.in_try, self.in_catch);
-        let parts = self.rng.u32(..5);
-        let mut part = |in_catch| {
-            (self.in_try, self.in_catch) = (true, in_catch);
+        let (around, parts, raises) = (self.around, self.rng.u32(..5), self.rng.u32(..3) == 0);
+        let mut part = |catch, finally| {
+            self.around = Around { attempt: true, catch, finally, ..around };
             self.sequence(&mut sight.clone(), depth)
         };
-        let (steps, catch) = (part(in_catch), (parts < 4).then(|| part(true)));
-        // What a `finally` sees as `error` depends on timing.
-        let finally = (parts > 1).then(|| part(false)).map(|mut steps| {
+        let steps = part(around.catch, around.finally);
+        let mut catch = (parts < 4).then(|| part(true, around.finally));
+        // What a `finally` sees as `error` depends on timing, so none of its values may come from that.
+        let finally = (parts > 1).then(|| part(false, true)).map(|mut steps| {
             steps.insert(0, Step { id: format!("{id}_cleanup"), kind: self.call("digest", sight) });
             steps
         });
-        (self.in_try, self.in_catch) = (in_try, in_catch);
+        if let Some(steps) = catch.as_mut().filter(|_| raises) {
+            steps.push(Step { id: format!("{id}_raise"), kind: Kind::Raise });
+        }
+        self.around = around;
         Kind::Try { steps, catch, finally }
     }
 
     fn failure(&mut self) -> Kind {
         match self.rng.u32(..4) {
             0 => Kind::Wait(None),
-            1 if self.in_catch => Kind::Raise,
+            1 if self.around.catch => Kind::Raise,
             _ => Kind::Fail,
         }
     }
@@ -144,7 +169,7 @@ impl Generator {
     fn term(&mut self, sight: &Sight, depth: u32) -> Term {
         match self.rng.u32(..10) {
             0 => Term::Number(self.rng.u64(..100)),
-            1 if self.in_catch => Term::Attempts,
+            1 if self.around.catch => Term::Attempts,
             1..5 if depth > 0 => self.list(sight, depth - 1),
             _ => Term::Name(self.name(sight, None).expect("`input` is always in sight")),
         }

@@ -64,8 +64,7 @@ impl Interpreter {
     fn step(&mut self, Step { id, kind }: &Step, ended: &mut Ended) -> Option<Value> {
         let value = match kind {
             Kind::Call { function, salt, data } => {
-                let key = (id.clone(), self.scope.clone());
-                self.case.calls.insert(key.clone(), std::mem::replace(ended, [key].into()));
+                self.note_call(id, ended);
                 call(function, *salt, &self.term(data))
             }
             Kind::Value(term) => self.term(term),
@@ -82,6 +81,7 @@ impl Interpreter {
             }
             Kind::Child { salt, data } => {
                 self.note("a child", true);
+                self.note_call(id, ended);
                 call("digest", *salt, &self.term(data))
             }
             Kind::Loop { turns, steps } => (0..*turns).try_fold(json!([0, 0]), |state, turn| {
@@ -180,6 +180,11 @@ impl Interpreter {
                 json!(self.names[name].as_u64().expect("it is a number") % 3 == *remainder)
             }
         }
+    }
+
+    fn note_call(&mut self, id: &str, ended: &mut Ended) {
+        let key = (id.to_owned(), self.scope.clone());
+        self.case.calls.insert(key.clone(), std::mem::replace(ended, [key].into()));
     }
 
     fn note(&mut self, what: &'static str, happened: bool) {

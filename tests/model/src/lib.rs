@@ -3,6 +3,7 @@
 
 #![forbid(unsafe_code)]
 
+mod edit;
 mod generate;
 mod interpret;
 mod seeds;
@@ -25,7 +26,7 @@ steps: [{id: in_child, call: digest, with: '${ input }'}]";
 /// The payload of every signal.
 pub const PAYLOAD: u64 = 11;
 
-/// A call's step id, and its item or turn in each `foreach` and `loop`.
+/// The step id of a call or a child run, and its item or turn in each `foreach` and `loop`.
 pub type CallKey = (String, Vec<u32>);
 
 pub struct Case {
@@ -50,6 +51,14 @@ pub fn case(seed: u64) -> Case {
     let (steps, output, input) = generate::workflow(seed);
     let yaml = write::workflow(seed, &steps, output.as_ref());
     interpret::workflow(yaml, &steps, output.as_ref(), input)
+}
+
+/// The same workflow after its author has changed or added a call, with the id of the step there.
+pub fn edited_case(seed: u64) -> (Case, String) {
+    let (mut steps, output, input) = generate::workflow(seed);
+    let place = edit::edit(&mut steps, &mut fastrand::Rng::with_seed(!seed));
+    let yaml = write::workflow(seed, &steps, output.as_ref());
+    (interpret::workflow(yaml, &steps, output.as_ref(), input), place)
 }
 
 struct Step {
@@ -77,7 +86,7 @@ enum Kind {
         turns: u64,
         steps: Vec<Step>,
     },
-    /// A `finally` begins with a call `<id>_cleanup`.
+    /// A `finally` begins with a call `<id>_cleanup`, which is told in `undoes` whether there is an error.
     Try {
         steps: Vec<Step>,
         catch: Option<Vec<Step>>,

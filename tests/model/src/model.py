@@ -1,4 +1,4 @@
-def digest(salt: int, data: object) -> int:
+def digest(salt: int, data: object, undoes: bool = False) -> int:
     if isinstance(data, dict):
         data = [[len(key), item] for key, item in data.items()]
     if isinstance(data, list):

@@ -28,7 +28,11 @@ fn steps(steps: &[Step]) -> Value {
 fn step(Step { id, kind }: &Step) -> Value {
     let mut step = match kind {
         Kind::Call { function, salt, data } => {
-            json!({"call": function, "with": {"salt": salt, "data": term(data)}})
+            let mut with = json!({"salt": salt, "data": term(data)});
+            if id.ends_with("_cleanup") {
+                with["undoes"] = json!("${ error != null }");
+            }
+            json!({"call": function, "with": with})
         }
         Kind::Value(value) => json!({"value": term(value)}),
         Kind::Fail => json!({"fail": "as planned"}),

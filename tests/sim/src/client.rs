@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use levada_home::{End, Home, Key, Refusal, Request, Run, Signal, Status};
+use levada_home::{End, Home, Key, Redrive, Refusal, Request, Run, Signal, Status};
 use levada_proto::{Durability, FailureKind, NodeId, RunId};
 use tokio::time::{sleep, timeout};
 
-use crate::executions::value;
 use crate::node::Machine;
+use crate::nonces::value;
+use crate::versions::{ON_FAILURE, Version};
 use crate::world::World;
 
 pub(crate) struct Client {
@@ -46,25 +47,33 @@ impl Client {
             let Some(life) = self.world.life(self.node) else { continue };
             let Some(home) = life.home.get().and_then(|home| home.upgrade()) else { continue };
             tokio::select! {
-                biased;
-                () = life.crashed.wait() => {}
-                outcome = self.ask(&home) => match outcome {
-                    Ok(true) => return self,
-                    Ok(false) => {}
-                    Err(Refusal::Disk(_)) => self.world.count("runs refused by a disk"),
-                    Err(Refusal::Full) => {}
-                    Err(other) => panic!("{other}"),
-                },
+                           biased;
+                           () = life.crashed.wait() => {}
+                           outcome = self.ask(&home) => match outcome {
+                               Ok(true) => return self,
+                               Ok(false) => {}
+                               Err(Refusal::Disk(_) | Refusal::Unsecured(..)) => {
+            self.world.count("runs refused by a disk")
             }
+                               Err(Refusal::Full) => {}
+                               Err(Refusal::Unknown | Refusal::KeyOnly(..)) => {
+                                   self.check_gave_way();
+                                   return self;
+                               }
+                               Err(other) => panic!("{other}"),
+                           },
+                       }
         }
     }
 
     async fn ask(&mut self, home: &Arc<Home<Machine>>) -> Result<bool, Refusal> {
         let (world, is_awaited) = (self.world.clone(), self.world.chance(2));
-        let is_durable = world.workflow.durability != Durability::None;
+        let is_durable = world.versions.durability() != Durability::None;
         let run = match self.run.and_then(|id| home.find(id)) {
             Some(run) if !self.has_key => run,
-            None if self.run.is_some() && is_durable => panic!("an acknowledged run is lost"),
+            None if self.run.is_some() && is_durable && !self.has_key => {
+                return Err(Refusal::Unknown);
+            }
             _ => home.accept(self.request(is_awaited))?,
         };
         self.send_signals(home, &run).await?;
@@ -72,39 +81,85 @@ impl Client {
             run.secure().await?;
             self.note_acknowledged(&run);
             if world.misfortune("cancels", 15) {
+                world.watch.lock().ending.insert(run.id);
                 run.cancel(false);
             }
         }
         run.wait().await?;
         self.note_acknowledged(&run);
-        let end = home.end_of(&run).await.unwrap().expect("it has ended");
+        let end = home.end_of(&run).await.map_err(|_| Refusal::Unknown)?.expect("it has ended");
         let text = format!("{end:?}");
         assert_eq!(
             *self.end.get_or_insert(text.clone()),
             text,
             "an acknowledged result has changed"
         );
-        if self.is_final(run.id, &end) || !is_durable {
+        self.check_on_failure(&run, &end);
+        if self.is_final(&run, &end) || !is_durable {
             return Ok(true);
         }
-        let again = home.redrive(run.id)?;
+        let again = home.redrive(run.id, &self.choose_redrive(&run)).await?;
         again.secure().await?;
         world.count("redrives");
         self.note_acknowledged(&again);
         Ok(false)
     }
 
-    /// No more than the run needs, so it hangs if one is lost.
-    async fn send_signals(&mut self, home: &Arc<Home<Machine>>, run: &Run) -> Result<(), Refusal> {
-        let world = self.world.clone();
-        // Only `step` durability keeps what took them across a redrive.
-        let round = if world.workflow.durability == Durability::Step { 0 } else { run.head.round };
-        if self.signalled.0 != Some((run.id, round)) {
-            self.signalled = (Some((run.id, round)), 0);
+    /// A run that has ended may be dropped from history, but only to make room on a full disk.
+    fn check_gave_way(&self) {
+        let has_ended = self.run.is_none_or(|run| self.world.watch.lock().ending.contains(&run));
+        assert!(
+            has_ended && self.world.disk(self.node).has_been_full(),
+            "an acknowledged run is lost"
+        );
+        self.world.count("runs dropped for a full disk");
+    }
+
+    fn version(&self, run: &Run) -> Arc<Version> {
+        self.world.versions.with_id(&run.head.version).clone()
+    }
+
+    fn choose_redrive(&self, run: &Run) -> Redrive {
+        let (world, versions) = (&self.world, &self.world.versions);
+        let takes_latest = world.misfortune("redrives on the latest version", 3);
+        let graph = &versions.first.workflow.graph;
+        let steps =
+            Vec::from_iter(graph.ops().map(|(_, op)| &op.label).filter(|id| id.starts_with('s')));
+        let from = world
+            .misfortune("redrives from a step", 5)
+            .then(|| steps[world.below(steps.len())].clone());
+        let is_new = takes_latest && Arc::ptr_eq(&self.version(run), &versions.first);
+        for step in from.iter().chain(is_new.then_some(&versions.edited_step)) {
+            world.outside.lock().excuse(run.id, versions.first.may_follow(step));
         }
-        while let Some(name) = world.case.signals.get(self.signalled.1) {
+        world.tell_story(format_args!(
+            "{} is redriven from {from:?}, latest: {takes_latest}",
+            run.id
+        ));
+        Redrive { takes_latest, from }
+    }
+
+    /// Under `step` durability it runs once in each redrive that fails, and in no other.
+    fn check_on_failure(&self, run: &Run, end: &End) {
+        let versions = &self.world.versions;
+        let has_run = self.world.outside.lock().has_called(run.id, run.head.round, ON_FAILURE);
+        if versions.has_on_failure && versions.durability() == Durability::Step {
+            assert_eq!(has_run, end.ended.status == Status::Failed, "`on_failure` after {end:?}");
+        }
+    }
+
+    /// No more than the run needs, so it hangs if one is lost. After a redrive they are sent again with
+    /// the same keys, since the client cannot know which of them the run needs anew.
+    async fn send_signals(&mut self, home: &Arc<Home<Machine>>, run: &Run) -> Result<(), Refusal> {
+        let (world, version) = (self.world.clone(), self.version(run));
+        if self.signalled.0 != Some((run.id, run.head.round)) {
+            self.signalled = (Some((run.id, run.head.round)), 0);
+        }
+        let names = &version.case().signals;
+        while let Some(name) = names.get(self.signalled.1) {
             sleep(world.delay(10)).await;
-            let key = Key { text: format!("{round} {}", self.signalled.1).into(), digest: [0; 32] };
+            let earlier = names[..self.signalled.1].iter().filter(|other| *other == name).count();
+            let key = Key { text: earlier.to_string().into(), digest: [0; 32] };
             let payload = value(&levada_model::PAYLOAD.into());
             let signal = Signal { name: name.as_str().into(), key: Some(key), payload };
             match home.signal(run.clone(), signal).await {
@@ -120,23 +175,23 @@ impl Client {
     fn request(&self, is_awaited: bool) -> Request<Machine> {
         let name: Arc<str> = self.number.to_string().into();
         Request {
-            target: self.world.target(self.number),
+            target: self.world.versions.first.target(),
             parent: None,
             scheduled_at: None,
             trace: None,
             key: self.has_key.then_some(Key { text: name, digest: [0; 32] }),
-            input: value(&self.world.case.input),
+            input: value(&self.world.versions.first.case().input),
             is_awaited,
             charge: Box::new(()),
         }
     }
 
     fn note_acknowledged(&mut self, run: &Run) {
-        if self.world.workflow.durability != Durability::None {
+        if self.world.versions.durability() != Durability::None {
             assert_eq!(self.run.unwrap_or(run.id), run.id, "a key has begun two runs");
             assert!(run.head.round >= self.round, "an acknowledged redrive is lost");
             let started = self.world.started.lock();
-            let mut own = started.iter().filter(|(client, _)| *client == self.number);
+            let mut own = started.iter().filter(|(key, _)| **key == self.number.to_string());
             assert!(
                 !self.has_key || own.all(|(_, id)| *id == run.id),
                 "two runs with one key have made calls"
@@ -148,20 +203,21 @@ impl Client {
     }
 
     /// False if it ended by bad luck.
-    fn is_final(&self, run: RunId, end: &End) -> bool {
-        match (end.failure.as_ref().map(|failure| failure.kind), &self.world.case.output) {
+    fn is_final(&self, run: &Run, end: &End) -> bool {
+        let (version, world) = (self.version(run), &self.world);
+        let was_unlucky = world.watch.lock().unlucky.contains(&(run.id, run.head.round));
+        match (end.failure.as_ref().map(|failure| failure.kind), &version.case().output) {
             (None, Some(expected)) => {
                 let output = serde_json::from_str(&end.value.text).unwrap();
+                let output = world.outside.lock().check_success(run.id, version.case(), output);
                 // As text, so that the order of keys counts.
-                assert_eq!(
-                    self.world.executions.lock().check_output(run, output).to_string(),
-                    expected.to_string()
-                );
+                assert_eq!(output.to_string(), expected.to_string());
                 assert_eq!(end.ended.status, Status::Succeeded);
                 true
             }
+            (Some(FailureKind::Cancelled), _) => false,
+            (Some(_), _) if was_unlucky => false,
             (Some(FailureKind::Failed | FailureKind::Timeout), None) => true,
-            (Some(FailureKind::Exception | FailureKind::Cancelled), _) => false,
             (_, expected) => panic!("expected {expected:?}, but got {end:?}"),
         }
     }

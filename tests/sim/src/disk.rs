@@ -29,6 +29,7 @@ pub enum Health {
 struct State {
     rng: fastrand::Rng,
     health: Health,
+    has_been_full: bool,
     names: BTreeMap<Name, usize>,
     synced_names: BTreeMap<Name, usize>,
     files: Vec<File>,
@@ -46,6 +47,7 @@ impl Disk {
         let state = State {
             rng,
             health: Health::Sound,
+            has_been_full: false,
             synced_names: names.clone(),
             names,
             files: Vec::new(),
@@ -72,7 +74,13 @@ impl Disk {
     }
 
     pub fn set_health(&self, health: Health) {
-        self.0.lock().health = health;
+        let mut state = self.0.lock();
+        state.health = health;
+        state.has_been_full |= health == Health::Full;
+    }
+
+    pub fn has_been_full(&self) -> bool {
+        self.0.lock().has_been_full
     }
 
     /// Each name and sector that was not synced is kept or lost by chance.

@@ -1,8 +1,8 @@
 //! A whole cluster in one thread and in virtual time: the real engine, journal and recovery code, on
 //! disks and a network that fail as a seed says.
 //!
-//! `world` holds it all, `node` is one life of an agent, `client` starts runs and checks what it is
-//! told, and `executions` checks what the functions saw.
+//! `world` holds it all, `node` is one life of an agent and `instances` runs its calls. `client` starts runs
+//! and checks what it is told, and `outside` checks what the calls did to the world.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -10,16 +10,21 @@
 
 mod client;
 pub mod disk;
-mod executions;
+mod instances;
 mod network;
 mod node;
+mod nonces;
+mod outside;
+mod places;
 mod plans;
+mod versions;
 mod world;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-pub use executions::{cleanups_around, json, value};
+pub use nonces::{json, value};
+pub use places::{call_key, cleanups_around};
 pub use plans::random_groups;
 
 /// How often each kind of trouble was met.

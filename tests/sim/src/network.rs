@@ -31,9 +31,8 @@ pub(crate) fn lower((a, b): End) -> End {
 impl World {
     pub async fn keep_connecting(self: Arc<Self>) {
         loop {
-            for pair in
-                self.pairs().filter(|(a, b)| self.life(*a).is_some() && self.life(*b).is_some())
-            {
+            let answers = |node| self.life(node).is_some_and(|life| !life.is_frozen());
+            for pair in self.pairs().filter(|(a, b)| answers(*a) && answers(*b)) {
                 let network = &mut *self.network.lock();
                 if !network.open.contains_key(&pair) && !network.cut.contains(&pair) {
                     network.connections += 1;
@@ -50,6 +49,7 @@ impl World {
 
     pub fn break_link(self: &Arc<Self>, pair: End) {
         let Some(connection) = self.network.lock().open.remove(&lower(pair)) else { return };
+        self.note_trouble(Duration::ZERO);
         for end in [pair, (pair.1, pair.0)] {
             self.later(self.delay(13), move |world| {
                 if world.network.lock().believed.get(&end) == Some(&connection) {
@@ -62,6 +62,10 @@ impl World {
 
     pub fn unplug(self: &Arc<Self>, node: NodeId) {
         self.network.lock().believed.retain(|end, _| end.0 != node);
+        self.break_links_of(node);
+    }
+
+    pub fn break_links_of(self: &Arc<Self>, node: NodeId) {
         self.pairs()
             .filter(|pair| pair.0 == node || pair.1 == node)
             .for_each(|pair| self.break_link(pair));
@@ -71,7 +75,7 @@ impl World {
         let Some(connection) = self.network.lock().believed.get(&(from, to)).copied() else {
             return;
         };
-        if self.misfortune("messages lost", 200) {
+        if self.misfortune("messages lost", if message.news.is_upkeep() { 2000 } else { 200 }) {
             if self.is_open((from, to), connection) {
                 self.break_link((from, to));
             }

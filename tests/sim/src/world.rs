@@ -5,44 +5,48 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use levada_home::{Filter, Micros, Target};
+use levada_home::{Filter, Micros};
 use levada_journal::{Journal, Name};
-use levada_model::Case;
-use levada_proto::{Durability, NodeId, Plan, RunId};
-use levada_workflow::Workflow;
+use levada_proto::{Durability, NodeId, RunId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::{JoinError, JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::Tally;
 use crate::client::Client;
 use crate::disk::{Disk, Health};
-use crate::executions::Executions;
+use crate::instances::Watch;
 use crate::network::{Network, lower};
-use crate::node::{CHILD, HISTORY_AGE, Life};
-use crate::{Tally, random_groups};
+use crate::node::{HISTORY_AGE, Life};
+use crate::outside::Outside;
+use crate::versions::Versions;
 
+/// After this long, the others count a frozen node as lost.
+const SILENCE: Duration = Duration::from_secs(3);
+/// Longer than it takes to notice a fault, to restart, or to try a write again.
+const AFTERMATH: Duration = Duration::from_secs(15);
 /// In virtual time, once the trouble is over.
 const PATIENCE: Duration = Duration::from_secs(600);
 /// Longer than any delay and the beat after it.
 const SETTLING: Duration = Duration::from_secs(30);
 
 pub(crate) struct World {
-    pub case: Case,
-    pub workflow: Arc<Workflow>,
-    pub plan: Plan,
-    pub child: Arc<Workflow>,
-    pub child_plan: Plan,
+    pub versions: Versions,
     pub nodes: u16,
+    /// One call in this many fails.
+    pub bad_luck: u32,
     pub network: Mutex<Network>,
-    pub executions: Mutex<Executions>,
-    /// Each client's runs that have begun an epoch.
-    pub started: Mutex<BTreeSet<(usize, RunId)>>,
+    pub outside: Mutex<Outside>,
+    pub watch: Mutex<Watch>,
+    /// The runs with a key that have begun an epoch.
+    pub started: Mutex<BTreeSet<(Arc<str>, RunId)>>,
     disks: Vec<Disk>,
     lives: Mutex<BTreeMap<NodeId, Arc<Life>>>,
     boots: AtomicU64,
     rng: Mutex<fastrand::Rng>,
     is_troubled: AtomicBool,
+    is_replay: bool,
     origin: Instant,
     clock_ahead: AtomicU64,
     tally: Mutex<Tally>,
@@ -50,32 +54,28 @@ pub(crate) struct World {
 }
 
 pub(crate) async fn play(seed: u64) -> Tally {
-    let (case, nodes) = (levada_model::case(seed), 1 + (seed % 5) as u16);
-    let deploy = |yaml, choice: u64| {
-        let durability = ["none", "run", "run", "step", "step", "step"][(choice % 6) as usize];
-        let mut workflow = Workflow::parse(yaml, "levada.yaml".as_ref()).unwrap();
-        workflow.durability = serde_json::from_value(durability.into()).unwrap();
-        let plan = Plan { groups: random_groups(&workflow.graph, nodes, seed), ..Plan::default() };
-        (Arc::new(workflow), plan)
-    };
-    let (workflow, plan) = deploy(&case.yaml, seed / 5);
-    let (child, child_plan) = deploy(levada_model::CHILD, seed / 30);
+    let nodes = 1 + (seed % 5) as u16;
+    let versions = Versions::new(seed, nodes);
+    let mut outside = Outside::new(versions.durability());
+    // A `try` around the whole workflow would hold its output to the same small limit.
+    outside.leaves_values_out = versions.durability() == Durability::Run
+        && versions.first.workflow.graph.outer_try().is_none()
+        && seed % 11 < 4;
     let (tasks, spawned) = mpsc::unbounded_channel();
     let world = Arc::new(World {
-        case,
-        workflow,
-        plan,
-        child,
-        child_plan,
+        versions,
         nodes,
+        bad_luck: [100, 12, 5][(seed % 13 % 3) as usize],
         network: Mutex::default(),
-        executions: Mutex::default(),
+        outside: outside.into(),
+        watch: Mutex::default(),
         started: Mutex::default(),
         disks: (0..nodes).map(|node| Disk::new(seed << 8 | u64::from(node))).collect(),
         lives: Mutex::default(),
         boots: 0.into(),
         rng: fastrand::Rng::with_seed(seed).into(),
         is_troubled: true.into(),
+        is_replay: std::env::var_os("SEED").is_some(),
         origin: Instant::now(),
         clock_ahead: 0.into(),
         tally: Mutex::default(),
@@ -106,11 +106,21 @@ async fn first_panic(mut spawned: mpsc::UnboundedReceiver<JoinHandle<()>>) -> Jo
 
 impl World {
     async fn story(self: &Arc<Self>) {
+        let (versions, durability) = (&self.versions, self.versions.durability());
+        self.tell_story(format_args!("{durability:?}: {}", versions.first.workflow.source));
+        self.tell_story(format_args!(
+            "{} is edited: {}",
+            versions.edited_step, versions.edited.workflow.source
+        ));
         self.all_nodes().for_each(|node| self.start(node));
         self.spawn(self.clone().keep_connecting());
         let count = self.rng.lock().usize(1..=6);
         let clients: JoinSet<_> =
             (0..count).map(|number| Client::new(self, number).get_result()).collect();
+        // Some seeds are calm for long enough that `run` durability must have kept all.
+        if self.chance(4) {
+            sleep(self.delay(15)).await;
+        }
         let blows = self.rng.lock().u32(..14);
         for _ in 0..blows {
             sleep(self.delay(11)).await;
@@ -124,7 +134,8 @@ impl World {
         let all_ended = async {
             while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0)) {
                 // Those that were never acknowledged get no signals.
-                for home in homes().flatten().filter(|_| !self.case.signals.is_empty()) {
+                let waits = self.versions.first.case().yaml.contains("\"wait\"");
+                for home in homes().flatten().filter(|_| waits) {
                     home.list(&Filter::default(), usize::MAX)
                         .iter()
                         .for_each(|run| run.cancel(false));
@@ -137,11 +148,11 @@ impl World {
         for life in self.all_nodes().filter_map(|node| self.life(node)) {
             assert_eq!(life.engine.lock().live_entries(), 0, "an engine has state left");
         }
-        if self.workflow.durability == Durability::Step {
-            self.executions.lock().check_all_readers();
-            self.executions.lock().check_cleanups();
+        if self.versions.durability() == Durability::Step {
+            self.outside.lock().check_all_readers();
+            self.watch.lock().check_cleanups();
         }
-        if self.workflow.durability != Durability::None {
+        if self.versions.durability() != Durability::None {
             self.all_nodes().for_each(|node| self.crash(node, true));
             let again: JoinSet<_> = clients.into_iter().map(Client::get_result).collect();
             timeout(PATIENCE, again.join_all()).await.expect("a result cannot be read");
@@ -169,8 +180,11 @@ impl World {
 
     fn strike(self: &Arc<Self>) {
         let (node, other, lasts) = (self.any_node(), self.any_node(), self.delay(14));
-        let kind = self.rng.lock().u32(..10);
+        let kind = self.rng.lock().u32(..12);
+        self.note_trouble(lasts);
+        self.tell_story(format_args!("blow {kind} to {node:?} and {other:?}, for {lasts:?}"));
         match kind {
+            10.. => self.freeze(node, lasts),
             0..4 => self.crash(node, kind < 3),
             4..8 if node != other => {
                 self.count("links cut");
@@ -195,6 +209,24 @@ impl World {
         }
     }
 
+    /// Its agent stops for a while, and its instances do not.
+    fn freeze(self: &Arc<Self>, node: NodeId, lasts: Duration) {
+        let Some(life) = self.life(node).filter(|life| !life.is_frozen()) else { return };
+        self.count("freezes");
+        *life.frozen_until.lock() = Instant::now() + lasts;
+        if lasts > SILENCE {
+            self.later(SILENCE, move |world| world.break_links_of(node));
+        }
+    }
+
+    pub fn note_trouble(&self, lasts: Duration) {
+        self.outside.lock().troubles.push(self.now()..self.now() + lasts + AFTERMATH);
+    }
+
+    pub fn now(&self) -> Duration {
+        self.origin.elapsed()
+    }
+
     fn crash(self: &Arc<Self>, node: NodeId, loses_power: bool) {
         let Some(life) = self.lives.lock().remove(&node) else { return };
         self.count("crashes");
@@ -213,18 +245,6 @@ impl World {
 
     fn all_nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
         (0..self.nodes).map(NodeId)
-    }
-
-    pub fn target(&self, version: usize) -> Target<usize> {
-        let workflow = if version == CHILD { &self.child } else { &self.workflow };
-        Target {
-            workflow: workflow.name.as_str().into(),
-            version_id: version.to_string().into(),
-            version,
-            durability: workflow.durability,
-            timeout: None,
-            has_finally: workflow.graph.outer_try().is_some(),
-        }
     }
 
     pub fn any_node(&self) -> NodeId {
@@ -250,6 +270,10 @@ impl World {
         Duration::from_millis(rng.u64(..bound))
     }
 
+    pub fn below(&self, bound: usize) -> usize {
+        self.rng.lock().usize(..bound)
+    }
+
     pub fn chance(&self, one_in: u32) -> bool {
         self.rng.lock().u32(..one_in) == 0
     }
@@ -261,6 +285,13 @@ impl World {
             self.count(what);
         }
         strikes
+    }
+
+    /// Prints it when a single seed is played again.
+    pub fn tell_story(&self, what: std::fmt::Arguments) {
+        if self.is_replay {
+            eprintln!("{:9.3} {what}", self.now().as_secs_f64());
+        }
     }
 
     pub fn count(&self, what: &'static str) {

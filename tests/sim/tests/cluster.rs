@@ -2,7 +2,7 @@
 fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_model::seeds(0..2000);
     let tally = levada_sim::run(seeds.clone());
-    assert!(seeds.count() == 1 || tally.len() == 17, "it met only {tally:#?}");
+    assert!(seeds.count() == 1 || tally.len() == 24, "it met only {tally:#?}");
 }
 
 #[test]

@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use levada_engine::{Event, Notice, Start};
+use levada_engine::{Event, Notice, Recall, Start};
 use levada_home::{Home, Host, Micros, Notices, Options, Request, Retention, Status, Target};
 use levada_journal::Journal;
 use levada_proto::peer::Receipt;
 use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, Value};
 use levada_sim::disk::Disk;
 use levada_sim::in_virtual_time;
+use levada_workflow::Workflow;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
+const YAML: &str = "{name: app, functions: {a: {handler: m.a}}, steps: [{call: a}]}";
 const NODE: NodeId = NodeId(0);
 
 struct Script {
@@ -21,7 +23,11 @@ struct Script {
 
 impl Host for Script {
     type Files = Disk;
-    type Version = ();
+    type Version = Workflow;
+
+    fn workflow(version: &Workflow) -> &Workflow {
+        version
+    }
 
     fn clock(&self) -> Micros {
         0
@@ -31,19 +37,19 @@ impl Host for Script {
         tokio::spawn(task);
     }
 
-    async fn load(&self, _: &str) -> Result<(), String> {
-        Ok(())
+    async fn load(&self, _: &str) -> Result<Workflow, String> {
+        unreachable!("no run is loaded")
     }
 
-    async fn active(&self, _: &str) -> Result<Target<()>, String> {
+    async fn active(&self, _: &str) -> Result<Target<Workflow>, String> {
         unreachable!("no run has a child")
     }
 
-    async fn stow(&self, _: &(), bytes: Bytes) -> Blob {
+    async fn stow(&self, _: &Workflow, bytes: Bytes) -> Blob {
         Blob::Heap(bytes)
     }
 
-    fn start(&self, _: &(), _: Start, notices: Notices) {
+    fn start(&self, _: &Workflow, _: Start, notices: Notices) {
         self.epochs.send(notices).unwrap();
     }
 
@@ -51,7 +57,7 @@ impl Host for Script {
         self.events.send(event).unwrap();
     }
 
-    fn count(&self, _: &(), _: Option<(Status, Duration)>) {}
+    fn count(&self, _: &Workflow, _: Option<(Status, Duration)>) {}
 }
 
 fn receipt(serial: u64) -> Receipt {
@@ -65,13 +71,20 @@ async fn recalled_after_a_break(disk: Disk) -> Option<Value> {
     tokio::spawn(writer.run());
     let ((epochs, mut begun), (events, mut told)) = (unbounded_channel(), unbounded_channel());
     let retention = Retention { age: Duration::from_secs(3600), bytes: u64::MAX };
-    let options =
-        Options { node: NODE, boot: 1, max_runs: 1, max_value_bytes: u64::MAX, retention };
+    let options = Options {
+        node: NODE,
+        boot: 1,
+        max_runs: 1,
+        max_value_bytes: u64::MAX,
+        max_keys: 0,
+        retention,
+        former_leases: Duration::ZERO,
+    };
     let home = Home::open(Script { epochs, events }, Some(opened), options).unwrap();
     let target = Target {
         workflow: "app".into(),
         version_id: "1".into(),
-        version: (),
+        version: Workflow::parse(YAML, "levada.yaml".as_ref()).unwrap(),
         durability: Durability::Step,
         timeout: None,
         has_finally: false,
@@ -85,8 +98,10 @@ async fn recalled_after_a_break(disk: Disk) -> Option<Value> {
     let second = begun.recv().await.unwrap();
     second.send(Notice::Recall { receipt: receipt(2), step: "a".into() }).unwrap();
     loop {
-        if let Event::Recalled(_, value) = told.recv().await.unwrap() {
-            return value;
+        match told.recv().await.unwrap() {
+            Event::Recalled(_, Recall::Found(value)) => return Some(value),
+            Event::Recalled(_, Recall::Missing(_)) => return None,
+            _ => {}
         }
     }
 }

@@ -159,7 +159,7 @@ fn compaction_bounds_the_log_around_a_run_that_stays() {
         journal.commit(id(0), put(Slot::Input, vec![7; 5000])).await.unwrap();
         for serial in 1..1000 {
             journal.commit(id(serial), put(Slot::Head, head(serial))).await.unwrap();
-            journal.forget(&[id(serial)]).await.unwrap();
+            journal.forget(vec![(id(serial), vec![Change::ClearFrom(Slot::Head)])]).await.unwrap();
             assert!(disk.contents().len() <= 7, "{:?}", disk.contents().keys());
         }
         let (journal, runs) = open(&Disk::holding(disk.contents()), false).await.unwrap();
@@ -186,7 +186,7 @@ fn a_full_disk_is_told_while_a_whole_segment_is_left_for_runs_under_way() {
         assert!(written > 15, "{written}");
         disk.set_health(Health::Sound);
         settle().await;
-        assert_eq!(journal.trouble(), None);
+        assert!(journal.trouble().is_none());
         journal.commit(id(written), put(Slot::Head, head(written))).await.unwrap();
         assert!(
             open(&Disk::holding(disk.contents()), false)

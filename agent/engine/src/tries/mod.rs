@@ -4,16 +4,16 @@ mod progress;
 
 use std::sync::Arc;
 
-use levada_proto::peer::Halt;
+use levada_proto::peer::{Halt, Ticket};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Scope, Value};
 use levada_workflow::{OpKind, Try};
-use progress::Progress;
+pub use progress::{Part, Progress};
 
 use crate::alarms::placed;
 use crate::blocks::Block;
 use crate::frame::Run;
 use crate::routes::Routes;
-use crate::{End, Engine, Place};
+use crate::{End, Engine, Place, Recall, too_large};
 
 pub(crate) struct Attempt {
     progress: Progress,
@@ -37,13 +37,17 @@ impl Run {
 
 impl Engine {
     pub(crate) fn begin_try(&mut self, routes: &Routes, block: Place) {
-        let awaits_home = self.runs[&block.epoch].ticket.replays;
+        let Ticket { replays: awaits_home, round, .. } = self.runs[&block.epoch].ticket;
         // So that a replay under an alarm can tell whether its `finally` is due.
-        let is_unrecorded = parts_of(routes, &block).finally.is_some();
-        let attempt =
-            Attempt { progress: Progress::new(0), is_unrecorded, awaits_home, body: Body::Closed };
+        let is_unrecorded = has_finally(routes, &block);
+        let progress = Progress::new(round, 0);
+        let attempt = Attempt { progress, is_unrecorded, awaits_home, body: Body::Closed };
         self.keep_block(&block, Block::Try(attempt));
-        if awaits_home { self.recall(block, Value::Null) } else { self.advance_try(routes, block) }
+        if awaits_home {
+            self.recall(block, Ok(Value::Null))
+        } else {
+            self.advance_try(routes, block)
+        }
     }
 
     /// The home has taken its record, or has looked for one.
@@ -52,33 +56,34 @@ impl Engine {
         routes: &Routes,
         block: Place,
         was_recall: bool,
-        answer: Result<Option<Value>, Box<Failure>>,
+        answer: Result<Recall, Box<Failure>>,
     ) {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
         let (round, alarm) = (run.ticket.round, run.alarm(&block));
         let Some(attempt) = run.attempt(&block) else { return };
         attempt.awaits_home = false;
-        match (answer, alarm) {
-            (Ok(None), Some(reason)) if was_recall && attempt.is_unrecorded => {
-                return self.end_op(routes, block, Err(Halt::Stopped(reason)));
-            }
-            (Ok(None), _) => {}
-            (Ok(Some(record)), _) => {
-                let Some(progress) = Progress::from_record(&record, round) else {
+        match answer {
+            Ok(Recall::Missing(_)) => {}
+            Ok(Recall::Found(record)) => {
+                let Some(progress) = Progress::from_record(&record) else {
                     let message = format!(
                         "the record of `{}` cannot be read",
                         routes.graph().op(block.op).label
                     );
                     return self.fail_run(block.epoch, Failure::new(FailureKind::Crashed, message));
                 };
-                (attempt.progress, attempt.is_unrecorded) = (progress, false);
+                attempt.is_unrecorded &= !progress.has_begun;
+                attempt.progress = Progress { round, has_begun: true, ..progress };
             }
-            (Err(refusal), _) => {
+            Err(refusal) => {
                 attempt.progress.replace_values(placed(routes, &block, refusal).into());
                 attempt.is_unrecorded = true;
             }
         }
-        self.advance_try(routes, block);
+        match alarm.filter(|_| was_recall && attempt.is_unrecorded) {
+            Some(reason) => self.end_op(routes, block, Err(Halt::Stopped(reason))),
+            None => self.advance_try(routes, block),
+        }
     }
 
     /// This may come late, when the part has ended.
@@ -133,24 +138,36 @@ impl Engine {
         let graph = routes.graph();
         let parts = parts_of(routes, &block);
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
-        let (round, is_stopping) = (run.ticket.round, run.alarm(&block).is_some());
-        let unwind = run.unwind.clone().filter(|_| graph.outer_try() == Some(block.op));
+        let Ticket { durability, max_value_bytes, .. } = run.ticket;
+        let (is_outer, is_stopping) =
+            (graph.outer_try() == Some(block.op), run.alarm(&block).is_some());
+        let unwind = run.unwind.clone().filter(|_| is_outer);
         let Some(attempt) = run.attempt(&block).filter(|attempt| !attempt.awaits_home) else {
             return;
         };
         let Attempt { progress, is_unrecorded, body, .. } = attempt;
-        if unwind.is_some() && progress.failure.is_none() {
+        if unwind.is_some() && progress.failure.is_none() && progress.part == Part::Try {
             (progress.failure, *is_unrecorded) = (unwind, true);
         }
         if let Body::Ended(end) = body {
-            match progress.leave_part(parts, end.clone(), is_stopping) {
+            let next = if is_outer {
+                // The home would refuse such an output too, but only after `on_failure` was due.
+                let keep = |output| match too_large("the run's result", &output, max_value_bytes) {
+                    Some(failure) => Err(Halt::Failed(failure.into())),
+                    None => Ok(output),
+                };
+                progress.leave_outer_part(parts, end.clone().and_then(keep))
+            } else {
+                progress.leave_part(parts, end.clone(), is_stopping)
+            };
+            match next {
                 Some(Err(Halt::Failed(failure))) => return self.fail_op(routes, block, failure),
                 Some(end) => return self.end_op(routes, block, end),
                 None => (*body, *is_unrecorded) = (Body::Closed, true),
             }
         }
-        if std::mem::take(is_unrecorded) && routes.workflow.durability == Durability::Step {
-            let record = progress.to_record(round);
+        if std::mem::take(is_unrecorded) && durability != Durability::None {
+            let record = progress.to_record();
             attempt.awaits_home = true;
             return self.record(block, record);
         }
@@ -168,6 +185,10 @@ impl Engine {
             self.open_body(routes, &block, part, Some(entry), error);
         }
     }
+}
+
+fn has_finally(routes: &Routes, block: &Place) -> bool {
+    parts_of(routes, block).finally.is_some() && routes.graph().outer_try() != Some(block.op)
 }
 
 fn parts_of(routes: &Routes, block: &Place) -> Try {

@@ -1,16 +1,16 @@
-//! How far a `try` has got. Under `step` durability this is on record before anything acts on it, so
-//! a replay does not go back into a part whose handler has begun.
+//! How far a `try` has got. In a durable run this is on record before anything acts on it, so a replay
+//! does not go back into a part whose handler has begun.
 
 use std::sync::Arc;
 
 use levada_proto::peer::Halt;
-use levada_proto::{Failure, Value};
+use levada_proto::{Failure, FailureKind, Value};
 use levada_workflow::{BodyId, Try};
 
 use crate::End;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Part {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Part {
     Try,
     Catch,
     Finally,
@@ -19,24 +19,30 @@ enum Part {
 const PARTS: [(Part, &str); 3] =
     [(Part::Try, "try"), (Part::Catch, "catch"), (Part::Finally, "finally")];
 
-pub(super) struct Progress {
+#[derive(Clone)]
+pub struct Progress {
+    /// The redrive in which this was written.
+    pub round: u32,
     /// Its entry in the scopes inside, whose steps have other records and call ids when it changes.
     pub generation: u32,
-    part: Part,
+    /// False in a record that only sets the generation for when the block begins anew.
+    pub has_begun: bool,
+    pub part: Part,
     /// The first in that part.
     pub failure: Option<Arc<Failure>>,
     /// What that part sees as `error`.
     pub error: Option<Arc<Failure>>,
     /// How the block will end if its `finally` succeeds.
-    held: End,
+    pub held: End,
 }
 
 impl Progress {
-    pub fn new(generation: u32) -> Self {
-        Self { generation, part: Part::Try, failure: None, error: None, held: Ok(Value::Null) }
+    pub fn new(round: u32, generation: u32) -> Self {
+        let (part, held) = (Part::Try, Ok(Value::Null));
+        Self { round, generation, has_begun: true, part, failure: None, error: None, held }
     }
 
-    pub fn body(&self, block: Try) -> Option<BodyId> {
+    pub(super) fn body(&self, block: Try) -> Option<BodyId> {
         match self.part {
             Part::Try => Some(block.body),
             Part::Catch => block.catch,
@@ -45,7 +51,7 @@ impl Progress {
     }
 
     /// Goes on to the next part, or gives the block's end.
-    pub fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
+    pub(super) fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
         let end = self.failure.take().map_or(end, |failure| Err(Halt::Failed(failure)));
         self.error = end.as_ref().err().map(|halt| halt.failure().clone()).or(self.error.take());
         match (self.part, end) {
@@ -61,8 +67,19 @@ impl Progress {
         None
     }
 
+    /// The same for the `try` around a whole workflow. Its `finally` is `on_failure`, which follows
+    /// only a failure and cannot change the result.
+    pub(super) fn leave_outer_part(&mut self, block: Try, end: End) -> Option<End> {
+        if self.part == Part::Finally {
+            return Some(self.held.clone());
+        }
+        let failure = self.failure.as_ref().or(end.as_ref().err().map(Halt::failure));
+        let has_failed = failure.is_some_and(|failure| failure.kind != FailureKind::Cancelled);
+        self.leave_part(Try { finally: block.finally.filter(|_| has_failed), ..block }, end, false)
+    }
+
     /// For when they are too large to record.
-    pub fn replace_values(&mut self, why: Arc<Failure>) {
+    pub(super) fn replace_values(&mut self, why: Arc<Failure>) {
         for failure in self.failure.iter_mut().chain(&mut self.error) {
             *failure = why.clone();
         }
@@ -72,7 +89,7 @@ impl Progress {
     }
 
     /// This is stored, so a new field needs a default.
-    pub fn to_record(&self, round: u32) -> Value {
+    pub fn to_record(&self) -> Value {
         let error =
             |failure: &Option<Arc<Failure>>| failure.as_ref().map_or(Value::Null, |f| f.to_value());
         let held = match self.held {
@@ -81,7 +98,8 @@ impl Progress {
             Err(Halt::Stopped(_)) => "stopped",
         };
         Value::record([
-            ("round", Value::Int(round.into())),
+            ("round", Value::Int(self.round.into())),
+            ("has_begun", Value::Bool(self.has_begun)),
             ("generation", Value::Int(self.generation.into())),
             ("part", PARTS[self.part as usize].1.into()),
             ("failure", error(&self.failure)),
@@ -91,21 +109,22 @@ impl Progress {
         ])
     }
 
-    /// After a redrive, a block whose handler has run begins anew, and any other forgets its failure.
-    pub fn from_record(record: &Value, round: u32) -> Option<Self> {
+    pub fn from_record(record: &Value) -> Option<Self> {
         let text = |key| record.field(key)?.as_text();
         let failure = |key| Failure::from_value(record.field(key)?).map(Arc::from);
-        let written_in: u32 = record.field("round")?.as_number()?;
-        let generation = record.field("generation")?.as_number()?;
-        let (part, _) = PARTS.into_iter().find(|(_, name)| text("part") == Some(name))?;
-        if written_in < round {
-            return Some(Self::new(if part == Part::Try { generation } else { written_in + 1 }));
-        }
         let held = match text("held")? {
             "value" => Ok(record.field("value")?.clone()),
             "failed" => Err(Halt::Failed(failure("error")?)),
             _ => Err(Halt::Stopped(failure("error")?)),
         };
-        Some(Self { generation, part, failure: failure("failure"), error: failure("error"), held })
+        Some(Self {
+            round: record.field("round")?.as_number()?,
+            generation: record.field("generation")?.as_number()?,
+            has_begun: !matches!(record.field("has_begun"), Some(Value::Bool(false))),
+            part: PARTS.into_iter().find(|(_, name)| text("part") == Some(name))?.0,
+            failure: failure("failure"),
+            error: failure("error"),
+            held,
+        })
     }
 }

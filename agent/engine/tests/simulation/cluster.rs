@@ -1,11 +1,12 @@
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use levada_engine::{Action, CallId, Engine, Event, Notice, Outcome, Start, Time, Wait};
-use levada_proto::peer::News;
-use levada_proto::{Failure, FailureKind, Group, NodeId, OpId, Plan, PlanId, RunId};
-use levada_sim::{json, value};
+use levada_model::CallKey;
+use levada_proto::{Durability, Failure, FailureKind, Group, NodeId, OpId, Plan, PlanId, RunId};
+use levada_sim::{call_key, json, value};
 use levada_workflow::{Graph, Workflow};
 
 const PLAN: PlanId = PlanId(1);
@@ -40,6 +41,8 @@ pub struct Cluster {
     running: HashMap<(usize, CallId), usize>,
     runs: u64,
     pub calls: Vec<Seen>,
+    /// Each with the time that it took.
+    pub children: Vec<(RunId, CallKey, Range<Time>)>,
     pub messages: usize,
     pub parses: usize,
     pub outcomes: HashMap<RunId, Outcome>,
@@ -89,6 +92,7 @@ impl Cluster {
             running: HashMap::new(),
             runs: 0,
             calls: Vec::new(),
+            children: Vec::new(),
             messages: 0,
             parses: 0,
             outcomes: HashMap::new(),
@@ -104,6 +108,9 @@ impl Cluster {
             input: value(input),
             avoid: Vec::new(),
             round: 0,
+            id_round: 0,
+            durability: Durability::None,
+            max_value_bytes: u64::MAX,
             replays: false,
             scheduled_at: None,
             span: None,
@@ -208,12 +215,12 @@ impl Cluster {
                 }
                 Action::Send(to, message) => {
                     assert_ne!(usize::from(to.0), node, "a node sent itself a message");
-                    self.messages += usize::from(!matches!(message.news, News::Live { .. }));
+                    self.messages += usize::from(!message.news.is_upkeep());
                     // From a microsecond to seconds, so that messages overtake whole runs.
                     let delay = Duration::from_micros(1 << self.rng.u32(..23));
                     self.schedule(delay, to.0.into(), Event::Message(NodeId(node as u16), message));
                 }
-                Action::Passed { .. } => {}
+                Action::Passed { .. } | Action::LeaseExtended => {}
                 Action::Prepare(slow) => {
                     self.parses += 1;
                     slow.prepare();
@@ -222,8 +229,11 @@ impl Cluster {
                 Action::Notice(run, Notice::Ended(outcome)) => {
                     assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
                 }
-                Action::Notice(_, Notice::Await { receipt, wait, .. }) => {
+                Action::Notice(run, Notice::Await { receipt, wait, place, .. }) => {
+                    let is_child = matches!(wait, Wait::Child { .. });
                     let (takes, outcome) = self.wait_out(wait);
+                    let key = call_key(&self.workflow.graph, place.op, &place.scope);
+                    self.children.extend(is_child.then(|| (run, key, self.now..self.now + takes)));
                     self.schedule(takes, node, Event::Awaited(receipt, outcome));
                 }
                 Action::Notice(_, Notice::Withdraw(receipt)) => {

@@ -1,11 +1,12 @@
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::Duration;
 
 use levada_engine::Event;
 use levada_model::{CallKey, Case};
-use levada_proto::{Failure, FailureKind, OpId};
-use levada_sim::{cleanups_around, json, value};
-use levada_workflow::{Graph, OpKind};
+use levada_proto::{Failure, FailureKind};
+use levada_sim::{call_key, cleanups_around, json, value};
+use levada_workflow::Graph;
 
 use crate::cluster::{Cluster, Seen};
 
@@ -48,7 +49,14 @@ fn check(seed: u64, case: &Case) {
             (Ok(output), Some(expected)) => {
                 // As text, so that the order of keys counts.
                 assert_eq!(json(output).to_string(), expected.to_string());
-                check_calls(graph, &calls, case);
+                let children = cluster.children.iter().filter(|child| child.0 == run);
+                let calls = calls
+                    .iter()
+                    .map(|call| (call_key(graph, call.op, &call.scope), call.started..call.ended));
+                check_calls(
+                    calls.chain(children.map(|child| (child.1.clone(), child.2.clone()))),
+                    case,
+                );
             }
             (Err(failure), _) if run == runs[2] && failure.message == "enough" => {}
             (Err(failure), None) => {
@@ -62,23 +70,17 @@ fn check(seed: u64, case: &Case) {
     }
 }
 
-/// Each call ran once, and after those that it must follow.
-fn check_calls(graph: &Graph, calls: &[&Seen], case: &Case) {
-    let mut made: BTreeMap<CallKey, &Seen> = BTreeMap::new();
-    for call in calls {
-        let counts = |block: &OpId| {
-            matches!(graph.op(*block).kind, OpKind::Foreach { .. } | OpKind::Loop { .. })
-        };
-        let blocks: Vec<OpId> = graph.blocks_around(call.op).filter(counts).collect();
-        let scope = blocks.iter().rev().map(|block| call.scope[graph.depth(*block)]).collect();
-        let twice = made.insert((call.step.clone(), scope), call).is_some();
-        assert!(!twice, "{} ran twice", call.step);
+/// Each call and child ran once, and after those that it must follow.
+fn check_calls(calls: impl Iterator<Item = (CallKey, Range<Duration>)>, case: &Case) {
+    let mut made = BTreeMap::new();
+    for (key, time) in calls {
+        assert!(made.insert(key.clone(), time).is_none(), "{key:?} ran twice");
     }
     assert!(case.calls.keys().all(|call| made.contains_key(call)), "a call was not made");
     assert!(case.catches || made.len() == case.calls.len(), "other calls were made");
     for (call, earlier) in &case.calls {
         for before in earlier {
-            assert!(made[before].ended <= made[call].started, "{call:?} overtook {before:?}");
+            assert!(made[before].end <= made[call].start, "{call:?} overtook {before:?}");
         }
     }
 }

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::errand::{Done, Errand};
 use super::{Life, cancelled, retry_delays};
-use crate::{End, Host, Key, Parent, Refusal, Request, Run, Status};
+use crate::{End, Host, Key, Parent, Redrive, Refusal, Request, Run, Status};
 
 const MAX_DEPTH: u32 = 100;
 
@@ -28,7 +28,16 @@ impl<H: Host> Life<H> {
         }
     }
 
-    async fn stop_child(&self, child: &Run) {
+    /// The name by which a step finds its child. `number` counts the children that recoveries have
+    /// left behind.
+    pub(super) fn child_name(&self, step: &str, number: u32) -> String {
+        match (self.head.id_round(), number) {
+            (round, 0) => format!("{step}~{round}"),
+            (round, number) => format!("{step}~{round}+{number}"),
+        }
+    }
+
+    pub(super) async fn stop_child(&self, child: &Run) {
         child.cancel(false);
         tokio::select! {
             biased;
@@ -44,19 +53,23 @@ impl<H: Host> Errand<'_, H> {
         let check = |output| self.life.check_size("its value", &output).map(|()| output);
         let outcome = self.run_child(workflow, input).await.and_then(check);
         // Its own record may be forgotten before this run ends.
-        if let Ok(output) = &outcome
-            && self.life.is_by_step()
-        {
-            self.record(&self.step, output, Vec::new).await?;
+        match (&outcome, self.life.head.durability) {
+            (Ok(output), Durability::Step) => self.record(&self.step, output, Vec::new()).await?,
+            (Ok(output), Durability::Run) => {
+                self.life.record_behind(self.step.clone(), Some(output.clone()))
+            }
+            _ => {}
         }
         Ok(outcome)
     }
 
     async fn run_child(&self, workflow: &str, input: Value) -> Outcome {
         let life = self.life;
-        let round = if life.is_by_step() { 0 } else { life.head.round };
-        let key =
-            Key::new(format!("{}~{round}", self.step).into(), &input).await.map_err(failed)?;
+        // With no records, each epoch does all its steps again.
+        let number = if life.journal().is_none() { self.breaks } else { 0 };
+        let name = self.former_id().await?;
+        let name = name.unwrap_or_else(|| life.child_name(&self.step, number).into());
+        let key = Key::new(name, &input).await.map_err(failed)?;
         for delay in retry_delays() {
             let found = match self.find_or_start(workflow, &key, &input).await? {
                 Ok(child) => self.follow(child).await?,
@@ -67,6 +80,9 @@ impl<H: Host> Errand<'_, H> {
                 // Waiting runs do not count against a full agent, so room will come, unless they fill it.
                 Err(Refusal::Full) if life.home.is_full_of_waiting(workflow) => {
                     return Err(failed(format!("`{workflow}` cannot start: {}", Refusal::Full)));
+                }
+                Err(refusal @ (Refusal::NoVersion(_) | Refusal::Unreadable(_))) => {
+                    return Err(failed(format!("its child run cannot be redriven: {refusal}")));
                 }
                 Err(_) => self.while_wanted(sleep(delay)).await?,
             }
@@ -95,7 +111,8 @@ impl<H: Host> Errand<'_, H> {
             } else if !is_stale || is_unwanted {
                 return Ok(Ok(child));
             } else if child.head.durability != Durability::None {
-                return Ok(home.drive_again(child.id));
+                let how = Redrive { takes_latest: head.takes_latest, from: None };
+                return self.while_wanted(Box::pin(home.drive_again(child.id, &how))).await;
             }
         }
         let depth = head.parent.as_ref().map_or(0, |parent| parent.depth) + 1;

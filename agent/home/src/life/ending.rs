@@ -1,45 +1,33 @@
 //! Writes a run's end, and shelves it.
 
-use std::io;
 use std::sync::Arc;
 
 use levada_engine::Outcome;
 use levada_journal::{Change, Slot};
-use levada_proto::{Value, aside_if_large};
+use levada_proto::aside_if_large;
 use tokio::time::sleep;
 
-use super::{LAST_RETRY, Life, cancelled, retry_delays};
+use super::{Life, cancelled, retry_delays};
 use crate::history::{Run, State};
 use crate::{End, Head, Host, Status, payload};
 
+/// When an end has failed to be written this often, its workflow takes no new runs until it is.
+const TRIES_BEFORE_REFUSING: u32 = 4;
+
 impl<H: Host> Life<H> {
-    /// `input` is given if it is not on disk.
-    pub(super) async fn finish(
-        &self,
-        outcome: Outcome,
-        input: Option<Value>,
-        version: Option<&H::Version>,
-    ) {
+    pub(super) async fn finish(&self, outcome: Outcome, version: Option<&H::Version>) {
         self.live.mailbox.lock().await.close();
         self.stop_children().await;
-        let (now, took) = (self.home.host.clock().max(self.head.created_at), self.age());
+        let now = self.home.host.clock().max(self.head.created_at);
         let kept = outcome.as_ref().unwrap_or_else(|failure| &failure.data);
         let weight = kept.weight();
         let outcome = self.check_size("the run's result", kept).and(outcome);
         let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
         let mut end = Arc::new(aside_if_large(cost, move || End::new(outcome, now)).await);
-        let mut delays = retry_delays();
-        while Box::pin(self.write_end(&end, input.as_ref())).await.is_err() {
-            // A cancel is the way out for an output that the disk will never hold.
-            tokio::select! {
-                biased;
-                () = self.live.cancelled.wait(), if end.ended.status != Status::Cancelled => {
-                    end = Arc::new(End::new(Err(cancelled()), now));
-                }
-                () = sleep(delays.next().unwrap_or(LAST_RETRY)) => {}
-            }
+        if self.journal().is_some() {
+            Box::pin(self.write_end(&mut end)).await;
         }
-        drop(input);
+        let took = self.head.duration_at(now);
         version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
         if self.head.trace.is_some() {
             self.home.host.trace(self.id, &self.head, &end);
@@ -56,19 +44,42 @@ impl<H: Host> Life<H> {
         _ = self.live.secured.set(Ok(()));
     }
 
-    /// A run that did not succeed keeps its input, its steps and the signals that it did not take, for a redrive.
-    async fn write_end(&self, end: &Arc<End>, input: Option<&Value>) -> io::Result<()> {
-        let Some(journal) = self.journal() else { return Ok(()) };
+    /// Waits for room on the disk. A cancel is the way out for an output that the disk will never hold.
+    async fn write_end(&self, end: &mut Arc<End>) {
+        let calls = match end.ended.status {
+            Status::Succeeded => Vec::new(),
+            _ => self.last_calls().await,
+        };
+        self.drop_calls();
+        let mut stuck = None;
+        for (delay, tries) in retry_delays().zip(1..) {
+            let Err(error) = self.commit(self.end_changes(end, &calls).await).await else { return };
+            // So that a client who waits can at least be given the run's id.
+            _ = self.write_input().await;
+            if tries == TRIES_BEFORE_REFUSING {
+                tracing::error!("the end of run {} cannot be written: {error}", self.id);
+                stuck.replace(self.home.refuse_for_now(&self.head.workflow, self.id, &error));
+            }
+            tokio::select! {
+                biased;
+                () = self.live.cancelled.wait(), if end.ended.status != Status::Cancelled => {
+                    *end = Arc::new(End::new(Err(cancelled()), end.ended.at));
+                }
+                () = sleep(delay) => {}
+            }
+        }
+    }
+
+    /// A run that did not succeed keeps its input, its records and its signals, for a redrive.
+    async fn end_changes(&self, end: &Arc<End>, calls: &[Change]) -> Vec<Change> {
         let head = Head { ended: Some(end.ended), ..self.head.clone() };
         let mut changes = vec![payload::put_head(&head), payload::put_end(end)];
-        match (end.ended.status, input) {
-            (Status::Succeeded, _) => changes.push(Change::ClearFrom(Slot::Input)),
-            (_, Some(input)) => changes.push(payload::put_value(Slot::Input, input.clone()).await),
-            (_, None) => {}
+        if end.ended.status == Status::Succeeded {
+            changes.push(Change::ClearFrom(Slot::Input));
+        } else {
+            changes.extend(self.input_changes().await.into_iter().flatten());
+            changes.extend_from_slice(calls);
         }
-        if end.ended.status != Status::Succeeded {
-            changes.extend(self.live.mailbox.lock().await.spending_of_taken());
-        }
-        journal.commit(self.id, changes).await
+        changes
     }
 }

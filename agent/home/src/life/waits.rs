@@ -10,6 +10,7 @@ use tokio::time::sleep;
 
 use super::errand::{Done, Errand};
 use super::{Life, cancelled};
+use crate::replay::stored::deadline_key;
 use crate::{Host, Micros};
 
 /// Counts a run as waiting while it has any of these.
@@ -36,16 +37,13 @@ impl<H: Host> Errand<'_, H> {
     /// The outer error is the run's, and the inner one the step's.
     pub async fn wait(&self, wait: Wait) -> Done<Outcome> {
         let _waiting = Waiting::begin(self.life);
-        if self.life.is_by_step()
-            && let Some(value) = self.recall(&self.step).await?
-        {
+        if let Some(value) = self.recall(&self.step).await? {
             return Ok(Ok(value));
         }
         match wait {
             Wait::Sleep(length) => {
-                // A redrive that keeps finished steps keeps finished sleeps.
-                let round = if self.life.is_by_step() { 0 } else { self.life.head.round };
-                let Some(deadline) = self.deadline(length, round).await? else {
+                // A redrive does not sleep again, so its round does not count.
+                let Some(deadline) = self.deadline(length, 0).await? else {
                     return Ok(Err(cancelled()));
                 };
                 Ok(self.while_wanted(self.until(deadline)).await.map(|()| Value::Null))
@@ -91,19 +89,20 @@ impl<H: Host> Errand<'_, H> {
             |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
         mailbox.load(life.journal(), life.id).await.map_err(lost)?;
         let Some((number, kept)) = mailbox.first(name, deadline) else { return Ok(None) };
-        let payload = life.read(self.version, Slot::SignalPayload(number)).await?.unwrap_or(kept);
-        if life.is_by_step() {
-            self.record(&self.step, &payload, || mailbox.spending(number).into()).await?;
-            mailbox.spend(number);
-        } else {
+        if life.journal().is_none() {
             mailbox.take(number);
+            return Ok(Some(kept));
         }
+        let payload = life.home.read_value(life.id, self.version, Slot::SignalPayload(number));
+        let (payload, is_for_good) = (payload.await?.unwrap_or_default(), life.is_by_step());
+        self.record(&self.step, &payload, mailbox.taking(number, &self.step, is_for_good)).await?;
+        mailbox.note_taken(number, &self.step, is_for_good);
         Ok(Some(payload))
     }
 
     /// It is set once in a round. None if it was not, and is not wanted.
     async fn deadline(&self, length: Duration, round: u32) -> Done<Option<Micros>> {
-        let key = format!("{}~{round}", self.step);
+        let key = deadline_key(&self.step, round);
         if let Some(deadline) = self.recall(&key).await?.and_then(|value| value.as_number()) {
             return Ok(Some(deadline));
         }
@@ -111,7 +110,7 @@ impl<H: Host> Errand<'_, H> {
             return Ok(None);
         }
         let deadline = self.life.home.host.clock() + length.as_micros() as Micros;
-        self.record(&key, &Value::Int(deadline as i64), Vec::new).await.map(|()| Some(deadline))
+        self.record(&key, &Value::Int(deadline as i64), Vec::new()).await.map(|()| Some(deadline))
     }
 
     /// By the calendar, which may be set while a timer runs.

@@ -46,6 +46,10 @@ impl Life {
                 if self.is_outdated(launched) {
                     return self.report(Report::Outdated);
                 }
+                if !self.may_begin(&call) {
+                    self.report(Report::Lapsed(call.id));
+                    continue;
+                }
                 number += 1;
                 let instance_dir = launched.launch.instance_dir.join(number.to_string());
                 let launch = Launch { instance_dir, ..launched.launch.clone() };

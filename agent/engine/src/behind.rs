@@ -1,0 +1,160 @@
+//! `run` durability: the records of finished calls go to the home behind the run, and no step waits.
+//!
+//! Each node holds its records until the home collects them, which it does when the run has lasted
+//! a while or its epoch is aborted. So a short run that succeeds sends and writes none.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use levada_proto::peer::{Kept, News};
+use levada_proto::{Epoch, NodeId, OpId, PlanId, RunId, Scope, Value};
+use rustc_hash::FxHashMap;
+
+use crate::routes::Routes;
+use crate::{Action, Engine, Notice, Place, Timer, step_key};
+
+/// A call earns the right to have this much written for each second that it took: about what a
+/// modest disk writes in that time.
+const BYTES_A_SECOND: f64 = 100e6;
+const BYTES_A_CALL: i64 = 4 << 10;
+/// What an epoch may write on each node before its calls have earned anything.
+const FIRST_BYTES: i64 = 1 << 20;
+/// How far past that it may go for values without which later records would be of no use.
+const OVERDRAFT_BYTES: i64 = 1 << 30;
+
+/// Other nodes hear of the epochs that have succeeded in one message, this often at most.
+const SUCCESS_DELAY: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub(crate) struct Behind {
+    epochs: FxHashMap<Epoch, Outbox>,
+    /// By node, the epochs of this home whose success it has yet to hear of.
+    succeeded: BTreeMap<NodeId, Vec<Epoch>>,
+}
+
+/// One epoch's records on this node.
+struct Outbox {
+    held: Vec<Record>,
+    is_collected: bool,
+    sent: u64,
+    /// Bytes that have been earned and not used.
+    balance: i64,
+}
+
+struct Record {
+    plan: PlanId,
+    op: OpId,
+    scope: Scope,
+    kept: Kept,
+    value: Value,
+}
+
+impl Default for Outbox {
+    fn default() -> Self {
+        Self { held: Vec::new(), is_collected: false, sent: 0, balance: FIRST_BYTES }
+    }
+}
+
+impl Behind {
+    pub fn count(&self) -> usize {
+        self.epochs.len() + self.succeeded.len()
+    }
+
+    pub fn retain(&mut self, is_wanted: impl Fn(Epoch) -> bool) {
+        self.epochs.retain(|epoch, _| is_wanted(*epoch));
+    }
+
+    pub fn forget(&mut self, epoch: Epoch) {
+        self.epochs.remove(&epoch);
+    }
+}
+
+impl Engine {
+    /// Takes note of a call that has finished in `took`. A value that costs more to write than to
+    /// make again is left out.
+    pub(crate) fn record_behind(
+        &mut self,
+        routes: &Routes,
+        Place { epoch, op, scope }: &Place,
+        value: &Value,
+        took: Duration,
+    ) {
+        let ticket = &self.runs[epoch].ticket;
+        let (outbox, bytes) =
+            (self.behind.epochs.entry(*epoch).or_default(), value.weight().total_bytes());
+        outbox.balance += BYTES_A_CALL + (took.as_secs_f64() * BYTES_A_SECOND) as i64;
+        let (left, fits) = (outbox.balance - bytes as i64, bytes <= ticket.max_value_bytes);
+        let (kept, value) = if !(fits && left >= 0) && routes.graph().sole_reader(*op).is_some() {
+            (Kept::Omitted, Value::Null)
+        } else if fits && left >= -OVERDRAFT_BYTES {
+            outbox.balance = left;
+            (Kept::Whole, value.clone())
+        } else {
+            return;
+        };
+        outbox.held.push(Record { plan: ticket.plan, op: *op, scope: scope.clone(), kept, value });
+        if outbox.is_collected {
+            self.send_records(*epoch);
+        }
+    }
+
+    /// At the home: has every node send the run's records, from now on.
+    pub(crate) fn collect(&mut self, run: RunId) {
+        let Some(&epoch) = self.own.get(&run) else { return };
+        let run = self.runs.get_mut(&epoch).expect("it is live");
+        if run.writes_behind() && !std::mem::replace(&mut run.is_collected, true) {
+            let routes = run.routes.clone();
+            routes.nodes.iter().for_each(|node| self.tell(*node, News::Collect { epoch }));
+        }
+    }
+
+    pub(crate) fn hear_collect(&mut self, epoch: Epoch) {
+        if epoch.home == self.node() || self.liveness.admits(epoch, self.links.is_up(epoch.home)) {
+            self.behind.epochs.entry(epoch).or_default().is_collected = true;
+            self.send_records(epoch);
+        }
+    }
+
+    /// Sends the last records of an aborted epoch. Returns how many it has had in all.
+    pub(crate) fn hand_over_records(&mut self, epoch: Epoch) -> u64 {
+        self.send_records(epoch);
+        self.behind.epochs.remove(&epoch).map_or(0, |outbox| outbox.sent)
+    }
+
+    fn send_records(&mut self, epoch: Epoch) {
+        let Some(outbox) = self.behind.epochs.get_mut(&epoch) else { return };
+        outbox.sent += outbox.held.len() as u64;
+        for Record { plan, op, scope, kept, value } in std::mem::take(&mut outbox.held) {
+            self.send(epoch.home, News::Finished { epoch, plan, op, scope, kept }, value);
+        }
+    }
+
+    /// At the home.
+    pub(crate) fn hear_finished(&mut self, from: NodeId, place: Place, kept: Kept, value: Value) {
+        let Some(run) = self.run_or_closing(place.epoch) else { return };
+        *run.records_heard.entry(from).or_default() += 1;
+        let (id, step) = (run.ticket.run, step_key(run.routes.graph(), place.op, &place.scope));
+        if kept != Kept::Lost {
+            let value = (kept == Kept::Whole).then_some(value);
+            self.actions.push_back(Action::Notice(id, Notice::Finished { step, value }));
+        }
+        self.close_if_done(place.epoch);
+    }
+
+    /// At the home: lets the nodes of an epoch that has succeeded drop its records.
+    pub(crate) fn release_records(&mut self, epoch: Epoch, routes: &Routes) {
+        self.behind.forget(epoch);
+        for &node in routes.nodes.iter().filter(|node| **node != epoch.home) {
+            if self.behind.succeeded.is_empty() {
+                self.timers.insert((self.now + SUCCESS_DELAY, Timer::Successes));
+            }
+            self.behind.succeeded.entry(node).or_default().push(epoch);
+        }
+    }
+
+    pub(crate) fn send_successes(&mut self) {
+        for (node, epochs) in std::mem::take(&mut self.behind.succeeded) {
+            self.tell(node, News::Succeeded { epochs });
+        }
+    }
+}

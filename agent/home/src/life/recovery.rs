@@ -1,0 +1,77 @@
+//! Between two epochs: leaves on record only what the next one may use.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use futures_util::future::join_all;
+use levada_proto::{Durability, Failure, FailureKind, Value};
+use tokio::time::sleep;
+
+use super::errand::Done;
+use super::{Life, retry_delays};
+use crate::mailbox::Mailbox;
+use crate::replay::{Replay, Subject};
+use crate::{Host, Run};
+
+impl<H: Host> Life<H> {
+    /// Returns whether any record is left. It waits for room on the disk.
+    pub(super) async fn recover(&self, version: &H::Version, input: &Value) -> Done<bool> {
+        if self.journal().is_none() {
+            self.live.mailbox.lock().await.begin_epoch();
+            self.stop_children().await;
+            return Ok(false);
+        }
+        until_it_works(|| self.write_input()).await;
+        self.flush_calls().await;
+        until_it_works(|| self.home.open_bundles(self.id)).await;
+        let subject = Subject { home: &self.home, id: self.id, head: &self.head, version, input };
+        let mut replay = subject.recover().await?;
+        let disowned = self.disown_children(&mut replay);
+        join_all(disowned.iter().map(|child| self.stop_child(child))).await;
+
+        let mut changes = replay.changes().await;
+        let mut mailbox = self.live.mailbox.lock().await;
+        let unreadable =
+            |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
+        mailbox.load(self.journal(), self.id).await.map_err(unreadable)?;
+        changes.extend(mailbox.changes_for_recovery(&replay.moves()));
+        if !changes.is_empty() {
+            until_it_works(|| self.commit(changes.clone())).await;
+            *mailbox = Mailbox::default();
+        }
+        self.backlog.recount(replay.len() as u32);
+        Ok(replay.has_records())
+    }
+
+    /// A child run is like a record: it is of no use if a step before its own is done again. Such a
+    /// step gets a new name for its child, and the children under its old names are returned.
+    fn disown_children(&self, replay: &mut Replay) -> Vec<Run> {
+        if self.head.durability != Durability::Run {
+            return Vec::new();
+        }
+        let (mut disowned, mut last_numbers) = (Vec::new(), BTreeMap::<String, u32>::new());
+        for child in self.home.history.lock().children(self.id) {
+            let name = child.head.parent.as_ref().map_or("", |parent| &parent.key.text);
+            let (step, suffix) = name.split_once('~').unwrap_or((name, ""));
+            if !replay.has_reached(step) {
+                let number = suffix.split_once('+').and_then(|(_, number)| number.parse().ok());
+                let last = last_numbers.entry(step.to_owned()).or_default();
+                *last = number.unwrap_or(0).max(*last);
+                disowned.push(child.clone());
+            }
+        }
+        for (step, last) in last_numbers {
+            replay.name_child(&step, &self.child_name(&step, last + 1));
+        }
+        disowned
+    }
+}
+
+async fn until_it_works<F: Future<Output = io::Result<()>>>(write: impl Fn() -> F) {
+    for delay in retry_delays() {
+        if write().await.is_ok() {
+            return;
+        }
+        sleep(delay).await;
+    }
+}

@@ -1,0 +1,160 @@
+//! Starting a failed or cancelled run again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_journal::{Change, Slot};
+use levada_proto::{Durability, Failure, RunId, Value};
+use tokio::time::timeout;
+
+use crate::life::{Beginning, Life};
+use crate::mailbox::Mailbox;
+use crate::replay::{Savings, Subject};
+use crate::{Head, Home, Host, Refusal, Run, Status, Target, payload};
+
+/// For a version whose code must be fetched first.
+const LOAD_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Default)]
+pub struct Redrive {
+    /// Go on with the workflow's active version, and have child runs do so too.
+    pub takes_latest: bool,
+    /// The step that is done again, with all that follows it.
+    pub from: Option<String>,
+}
+
+/// What a redrive would do.
+pub struct Outlook {
+    pub version: Arc<str>,
+    pub savings: Savings,
+}
+
+/// A redrive that is worked out, and not yet written.
+pub(crate) struct Prepared<H: Host> {
+    pub before: Head,
+    pub version: H::Version,
+    pub input: Value,
+    pub replays: bool,
+    /// One commit, with the new head.
+    pub changes: Vec<Change>,
+}
+
+impl<H: Host> Home<H> {
+    /// It may not be acknowledged before [`Run::secure`].
+    pub async fn redrive(self: &Arc<Self>, id: RunId, how: &Redrive) -> Result<Run, Refusal> {
+        self.check_parent(id)?;
+        self.drive_again(id, how).await
+    }
+
+    /// Changes nothing.
+    pub async fn preview_redrive(&self, id: RunId, how: &Redrive) -> Result<Outlook, Refusal> {
+        self.check_parent(id)?;
+        let (head, _, savings) = self.prepare_redrive(id, how).await?;
+        Ok(Outlook { version: head.version, savings })
+    }
+
+    pub(crate) async fn drive_again(
+        self: &Arc<Self>,
+        id: RunId,
+        how: &Redrive,
+    ) -> Result<Run, Refusal> {
+        let (head, mut prepared, _) = self.prepare_redrive(id, how).await?;
+        let head = Head { driven_at: self.host.clock(), ..head };
+        prepared.changes.extend([payload::put_head(&head), Change::Clear(Slot::End)]);
+        let mut history = self.history.lock();
+        // Another redrive may have come first.
+        let now = &history.get(id).ok_or(Refusal::Unknown)?.head;
+        if now.ended.is_none() || now.round != prepared.before.round {
+            return Err(Refusal::NotFailed);
+        }
+        self.check_room(&history, &head.workflow, head.durability)?;
+        let run = history.begin(id, head);
+        drop(history);
+        Life::begin(self, run.clone(), Beginning::Redriven(Box::new(prepared)));
+        Ok(run)
+    }
+
+    fn check_parent(&self, id: RunId) -> Result<(), Refusal> {
+        let parent = self.find(id).and_then(|run| Some(run.head.parent?.run));
+        let parent = parent.filter(|parent| self.is_under_way(*parent));
+        parent.map_or(Ok(()), |parent| Err(Refusal::ParentUnderWay(parent)))
+    }
+
+    async fn prepare_redrive(
+        &self,
+        id: RunId,
+        how: &Redrive,
+    ) -> Result<(Head, Prepared<H>, Savings), Refusal> {
+        let before = self.find(id).ok_or(Refusal::Unknown)?.head;
+        if before.ended.is_none_or(|ended| ended.status == Status::Succeeded) {
+            return Err(Refusal::NotFailed);
+        }
+        let journal = self.journal_for(before.durability).ok_or(Refusal::NotDurable)?;
+        let (own, latest) = self.load_versions(&before, how).await?;
+        let version = latest.as_ref().map_or(&own, |latest| &latest.version);
+        let graph = &H::workflow(version).graph;
+        let ops = |step: &String| graph.ops_of_step(step).ok_or(Refusal::UnknownStep(step.clone()));
+        let from = how.from.as_ref().map(ops).transpose()?;
+
+        let unreadable = |failure: Box<Failure>| match self.find(id) {
+            None => Refusal::Unknown,
+            Some(now) if now.head.round != before.round => Refusal::NotFailed,
+            Some(_) => Refusal::Unreadable(failure.message),
+        };
+        self.open_bundles(id).await.map_err(|error| Refusal::Disk(error.to_string()))?;
+        let input = self.read_input(id, version).await.map_err(unreadable)?;
+        let subject = |version| Subject { home: self, id, head: &before, version, input: &input };
+        let (replay, savings) =
+            Box::pin(subject(&own).redrive(&subject(version), from)).await.map_err(unreadable)?;
+        let mut mailbox = Mailbox::default();
+        let loaded = mailbox.load(Some(journal), id).await;
+        loaded.map_err(|error| Refusal::Unreadable(error.to_string()))?;
+        let mut changes = replay.changes().await;
+        let frees_all =
+            before.durability == Durability::Run || replay.drops_a_wait(&H::workflow(&own).graph);
+        changes.extend(mailbox.changes_for_redrive(&replay.moves(), frees_all));
+
+        let round = before.round + 1;
+        let mut head = Head {
+            round,
+            id_round: Some(round),
+            ran_before: before.duration().unwrap_or_default().as_micros() as u64,
+            takes_latest: how.takes_latest,
+            ended: None,
+            ..before.clone()
+        };
+        let version = latest.map_or(own, |latest| {
+            (head.version, head.timeout) = (latest.version_id, latest.timeout);
+            head.has_finally = latest.has_finally;
+            // What is on disk stays there.
+            head.durability = match latest.durability {
+                Durability::None => Durability::Run,
+                durable => durable,
+            };
+            latest.version
+        });
+        let replays = replay.has_records();
+        Ok((head, Prepared { before, version, input, replays, changes }, savings))
+    }
+
+    /// The run's own version, and the active one if that is wanted and is another.
+    async fn load_versions(
+        &self,
+        head: &Head,
+        how: &Redrive,
+    ) -> Result<(H::Version, Option<Target<H::Version>>), Refusal> {
+        let load = async {
+            let own = self.host.load(&head.version).await;
+            let own = own.map_err(|why| format!("its version cannot be loaded: {why}"))?;
+            let latest = match how.takes_latest {
+                true => Some(self.host.active(&head.workflow).await?),
+                false => None,
+            };
+            Ok((own, latest.filter(|latest| latest.version_id != head.version)))
+        };
+        timeout(LOAD_PATIENCE, load)
+            .await
+            .map_err(|_| Refusal::Loading)?
+            .map_err(Refusal::NoVersion)
+    }
+}

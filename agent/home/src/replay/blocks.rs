@@ -1,0 +1,132 @@
+//! The walk at a `switch`, a `foreach` or a `loop`.
+
+use levada_engine::DEFAULT_WINDOW;
+use levada_proto::{OpId, Value};
+use levada_workflow::{BodyId, Case, Formula};
+
+use super::Read;
+use super::layout::ops_in;
+use super::steps::MAX_IDS;
+use super::survey::match_items;
+use super::walk::{Purpose, Site, Walk};
+use crate::Host;
+
+impl Site {
+    /// That of an item or a turn, which a survey numbers `earlier`.
+    fn inside(&self, entry: u32, earlier: Option<u32>) -> Self {
+        let mut site = self.clone();
+        site.scope.push(entry);
+        site.path = site.path.zip(earlier).map(|(mut path, entry)| {
+            path.push(entry);
+            path
+        });
+        site
+    }
+}
+
+impl<H: Host> Walk<'_, H> {
+    pub async fn switch(&mut self, cases: &[Case], site: &Site) -> Read<Option<Value>> {
+        for Case { when, body } in cases {
+            let holds = match when {
+                Some(when) => self.holds(when, site, &Value::Null).await,
+                None => Some(true),
+            };
+            match holds {
+                Some(true) => return self.body(*body, site, Value::Null).await,
+                Some(false) => {}
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(Value::Null))
+    }
+
+    pub async fn foreach(
+        &mut self,
+        op: OpId,
+        list: &Formula,
+        concurrency: Option<u32>,
+        body: BodyId,
+        site: &Site,
+    ) -> Read<Option<Value>> {
+        let Some(Value::List(items)) = self.evaluate(list, site, &Value::Null, true).await else {
+            return Ok(None);
+        };
+        let earlier = self.earlier_items(op, site, &items).await;
+        let (mut results, mut unfinished) = (Vec::new(), 0);
+        for (item, index) in items.iter().zip(0..) {
+            tokio::task::coop::consume_budget().await;
+            let site =
+                site.inside(index, earlier.as_ref().map_or(Some(index), |all| all[index as usize]));
+            // An item with no record matters only if it may have been under way.
+            let may_have_begun = unfinished == 0
+                || unfinished < concurrency.unwrap_or(DEFAULT_WINDOW) && self.ids_kept < MAX_IDS;
+            let value = match self.has_records(body, &site)
+                || may_have_begun && !self.is_out_of_patience()
+            {
+                true => self.body(body, &site, item.clone()).await?,
+                false => None,
+            };
+            unfinished += u32::from(value.is_none());
+            results.extend(value.filter(|_| self.needs_value(op)));
+        }
+        Ok((unfinished == 0).then(|| Value::list(results).within_limits().ok()).flatten())
+    }
+
+    pub async fn repeat(
+        &mut self,
+        first: &Formula,
+        condition: &Formula,
+        body: BodyId,
+        site: &Site,
+    ) -> Read<Option<Value>> {
+        let (mut next, mut turn) = (self.evaluate(first, site, &Value::Null, false).await, 0);
+        while let Some(state) = next {
+            let inner = site.inside(turn, Some(turn));
+            next = match self.holds(condition, site, &state).await {
+                Some(false) => return Ok(Some(state)),
+                Some(true) if self.has_records(body, &inner) || !self.is_out_of_patience() => {
+                    self.body(body, &inner, state).await?
+                }
+                _ => None,
+            };
+            turn += 1;
+        }
+        Ok(None)
+    }
+
+    async fn holds(&self, condition: &Formula, site: &Site, state: &Value) -> Option<bool> {
+        let value = self.evaluate(condition, site, state, true).await?;
+        if let Value::Bool(holds) = value { Some(holds) } else { None }
+    }
+
+    /// For each item, its index in the survey. None if that is its own.
+    async fn earlier_items(
+        &mut self,
+        op: OpId,
+        site: &Site,
+        items: &[Value],
+    ) -> Option<Vec<Option<u32>>> {
+        let address = self.address(op, site)?;
+        let mut digests = Vec::with_capacity(items.len());
+        for item in items {
+            tokio::task::coop::consume_budget().await;
+            digests.push(self.digests.of(item.clone()).await);
+        }
+        let Some(earlier) = self.earlier() else {
+            self.survey.lists.insert(address, digests);
+            return None;
+        };
+        Some(match_items(&digests, earlier.lists.get(&address).map_or(&[], Vec::as_slice)))
+    }
+
+    fn has_records(&mut self, body: BodyId, site: &Site) -> bool {
+        if let Some(earlier) = self.earlier() {
+            return site.path.as_ref().is_some_and(|path| earlier.paths.contains(path));
+        }
+        let has_some = self.stored.inside(&site.scope, ops_in(self.graph, body)).next().is_some();
+        if has_some && matches!(self.purpose, Purpose::Survey) {
+            self.survey.paths.extend(site.path.clone());
+        }
+        has_some
+    }
+}

@@ -1,0 +1,92 @@
+//! Hashes of values, by which the arguments of two versions are compared.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use levada_proto::limits::INLINE_BYTES;
+use levada_proto::value::ValueError;
+use levada_proto::{Value, aside_if_large};
+use parking_lot::Mutex;
+use sha2::{Digest as _, Sha256};
+
+pub(super) type Digest = [u8; 32];
+
+/// Every item of a `foreach` may be given the same large value, so the latest few are remembered.
+const REMEMBERED: usize = 8;
+
+/// The values are held, so that no other can come to lie at the same address.
+#[derive(Clone, Default)]
+pub(super) struct Digests(Arc<Mutex<VecDeque<(Value, Digest)>>>);
+
+impl Digests {
+    /// None if the value cannot be read.
+    pub async fn of(&self, value: Value) -> Option<Digest> {
+        let (digests, weight) = (self.clone(), value.weight());
+        let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
+        aside_if_large(cost, move || digests.hash(&value).ok()).await
+    }
+
+    fn hash(&self, value: &Value) -> Result<Digest, ValueError> {
+        let is_large = value.weight().total_bytes() > INLINE_BYTES as u64;
+        if is_large && let Some(known) = self.0.lock().iter().find(|known| is_same(&known.0, value))
+        {
+            return Ok(known.1);
+        }
+        let mut hash = Sha256::new();
+        match value {
+            // Parsing it would take many times its size.
+            Value::Packed(_) if is_large => {
+                for part in value.to_parts() {
+                    hash.update(format!("{:?} {} {} ", part.kind, part.offset, part.blob.len()));
+                    hash.update(part.blob.contents()?);
+                }
+            }
+            Value::Packed(_) => return self.hash(value.unpacked()?),
+            Value::Bytes(blob) => {
+                hash.update("bytes");
+                hash.update(blob.contents()?);
+            }
+            Value::List(items) => {
+                hash.update("list");
+                for item in items.iter() {
+                    hash.update(self.hash(item)?);
+                }
+            }
+            Value::Map(entries) => {
+                hash.update("map");
+                for (key, item) in entries.iter() {
+                    hash.update(Sha256::digest(&**key));
+                    hash.update(self.hash(item)?);
+                }
+            }
+            scalar => hash.update(scalar.to_json()?.text),
+        }
+        let digest = hash.finalize().into();
+        if is_large && !is_wrapper(value) {
+            let mut known = self.0.lock();
+            known.truncate(REMEMBERED - 1);
+            known.push_front((value.clone(), digest));
+        }
+        Ok(digest)
+    }
+}
+
+/// Whether a list or a map is large only by a few of its items, as a call's arguments are.
+fn is_wrapper(value: &Value) -> bool {
+    match value {
+        Value::List(items) => items.len() < 100,
+        Value::Map(entries) => entries.len() < 100,
+        _ => false,
+    }
+}
+
+fn is_same(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Text(a), Value::Text(b)) => Arc::ptr_eq(a, b),
+        (Value::Bytes(a), Value::Bytes(b)) => a.identity() == b.identity(),
+        (Value::List(a), Value::List(b)) => Arc::ptr_eq(a, b),
+        (Value::Map(a), Value::Map(b)) => Arc::ptr_eq(a, b),
+        (Value::Packed(a), Value::Packed(b)) => Arc::ptr_eq(a, b),
+        _ => false,
+    }
+}

@@ -1,0 +1,87 @@
+//! What a run did on one version, in terms that hold for another.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use levada_engine::Progress;
+use levada_proto::Scope;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Content;
+use super::digest::Digest;
+
+/// A step's name (see `layout::names`), and its item or turn in each `foreach` and `loop` around it.
+pub(super) type Address = (Arc<str>, Scope);
+
+#[derive(Default)]
+pub(super) struct Survey {
+    pub steps: FxHashMap<Address, Seen<Step>>,
+    pub tries: FxHashMap<Address, Seen<Try>>,
+    /// The items of each `foreach`.
+    pub lists: FxHashMap<Address, Vec<Option<Digest>>>,
+    /// The items and turns that have records inside.
+    pub paths: FxHashSet<Scope>,
+}
+
+pub(super) struct Seen<T> {
+    pub it: T,
+    /// The innermost `try` around it whose handler has begun. Its work is good only inside that.
+    pub sealed_by: Option<Arc<str>>,
+}
+
+pub(super) struct Step {
+    /// Of its function and its arguments.
+    pub digest: Digest,
+    pub past: Past,
+}
+
+/// What there is of a call, a wait, a sleep or a child run that was reached.
+#[derive(Clone, Default)]
+pub(super) struct Past {
+    /// The key of its value, or of a sleep's deadline.
+    pub value: Option<String>,
+    /// The key of the record which says that its value was left out.
+    pub omitted: Option<String>,
+    /// The id under which it may have begun.
+    pub id: Option<Content>,
+}
+
+pub(super) struct Try {
+    pub progress: Progress,
+    /// Of all that was met in the parts that are over.
+    pub signature: u64,
+}
+
+/// For each item of a list, its index in an earlier one. An item is known by its value. One whose
+/// value is new takes the place of the earlier item at its index, if that has gone from the list.
+pub(super) fn match_items(
+    items: &[Option<Digest>],
+    earlier: &[Option<Digest>],
+) -> Vec<Option<u32>> {
+    let mut free: FxHashMap<Digest, VecDeque<u32>> = FxHashMap::default();
+    for (digest, index) in earlier.iter().zip(0..) {
+        digest.inspect(|digest| free.entry(*digest).or_default().push_back(index));
+    }
+    let by_value: Vec<Option<u32>> =
+        items.iter().map(|digest| free.get_mut(digest.as_ref()?)?.pop_front()).collect();
+    let left: FxHashSet<u32> = free.into_values().flatten().collect();
+    let or_by_index = |(found, index): (Option<u32>, u32)| found.or(left.get(&index).copied());
+    by_value.into_iter().zip(0..).map(or_by_index).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn matched(items: &str, earlier: &str) -> Vec<Option<u32>> {
+        let digests = |text: &str| Vec::from_iter(text.bytes().map(|byte| Some([byte; 32])));
+        match_items(&digests(items), &digests(earlier))
+    }
+
+    #[test]
+    fn each_earlier_item_is_found_once_by_its_value_or_else_by_its_place() {
+        assert_eq!(matched("cab", "abc"), [Some(2), Some(0), Some(1)]);
+        assert_eq!(matched("aaa", "aba"), [Some(0), Some(2), None]);
+        assert_eq!(matched("xaz", "abc"), [None, Some(0), Some(2)]);
+    }
+}

@@ -1,0 +1,245 @@
+//! Goes through a graph as far as a run's records reach, and lists those that the rule keeps.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::future::BoxFuture;
+use levada_engine::run_value;
+use levada_proto::value::unless_slow;
+use levada_proto::{OpId, Scope, Value, aside};
+use levada_workflow::{BodyId, Formula, Graph, OpKind, Source};
+
+use super::digest::Digests;
+use super::steps::Omitted;
+use super::stored::Stored;
+use super::survey::{Address, Survey};
+use super::{Content, Read, Subject, layout};
+use crate::Host;
+
+/// A loop may go on for ever without a call. The walk leaves it after this many ops with no record,
+/// or after the second number when no record is left to find.
+const IDLE_OPS: [u64; 2] = [50_000_000, 200_000];
+
+pub(super) enum Purpose<'a> {
+    Recovery,
+    Redrive,
+    /// As `Redrive`, taking note of each step's arguments.
+    Survey,
+    /// A redrive that finds its records through a survey, and does the ops in `from` again.
+    Match {
+        earlier: &'a Survey,
+        from: Option<Range<OpId>>,
+    },
+}
+
+#[derive(Clone)]
+pub(super) enum State {
+    Unfinished,
+    /// Null if the walk has no use for its value.
+    Done(Value),
+    /// A call that has finished, whose value was left out.
+    Omitted,
+}
+
+/// Where in the run a body is.
+#[derive(Clone)]
+pub(super) struct Site {
+    pub scope: Scope,
+    /// Its items and turns as a survey numbers them. None inside an item that is new.
+    pub path: Option<Scope>,
+    /// The innermost `try` around it whose handler has begun.
+    pub sealed_by: Option<Arc<str>>,
+    /// It is in a part of a `try` that is over, so none of it will be done again.
+    pub is_settled: bool,
+}
+
+pub(super) struct Walk<'a, H: Host> {
+    pub subject: &'a Subject<'a, H>,
+    pub graph: &'a Graph,
+    pub stored: &'a Stored,
+    pub purpose: Purpose<'a>,
+    /// By op, for the bodies that are open.
+    pub states: Vec<State>,
+    pub wanted: Vec<(String, Content)>,
+    /// The calls of open bodies whose records are of use only if their readers' are.
+    pub omitted: Vec<Omitted>,
+    pub survey: Survey,
+    pub digests: Digests,
+    /// The sum of a hash of each step met. It tells whether two walks met the same in a block.
+    pub signature: u64,
+    pub records_met: usize,
+    pub ids_kept: usize,
+    pub idle_ops: u64,
+    /// By op. Empty unless the walk compares arguments.
+    pub names: Vec<Arc<str>>,
+    steers: Vec<bool>,
+    orders: Vec<Arc<[OpId]>>,
+}
+
+impl<'a, H: Host> Walk<'a, H> {
+    pub fn new(subject: &'a Subject<'a, H>, stored: &'a Stored, purpose: Purpose<'a>) -> Self {
+        let graph = subject.graph();
+        let compares = matches!(purpose, Purpose::Survey | Purpose::Match { .. });
+        Self {
+            subject,
+            graph,
+            stored,
+            purpose,
+            states: vec![State::Unfinished; graph.ops().len()],
+            wanted: Vec::new(),
+            omitted: Vec::new(),
+            survey: Survey::default(),
+            digests: Digests::default(),
+            signature: 0,
+            records_met: 0,
+            ids_kept: 0,
+            idle_ops: 0,
+            names: if compares { layout::names(graph) } else { Vec::new() },
+            steers: layout::steering(graph),
+            orders: layout::orders(graph),
+        }
+    }
+
+    pub async fn finish(mut self) -> Read<(Vec<(String, Content)>, Survey)> {
+        let (scope, path) = (Scope::new(), Some(Scope::new()));
+        let site = Site { scope, path, sealed_by: None, is_settled: false };
+        self.body(BodyId::ROOT, &site, self.subject.input.clone()).await?;
+        Ok((self.wanted, self.survey))
+    }
+
+    /// Gives the body's value, if the records finish it.
+    pub fn body<'b>(
+        &'b mut self,
+        body: BodyId,
+        site: &'b Site,
+        start: Value,
+    ) -> BoxFuture<'b, Read<Option<Value>>> {
+        Box::pin(async move {
+            let (ops, omitted_before) = (self.orders[body.0 as usize].clone(), self.omitted.len());
+            self.states[ops[0].index()] = State::Done(start);
+            for &op in &ops[1..] {
+                tokio::task::coop::consume_budget().await;
+                self.idle_ops += 1;
+                if self.graph.predecessors(op).all(|(before, _)| self.is_finished(before)) {
+                    self.states[op.index()] = self.op(op, site).await?;
+                }
+            }
+            self.settle_omitted(omitted_before);
+            let is_finished = ops.iter().all(|op| self.is_finished(*op));
+            let value = self.value_of(self.graph.body(body).finish());
+            ops.iter().for_each(|op| self.states[op.index()] = State::Unfinished);
+            Ok(is_finished.then_some(value))
+        })
+    }
+
+    async fn op(&mut self, op: OpId, site: &Site) -> Read<State> {
+        if self.is_done_again(op) {
+            self.sign(op, site, "again");
+            return Ok(State::Unfinished);
+        }
+        let value = match &self.graph.op(op).kind {
+            OpKind::Call(_) | OpKind::Sleep(_) | OpKind::Wait { .. } | OpKind::Child { .. } => {
+                return self.step(op, site).await;
+            }
+            OpKind::Compute(formula) | OpKind::Finish(formula) if self.needs_value(op) => {
+                self.evaluate(formula, site, &Value::Null, false).await
+            }
+            OpKind::Start | OpKind::Compute(_) | OpKind::Finish(_) => Some(Value::Null),
+            OpKind::Fail(_) | OpKind::Raise(_) => None,
+            OpKind::Switch(cases) => self.switch(cases, site).await?,
+            OpKind::Foreach { list, concurrency, body } => {
+                self.foreach(op, list, *concurrency, *body, site).await?
+            }
+            OpKind::Loop { first, condition, body } => {
+                self.repeat(first, condition, *body, site).await?
+            }
+            OpKind::Try(parts) => self.attempt(op, *parts, site).await?,
+        };
+        Ok(value.map_or(State::Unfinished, State::Done))
+    }
+
+    /// None if it fails. With `unpacks`, the outermost layer of the value is parsed.
+    pub async fn evaluate(
+        &self,
+        formula: &Formula,
+        site: &Site,
+        state: &Value,
+        unpacks: bool,
+    ) -> Option<Value> {
+        loop {
+            let evaluated = unless_slow(|| {
+                let value = formula.evaluate(&|source| self.read(source, site, state)).ok()?;
+                if unpacks { value.unpacked().ok().cloned() } else { Some(value) }
+            });
+            match evaluated {
+                Ok(value) => return value,
+                Err(slow) => aside(move || slow.prepare()).await,
+            }
+        }
+    }
+
+    pub fn read(&self, source: Source, site: &Site, state: &Value) -> Value {
+        match source {
+            Source::Op(op) => self.value_of(op),
+            Source::Index(depth) => Value::Int(site.scope[depth].into()),
+            Source::State => state.clone(),
+            Source::Run => run_value(self.subject.id, self.subject.head.scheduled_at),
+            Source::Null => Value::Null,
+        }
+    }
+
+    fn value_of(&self, op: OpId) -> Value {
+        match &self.states[op.index()] {
+            State::Done(value) => value.clone(),
+            // It stands for itself in the hash of its reader's arguments.
+            State::Omitted => self.graph.op(op).label.as_str().into(),
+            State::Unfinished => Value::Null,
+        }
+    }
+
+    pub fn is_finished(&self, op: OpId) -> bool {
+        !matches!(self.states[op.index()], State::Unfinished)
+    }
+
+    fn is_done_again(&self, op: OpId) -> bool {
+        let Purpose::Match { from: Some(from), .. } = &self.purpose else { return false };
+        // An op that gathers an earlier `parallel` lies among the step's own, and has that one's label.
+        let is_its_own = |own: Range<OpId>| from.start <= own.start;
+        from.contains(&op)
+            && self.graph.ops_of_step(&self.graph.op(op).label).is_some_and(is_its_own)
+    }
+
+    pub fn compares(&self) -> bool {
+        !self.names.is_empty()
+    }
+
+    pub fn needs_value(&self, op: OpId) -> bool {
+        self.compares() || self.steers[op.index()]
+    }
+
+    pub fn earlier(&self) -> Option<&'a Survey> {
+        if let Purpose::Match { earlier, .. } = self.purpose { Some(earlier) } else { None }
+    }
+
+    /// The redrive of the epoch that this walk is for.
+    pub fn round(&self) -> u32 {
+        self.subject.head.round + u32::from(!matches!(self.purpose, Purpose::Recovery))
+    }
+
+    /// None unless the walk compares arguments, and the site has a counterpart in a survey.
+    pub fn address(&self, op: OpId, site: &Site) -> Option<Address> {
+        Some((self.names.get(op.index())?.clone(), site.path.clone()?))
+    }
+
+    /// Adds to the signature what has been met of a step.
+    pub fn sign(&mut self, op: OpId, site: &Site, what: impl std::hash::Hash) {
+        use std::hash::BuildHasher;
+        let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new();
+        self.signature =
+            self.signature.wrapping_add(hasher.hash_one((self.address(op, site), what)));
+    }
+
+    pub fn is_out_of_patience(&self) -> bool {
+        self.idle_ops > IDLE_OPS[usize::from(self.records_met >= self.stored.len())]
+    }
+}

@@ -1,0 +1,73 @@
+//! Redriving a run, or only saying what that would keep.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
+use axum::response::Response;
+use levada_api::{Problem, Segments, json_response};
+use levada_home::{Outlook, Redrive};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::runs::{Only, Wait, acknowledge, find, refused};
+use super::{Api, describe};
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Wanted {
+    /// `true` waits for the run's end, and a duration such as `30s` at most that long.
+    wait: Option<String>,
+    /// `latest` goes on with the workflow's active version, in place of the run's own.
+    version: Option<String>,
+    /// The id of a step to do again, with all that follows it.
+    from: Option<String>,
+    /// Change nothing, and say what the redrive would keep.
+    #[serde(default)]
+    dry_run: bool,
+}
+
+/// What a redrive would do.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct RedrivePreview {
+    run: String,
+    /// The one that it would go on with.
+    version: String,
+    /// By step, how many finished calls, waits and child runs it would keep.
+    kept: BTreeMap<String, u64>,
+    /// The same for those that it would not keep.
+    dropped: BTreeMap<String, u64>,
+}
+
+/// The run, or with `dry_run` a preview.
+#[derive(JsonSchema)]
+#[schemars(untagged, inline)]
+#[expect(dead_code, reason = "it only describes the answer")]
+pub(super) enum Answer {
+    Run(Box<describe::Run>),
+    Preview(RedrivePreview),
+}
+
+pub(super) async fn redrive(
+    State(api): State<Arc<Api>>,
+    id: Segments<String>,
+    only: Only,
+    query: Result<Query<Wanted>, QueryRejection>,
+) -> Result<Response, Problem> {
+    let (id, Wanted { wait, version, from, dry_run }) = (find(&api, &id?.0, only)?.id, query?.0);
+    if version.as_deref().is_some_and(|version| version != "latest") {
+        return Err(Problem::bad_request("`version` must be `latest`, or be left out"));
+    }
+    let (how, wait) =
+        (Redrive { takes_latest: version.is_some(), from }, Wait::parse(wait.as_deref())?);
+    if dry_run {
+        let Outlook { version, savings } =
+            api.home.preview_redrive(id, &how).await.map_err(refused)?;
+        let (run, version) = (id.to_string(), version.to_string());
+        let (kept, dropped) = (savings.kept, savings.dropped);
+        return Ok(json_response(RedrivePreview { run, version, kept, dropped }));
+    }
+    api.check_open()?;
+    acknowledge(&api, api.home.redrive(id, &how).await.map_err(refused)?, wait).await
+}

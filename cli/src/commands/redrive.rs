@@ -1,0 +1,93 @@
+//! `redrive`.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::answer;
+use crate::client::{ConnectionArguments, OutputArguments, Run};
+use crate::progress::{self, say};
+
+/// The most steps that one line names.
+const NAMED_STEPS: usize = 20;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The run's id
+    run: String,
+    /// Go on with the workflow's active version, in place of the run's own
+    #[arg(long)]
+    latest: bool,
+    /// Do this step again, and all that follows it
+    #[arg(long, value_name = "STEP")]
+    from: Option<String>,
+    /// Change nothing, and say what would be kept
+    #[arg(long, conflicts_with_all = ["save", "detach"])]
+    dry_run: bool,
+    /// With --dry-run, print JSON
+    #[arg(long, requires = "dry_run")]
+    json: bool,
+    #[command(flatten)]
+    output: OutputArguments,
+    /// Print the run's id, and do not wait for it
+    #[arg(long, conflicts_with = "save")]
+    detach: bool,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(Deserialize)]
+struct Preview {
+    version: String,
+    kept: BTreeMap<String, u64>,
+    dropped: BTreeMap<String, u64>,
+}
+
+impl Preview {
+    fn describe(&self) -> String {
+        let mut lines =
+            vec![format!("version   {}", self.version), format!("keeps     {}", list(&self.kept))];
+        lines.extend(
+            (!self.dropped.is_empty()).then(|| format!("drops     {}", list(&self.dropped))),
+        );
+        lines.join("\n")
+    }
+}
+
+/// Such as `fetch, load (200)`.
+fn list(counts: &BTreeMap<String, u64>) -> String {
+    let named = counts.iter().take(NAMED_STEPS).map(|(step, count)| match count {
+        1 => step.clone(),
+        _ => format!("{step} ({count})"),
+    });
+    let named = Vec::from_iter(named).join(", ");
+    match counts.len() {
+        0 => "no finished step".to_owned(),
+        1..=NAMED_STEPS => named,
+        all => format!("{named}, and {} more steps", all - NAMED_STEPS),
+    }
+}
+
+pub async fn run(arguments: Arguments) -> Result<()> {
+    let Arguments { run: id, latest, from, dry_run, json, output, detach, connection } = arguments;
+    let (client, path) = (connection.client()?, [&*id, "redrive"]);
+    output.prepare()?;
+    let query = |last: (&'static str, bool)| {
+        let version = latest.then(|| ("version", "latest".to_owned()));
+        let how = version.into_iter().chain(from.clone().map(|step| ("from", step)));
+        Vec::from_iter(how.chain([(last.0, last.1.to_string())]))
+    };
+    let fields: Value = client.about_runs(Method::POST, &path, &query(("dry_run", true))).await?;
+    let preview = Preview::deserialize(&fields)?.describe();
+    if dry_run {
+        return answer(if json { format!("{fields:#}") } else { preview });
+    }
+    say(format_args!("{preview}"));
+    let query = query(("wait", !detach));
+    let run = client.about_runs(Method::POST, &path, &query);
+    let run: Run = progress::during(run, async || format!("running {id}")).await?;
+    answer(if detach { run.id } else { output.collect(&client, run).await? })
+}

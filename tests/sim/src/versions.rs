@@ -1,0 +1,110 @@
+//! The workflows of one seed: a random one, an edit of that, and the child that both may start.
+
+use std::sync::Arc;
+
+use levada_home::Target;
+use levada_model::Case;
+use levada_proto::{Durability, Plan, PlanId};
+use levada_workflow::Workflow;
+use serde_json::json;
+
+use crate::random_groups;
+
+/// The call of `on_failure`, in the workflows that have one.
+pub(crate) const ON_FAILURE: &str = "told";
+
+pub(crate) struct Version {
+    pub plan_id: PlanId,
+    pub plan: Plan,
+    pub workflow: Arc<Workflow>,
+    /// None for the child.
+    pub case: Option<Case>,
+}
+
+pub(crate) struct Versions {
+    pub first: Arc<Version>,
+    pub edited: Arc<Version>,
+    /// The step at which they differ.
+    pub edited_step: String,
+    pub child: Arc<Version>,
+    pub has_on_failure: bool,
+}
+
+impl Versions {
+    pub fn new(seed: u64, nodes: u16) -> Self {
+        let deploy = |number, yaml: &str, case, choice: u64| {
+            let mut workflow = Workflow::parse(yaml, "levada.yaml".as_ref()).unwrap();
+            workflow.durability = match choice % 6 {
+                0 => Durability::None,
+                1 | 2 => Durability::Run,
+                _ => Durability::Step,
+            };
+            let groups = random_groups(&workflow.graph, nodes, seed);
+            let (plan, workflow) = (Plan { groups, ..Plan::default() }, Arc::new(workflow));
+            Arc::new(Version { plan_id: PlanId(number), plan, workflow, case })
+        };
+        let has_on_failure = seed % 7 < 2;
+        let deploy_case = |number, case: Case| {
+            let mut file: serde_json::Value = serde_json::from_str(&case.yaml).unwrap();
+            if has_on_failure {
+                let with = json!({"salt": 0, "data": "${ error.attempts }"});
+                file["on_failure"] = json!([{"id": ON_FAILURE, "call": "digest", "with": with}]);
+            }
+            deploy(number, &file.to_string(), Some(case), seed / 5)
+        };
+        let (edited, edited_step) = levada_model::edited_case(seed);
+        Self {
+            first: deploy_case(0, levada_model::case(seed)),
+            edited: deploy_case(1, edited),
+            edited_step,
+            child: deploy(2, levada_model::CHILD, None, seed / 30),
+            has_on_failure,
+        }
+    }
+
+    /// In the order of their plans' ids.
+    pub fn all(&self) -> [&Arc<Version>; 3] {
+        [&self.first, &self.edited, &self.child]
+    }
+
+    /// A version's id is that of its plan.
+    pub fn with_id(&self, id: &str) -> &Arc<Version> {
+        self.all()[id.parse::<usize>().unwrap()]
+    }
+
+    pub fn durability(&self) -> Durability {
+        self.first.workflow.durability
+    }
+}
+
+impl Version {
+    pub fn target(self: &Arc<Self>) -> Target<Arc<Self>> {
+        Target {
+            workflow: self.workflow.name.as_str().into(),
+            version_id: self.plan_id.0.to_string().into(),
+            version: self.clone(),
+            durability: self.workflow.durability,
+            timeout: None,
+            has_finally: self.workflow.graph.outer_try().is_some(),
+        }
+    }
+
+    pub fn case(&self) -> &Case {
+        self.case.as_ref().expect("it is not the child")
+    }
+
+    /// Tells the steps that a change at `step` may affect: all from the workflow's own step around it on.
+    pub fn may_follow(&self, step: &str) -> impl Fn(&str) -> bool + use<> {
+        // Steps are numbered as they are written, each before those inside it.
+        let number =
+            |id: &str| id[1..].split('_').next().and_then(|digits| digits.parse::<u32>().ok());
+        let file: serde_json::Value = serde_json::from_str(&self.case().yaml).unwrap();
+        let own = file["steps"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|step| number(step["id"].as_str().unwrap()));
+        let first = own.filter(|own| *own <= number(step)).max().flatten();
+        move |other| number(other).is_none_or(|other| Some(other) >= first)
+    }
+}
