@@ -15,5 +15,6 @@ mod memory;
 mod runs;
 mod scaling;
 mod tiers;
+mod upgrade;
 mod values;
 mod watching;
