@@ -61,7 +61,7 @@ pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
         version_id: version.id.as_str().into(),
         durability: workflow.durability,
         timeout: workflow.timeout,
-        has_finally: workflow.graph.outer_try().is_some(),
+        has_handlers: workflow.graph.outer_try().is_some(),
         version,
     }
 }

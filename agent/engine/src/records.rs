@@ -15,6 +15,7 @@ use crate::{Action, CallId, Engine, Notice, Outcome, Place};
 /// What the home has of a step.
 #[derive(Debug)]
 pub enum Recall {
+    /// Null if the value was left out.
     Found(Value),
     /// With the `call_id` that it keeps from before a redrive, without the run's id.
     Missing(Option<Arc<str>>),
@@ -67,7 +68,7 @@ impl Engine {
         }
     }
 
-    /// A record that was taken counts as `Missing`.
+    /// Takes the answer to a recall, or to a record. A record that was written is answered `Missing`.
     pub(crate) fn hear_home(&mut self, receipt: Receipt, answer: Result<Recall, Box<Failure>>) {
         let id = CallId(receipt.call);
         // Since a restart, the id may be another call's.

@@ -40,7 +40,7 @@ impl<H: Host> Home<H> {
                 Err(error) => return Err(error),
             };
             changes.push(Change::Clear(bundle));
-            self.commit(id, changes).await?;
+            journal.commit(id, changes).await?;
         }
         Ok(())
     }

@@ -64,7 +64,9 @@ impl<H: Host> Home<H> {
             };
             let bytes = changes.iter().map(Change::bytes).sum();
             if !Box::pin(self.free_disk(journal, bytes, clearances)).await {
-                Box::pin(self.check_disk(journal)).await;
+                if self.disk_trouble().is_none() {
+                    Box::pin(self.check_disk(journal)).await;
+                }
                 return Err(error);
             }
         }

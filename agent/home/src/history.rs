@@ -293,6 +293,9 @@ impl History {
     /// Forgets runs that take `wanted` bytes of the disk, the oldest successes first. If all of them
     /// together take less, it forgets none, and returns false.
     pub fn free_disk(&mut self, wanted: u64, bytes_of: impl Fn(RunId) -> u64) -> bool {
+        if self.on_disk.bytes() + self.large_on_disk.bytes() < wanted {
+            return false;
+        }
         let mut runs: Vec<_> = self.on_disk.runs().chain(self.large_on_disk.runs()).collect();
         runs.sort_unstable();
         let mut freed = 0;

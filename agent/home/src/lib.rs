@@ -40,8 +40,8 @@ pub use mailbox::Signal;
 use parking_lot::Mutex;
 pub use reading::Filter;
 pub use record::{End, Ended, Head, Key, Micros, Parent, Status};
-pub use redrive::{Outlook, Redrive};
-pub use replay::Savings;
+pub use redrive::{Preview, Redrive};
+pub use replay::StepCounts;
 pub use shelf::Retention;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::Instant;
@@ -125,7 +125,7 @@ pub struct Target<V> {
     pub version: V,
     pub durability: Durability,
     pub timeout: Option<Duration>,
-    pub has_finally: bool,
+    pub has_handlers: bool,
 }
 
 pub struct Request<H: Host> {
@@ -250,7 +250,7 @@ impl<H: Host> Home<H> {
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
         let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
             request;
-        let Target { workflow, version_id, version, durability, timeout, has_finally } = target;
+        let Target { workflow, version_id, version, durability, timeout, has_handlers } = target;
         let mut history = self.history.lock();
         if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
         {
@@ -271,7 +271,7 @@ impl<H: Host> Home<H> {
             version: version_id,
             durability,
             timeout,
-            has_finally,
+            has_handlers,
             key,
             parent: parent.map(Arc::new),
             scheduled_at,

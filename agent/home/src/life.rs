@@ -11,7 +11,7 @@ mod waits;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use backlog::Backlog;
@@ -39,7 +39,7 @@ pub(crate) struct Life<H: Host> {
     id: RunId,
     head: Head,
     live: Arc<Live>,
-    /// Of those that the run cannot do without.
+    /// Counts the records that the run cannot do without.
     records: AtomicU32,
     is_overfull: SetOnce<()>,
     backlog: Backlog,
@@ -48,19 +48,14 @@ pub(crate) struct Life<H: Host> {
 impl<H: Host> Life<H> {
     pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
         let State::Live(live) = state else { unreachable!("it has just begun") };
-        let is_new = matches!(beginning, Beginning::New { .. });
-        let journal = home.journal_for(head.durability).filter(|_| !is_new);
-        let stored = journal.map_or(0, |journal| journal.slots(id, Slot::Input).len() as u32);
-        let (records, behind) =
-            if head.durability == Durability::Step { (stored, 0) } else { (0, stored) };
         let life = Self {
             home: home.clone(),
             id,
             head,
             live,
-            records: records.into(),
+            records: 0.into(),
             is_overfull: SetOnce::new(),
-            backlog: Backlog::new(behind),
+            backlog: Backlog::default(),
         };
         home.host.spawn(life.run(beginning));
     }
@@ -78,7 +73,7 @@ impl<H: Host> Life<H> {
                 (version, input, Some(false), Some(charge))
             }
             Beginning::Redriven(prepared) => {
-                (prepared.version, prepared.input, Some(prepared.replays), None)
+                (prepared.version, prepared.input, Some(self.count_records(prepared.records)), None)
             }
             Beginning::Recovered => match self.unless_stopped(Box::pin(self.load())).await {
                 Ok((version, input)) => (version, input, None, None),
@@ -94,6 +89,15 @@ impl<H: Host> Life<H> {
         };
         let (outcome, ()) = tokio::join!(biased; drive, self.write_behind(&over));
         self.finish(outcome, Some(&version)).await;
+    }
+
+    /// Begins the count of records anew, with those that a replay keeps. Returns whether there are any.
+    fn count_records(&self, count: u32) -> bool {
+        match self.is_by_step() {
+            true => self.records.store(count, Ordering::Relaxed),
+            false => self.backlog.recount(count),
+        }
+        count > 0
     }
 
     async fn write_beginning(&self, beginning: &mut Beginning<H>) -> io::Result<()> {
@@ -138,15 +142,15 @@ impl<H: Host> Life<H> {
         too_large(what, value, self.home.options.max_value_bytes).map_or(Ok(()), Err)
     }
 
-    /// Drops the work at a cancel, or at the run's timeout, unless there is a `finally` to run first.
+    /// Drops the work at a cancel, or at the run's timeout, unless there may be handlers to run first.
     async fn unless_stopped<T>(
         &self,
         work: impl Future<Output = Result<T, Box<Failure>>>,
     ) -> Result<T, Box<Failure>> {
         tokio::select! {
             biased;
-            failure = self.stopped(), if !self.head.has_finally => Err(failure),
-            () = self.live.forced.wait(), if self.head.has_finally => Err(cancelled()),
+            failure = self.stopped(), if !self.head.has_handlers => Err(failure),
+            () = self.live.forced.wait(), if self.head.has_handlers => Err(cancelled()),
             done = work => done,
         }
     }

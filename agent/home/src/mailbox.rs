@@ -146,7 +146,7 @@ impl Mailbox {
     }
 
     /// Forgets the signals of waits that will be done again, so that their keys can bring new ones.
-    /// With `frees_all`, so it does those that do not say which wait took them.
+    /// With `frees_all`, it also forgets the spent signals of format 1, which do not name their wait.
     pub fn changes_for_redrive(&self, moves: &Moves, frees_all: bool) -> Vec<Change> {
         let changes = self.letters.iter().flat_map(|(&number, letter)| {
             let forget = [Slot::Signal(number), Slot::SignalPayload(number)].map(Change::Clear);

@@ -22,7 +22,9 @@ pub struct Head {
     pub version: Arc<str>,
     pub durability: Durability,
     pub timeout: Option<Duration>,
-    pub has_finally: bool,
+    /// Whether it has a `finally` or an `on_failure`.
+    #[serde(rename = "has_finally")]
+    pub has_handlers: bool,
     pub key: Option<Arc<Key>>,
     pub parent: Option<Arc<Parent>>,
     /// In seconds since 1970.

@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use crate::life::{Beginning, Life};
 use crate::mailbox::Mailbox;
-use crate::replay::{Savings, Subject};
+use crate::replay::{StepCounts, Subject};
 use crate::{Head, Home, Host, Refusal, Run, Status, Target, payload};
 
 /// For a version whose code must be fetched first.
@@ -24,9 +24,9 @@ pub struct Redrive {
 }
 
 /// What a redrive would do.
-pub struct Outlook {
+pub struct Preview {
     pub version: Arc<str>,
-    pub savings: Savings,
+    pub counts: StepCounts,
 }
 
 /// A redrive that is worked out, and not yet written.
@@ -34,7 +34,8 @@ pub(crate) struct Prepared<H: Host> {
     pub before: Head,
     pub version: H::Version,
     pub input: Value,
-    pub replays: bool,
+    /// How many records it keeps.
+    pub records: u32,
     /// One commit, with the new head.
     pub changes: Vec<Change>,
 }
@@ -46,11 +47,11 @@ impl<H: Host> Home<H> {
         self.drive_again(id, how).await
     }
 
-    /// Changes nothing.
-    pub async fn preview_redrive(&self, id: RunId, how: &Redrive) -> Result<Outlook, Refusal> {
+    /// Leaves the run as it is.
+    pub async fn preview_redrive(&self, id: RunId, how: &Redrive) -> Result<Preview, Refusal> {
         self.check_parent(id)?;
-        let (head, _, savings) = self.prepare_redrive(id, how).await?;
-        Ok(Outlook { version: head.version, savings })
+        let (head, _, counts) = self.prepare_redrive(id, how).await?;
+        Ok(Preview { version: head.version, counts })
     }
 
     pub(crate) async fn drive_again(
@@ -84,7 +85,7 @@ impl<H: Host> Home<H> {
         &self,
         id: RunId,
         how: &Redrive,
-    ) -> Result<(Head, Prepared<H>, Savings), Refusal> {
+    ) -> Result<(Head, Prepared<H>, StepCounts), Refusal> {
         let before = self.find(id).ok_or(Refusal::Unknown)?.head;
         if before.ended.is_none_or(|ended| ended.status == Status::Succeeded) {
             return Err(Refusal::NotFailed);
@@ -104,7 +105,7 @@ impl<H: Host> Home<H> {
         self.open_bundles(id).await.map_err(|error| Refusal::Disk(error.to_string()))?;
         let input = self.read_input(id, version).await.map_err(unreadable)?;
         let subject = |version| Subject { home: self, id, head: &before, version, input: &input };
-        let (replay, savings) =
+        let (replay, counts) =
             Box::pin(subject(&own).redrive(&subject(version), from)).await.map_err(unreadable)?;
         let mut mailbox = Mailbox::default();
         let loaded = mailbox.load(Some(journal), id).await;
@@ -125,7 +126,7 @@ impl<H: Host> Home<H> {
         };
         let version = latest.map_or(own, |latest| {
             (head.version, head.timeout) = (latest.version_id, latest.timeout);
-            head.has_finally = latest.has_finally;
+            head.has_handlers = latest.has_handlers;
             // What is on disk stays there.
             head.durability = match latest.durability {
                 Durability::None => Durability::Run,
@@ -133,8 +134,8 @@ impl<H: Host> Home<H> {
             };
             latest.version
         });
-        let replays = replay.has_records();
-        Ok((head, Prepared { before, version, input, replays, changes }, savings))
+        let records = replay.count();
+        Ok((head, Prepared { before, version, input, records, changes }, counts))
     }
 
     /// The run's own version, and the active one if that is wanted and is another.

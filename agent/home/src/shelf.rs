@@ -109,6 +109,11 @@ impl Shelf {
         rows.flat_map(|row| row.runs.keys().take_while(is_old)).map(|(_, id)| *id).collect()
     }
 
+    /// What its runs count for, which is no less than they take.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
     /// Every run: whether it has failed, when it ended, and its id.
     pub fn runs(&self) -> impl Iterator<Item = (bool, Micros, RunId)> {
         let rows = self.by_workflow.values().flat_map(|rows| rows.iter().zip([false, true]));

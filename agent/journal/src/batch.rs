@@ -40,6 +40,12 @@ pub enum Entry {
         run: RunId,
         slot: Slot,
     },
+    /// The bytes stay where they lie. If their segment is gone, compaction has put them again, later.
+    Move {
+        run: RunId,
+        from: Slot,
+        to: Slot,
+    },
 }
 
 impl Entry {

@@ -72,6 +72,13 @@ impl Index {
                 self.slots.insert((run, slot), location).into_iter().collect()
             }
             Entry::Clear { run, slot } => self.slots.remove(&(run, slot)).into_iter().collect(),
+            Entry::Move { run, from, to } => {
+                let moved = self.slots.remove(&(run, from));
+                moved
+                    .and_then(|location| self.slots.insert((run, to), location))
+                    .into_iter()
+                    .collect()
+            }
             Entry::ClearFrom { run, slot } => {
                 let keys: Vec<Key> = self.from(run, slot).map(|(key, _)| key.clone()).collect();
                 keys.iter().filter_map(|key| self.slots.remove(key)).collect()

@@ -47,8 +47,8 @@ pub enum Slot {
 pub enum Change {
     /// The slot's bytes are these pieces, one after another.
     Put(Slot, Vec<Blob>),
-    /// Puts the bytes that `from` had before this commit.
-    Copy {
+    /// Gives the bytes of one slot to another, without copying them. It does nothing if there are none.
+    Move {
         from: Slot,
         to: Slot,
     },
@@ -185,7 +185,7 @@ impl<F: Files> Journal<F> {
                 Change::Clear(slot) => Ok((Entry::Clear { run, slot }, Bytes::new())),
                 Change::ClearFrom(slot) => Ok((Entry::ClearFrom { run, slot }, Bytes::new())),
                 Change::Put(slot, pieces) => self.put(run, slot, pieces).await,
-                Change::Copy { from, to } => Box::pin(self.copy(run, from, to)).await,
+                Change::Move { from, to } => Ok((Entry::Move { run, from, to }, Bytes::new())),
             };
             match entry {
                 Ok(entry) => entries.push(entry),
@@ -260,11 +260,6 @@ impl<F: Files> Journal<F> {
         let name = Name::Payload(self.next_payload.fetch_add(1, Ordering::Relaxed));
         let made = self.shared.make_zeros(name, self.shared.options.segment_bytes / 4).await;
         made.and(self.shared.files.remove(name).await)
-    }
-
-    async fn copy(&self, run: RunId, from: Slot, to: Slot) -> io::Result<(Entry, Bytes)> {
-        let bytes = self.read(run, from).await?.ok_or(io::ErrorKind::NotFound)?;
-        self.put(run, to, vec![Blob::Heap(bytes)]).await
     }
 
     async fn put(&self, run: RunId, slot: Slot, pieces: Vec<Blob>) -> io::Result<(Entry, Bytes)> {

@@ -167,6 +167,8 @@ impl<F: Files> Writer<F> {
 
         let mut index = self.shared.index.lock();
         for (entry, offset) in batch.entries {
+            // Compaction knows the slots that it has yet to copy by their names.
+            self.moving.take_if(|_| matches!(entry, Entry::Move { .. }));
             index.apply(entry, place.segment, place.offset + offset, &mut self.unused);
         }
         segment.place.offset += length;

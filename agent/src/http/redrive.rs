@@ -7,7 +7,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response};
-use levada_home::{Outlook, Redrive};
+use levada_home::{Preview, Redrive};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -62,10 +62,10 @@ pub(super) async fn redrive(
     let (how, wait) =
         (Redrive { takes_latest: version.is_some(), from }, Wait::parse(wait.as_deref())?);
     if dry_run {
-        let Outlook { version, savings } =
+        let Preview { version, counts } =
             api.home.preview_redrive(id, &how).await.map_err(refused)?;
         let (run, version) = (id.to_string(), version.to_string());
-        let (kept, dropped) = (savings.kept, savings.dropped);
+        let (kept, dropped) = (counts.kept, counts.dropped);
         return Ok(json_response(RedrivePreview { run, version, kept, dropped }));
     }
     api.check_open()?;

@@ -32,6 +32,8 @@ enum Method {
     Versus(&'static versus::Contest),
     Alone(fn(&Levada, &mut Report) -> Result<()>),
     Paper(fn(&paper::Lab, &mut Report) -> Result<()>),
+    /// As `Paper`, and it takes turns with the other build by itself.
+    Paired(fn(&paper::Lab, Option<&Levada>, &mut Report) -> Result<()>),
 }
 
 pub struct Experiment {
@@ -69,6 +71,7 @@ pub const ALL: &[Experiment] = &[
     row("records", Method::Alone(records::measure)),
     row("moving", Method::Alone(moving::measure)),
     row("durability", Method::Alone(durability::measure)),
+    row("behind", Method::Paired(paper::behind::measure)),
     row("overload", Method::Alone(overload::measure)),
 ];
 
@@ -85,6 +88,10 @@ impl Experiment {
             (Method::Versus(contest), None) => {
                 contest.hold(self.name, levada, !options.no_peers, report)
             }
+            (Method::Paired(measure), _) => match paper::Lab::new(levada, options, report)? {
+                Some(lab) => measure(&lab, other, report),
+                None => Ok(()),
+            },
             (_, Some(other)) => {
                 let mut its = Report::default();
                 its.begin(self.name);

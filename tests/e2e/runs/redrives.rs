@@ -188,3 +188,42 @@ fn on_failure_follows_a_failure_or_a_timeout_and_changes_neither_the_result_nor_
     assert_eq!(api.error("slow", &json!(7))["kind"], "timeout");
     assert!(names_called(&user).ends_with("timeout"));
 }
+
+#[test]
+fn a_recovery_after_latest_finds_the_child_of_a_step_that_has_moved() {
+    let mut cluster = Cluster::start(1, "", "");
+    cluster.deploy("child", &workflow("", "[{try: [<a>, <b>], finally: [<c>]}]"), PYTHON);
+    cluster.deploy("app", "steps: [{workflow: child}]", "");
+    let run = failed_at(&cluster.user, &cluster.agent(0), "b");
+    cluster.deploy("app", "description: a line more\nsteps: [{workflow: child}]", "");
+    cluster.user.write("hold-b", "");
+    cluster.levada(&format!("redrive {run} --latest --detach")).ends_with(0);
+    wait_for_calls(&cluster.user, "ab");
+    cluster.agents[0] = None;
+    remove(&cluster.user, "hold-b");
+    cluster.start_agent(0, "");
+    assert_eq!(ended(&cluster.agent(0), &run)["output"], "b");
+    assert_eq!(names_called(&cluster.user), "abbc");
+}
+
+#[test]
+fn latest_sleeps_for_a_mended_time_and_gives_no_item_the_signal_of_another() {
+    let steps = |item, pause| {
+        format!(
+            "[{{foreach: [{item}], as: n, steps: [{{wait: approved}}]}}, {{id: pause, parallel: [{{sleep: {pause}}}, <a>]}}]"
+        )
+    };
+    let cluster = Cluster::start(1, "", "");
+    let api = cluster.agent(0);
+    cluster.deploy("app", &workflow("", &steps("x", "30d")), PYTHON);
+    let run = start(&api, "app", &json!({}));
+    cluster.levada(&format!("signal {run} approved")).ends_with(0);
+    wait_for_calls(&cluster.user, "a");
+    cluster.levada(&format!("cancel {run}")).ends_with(0);
+
+    cluster.deploy("app", &workflow("", &steps("y", "30d")), PYTHON);
+    let preview = cluster.levada(&format!("redrive {run} --latest --dry-run --json")).json();
+    assert_eq!(preview["kept"], json!({}));
+    cluster.deploy("app", &workflow("", &steps("x", "1ms")), PYTHON);
+    assert_eq!(redrive(&api, &run, "&version=latest"), json!({"a": "a"}));
+}

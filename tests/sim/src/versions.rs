@@ -85,7 +85,7 @@ impl Version {
             version: self.clone(),
             durability: self.workflow.durability,
             timeout: None,
-            has_finally: self.workflow.graph.outer_try().is_some(),
+            has_handlers: self.workflow.graph.outer_try().is_some(),
         }
     }
 

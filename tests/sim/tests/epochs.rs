@@ -87,7 +87,7 @@ async fn recalled_after_a_break(disk: Disk) -> Option<Value> {
         version: Workflow::parse(YAML, "levada.yaml".as_ref()).unwrap(),
         durability: Durability::Step,
         timeout: None,
-        has_finally: false,
+        has_handlers: false,
     };
     home.accept(Request::new(target, Value::Null)).unwrap();
 

@@ -171,6 +171,36 @@ fn compaction_bounds_the_log_around_a_run_that_stays() {
 }
 
 #[test]
+fn slots_that_are_moved_keep_their_bytes_through_compaction_and_restarts() {
+    in_virtual_time(async {
+        let disk = Disk::new(0);
+        let (journal, _) = open(&disk, false).await.unwrap();
+        let slot = |number: usize| Slot::Step(number.to_string().into());
+        // The last has a file of its own.
+        let values = Vec::from_iter((0..20).map(|n| vec![n; if n == 19 { 5000 } else { 30 }]));
+        for (number, value) in values.iter().enumerate() {
+            journal.commit(id(0), put(slot(number), value.clone())).await.unwrap();
+        }
+        for turn in 1..200 {
+            let first = turn * values.len();
+            let moves = (first..first + values.len())
+                .map(|to| Change::Move { from: slot(to - values.len()), to: slot(to) });
+            journal.commit(id(0), moves.collect()).await.unwrap();
+            let (again, _) = open(&Disk::holding(disk.contents()), false).await.unwrap();
+            for (number, value) in values.iter().enumerate() {
+                for journal in [&journal, &again] {
+                    assert_eq!(
+                        journal.read(id(0), slot(first + number)).await.unwrap().unwrap(),
+                        value
+                    );
+                }
+            }
+        }
+        assert!(!disk.contents().contains_key(&Name::Segment(1)), "nothing was compacted");
+    });
+}
+
+#[test]
 fn a_full_disk_is_told_while_a_whole_segment_is_left_for_runs_under_way() {
     in_virtual_time(async {
         let disk = Disk::new(0);

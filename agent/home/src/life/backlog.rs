@@ -20,7 +20,7 @@ use crate::replay::stored::{OVERFLOW, omitted_key};
 use crate::{Host, bundles, payload};
 
 /// A run writes nothing behind it until it is this old.
-const YOUTH: Duration = Duration::from_secs(1);
+const FIRST_WRITE: Duration = Duration::from_secs(1);
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// A batch ends with the record that takes it past this.
 const BATCH_BYTES: u64 = 256 << 10;
@@ -33,6 +33,7 @@ const LAST_TRIES: usize = 3;
 
 type Record = (String, Value);
 
+#[derive(Default)]
 pub(super) struct Backlog {
     state: Mutex<State>,
     /// Held while any of it is being written.
@@ -49,7 +50,7 @@ struct State {
     with_input: Vec<Record>,
     calls: VecDeque<Record>,
     call_bytes: u64,
-    /// Of calls and `try` blocks, written or not.
+    /// Counts the records of calls and `try` blocks, written or not.
     count: u32,
     bundles: u32,
     is_collecting: bool,
@@ -57,11 +58,6 @@ struct State {
 }
 
 impl Backlog {
-    pub fn new(count: u32) -> Self {
-        let state = State { count, ..State::default() }.into();
-        Self { state, writing: Default::default(), has_more: Notify::new() }
-    }
-
     pub fn hold_input(&self, input: &Value) {
         self.state.lock().input = Some(input.clone());
     }
@@ -72,6 +68,11 @@ impl Backlog {
         let is_deferred = state.input.is_some() && !state.may_be_on_disk;
         state.with_input.extend(is_deferred.then(|| (key.to_owned(), value.clone())));
         is_deferred
+    }
+
+    /// Returns whether it had yet to be written.
+    pub fn drop_input(&self) -> bool {
+        self.state.lock().input.take().is_some()
     }
 
     pub fn is_collecting(&self) -> bool {
@@ -177,12 +178,12 @@ impl<H: Host> Life<H> {
             return;
         }
         self.live.is_behind.store(true, Relaxed);
-        let grown_at = Instant::now() + YOUTH;
+        let first_write_at = Instant::now() + FIRST_WRITE;
         loop {
             tokio::select! {
                 biased;
                 () = over.wait() => return,
-                () = sleep_until(grown_at) => break,
+                () = sleep_until(first_write_at) => break,
                 () = self.live.secure_now.notified() => drop(Box::pin(self.write_input()).await),
             }
         }

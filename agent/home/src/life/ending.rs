@@ -44,9 +44,9 @@ impl<H: Host> Life<H> {
         _ = self.live.secured.set(Ok(()));
     }
 
-    /// Waits for room on the disk. A cancel is the way out for an output that the disk will never hold.
+    /// Waits for room on the disk. A cancel is the way out for an output or an input that the disk will never hold.
     async fn write_end(&self, end: &mut Arc<End>) {
-        let calls = match end.ended.status {
+        let mut calls = match end.ended.status {
             Status::Succeeded => Vec::new(),
             _ => self.last_calls().await,
         };
@@ -59,6 +59,15 @@ impl<H: Host> Life<H> {
             if tries == TRIES_BEFORE_REFUSING {
                 tracing::error!("the end of run {} cannot be written: {error}", self.id);
                 stuck.replace(self.home.refuse_for_now(&self.head.workflow, self.id, &error));
+            }
+            if end.ended.status == Status::Cancelled && tries >= TRIES_BEFORE_REFUSING {
+                calls.clear();
+                if self.backlog.drop_input() {
+                    tracing::error!(
+                        "run {} cannot be redriven, as its input does not fit",
+                        self.id
+                    );
+                }
             }
             tokio::select! {
                 biased;

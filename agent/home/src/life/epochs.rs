@@ -68,7 +68,7 @@ impl<H: Host> Life<H> {
                         Box::pin(self.recover(version, &input)).await?
                     }
                 };
-                if self.head.has_finally && unwind.is_none() {
+                if self.head.has_handlers && unwind.is_none() {
                     unwind = self.stopped().now_or_never();
                 }
                 let start = Start {
@@ -113,7 +113,7 @@ impl<'a, H: Host> Epoch<'a, H> {
         loop {
             let notice = tokio::select! {
                 biased;
-                failure = &mut stopped, if life.head.has_finally && unwind.is_none() => {
+                failure = &mut stopped, if life.head.has_handlers && unwind.is_none() => {
                     host.tell(Event::Unwind(life.id, unwind.insert(failure).clone()));
                     continue;
                 }

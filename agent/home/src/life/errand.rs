@@ -68,7 +68,7 @@ impl<H: Host> Errand<'_, H> {
         if self.life.journal().is_none() {
             return Ok(());
         }
-        // The rest is for its `finally` blocks.
+        // Past the limit the run is stopped, and its `finally` blocks may write as many again.
         match self.life.records.fetch_add(1, Ordering::Relaxed) {
             ..MAX_RECORDS => {}
             count if count < 2 * MAX_RECORDS => _ = self.life.is_overfull.set(()),

@@ -39,8 +39,7 @@ impl<H: Host> Life<H> {
             until_it_works(|| self.commit(changes.clone())).await;
             *mailbox = Mailbox::default();
         }
-        self.backlog.recount(replay.len() as u32);
-        Ok(replay.has_records())
+        Ok(self.count_records(replay.count()))
     }
 
     /// A child run is like a record: it is of no use if a step before its own is done again. Such a
@@ -52,9 +51,9 @@ impl<H: Host> Life<H> {
         let (mut disowned, mut last_numbers) = (Vec::new(), BTreeMap::<String, u32>::new());
         for child in self.home.history.lock().children(self.id) {
             let name = child.head.parent.as_ref().map_or("", |parent| &parent.key.text);
-            let (step, suffix) = name.split_once('~').unwrap_or((name, ""));
+            let step = replay.step_of_child(name);
             if !replay.has_reached(step) {
-                let number = suffix.split_once('+').and_then(|(_, number)| number.parse().ok());
+                let number = name.split_once('+').and_then(|(_, number)| number.parse().ok());
                 let last = last_numbers.entry(step.to_owned()).or_default();
                 *last = number.unwrap_or(0).max(*last);
                 disowned.push(child.clone());

@@ -7,12 +7,12 @@ use levada_workflow::{BodyId, Case, Formula};
 use super::Read;
 use super::layout::ops_in;
 use super::steps::MAX_IDS;
-use super::survey::match_items;
+use super::survey::{Match, match_items};
 use super::walk::{Purpose, Site, Walk};
 use crate::Host;
 
 impl Site {
-    /// That of an item or a turn, which a survey numbers `earlier`.
+    /// Returns the site of an item or a turn. `earlier` is its number in the survey.
     fn inside(&self, entry: u32, earlier: Option<u32>) -> Self {
         let mut site = self.clone();
         site.scope.push(entry);
@@ -55,13 +55,14 @@ impl<H: Host> Walk<'_, H> {
         let (mut results, mut unfinished) = (Vec::new(), 0);
         for (item, index) in items.iter().zip(0..) {
             tokio::task::coop::consume_budget().await;
-            let site =
-                site.inside(index, earlier.as_ref().map_or(Some(index), |all| all[index as usize]));
+            let found = earlier.as_ref().map_or(Match::Same(index), |all| all[index as usize]);
+            let mut site = site.inside(index, found.index());
+            site.is_replacement |= matches!(found, Match::Replaces(_));
             // An item with no record matters only if it may have been under way.
             let may_have_begun = unfinished == 0
-                || unfinished < concurrency.unwrap_or(DEFAULT_WINDOW) && self.ids_kept < MAX_IDS;
+                || unfinished < concurrency.unwrap_or(DEFAULT_WINDOW) && self.interrupted < MAX_IDS;
             let value = match self.has_records(body, &site)
-                || may_have_begun && !self.is_out_of_patience()
+                || may_have_begun && !self.has_idled_too_long()
             {
                 true => self.body(body, &site, item.clone()).await?,
                 false => None,
@@ -84,7 +85,7 @@ impl<H: Host> Walk<'_, H> {
             let inner = site.inside(turn, Some(turn));
             next = match self.holds(condition, site, &state).await {
                 Some(false) => return Ok(Some(state)),
-                Some(true) if self.has_records(body, &inner) || !self.is_out_of_patience() => {
+                Some(true) if self.has_records(body, &inner) || !self.has_idled_too_long() => {
                     self.body(body, &inner, state).await?
                 }
                 _ => None,
@@ -99,13 +100,13 @@ impl<H: Host> Walk<'_, H> {
         if let Value::Bool(holds) = value { Some(holds) } else { None }
     }
 
-    /// For each item, its index in the survey. None if that is its own.
+    /// Finds each item in the survey. None unless the walk is matching one.
     async fn earlier_items(
         &mut self,
         op: OpId,
         site: &Site,
         items: &[Value],
-    ) -> Option<Vec<Option<u32>>> {
+    ) -> Option<Vec<Match>> {
         let address = self.address(op, site)?;
         let mut digests = Vec::with_capacity(items.len());
         for item in items {

@@ -11,8 +11,8 @@ use sha2::{Digest as _, Sha256};
 
 pub(super) type Digest = [u8; 32];
 
-/// Every item of a `foreach` may be given the same large value, so the latest few are remembered.
-const REMEMBERED: usize = 8;
+/// Every item of a `foreach` may be given the same large value, so those used last are remembered.
+const REMEMBERED: usize = 16;
 
 /// The values are held, so that no other can come to lie at the same address.
 #[derive(Clone, Default)]
@@ -28,9 +28,8 @@ impl Digests {
 
     fn hash(&self, value: &Value) -> Result<Digest, ValueError> {
         let is_large = value.weight().total_bytes() > INLINE_BYTES as u64;
-        if is_large && let Some(known) = self.0.lock().iter().find(|known| is_same(&known.0, value))
-        {
-            return Ok(known.1);
+        if is_large && let Some(digest) = self.recall(value) {
+            return Ok(digest);
         }
         let mut hash = Sha256::new();
         match value {
@@ -62,21 +61,20 @@ impl Digests {
             scalar => hash.update(scalar.to_json()?.text),
         }
         let digest = hash.finalize().into();
-        if is_large && !is_wrapper(value) {
+        if is_large {
             let mut known = self.0.lock();
             known.truncate(REMEMBERED - 1);
             known.push_front((value.clone(), digest));
         }
         Ok(digest)
     }
-}
 
-/// Whether a list or a map is large only by a few of its items, as a call's arguments are.
-fn is_wrapper(value: &Value) -> bool {
-    match value {
-        Value::List(items) => items.len() < 100,
-        Value::Map(entries) => entries.len() < 100,
-        _ => false,
+    fn recall(&self, value: &Value) -> Option<Digest> {
+        let mut known = self.0.lock();
+        let position = known.iter().position(|(held, _)| is_same(held, value))?;
+        let entry = known.remove(position)?;
+        known.push_front(entry);
+        Some(known[0].1)
     }
 }
 

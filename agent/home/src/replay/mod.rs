@@ -22,7 +22,7 @@ mod walk;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use levada_engine::{Part, Progress};
+use levada_engine::{Part, Progress, step_key};
 use levada_journal::{Change, Slot};
 use levada_proto::{Failure, OpId, RunId, Value};
 use levada_workflow::{Graph, OpKind};
@@ -58,11 +58,13 @@ enum Content {
 pub(crate) struct Replay {
     stored: Stored,
     wanted: BTreeMap<String, Content>,
+    /// In a recovery, the step of each child run that has another name than the usual one.
+    child_steps: FxHashMap<String, String>,
 }
 
 /// How many finished calls, waits and children of each step a redrive keeps, and how many it does not.
 #[derive(Default)]
-pub struct Savings {
+pub struct StepCounts {
     pub kept: BTreeMap<String, u64>,
     pub dropped: BTreeMap<String, u64>,
 }
@@ -77,7 +79,7 @@ impl<H: Host> Subject<'_, H> {
         value.ok_or_else(|| unreadable(key))
     }
 
-    /// With whether it differs from what is stored.
+    /// Returns the progress of a `try`, and whether that differs from its record.
     async fn read_progress(&self, key: &str) -> Read<(Progress, bool)> {
         let progress =
             Progress::from_record(&self.read(key).await?).ok_or_else(|| unreadable(key))?;
@@ -100,13 +102,18 @@ impl<H: Host> Subject<'_, H> {
     pub async fn recover(&self) -> Read<Replay> {
         let stored = self.stored().await;
         let wanted = Walk::new(self, &stored, Purpose::Recovery).finish().await?.0;
-        let mut replay = Replay { wanted: wanted.into_iter().collect(), stored };
+        let mut replay = Replay::new(stored, wanted);
         for record in replay.stored.records() {
-            let key = &record.key;
+            let (key, kind) = (&record.key, &self.graph().op(record.op).kind);
+            if record.kind == Kind::Id && matches!(kind, OpKind::Child { .. }) {
+                let name = self.read(key).await?.as_text().unwrap_or_default().to_owned();
+                let step = step_key(self.graph(), record.op, &record.scope);
+                replay.child_steps.insert(name, step);
+            }
             if replay.wanted.contains_key(key) {
                 continue;
             }
-            let content = match (record.kind, &self.graph().op(record.op).kind) {
+            let content = match (record.kind, kind) {
                 // The clock has gone on, whatever is done again.
                 (Kind::Deadline, _) => Content::Stored(key.clone()),
                 // Ids stay through a recovery, but not those of calls that a handler may have undone.
@@ -127,7 +134,7 @@ impl<H: Host> Subject<'_, H> {
         &self,
         next: &Subject<'_, H>,
         from: Option<Range<OpId>>,
-    ) -> Read<(Replay, Savings)> {
+    ) -> Read<(Replay, StepCounts)> {
         let stored = self.stored().await;
         let wanted = if std::ptr::eq(self.graph(), next.graph()) && from.is_none() {
             Walk::new(self, &stored, Purpose::Redrive).finish().await?.0
@@ -136,19 +143,26 @@ impl<H: Host> Subject<'_, H> {
             let purpose = Purpose::Match { earlier: &survey, from };
             Walk::new(next, &stored, purpose).finish().await?.0
         };
-        let replay = Replay { wanted: wanted.into_iter().collect(), stored };
-        let savings = replay.savings(self.graph());
-        Ok((replay, savings))
+        let replay = Replay::new(stored, wanted);
+        let counts = replay.counts(self.graph());
+        Ok((replay, counts))
     }
 }
 
 impl Replay {
-    pub fn has_records(&self) -> bool {
-        self.wanted.values().any(|content| !matches!(content, Content::Nothing))
+    fn new(stored: Stored, wanted: Vec<(String, Content)>) -> Self {
+        Self { stored, wanted: wanted.into_iter().collect(), child_steps: FxHashMap::default() }
     }
 
-    pub fn len(&self) -> usize {
-        self.wanted.len()
+    /// The key of the step whose child run has this name.
+    pub fn step_of_child<'a>(&'a self, name: &'a str) -> &'a str {
+        let usual = || name.split_once('~').map_or(name, |(step, _)| step);
+        self.child_steps.get(name).map_or_else(usual, String::as_str)
+    }
+
+    /// How many records the run will have.
+    pub fn count(&self) -> u32 {
+        self.wanted.values().filter(|content| !matches!(content, Content::Nothing)).count() as u32
     }
 
     pub fn has_reached(&self, step: &str) -> bool {
@@ -182,37 +196,41 @@ impl Replay {
     /// To be committed at once.
     pub async fn changes(&self) -> Vec<Change> {
         let slot = |key: &str| Slot::Step(key.into());
-        let is_wanted = |key: &str| !matches!(self.wanted.get(key), None | Some(Content::Nothing));
-        let unwanted = self.stored.all_keys().filter(|key| !is_wanted(key));
-        let mut changes: Vec<Change> = unwanted.map(|key| Change::Clear(slot(key))).collect();
+        // Records may swap keys, so each goes by way of a key that no other has.
+        let aside = |key: &str| slot(&format!("!{key}"));
+        let (mut changes, mut last) = (Vec::new(), Vec::new());
         for (key, content) in &self.wanted {
             tokio::task::coop::consume_budget().await;
             match content {
                 Content::Stored(from) if from != key => {
-                    changes.push(Change::Copy { from: slot(from), to: slot(key) })
+                    changes.push(Change::Move { from: slot(from), to: aside(key) });
+                    last.push(Change::Move { from: aside(key), to: slot(key) });
                 }
                 Content::New(value) => {
-                    changes.push(payload::put_value(slot(key), value.clone()).await)
+                    last.push(payload::put_value(slot(key), value.clone()).await)
                 }
                 Content::Stored(_) | Content::Nothing => {}
             }
         }
+        let is_wanted = |key: &str| !matches!(self.wanted.get(key), None | Some(Content::Nothing));
+        let unwanted = self.stored.all_keys().filter(|key| !is_wanted(key));
+        changes.extend(unwanted.map(|key| Change::Clear(slot(key))).chain(last));
         changes
     }
 
-    fn savings(&self, graph: &Graph) -> Savings {
-        let (mut savings, moves) = (Savings::default(), self.moves());
+    fn counts(&self, graph: &Graph) -> StepCounts {
+        let (mut counts, moves) = (StepCounts::default(), self.moves());
         for record in self.stored.records() {
             let op = graph.op(record.op);
             if matches!(record.kind, Kind::Value | Kind::Omitted)
                 && !matches!(op.kind, OpKind::Try(_))
             {
                 let is_kept = moves.contains_key(&*record.key);
-                let counts = if is_kept { &mut savings.kept } else { &mut savings.dropped };
-                *counts.entry(op.label.clone()).or_default() += 1;
+                let by_step = if is_kept { &mut counts.kept } else { &mut counts.dropped };
+                *by_step.entry(op.label.clone()).or_default() += 1;
             }
         }
-        savings
+        counts
     }
 }
 

@@ -30,7 +30,7 @@ impl<H: Host> Walk<'_, H> {
         };
         let has_record = past.value.is_some() || past.omitted.is_some();
         if has_record {
-            (self.records_met, self.idle_ops) = (self.records_met + 1, 0);
+            self.idle_ops = 0;
         }
         // A sleep has no effect that a later step could depend on, so it holds no record back.
         if matches!(self.graph.op(op).kind, OpKind::Sleep(_)) {
@@ -72,12 +72,11 @@ impl<H: Host> Walk<'_, H> {
         if self.reads_omitted(op) {
             return;
         }
-        let is_allowed = |id: &Content| matches!(id, Content::Stored(_)) || self.ids_kept < MAX_IDS;
-        if let Some(id) = id.filter(is_allowed) {
-            self.ids_kept += 1;
-            self.records_met += usize::from(matches!(id, Content::Stored(_)));
-            self.wanted.push((id_key(&key), id));
-        }
+        self.interrupted += 1;
+        let is_allowed =
+            |id: &Content| matches!(id, Content::Stored(_)) || self.interrupted <= MAX_IDS;
+        let id = id.filter(is_allowed);
+        self.wanted.extend(id.map(|id| (id_key(&key), id)));
         if matches!(self.graph.op(op).kind, OpKind::Child { .. }) {
             self.wanted.push((key, Content::Nothing));
         }
@@ -117,13 +116,14 @@ impl<H: Host> Walk<'_, H> {
         let found = self.address(op, site).zip(digest).and_then(|(address, digest)| {
             let Some(earlier) = self.earlier() else {
                 let past = self.stored_past(op, key);
-                let (it, sealed_by) = (Step { digest, past: past.clone() }, site.sealed_by.clone());
-                self.survey.steps.insert(address, Seen { it, sealed_by });
+                let (what, sealed_by) =
+                    (Step { digest, past: past.clone() }, site.sealed_by.clone());
+                self.survey.steps.insert(address, Seen { what, sealed_by });
                 return Some(past);
             };
             let seen = earlier.steps.get(&address)?;
-            (seen.it.digest == digest && seen.sealed_by == site.sealed_by)
-                .then(|| seen.it.past.clone())
+            (seen.what.digest == digest && seen.sealed_by == site.sealed_by)
+                .then(|| seen.what.past.clone())
         });
         let past = found.unwrap_or_default();
         if !matches!(self.graph.op(op).kind, OpKind::Sleep(_)) {
@@ -143,10 +143,15 @@ impl<H: Host> Walk<'_, H> {
             OpKind::Child { workflow, input } => {
                 ("workflow", &**workflow, self.evaluate(input, site, &Value::Null, false).await?)
             }
+            // A signal is for its item, though no argument says so.
+            OpKind::Wait { .. } if site.is_replacement => return None,
             OpKind::Wait { signal, .. } => {
                 ("wait", "", self.evaluate(signal, site, &Value::Null, false).await?)
             }
-            _ => ("sleep", "", Value::Null),
+            OpKind::Sleep(length) => {
+                ("sleep", "", self.evaluate(length, site, &Value::Null, false).await?)
+            }
+            _ => return None,
         };
         self.digests.of(Value::list(vec![keyword.into(), target.into(), given])).await
     }

@@ -89,10 +89,6 @@ impl Stored {
         self.records.iter()
     }
 
-    pub fn len(&self) -> usize {
-        self.records.len()
-    }
-
     pub fn all_keys(&self) -> impl Iterator<Item = &String> {
         self.keys.iter().chain(&self.unusable)
     }

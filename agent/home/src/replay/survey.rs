@@ -24,7 +24,7 @@ pub(super) struct Survey {
 }
 
 pub(super) struct Seen<T> {
-    pub it: T,
+    pub what: T,
     /// The innermost `try` around it whose handler has begun. Its work is good only inside that.
     pub sealed_by: Option<Arc<str>>,
 }
@@ -52,12 +52,22 @@ pub(super) struct Try {
     pub signature: u64,
 }
 
-/// For each item of a list, its index in an earlier one. An item is known by its value. One whose
-/// value is new takes the place of the earlier item at its index, if that has gone from the list.
-pub(super) fn match_items(
-    items: &[Option<Digest>],
-    earlier: &[Option<Digest>],
-) -> Vec<Option<u32>> {
+/// What an item of a list was in an earlier list, by its index there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Match {
+    Same(u32),
+    /// Its value is new, and the earlier item at its index has gone from the list.
+    Replaces(u32),
+    New,
+}
+
+impl Match {
+    pub fn index(self) -> Option<u32> {
+        if let Self::Same(index) | Self::Replaces(index) = self { Some(index) } else { None }
+    }
+}
+
+pub(super) fn match_items(items: &[Option<Digest>], earlier: &[Option<Digest>]) -> Vec<Match> {
     let mut free: FxHashMap<Digest, VecDeque<u32>> = FxHashMap::default();
     for (digest, index) in earlier.iter().zip(0..) {
         digest.inspect(|digest| free.entry(*digest).or_default().push_back(index));
@@ -65,7 +75,11 @@ pub(super) fn match_items(
     let by_value: Vec<Option<u32>> =
         items.iter().map(|digest| free.get_mut(digest.as_ref()?)?.pop_front()).collect();
     let left: FxHashSet<u32> = free.into_values().flatten().collect();
-    let or_by_index = |(found, index): (Option<u32>, u32)| found.or(left.get(&index).copied());
+    let or_by_index = |(found, index)| match found {
+        Some(earlier) => Match::Same(earlier),
+        None if left.contains(&index) => Match::Replaces(index),
+        None => Match::New,
+    };
     by_value.into_iter().zip(0..).map(or_by_index).collect()
 }
 
@@ -73,15 +87,15 @@ pub(super) fn match_items(
 mod tests {
     use super::*;
 
-    fn matched(items: &str, earlier: &str) -> Vec<Option<u32>> {
+    fn matched(items: &str, earlier: &str) -> Vec<Match> {
         let digests = |text: &str| Vec::from_iter(text.bytes().map(|byte| Some([byte; 32])));
         match_items(&digests(items), &digests(earlier))
     }
 
     #[test]
     fn each_earlier_item_is_found_once_by_its_value_or_else_by_its_place() {
-        assert_eq!(matched("cab", "abc"), [Some(2), Some(0), Some(1)]);
-        assert_eq!(matched("aaa", "aba"), [Some(0), Some(2), None]);
-        assert_eq!(matched("xaz", "abc"), [None, Some(0), Some(2)]);
+        assert_eq!(matched("cab", "abc"), [2, 0, 1].map(Match::Same));
+        assert_eq!(matched("aaa", "aba"), [Match::Same(0), Match::Same(2), Match::New]);
+        assert_eq!(matched("xaz", "abc"), [Match::New, Match::Same(0), Match::Replaces(2)]);
     }
 }

@@ -24,9 +24,9 @@ struct Found {
     progress: Progress,
     /// Whether the record must be written again.
     is_changed: bool,
-    /// It was written before the latest redrive, which is to mend what failed in it.
+    /// Whether the record is from before the latest redrive, so that what failed is tried again.
     is_old: bool,
-    /// The survey's signature of its parts that are over.
+    /// The signature that the survey gave to the block's finished parts.
     signature: Option<u64>,
 }
 
@@ -38,7 +38,7 @@ impl<H: Host> Walk<'_, H> {
             let value = self.body(parts.body, &site.in_part(0), Value::Null).await?;
             return Ok(value.filter(|_| parts.finally.is_none() || is_outer));
         };
-        (self.records_met, self.idle_ops) = (self.records_met + 1, 0);
+        self.idle_ops = 0;
         let Progress { round, generation, .. } = found.progress;
         if found.is_old && is_outer {
             // `on_failure` changes nothing of what a redrive keeps.
@@ -82,8 +82,8 @@ impl<H: Host> Walk<'_, H> {
         self.wanted.push((key, content));
         let value = value.filter(|_| progress.failure.is_none());
         if let Some(address) = self.address(op, site).filter(|_| self.earlier().is_none()) {
-            let it = survey::Try { progress, signature: own_signature };
-            self.survey.tries.insert(address, Seen { it, sealed_by: site.sealed_by.clone() });
+            let what = survey::Try { progress, signature: own_signature };
+            self.survey.tries.insert(address, Seen { what, sealed_by: site.sealed_by.clone() });
         }
         Ok(value)
     }
@@ -92,10 +92,10 @@ impl<H: Host> Walk<'_, H> {
         if let Some(earlier) = self.earlier() {
             let seen = self.address(op, site).and_then(|address| earlier.tries.get(&address));
             return Ok(seen.filter(|seen| seen.sealed_by == site.sealed_by).map(|seen| Found {
-                progress: seen.it.progress.clone(),
+                progress: seen.what.progress.clone(),
                 is_changed: true,
                 is_old: false,
-                signature: Some(seen.it.signature),
+                signature: Some(seen.what.signature),
             }));
         }
         if !self.stored.has(key) {
@@ -146,7 +146,6 @@ impl<H: Host> Walk<'_, H> {
         }
         for record in self.stored.inside(&site.scope, ops_in(self.graph, part)) {
             self.wanted.push((record.key.clone(), Content::Stored(record.key.clone())));
-            self.records_met += 1;
         }
         Ok(None)
     }

@@ -16,9 +16,8 @@ use super::survey::{Address, Survey};
 use super::{Content, Read, Subject, layout};
 use crate::Host;
 
-/// A loop may go on for ever without a call. The walk leaves it after this many ops with no record,
-/// or after the second number when no record is left to find.
-const IDLE_OPS: [u64; 2] = [50_000_000, 200_000];
+/// A loop may go on for ever without a call. The walk leaves it after this many ops with no record.
+const MAX_IDLE_OPS: u64 = 30_000_000;
 
 pub(super) enum Purpose<'a> {
     Recovery,
@@ -47,7 +46,9 @@ pub(super) struct Site {
     pub scope: Scope,
     /// Its items and turns as a survey numbers them. None inside an item that is new.
     pub path: Option<Scope>,
-    /// The innermost `try` around it whose handler has begun.
+    /// It is in an item that has taken the place of one with another value.
+    pub is_replacement: bool,
+    /// The innermost `try` around it whose handler has begun. A survey's steps match only inside the same.
     pub sealed_by: Option<Arc<str>>,
     /// It is in a part of a `try` that is over, so none of it will be done again.
     pub is_settled: bool,
@@ -67,8 +68,9 @@ pub(super) struct Walk<'a, H: Host> {
     pub digests: Digests,
     /// The sum of a hash of each step met. It tells whether two walks met the same in a block.
     pub signature: u64,
-    pub records_met: usize,
-    pub ids_kept: usize,
+    /// The steps met that may have been under way.
+    pub interrupted: usize,
+    /// Since the last record.
     pub idle_ops: u64,
     /// By op. Empty unless the walk compares arguments.
     pub names: Vec<Arc<str>>,
@@ -91,8 +93,7 @@ impl<'a, H: Host> Walk<'a, H> {
             survey: Survey::default(),
             digests: Digests::default(),
             signature: 0,
-            records_met: 0,
-            ids_kept: 0,
+            interrupted: 0,
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
             steers: layout::steering(graph),
@@ -102,7 +103,7 @@ impl<'a, H: Host> Walk<'a, H> {
 
     pub async fn finish(mut self) -> Read<(Vec<(String, Content)>, Survey)> {
         let (scope, path) = (Scope::new(), Some(Scope::new()));
-        let site = Site { scope, path, sealed_by: None, is_settled: false };
+        let site = Site { scope, path, is_replacement: false, sealed_by: None, is_settled: false };
         self.body(BodyId::ROOT, &site, self.subject.input.clone()).await?;
         Ok((self.wanted, self.survey))
     }
@@ -239,7 +240,7 @@ impl<'a, H: Host> Walk<'a, H> {
             self.signature.wrapping_add(hasher.hash_one((self.address(op, site), what)));
     }
 
-    pub fn is_out_of_patience(&self) -> bool {
-        self.idle_ops > IDLE_OPS[usize::from(self.records_met >= self.stored.len())]
+    pub fn has_idled_too_long(&self) -> bool {
+        self.idle_ops > MAX_IDLE_OPS
     }
 }

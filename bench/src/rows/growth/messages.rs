@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
 use levada_engine::{Action, Engine, Event, Notice, Start, Time};
 use levada_partition::Partitioner;
-use levada_proto::{NodeId, Plan, PlanId, RunId, Value};
+use levada_proto::{Durability, NodeId, Plan, PlanId, RunId, Value};
 use levada_workflow::Workflow;
 
 use super::super::partition::{nodes, random_dag};
@@ -57,7 +57,7 @@ fn messages_a_run(workflow: &Arc<Workflow>, plan: &Plan, count: u16) -> Result<f
             avoid: Vec::new(),
             round: 0,
             id_round: 0,
-            durability: levada_proto::Durability::Run,
+            durability: Durability::Run,
             max_value_bytes: u64::MAX,
             replays: false,
             scheduled_at: None,
@@ -86,11 +86,11 @@ fn settle(engines: &mut [Engine], home: NodeId) -> Result<u64> {
                     events.push_back((node, Event::CallEnded(call.id, Ok(Value::default()))));
                 }
                 Action::Send(to, message) => {
-                    messages += 1;
+                    messages += u64::from(!message.news.is_upkeep());
                     events.push_back((to, Event::Message(node, message)));
                 }
                 Action::Notice(_, Notice::Ended(outcome)) => has_succeeded = outcome.is_ok(),
-                Action::Passed { .. } => {}
+                Action::Passed { .. } | Action::LeaseExtended => {}
                 other => bail!("nothing here should lead to {other:?}"),
             }
         }

@@ -1,5 +1,6 @@
 //! The experiments of the FaaSFlow paper, on three agents in network namespaces.
 
+pub mod behind;
 pub mod data;
 mod master;
 pub mod overhead;

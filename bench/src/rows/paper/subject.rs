@@ -119,6 +119,13 @@ impl Subject {
         })
     }
 
+    /// With the default durability.
+    pub fn by_default(&self) -> Result<Variant> {
+        Variant::of(self.folder.path(), |file| {
+            _ = file.as_object_mut().map(|file| file.remove("durability"))
+        })
+    }
+
     /// With no estimates, its first plan is by hash.
     pub fn without_estimates(&self) -> Result<Variant> {
         let strip = |step: &mut Value| _ = step.as_object_mut().map(|step| step.remove("estimate"));
