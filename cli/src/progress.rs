@@ -6,6 +6,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use anyhow::Context;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 /// A run that ends sooner shows nothing.
@@ -57,4 +58,15 @@ pub fn inert(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Asks a question on the terminal. With no terminal, the answer is yes.
+pub fn confirm(question: &str) -> anyhow::Result<bool> {
+    if !io::stdin().is_terminal() {
+        return Ok(true);
+    }
+    write(format!("{question} [y/N] ").as_bytes());
+    let mut reply = String::new();
+    io::stdin().read_line(&mut reply).context("cannot read the answer")?;
+    Ok(["y", "yes"].contains(&&*reply.trim().to_lowercase()))
 }

@@ -51,6 +51,9 @@ pub struct Failure {
     pub items: Scope,
     pub attempts: u32,
     pub trace: Option<String>,
+    /// Whether a `fail` step raised it, and no mishap in a `try` that it has left led to that.
+    #[serde(default)]
+    pub is_deliberate: bool,
 }
 
 impl Failure {
@@ -64,6 +67,7 @@ impl Failure {
             items: Scope::new(),
             attempts: 1,
             trace: None,
+            is_deliberate: false,
         })
     }
 
@@ -97,6 +101,7 @@ impl Failure {
             items: items.iter().map(Value::as_number).collect::<Option<_>>()?,
             attempts: value.field("attempts")?.as_number()?,
             trace: text("trace"),
+            is_deliberate: false,
         }))
     }
 }

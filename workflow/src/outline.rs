@@ -139,5 +139,7 @@ mod tests {
         assert_eq!(edges(cases), "input>s s>a s>/s a>/s /s>output");
         let tidy = "[{id: t, try: [{id: a, call: f}], finally: [{id: b, call: f}]}]";
         assert_eq!(edges(tidy), "input>t t>a t>b a>/t b>/t /t>output");
+        let told = "[{id: a, call: f}]\non_failure: [{id: b, call: f}]";
+        assert_eq!(edges(told), "input>a a>output on_failure>b");
     }
 }

@@ -94,6 +94,8 @@ pub enum Event {
     Unwind(RunId, Box<Failure>),
     /// Answers `Notice::Await`.
     Awaited(Receipt, Outcome),
+    /// The same, for a step that had ended before this epoch.
+    AwaitedBefore(Receipt, Value),
     /// Answers `Notice::Record`, perhaps with why the value cannot be kept.
     Recorded(Receipt, Option<Box<Failure>>),
     /// Answers `Notice::Recall`.
@@ -383,6 +385,7 @@ impl Engine {
             Event::Collect(run) => self.collect(run),
             Event::Unwind(run, failure) => self.unwind(run, failure),
             Event::Awaited(receipt, outcome) => self.wait_ended(receipt, outcome),
+            Event::AwaitedBefore(receipt, value) => self.wait_ended(receipt, Ok(value)),
             Event::Recorded(receipt, refusal) => {
                 self.answer(receipt, News::Recorded { receipt, refusal }, None)
             }

@@ -168,7 +168,7 @@ fn decide(
         OpKind::Finish(formula) => Ok(Move::Leave(Ok(evaluate(formula)?))),
         OpKind::Fail(formula) => Err(raised(unpacked(formula)?)),
         OpKind::Raise(formula) => Failure::from_value(&evaluate(formula)?)
-            .map(Move::Raise)
+            .map(|failure| Move::Raise(Box::new(Failure { is_deliberate: true, ..*failure })))
             .ok_or_else(|| bad_expression("there is no `error` to raise again")),
         OpKind::Call(call) => match unpacked(&call.arguments)? {
             arguments @ Value::Map(_) => Ok(Move::Call(arguments)),
@@ -241,6 +241,7 @@ fn raised(value: Value) -> Box<Failure> {
         Ok(other) => other.to_json().ok().map(|json| json.text),
     };
     let mut failure = Failure::new(FailureKind::Failed, "");
+    failure.is_deliberate = true;
     let message = match &value {
         Value::Map(entries)
             if ["type", "message", "data"].iter().any(|k| entries.contains_key(*k)) =>

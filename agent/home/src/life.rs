@@ -11,7 +11,7 @@ mod waits;
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use backlog::Backlog;
@@ -43,6 +43,8 @@ pub(crate) struct Life<H: Host> {
     records: AtomicU32,
     is_overfull: SetOnce<()>,
     backlog: Backlog,
+    /// A commit has failed since the last recovery, and may yet show after a crash.
+    is_in_doubt: AtomicBool,
 }
 
 impl<H: Host> Life<H> {
@@ -56,6 +58,7 @@ impl<H: Host> Life<H> {
             records: 0.into(),
             is_overfull: SetOnce::new(),
             backlog: Backlog::default(),
+            is_in_doubt: false.into(),
         };
         home.host.spawn(life.run(beginning));
     }
@@ -113,7 +116,9 @@ impl<H: Host> Life<H> {
     }
 
     async fn commit(&self, changes: Vec<Change>) -> io::Result<()> {
-        Box::pin(self.home.commit(self.id, changes)).await
+        let committed = Box::pin(self.home.commit(self.id, changes)).await;
+        self.is_in_doubt.fetch_or(committed.is_err(), Ordering::Relaxed);
+        committed
     }
 
     fn refuse(&self, beginning: Beginning<H>, refusal: Refusal) {

@@ -147,8 +147,12 @@ impl Scheduler {
                 self.engine.start_run(plan, start, now);
             }
             Input::Engine(event) => {
-                if let Event::Awaited(receipt, outcome) = &event {
-                    self.waits.end(*receipt, outcome, &self.parts.recorder, now);
+                match &event {
+                    Event::Awaited(receipt, outcome) => {
+                        self.waits.end(*receipt, outcome, &self.parts.recorder, now)
+                    }
+                    Event::AwaitedBefore(receipt, _) => _ = self.waits.remove(*receipt),
+                    _ => {}
                 }
                 self.engine.handle(event, now)
             }

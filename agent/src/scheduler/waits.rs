@@ -89,10 +89,14 @@ impl Waits {
         recorder: &Recorder,
         now: Time,
     ) {
-        let Some(run) = self.runs.remove(&receipt.call) else { return };
-        if let Some(waiting) = self.by_run.get_mut(&run).and_then(|all| all.remove(&receipt.call)) {
+        if let Some((run, waiting)) = self.remove(receipt) {
             waiting.record(run, recorder, recorder::outcome(outcome), now);
         }
+    }
+
+    pub fn remove(&mut self, receipt: Receipt) -> Option<(RunId, Waiting)> {
+        let run = self.runs.remove(&receipt.call)?;
+        Some((run, self.by_run.get_mut(&run)?.remove(&receipt.call)?))
     }
 
     pub fn end_epoch(&mut self, run: RunId, recorder: &Recorder, now: Time) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
@@ -27,6 +27,9 @@ pub struct Arguments {
     /// Change nothing, and say what would be kept
     #[arg(long, conflicts_with_all = ["save", "detach"])]
     dry_run: bool,
+    /// Do not ask before the new version repeats finished calls
+    #[arg(long, short, requires = "latest")]
+    yes: bool,
     /// With --dry-run, print JSON
     #[arg(long, requires = "dry_run")]
     json: bool,
@@ -50,9 +53,12 @@ impl Preview {
     fn describe(&self) -> String {
         let mut lines =
             vec![format!("version   {}", self.version), format!("keeps     {}", list(&self.kept))];
-        lines.extend(
-            (!self.dropped.is_empty()).then(|| format!("drops     {}", list(&self.dropped))),
-        );
+        lines.extend((!self.dropped.is_empty()).then(|| {
+            format!(
+                "drops     {}; these have finished, and run again if they are reached",
+                list(&self.dropped)
+            )
+        }));
         lines.join("\n")
     }
 }
@@ -72,21 +78,33 @@ fn list(counts: &BTreeMap<String, u64>) -> String {
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { run: id, latest, from, dry_run, json, output, detach, connection } = arguments;
+    let Arguments { run: id, latest, from, dry_run, yes, json, output, detach, connection } =
+        arguments;
     let (client, path) = (connection.client()?, [&*id, "redrive"]);
     output.prepare()?;
-    let query = |last: (&'static str, bool)| {
+    let query = |latest: bool, last: (&'static str, bool)| {
         let version = latest.then(|| ("version", "latest".to_owned()));
         let how = version.into_iter().chain(from.clone().map(|step| ("from", step)));
         Vec::from_iter(how.chain([(last.0, last.1.to_string())]))
     };
-    let fields: Value = client.about_runs(Method::POST, &path, &query(("dry_run", true))).await?;
-    let preview = Preview::deserialize(&fields)?.describe();
+    let fields: Value =
+        client.about_runs(Method::POST, &path, &query(latest, ("dry_run", true))).await?;
+    let preview = Preview::deserialize(&fields)?;
     if dry_run {
-        return answer(if json { format!("{fields:#}") } else { preview });
+        return answer(if json { format!("{fields:#}") } else { preview.describe() });
     }
-    say(format_args!("{preview}"));
-    let query = query(("wait", !detach));
+    say(format_args!("{}", preview.describe()));
+    if latest && from.is_none() && !yes && !preview.dropped.is_empty() {
+        let own: Preview =
+            client.about_runs(Method::POST, &path, &query(false, ("dry_run", true))).await?;
+        let question =
+            "The new version keeps fewer finished calls than the run's own would. Go on?";
+        ensure!(
+            own.dropped == preview.dropped || progress::confirm(question)?,
+            "{id} is not redriven"
+        );
+    }
+    let query = query(latest, ("wait", !detach));
     let run = client.about_runs(Method::POST, &path, &query);
     let run: Run = progress::during(run, async || format!("running {id}")).await?;
     answer(if detach { run.id } else { output.collect(&client, run).await? })

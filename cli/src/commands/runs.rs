@@ -152,7 +152,7 @@ pub async fn show(
     let mut lines: Vec<String> = given
         .map(|name| format!("{:10}{}", name.trim_end_matches("_at"), text(&fields[name])))
         .collect();
-    if fields["redrives"] != 0 {
+    if fields["redrives"].as_u64() > Some(0) {
         lines.push(format!("redrives  {}", fields["redrives"]));
     }
     if let Some(seconds) = fields["duration_seconds"].as_f64() {

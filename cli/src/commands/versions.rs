@@ -1,9 +1,8 @@
 //! `deploy`, `workflows`, `rollback` and `delete`.
 
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use reqwest::Method;
 use serde_json::Value;
 
@@ -71,12 +70,7 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
 
 pub async fn delete(DeleteArguments { name, yes, connection }: DeleteArguments) -> Result<()> {
     let client = connection.client()?;
-    if !yes && io::stdin().is_terminal() {
-        let question = format!("Delete the workflow `{name}` and all its versions? [y/N] ");
-        progress::write(question.as_bytes());
-        let mut reply = String::new();
-        io::stdin().read_line(&mut reply).context("cannot read the answer")?;
-        ensure!(["y", "yes"].contains(&&*reply.trim().to_lowercase()), "`{name}` is not deleted");
-    }
+    let question = format!("Delete the workflow `{name}` and all its versions?");
+    ensure!(yes || progress::confirm(&question)?, "`{name}` is not deleted");
     client.delete(&["workflows", &name], None).await
 }

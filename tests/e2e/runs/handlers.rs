@@ -54,10 +54,17 @@ def work(how):
     time.sleep(0 if how == "succeed" else 600)
     return how
 
+def is_alive(pid):
+    """One that has ended may wait a moment to be reaped."""
+    try:
+        return "State:\tZ" not in open(f"/proc/{pid}/status").read()
+    except OSError:
+        return False
+
 def tidy(error):
     pid = open("../pid").read()
     with open("../tidied", "w") as tidied:
-        print(error and error["kind"], os.path.exists(f"/proc/{pid}"), file=tidied)
+        print(error and error["kind"], is_alive(pid), file=tidied)
 "#;
     let yaml = "timeout: 8s
 functions: {work: {handler: main.work, grace: 300ms, min_instances: 1}, tidy: {handler: main.tidy}}

@@ -86,6 +86,13 @@ fn a_redrive_keeps_the_signals_of_a_block_that_succeeded_and_takes_new_ones_for_
         assert_eq!([send("paid", 3), send("approved", 4)], [422, 202]);
         assert_eq!(ended(&api, &run)["output"], json!([1, 4]));
         assert_eq!(names_called(&user), "abcbc");
+        let steps = api.get(&format!("/v1/runs/{run}/steps")).json(200)["steps"].take();
+        let waits = steps
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|step| step["step"].as_str().unwrap().starts_with("wait@"));
+        assert_eq!(waits.count(), 1, "the wait that was kept has no second row");
     }
 }
 
@@ -226,4 +233,45 @@ fn latest_sleeps_for_a_mended_time_and_gives_no_item_the_signal_of_another() {
     assert_eq!(preview["kept"], json!({}));
     cluster.deploy("app", &workflow("", &steps("x", "1ms")), PYTHON);
     assert_eq!(redrive(&api, &run, "&version=latest"), json!({"a": "a"}));
+}
+
+#[test]
+fn a_redrive_finishes_a_handler_that_failed_before_its_try_begins_anew() {
+    for (handlers, options, expected) in [
+        ("finally: [<n>, <r>]", "", "rabnr"),
+        ("catch: [<n>, <r>, {fail: '${ error }'}]", "", "rab"),
+        ("catch: [<r>, {fail: undone}], finally: [<n>]", "", "rabn"),
+        ("catch: [<r>]", "", "r"),
+        ("finally: [<n>, <r>]", "&version=latest", "rabnr"),
+        ("finally: [<n>, <r>]", "&from=a", "abnr"),
+    ] {
+        let cluster = Cluster::start(1, "", "");
+        let (user, api) = (&cluster.user, cluster.agent(0));
+        let yaml = workflow("", &format!("[{{try: [<a>, <b>], {handlers}}}]"));
+        cluster.deploy("app", &yaml, PYTHON);
+        user.write("fail-b", "");
+        let run = failed_at(user, &api, "r");
+        remove(user, "fail-b");
+
+        user.write("fail-r", "");
+        let again = api.post(&format!("/v1/runs/{run}/redrive?wait=true"), &json!({})).json(200);
+        assert_eq!((&again["error"]["step"], names_called(user)), (&json!("r"), "r".to_owned()));
+        let refund = calls(user).remove(0).id;
+        ["fail-r", "calls"].iter().for_each(|file| remove(user, file));
+
+        cluster.deploy("app", &yaml.replace("data: \"b\"", "data: mended"), PYTHON);
+        redrive(&api, &run, options);
+        assert_eq!(names_called(user), expected, "{handlers} {options}");
+        assert_eq!(calls(user)[0].id == refund, expected.starts_with('r'));
+    }
+}
+
+#[test]
+fn a_handler_that_fails_on_purpose_inside_a_try_of_its_own_is_not_repeated() {
+    let steps = "[{try: [<a>], catch: [{try: [<r>, {fail: '${ error }'}], finally: [<u>]}]}]";
+    let user = User::new();
+    user.workflow("app", &workflow("", steps), PYTHON);
+    let (_dev, api) = user.dev("app");
+    let run = failed_at(&user, &api, "a");
+    assert_eq!((redrive(&api, &run, ""), names_called(&user)), (json!("a"), "a".to_owned()));
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use levada_home::{End, Home, Key, Redrive, Refusal, Request, Run, Signal, Status};
 use levada_proto::{Durability, FailureKind, NodeId, RunId};
+use levada_workflow::OpKind;
 use tokio::time::{sleep, timeout};
 
 use crate::node::Machine;
 use crate::nonces::value;
+use crate::places::is_in_a_catch;
 use crate::versions::{ON_FAILURE, Version};
 use crate::world::World;
 
@@ -98,7 +100,7 @@ impl Client {
         if self.is_final(&run, &end) || !is_durable {
             return Ok(true);
         }
-        let again = home.redrive(run.id, &self.choose_redrive(&run)).await?;
+        let again = home.redrive(run.id, &self.choose_redrive(&run, &end)).await?;
         again.secure().await?;
         world.count("redrives");
         self.note_acknowledged(&again);
@@ -119,7 +121,7 @@ impl Client {
         self.world.versions.with_id(&run.head.version).clone()
     }
 
-    fn choose_redrive(&self, run: &Run) -> Redrive {
+    fn choose_redrive(&self, run: &Run, end: &End) -> Redrive {
         let (world, versions) = (&self.world, &self.world.versions);
         let takes_latest = world.misfortune("redrives on the latest version", 3);
         let graph = &versions.first.workflow.graph;
@@ -128,6 +130,7 @@ impl Client {
         let from = world
             .misfortune("redrives from a step", 5)
             .then(|| steps[world.below(steps.len())].clone());
+        let from = self.is_stuck_in_a_catch(run, end).then(|| "s1".to_owned()).or(from);
         let is_new = takes_latest && Arc::ptr_eq(&self.version(run), &versions.first);
         for step in from.iter().chain(is_new.then_some(&versions.edited_step)) {
             world.outside.lock().excuse(run.id, versions.first.may_follow(step));
@@ -137,6 +140,27 @@ impl Client {
             run.id
         ));
         Redrive { takes_latest, from }
+    }
+
+    /// Bad luck in an earlier redrive has led into a `catch` that can never finish. Only its user can
+    /// say that the run may go on without that.
+    fn is_stuck_in_a_catch(&self, run: &Run, end: &End) -> bool {
+        let version = self.version(run);
+        let (graph, step) = (
+            &version.workflow.graph,
+            end.failure.as_ref().and_then(|failure| failure.step.as_ref()),
+        );
+        let op = graph
+            .ops()
+            .find(|(_, op)| Some(&op.label) == step && !matches!(op.kind, OpKind::Call(_)));
+        let was_unlucky = self
+            .world
+            .watch
+            .lock()
+            .unlucky
+            .iter()
+            .any(|(id, round)| *id == run.id && *round < run.head.round);
+        was_unlucky && op.is_some_and(|(op, _)| is_in_a_catch(graph, op))
     }
 
     /// Under `step` durability it runs once in each redrive that fails, and in no other.
@@ -218,6 +242,7 @@ impl Client {
             (Some(FailureKind::Cancelled), _) => false,
             (Some(_), _) if was_unlucky => false,
             (Some(FailureKind::Failed | FailureKind::Timeout), None) => true,
+            (Some(_), _) if self.is_stuck_in_a_catch(run, end) => false,
             (_, expected) => panic!("expected {expected:?}, but got {end:?}"),
         }
     }

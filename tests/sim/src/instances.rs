@@ -10,7 +10,7 @@ use levada_proto::{Epoch, Failure, FailureKind, RunId};
 use crate::node::Life;
 use crate::nonces::{json, value};
 use crate::outside::Attempt;
-use crate::places::{Position, cleanups_around, fails_the_run};
+use crate::places::{Position, can_be_made_good, cleanups_around, fails_the_run};
 use crate::versions::Version;
 
 /// A run, and a step with its scope.
@@ -121,6 +121,7 @@ impl Life {
                 .clone(),
             arguments: json(&call.arguments),
             at: world.now(),
+            is_owed: fails && can_be_made_good(own_graph, op),
         };
         world.tell_story(format_args!(
             "{} is called with {}, fails: {fails}",

@@ -32,6 +32,8 @@ pub(crate) struct Attempt {
     pub function: String,
     pub arguments: Json,
     pub at: Duration,
+    /// It will fail, and if it is in a handler it must be made good.
+    pub is_owed: bool,
 }
 
 struct Execution {
@@ -86,6 +88,7 @@ impl Outside {
             self.check_repeat(&self.all[before], &new);
         }
         self.check_id(&new);
+        self.check_handlers_are_done(&new.attempt);
         self.undo_for(&new.attempt);
         self.note_finished_before(&new);
         self.by_id.extend(new.attempt.id.clone().map(|id| (id, index)));
@@ -190,6 +193,26 @@ impl Outside {
             assert_eq!(
                 earlier.attempt.arguments, new.attempt.arguments,
                 "{id} has other arguments"
+            );
+        }
+    }
+
+    /// A `try` may not begin anew while a call of its handlers, such as a refund, stands failed. One
+    /// inside another `try` is that one's to clean up after.
+    fn check_handlers_are_done(&self, Attempt { run, position, .. }: &Attempt) {
+        let Some((block, Part::Try)) = position.tries.last() else { return };
+        let standing =
+            self.latest.iter().filter(|(key, _)| key.0 == *run).map(|(_, index)| &self.all[*index]);
+        for Execution { attempt, is_excused, .. } in standing {
+            let is_its_handler = matches!(&attempt.position.tries[..], [(its, part)] if its == block && *part != Part::Try);
+            let is_owed = is_its_handler
+                && attempt.is_owed
+                && !is_excused
+                && self.durability == Durability::Step;
+            assert!(
+                !is_owed,
+                "{:?} began anew, though {:?} had failed",
+                block, attempt.position.key
             );
         }
     }

@@ -54,11 +54,35 @@ pub fn cleanups_around<'a>(graph: &Graph, op: OpId, scope: &'a [u32]) -> Vec<(St
 
 /// Whether a failure of this op would surely fail the run: each `catch` on its way raises again.
 pub(crate) fn fails_the_run(graph: &Graph, op: OpId) -> bool {
-    let raises = |catch: BodyId| {
-        graph.body(catch).ops.iter().any(|op| matches!(graph.op(*op).kind, OpKind::Raise(_)))
-    };
-    own_guards(graph, op)
-        .all(|(guard, _, parts)| guard != parts.body || parts.catch.is_none_or(raises))
+    own_guards(graph, op).all(|(guard, _, parts)| {
+        guard != parts.body || parts.catch.is_none_or(|catch| raises(graph, catch))
+    })
+}
+
+/// Whether a failed call in a handler can still be made good. It cannot where a `fail` step may cut it
+/// short in any case, or in a `catch` that would give its block a value after the `finally`.
+pub(crate) fn can_be_made_good(graph: &Graph, op: OpId) -> bool {
+    own_guards(graph, op).filter(|(guard, _, parts)| *guard != parts.body).all(
+        |(guard, _, parts)| {
+            let body = graph.body(guard);
+            let mut inside = (body.start().0..body.finish().0).map(|op| graph.op(OpId(op)));
+            let fails_midway = inside.any(|op| {
+                matches!(op.kind, OpKind::Fail(_) | OpKind::Raise(_))
+                    && !op.label.ends_with("_raise")
+            });
+            let is_too_late =
+                Some(guard) == parts.catch && parts.finally.is_some() && !raises(graph, guard);
+            !fails_midway && !is_too_late
+        },
+    )
+}
+
+fn raises(graph: &Graph, catch: BodyId) -> bool {
+    graph.body(catch).ops.iter().any(|op| matches!(graph.op(*op).kind, OpKind::Raise(_)))
+}
+
+pub(crate) fn is_in_a_catch(graph: &Graph, op: OpId) -> bool {
+    own_guards(graph, op).any(|(guard, _, parts)| Some(guard) == parts.catch)
 }
 
 /// The parts around an op of the `try` blocks that its author wrote.

@@ -12,5 +12,10 @@ fn a_seed_always_plays_the_same() {
 
 #[test]
 fn a_node_that_gets_stuck_as_the_run_succeeds_leaves_no_state() {
-    levada_sim::run(6528..6529);
+    levada_sim::run(5758..5759);
+}
+
+#[test]
+fn a_record_whose_write_failed_does_not_come_back_after_its_call_has_run_again() {
+    levada_sim::run(62932..62933);
 }

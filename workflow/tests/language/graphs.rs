@@ -67,3 +67,18 @@ fn blocks_become_ops_and_edges() {
     });
     insta::assert_snapshot!("outlines", outlines.collect::<String>());
 }
+
+#[test]
+fn a_workflow_that_cleans_up_or_waits_is_durable_by_step_unless_it_says_otherwise() {
+    use levada_proto::Durability::{Run, Step};
+    for (rest, expected) in [
+        ("steps: [{try: [], catch: []}, {workflow: other}]\non_failure: [{value: 1}]", Run),
+        ("steps: [{try: [], finally: []}]", Step),
+        ("steps: [{foreach: [], as: n, steps: [{sleep: 1s}]}]", Step),
+        ("steps: [{wait: go}]", Step),
+        ("steps: [{wait: go}]\ndurability: run", Run),
+    ] {
+        let workflow = Workflow::parse(&format!("name: t\n{rest}"), "levada.yaml".as_ref());
+        assert_eq!(workflow.unwrap().durability, expected, "{rest}");
+    }
+}

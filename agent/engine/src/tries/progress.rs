@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use levada_proto::peer::Halt;
+use levada_proto::value::Entries;
 use levada_proto::{Failure, FailureKind, Value};
 use levada_workflow::{BodyId, Try};
 
@@ -32,6 +33,10 @@ pub struct Progress {
     pub failure: Option<Arc<Failure>>,
     /// What that part sees as `error`.
     pub error: Option<Arc<Failure>>,
+    /// What its `catch` saw as `error`, if that has begun.
+    pub caught: Option<Arc<Failure>>,
+    /// A redrive is finishing its handlers. If they run to their end and the block fails, it begins anew.
+    pub begins_anew: bool,
     /// How the block will end if its `finally` succeeds.
     pub held: End,
 }
@@ -39,7 +44,18 @@ pub struct Progress {
 impl Progress {
     pub fn new(round: u32, generation: u32) -> Self {
         let (part, held) = (Part::Try, Ok(Value::Null));
-        Self { round, generation, has_begun: true, part, failure: None, error: None, held }
+        let (failure, error, caught) = (None, None, None);
+        Self {
+            round,
+            generation,
+            has_begun: true,
+            part,
+            failure,
+            error,
+            caught,
+            begins_anew: false,
+            held,
+        }
     }
 
     pub(super) fn body(&self, block: Try) -> Option<BodyId> {
@@ -53,18 +69,40 @@ impl Progress {
     /// Goes on to the next part, or gives the block's end.
     pub(super) fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
         let end = self.failure.take().map_or(end, |failure| Err(Halt::Failed(failure)));
+        self.begins_anew &=
+            !is_stopping && end.as_ref().err().is_none_or(|halt| halt.failure().is_deliberate);
         self.error = end.as_ref().err().map(|halt| halt.failure().clone()).or(self.error.take());
         match (self.part, end) {
             (Part::Try, Err(Halt::Failed(_))) if block.catch.is_some() && !is_stopping => {
-                self.part = Part::Catch;
+                (self.part, self.caught) = (Part::Catch, self.error.clone());
             }
             (Part::Try | Part::Catch, end) if block.finally.is_some() => {
                 (self.part, self.held) = (Part::Finally, end);
             }
-            (Part::Finally, Ok(_)) => return Some(self.held.clone()),
-            (_, end) => return Some(end),
+            (Part::Finally, Ok(_)) => return self.end_block(self.held.clone()),
+            (_, end) => return self.end_block(end),
         }
         None
+    }
+
+    /// Whether a part that is over has failed by anything but a `fail` step.
+    pub fn has_met_a_mishap(&self) -> bool {
+        let mut failures = self.caught.iter().chain(self.held.as_ref().err().map(Halt::failure));
+        failures.any(|failure| !failure.is_deliberate)
+    }
+
+    fn end_block(&mut self, end: End) -> Option<End> {
+        match end {
+            Err(_) if self.begins_anew => {
+                *self = Self::new(self.round, self.generation + 1);
+                None
+            }
+            Err(Halt::Failed(failure)) if failure.is_deliberate && self.has_met_a_mishap() => {
+                let failure = Failure { is_deliberate: false, ..Arc::unwrap_or_clone(failure) };
+                Some(Err(Halt::Failed(failure.into())))
+            }
+            end => Some(end),
+        }
     }
 
     /// The same for the `try` around a whole workflow. Its `finally` is `on_failure`, which follows
@@ -80,7 +118,7 @@ impl Progress {
 
     /// For when they are too large to record.
     pub(super) fn replace_values(&mut self, why: Arc<Failure>) {
-        for failure in self.failure.iter_mut().chain(&mut self.error) {
+        for failure in self.failure.iter_mut().chain(&mut self.error).chain(&mut self.caught) {
             *failure = why.clone();
         }
         if self.part == Part::Finally {
@@ -90,8 +128,16 @@ impl Progress {
 
     /// This is stored, so a new field needs a default.
     pub fn to_record(&self) -> Value {
-        let error =
-            |failure: &Option<Arc<Failure>>| failure.as_ref().map_or(Value::Null, |f| f.to_value());
+        let error = |failure: &Option<Arc<Failure>>| {
+            let Some(Value::Map(fields)) = failure.as_ref().map(|failure| failure.to_value())
+            else {
+                return Value::Null;
+            };
+            let mut fields = Entries::clone(&fields);
+            let is_deliberate = failure.as_ref().is_some_and(|failure| failure.is_deliberate);
+            fields.insert("is_deliberate".into(), Value::Bool(is_deliberate));
+            Value::map(fields)
+        };
         let held = match self.held {
             Ok(_) => "value",
             Err(Halt::Failed(_)) => "failed",
@@ -104,6 +150,8 @@ impl Progress {
             ("part", PARTS[self.part as usize].1.into()),
             ("failure", error(&self.failure)),
             ("error", error(&self.error)),
+            ("caught", error(&self.caught)),
+            ("begins_anew", Value::Bool(self.begins_anew)),
             ("held", held.into()),
             ("value", self.held.clone().unwrap_or_default()),
         ])
@@ -111,17 +159,26 @@ impl Progress {
 
     pub fn from_record(record: &Value) -> Option<Self> {
         let text = |key| record.field(key)?.as_text();
-        let failure = |key| Failure::from_value(record.field(key)?).map(Arc::from);
+        let failure = |key| {
+            let fields = record.field(key)?;
+            let is_deliberate = matches!(fields.field("is_deliberate"), Some(Value::Bool(true)));
+            Some(Arc::new(Failure { is_deliberate, ..*Failure::from_value(fields)? }))
+        };
         let held = match text("held")? {
             "value" => Ok(record.field("value")?.clone()),
             "failed" => Err(Halt::Failed(failure("error")?)),
             _ => Err(Halt::Stopped(failure("error")?)),
         };
+        let part = PARTS.into_iter().find(|(_, name)| text("part") == Some(name))?.0;
+        // Format 1 has no `caught`. Until a `catch` has failed, `error` is the same.
+        let caught = failure("caught").or(failure("error").filter(|_| held.is_ok()));
         Some(Self {
             round: record.field("round")?.as_number()?,
             generation: record.field("generation")?.as_number()?,
             has_begun: !matches!(record.field("has_begun"), Some(Value::Bool(false))),
-            part: PARTS.into_iter().find(|(_, name)| text("part") == Some(name))?.0,
+            part,
+            caught,
+            begins_anew: matches!(record.field("begins_anew"), Some(Value::Bool(true))),
             failure: failure("failure"),
             error: failure("error"),
             held,

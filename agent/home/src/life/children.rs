@@ -161,6 +161,7 @@ impl<H: Host> Errand<'_, H> {
         if failure.kind == FailureKind::Cancelled {
             return Err(failed(format!("its child run {id} was cancelled")));
         }
+        failure.is_deliberate = false;
         let step = failure.step.take().map(|step| format!(", step `{step}`")).unwrap_or_default();
         let trace = failure.trace.take().unwrap_or_default();
         (failure.data, failure.trace) = (value, Some(format!("In child run {id}{step}\n{trace}")));

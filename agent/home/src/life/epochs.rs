@@ -119,7 +119,7 @@ impl<'a, H: Host> Epoch<'a, H> {
                 }
                 Some(answer) = self.errands.next() => {
                     let answer = answer?;
-                    if let Event::Awaited(receipt, _) = &answer {
+                    if let Event::Awaited(receipt, _) | Event::AwaitedBefore(receipt, _) = &answer {
                         self.waits.remove(&receipt.call);
                     }
                     host.tell(answer);
@@ -185,7 +185,10 @@ impl<'a, H: Host> Epoch<'a, H> {
                 _ = is_withdrawn.then(|| errand.withdrawn.set(()));
                 self.waits.insert(receipt.call, errand.withdrawn.clone());
                 self.errands.push(Box::pin(async move {
-                    Ok(Event::Awaited(receipt, errand.wait(wait).await?))
+                    Ok(match errand.earlier_value(&wait).await? {
+                        Some(value) => Event::AwaitedBefore(receipt, value),
+                        None => Event::Awaited(receipt, errand.wait(wait).await?),
+                    })
                 }));
             }
             Notice::Withdraw(receipt) => {

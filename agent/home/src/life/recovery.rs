@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
 use levada_proto::{Durability, Failure, FailureKind, Value};
@@ -35,7 +36,8 @@ impl<H: Host> Life<H> {
             |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
         mailbox.load(self.journal(), self.id).await.map_err(unreadable)?;
         changes.extend(mailbox.changes_for_recovery(&replay.moves()));
-        if !changes.is_empty() {
+        // Any commit that succeeds voids those that failed, whose calls are about to be made again.
+        if self.is_in_doubt.swap(false, Ordering::Relaxed) || !changes.is_empty() {
             until_it_works(|| self.commit(changes.clone())).await;
             *mailbox = Mailbox::default();
         }

@@ -34,12 +34,19 @@ impl<H: Host> Drop for Waiting<'_, H> {
 }
 
 impl<H: Host> Errand<'_, H> {
+    /// The value of a step that is on record, or of a sleep that had ended before the last redrive.
+    pub async fn earlier_value(&self, wait: &Wait) -> Done<Option<Value>> {
+        if !matches!(wait, Wait::Sleep(_)) {
+            return self.recall(&self.step).await;
+        }
+        let deadline = self.recall(&deadline_key(&self.step, 0)).await?;
+        let deadline: Option<Micros> = deadline.and_then(|deadline| deadline.as_number());
+        Ok(deadline.filter(|deadline| *deadline < self.life.head.driven_at).map(|_| Value::Null))
+    }
+
     /// The outer error is the run's, and the inner one the step's.
     pub async fn wait(&self, wait: Wait) -> Done<Outcome> {
         let _waiting = Waiting::begin(self.life);
-        if let Some(value) = self.recall(&self.step).await? {
-            return Ok(Ok(value));
-        }
         match wait {
             Wait::Sleep(length) => {
                 // A redrive does not sleep again, so its round does not count.

@@ -1,12 +1,16 @@
 //! The walk at a `try`.
 //!
 //! Until a handler begins, the steps inside follow the usual rule. From then on their work may have
-//! been undone, so the block is kept whole or not at all. A recovery keeps it. A redrive keeps it if it
-//! has succeeded, or has only its `finally` left to finish; otherwise the block begins anew.
+//! been undone, so the block is kept whole or not at all. A recovery keeps it, and so does a redrive
+//! if it has succeeded. A handler that was cut short is finished first, since half a refund is no ground
+//! for a new charge. A block that fails with its handlers finished begins anew.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use levada_engine::{Part, Progress, step_key};
-use levada_proto::{OpId, Value};
-use levada_workflow::{BodyId, Try};
+use levada_proto::{Failure, OpId, Value};
+use levada_workflow::{BodyId, OpKind, Try};
 
 use super::layout::ops_in;
 use super::survey::{self, Seen};
@@ -26,17 +30,25 @@ struct Found {
     is_changed: bool,
     /// Whether the record is from before the latest redrive, so that what failed is tried again.
     is_old: bool,
-    /// The signature that the survey gave to the block's finished parts.
+    /// Of the parts before its `finally`: first the survey's, and then this walk's.
     signature: Option<u64>,
+}
+
+/// What the records give of one part of a block.
+struct Walked {
+    value: Option<Value>,
+    /// Whether a step in it has failed by mishap, or has not ended. A `fail` step is no mishap.
+    is_cut_short: bool,
 }
 
 impl<H: Host> Walk<'_, H> {
     pub async fn attempt(&mut self, op: OpId, parts: Try, site: &Site) -> Read<Option<Value>> {
         let key = step_key(self.graph, op, &site.scope);
         let is_outer = self.graph.outer_try() == Some(op);
+        let ends_with_body = parts.finally.is_none() || is_outer;
         let Some(mut found) = self.find_try(op, site, &key).await? else {
             let value = self.body(parts.body, &site.in_part(0), Value::Null).await?;
-            return Ok(value.filter(|_| parts.finally.is_none() || is_outer));
+            return Ok(self.leave_try(value.filter(|_| ends_with_body)));
         };
         self.idle_ops = 0;
         let Progress { round, generation, .. } = found.progress;
@@ -44,36 +56,28 @@ impl<H: Host> Walk<'_, H> {
             // `on_failure` changes nothing of what a redrive keeps.
             (found.progress, found.is_changed) = (Progress::new(round, generation), true);
         }
-        let mut inner = site.in_part(generation);
-        let (wanted_before, signature_before) = (self.wanted.len(), self.signature);
-        let mut value = match found.progress.part {
-            Part::Try => self.body(parts.body, &inner, Value::Null).await?,
+        found.is_changed |= found.is_old && found.progress.failure.take().is_some();
+        let (inner, wanted_before) = (site.in_part(generation), self.wanted.len());
+        let walked = match found.progress.part {
+            Part::Try => {
+                let value = self.body(parts.body, &inner, Value::Null).await?;
+                Some(value.filter(|_| ends_with_body))
+            }
             _ => {
-                inner.sealed_by = self.names.get(op.index()).cloned();
-                self.handled_parts(op, parts, &inner, &mut found).await?
+                let inner = Site { sealed_by: self.names.get(op.index()).cloned(), ..inner };
+                self.handled(op, parts, &inner, &mut found).await?
             }
         };
-        let Found { mut progress, mut is_changed, is_old, signature } = found;
-        let own_signature = self.signature.wrapping_sub(signature_before);
-        let has_failed = match progress.part {
-            Part::Try => false,
-            Part::Catch => value.is_none() || progress.failure.is_some(),
-            Part::Finally => value.is_none(),
-        };
-        let differs =
-            progress.part != Part::Try && signature.is_some_and(|its| its != own_signature);
-        if has_failed && is_old || differs {
+        let Some(value) = walked else {
             self.wanted.truncate(wanted_before);
-            let record = anew(self.round(), generation + 1).to_record();
-            self.wanted.push((key, Content::New(record)));
+            self.wanted.push((key, Content::New(anew(self.round(), generation + 1).to_record())));
+            self.interrupted += usize::from(found.progress.has_met_a_mishap());
             return Ok(None);
-        }
-        is_changed |= is_old && progress.failure.take().is_some();
-        if let (Part::Finally, Some(finally)) = (progress.part, parts.finally) {
-            let cleaned = self.body(finally, &inner, error_of(&progress)).await?;
-            value = value.filter(|_| cleaned.is_some());
-        } else if parts.finally.is_some() && !is_outer {
-            value = None;
+        };
+        let Found { mut progress, mut is_changed, is_old, signature } = found;
+        if is_old && value.is_none() && progress.part != Part::Try {
+            // So that a recovery does not judge its handlers again, when they have gone further.
+            (progress.round, is_changed) = (self.round(), true);
         }
         let content = match is_changed {
             true => Content::New(progress.to_record()),
@@ -82,10 +86,105 @@ impl<H: Host> Walk<'_, H> {
         self.wanted.push((key, content));
         let value = value.filter(|_| progress.failure.is_none());
         if let Some(address) = self.address(op, site).filter(|_| self.earlier().is_none()) {
-            let what = survey::Try { progress, signature: own_signature };
+            let what = survey::Try { progress, signature: signature.unwrap_or(0) };
             self.survey.tries.insert(address, Seen { what, sealed_by: site.sealed_by.clone() });
         }
-        Ok(value)
+        Ok(self.leave_try(value))
+    }
+
+    /// A block that has yet to end was cut short, even if all that failed in it is a `fail` step.
+    fn leave_try(&mut self, value: Option<Value>) -> Option<Value> {
+        self.interrupted += usize::from(value.is_none());
+        value
+    }
+
+    /// Walks a block whose handler has begun. Returns None if it must begin anew, and else its value,
+    /// if the records finish it.
+    async fn handled(
+        &mut self,
+        op: OpId,
+        parts: Try,
+        site: &Site,
+        found: &mut Found,
+    ) -> Read<Option<Option<Value>>> {
+        let progress = &mut found.progress;
+        let (catch, is_in_catch) =
+            (parts.catch.filter(|_| progress.caught.is_some()), progress.part == Part::Catch);
+        let lacks_a_part =
+            progress.caught.is_some() && catch.is_none() || !is_in_catch && parts.finally.is_none();
+        let (wanted_before, signature_before) = (self.wanted.len(), self.signature);
+        let mut value = self.settled_part(parts.body, site, Value::Null).await?;
+        self.sign(op, site, ("try", value.is_some()));
+        let of_body = wanted_before..self.wanted.len();
+
+        // Once the `finally` has run, a `catch` may still undo things, but may not give the block a value.
+        let always_fails = |catch| {
+            let mut kinds = self.graph.body(catch).ops.iter().map(|op| &self.graph.op(*op).kind);
+            kinds.any(|kind| matches!(kind, OpKind::Fail(_) | OpKind::Raise(_)))
+        };
+        let is_catch_open = is_in_catch
+            || found.is_old && progress.held.is_err() && catch.is_some_and(always_fails);
+        let mut is_catch_cut_short = false;
+        if let Some(catch) = catch {
+            let error = value_of(&progress.caught);
+            Walked { value, is_cut_short: is_catch_cut_short } = match is_catch_open {
+                true => self.open_part(catch, site, error).await?,
+                false => Walked {
+                    value: self.settled_part(catch, site, error).await?,
+                    is_cut_short: false,
+                },
+            };
+            self.sign(op, site, ("catch", value.is_some()));
+        }
+        let signature = self.signature.wrapping_sub(signature_before);
+        let differs = match found.signature.replace(signature) {
+            // Its steps will be done again anyway, so only its user can make it skip its handlers.
+            Some(_) if progress.begins_anew => self.is_done_again_in(parts.body),
+            earlier => earlier.is_some_and(|earlier| earlier != signature),
+        };
+        if differs || lacks_a_part {
+            return Ok(None);
+        }
+        if !is_in_catch {
+            // A new version may compute another value from the same calls.
+            if let (Ok(held), Some(value), Some(_)) = (&mut progress.held, value, self.earlier()) {
+                *held = value;
+            }
+            value = progress.held.clone().ok();
+        }
+
+        // The `finally` has records before its turn if a redrive has gone back to the `catch`.
+        let cleanup = match parts.finally {
+            Some(finally) => self.open_part(finally, site, value_of(&progress.error)).await?,
+            None => Walked { value: Some(Value::Null), is_cut_short: false },
+        };
+        let is_cleanup_cut_short = !is_in_catch && cleanup.is_cut_short;
+        let has_failed =
+            value.is_none() || !is_in_catch && cleanup.value.is_none() && !is_cleanup_cut_short;
+        if found.is_old && has_failed {
+            if !is_catch_cut_short && !is_cleanup_cut_short {
+                return Ok(None);
+            }
+            if is_catch_cut_short {
+                (progress.part, progress.held) = (Part::Catch, Ok(Value::Null));
+                progress.error = progress.caught.clone();
+            }
+            progress.begins_anew = true;
+        }
+        if progress.begins_anew {
+            // Its waits will need new signals, which may come with the old keys.
+            self.wanted.drain(of_body);
+        }
+        let has_ended =
+            cleanup.value.is_some() && (progress.part == Part::Finally || parts.finally.is_none());
+        Ok(Some(value.filter(|_| has_ended)))
+    }
+
+    async fn open_part(&mut self, part: BodyId, site: &Site, error: Value) -> Read<Walked> {
+        let mishaps = |walk: &Self| walk.interrupted + walk.failed_expressions.load(Relaxed);
+        let before = mishaps(self);
+        let value = self.body(part, site, error).await?;
+        Ok(Walked { is_cut_short: value.is_none() && mishaps(self) > before, value })
     }
 
     async fn find_try(&self, op: OpId, site: &Site, key: &str) -> Read<Option<Found>> {
@@ -104,34 +203,6 @@ impl<H: Host> Walk<'_, H> {
         let (progress, is_changed) = self.subject.read_progress(key).await?;
         let is_old = progress.round < self.round() && !site.is_settled;
         Ok(Some(Found { progress, is_changed, is_old, signature: None }))
-    }
-
-    /// Walks the parts before the `finally`, of a block whose handler has begun. Gives their value.
-    async fn handled_parts(
-        &mut self,
-        op: OpId,
-        parts: Try,
-        site: &Site,
-        Found { progress, .. }: &mut Found,
-    ) -> Read<Option<Value>> {
-        let mut value = self.settled_part(parts.body, site, Value::Null).await?;
-        self.sign(op, site, ("try", value.is_some()));
-        if let Some(catch) = parts.catch.filter(|_| progress.error.is_some()) {
-            value = match progress.part {
-                Part::Catch => self.body(catch, site, error_of(progress)).await?,
-                _ => self.settled_part(catch, site, error_of(progress)).await?,
-            };
-            self.sign(op, site, ("catch", value.is_some()));
-        }
-        if progress.part == Part::Catch {
-            return Ok(value);
-        }
-        self.sign(op, site, ("finally", parts.finally.is_some()));
-        // A new version may compute another value from the same calls.
-        if let (Ok(held), Some(value), Some(_)) = (&mut progress.held, value, self.earlier()) {
-            *held = value;
-        }
-        Ok(progress.held.clone().ok())
     }
 
     /// A part that is over keeps all its records. It is walked only to compare its steps.
@@ -159,6 +230,6 @@ impl Site {
     }
 }
 
-fn error_of(progress: &Progress) -> Value {
-    progress.error.as_ref().map_or(Value::Null, |error| error.to_value())
+fn value_of(error: &Option<Arc<Failure>>) -> Value {
+    error.as_ref().map_or(Value::Null, |error| error.to_value())
 }

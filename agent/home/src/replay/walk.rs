@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use levada_engine::run_value;
@@ -70,6 +71,7 @@ pub(super) struct Walk<'a, H: Host> {
     pub signature: u64,
     /// The steps met that may have been under way.
     pub interrupted: usize,
+    pub failed_expressions: AtomicUsize,
     /// Since the last record.
     pub idle_ops: u64,
     /// By op. Empty unless the walk compares arguments.
@@ -94,6 +96,7 @@ impl<'a, H: Host> Walk<'a, H> {
             digests: Digests::default(),
             signature: 0,
             interrupted: 0,
+            failed_expressions: 0.into(),
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
             steers: layout::steering(graph),
@@ -173,7 +176,10 @@ impl<'a, H: Host> Walk<'a, H> {
                 if unpacks { value.unpacked().ok().cloned() } else { Some(value) }
             });
             match evaluated {
-                Ok(value) => return value,
+                Ok(value) => {
+                    self.failed_expressions.fetch_add(value.is_none().into(), Relaxed);
+                    return value;
+                }
                 Err(slow) => aside(move || slow.prepare()).await,
             }
         }
@@ -208,6 +214,11 @@ impl<'a, H: Host> Walk<'a, H> {
         let is_its_own = |own: Range<OpId>| from.start <= own.start;
         from.contains(&op)
             && self.graph.ops_of_step(&self.graph.op(op).label).is_some_and(is_its_own)
+    }
+
+    pub fn is_done_again_in(&self, body: BodyId) -> bool {
+        let Purpose::Match { from: Some(from), .. } = &self.purpose else { return false };
+        layout::ops_in(self.graph, body).contains(&from.start)
     }
 
     pub fn compares(&self) -> bool {
