@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use backlog::Backlog;
 use levada_engine::{MAX_RECORDS, too_large};
-use levada_journal::{Change, Journal, Slot};
+use levada_journal::{Change, Journal, Slot, lacks_room};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
@@ -65,7 +65,7 @@ impl<H: Host> Life<H> {
 
     async fn run(self, mut beginning: Beginning<H>) {
         if let Err(error) = self.write_beginning(&mut beginning).await {
-            return self.refuse(beginning, Refusal::Disk(error.to_string()));
+            return self.refuse(beginning, &error);
         }
         match &beginning {
             Beginning::New { input, writes_late: true, .. } => self.backlog.hold_input(input),
@@ -121,14 +121,19 @@ impl<H: Host> Life<H> {
         committed
     }
 
-    fn refuse(&self, beginning: Beginning<H>, refusal: Refusal) {
+    fn refuse(&self, beginning: Beginning<H>, error: &io::Error) {
+        let refusal = Refusal::Disk(error.to_string());
         let mut history = self.home.history.lock();
         match beginning {
             Beginning::Redriven(prepared) => {
                 let run = Run { id: self.id, head: prepared.before, state: State::OnDisk };
                 history.shelve(run, self.bytes_on_disk())
             }
-            _ => _ = history.remove(self.id),
+            _ => {
+                history.remove(self.id);
+                // A write that failed for another reason than room may be on disk all the same.
+                history.forgotten.extend((!lacks_room(error)).then_some((self.id, None)));
+            }
         }
         _ = self.live.secured.set(Err(refusal.clone()));
         _ = self.live.end.set(Err(refusal));
