@@ -25,7 +25,7 @@ pub fn measure(lab: &Lab, other: Option<&Levada>, report: &mut Report) -> Result
         let [with, beside] = pairs::with_and_without(pick(41, 1), run_ms)?;
         let row = report.row(&subject.name, "ms", with);
         match other {
-            Some(_) => _ = row.beside(OTHER_BUILD, beside).target(Target::RatioAtMost(1.1)),
+            Some(_) => row.beside(OTHER_BUILD, beside).target(Target::RatioAtMost(1.1)),
             None => _ = row.beside("durability none", beside),
         }
     }
