@@ -106,7 +106,7 @@ impl Key {
             }
             Ok(Self { text, digest: digest.finalize().into() })
         };
-        aside_if_large(if weight.stored { u64::MAX } else { weight.total_bytes() }, digest).await
+        aside_if_large(weight.reading_cost(), digest).await
     }
 }
 

@@ -5,8 +5,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
-use axum::extract::Request;
 use levada_api::ClusterView;
 use levada_proto::{NodeId, aside};
 use tokio::sync::watch;
@@ -68,11 +66,6 @@ async fn pull(
     from: NodeId,
     (workflow, since): &(String, u64),
 ) -> io::Result<()> {
-    let request = Request::get(format!("/peer/keys/{workflow}/{since}")).body(Body::empty());
-    let response = peers.ask(from, request.map_err(io::Error::other)?).await?;
-    if !response.status().is_success() {
-        return Err(io::Error::other(response.status().to_string()));
-    }
-    let body = to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)?;
+    let body = peers.fetch(from, format!("/peer/keys/{workflow}/{since}")).await?;
     home.take_keys(aside(move || serde_json::from_slice(&body)).await?).await
 }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::Request;
 use axum::response::Response;
 use levada_engine::Event;
@@ -84,6 +85,16 @@ impl Peers {
         let connection =
             self.peers.borrow().get(&node).and_then(|peer| peer.connection.borrow().clone());
         requests::ask(connection.ok_or(io::ErrorKind::NotConnected)?, request).await
+    }
+
+    /// The body of a node's answer to a `GET`. A status other than success is an error.
+    pub async fn fetch(&self, node: NodeId, path: String) -> io::Result<Bytes> {
+        let request = Request::get(path).body(Body::empty()).map_err(io::Error::other)?;
+        let response = self.ask(node, request).await?;
+        if !response.status().is_success() {
+            return Err(io::Error::other(response.status().to_string()));
+        }
+        to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)
     }
 
     pub fn is_connected(&self, node: NodeId) -> bool {

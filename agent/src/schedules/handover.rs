@@ -5,8 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, to_bytes};
-use axum::extract::{Request, State};
+use axum::extract::State;
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response};
 use levada_proto::{NodeId, RunId};
@@ -52,13 +51,7 @@ pub(super) async fn is_under_way(peers: &Peers, run: RunId) -> bool {
 }
 
 async fn ask<T: DeserializeOwned>(peers: &Peers, node: NodeId, path: String) -> io::Result<T> {
-    let request = Request::get(path).body(Body::empty()).map_err(io::Error::other)?;
-    let response = peers.ask(node, request).await?;
-    if !response.status().is_success() {
-        return Err(io::Error::other(response.status().to_string()));
-    }
-    let body = to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)?;
-    Ok(serde_json::from_slice(&body)?)
+    Ok(serde_json::from_slice(&peers.fetch(node, path).await?)?)
 }
 
 pub(crate) async fn tell_timetables(

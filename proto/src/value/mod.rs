@@ -76,6 +76,11 @@ pub struct Weight {
 }
 
 impl Weight {
+    /// What reading the whole value costs, for `aside_if_large`. A stored part always counts as large.
+    pub fn reading_cost(self) -> u64 {
+        if self.stored { u64::MAX } else { self.total_bytes() }
+    }
+
     pub fn total_bytes(self) -> u64 {
         self.text_bytes.saturating_add(self.blob_bytes)
     }

@@ -22,7 +22,7 @@ impl<H: Host> Life<H> {
         let kept = outcome.as_ref().unwrap_or_else(|failure| &failure.data);
         let weight = kept.weight();
         let outcome = self.check_size("the run's result", kept).and(outcome);
-        let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
+        let cost = weight.reading_cost();
         let mut end = Arc::new(aside_if_large(cost, move || End::new(outcome, now)).await);
         if self.journal().is_some() {
             Box::pin(self.write_end(&mut end)).await;

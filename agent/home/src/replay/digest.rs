@@ -22,7 +22,7 @@ impl Digests {
     /// None if the value cannot be read.
     pub async fn of(&self, value: Value) -> Option<Digest> {
         let (digests, weight) = (self.clone(), value.weight());
-        let cost = if weight.stored { u64::MAX } else { weight.total_bytes() };
+        let cost = weight.reading_cost();
         aside_if_large(cost, move || digests.hash(&value).ok()).await
     }
 
