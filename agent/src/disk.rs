@@ -88,7 +88,7 @@ impl Disk {
     ) -> io::Result<T> {
         let Some(ring) = &self.ring else {
             let file = file.clone();
-            return levada_proto::aside(move || blocking(&file)).await;
+            return levada_system::blocking(move || blocking(&file)).await;
         };
         let (file, (done, result)) = (file.try_clone()?, oneshot::channel());
         let job = async move || _ = done.send(on_ring(UringFile::from_std(file)).await);

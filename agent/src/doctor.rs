@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::Path;
 
-use levada_proto::link;
+use levada_net::link;
 use levada_runtime::{Kind, Options, Runtime};
 
 /// The oldest that the tests run on.

@@ -39,10 +39,10 @@ impl RunSettings {
         levada_home::Retention { age, bytes: self.history_bytes.unwrap_or(1 << 30) }
     }
 
-    pub(crate) fn chronicle_limits(&self) -> levada_chronicle::Limits {
+    pub(crate) fn step_log_limits(&self) -> levada_steplog::Limits {
         let [steps_bytes, logs_bytes] =
             [self.steps_bytes, self.logs_bytes].map(|bytes| bytes.unwrap_or(256 << 20));
-        levada_chronicle::Limits { steps_bytes, logs_bytes, age: self.retention().age }
+        levada_steplog::Limits { steps_bytes, logs_bytes, age: self.retention().age }
     }
 
     pub(crate) fn max_runs(&self) -> usize {

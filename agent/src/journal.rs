@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use levada_journal::{Files, Journal, Name, OpenError, Opened, Options};
-use levada_proto::{Blob, aside, stored};
+use levada_proto::Blob;
+use levada_system::{blocking, stored};
 use prometheus::IntCounter;
 
 use crate::Error;
@@ -58,7 +59,7 @@ impl Folder {
         work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let path = self.path.join(name.to_string());
-        aside(move || work(&path).map_err(stored::at(doing, &path))).await
+        blocking(move || work(&path).map_err(stored::at(doing, &path))).await
     }
 }
 
@@ -98,7 +99,7 @@ impl Files for Folder {
 
     async fn sync_names(&self) -> io::Result<()> {
         let folder = self.opened.clone();
-        aside(move || folder.sync_all()).await.map_err(stored::at("write to", &self.path))
+        blocking(move || folder.sync_all()).await.map_err(stored::at("write to", &self.path))
     }
 
     async fn read(&self, name: Name, offset: u64, length: u64) -> io::Result<Bytes> {
@@ -126,10 +127,9 @@ impl Files for Folder {
     }
 
     async fn contents(&self, piece: Blob) -> io::Result<Bytes> {
-        let read = if piece.is_at_hand() {
-            piece.contents()
-        } else {
-            aside(move || piece.contents()).await
+        let read = match piece {
+            Blob::Heap(bytes) => Ok(bytes),
+            stored => blocking(move || stored.contents()).await,
         };
         read.map_err(io::Error::other)
     }

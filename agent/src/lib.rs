@@ -31,8 +31,8 @@ use std::path::PathBuf;
 pub use control::Joining;
 pub use home::RunSettings;
 pub use host::Allowance;
+use levada_net::tls::OwnCertificate;
 use levada_proto::control::Membership;
-use levada_proto::tls::OwnCertificate;
 pub use recorder::TraceSettings;
 use serde::{Deserialize, Serialize};
 

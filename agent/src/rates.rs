@@ -1,6 +1,6 @@
 //! A function's `rate`, over all nodes: before each call, its node asks one agent for the next turn.
 //!
-//! That is the workflow's keeper, or while that cannot be reached, the first member that can.
+//! That is the workflow's coordinator, or while that cannot be reached, the first member that can.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -31,8 +31,9 @@ impl Rates {
 
     pub async fn wait_for_turn(&self, workflow: &str, function: &str, spacing: Duration) {
         let cluster = self.cluster.borrow().clone();
-        let keeper = cluster.keepers.get(workflow).map(|keeper| keeper.node);
-        let candidates = keeper.into_iter().chain(cluster.members.iter().map(|member| member.id));
+        let coordinator = cluster.coordinators.get(workflow).map(|coordinator| coordinator.node);
+        let candidates =
+            coordinator.into_iter().chain(cluster.members.iter().map(|member| member.id));
         let path = format!("/peer/turns/{workflow}/{function}/{}", spacing.as_nanos());
         for node in candidates.take_while(|node| *node != self.node).collect::<Vec<_>>() {
             if let Some(delay) = self.ask(node, &path).await {

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_api::ClusterView;
-use levada_proto::{Failure, Sealer, aside, stored};
+use levada_proto::Failure;
+use levada_system::{Sealer, blocking, stored};
 use parking_lot::Mutex;
 
 use crate::control::ControllerHandle;
@@ -107,7 +108,7 @@ impl Secrets {
         let Some(file) = &self.file else { return };
         let turn = file.lock().await;
         let (path, kept) = (turn.clone(), self.kept.lock().clone());
-        if let Err(error) = aside(move || stored::save(&path, &kept)).await {
+        if let Err(error) = blocking(move || stored::save(&path, &kept)).await {
             tracing::warn!("secrets will be asked for again after a restart: {error}");
         }
     }

@@ -4,11 +4,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use levada_net::link;
+use levada_net::tls::{Admit, Credentials, Pin};
 use levada_proto::cluster::{Cluster, url};
 use levada_proto::control::Membership;
-use levada_proto::tls::{Admit, Credentials, Pin};
-use levada_proto::{link, stored};
 use levada_runtime::Runtime;
+use levada_system::stored;
 use tokio::sync::watch;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -111,7 +112,7 @@ impl Agent {
             }
             None => None,
         };
-        let limits = runs.chronicle_limits();
+        let limits = runs.step_log_limits();
         let recorder =
             Recorder::start(kept_dir.as_deref(), &limits, &runs.traces, name, saved.is_some())?;
         metrics.io_uring.set(disk.uses_io_uring().into());

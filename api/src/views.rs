@@ -119,10 +119,10 @@ fn nodes(cluster: &Cluster) -> shapes::Nodes {
         memory_bytes: capacity.memory_bytes,
         store_quota_bytes: capacity.quota_bytes,
     };
-    let without_keeper = cluster
+    let without_coordinator = cluster
         .in_stage(Stage::Active)
-        .filter_map(|active| cluster.why_no_keeper(&active.workflow));
-    let warnings = cluster.measuring_problem.iter().cloned().chain(without_keeper).collect();
+        .filter_map(|active| cluster.why_no_coordinator(&active.workflow));
+    let warnings = cluster.measuring_problem.iter().cloned().chain(without_coordinator).collect();
     shapes::Nodes { nodes: cluster.members.iter().map(node).collect(), warnings }
 }
 

@@ -38,7 +38,7 @@ fn main() -> ExitCode {
         Command::Run(_) => logging::start(Format::Text, Level::Warn),
         _ => logging::start(Format::Text, Level::Info),
     }
-    _ = levada_proto::tls::crypto_provider().install_default();
+    _ = levada_net::tls::crypto_provider().install_default();
     let Err(error) = command.execute() else { return ExitCode::SUCCESS };
     if let Some(Interrupted(signal)) = error.downcast_ref() {
         return ExitCode::from(128 + *signal as u8);

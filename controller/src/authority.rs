@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use levada_proto::tls::{MEMBER_NAME, Pin, VALID_FROM};
+use levada_net::tls::{MEMBER_NAME, Pin, VALID_FROM};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     PublicKeyData, SignatureAlgorithm,

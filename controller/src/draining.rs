@@ -12,7 +12,7 @@ use tokio::time::timeout;
 
 use crate::ledger::State;
 use crate::members::Sessions;
-use crate::{Controller, Error, keepers};
+use crate::{Controller, Error, coordinators};
 
 /// How long a request to drain waits before it answers that the node is still at work.
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
@@ -75,7 +75,7 @@ impl Controller {
             if !draining {
                 drained.remove(&node);
             }
-            self.review_keepers(cluster);
+            self.review_coordinators(cluster);
             Ok(node)
         };
         self.publish(mark).await
@@ -100,7 +100,7 @@ impl Controller {
             }
             let node = member.id;
             state.remove_member(node);
-            self.review_keepers(&mut state.cluster);
+            self.review_coordinators(&mut state.cluster);
             Ok(node)
         };
         let node = self.publish(remove).await?;
@@ -116,7 +116,7 @@ impl Controller {
         let node = self.set_draining(name, true).await?;
         let is_done = |cluster: &Cluster, _: &Sessions| {
             let is_up = cluster.member(node).is_some_and(|member| member.up);
-            (!is_up || keepers::to_hand_on(cluster, node).next().is_none()).then_some(())
+            (!is_up || coordinators::to_hand_on(cluster, node).next().is_none()).then_some(())
         };
         timeout(HANDOVER_WAIT, self.wait_for(is_done)).await.map_err(|_| {
             Error::Conflict(format!(
@@ -158,7 +158,7 @@ fn obstacles(cluster: &Cluster, sessions: &Sessions, member: &Member) -> Vec<Str
     if !report.runs.unfinished.is_empty() {
         obstacles.push(format!("its {} to end", report.runs.unfinished));
     }
-    let keys = keepers::to_hand_on(cluster, member.id);
+    let keys = coordinators::to_hand_on(cluster, member.id);
     obstacles.extend(keys.map(|workflow| format!("the keys of `{workflow}` to move")));
     let plans = cluster.deployments.iter().filter(|it| it.plan.nodes().any(|id| id == member.id));
     let plans = plans.map(|deployment| match deployment.stage {
@@ -194,10 +194,11 @@ fn loss(state: &State, sessions: &Sessions, member: &Member) -> Option<String> {
             runs.redrivable
         ));
     }
-    let kept = cluster.keepers.iter().find(|(workflow, keeper)| {
-        (keeper.node == node || keeper.from == Some(node)) && cluster.active(workflow).is_some()
+    let kept = cluster.coordinators.iter().find(|(workflow, coordinator)| {
+        (coordinator.node == node || coordinator.from == Some(node))
+            && cluster.active(workflow).is_some()
     });
-    let former = state.former_keepers.iter().find(|(_, nodes)| nodes.contains(&node));
+    let former = state.former_coordinators.iter().find(|(_, nodes)| nodes.contains(&node));
     let workflow = kept.map(|(workflow, _)| workflow).or(former.map(|(workflow, _)| workflow));
     workflow.map(|workflow| format!("no other node has taken over the keys of `{workflow}`"))
 }

@@ -88,7 +88,7 @@ fn describe(controller: &Controller, name: &str, changed: bool) -> Result<Respon
     let cluster = controller.ledger.cluster();
     let active = cluster.active(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
     let mut warnings = active.plan.explanation.warnings.clone();
-    warnings.extend(cluster.why_no_keeper(name));
+    warnings.extend(cluster.why_no_coordinator(name));
     Ok(json_response(shapes::Deployed { workflow: views::workflow(active), changed, warnings }))
 }
 

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use levada_api::ClusterView;
+use levada_proto::NodeId;
 use levada_proto::cluster::{Cluster, Version};
 use levada_proto::control::KeptRuns;
-use levada_proto::{NodeId, stored};
+use levada_system::stored;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Mutex, watch};
 
@@ -33,10 +34,10 @@ pub(crate) struct State {
     /// The revision at which the controller last found that it had been restored from a backup.
     #[serde(default)]
     pub restored_at: u64,
-    /// By workflow, former keepers whose keys the present keeper has yet to fetch. Only a restore
+    /// By workflow, former coordinators whose keys the present coordinator has yet to fetch. Only a restore
     /// leaves any.
-    #[serde(default)]
-    pub former_keepers: BTreeMap<String, BTreeSet<NodeId>>,
+    #[serde(default, rename = "former_keepers")]
+    pub former_coordinators: BTreeMap<String, BTreeSet<NodeId>>,
     /// False in files that were written before `Cluster::removed` existed.
     #[serde(default)]
     pub lists_removed: bool,
@@ -90,7 +91,8 @@ impl Ledger {
         next.cluster.revision += 1;
         let result = change(&mut next)?;
         if let Some(file) = self.file.clone() {
-            next = crate::aside(move || stored::save(&file, &next).map(|()| next)).await?;
+            next =
+                levada_system::blocking(move || stored::save(&file, &next).map(|()| next)).await?;
         }
         self.cluster.send_replace(Arc::new(next.cluster.clone()));
         *current = next;

@@ -6,10 +6,10 @@
 #![forbid(unsafe_code)]
 
 mod authority;
+mod coordinators;
 mod draining;
 mod feedback;
 mod http;
-mod keepers;
 mod ledger;
 mod link;
 mod local;
@@ -31,8 +31,9 @@ use std::time::Duration;
 
 use feedback::Tended;
 use ledger::{Ledger, State};
+use levada_proto::NodeId;
 use levada_proto::cluster::Cluster;
-use levada_proto::{NodeId, Sealer, aside};
+use levada_system::Sealer;
 use members::Sessions;
 use parking_lot::Mutex;
 pub use rollout::Check;

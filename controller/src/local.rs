@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use levada_proto::cluster::{Capacity, Member, Stage};
+use levada_proto::control::Identity;
 use levada_proto::control::Membership;
-use levada_proto::tls::Identity;
 use levada_proto::{NodeId, Role, Token};
 use rcgen::KeyPair;
 

@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use levada_net::link;
+use levada_net::tls::node_name;
 use levada_proto::cluster::{Cluster, Member, Stage};
 use levada_proto::control::{Claim, Greeting, LastKnown, Report, Welcome};
-use levada_proto::tls::node_name;
-use levada_proto::{NodeId, Role, Token, link};
+use levada_proto::{NodeId, Role, Token};
 use quinn::Connection;
 
 use crate::ledger::State;
-use crate::{Controller, Error, keepers};
+use crate::{Controller, Error, coordinators};
 
 /// A node that has been silent this long is down, and is planned around.
 const DOWN_AFTER: Duration = Duration::from_secs(5);
@@ -137,9 +138,9 @@ impl Controller {
             };
             self.ledger.observe(apply).await;
         }
-        if keepers::review(&cluster, &self.sessions.borrow()) != cluster.keepers {
+        if coordinators::review(&cluster, &self.sessions.borrow()) != cluster.coordinators {
             let move_keys = |state: &mut State| {
-                self.review_keepers(&mut state.cluster);
+                self.review_coordinators(&mut state.cluster);
                 Ok(())
             };
             self.ledger.change(move_keys).await?;
@@ -160,8 +161,8 @@ impl Controller {
         self.remove_unused_packs().await
     }
 
-    pub(crate) fn review_keepers(&self, cluster: &mut Cluster) {
-        cluster.keepers = keepers::review(cluster, &self.sessions.borrow());
+    pub(crate) fn review_coordinators(&self, cluster: &mut Cluster) {
+        cluster.coordinators = coordinators::review(cluster, &self.sessions.borrow());
     }
 
     async fn edit_member(&self, node: NodeId, edit: impl Fn(&mut Member)) {

@@ -1,16 +1,16 @@
 //! Catching up after a restore from a backup.
 //!
 //! An agent sends what it last knew of the cluster whenever it connects, and hears nothing until the
-//! controller has merged that. So no keeper is ever told that it keeps keys which it has handed on.
-//! Members, removals and keepers are merged. Workflows, secrets and tokens stay as the backup has them.
+//! controller has merged that. So no coordinator is ever told that it keeps keys which it has handed on.
+//! Members, removals and coordinators are merged. Workflows, secrets and tokens stay as the backup has them.
 
 use std::path::Path;
 use std::time::SystemTime;
 
 use levada_proto::NodeId;
-use levada_proto::cluster::{Keeper, Member};
+use levada_proto::cluster::{Coordinator, Member};
 use levada_proto::control::LastKnown;
-use levada_proto::stored::LOCK_FILE;
+use levada_system::stored::LOCK_FILE;
 
 use crate::ledger::State;
 use crate::members::{MAX_NODES, insert_member, is_connected};
@@ -52,9 +52,11 @@ impl Controller {
     /// Stops awaiting the nodes that have connected, and starts the handovers that had to wait.
     pub(crate) async fn continue_restore(&self) -> Result<(), Error> {
         let is_connected = |node: &NodeId| is_connected(&self.sessions.borrow(), *node);
-        let is_due = |State { cluster, former_keepers, .. }: &State| {
+        let is_due = |State { cluster, former_coordinators, .. }: &State| {
             cluster.awaited.iter().any(is_connected)
-                || former_keepers.keys().any(|workflow| cluster.keepers[workflow].from.is_none())
+                || former_coordinators
+                    .keys()
+                    .any(|workflow| cluster.coordinators[workflow].from.is_none())
         };
         if !self.ledger.read(is_due).await {
             return Ok(());
@@ -76,7 +78,10 @@ impl State {
         self.cluster.awaited = members.filter(|node| !is_connected(*node)).collect();
         self.drained.clear();
         // A schedule that the backup brings back must not make up for the firings of the past.
-        self.cluster.keepers.values_mut().for_each(|keeper| keeper.chosen_at = SystemTime::now());
+        self.cluster
+            .coordinators
+            .values_mut()
+            .for_each(|coordinator| coordinator.chosen_at = SystemTime::now());
         // Nodes that joined after the backup have the next ids. The gap is random, so that two
         // restores of one backup do not give out the same ids either.
         let gap = fastrand::u16(MAX_NODES as u16..2 * MAX_NODES as u16);
@@ -115,7 +120,7 @@ impl State {
             insert_member(self, member.clone(), false)?;
         }
         changed |= self.keys.insert(node, key.to_owned()).is_none();
-        changed |= self.merge_keepers(node, known);
+        changed |= self.merge_coordinators(node, known);
         changed |= self.cluster.awaited.remove(&node);
         self.begin_handovers();
         Ok(changed)
@@ -125,15 +130,18 @@ impl State {
     fn is_behind(&self, known: &LastKnown) -> bool {
         known.members.iter().any(|member| self.is_stranger(member.id))
             || !known.removed.is_subset(&self.cluster.removed)
-            || known.keepers.iter().any(|(workflow, keeper)| self.is_later(workflow, keeper))
+            || known
+                .coordinators
+                .iter()
+                .any(|(workflow, coordinator)| self.is_later(workflow, coordinator))
     }
 
     fn is_stranger(&self, node: NodeId) -> bool {
         self.cluster.member(node).is_none() && !self.cluster.removed.contains(&node)
     }
 
-    fn is_later(&self, workflow: &str, keeper: &Keeper) -> bool {
-        self.cluster.keepers.get(workflow).is_none_or(|own| keeper.since > own.since)
+    fn is_later(&self, workflow: &str, coordinator: &Coordinator) -> bool {
+        self.cluster.coordinators.get(workflow).is_none_or(|own| coordinator.since > own.since)
     }
 
     /// Adds the nodes that joined after the backup, and removes those that were removed after it.
@@ -158,48 +166,52 @@ impl State {
         changed
     }
 
-    /// Takes the later keeper of each workflow, and notes any other node that has acted as one.
-    fn merge_keepers(&mut self, node: NodeId, known: &LastKnown) -> bool {
+    /// Takes the later coordinator of each workflow, and notes any other node that has acted as one.
+    fn merge_coordinators(&mut self, node: NodeId, known: &LastKnown) -> bool {
         let mut changed = false;
-        for (workflow, theirs) in &known.keepers {
+        for (workflow, theirs) in &known.coordinators {
             // The backup was taken during a handover that has since ended.
-            if let Some(ours) = self.cluster.keepers.get_mut(workflow)
+            if let Some(ours) = self.cluster.coordinators.get_mut(workflow)
                 && ours.since == theirs.since
                 && theirs.from.is_none()
             {
                 changed |= ours.from.take().is_some();
             }
-            let ours = self.cluster.keepers.get(workflow).copied();
-            let (keeper, other) = if self.is_later(workflow, theirs) {
-                let keeper = Keeper { chosen_at: SystemTime::now(), ..*theirs };
-                self.cluster.keepers.insert(workflow.clone(), keeper);
+            let ours = self.cluster.coordinators.get(workflow).copied();
+            let (coordinator, other) = if self.is_later(workflow, theirs) {
+                let coordinator = Coordinator { chosen_at: SystemTime::now(), ..*theirs };
+                self.cluster.coordinators.insert(workflow.clone(), coordinator);
                 changed = true;
-                // The keeper that is replaced has taken keys if it has connected since the restore.
+                // The coordinator that is replaced has taken keys if it has connected since the restore.
                 let replaced = ours.map(|ours| ours.node).filter(|id| *id != node);
-                (keeper, replaced.filter(|id| !self.cluster.awaited.contains(id)))
+                (coordinator, replaced.filter(|id| !self.cluster.awaited.contains(id)))
             } else {
-                (self.cluster.keepers[workflow], Some(node).filter(|_| theirs.node == node))
+                (self.cluster.coordinators[workflow], Some(node).filter(|_| theirs.node == node))
             };
-            if let Some(other) = other.filter(|id| *id != keeper.node && Some(*id) != keeper.from) {
-                changed |= self.former_keepers.entry(workflow.clone()).or_default().insert(other);
+            if let Some(other) =
+                other.filter(|id| *id != coordinator.node && Some(*id) != coordinator.from)
+            {
+                changed |=
+                    self.former_coordinators.entry(workflow.clone()).or_default().insert(other);
             }
         }
         changed
     }
 
-    /// Starts the next handover to each keeper that has former keepers, and none under way.
+    /// Starts the next handover to each coordinator that has former coordinators, and none under way.
     fn begin_handovers(&mut self) {
-        let Self { cluster, former_keepers, .. } = self;
-        former_keepers.retain(|workflow, nodes| {
-            let keeper = cluster.keepers[workflow];
-            nodes.retain(|node| *node != keeper.node && cluster.member(*node).is_some());
-            if keeper.from.is_none()
+        let Self { cluster, former_coordinators, .. } = self;
+        former_coordinators.retain(|workflow, nodes| {
+            let coordinator = cluster.coordinators[workflow];
+            nodes.retain(|node| *node != coordinator.node && cluster.member(*node).is_some());
+            if coordinator.from.is_none()
                 && let from @ Some(_) = nodes.pop_first()
             {
                 let (since, chosen_at) = (cluster.revision, SystemTime::now());
-                cluster
-                    .keepers
-                    .insert(workflow.clone(), Keeper { from, since, chosen_at, ..keeper });
+                cluster.coordinators.insert(
+                    workflow.clone(),
+                    Coordinator { from, since, chosen_at, ..coordinator },
+                );
             }
             !nodes.is_empty()
         });

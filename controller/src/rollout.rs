@@ -111,7 +111,7 @@ impl Controller {
             deployments
                 .filter(|other| other.id == new.id)
                 .for_each(|new| Arc::make_mut(new).stage = Stage::Active);
-            self.review_keepers(&mut state.cluster);
+            self.review_coordinators(&mut state.cluster);
             record(state);
             Ok(())
         };

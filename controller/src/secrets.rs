@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::join_all;
 use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage};
 use levada_proto::control::{KeptRuns, Question};
-use levada_proto::{Sealer, stored, token};
+use levada_system::{Sealer, stored};
 
 use crate::ledger::State;
 use crate::link::ask;
@@ -22,7 +22,7 @@ const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
 /// The key has a file of its own, so that a copy of the state gives no secret away.
 pub(crate) fn sealer(data_dir: Option<&Path>, state: &State) -> io::Result<Sealer> {
-    let new_key = token::random_hex(32);
+    let new_key = levada_system::random_hex(32);
     let Some(path) = data_dir.map(|dir| dir.join("secrets-key.json")) else {
         return Ok(Sealer::new(new_key.as_bytes()));
     };

@@ -7,9 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use levada_net::tls::{Admit, CONTROLLER_NAME, Credentials, OwnCertificate};
+use levada_net::{link, token};
 use levada_proto::cluster::{Cluster, Stage};
-use levada_proto::tls::{Admit, CONTROLLER_NAME, Credentials, Identity, OwnCertificate};
-use levada_proto::{Role, Token, link, stored, token};
+use levada_proto::control::Identity;
+use levada_proto::{Role, Token};
+use levada_system::stored;
 use rcgen::KeyPair;
 use tokio::sync::watch;
 
@@ -178,7 +181,7 @@ fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<Stat
         }
     }
     let tokens = vec![Token::new(&admin_token.unwrap_or(made), Role::Admin)];
-    let cluster = Cluster { id: token::random_hex(6), tokens, ..Cluster::default() };
+    let cluster = Cluster { id: levada_system::random_hex(6), tokens, ..Cluster::default() };
     Ok(State {
         authority,
         cluster,
@@ -188,7 +191,7 @@ fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<Stat
         sealed: BTreeMap::new(),
         drained: BTreeMap::new(),
         restored_at: 0,
-        former_keepers: BTreeMap::new(),
+        former_coordinators: BTreeMap::new(),
         lists_removed: true,
     })
 }

@@ -2,8 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
+use levada_net::token;
 use levada_proto::cluster::Member;
-use levada_proto::{Role, Token, token};
+use levada_proto::{Role, Token};
 
 use crate::ledger::State;
 use crate::{Controller, Error};

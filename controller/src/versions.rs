@@ -7,14 +7,15 @@ use std::time::SystemTime;
 
 use levada_partition::{Measurements, Partitioner};
 use levada_proto::cluster::Version;
-use levada_proto::stored;
+use levada_system::stored;
 use levada_workflow::pack::{self, IGNORE_FILE, Pack};
 use levada_workflow::{FILE_NAME, Workflow};
 
 use crate::feedback::Tended;
 use crate::ledger::State;
 use crate::rollout::{Check, Rollout, retire};
-use crate::{Controller, Error, aside};
+use crate::{Controller, Error};
+use levada_system::blocking;
 
 /// How many versions of a workflow are kept, the active one included.
 const KEPT_VERSIONS: usize = 10;
@@ -30,7 +31,7 @@ impl Controller {
         check: Check,
     ) -> Result<bool, Error> {
         let scratch = self.packs_dir.clone();
-        let (workflow, pack) = aside(move || inspect(tar.as_ref(), &scratch)).await?;
+        let (workflow, pack) = blocking(move || inspect(tar.as_ref(), &scratch)).await?;
         if workflow.name != name {
             return Err(Error::Invalid(format!(
                 "{FILE_NAME} names it `{}`, not `{name}`",
@@ -46,7 +47,7 @@ impl Controller {
         let deployed = {
             let _in_use = self.pack_use.read().await;
             let path = self.pack_path(&version.id);
-            aside(move || stored::replace(&path, &pack.into_bytes())).await?;
+            blocking(move || stored::replace(&path, &pack.into_bytes())).await?;
             self.switch(&mut tended, workflow, version, check, |_| {}).await
         };
         self.remove_unused_packs().await?;
@@ -109,7 +110,7 @@ impl Controller {
             let (graph, known) = (workflow.clone(), known.clone());
             let current = self.ledger.cluster().active(&workflow.name).cloned();
             // Most deploys change code and not the graph, so what is known of its steps carries over.
-            let plan = aside(move || match known {
+            let plan = blocking(move || match known {
                 Some(known) => {
                     Partitioner::new(&graph, &known, &nodes).best(current.as_ref().map(|d| &d.plan))
                 }
@@ -161,7 +162,7 @@ impl Controller {
                 .filter(|path| path.is_file() && !in_use.contains(path))
                 .try_for_each(std::fs::remove_file)
         };
-        Ok(aside(remove).await?)
+        Ok(blocking(remove).await?)
     }
 
     fn pack_path(&self, version: &str) -> PathBuf {
@@ -171,7 +172,7 @@ impl Controller {
 
 pub(crate) async fn compile(version: &Version) -> Result<Workflow, Error> {
     let source = version.source.clone();
-    aside(move || Workflow::parse(&source, FILE_NAME.as_ref()))
+    blocking(move || Workflow::parse(&source, FILE_NAME.as_ref()))
         .await
         .map_err(|e| Error::Invalid(e.to_string()))
 }

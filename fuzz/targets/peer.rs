@@ -6,7 +6,8 @@ use std::io;
 
 use levada_proto::Blob;
 use levada_proto::peer::Message;
-use levada_proto::peer::wire::{self, Room};
+use levada_net::{wire};
+use levada_net::wire::{Room};
 use tokio::io::AsyncRead;
 
 struct Full;
@@ -33,6 +34,6 @@ fn written(message: Message) -> Vec<u8> {
 
 libfuzzer_sys::fuzz_target!(|stream: &[u8]| {
     let Ok(message) = read(stream) else { return };
-    let text = |message: &Message| format!("{:?} {:?}", message.news, message.value.to_json());
+    let text = |message: &Message| format!("{:?} {:?}", message.kind, message.value.to_json());
     assert_eq!(text(&read(&written(message.clone())).unwrap()), text(&message));
 });

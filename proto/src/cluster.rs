@@ -31,7 +31,8 @@ pub struct Cluster {
     pub tokens: Vec<Token>,
     pub deployments: Vec<Arc<Deployment>>,
     /// By workflow.
-    pub keepers: BTreeMap<String, Keeper>,
+    #[serde(rename = "keepers")]
+    pub coordinators: BTreeMap<String, Coordinator>,
     /// By name. An agent asks for the value of one that it needs.
     pub secrets: BTreeMap<String, Secret>,
     /// Why the controller has no measurements.
@@ -48,10 +49,11 @@ impl Cluster {
         self.in_stage(Stage::Active).find(|deployment| deployment.workflow == workflow)
     }
 
-    /// Explains why the workflow has no keeper, if that is because a restore is incomplete.
-    pub fn why_no_keeper(&self, workflow: &str) -> Option<String> {
-        let keeper = self.keepers.get(workflow).and_then(|keeper| self.member(keeper.node));
-        if keeper.is_some() || self.active(workflow).is_none() {
+    /// Explains why the workflow has no coordinator, if that is because a restore is incomplete.
+    pub fn why_no_coordinator(&self, workflow: &str) -> Option<String> {
+        let coordinator =
+            self.coordinators.get(workflow).and_then(|coordinator| self.member(coordinator.node));
+        if coordinator.is_some() || self.active(workflow).is_none() {
             return None;
         }
         let name = &self.member(*self.awaited.first()?)?.name;
@@ -99,9 +101,9 @@ pub struct Secret {
 
 /// The one agent that takes a workflow's new idempotency keys, and fires its schedules.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Keeper {
+pub struct Coordinator {
     pub node: NodeId,
-    /// The keeper before, until `node` has its keys.
+    /// The coordinator before, until `node` has its keys.
     pub from: Option<NodeId>,
     /// The revision from which this holds.
     pub since: u64,

@@ -13,8 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Capacity, Cluster, Keeper, Member};
-use crate::tls::Identity;
+use crate::cluster::{Capacity, Cluster, Coordinator, Member};
 use crate::{NodeId, PlanId, RunId};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -44,7 +43,7 @@ pub struct LastKnown {
     pub revision: u64,
     pub members: Vec<Member>,
     pub removed: BTreeSet<NodeId>,
-    pub keepers: BTreeMap<String, Keeper>,
+    pub coordinators: BTreeMap<String, Coordinator>,
 }
 
 impl LastKnown {
@@ -54,7 +53,7 @@ impl LastKnown {
             revision: cluster.revision,
             members: cluster.members.clone(),
             removed: cluster.removed.clone(),
-            keepers: cluster.keepers.clone(),
+            coordinators: cluster.coordinators.clone(),
         }
     }
 }
@@ -65,6 +64,17 @@ pub struct Welcome {
     pub name: String,
     pub root: Vec<u8>,
     pub certificate: Vec<u8>,
+}
+
+/// A member's certificate and key, and the cluster's root certificate, all in DER.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Identity {
+    #[serde(with = "hex")]
+    pub root: Vec<u8>,
+    #[serde(with = "hex")]
+    pub certificate: Vec<u8>,
+    #[serde(with = "hex")]
+    pub key: Vec<u8>,
 }
 
 /// What makes an agent a member.
@@ -103,7 +113,7 @@ pub struct Report {
     pub draining: bool,
     /// The runs whose home is this node. They are counted only while it is draining.
     pub runs: KeptRuns,
-    /// The keys that it has taken over, by workflow and `Keeper::since`.
+    /// The keys that it has taken over, by workflow and `Coordinator::since`.
     pub handed: Vec<(String, u64)>,
 }
 

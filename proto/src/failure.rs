@@ -71,6 +71,15 @@ impl Failure {
         })
     }
 
+    /// Cuts its message and types to their limit, and frees the rest.
+    pub fn shorten(&mut self) {
+        const MAX_TEXT_BYTES: usize = 64 << 10;
+        for text in self.types.iter_mut().chain([&mut self.message]) {
+            text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+            text.shrink_to_fit();
+        }
+    }
+
     /// What expressions see as `error`.
     pub fn to_value(&self) -> Value {
         let text = |text: Option<&String>| text.map_or(Value::Null, |text| text.as_str().into());

@@ -24,6 +24,3 @@ pub fn input_too_large() -> String {
     let (json, all) = (INPUT_JSON_BYTES >> 20, INPUT_BYTES >> 20);
     format!("an input may hold {json} MiB of JSON, {INPUT_FILES} files and {all} MiB in all")
 }
-
-/// Parsing or copying more than this would hold up other runs, so another thread does it.
-pub const LARGE_BYTES: u64 = 1 << 20;

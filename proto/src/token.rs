@@ -1,16 +1,10 @@
-//! Tokens. Those that the controller makes also say how to know the cluster: `lv1.SECRET.PIN`,
-//! and for joining `.ADDRESS` after that.
+//! What the cluster keeps of a token, and what the token may do.
 
-use std::net::SocketAddr;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
-
-use crate::tls::Pin;
-
-const PREFIX: &str = "lv1";
 
 /// All that the cluster keeps of a token.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,23 +47,4 @@ impl Token {
             .find(|token| token.hash.ct_eq(&hash).into())
             .filter(|token| !token.has_expired())
     }
-}
-
-pub fn random_hex(bytes: usize) -> String {
-    let mut random = vec![0; bytes];
-    getrandom::fill(&mut random).expect("Linux always has random bytes");
-    hex::encode(random)
-}
-
-pub fn mint(pin: Pin, controller: Option<SocketAddr>) -> String {
-    let address = controller.map(|address| format!(".{}", hex::encode(address.to_string())));
-    format!("{PREFIX}.{}.{pin}{}", random_hex(24), address.unwrap_or_default())
-}
-
-pub fn pin_of(token: &str) -> Option<Pin> {
-    token.strip_prefix(PREFIX)?.split('.').nth(2)?.parse().ok()
-}
-
-pub fn controller_of(token: &str) -> Option<SocketAddr> {
-    String::from_utf8(hex::decode(token.split('.').nth(3)?).ok()?).ok()?.parse().ok()
 }

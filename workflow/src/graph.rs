@@ -14,7 +14,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::EdgeRef;
 
 use crate::Retry;
-use crate::expr::Expression;
+use crate::expr::{Expression, TimeSlice};
 
 #[derive(Debug, Default)]
 pub struct Graph {
@@ -200,9 +200,28 @@ pub enum Source {
 }
 
 impl Formula {
-    /// An error is a sentence for the workflow's author.
+    /// Computes its value, however long that takes. An error is a sentence for the workflow's author.
     pub fn evaluate(&self, read: &dyn Fn(Source) -> Value) -> Result<Value, String> {
-        self.expression.evaluate(&|slot| read(self.sources[slot]))
+        self.evaluate_within(read, &TimeSlice::unlimited())
+    }
+
+    /// Computes its value, or fails when the slice is used up.
+    pub fn evaluate_within(
+        &self,
+        read: &dyn Fn(Source) -> Value,
+        slice: &TimeSlice,
+    ) -> Result<Value, String> {
+        self.expression.evaluate(&|slot| read(self.sources[slot]), slice)
+    }
+
+    /// Reads its sources now, and returns work that any thread can do to compute its value.
+    pub fn bind(
+        &self,
+        read: &dyn Fn(Source) -> Value,
+    ) -> impl FnOnce() -> Result<Value, String> + Send + use<> {
+        let values: Vec<Value> = self.sources.iter().copied().map(read).collect();
+        let expression = self.expression.clone();
+        move || expression.evaluate(&|slot| values[slot].clone(), &TimeSlice::unlimited())
     }
 
     pub fn sources(&self) -> &[Source] {

@@ -26,6 +26,7 @@ use std::io::Read;
 use std::path::Path;
 use std::time::Duration;
 
+pub use expr::{SliceExceeded, TimeSlice};
 pub use firings::Firings;
 pub use function::{Function, PlacedFile, Protocol, Retry, can_place_at};
 pub use graph::{

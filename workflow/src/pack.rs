@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
-use levada_proto::stored::{LOCK_FILE, at};
+use levada_system::stored::{LOCK_FILE, at};
 use sha2::{Digest, Sha256};
 use tar::{Archive, Builder, EntryType, Header};
 

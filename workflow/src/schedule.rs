@@ -21,7 +21,7 @@ pub struct Schedule {
     pub overlap: Overlap,
 }
 
-/// Which of the firings that were due while its keeper was down are made up for.
+/// Which of the firings that were due while its coordinator was down are made up for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Missed {
     Skip,
@@ -101,5 +101,7 @@ fn constant(node: &Node) -> Result<Value, Mistake> {
         )
         .help("steps can read `run.scheduled_at`"));
     }
-    expression.evaluate(&|_| Value::Null).map_err(|why| node.mistake(why))
+    expression
+        .evaluate(&|_| Value::Null, &crate::TimeSlice::unlimited())
+        .map_err(|why| node.mistake(why))
 }

@@ -8,6 +8,7 @@ mod command;
 mod conda;
 mod dist;
 mod fuzz;
+mod layers;
 mod probes;
 mod protoc;
 mod python;
@@ -30,6 +31,7 @@ usage: cargo xtask TASK
 
   demo [FOLDER]              count the words of a folder of texts on a three-node cluster
   test                       check formatting, lints and types, then run every test
+  layers                     check that no modules of the agent or the controller import each other
   dist                       make the .deb, the tarball and the Python wheel, in target/dist
   test-dist [root|units|git]...
                              install them in a fresh root and under systemd, and install from git
@@ -54,6 +56,7 @@ fn main() -> ExitCode {
         (Some("demo"), []) => demo(None),
         (Some("demo"), [texts]) => demo(Some(Path::new(texts))),
         (Some("test"), []) => checks::run_all(),
+        (Some("layers"), []) => Workspace::locate().and_then(|at| layers::check(&at)),
         (Some("dist"), []) => Workspace::locate().and_then(|at| dist::build(&at)).map(drop),
         (Some("test-dist"), options) => dist::test(options),
         (Some("sim"), count @ ([] | [_])) => simulate(count),

@@ -6,23 +6,19 @@
 
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, News};
+use levada_proto::peer::{Halt, MessageKind};
 use levada_proto::{Failure, Scope, Value};
 use levada_workflow::OpKind;
 
 use crate::routes::Routes;
 use crate::{CallId, Engine, Place};
 
-const MAX_MESSAGE_BYTES: usize = 64 << 10;
-
 /// Says in a failure where it happened.
 pub(crate) fn placed(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {
     let graph = routes.graph();
     failure.step = Some(graph.op(place.op).label.clone());
     failure.items = graph.items_and_turns(place.op, &place.scope).0;
-    for text in failure.types.iter_mut().chain([&mut failure.message]) {
-        text.truncate(text.floor_char_boundary(MAX_MESSAGE_BYTES));
-    }
+    failure.shorten();
     failure
 }
 
@@ -52,7 +48,7 @@ impl Engine {
         };
         let (finish, scope) = (part.finish(), Scope::from_slice(&place.scope[..part.depth]));
         let (owner, data) = (routes.of(finish, &scope).owner, failure.data.clone());
-        self.send(owner, News::Raised { epoch: place.epoch, finish, scope, failure }, data);
+        self.send(owner, MessageKind::Raised { epoch: place.epoch, finish, scope, failure }, data);
     }
 
     /// At the `try`'s node.
@@ -62,9 +58,13 @@ impl Engine {
             if !self.links.is_up(node) {
                 return self.get_stuck(finish.epoch, node);
             }
-            let (ticket, scope, reason) =
-                (run.ticket.clone(), finish.scope.clone(), reason.clone());
-            self.send(node, News::Alarm { ticket, finish: finish.op, scope, reason }, Value::Null);
+            let (context, scope, reason) =
+                (run.context.clone(), finish.scope.clone(), reason.clone());
+            self.send(
+                node,
+                MessageKind::Alarm { context, finish: finish.op, scope, reason },
+                Value::Null,
+            );
         }
         self.hear_alarm(routes, finish, reason);
     }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use levada_proto::peer::{Kept, News};
+use levada_proto::peer::{Kept, MessageKind};
 use levada_proto::{Epoch, NodeId, OpId, PlanId, RunId, Scope, Value};
 use rustc_hash::FxHashMap;
 
@@ -79,11 +79,11 @@ impl Engine {
         value: &Value,
         took: Duration,
     ) {
-        let ticket = &self.runs[epoch].ticket;
+        let context = &self.runs[epoch].context;
         let (outbox, bytes) =
             (self.behind.epochs.entry(*epoch).or_default(), value.weight().total_bytes());
         outbox.balance += BYTES_A_CALL + (took.as_secs_f64() * BYTES_A_SECOND) as i64;
-        let (left, fits) = (outbox.balance - bytes as i64, bytes <= ticket.max_value_bytes);
+        let (left, fits) = (outbox.balance - bytes as i64, bytes <= context.max_value_bytes);
         let (kept, value) = if !(fits && left >= 0) && routes.graph().sole_reader(*op).is_some() {
             (Kept::Omitted, Value::Null)
         } else if fits && left >= -OVERDRAFT_BYTES {
@@ -92,7 +92,7 @@ impl Engine {
         } else {
             return;
         };
-        outbox.held.push(Record { plan: ticket.plan, op: *op, scope: scope.clone(), kept, value });
+        outbox.held.push(Record { plan: context.plan, op: *op, scope: scope.clone(), kept, value });
         if outbox.is_collected {
             self.send_records(*epoch);
         }
@@ -104,7 +104,7 @@ impl Engine {
         let run = self.runs.get_mut(&epoch).expect("it is live");
         if run.writes_behind() && !std::mem::replace(&mut run.is_collected, true) {
             let routes = run.routes.clone();
-            routes.nodes.iter().for_each(|node| self.tell(*node, News::Collect { epoch }));
+            routes.nodes.iter().for_each(|node| self.tell(*node, MessageKind::Collect { epoch }));
         }
     }
 
@@ -125,7 +125,7 @@ impl Engine {
         let Some(outbox) = self.behind.epochs.get_mut(&epoch) else { return };
         outbox.sent += outbox.held.len() as u64;
         for Record { plan, op, scope, kept, value } in std::mem::take(&mut outbox.held) {
-            self.send(epoch.home, News::Finished { epoch, plan, op, scope, kept }, value);
+            self.send(epoch.home, MessageKind::Finished { epoch, plan, op, scope, kept }, value);
         }
     }
 
@@ -133,7 +133,7 @@ impl Engine {
     pub(crate) fn hear_finished(&mut self, from: NodeId, place: Place, kept: Kept, value: Value) {
         let Some(run) = self.run_or_closing(place.epoch) else { return };
         *run.records_heard.entry(from).or_default() += 1;
-        let (id, step) = (run.ticket.run, step_key(run.routes.graph(), place.op, &place.scope));
+        let (id, step) = (run.context.run, step_key(run.routes.graph(), place.op, &place.scope));
         if kept != Kept::Lost {
             let value = (kept == Kept::Whole).then_some(value);
             self.actions.push_back(Action::Notice(id, Notice::Finished { step, value }));
@@ -154,7 +154,7 @@ impl Engine {
 
     pub(crate) fn send_successes(&mut self) {
         for (node, epochs) in std::mem::take(&mut self.behind.succeeded) {
-            self.tell(node, News::Succeeded { epochs });
+            self.tell(node, MessageKind::Succeeded { epochs });
         }
     }
 }

@@ -4,9 +4,9 @@ use levada_proto::Value;
 use levada_proto::peer::Halt;
 use levada_workflow::{BodyId, OpKind};
 
+use crate::decide::bad_expression;
 use crate::frame::Run;
 use crate::routes::Routes;
-use crate::steps::bad_expression;
 use crate::tries::Attempt;
 use crate::{End, Engine, Place};
 
@@ -89,8 +89,9 @@ impl Engine {
                 self.end_item(routes, block, item, end)
             }
             (OpKind::Loop { .. }, Some(turn)) if is_under_way => {
+                run.ready.push(block.clone(), self.cause);
+                self.rotation.extend(run.ready.schedule().then_some(block.epoch));
                 self.keep_block(&block, Block::Loop(turn + 1, end));
-                self.ready.push(block);
             }
             (OpKind::Switch(_), _) => self.end_op(routes, block, end),
             // The block began before this node restarted.

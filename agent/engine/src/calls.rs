@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::{Halt, Ticket};
+use levada_proto::peer::{Halt, RunContext};
 use levada_proto::{Durability, Failure, FailureKind, Mark, OpId, Value};
 use levada_workflow::{OpKind, Retry};
 
@@ -62,8 +62,8 @@ impl Engine {
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
         let queued = OpenCall::new(place.clone(), kept, Stage::Queued);
         let id = self.open_call(OpenCall { attempt, former_id: former_id.clone(), ..queued });
-        let Ticket { run, round, id_round, plan, span, .. } = self.runs[&place.epoch].ticket;
-        let lineage = Lineage { after: self.ready.cause, span, redrives: round };
+        let RunContext { run, round, id_round, plan, span, .. } = self.runs[&place.epoch].context;
+        let lineage = Lineage { after: self.cause, span, redrives: round };
         let lease = self.lease_from(place.epoch.home);
         self.actions.push_back(Action::Call(Call {
             id,
@@ -97,9 +97,9 @@ impl Engine {
 
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
         let Some(call) = self.close_call(id) else { return self.call_stopped(id) };
-        self.ready.cause = call.place.mark();
+        self.cause = call.place.mark();
         let run = &self.runs[&call.place.epoch];
-        let (routes, durability) = (run.routes.clone(), run.ticket.durability);
+        let (routes, durability) = (run.routes.clone(), run.context.durability);
         if let Some(halt) = call.halt.clone() {
             return self.end_op(&routes, call.place, Err(halt));
         }
@@ -118,7 +118,7 @@ impl Engine {
         let retry = &settings(&routes, call.place.op).retry;
         if covers(retry, call.attempt, &failure) {
             let until = self.now.saturating_add(backoff(retry, call.attempt, self.jitter.f64()));
-            self.ready.cause = call.after;
+            self.cause = call.after;
             let id = self.open_call(OpenCall { stage: Stage::BackingOff { until }, ..call });
             self.timers.insert((until, Timer::Call(id)));
         } else {
@@ -133,7 +133,7 @@ impl Engine {
         if let Stage::Running { .. } = stage {
             self.time_out(&routes, id);
         } else if let Some(call) = self.close_call(id) {
-            self.ready.cause = call.after;
+            self.cause = call.after;
             self.begin_call(&routes, OpenCall { attempt: call.attempt + 1, ..call });
         }
     }
@@ -205,7 +205,7 @@ impl Engine {
         let id = CallId(self.next_call);
         let run = self.runs.get_mut(&call.place.epoch).expect("a call's run is live");
         run.calls.insert((call.place.scope.clone(), id));
-        self.calls.insert(id, OpenCall { after: self.ready.cause, ..call });
+        self.calls.insert(id, OpenCall { after: self.cause, ..call });
         id
     }
 

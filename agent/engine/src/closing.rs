@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use levada_proto::peer::News;
+use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, NodeId};
 use rustc_hash::FxHashMap;
 
@@ -73,7 +73,9 @@ impl Engine {
         let closing = Closing { run, notice, answers, lost };
         let is_awaited = closing.awaits_calls();
         self.closings.own.insert(epoch, closing);
-        others.into_iter().for_each(|node| self.tell(node, News::Abort { epoch, is_awaited }));
+        others
+            .into_iter()
+            .for_each(|node| self.tell(node, MessageKind::Abort { epoch, is_awaited }));
         self.close_if_done(epoch);
     }
 
@@ -83,7 +85,7 @@ impl Engine {
         if is_awaited && self.closings.stopping_by_epoch.contains_key(&epoch) {
             self.closings.unanswered.insert(epoch, records);
         } else {
-            self.tell(epoch.home, News::Aborted { epoch, records });
+            self.tell(epoch.home, MessageKind::Aborted { epoch, records });
         }
     }
 
@@ -104,7 +106,7 @@ impl Engine {
         }
         self.closings.stopping_by_epoch.remove(&epoch);
         match self.closings.unanswered.remove(&epoch) {
-            Some(records) => self.tell(epoch.home, News::Aborted { epoch, records }),
+            Some(records) => self.tell(epoch.home, MessageKind::Aborted { epoch, records }),
             None => self.close_if_done(epoch),
         }
     }
@@ -116,7 +118,7 @@ impl Engine {
             if closing.answers.contains_key(&node) {
                 closing.lost.insert(node);
                 let is_awaited = closing.awaits_calls();
-                self.tell(node, News::Abort { epoch, is_awaited });
+                self.tell(node, MessageKind::Abort { epoch, is_awaited });
                 self.close_if_done(epoch);
             }
         }
@@ -151,6 +153,6 @@ impl Engine {
         let Closing { run, notice, answers, .. } =
             self.closings.own.remove(&epoch).expect("it is there");
         answers.into_keys().for_each(|node| self.owe_beat(node));
-        self.actions.push_back(Action::Notice(run.ticket.run, notice));
+        self.actions.push_back(Action::Notice(run.context.run, notice));
     }
 }

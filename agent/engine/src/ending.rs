@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use levada_proto::peer::News;
+use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, Failure, NodeId, Value};
 
 use crate::frame::Run;
@@ -22,7 +22,7 @@ impl Engine {
             // A `Collect` that comes after the news of success would leave state behind.
             run.routes.nodes.iter().for_each(|node| self.owe_beat(*node));
         }
-        self.actions.push_back(Action::Notice(run.ticket.run, Notice::Ended(Ok(output))));
+        self.actions.push_back(Action::Notice(run.context.run, Notice::Ended(Ok(output))));
     }
 
     /// For a failure that has passed by the `try` blocks, such as that of a value which cannot be
@@ -43,7 +43,7 @@ impl Engine {
         }
         self.abandon_run(epoch);
         let data = std::mem::take(&mut failure.data);
-        self.send(epoch.home, News::Failed { epoch, failure }, data);
+        self.send(epoch.home, MessageKind::Failed { epoch, failure }, data);
     }
 
     /// Drops another home's epoch, and will drop its late messages too.
@@ -58,7 +58,10 @@ impl Engine {
         serials.sort_unstable();
         let (beat, nodes) = self.liveness.next_beat();
         for node in nodes {
-            self.tell(node, News::Live { beat, next: self.next_epoch, serials: serials.clone() });
+            self.tell(
+                node,
+                MessageKind::Live { beat, next: self.next_epoch, serials: serials.clone() },
+            );
         }
     }
 
@@ -68,7 +71,7 @@ impl Engine {
     }
 
     pub(crate) fn drop_those_over(&mut self) {
-        for epoch in self.runs_where(|run| self.liveness.is_over(run.ticket.epoch)) {
+        for epoch in self.runs_where(|run| self.liveness.is_over(run.context.epoch)) {
             self.drop_run(epoch);
         }
         // An epoch that this node has given up by itself keeps its records for the home's abort.
@@ -91,7 +94,7 @@ impl Engine {
     pub(crate) fn drop_run(&mut self, epoch: Epoch) -> Option<Run> {
         let run = self.runs.remove(&epoch)?;
         if epoch.home == self.node() {
-            self.own.remove(&run.ticket.run);
+            self.own.remove(&run.context.run);
         }
         self.open_items -= run.open_items;
         for (_, call) in &run.calls {

@@ -3,20 +3,22 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, Ticket};
-use levada_proto::{Durability, Failure, NodeId, OpId, Scope, Value};
+use levada_proto::peer::{Halt, RunContext};
+use levada_proto::{Durability, Failure, Mark, NodeId, OpId, Scope, Value};
 use levada_workflow::{BodyId, OpKind};
 use rustc_hash::FxHashMap;
 
 use crate::blocks::Block;
+use crate::ready::Ready;
 use crate::routes::Routes;
 use crate::{CallId, End, Place};
 
 /// One epoch of it.
 pub(crate) struct Run {
-    pub ticket: Ticket,
+    pub context: RunContext,
     pub routes: Arc<Routes>,
     frames: FxHashMap<(BodyId, Scope), Frame>,
+    pub ready: Ready,
     /// By scope, so that an alarm finds its own at once.
     pub calls: BTreeSet<(Scope, CallId)>,
     /// Those of them that the home is waiting out.
@@ -55,11 +57,12 @@ pub(crate) struct Slot {
 }
 
 impl Run {
-    pub fn new(ticket: Ticket, routes: Arc<Routes>) -> Self {
+    pub fn new(context: RunContext, routes: Arc<Routes>) -> Self {
         Self {
-            ticket,
+            context,
             routes,
             frames: FxHashMap::default(),
+            ready: Ready::default(),
             calls: BTreeSet::new(),
             waits: 0,
             unwind: None,
@@ -70,11 +73,12 @@ impl Run {
     }
 
     pub fn writes_behind(&self) -> bool {
-        self.ticket.durability == Durability::Run
+        self.context.durability == Durability::Run
     }
 
     pub fn drop_frames(&mut self) {
         self.frames.clear();
+        self.ready = Ready::default();
     }
 
     pub fn frame_count(&self) -> usize {
@@ -117,7 +121,7 @@ impl Run {
     /// A replay must get to the `finally` blocks that are due. So there an alarm stops only what is
     /// not on record.
     pub fn is_catching_up(&self) -> bool {
-        self.ticket.replays && self.routes.graph().outer_try().is_some()
+        self.context.replays && self.routes.graph().outer_try().is_some()
     }
 
     /// The value of an op that has ended and still has readers here.
@@ -146,16 +150,11 @@ impl Run {
     }
 
     /// Counts an op's end, and adds the ops that it makes ready.
-    pub fn record_end(
-        &mut self,
-        routes: &Routes,
-        place: &Place,
-        end: End,
-        ready: &mut impl Extend<Place>,
-    ) {
+    pub fn record_end(&mut self, routes: &Routes, place: &Place, end: End, cause: Mark) {
         let position = |op: OpId| routes.graph().op(op).position;
         let route = routes.of(place.op, &place.scope);
-        let frame = self.frame(place.op, &place.scope);
+        let key = self.key(place.op, &place.scope);
+        let frame = self.frames.entry(key).or_insert_with_key(|key| Frame::new(routes, key));
         let slot = &mut frame.slots[position(place.op)];
         if std::mem::replace(&mut slot.ended, true) {
             return;
@@ -165,7 +164,7 @@ impl Run {
         if slot.readers > 0 {
             slot.value = end.unwrap_or_default();
         }
-        ready.extend(std::mem::take(&mut slot.parked));
+        slot.parked.drain(..).for_each(|parked| self.ready.push(parked, cause));
         for kept in &route.keeps {
             frame.slots[position(*kept)].release();
         }
@@ -175,7 +174,9 @@ impl Run {
                 slot.halt.clone_from(&halt);
             }
             slot.waits -= 1;
-            ready.extend((slot.waits == 0).then(|| Place { op, ..place.clone() }));
+            if slot.waits == 0 {
+                self.ready.push(Place { op, ..place.clone() }, cause);
+            }
         }
         frame.is_alarm_sent |=
             halt.is_some() && matches!(routes.graph().op(place.op).kind, OpKind::Finish(_));
@@ -193,15 +194,18 @@ impl Run {
 
     fn frame(&mut self, op: OpId, scope: &[u32]) -> &mut Frame {
         let key = self.key(op, scope);
-        let (body, routes) = (key.0, &self.routes);
-        self.frames.entry(key).or_insert_with(|| {
-            let slots = routes.graph().body(body).ops.iter().map(|op| {
-                let route = routes.of(*op, scope);
-                Slot { waits: route.waits, readers: route.readers, ..Slot::default() }
-            });
-            let ends_to_see = routes.ends_seen(body, scope);
-            Frame { slots: slots.collect(), ends_to_see, alarm: None, is_alarm_sent: false }
-        })
+        self.frames.entry(key).or_insert_with_key(|key| Frame::new(&self.routes, key))
+    }
+}
+
+impl Frame {
+    fn new(routes: &Routes, (body, scope): &(BodyId, Scope)) -> Self {
+        let slots = routes.graph().body(*body).ops.iter().map(|op| {
+            let route = routes.of(*op, scope);
+            Slot { waits: route.waits, readers: route.readers, ..Slot::default() }
+        });
+        let ends_to_see = routes.ends_seen(*body, scope);
+        Self { slots: slots.collect(), ends_to_see, alarm: None, is_alarm_sent: false }
     }
 }
 

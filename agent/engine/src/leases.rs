@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use levada_proto::peer::News;
+use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, NodeId};
 
 use crate::{Action, Engine, Time, Timer};
@@ -88,14 +88,17 @@ impl Engine {
         }
         held.renews_at = self.now + RENEWAL;
         self.timers.insert((held.renews_at, Timer::Renew(home)));
-        self.tell(home, News::Renew { asked_at: self.now });
+        self.tell(home, MessageKind::Renew { asked_at: self.now });
     }
 
     pub(crate) fn grant_lease(&mut self, node: NodeId, asked_at: Time) {
         if self.links.is_up(node) {
             self.leases.granted.insert(node, self.now + LEASE);
             let serial = self.leases.first_serials.get(&node).copied().unwrap_or(0);
-            self.tell(node, News::Renewed { asked_at, first: Epoch { serial, ..self.next_epoch } });
+            self.tell(
+                node,
+                MessageKind::Renewed { asked_at, first: Epoch { serial, ..self.next_epoch } },
+            );
         }
     }
 

@@ -16,7 +16,9 @@ mod behind;
 mod blocks;
 mod calls;
 mod closing;
+mod decide;
 mod ending;
+mod evaluation;
 mod frame;
 mod leases;
 mod links;
@@ -35,7 +37,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::{Halt, Message, News, Receipt, Ticket};
+use levada_proto::peer::{Halt, Message, MessageKind, RequestId, RunContext};
 use levada_proto::{
     Durability, Epoch, Failure, FailureKind, Mark, NodeId, OpId, Plan, PlanId, RunId, Scope, Span,
     Value,
@@ -47,16 +49,16 @@ use behind::Behind;
 pub use blocks::DEFAULT_WINDOW;
 use calls::OpenCall;
 use closing::Closings;
+pub use decide::run_value;
+pub use evaluation::{Evaluated, Evaluation};
 use frame::Run;
 use leases::Leases;
 pub use leases::{LEASE, Lease};
 use links::Links;
 use liveness::Liveness;
 use placement::Placed;
-use ready::Ready;
 pub use records::{Recall, step_key};
 use routes::Routes;
-pub use steps::run_value;
 pub use tries::{Part, Progress};
 pub use waits::Wait;
 
@@ -93,15 +95,15 @@ pub enum Event {
     /// Ends one with this failure, after its `finally` blocks.
     Unwind(RunId, Box<Failure>),
     /// Answers `Notice::Await`.
-    Awaited(Receipt, Outcome),
+    Awaited(RequestId, Outcome),
     /// The same, for a step that had ended before this epoch.
-    AwaitedBefore(Receipt, Value),
+    AwaitedBefore(RequestId, Value),
     /// Answers `Notice::Record`, perhaps with why the value cannot be kept.
-    Recorded(Receipt, Option<Box<Failure>>),
+    Recorded(RequestId, Option<Box<Failure>>),
     /// Answers `Notice::Recall`.
-    Recalled(Receipt, Recall),
-    /// Answers `Action::Prepare`.
-    Prepared,
+    Recalled(RequestId, Recall),
+    /// Answers `Action::Evaluate`.
+    Evaluated(Box<Evaluated>),
     /// `next_deadline` has passed.
     Timer,
 }
@@ -122,8 +124,8 @@ pub enum Action {
         value: Value,
         pushed: bool,
     },
-    /// Call `prepare` on this where that holds nothing up. The engine asks for one at a time.
-    Prepare(Value),
+    /// Run this on another thread, and answer with `Event::Evaluated`.
+    Evaluate(Box<Evaluation>),
     /// Only at the run's home.
     Notice(RunId, Notice),
 }
@@ -163,16 +165,16 @@ pub enum Notice {
     },
     /// No reader gets the value until it is on disk. `step` is unique within the run.
     Record {
-        receipt: Receipt,
+        request: RequestId,
         step: String,
         value: Value,
     },
     Recall {
-        receipt: Receipt,
+        request: RequestId,
         step: String,
     },
     Await {
-        receipt: Receipt,
+        request: RequestId,
         step: String,
         wait: Wait,
         place: Place,
@@ -181,7 +183,7 @@ pub enum Notice {
         is_withdrawn: bool,
     },
     /// That wait should end as soon as it can. It is still answered.
-    Withdraw(Receipt),
+    Withdraw(RequestId),
 }
 
 impl Notice {
@@ -286,7 +288,10 @@ pub struct Engine {
     /// Set once this node is leaving.
     released_by: Option<BTreeSet<NodeId>>,
     timers: BTreeSet<(Time, Timer)>,
-    ready: Ready,
+    /// The runs with ops that are ready, in the order of their turns.
+    rotation: VecDeque<Epoch>,
+    /// The call or wait whose end led to what the engine is doing now. It decides nothing.
+    cause: Mark,
     actions: VecDeque<Action>,
     jitter: fastrand::Rng,
     now: Time,
@@ -311,7 +316,8 @@ impl Engine {
             shunned: BTreeMap::new(),
             released_by: None,
             timers: BTreeSet::new(),
-            ready: Ready::default(),
+            rotation: VecDeque::new(),
+            cause: Mark::default(),
             actions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(boot ^ u64::from(node.0)),
             now: Time::ZERO,
@@ -325,14 +331,14 @@ impl Engine {
     /// For when no home should have a run on it any more.
     pub fn forget_plan(&mut self, id: PlanId) {
         self.plans.remove(&id);
-        for epoch in self.runs_where(|run| run.ticket.plan == id) {
+        for epoch in self.runs_where(|run| run.context.plan == id) {
             self.get_stuck(epoch, self.node());
         }
     }
 
     /// At the run's home, which has added the plan, and has no live epoch of this run.
     pub fn start_run(&mut self, plan: PlanId, start: Start, now: Time) {
-        (self.now, self.ready.cause) = (now, Mark::default());
+        (self.now, self.cause) = (now, Mark::default());
         let Start { run, input, avoid, unwind, .. } = start;
         let epoch = self.next_epoch;
         self.next_epoch.serial += 1;
@@ -342,7 +348,7 @@ impl Engine {
         };
         let placed = self.plans.get_mut(&plan).expect("the caller has added it");
         let without = placed.nodes.iter().copied().filter(is_out).collect();
-        let ticket = Ticket {
+        let context = RunContext {
             run,
             epoch,
             plan,
@@ -356,8 +362,8 @@ impl Engine {
             scheduled_at: start.scheduled_at,
             span: start.span,
         };
-        let routes = placed.routes(&ticket, epoch.home);
-        self.runs.insert(epoch, Run::new(ticket, routes.clone()));
+        let routes = placed.routes(&context, epoch.home);
+        self.runs.insert(epoch, Run::new(context, routes.clone()));
         self.own.insert(run, epoch);
         unwind.into_iter().for_each(|failure| self.unwind(run, failure));
         let op = routes.graph().body(BodyId::ROOT).start();
@@ -365,14 +371,14 @@ impl Engine {
     }
 
     pub fn handle(&mut self, event: Event, now: Time) {
-        (self.now, self.ready.cause) = (now, Mark::default());
+        (self.now, self.cause) = (now, Mark::default());
         match event {
             Event::CallStarted(id) => self.call_started(id),
             Event::CallRequeued(id) => self.call_requeued(id),
             Event::CallEnded(id, outcome) => self.call_ended(id, outcome),
-            Event::Message(from, Message { stamp, news, value }) => {
-                if self.links.is_news(from, stamp) {
-                    self.receive(from, news, value);
+            Event::Message(from, Message { sequence, kind, value }) => {
+                if self.links.is_first_copy(from, sequence) {
+                    self.receive(from, kind, value);
                 }
             }
             Event::NodeLost(node) => self.node_lost(node),
@@ -384,27 +390,22 @@ impl Engine {
             }
             Event::Collect(run) => self.collect(run),
             Event::Unwind(run, failure) => self.unwind(run, failure),
-            Event::Awaited(receipt, outcome) => self.wait_ended(receipt, outcome),
-            Event::AwaitedBefore(receipt, value) => self.wait_ended(receipt, Ok(value)),
-            Event::Recorded(receipt, refusal) => {
-                self.answer(receipt, News::Recorded { receipt, refusal }, None)
+            Event::Awaited(request, outcome) => self.wait_ended(request, outcome),
+            Event::AwaitedBefore(request, value) => self.wait_ended(request, Ok(value)),
+            Event::Recorded(request, refusal) => {
+                self.answer(request, MessageKind::Recorded { request, refusal }, None)
             }
-            Event::Recalled(receipt, recall) => {
+            Event::Recalled(request, recall) => {
                 let (value, former_id) = match recall {
                     Recall::Found(value) => (Some(value), None),
                     Recall::Missing(former_id) => (None, former_id),
                 };
-                let news = News::Recalled { receipt, found: value.is_some(), former_id };
-                self.answer(receipt, news, value)
+                let kind = MessageKind::Recalled { request, found: value.is_some(), former_id };
+                self.answer(request, kind, value)
             }
-            Event::Prepared => self.ready.resume(),
+            Event::Evaluated(evaluated) => self.take_evaluation(*evaluated),
             Event::Timer => self.fire_timers(),
         }
-    }
-
-    /// Runs one op that is ready, if there is one. The caller decides how long to go on.
-    pub fn advance(&mut self) -> bool {
-        self.ready.pop().map(|place| self.run_op(place)).is_some()
     }
 
     pub fn poll_action(&mut self) -> Option<Action> {
@@ -427,94 +428,96 @@ impl Engine {
         self.next_epoch.home
     }
 
-    /// News for this node itself is taken at once, and that for a lost node is dropped.
-    fn send(&mut self, to: NodeId, news: News, value: Value) {
+    /// MessageKind for this node itself is taken at once, and that for a lost node is dropped.
+    fn send(&mut self, to: NodeId, kind: MessageKind, value: Value) {
         if to == self.node() {
-            self.receive(to, news, value);
-        } else if let Some(stamp) = self.links.stamp(to) {
-            self.actions.push_back(Action::Send(to, Message { stamp, news, value }));
+            self.receive(to, kind, value);
+        } else if let Some(sequence) = self.links.sequence(to) {
+            self.actions.push_back(Action::Send(to, Message { sequence, kind, value }));
         }
     }
 
-    fn tell(&mut self, to: NodeId, news: News) {
-        self.send(to, news, Value::Null);
+    fn tell(&mut self, to: NodeId, kind: MessageKind) {
+        self.send(to, kind, Value::Null);
     }
 
-    fn receive(&mut self, from: NodeId, news: News, value: Value) {
-        match news {
-            News::Ended { ticket, op, scope, halt, cause } => {
-                self.ready.cause = cause;
-                let epoch = ticket.epoch;
+    fn receive(&mut self, from: NodeId, kind: MessageKind, value: Value) {
+        match kind {
+            MessageKind::Ended { context, op, scope, halt, cause } => {
+                self.cause = cause;
+                let epoch = context.epoch;
                 let end = match halt {
                     None => Ok(value),
                     Some(Halt::Failed(failure)) => Err(Halt::Failed(with_data(failure, value))),
                     Some(stopped) => Err(stopped),
                 };
-                if let Some(routes) = self.join_run(ticket) {
+                if let Some(routes) = self.join_run(context) {
                     self.observe_end(&routes, Place { epoch, op, scope }, end);
                 }
             }
-            News::Raised { epoch, finish, scope, failure } => {
+            MessageKind::Raised { epoch, finish, scope, failure } => {
                 self.hear_of_failure(Place { epoch, op: finish, scope }, with_data(failure, value))
             }
-            News::Alarm { ticket, finish, scope, reason } => {
-                let epoch = ticket.epoch;
-                if let Some(routes) = self.join_run(ticket) {
+            MessageKind::Alarm { context, finish, scope, reason } => {
+                let epoch = context.epoch;
+                if let Some(routes) = self.join_run(context) {
                     self.hear_alarm(&routes, Place { epoch, op: finish, scope }, reason);
                 }
             }
-            News::Failed { epoch, mut failure } => {
+            MessageKind::Failed { epoch, mut failure } => {
                 failure.data = value;
                 self.fail_epoch(epoch, failure);
             }
-            News::Stuck { epoch, node } => self.get_stuck(epoch, node),
-            News::Cut { other, upto } => self.hear_of_cut([from, other], upto),
-            News::Abort { epoch, is_awaited } => self.hear_abort(epoch, is_awaited),
-            News::Aborted { epoch, records } => self.hear_aborted(from, epoch, records),
-            News::Collect { epoch } => self.hear_collect(epoch),
-            News::Finished { epoch, op, scope, kept, .. } => {
+            MessageKind::Stuck { epoch, node } => self.get_stuck(epoch, node),
+            MessageKind::Cut { other, upto } => self.hear_of_cut([from, other], upto),
+            MessageKind::Abort { epoch, is_awaited } => self.hear_abort(epoch, is_awaited),
+            MessageKind::Aborted { epoch, records } => self.hear_aborted(from, epoch, records),
+            MessageKind::Collect { epoch } => self.hear_collect(epoch),
+            MessageKind::Finished { epoch, op, scope, kept, .. } => {
                 self.hear_finished(from, Place { epoch, op, scope }, kept, value)
             }
-            News::Succeeded { epochs } => {
+            MessageKind::Succeeded { epochs } => {
                 epochs.into_iter().for_each(|epoch| self.behind.forget(epoch))
             }
-            News::Renew { asked_at } => self.grant_lease(from, asked_at),
-            News::Renewed { asked_at, first } => self.extend_lease(asked_at, first),
-            News::Live { beat, next, serials } => self.hear_beat(beat, next, serials),
-            News::Record { receipt, op, scope } => {
-                self.ask_home(receipt, op, &scope, |step| Notice::Record { receipt, step, value })
+            MessageKind::Renew { asked_at } => self.grant_lease(from, asked_at),
+            MessageKind::Renewed { asked_at, first } => self.extend_lease(asked_at, first),
+            MessageKind::Live { beat, next, serials } => self.hear_beat(beat, next, serials),
+            MessageKind::Record { request, op, scope } => {
+                self.ask_home(request, op, &scope, |step| Notice::Record { request, step, value })
             }
-            News::Recall { receipt, op, scope } => {
-                self.ask_home(receipt, op, &scope, |step| Notice::Recall { receipt, step })
+            MessageKind::Recall { request, op, scope } => {
+                self.ask_home(request, op, &scope, |step| Notice::Recall { request, step })
             }
-            News::Recorded { receipt, refusal } => {
-                self.hear_home(receipt, refusal.map_or(Ok(Recall::Missing(None)), Err))
+            MessageKind::Recorded { request, refusal } => {
+                self.hear_home(request, refusal.map_or(Ok(Recall::Missing(None)), Err))
             }
-            News::Recalled { receipt, found, former_id } => {
+            MessageKind::Recalled { request, found, former_id } => {
                 let recall = if found { Recall::Found(value) } else { Recall::Missing(former_id) };
-                self.hear_home(receipt, Ok(recall))
+                self.hear_home(request, Ok(recall))
             }
-            News::Leaving => self.let_go(from),
-            News::Released => self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from)),
+            MessageKind::Leaving => self.let_go(from),
+            MessageKind::Released => {
+                self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from))
+            }
         }
     }
 
     /// The epoch's routes, with state made for it if this is the first that is heard of it.
     /// None if it is over.
-    fn join_run(&mut self, ticket: Ticket) -> Option<Arc<Routes>> {
-        let (epoch, node) = (ticket.epoch, self.node());
+    fn join_run(&mut self, context: RunContext) -> Option<Arc<Routes>> {
+        let (epoch, node) = (context.epoch, self.node());
         if let Some(run) = self.runs.get(&epoch) {
             return Some(run.routes.clone());
         }
         if epoch.home == node || !self.liveness.admits(epoch, self.links.is_up(epoch.home)) {
             return None;
         }
-        let Some(placed) = self.plans.get_mut(&ticket.plan) else {
+        let Some(placed) = self.plans.get_mut(&context.plan) else {
             self.get_stuck(epoch, node);
             return None;
         };
-        let routes = placed.routes(&ticket, node);
-        self.runs.insert(epoch, Run::new(ticket, routes.clone()));
+        let routes = placed.routes(&context, node);
+        self.runs.insert(epoch, Run::new(context, routes.clone()));
         Some(routes)
     }
 

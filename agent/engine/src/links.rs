@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use levada_proto::NodeId;
-use levada_proto::peer::Stamp;
+use levada_proto::peer::Sequence;
 
 pub(crate) struct Links {
     boot: u64,
@@ -16,7 +16,7 @@ struct Link {
     losses: u32,
     sent: u64,
     /// Every message before this one has been seen, or was given up by its sender.
-    awaited: Stamp,
+    awaited: Sequence,
     /// Later serials that have been seen.
     early: BTreeSet<u64>,
 }
@@ -45,23 +45,23 @@ impl Links {
     }
 
     /// For the next message to a node that is up.
-    pub fn stamp(&mut self, to: NodeId) -> Option<Stamp> {
+    pub fn sequence(&mut self, to: NodeId) -> Option<Sequence> {
         let link = self.by_node.get_mut(&to).filter(|link| link.is_up)?;
         link.sent += 1;
-        Some(Stamp { link: (self.boot, link.losses), serial: link.sent - 1 })
+        Some(Sequence { link: (self.boot, link.losses), serial: link.sent - 1 })
     }
 
-    pub fn is_news(&mut self, from: NodeId, stamp: Stamp) -> bool {
+    pub fn is_first_copy(&mut self, from: NodeId, sequence: Sequence) -> bool {
         let Link { awaited, early, .. } = self.by_node.entry(from).or_default();
-        if stamp.link > awaited.link {
-            *awaited = Stamp { link: stamp.link, serial: 0 };
+        if sequence.link > awaited.link {
+            *awaited = Sequence { link: sequence.link, serial: 0 };
             early.clear();
         }
-        if stamp.link < awaited.link || stamp.serial < awaited.serial {
+        if sequence.link < awaited.link || sequence.serial < awaited.serial {
             return false;
         }
-        if stamp.serial > awaited.serial {
-            return early.insert(stamp.serial);
+        if sequence.serial > awaited.serial {
+            return early.insert(sequence.serial);
         }
         awaited.serial += 1;
         while early.remove(&awaited.serial) {

@@ -82,9 +82,9 @@ impl Liveness {
     /// Returns whether that is news.
     pub fn rule_out_before(&mut self, first: Epoch) -> bool {
         let known = &mut self.homes.entry(first.home).or_default().first;
-        let is_news = *known < Some(first);
+        let is_first_copy = *known < Some(first);
         *known = Some(first).max(*known);
-        is_news
+        is_first_copy
     }
 
     /// For each home that has given this node work.

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use levada_proto::peer::News;
+use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, NodeId};
 
 use crate::calls::Stage;
@@ -34,23 +34,23 @@ impl Engine {
     }
 
     pub(crate) fn ask_to_leave(&mut self) {
-        self.links.up().into_iter().for_each(|node| self.tell(node, News::Leaving));
+        self.links.up().into_iter().for_each(|node| self.tell(node, MessageKind::Leaving));
         self.timers.insert((self.now + LEAVE_INTERVAL, Timer::Leave));
     }
 
     pub(crate) fn let_go(&mut self, node: NodeId) {
         self.shunned.insert(node, self.now + SHUN);
         let with_it = self.runs_where(|run| {
-            run.ticket.epoch.home == self.node() && run.routes.nodes.contains(&node)
+            run.context.epoch.home == self.node() && run.routes.nodes.contains(&node)
         });
         // A run that waits may do so for days, and is recovered instead.
         let (waiting, working): (Vec<_>, Vec<_>) =
             with_it.iter().map(|epoch| &self.runs[epoch]).partition(|run| run.waits > 0);
         let is_needed = !working.is_empty() || self.closings.awaits(node);
-        let waiting: Vec<_> = waiting.iter().map(|run| run.ticket.run).collect();
+        let waiting: Vec<_> = waiting.iter().map(|run| run.context.run).collect();
         waiting.into_iter().for_each(|run| self.collect(run));
         if !is_needed {
-            self.tell(node, News::Released);
+            self.tell(node, MessageKind::Released);
         }
     }
 
@@ -64,7 +64,7 @@ impl Engine {
         self.review_closings(node);
         self.hear_of_cut([self.node(), node], self.next_epoch);
         for upto in self.liveness.latest_epochs() {
-            self.tell(upto.home, News::Cut { other: node, upto });
+            self.tell(upto.home, MessageKind::Cut { other: node, upto });
         }
     }
 
@@ -75,14 +75,14 @@ impl Engine {
         self.review_closings(node);
         // It may have begun those after it had found this node again, and not know that they are lost.
         if let Some(upto) = self.liveness.given_up(node) {
-            self.tell(node, News::Cut { other: node, upto });
+            self.tell(node, MessageKind::Cut { other: node, upto });
         }
     }
 
     pub(crate) fn hear_of_cut(&mut self, ends: [NodeId; 2], upto: Epoch) {
         let node = self.node();
         let broken = self.runs_where(|run| {
-            let (epoch, nodes) = (run.ticket.epoch, &run.routes.nodes);
+            let (epoch, nodes) = (run.context.epoch, &run.routes.nodes);
             epoch.home == node && epoch <= upto && ends.iter().all(|end| nodes.contains(end))
         });
         broken.into_iter().for_each(|epoch| self.abort(epoch, Notice::Broken(None)));
@@ -96,7 +96,7 @@ impl Engine {
     pub(crate) fn get_stuck(&mut self, epoch: Epoch, node: NodeId) {
         if epoch.home != self.node() {
             self.abandon_run(epoch);
-            self.tell(epoch.home, News::Stuck { epoch, node });
+            self.tell(epoch.home, MessageKind::Stuck { epoch, node });
         } else if self.runs.contains_key(&epoch) {
             self.shunned.insert(node, self.now + SHUN);
             self.abort(epoch, Notice::Broken(Some(node)));

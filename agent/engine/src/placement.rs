@@ -1,9 +1,9 @@
-//! The node of each op in one epoch. Every node works this out alike, from the plan and the ticket.
+//! The node of each op in one epoch. Every node works this out alike, from the plan and the run context.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use levada_proto::peer::Ticket;
+use levada_proto::peer::RunContext;
 use levada_proto::{Group, NodeId, OpId, Plan};
 use levada_workflow::{BodyId, Graph, OpKind, Workflow};
 use rustc_hash::FxHashMap;
@@ -37,16 +37,16 @@ impl Placed {
         self.last_turn
     }
 
-    pub fn routes(&mut self, ticket: &Ticket, here: NodeId) -> Arc<Routes> {
-        let (home, turn) = (ticket.epoch.home, ticket.turn);
-        let key = (home, turn, ticket.without.clone());
+    pub fn routes(&mut self, context: &RunContext, here: NodeId) -> Arc<Routes> {
+        let (home, turn) = (context.epoch.home, context.turn);
+        let key = (home, turn, context.without.clone());
         if let Some(routes) = self.routes.get(&key) {
             return routes.clone();
         }
         if self.routes.len() >= MAX_ROUTES {
             self.routes.clear();
         }
-        let groups = self.groups_without(&ticket.without, home);
+        let groups = self.groups_without(&context.without, home);
         let placement = Placement::new(&self.workflow.graph, &groups, home, turn as usize);
         let routes = Arc::new(Routes::new(self.workflow.clone(), &placement, here));
         self.routes.entry(key).or_insert(routes).clone()

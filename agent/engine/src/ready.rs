@@ -1,6 +1,7 @@
-//! The ops that can run, each with the step whose end led to it.
+//! The ops of one run that are ready, each with the step whose end led to it.
 
 use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 
 use levada_proto::Mark;
 
@@ -9,36 +10,44 @@ use crate::Place;
 #[derive(Default)]
 pub(crate) struct Ready {
     queue: VecDeque<(Place, Mark)>,
-    /// They wait for `Event::Prepared`.
-    postponed: Vec<(Place, Mark)>,
-    /// The call or wait whose end led to what the engine is doing now. It decides nothing.
-    pub cause: Mark,
+    /// Costly ops that wait for the evaluation under way.
+    deferred: VecDeque<(Place, Mark)>,
+    /// Set while another thread evaluates one of the run's ops.
+    evaluation: Option<Arc<()>>,
+    /// Whether the run is in the engine's rotation.
+    is_scheduled: bool,
 }
 
 impl Ready {
-    pub fn push(&mut self, place: Place) {
-        self.queue.push_back((place, self.cause));
+    pub fn push(&mut self, place: Place, cause: Mark) {
+        self.queue.push_back((place, cause));
     }
 
-    pub fn pop(&mut self) -> Option<Place> {
-        let place;
-        (place, self.cause) = self.queue.pop_front()?;
-        Some(place)
+    /// Takes the next op. The run has then left the rotation.
+    pub fn pop(&mut self) -> Option<(Place, Mark)> {
+        self.is_scheduled = false;
+        let deferred = self.deferred.pop_front_if(|_| self.evaluation.is_none());
+        deferred.or_else(|| self.queue.pop_front())
     }
 
-    /// Whether it is the first.
-    pub fn postpone(&mut self, place: Place) -> bool {
-        self.postponed.push((place, self.cause));
-        self.postponed.len() == 1
+    /// Returns true if the caller must now add the run to the rotation.
+    pub fn schedule(&mut self) -> bool {
+        let has_work =
+            !self.queue.is_empty() || self.evaluation.is_none() && !self.deferred.is_empty();
+        has_work && !std::mem::replace(&mut self.is_scheduled, true)
     }
 
-    pub fn resume(&mut self) {
-        self.queue.extend(self.postponed.drain(..));
+    /// Returns what ties an evaluation to this run, or defers the op if one is under way.
+    pub fn begin_evaluation(&mut self, place: &Place, cause: Mark) -> Option<Weak<()>> {
+        if self.evaluation.is_some() {
+            self.deferred.push_back((place.clone(), cause));
+            return None;
+        }
+        Some(Arc::downgrade(self.evaluation.insert(Arc::default())))
     }
-}
 
-impl Extend<Place> for Ready {
-    fn extend<I: IntoIterator<Item = Place>>(&mut self, places: I) {
-        places.into_iter().for_each(|place| self.push(place));
+    /// Returns false if the run was not waiting for that evaluation.
+    pub fn end_evaluation(&mut self, waiter: &Weak<()>) -> bool {
+        self.evaluation.take_if(|own| Arc::as_ptr(own) == waiter.as_ptr()).is_some()
     }
 }

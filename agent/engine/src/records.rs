@@ -5,7 +5,7 @@
 use std::fmt::Write;
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, News, Receipt};
+use levada_proto::peer::{Halt, MessageKind, RequestId};
 use levada_proto::{Epoch, Failure, OpId, Value};
 use levada_workflow::{Graph, OpKind};
 
@@ -32,8 +32,8 @@ pub fn step_key(graph: &Graph, op: OpId, scope: &[u32]) -> String {
 impl Engine {
     pub(crate) fn record(&mut self, place: Place, value: Value) {
         let Place { op, scope, .. } = place.clone();
-        let receipt = self.await_home(OpenCall::new(place, value.clone(), Stage::Recording));
-        self.send(receipt.epoch.home, News::Record { receipt, op, scope }, value);
+        let request = self.await_home(OpenCall::new(place, value.clone(), Stage::Recording));
+        self.send(request.epoch.home, MessageKind::Record { request, op, scope }, value);
     }
 
     /// Arguments may fail for want of a value that was left out of its record. That is no failure
@@ -44,36 +44,36 @@ impl Engine {
             Ok(arguments) => (arguments, None),
             Err(failure) => (Value::Null, Some(Halt::Failed(failure.into()))),
         };
-        let receipt =
+        let request =
             self.await_home(OpenCall { halt, ..OpenCall::new(place, arguments, Stage::Recalling) });
-        self.tell(receipt.epoch.home, News::Recall { receipt, op, scope });
+        self.tell(request.epoch.home, MessageKind::Recall { request, op, scope });
     }
 
     /// Only at the home, which takes no record from an epoch that has closed.
     pub(crate) fn ask_home(
         &mut self,
-        receipt: Receipt,
+        request: RequestId,
         op: OpId,
         scope: &[u32],
         notice: impl FnOnce(String) -> Notice,
     ) {
-        let Some(run) = self.run_or_closing(receipt.epoch) else { return };
-        let (id, step) = (run.ticket.run, step_key(run.routes.graph(), op, scope));
+        let Some(run) = self.run_or_closing(request.epoch) else { return };
+        let (id, step) = (run.context.run, step_key(run.routes.graph(), op, scope));
         self.actions.push_back(Action::Notice(id, notice(step)));
     }
 
-    pub(crate) fn answer(&mut self, receipt: Receipt, news: News, value: Option<Value>) {
-        if self.runs.contains_key(&receipt.epoch) {
-            self.send(receipt.node, news, value.unwrap_or_default());
+    pub(crate) fn answer(&mut self, request: RequestId, kind: MessageKind, value: Option<Value>) {
+        if self.runs.contains_key(&request.epoch) {
+            self.send(request.node, kind, value.unwrap_or_default());
         }
     }
 
     /// Takes the answer to a recall, or to a record. A record that was written is answered `Missing`.
-    pub(crate) fn hear_home(&mut self, receipt: Receipt, answer: Result<Recall, Box<Failure>>) {
-        let id = CallId(receipt.call);
+    pub(crate) fn hear_home(&mut self, request: RequestId, answer: Result<Recall, Box<Failure>>) {
+        let id = CallId(request.call);
         // Since a restart, the id may be another call's.
         let is_awaited = |call: &OpenCall| {
-            call.place.epoch == receipt.epoch
+            call.place.epoch == request.epoch
                 && matches!(call.stage, Stage::Recording | Stage::Recalling)
         };
         if !self.calls.get(&id).is_some_and(is_awaited) {
@@ -82,7 +82,7 @@ impl Engine {
         let Some(call) = self.close_call(id) else { return };
         let (place, was_recall) = (call.place.clone(), matches!(call.stage, Stage::Recalling));
         let routes = self.runs[&place.epoch].routes.clone();
-        self.ready.cause = call.after;
+        self.cause = call.after;
         if matches!(routes.graph().op(place.op).kind, OpKind::Try(_)) {
             return self.resume_try(&routes, place, was_recall, answer);
         }
@@ -90,7 +90,7 @@ impl Engine {
             Err(refusal) => self.fail_step(&routes, place, refusal),
             Ok(Recall::Found(value)) => {
                 // A value on record is that of an earlier execution, which then is the cause.
-                self.ready.cause = place.mark();
+                self.cause = place.mark();
                 self.end_op(&routes, place, Ok(value))
             }
             Ok(Recall::Missing(_)) if !was_recall => self.end_op(&routes, place, Ok(call.kept)),
@@ -106,12 +106,12 @@ impl Engine {
         }
     }
 
-    pub(crate) fn await_home(&mut self, call: OpenCall) -> Receipt {
+    pub(crate) fn await_home(&mut self, call: OpenCall) -> RequestId {
         let (epoch, id) = (call.place.epoch, self.open_call(call));
-        self.receipt(epoch, id)
+        self.request(epoch, id)
     }
 
-    pub(crate) fn receipt(&self, epoch: Epoch, CallId(call): CallId) -> Receipt {
-        Receipt { epoch, plan: self.runs[&epoch].ticket.plan, node: self.node(), call }
+    pub(crate) fn request(&self, epoch: Epoch, CallId(call): CallId) -> RequestId {
+        RequestId { epoch, plan: self.runs[&epoch].context.plan, node: self.node(), call }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::{Halt, Receipt};
+use levada_proto::peer::{Halt, RequestId};
 use levada_proto::{Epoch, Value};
 
 use crate::calls::{OpenCall, Stage};
@@ -22,12 +22,12 @@ impl Engine {
         run.waits += 1;
         let halt = run.alarm(&place).map(Halt::Stopped);
         let (Place { op, scope, .. }, is_withdrawn) = (place.clone(), halt.is_some());
-        let (span, redrives) = (run.ticket.span, run.ticket.round);
-        let lineage = Lineage { after: self.ready.cause, span, redrives };
+        let (span, redrives) = (run.context.span, run.context.round);
+        let lineage = Lineage { after: self.cause, span, redrives };
         let waiting = OpenCall::new(place.clone(), Value::Null, Stage::Waiting);
-        let receipt = self.await_home(OpenCall { halt, ..waiting });
-        self.ask_home(receipt, op, &scope, |step| Notice::Await {
-            receipt,
+        let request = self.await_home(OpenCall { halt, ..waiting });
+        self.ask_home(request, op, &scope, |step| Notice::Await {
+            request,
             step,
             wait,
             place,
@@ -37,17 +37,17 @@ impl Engine {
     }
 
     pub(crate) fn withdraw(&mut self, epoch: Epoch, id: CallId) {
-        let notice = Notice::Withdraw(self.receipt(epoch, id));
-        self.actions.push_back(Action::Notice(self.runs[&epoch].ticket.run, notice));
+        let notice = Notice::Withdraw(self.request(epoch, id));
+        self.actions.push_back(Action::Notice(self.runs[&epoch].context.run, notice));
     }
 
-    pub(crate) fn wait_ended(&mut self, receipt: Receipt, outcome: Outcome) {
-        let Some(OpenCall { place, halt, .. }) = self.close_call(CallId(receipt.call)) else {
+    pub(crate) fn wait_ended(&mut self, request: RequestId, outcome: Outcome) {
+        let Some(OpenCall { place, halt, .. }) = self.close_call(CallId(request.call)) else {
             return;
         };
         let run = self.runs.get_mut(&place.epoch).expect("a call's run is live");
         run.waits -= 1;
-        self.ready.cause = place.mark();
+        self.cause = place.mark();
         let routes = run.routes.clone();
         match (outcome, halt) {
             (Ok(value), _) => self.end_op(&routes, place, Ok(value)),

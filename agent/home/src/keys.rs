@@ -1,4 +1,4 @@
-//! Idempotency keys, and handing them on to a workflow's next keeper.
+//! Idempotency keys, and handing them on to a workflow's next coordinator.
 
 use std::io;
 use std::sync::Arc;

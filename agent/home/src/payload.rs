@@ -7,7 +7,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use levada_journal::{Change, Slot};
 use levada_proto::value::{Json, Part, PartKind};
-use levada_proto::{Blob, Failure, Value, aside_if_large};
+use levada_proto::{Blob, Failure, Value};
+use levada_system::blocking_if_large;
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -30,7 +31,7 @@ pub(crate) fn put_head(head: &Head) -> Change {
 }
 
 pub(crate) async fn put_value(slot: Slot, value: Value) -> Change {
-    let pieces = aside_if_large(value.weight().text_bytes, move || {
+    let pieces = blocking_if_large(value.weight().text_bytes, move || {
         let parts = value.to_parts().into_iter().map(|part| ((part.kind, part.offset), part.blob));
         let (about, blobs): (Vec<_>, Vec<_>) = parts.unzip();
         pack(about, blobs)

@@ -5,8 +5,9 @@ use std::io;
 use std::sync::Arc;
 
 use levada_journal::Slot;
-use levada_proto::limits::LARGE_BYTES;
-use levada_proto::{Failure, FailureKind, RunId, Value, aside_if_large};
+use levada_proto::{Failure, FailureKind, RunId, Value};
+use levada_system::LARGE_BYTES;
+use levada_system::blocking_if_large;
 use tokio::time::sleep;
 
 use crate::history::{Run, State};
@@ -126,7 +127,7 @@ impl<H: Host> Home<H> {
             };
         };
         let length = bytes.len() as u64;
-        let end = Arc::new(aside_if_large(length, move || payload::read_end(bytes)).await?);
+        let end = Arc::new(blocking_if_large(length, move || payload::read_end(bytes)).await?);
         if length > LARGE_BYTES {
             let recent = &mut self.recent.lock().0;
             recent.truncate(RECENT_ENDS - 1);

@@ -7,7 +7,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_engine::Outcome;
 use levada_proto::value::{Json, ValueError};
-use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Span, Value, aside_if_large};
+use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Span, Value};
+use levada_system::blocking_if_large;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
@@ -106,7 +107,7 @@ impl Key {
             }
             Ok(Self { text, digest: digest.finalize().into() })
         };
-        aside_if_large(weight.reading_cost(), digest).await
+        blocking_if_large(weight.reading_cost(), digest).await
     }
 }
 

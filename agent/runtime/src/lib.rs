@@ -20,6 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use levada_cgroup::Memory;
+use levada_system::blocking;
 use serde::{Deserialize, Serialize};
 use tokio::net::unix::pipe;
 
@@ -89,7 +90,7 @@ impl Runtime {
             return Ok(folder.to_owned());
         }
         let (folder, copy_to) = (folder.to_owned(), copy_to.to_owned());
-        off_thread(move || stage::copy(&folder, &copy_to).map(|()| copy_to)).await
+        blocking(move || stage::copy(&folder, &copy_to).map(|()| copy_to)).await
     }
 
     pub fn kind(&self) -> Kind {
@@ -136,7 +137,7 @@ impl Runtime {
         let started = match &self.starter {
             Starter::Processes(processes) => {
                 let processes = processes.clone();
-                off_thread(move || processes.start(&launch))
+                blocking(move || processes.start(&launch))
                     .await
                     .map(|(group, streams)| (Running::Group(group.into()), streams))
             }
@@ -220,7 +221,7 @@ pub async fn sweep(options: &Options) -> Result<(), Error> {
     match options.kind {
         Kind::Process => {
             let owner = options.owner.clone();
-            off_thread(move || process::sweep(owner)).await
+            blocking(move || process::sweep(owner)).await
         }
         Kind::Containerd => containerd::sweep(options).await,
     }
@@ -230,14 +231,4 @@ pub async fn sweep(options: &Options) -> Result<(), Error> {
 /// nothing.
 pub fn process_cgroups() -> Result<String, String> {
     levada_cgroup::Parent::describe()
-}
-
-/// Runs blocking work where it does not hold up the caller's event loop.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
-    match tokio::task::spawn_blocking(work).await.map_err(|error| error.try_into_panic()) {
-        Ok(value) => value,
-        Err(Ok(panic)) => std::panic::resume_unwind(panic),
-        // Tokio is shutting down, and is about to drop the caller as well.
-        Err(Err(_)) => std::future::pending().await,
-    }
 }

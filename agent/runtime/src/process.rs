@@ -18,7 +18,8 @@ use crate::launch::search_paths;
 use crate::leader::Leader;
 use crate::python::find_in;
 use crate::template::{self, Templates};
-use crate::{Error, Exit, Launch, Pipes, Program, Streams, find_on_path, off_thread};
+use crate::{Error, Exit, Launch, Pipes, Program, Streams, find_on_path};
+use levada_system::blocking;
 
 /// What fits in `sockaddr_un`.
 const MAX_SOCKET_PATH_BYTES: usize = 107;
@@ -181,7 +182,7 @@ impl Group {
             let _ = watchdog.wait().await;
         }
         let Some(cgroup) = self.cgroup.take() else { return };
-        if let Err(error) = off_thread(move || cgroup.remove()).await {
+        if let Err(error) = blocking(move || cgroup.remove()).await {
             tracing::warn!("cannot remove an instance's cgroup: {error}");
         }
     }

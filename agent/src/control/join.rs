@@ -5,10 +5,13 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
+use levada_net::tls::{CONTROLLER_NAME, Pin};
+use levada_net::{link, token};
 use levada_proto::cluster::{Capacity, Cluster};
+use levada_proto::control::Identity;
 use levada_proto::control::{Claim, Greeting, Membership, Welcome};
-use levada_proto::tls::{CONTROLLER_NAME, Identity, Pin};
-use levada_proto::{Role, Token, aside, link, stored, token};
+use levada_proto::{Role, Token};
+use levada_system::{blocking, stored};
 use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 
@@ -36,7 +39,7 @@ impl Saved {
 
     pub async fn save_membership(&self, membership: Membership) -> io::Result<()> {
         let path = self.0.join("node.json");
-        aside(move || stored::save(&path, &membership)).await
+        blocking(move || stored::save(&path, &membership)).await
     }
 
     pub fn cluster(&self) -> io::Result<Option<Cluster>> {
@@ -45,7 +48,7 @@ impl Saved {
 
     pub async fn save_cluster(&self, cluster: std::sync::Arc<Cluster>) -> io::Result<()> {
         let path = self.0.join("cluster.json");
-        aside(move || stored::save(&path, &cluster)).await
+        blocking(move || stored::save(&path, &cluster)).await
     }
 
     /// Saved before it is used, so that a join whose answer was lost can be made again.

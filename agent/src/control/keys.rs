@@ -1,4 +1,4 @@
-//! When this node becomes a workflow's keeper, it takes over the keys of the one before.
+//! When this node becomes a workflow's coordinator, it takes over the keys of the one before.
 
 use std::collections::BTreeSet;
 use std::io;
@@ -6,7 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_api::ClusterView;
-use levada_proto::{NodeId, aside};
+use levada_proto::NodeId;
+use levada_system::blocking;
 use tokio::sync::watch;
 
 use crate::home::Home;
@@ -15,7 +16,7 @@ use crate::schedules::Timetables;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// The handovers that are complete here, by workflow and `Keeper::since`.
+/// The handovers that are complete here, by workflow and `Coordinator::since`.
 pub(crate) type Handed = watch::Sender<BTreeSet<(String, u64)>>;
 
 pub(crate) async fn take_keys_over(
@@ -28,9 +29,11 @@ pub(crate) async fn take_keys_over(
 ) {
     loop {
         let cluster = view.borrow_and_update().clone();
-        let own = cluster.keepers.iter().filter(|(_, keeper)| keeper.node == node);
+        let own = cluster.coordinators.iter().filter(|(_, coordinator)| coordinator.node == node);
         let due: Vec<_> = own
-            .filter_map(|(workflow, keeper)| Some(((workflow.clone(), keeper.since), keeper.from?)))
+            .filter_map(|(workflow, coordinator)| {
+                Some(((workflow.clone(), coordinator.since), coordinator.from?))
+            })
             .collect();
         handed.send_modify(|handed| {
             handed.retain(|done| due.iter().any(|(handover, _)| handover == done))
@@ -67,5 +70,5 @@ async fn pull(
     (workflow, since): &(String, u64),
 ) -> io::Result<()> {
     let body = peers.fetch(from, format!("/peer/keys/{workflow}/{since}")).await?;
-    home.take_keys(aside(move || serde_json::from_slice(&body)).await?).await
+    home.take_keys(blocking(move || serde_json::from_slice(&body)).await?).await
 }

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use levada_api::ClusterView;
+use levada_net::link;
+use levada_net::tls::{CONTROLLER_NAME, Credentials};
 use levada_proto::cluster::{Capacity, Cluster};
 use levada_proto::control::{
     Claim, Greeting, HEARTBEAT, LastKnown, Membership, Question, Report, Request, ToAgent, Welcome,
 };
-use levada_proto::link;
-use levada_proto::tls::{CONTROLLER_NAME, Credentials};
 use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use tokio::sync::watch;

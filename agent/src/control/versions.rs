@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use levada_proto::cluster::{self, Cluster};
-use levada_proto::{aside, stored};
+use levada_system::{blocking, stored};
 use levada_workflow::pack::{self, Pack};
 use levada_workflow::{FILE_NAME, Workflow};
 use tokio::sync::{mpsc, oneshot};
@@ -151,7 +151,7 @@ impl Versions {
         let (wanted, loader): (Vec<String>, _) =
             (self.loads.keys().chain(deployed).cloned().collect(), self.loader.clone());
         let is_loading = !self.tasks.is_empty();
-        aside(move || {
+        blocking(move || {
             let entries = [&loader.packs_dir, &loader.folders_dir].map(std::fs::read_dir);
             for path in entries.into_iter().flatten().flatten().flatten().map(|entry| entry.path())
             {
@@ -186,7 +186,7 @@ impl Loader {
             }
             None => {
                 let pack = self.pack(&id).await?;
-                aside(move || Pack::unpack(&pack, &own_folder).map(|()| own_folder)).await?
+                blocking(move || Pack::unpack(&pack, &own_folder).map(|()| own_folder)).await?
             }
         };
         let file = folder.join(FILE_NAME);
@@ -196,7 +196,7 @@ impl Loader {
             Workflow::parse(&source, FILE_NAME.as_ref())
                 .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
         };
-        let workflow = Arc::new(aside(compile).await?);
+        let workflow = Arc::new(blocking(compile).await?);
         let (buffers, meters) = (self.store.new_pool(), Meters::new(&self.metrics, &workflow));
         let footprints = workflow.functions.iter().map(|_| Default::default()).collect();
         Ok(Version {
@@ -217,13 +217,13 @@ impl Loader {
         let read = |path: &Path, id: &str| {
             std::fs::read(path).ok().filter(|pack| pack::version_of(pack) == id)
         };
-        let (kept, path, id) = aside(move || (read(&path, &id), path, id)).await;
+        let (kept, path, id) = blocking(move || (read(&path, &id), path, id)).await;
         if let Some(pack) = kept {
             return Ok(pack);
         }
         let pack = self.controller.fetch_pack(&id).await?;
         self.metrics.packs_fetched.inc();
-        aside(move || {
+        blocking(move || {
             if pack::version_of(&pack) != id {
                 return Err(io::Error::new(
                     io::ErrorKind::InvalidData,

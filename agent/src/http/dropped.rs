@@ -1,6 +1,6 @@
 //! Tells a reader of steps or logs that a node has dropped some of them, and why.
 
-use levada_chronicle::{Loss, MAX_LOG_BYTES, MAX_STEPS};
+use levada_steplog::{Loss, MAX_LOG_BYTES, MAX_STEPS};
 use schemars::JsonSchema;
 use serde::Serialize;
 

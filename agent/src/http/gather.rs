@@ -8,8 +8,9 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use futures_util::future::{join, join_all};
 use levada_api::Problem;
+use levada_proto::NodeId;
 use levada_proto::cluster::Member;
-use levada_proto::{NodeId, aside_if_large};
+use levada_system::blocking_if_large;
 use serde::de::DeserializeOwned;
 
 use super::Api;
@@ -58,7 +59,7 @@ impl Api {
         let body =
             Some(response).filter(|response| response.status() == StatusCode::OK)?.into_body();
         let text = to_bytes(body, usize::MAX).await.ok()?;
-        aside_if_large(text.len() as u64, move || serde_json::from_slice(&text).ok()).await
+        blocking_if_large(text.len() as u64, move || serde_json::from_slice(&text).ok()).await
     }
 
     pub(super) async fn ask_for<T: DeserializeOwned + Send + 'static>(

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response, views};
-use levada_proto::aside;
 use levada_proto::cluster::Cluster;
+use levada_system::blocking;
 use levada_workflow::{Outline, Vertex};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -58,7 +58,7 @@ pub(super) async fn draw(
     let (deployed, cluster) = (api.active(&name)?, api.cluster.borrow().clone());
     let own = async { api.metrics.traffic(&name) };
     let traffic = api.gather(own, |node| api.ask_for(node, format!("/peer/traffic/{name}"))).await;
-    Ok(aside(move || json_response(describe(&deployed, &cluster, traffic))).await)
+    Ok(blocking(move || json_response(describe(&deployed, &cluster, traffic))).await)
 }
 
 pub(super) async fn tell_peer(

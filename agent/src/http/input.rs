@@ -18,7 +18,7 @@ use levada_proto::{Blob, Value};
 
 use super::budget::{Budget, Charge};
 use crate::store::Pool;
-use levada_proto::aside_if_large;
+use levada_system::blocking_if_large;
 
 /// About how many times its text a parsed value takes.
 const PARSED_FACTOR: u64 = 8;
@@ -102,7 +102,7 @@ async fn parse(body: Bytes, charge: &Charge) -> Result<Value, Problem> {
         [] => Ok(Value::map(Entries::new())),
         text => Value::from_json(text),
     };
-    aside_if_large(length, parse).await.map_err(|error| {
+    blocking_if_large(length, parse).await.map_err(|error| {
         let hint = matches!(error, ValueError::Syntax(_))
             .then_some("; put text in double quotes, or send bytes as application/octet-stream");
         Problem::bad_request(format!("bad input: {error}{}", hint.unwrap_or_default()))

@@ -1,4 +1,4 @@
-//! `Idempotency-Key`: which agent answers for a key. Only the workflow's keeper takes a new one.
+//! `Idempotency-Key`: which agent answers for a key. Only the workflow's coordinator takes a new one.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response, views};
 use levada_home::Key;
-use levada_proto::{NodeId, Value, aside};
+use levada_proto::{NodeId, Value};
+use levada_system::blocking;
 
 use super::Api;
 use super::forward::{FromPeer, to_agent};
@@ -21,7 +22,7 @@ const REPEAT: &str = "levada-repeat";
 pub(super) enum Route {
     New,
     Repeat(Arc<str>),
-    /// And whether that is the home of the key's run, and not the keeper.
+    /// And whether that is the home of the key's run, and not the coordinator.
     Elsewhere(NodeId, bool),
 }
 
@@ -72,34 +73,40 @@ pub(super) fn route(
         }
         Some(run) => Ok(Route::Elsewhere(run.home, true)),
         None => {
-            if let Some(why) = cluster.why_no_keeper(workflow) {
+            if let Some(why) = cluster.why_no_coordinator(workflow) {
                 return Err(Problem::unavailable(why));
             }
-            match cluster.keepers.get(&**workflow).filter(|_| cluster.active(workflow).is_some()) {
+            match cluster
+                .coordinators
+                .get(&**workflow)
+                .filter(|_| cluster.active(workflow).is_some())
+            {
                 None => {
                     Err(api.check_open().err().unwrap_or_else(|| views::unknown_workflow(workflow)))
                 }
-                Some(keeper) if keeper.node != api.node && !is_from_peer => {
-                    Ok(Route::Elsewhere(keeper.node, false))
+                Some(coordinator) if coordinator.node != api.node && !is_from_peer => {
+                    Ok(Route::Elsewhere(coordinator.node, false))
                 }
-                Some(_) => api.check_keeper(workflow).map(|()| Route::New),
+                Some(_) => api.check_coordinator(workflow).map(|()| Route::New),
             }
         }
     }
 }
 
 impl Api {
-    pub fn check_keeper(&self, workflow: &str) -> Result<(), Problem> {
-        let keeper = self
+    pub fn check_coordinator(&self, workflow: &str) -> Result<(), Problem> {
+        let coordinator = self
             .cluster
             .borrow()
-            .keepers
+            .coordinators
             .get(workflow)
             .copied()
-            .filter(|keeper| keeper.node == self.node);
+            .filter(|coordinator| coordinator.node == self.node);
         let has_keys = |since| self.handed.borrow().contains(&(workflow.to_owned(), since));
-        match keeper {
-            Some(keeper) if keeper.from.is_none() || has_keys(keeper.since) => Ok(()),
+        match coordinator {
+            Some(coordinator) if coordinator.from.is_none() || has_keys(coordinator.since) => {
+                Ok(())
+            }
             _ => Err(Problem::unavailable(format!(
                 "the keys of `{workflow}` are moving to another node; try again"
             ))),
@@ -120,7 +127,7 @@ pub(super) async fn pass_on(
     to_agent(api, node, request, "keeps this Idempotency-Key").await
 }
 
-/// For the next keeper alone.
+/// For the next coordinator alone.
 pub(super) async fn hand_on(
     State(api): State<Arc<Api>>,
     path: Segments<(String, u64)>,
@@ -130,5 +137,5 @@ pub(super) async fn hand_on(
         return Err(Problem::unavailable("this node may still take new keys"));
     }
     let heads = api.home.hand_keys_on(&workflow).await;
-    Ok(aside(move || json_response(heads)).await)
+    Ok(blocking(move || json_response(heads)).await)
 }

@@ -10,8 +10,9 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
 use levada_api::{Problem, Segments, json_response};
-use levada_chronicle::{Line, Loss, Position};
-use levada_proto::{NodeId, RunId, aside};
+use levada_proto::{NodeId, RunId};
+use levada_steplog::{Line, Loss, Position};
+use levada_system::blocking;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -112,7 +113,7 @@ pub(super) async fn list(
         api.ask_for(node, format!("/peer/logs/{run}?search={search}"))
     };
     let found = api.gather(look(&api, run, search(api.node)), ask).await;
-    Ok(aside(move || json_response(merge(found, cursor, limit, ended))).await)
+    Ok(blocking(move || json_response(merge(found, cursor, limit, ended))).await)
 }
 
 pub(super) async fn tell_peer(
@@ -131,9 +132,9 @@ async fn look(
     Search { step, items, redrive, limit, after }: Search,
 ) -> Found {
     let recorder = api.recorder.clone();
-    aside(move || {
+    blocking(move || {
         let (mut found, mut bytes) = (Found::default(), 0);
-        found.losses = recorder.chronicle.lines(run, after, |position, line| {
+        found.losses = recorder.step_log.lines(run, after, |position, line| {
             if step.as_ref().is_none_or(|step| *step == line.source.step)
                 && items.as_ref().is_none_or(|items| **items == *line.source.items)
                 && redrive.is_none_or(|redrive| redrive == line.redrive)

@@ -83,7 +83,7 @@ pub(super) async fn gateway(
         return Err(Problem::forbidden());
     }
     api.cluster.borrow().active(&workflow).ok_or_else(|| views::unknown_workflow(&workflow))?;
-    // As a request of its own, since it may be passed on to the workflow's keeper.
+    // As a request of its own, since it may be passed on to the workflow's coordinator.
     let mut request = Request::post(format!("/v1/workflows/{workflow}/invoke"));
     if let Some(caller) = headers.get("traceparent") {
         request = request.header("traceparent", caller);

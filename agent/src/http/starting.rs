@@ -98,7 +98,7 @@ async fn start(
     };
     // All this may have changed meanwhile, and cannot from here on.
     let version = api.active(&workflow)?.version;
-    key.as_ref().map(|_| api.check_keeper(&workflow)).transpose()?;
+    key.as_ref().map(|_| api.check_coordinator(&workflow)).transpose()?;
     let request = levada_home::Request {
         target: crate::home::target(version),
         key,

@@ -9,10 +9,11 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
 use levada_api::{Problem, Segments, json_response};
-use levada_chronicle::{
-    self as chronicle, Loss, Micros, Outcome, RunClock, Source, Work, critical_path,
+use levada_proto::RunId;
+use levada_steplog::{
+    self as steplog, Loss, Micros, Outcome, RunClock, Source, Work, critical_path,
 };
-use levada_proto::{RunId, aside};
+use levada_system::blocking;
 use rustc_hash::FxHashSet;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -108,7 +109,7 @@ struct StepError {
 /// What one node knows.
 #[derive(Serialize, Deserialize)]
 struct Known {
-    steps: Vec<chronicle::Step<'static>>,
+    steps: Vec<steplog::Step<'static>>,
     losses: BTreeSet<Loss>,
 }
 
@@ -123,7 +124,7 @@ pub(super) async fn list(
     let _turn = TURNS.acquire().await;
     let known =
         api.gather(look(&api, run), |node| api.ask_for(node, format!("/peer/steps/{run}"))).await;
-    Ok(aside(move || json_response(arrange(known, accepted_at, limit))).await)
+    Ok(blocking(move || json_response(arrange(known, accepted_at, limit))).await)
 }
 
 pub(super) async fn tell_peer(
@@ -132,15 +133,15 @@ pub(super) async fn tell_peer(
 ) -> Result<Response, Problem> {
     let id = id?.0;
     let known = look(&api, id.parse().map_err(|()| runs::unknown(&id))?).await;
-    Ok(aside(move || json_response(known)).await)
+    Ok(blocking(move || json_response(known)).await)
 }
 
 async fn look(api: &Api, run: RunId) -> Known {
     // These first, so that one that ends meanwhile is seen twice rather than never.
     let (mut under_way, recorder) = (api.scheduler.under_way(run).await, api.recorder.clone());
-    aside(move || {
-        let (mut steps, losses) = recorder.chronicle.steps(run);
-        let identity = |step: &chronicle::Step| (step.execution(), step.queued_at);
+    blocking(move || {
+        let (mut steps, losses) = recorder.step_log.steps(run);
+        let identity = |step: &steplog::Step| (step.execution(), step.queued_at);
         let ended: FxHashSet<_> = steps.iter().map(identity).collect();
         under_way.retain(|step| !ended.contains(&identity(step)));
         steps.append(&mut under_way);
@@ -168,7 +169,7 @@ fn arrange(
     let clock = RunClock::new(accepted_at, all.iter().map(|(step, _)| step));
     let omitted = all.len().saturating_sub(limit);
     if omitted > 0 {
-        let interest = |step: &chronicle::Step| match step.outcome {
+        let interest = |step: &steplog::Step| match step.outcome {
             Outcome::Failed(_) => 0,
             Outcome::Running => 1,
             _ if path.contains(&step.execution()) => 2,
@@ -184,7 +185,7 @@ fn arrange(
     Steps { steps: steps.collect(), omitted, truncated, dropped, missing_nodes }
 }
 
-fn describe(critical: bool, start: Micros, step: chronicle::Step, node: &str) -> Step {
+fn describe(critical: bool, start: Micros, step: steplog::Step, node: &str) -> Step {
     let seconds = |micros: Micros| micros as f64 / 1e6;
     let (kind, target) = match step.work {
         Work::Call { function } => ("call", Some(function)),

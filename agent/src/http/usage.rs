@@ -5,8 +5,8 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use levada_api::json_response;
-use levada_chronicle::Micros;
 use levada_proto::NodeId;
+use levada_steplog::Micros;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 

@@ -9,7 +9,8 @@ use bytes::{BufMut, Bytes};
 use levada_engine::{Call, Outcome};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::value::{Part, PartKind, ValueError};
-use levada_proto::{Blob, Failure, FailureKind, aside_if_large};
+use levada_proto::{Blob, Failure, FailureKind};
+use levada_system::blocking_if_large;
 use levada_workflow::Workflow;
 use rustc_hash::FxHashMap;
 
@@ -155,7 +156,7 @@ impl Conversation {
         let (mut context, arguments) = (Vec::new(), call.arguments.clone());
         Context::new(&self.workflow, call).put_json(&mut context);
         let parts =
-            aside_if_large(arguments.weight().text_bytes, move || arguments.to_parts()).await;
+            blocking_if_large(arguments.weight().text_bytes, move || arguments.to_parts()).await;
         let mut opened = Vec::with_capacity(parts.len());
         for part in &parts {
             match self.pool.lend(&part.blob).await {

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_chronicle::{Outcome, Step, Work};
 use levada_engine::{Call, Time};
 use levada_proto::{Failure, FailureKind};
+use levada_steplog::{Outcome, Step, Work};
 
 use crate::catalog::Version;
 use crate::recorder::{self, Recorder, micros};

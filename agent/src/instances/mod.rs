@@ -26,9 +26,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use job::Job;
-use levada_chronicle::Step;
 use levada_engine::{Call, CallId, Event, Outcome, Time};
 use levada_proto::{Failure, FailureKind, RunId};
+use levada_steplog::Step;
 use levada_workflow::Protocol;
 use life::Life;
 pub(crate) use life::{Report, Site};

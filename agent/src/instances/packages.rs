@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use levada_proto::{aside, stored, token};
 use levada_runtime::{Exit, Kind, Launch, Program, Runtime, ask_python, find_on_path};
+use levada_system::{blocking, stored};
 use levada_workflow::Function;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -45,7 +45,7 @@ impl Packages {
                 .and_then(|at| at.elapsed().ok());
             if entry.file_name().to_string_lossy().starts_with('.') || age > Some(UNUSED_LIFE) {
                 // Renamed first, so that half of it is never taken for the whole.
-                let doomed = dir.join(format!(".{}", token::random_hex(8)));
+                let doomed = dir.join(format!(".{}", levada_system::random_hex(8)));
                 _ = fs::rename(entry.path(), &doomed).and_then(|()| fs::remove_dir_all(doomed));
             }
         }
@@ -113,7 +113,7 @@ impl Packages {
             let launch = installer(runtime, launch, folder, scratch.path().join("instance")).await;
             run(runtime, &launch, printer).await?;
             let (made, installed) = (launch.tmp_dir().join("packages"), installed.clone());
-            aside(move || keep(&made, &installed).map(|()| drop(scratch))).await?;
+            blocking(move || keep(&made, &installed).map(|()| drop(scratch))).await?;
         }
         File::open(&installed)?.set_modified(SystemTime::now())?;
         Ok(installed)

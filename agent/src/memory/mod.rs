@@ -51,7 +51,7 @@ impl Warden {
 
     pub async fn probes(&self) -> Option<&Probes> {
         let load = async || {
-            let loaded = levada_proto::aside(Probes::load).await;
+            let loaded = levada_system::blocking(Probes::load).await;
             let (probes, events) =
                 loaded.inspect_err(|why| tracing::debug!("no probes: {why}")).ok()?;
             self.guard.listen_to_probes(events).ok().map(|()| probes)
@@ -88,7 +88,7 @@ impl Warden {
     pub async fn used_bytes(&self) -> u64 {
         let gauges = self.gauges.lock().clone();
         let usage = |gauge: &Weak<Gauge>| gauge.upgrade()?.source.usage();
-        levada_proto::aside(move || gauges.iter().filter_map(usage).sum()).await
+        levada_system::blocking(move || gauges.iter().filter_map(usage).sum()).await
     }
 
     pub async fn tend_forever(self: Arc<Self>) {

@@ -6,8 +6,10 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use levada_engine::Event;
-use levada_proto::peer::{Message, wire};
-use levada_proto::{NodeId, link, tls};
+use levada_net::wire;
+use levada_net::{link, tls};
+use levada_proto::NodeId;
+use levada_proto::peer::Message;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::io::BufReader;
 use tokio::sync::{mpsc, watch};

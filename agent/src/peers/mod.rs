@@ -14,9 +14,9 @@ use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::Request;
 use axum::response::Response;
 use levada_engine::Event;
+use levada_net::link::{accept, is_node, read_frame, write_frame};
 use levada_proto::NodeId;
 use levada_proto::cluster::Member;
-use levada_proto::link::{accept, is_node, read_frame, write_frame};
 use levada_proto::peer::Message;
 use link::{Line, Link};
 use quinn::{Connection, Endpoint, Incoming};
@@ -76,7 +76,7 @@ impl Peers {
         if let Some(peer) =
             self.peers.borrow().get(&node).filter(|peer| peer.connection.borrow().is_some())
         {
-            self.ends.metrics.peer_messages.inc_by((!message.news.is_upkeep()).into());
+            self.ends.metrics.peer_messages.inc_by((!message.kind.is_upkeep()).into());
             _ = peer.outbox.send(message);
         }
     }

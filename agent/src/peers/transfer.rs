@@ -2,10 +2,11 @@
 
 use std::io;
 
+use levada_net::wire;
+use levada_net::wire::{Room, put_head, without_value};
 use levada_proto::Blob;
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::peer::Message;
-use levada_proto::peer::wire::{self, Room, put_head, without_value};
 use quinn::SendStream;
 use tokio::io::AsyncRead;
 
@@ -19,14 +20,14 @@ pub(super) fn is_bulky(message: &Message) -> bool {
 
 /// Sends straight from the store, whose buffers stay leased until the peer has them.
 pub(super) async fn write_bulky(mut stream: SendStream, message: Message) -> io::Result<()> {
-    let (mut head, stamp, news) = (Vec::new(), message.stamp, message.news.clone());
+    let (mut head, sequence, kind) = (Vec::new(), message.sequence, message.kind.clone());
     let mut opened = Vec::new();
     for blob in put_head(&mut head, message)? {
         match store::open(&blob).await {
             Ok(part) => opened.push(part),
             Err(why) => {
                 (head, opened) = (Vec::new(), Vec::new());
-                put_head(&mut head, without_value(stamp, news, why))?;
+                put_head(&mut head, without_value(sequence, kind, why))?;
                 break;
             }
         }

@@ -8,9 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
-use levada_chronicle::{Chronicle, Limits, Micros, Outcome, Source, Step};
 use levada_engine::{Lineage, Place, Time};
-use levada_proto::{Durability, Failure, FailureKind, RunId, aside};
+use levada_proto::{Durability, Failure, FailureKind, RunId};
+use levada_steplog::{Limits, Micros, Outcome, Source, Step, StepLog};
+use levada_system::blocking;
 use levada_workflow::Workflow;
 pub use traces::TraceSettings;
 use traces::Traces;
@@ -22,7 +23,7 @@ const CLOCK_STEP: Micros = 50_000;
 const MESSAGE_BYTES: usize = 2 << 10;
 
 pub(crate) struct Recorder {
-    pub chronicle: Chronicle,
+    pub step_log: StepLog,
     pub traces: Traces,
     /// Whether what functions print goes to the log, and not straight to a terminal.
     pub is_daemon: bool,
@@ -40,7 +41,7 @@ impl Recorder {
         is_daemon: bool,
     ) -> io::Result<Arc<Self>> {
         let recorder = Arc::new(Self {
-            chronicle: Chronicle::open(dir, limits)?,
+            step_log: StepLog::open(dir, limits)?,
             traces: Traces::start(traces, node)?,
             is_daemon,
             origin: Instant::now(),
@@ -63,9 +64,9 @@ impl Recorder {
         lineage: Lineage,
         describe: impl FnOnce() -> Step<'a>,
     ) {
-        if self.chronicle.keeps_steps() || lineage.span.is_some() {
+        if self.step_log.keeps_steps() || lineage.span.is_some() {
             let step = describe();
-            self.chronicle.add_step(run, is_durable(workflow), &step);
+            self.step_log.add_step(run, is_durable(workflow), &step);
             lineage.span.inspect(|span| self.traces.step(*span, run, &workflow.name, &step));
         }
     }
@@ -77,17 +78,17 @@ impl Recorder {
             if origin_at.abs_diff(self.origin_at.load(Ordering::Relaxed)) > CLOCK_STEP {
                 self.origin_at.store(origin_at, Ordering::Relaxed);
             }
-            if self.chronicle.needs_tending() {
+            if self.step_log.needs_tending() {
                 let recorder = self.clone();
-                aside(move || recorder.chronicle.tend()).await;
+                blocking(move || recorder.step_log.tend()).await;
             }
         }
     }
 
     /// Writes and sends what is still in memory.
     pub async fn finish(self: Arc<Self>) {
-        aside(move || {
-            self.chronicle.tend();
+        blocking(move || {
+            self.step_log.tend();
             self.traces.finish();
         })
         .await
@@ -125,5 +126,5 @@ pub(crate) fn failed(Failure { kind, types, message, .. }: &Failure) -> Outcome 
     }
     let cut = |text: &String| text[..text.floor_char_boundary(MESSAGE_BYTES)].to_owned();
     let (class, message) = (types.first().map(cut), cut(message));
-    Outcome::Failed(Box::new(levada_chronicle::Error { kind: *kind, class, message }))
+    Outcome::Failed(Box::new(levada_steplog::Error { kind: *kind, class, message }))
 }

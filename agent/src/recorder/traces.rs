@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::time::{Duration, UNIX_EPOCH};
 
 use axum::http::HeaderMap;
-use levada_chronicle::{Micros, Outcome, Step};
 use levada_home::{End, Head};
 use levada_proto::{RunId, Span};
+use levada_steplog::{Micros, Outcome, Step};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanContext, SpanKind, Status, TraceContextExt, TraceFlags, TraceId};
 use opentelemetry::{Array, InstrumentationScope, KeyValue, Value};

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use levada_chronicle::Step;
 use levada_engine::{Event, Start, Time};
 use levada_home::Notices;
 use levada_proto::RunId;
+use levada_steplog::Step;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::catalog::{Catalog, Deployed, Version};

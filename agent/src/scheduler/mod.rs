@@ -10,10 +10,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use handle::{Handle, Inbox, Input};
-use levada_chronicle::Step;
 use levada_engine::{Action, Engine, Event, Notice, Time};
 use levada_home::Notices;
 use levada_proto::{NodeId, PlanId, RunId};
+use levada_steplog::Step;
 use plans::Plans;
 use rustc_hash::FxHashMap;
 pub(crate) use spin::Polling;
@@ -148,10 +148,10 @@ impl Scheduler {
             }
             Input::Engine(event) => {
                 match &event {
-                    Event::Awaited(receipt, outcome) => {
-                        self.waits.end(*receipt, outcome, &self.parts.recorder, now)
+                    Event::Awaited(request, outcome) => {
+                        self.waits.end(*request, outcome, &self.parts.recorder, now)
                     }
-                    Event::AwaitedBefore(receipt, _) => _ = self.waits.remove(*receipt),
+                    Event::AwaitedBefore(request, _) => _ = self.waits.remove(*request),
                     _ => {}
                 }
                 self.engine.handle(event, now)
@@ -238,11 +238,12 @@ impl Scheduler {
             Action::Passed { plan, from, to, value, pushed } => {
                 self.plans.count_edge(plan, from, to, &value, pushed)
             }
-            Action::Prepare(slow) => {
+            Action::Evaluate(evaluation) => {
                 let scheduler = self.parts.own_handle.clone();
                 tokio::task::spawn_blocking(move || {
-                    slow.prepare();
-                    scheduler.tell(Input::Engine(Event::Prepared));
+                    if let Some(evaluated) = evaluation.run() {
+                        scheduler.tell(Input::Engine(Event::Evaluated(evaluated)));
+                    }
                 });
             }
             Action::Notice(run, notice) => self.pass_notice(run, notice, now),
@@ -255,8 +256,8 @@ impl Scheduler {
             (Notice::Broken(_) | Notice::Unwind(_), Some(version)) => {
                 version.meters.recoveries.inc()
             }
-            (Notice::Await { receipt, wait, place, lineage, .. }, Some(version)) => {
-                self.waits.begin(run, *receipt, Waiting::new(version, place, *lineage, wait, now))
+            (Notice::Await { request, wait, place, lineage, .. }, Some(version)) => {
+                self.waits.begin(run, *request, Waiting::new(version, place, *lineage, wait, now))
             }
             _ => {}
         }

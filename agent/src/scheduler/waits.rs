@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use levada_chronicle::{Outcome, Step, Work};
 use levada_engine::{Lineage, Place, Time, Wait};
 use levada_proto::RunId;
-use levada_proto::peer::Receipt;
+use levada_proto::peer::RequestId;
+use levada_steplog::{Outcome, Step, Work};
 use rustc_hash::FxHashMap;
 
 use crate::catalog::Version;
@@ -77,26 +77,26 @@ impl Waiting {
 }
 
 impl Waits {
-    pub fn begin(&mut self, run: RunId, receipt: Receipt, waiting: Waiting) {
-        self.runs.insert(receipt.call, run);
-        self.by_run.entry(run).or_default().insert(receipt.call, waiting);
+    pub fn begin(&mut self, run: RunId, request: RequestId, waiting: Waiting) {
+        self.runs.insert(request.call, run);
+        self.by_run.entry(run).or_default().insert(request.call, waiting);
     }
 
     pub fn end(
         &mut self,
-        receipt: Receipt,
+        request: RequestId,
         outcome: &levada_engine::Outcome,
         recorder: &Recorder,
         now: Time,
     ) {
-        if let Some((run, waiting)) = self.remove(receipt) {
+        if let Some((run, waiting)) = self.remove(request) {
             waiting.record(run, recorder, recorder::outcome(outcome), now);
         }
     }
 
-    pub fn remove(&mut self, receipt: Receipt) -> Option<(RunId, Waiting)> {
-        let run = self.runs.remove(&receipt.call)?;
-        Some((run, self.by_run.get_mut(&run)?.remove(&receipt.call)?))
+    pub fn remove(&mut self, request: RequestId) -> Option<(RunId, Waiting)> {
+        let run = self.runs.remove(&request.call)?;
+        Some((run, self.by_run.get_mut(&run)?.remove(&request.call)?))
     }
 
     pub fn end_epoch(&mut self, run: RunId, recorder: &Recorder, now: Time) {

@@ -1,4 +1,4 @@
-//! When a node is drained, each workflow's next keeper goes on from its timetables.
+//! When a node is drained, each workflow's next coordinator goes on from its timetables.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,11 +16,11 @@ use super::timetables::{Name, Timetables};
 use crate::http::Api;
 use crate::peers::Peers;
 
-/// All schedules on this node wait while a former keeper is asked about a run.
+/// All schedules on this node wait while a former coordinator is asked about a run.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Timetables {
-    /// Fetches a workflow's timetables from its former keeper, and returns once they are on disk.
+    /// Fetches a workflow's timetables from its former coordinator, and returns once they are on disk.
     ///
     /// A table may list a firing whose run has already started there. That run's key, which is
     /// handed over too, keeps it from starting again.
@@ -44,7 +44,7 @@ impl Timetables {
     }
 }
 
-/// Asks the former keeper that started a run. False if it does not answer, so that the schedule goes on.
+/// Asks the former coordinator that started a run. False if it does not answer, so that the schedule goes on.
 pub(super) async fn is_under_way(peers: &Peers, run: RunId) -> bool {
     let answer = ask(peers, run.home, format!("/peer/under-way/{run}"));
     matches!(tokio::time::timeout(ANSWER_TIMEOUT, answer).await, Ok(Ok(true)))

@@ -61,11 +61,13 @@ impl Schedules {
         }
         self.forget_unneeded();
         let (now, mut awake, mut is_behind) = (seconds(SystemTime::now()), BTreeMap::new(), false);
-        for (workflow, keeper) in
-            cluster.keepers.iter().filter(|(_, keeper)| keeper.node == self.api.node)
+        for (workflow, coordinator) in
+            cluster.coordinators.iter().filter(|(_, coordinator)| coordinator.node == self.api.node)
         {
-            let Some(deployed) =
-                catalog.active.get(workflow).filter(|_| self.api.check_keeper(workflow).is_ok())
+            let Some(deployed) = catalog
+                .active
+                .get(workflow)
+                .filter(|_| self.api.check_coordinator(workflow).is_ok())
             else {
                 // The workflow is not loaded yet, or its handover is not complete.
                 continue;
@@ -73,9 +75,9 @@ impl Schedules {
             let awake_since = self.awake_since.get(workflow).copied().unwrap_or(now - 1);
             awake.insert(workflow.clone(), awake_since);
             for schedule in &deployed.version.workflow.schedules {
-                let name = Name { workflow, since: keeper.since, schedule: &schedule.id };
+                let name = Name { workflow, since: coordinator.since, schedule: &schedule.id };
                 let mut table = (self.api.timetables.get(name))
-                    .unwrap_or_else(|| self.first_table(deployed, schedule, keeper.chosen_at));
+                    .unwrap_or_else(|| self.first_table(deployed, schedule, coordinator.chosen_at));
                 let mut is_running = self.is_running(workflow, schedule, &mut table).await;
                 self.count(workflow, table.advance(schedule, now, awake_since, is_running));
                 while let Some(instant) = table.due(schedule, is_running)
@@ -96,15 +98,16 @@ impl Schedules {
     fn forget_unneeded(&self) {
         let (catalog, cluster) = (self.api.catalog.borrow(), self.api.cluster.borrow());
         self.api.timetables.retain(|Name { workflow, since, schedule }| {
-            let keeper = cluster.keepers.get(workflow);
-            let Some(keeper) = keeper.filter(|_| cluster.active(workflow).is_some()) else {
+            let coordinator = cluster.coordinators.get(workflow);
+            let Some(coordinator) = coordinator.filter(|_| cluster.active(workflow).is_some())
+            else {
                 return false;
             };
             let may_exist = catalog.active.get(workflow).is_none_or(|deployed| {
                 deployed.version.workflow.schedules.iter().any(|known| known.id == schedule)
             });
-            let is_own = keeper.node == self.api.node && keeper.since == since;
-            may_exist && (is_own || keeper.from == Some(self.api.node))
+            let is_own = coordinator.node == self.api.node && coordinator.since == since;
+            may_exist && (is_own || coordinator.from == Some(self.api.node))
         });
     }
 
@@ -121,7 +124,7 @@ impl Schedules {
         let seen = match self.awake_since.contains_key(workflow) {
             // The version before had the firings up to then.
             true => self.last_look,
-            // So had the keeper before, but perhaps for one that was just due.
+            // So had the coordinator before, but perhaps for one that was just due.
             false => seconds(deployed_at).max(seconds(chosen_at) - 2),
         };
         Timetable { seen, last, ..Timetable::default() }
@@ -135,7 +138,7 @@ impl Schedules {
             Some(run) if run.home == self.api.node => self.api.home.is_under_way(run),
             Some(run) => {
                 let is_under_way = handover::is_under_way(&self.api.peers, run).await;
-                // The former keeper is not asked again once the run has ended.
+                // The former coordinator is not asked again once the run has ended.
                 table.last = last.filter(|_| is_under_way);
                 is_under_way
             }
@@ -159,7 +162,7 @@ impl Schedules {
         schedule: &Schedule,
         instant: i64,
     ) -> bool {
-        if self.api.check_keeper(&deployment.workflow).is_err() {
+        if self.api.check_coordinator(&deployment.workflow).is_err() {
             return false;
         }
         let request = Request {

@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use levada_proto::{aside, stored};
+use levada_system::{blocking, stored};
 use parking_lot::Mutex;
 
 use super::timetable::Timetable;
@@ -16,7 +16,7 @@ type Tables = BTreeMap<String, Timetable>;
 #[derive(Clone, Copy)]
 pub(super) struct Name<'a> {
     pub workflow: &'a str,
-    /// `Keeper::since`, so that a table from an earlier time as keeper is not taken for the current one.
+    /// `Coordinator::since`, so that a table from an earlier time as coordinator is not taken for the current one.
     pub since: u64,
     pub schedule: &'a str,
 }
@@ -64,7 +64,7 @@ impl Timetables {
         self.tables.lock().retain(|name, _| Name::parse(name).is_some_and(&is_needed));
     }
 
-    /// Returns, by schedule, the tables from this node's latest time as the workflow's keeper.
+    /// Returns, by schedule, the tables from this node's latest time as the workflow's coordinator.
     pub(super) fn latest_of(&self, workflow: &str) -> BTreeMap<String, Timetable> {
         let tables = self.tables.lock();
         let named = tables.iter().filter_map(|(name, table)| Some((Name::parse(name)?, table)));
@@ -81,7 +81,7 @@ impl Timetables {
         let mut saved = self.saved.lock().await;
         let tables = self.tables.lock().clone();
         if tables != *saved {
-            *saved = aside(move || stored::save(&file, &tables).map(|()| tables)).await?;
+            *saved = blocking(move || stored::save(&file, &tables).map(|()| tables)).await?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! One stored value, which may move from memory to a slower tier while it waits for its readers.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use levada_proto::Blob;
@@ -32,8 +32,6 @@ pub(crate) struct Cell {
     serial: u64,
     length: usize,
     state: Mutex<State>,
-    /// For an expression that looks inside it.
-    fetched: OnceLock<Result<Bytes, String>>,
 }
 
 struct State {
@@ -48,7 +46,7 @@ impl Cell {
         let state = Mutex::new(State { read_from: place.tier(), place, on_release: Vec::new() });
         Blob::Stored(Arc::new_cyclic(|cell| {
             let serial = store.remember(length, cell.clone());
-            Self { store: store.clone(), pool, serial, length, state, fetched: OnceLock::new() }
+            Self { store: store.clone(), pool, serial, length, state }
         }))
     }
 
@@ -89,13 +87,6 @@ impl Stored for Cell {
         self.length
     }
 
-    fn at_hand(&self) -> Option<Result<Bytes, String>> {
-        self.fetched.get().cloned().or_else(|| match self.state.lock().place.clone() {
-            Place::Here(lease) => Loan::new(lease).into_bytes(self.length).ok().map(Ok),
-            Place::Remote(_) => None,
-        })
-    }
-
     fn read(&self) -> Result<Bytes, String> {
         match self.place_to_read() {
             Place::Remote(object) => object.get_blocking(),
@@ -104,10 +95,6 @@ impl Stored for Cell {
                 read.map(Bytes::from).map_err(|error| format!("cannot read the disk: {error}"))
             }),
         }
-    }
-
-    fn fetch(&self) {
-        self.fetched.get_or_init(|| self.read());
     }
 }
 

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
+use levada_proto::Blob;
 use levada_proto::limits::INLINE_BYTES;
-use levada_proto::{Blob, aside};
+use levada_system::blocking;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::cell::Place;
 use super::spill::no_room;
 use super::{Cell, Lease, Loan, Store, Writer};
-use levada_proto::aside_if_large;
+use levada_system::blocking_if_large;
 
 /// Between the network and the disk, a value passes through memory this much at a time.
 const CHUNK_BYTES: usize = 1 << 20;
@@ -73,7 +74,7 @@ impl Pool {
                     lease.bytes_mut().expect("it is in memory").copy_from_slice(&bytes);
                     lease
                 };
-                Ok(self.hold(aside_if_large(length as u64, copy).await))
+                Ok(self.hold(blocking_if_large(length as u64, copy).await))
             }
             None if self.is_out_of_files() => Ok(Blob::Heap(bytes)),
             None => Ok(Cell::blob(
@@ -123,7 +124,7 @@ impl Pool {
         match blob.stored_as::<Cell>() {
             Some(cell) if cell.pool != self.id => {
                 let blob = blob.clone();
-                aside(move || blob.contents())
+                blocking(move || blob.contents())
                     .await
                     .map(Opened::Bytes)
                     .map_err(|error| error.to_string())

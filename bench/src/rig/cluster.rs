@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use levada_proto::token::random_hex;
+use levada_system::random_hex;
 use serde_json::Value;
 use tempfile::TempDir;
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, anyhow, bail};
-use levada_proto::token::random_hex;
 use levada_rig::Containerd;
+use levada_system::random_hex;
 
 use super::{Api, Child, Machine, Process, folder, scratch_on_disk};
 

@@ -1,8 +1,8 @@
 //! Which cluster a command talks to, with which token, and how it knows that cluster.
 
 use anyhow::Result;
-use levada_proto::tls::Pin;
-use levada_proto::token::pin_of;
+use levada_net::tls::Pin;
+use levada_net::token::pin_of;
 use reqwest::Url;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;

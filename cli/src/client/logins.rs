@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use levada_proto::stored;
+use levada_system::stored;
 use serde::{Deserialize, Serialize};
 
 #[derive(Default, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 pub use connection::{ConnectionArguments, DEFAULT_URL, pin_from_env, token_from_env, web_url};
 pub use input::{Input, InputArguments};
-use levada_proto::tls::{MEMBER_NAME, Pin};
+use levada_net::tls::{MEMBER_NAME, Pin};
 pub use logins::{Login, Logins};
 pub use output::OutputArguments;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url, header, redirect};

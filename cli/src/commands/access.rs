@@ -52,7 +52,7 @@ pub async fn login(LoginArguments { address, connection }: LoginArguments) -> Re
         .unwrap_or_else(|| connection.given_url().unwrap_or(crate::client::DEFAULT_URL).to_owned());
     let token = token_from_env().map_or_else(read_token, Ok)?;
     let login = Login {
-        pin: pin_from_env()?.or(levada_proto::token::pin_of(&token)).map(|pin| pin.to_string()),
+        pin: pin_from_env()?.or(levada_net::token::pin_of(&token)).map(|pin| pin.to_string()),
         token,
     };
     Client::new(&url, login.clone())?.check_token().await?;

@@ -7,8 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use levada_agent::{Allowance, Joining, Life, RunSettings, TraceSettings};
 use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
+use levada_net::tls::OwnCertificate;
 use levada_proto::cluster::url;
-use levada_proto::tls::OwnCertificate;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use levada_controller::{Check, Controller};
 use levada_proto::cluster::url;
-use levada_proto::{aside, token};
+use levada_system::blocking;
 use levada_workflow::pack;
 
 use super::Usage;
@@ -60,7 +60,7 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
     let token = match (token, &data_dir) {
         (Some(token), _) => token,
         (None, Some(dir)) => local::kept_token(dir)?,
-        (None, None) => token::random_hex(24),
+        (None, None) => levada_system::random_hex(24),
     };
     let keeps = data_dir.as_deref().map_or(Keeps::Runs, Keeps::In);
     let mut cluster = LocalCluster::start(&cluster, listen, keeps, &token).await?;
@@ -108,7 +108,7 @@ fn name_of(dir: &Path, folders: &[Watched]) -> Result<String> {
 
 async fn deploy(controller: &Controller, dir: &Path, name: &str, check: Check) -> Result<()> {
     let folder = dir.to_owned();
-    let (workflow, pack) = aside(move || crate::folder::pack(&folder)).await?;
+    let (workflow, pack) = blocking(move || crate::folder::pack(&folder)).await?;
     super::secrets::set_from_environment(controller, &workflow).await?;
     let version = pack.version();
     if controller
@@ -127,7 +127,7 @@ async fn follow_changes(controller: &Controller, mut folders: Vec<Watched>) -> I
         tokio::time::sleep(POLL_INTERVAL.max(std::mem::take(&mut polling) * POLL_SHARE)).await;
         for index in 0..folders.len() {
             let (dir, began) = (folders[index].dir.clone(), Instant::now());
-            let (now, dir) = aside(move || (snapshot(&dir), dir)).await;
+            let (now, dir) = blocking(move || (snapshot(&dir), dir)).await;
             polling += began.elapsed();
             let folder = &mut folders[index];
             // An editor saves in several steps, so it waits until two polls agree.

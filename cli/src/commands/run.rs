@@ -3,7 +3,6 @@ use std::path::PathBuf;
 use anyhow::Result;
 use levada_controller::Check;
 use levada_proto::cluster::{Member, url};
-use levada_proto::token;
 
 use crate::client::{Client, InputArguments, Login, OutputArguments};
 use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
@@ -27,7 +26,7 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
     let input = input.read()?;
     output.prepare()?;
     let mut signals = Signals::catch()?;
-    let token = token::random_hex(24);
+    let token = levada_system::random_hex(24);
     let mut cluster =
         LocalCluster::start(&cluster, local::ANY_PORT, Keeps::Nothing, &token).await?;
     let (controller, name) = (cluster.controller.clone(), workflow.name.clone());

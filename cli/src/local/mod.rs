@@ -13,8 +13,8 @@ use anyhow::{Context, Result};
 use janitor::Janitor;
 use levada_agent::Life;
 use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
-use levada_proto::{stored, token};
 use levada_runtime::Kind;
+use levada_system::stored;
 
 use crate::commands::AgentArguments;
 use crate::signals::Signals;
@@ -82,7 +82,7 @@ impl LocalCluster {
     ) -> Result<Self> {
         let data_dir = if let Keeps::In(dir) = keeps { Some(dir) } else { None };
         let (allowance, runs) = AgentArguments::settings_in(arguments.config.as_deref())?;
-        let owner = format!("levada-{}", token::random_hex(6));
+        let owner = format!("levada-{}", levada_system::random_hex(6));
         let work_dir =
             std::path::absolute(data_dir.map_or_else(std::env::temp_dir, Into::into))?.join(&owner);
         let runtime = arguments.runtime.options(owner);
@@ -146,7 +146,7 @@ pub fn kept_token(data_dir: &Path) -> Result<String> {
     let path = data_dir.join(ADMIN_TOKEN_FILE);
     let _lock = stored::lock(data_dir)?;
     if !path.exists() {
-        stored::replace(&path, format!("{}\n", token::random_hex(24)).as_bytes())?;
+        stored::replace(&path, format!("{}\n", levada_system::random_hex(24)).as_bytes())?;
     }
     Ok(std::fs::read_to_string(&path).map_err(stored::at("read", &path))?.trim().to_owned())
 }

@@ -19,7 +19,8 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use tokio::time::MissedTickBehavior;
 
 use crate::rollout::{Check, Rollout};
-use crate::{Controller, Error, aside, versions};
+use crate::{Controller, Error, versions};
+use levada_system::blocking;
 
 const ROUND: Duration = Duration::from_secs(1);
 
@@ -198,7 +199,7 @@ impl Controller {
                 tended.nodes = nodes.iter().map(|node| node.id).collect();
                 let (workflow, measured, active) =
                     (workflow.clone(), tended.measured.clone(), active.clone());
-                let plan = aside(move || {
+                let plan = blocking(move || {
                     plan_for_nodes(&workflow, measured.as_deref(), &nodes, &active.plan)
                 })
                 .await;
@@ -212,7 +213,7 @@ impl Controller {
                 tended.measured = Some(measured.clone());
                 let (mut judge, workflow, active) =
                     (std::mem::take(&mut tended.judge), workflow.clone(), active.clone());
-                let (judge, change) = aside(move || {
+                let (judge, change) = blocking(move || {
                     let reading = Reading {
                         seconds: measured.run_seconds,
                         runs_per_second: measured.runs_per_second,

@@ -1,24 +1,20 @@
+//! Bytes inside a value.
+
 use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Value, ValueError, postpone};
+use super::ValueError;
 
 /// Bytes that the store holds, in any of its tiers. They are released when the last `Blob` of them
 /// is dropped. An error is a sentence.
 pub trait Stored: Any + Send + Sync {
     fn length(&self) -> usize;
 
-    /// None if reading them would mean waiting.
-    fn at_hand(&self) -> Option<Result<Bytes, String>>;
-
-    /// Blocks.
+    /// Reads them all. It blocks, and the bytes that it returns never change.
     fn read(&self) -> Result<Bytes, String>;
-
-    /// Blocks, and from then on they are at hand.
-    fn fetch(&self);
 }
 
 /// Immutable bytes, on the heap or in the store.
@@ -60,20 +56,11 @@ impl Blob {
         }
     }
 
-    pub fn is_at_hand(&self) -> bool {
-        !matches!(self, Self::Stored(stored) if stored.at_hand().is_none())
-    }
-
-    /// Blocks if they are on disk or further away, or is postponed where that is not allowed.
+    /// Returns the bytes. It blocks if they are stored.
     pub fn contents(&self) -> Result<Bytes, ValueError> {
         match self {
             Self::Heap(bytes) => Ok(bytes.clone()),
-            Self::Stored(stored) => match stored.at_hand() {
-                None if postpone::postpones(&Value::Bytes(self.clone())) => {
-                    Err(ValueError::Postponed)
-                }
-                near => near.unwrap_or_else(|| stored.read()).map_err(ValueError::Unreadable),
-            },
+            Self::Stored(stored) => stored.read().map_err(ValueError::Unreadable),
         }
     }
 }

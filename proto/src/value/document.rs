@@ -52,16 +52,16 @@ impl Document {
         self.weight
     }
 
-    pub(super) fn is_slow_to_open(&self) -> bool {
-        self.parsed.get().is_none()
-            && (self.text.len() as u64 > limits::LARGE_BYTES || !self.text.is_at_hand())
+    pub(super) fn parsing_cost(&self) -> u64 {
+        match self.parsed.get() {
+            Some(parsed) => parsed.as_ref().map_or(0, Value::unpacking_cost),
+            None if self.text.is_stored() => u64::MAX,
+            None => self.text.len() as u64,
+        }
     }
 
     pub(super) fn parsed(&self) -> Result<&Value, ValueError> {
-        // From a copy: the instance that wrote a shared buffer could change it under the parser.
-        let parsed = self
-            .parsed
-            .get_or_init(|| parse::parse(&Vec::from(&*self.text.contents()?), &self.holes));
+        let parsed = self.parsed.get_or_init(|| parse::parse(&self.text.contents()?, &self.holes));
         parsed.as_ref().map_err(Clone::clone)
     }
 }

@@ -5,7 +5,6 @@ mod document;
 mod json;
 mod parse;
 mod parts;
-mod postpone;
 
 use std::ops::Deref;
 use std::sync::Arc;
@@ -15,7 +14,6 @@ pub use document::Document;
 use indexmap::IndexMap;
 pub use json::Json;
 pub use parts::{Part, PartKind};
-pub use postpone::unless_slow;
 
 use crate::limits;
 
@@ -57,8 +55,6 @@ pub enum ValueError {
     LongPointers,
     #[error("the parts of a value do not fit together")]
     BadParts,
-    #[error("the value is not at hand yet")]
-    Postponed,
     #[error("a value cannot be read from the store: {0}")]
     Unreadable(String),
 }
@@ -76,7 +72,7 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// What reading the whole value costs, for `aside_if_large`. A stored part always counts as large.
+    /// What reading the whole value costs, for `blocking_if_large`. A stored part always counts as large.
     pub fn reading_cost(self) -> u64 {
         if self.stored { u64::MAX } else { self.total_bytes() }
     }
@@ -162,12 +158,14 @@ impl Value {
         parse::parse(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), &[])
     }
 
-    /// This value with its outermost layer parsed: never `Packed`.
+    /// Returns what [`Self::unpacked`] has yet to read and parse, as [`Weight::reading_cost`] does.
+    pub fn unpacking_cost(&self) -> u64 {
+        if let Self::Packed(document) = self { document.parsing_cost() } else { 0 }
+    }
+
+    /// Returns this value with its outermost layer parsed: never `Packed`. It may block.
     pub fn unpacked(&self) -> Result<&Self, ValueError> {
         match self {
-            Self::Packed(document) if document.is_slow_to_open() && postpone::postpones(self) => {
-                Err(ValueError::Postponed)
-            }
             Self::Packed(document) => document.parsed()?.unpacked(),
             other => Ok(other),
         }

@@ -2,9 +2,12 @@ use std::net::SocketAddr;
 use std::process::Command;
 use std::time::Duration;
 
+use levada_net::link;
+use levada_net::tls::{Admit, Credentials, node_name};
+use levada_proto::NodeId;
+use levada_proto::control::Identity;
 use levada_proto::control::Membership;
-use levada_proto::tls::{Admit, Credentials, Identity, node_name};
-use levada_proto::{NodeId, link, stored};
+use levada_system::stored;
 use serde_json::json;
 
 use super::{CHAIN, CHAIN_PYTHON};

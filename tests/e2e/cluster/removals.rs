@@ -99,10 +99,10 @@ fn a_node_that_is_removed_with_its_runs_hands_its_keys_on_first() {
     let cluster = Cluster::start(2, "", "");
     cluster.deploy("app", WAITING, PYTHON);
     let run = start(&cluster.agent(0).with_key("once"));
-    let keeper = usize::from(run.starts_with('1'));
-    cluster.levada(&format!("drain n{keeper} --remove --lose-runs")).ends_with(0);
+    let coordinator = usize::from(run.starts_with('1'));
+    cluster.levada(&format!("drain n{coordinator} --remove --lose-runs")).ends_with(0);
     let repeat =
-        cluster.agent(1 - keeper).with_key("once").post("/v1/workflows/app/runs", &json!({}));
+        cluster.agent(1 - coordinator).with_key("once").post("/v1/workflows/app/runs", &json!({}));
     assert_says(repeat.json(410)["detail"].as_str().unwrap(), &[&run]);
 }
 

@@ -63,9 +63,9 @@ fn post_with_key(api: &Api, workflow: &str, key: &str) -> (u16, Value) {
     (answer.status, serde_json::from_slice(&answer.body).unwrap())
 }
 
-/// Returns the id of the key's run, once the workflow's keeper answers.
+/// Returns the id of the key's run, once the workflow's coordinator answers.
 fn run_of_key(api: &Api, workflow: &str, key: &str) -> String {
-    let (_, run) = eventually("the keeper", || {
+    let (_, run) = eventually("the coordinator", || {
         Some(post_with_key(api, workflow, key)).filter(|(status, _)| *status != 503)
     });
     run["id"].as_str().unwrap_or_else(|| panic!("{run}")).to_owned()
@@ -101,7 +101,7 @@ fn no_key_or_firing_runs_twice_after_a_restore_from_before_a_drain() {
     assert_eq!([home_of(&early), home_of(&late)], ["0", "1"]);
     assert_fires_once(&cluster.agent(0));
 
-    // The backup names n0 as the keeper, and the true keeper is down.
+    // The backup names n0 as the coordinator, and the true coordinator is down.
     cluster.agents[1] = None;
     restore(&mut cluster);
     wait_for_status(&cluster, 1, "down");
@@ -124,7 +124,7 @@ fn a_node_that_joined_after_the_backup_comes_back_with_its_runs_and_keys() {
     let waiting = run_of_key(&cluster.agent(0), "app", "once");
     cluster.agents[0] = None;
 
-    // Nothing tells the controller of n0 before n1 joins and becomes the keeper.
+    // Nothing tells the controller of n0 before n1 joins and becomes the coordinator.
     restore(&mut cluster);
     join(&mut cluster);
     cluster.deploy("app", ECHO, "");
@@ -154,7 +154,7 @@ fn a_workflow_that_the_backup_lacks_takes_no_keys_until_every_node_is_back() {
     cluster.deploy("app", ECHO, "");
     let first = run_of_key(&cluster.agent(1), "app", "once");
 
-    // Only n1 knows that it is the keeper.
+    // Only n1 knows that it is the coordinator.
     cluster.agents[1] = None;
     restore(&mut cluster);
     cluster.start_agent(0, "");

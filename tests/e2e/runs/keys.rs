@@ -41,14 +41,14 @@ fn a_key_starts_one_run_whichever_agents_it_reaches() {
     assert_eq!(cluster.agent(0).with_key(&"k".repeat(256)).post(RUNS, &json!(1)).status, 400);
 
     // No other node takes over, since it cannot know the keys.
-    let (keeper, other) = (home_of(run), (home_of(run) + 1) % 3);
-    cluster.agents[keeper] = None;
-    cluster.wait_for_status(keeper, "down");
+    let (coordinator, other) = (home_of(run), (home_of(run) + 1) % 3);
+    cluster.agents[coordinator] = None;
+    cluster.wait_for_status(coordinator, "down");
     for key in ["order-7", "order-8"] {
         assert_eq!(cluster.agent(other).with_key(key).post(RUNS, &json!({"n": 7})).status, 503);
     }
     assert_eq!(cluster.agent(other).output("app", &json!(1)), 1);
-    cluster.start_agent(keeper, "");
+    cluster.start_agent(coordinator, "");
     cluster.deploy("app", &chain(""), &format!("{PYTHON}# another version"));
     let repeat =
         cluster.levada("invoke app --detach --key order-7 --input {\"n\":7}").ends_with(0).0;
@@ -65,7 +65,7 @@ fn drain_hands_the_keys_on() {
     let drain = cluster.user.spawn(&mut cluster.levada(&format!("drain n{old}")));
     cluster.wait_for_status(old, "draining");
 
-    let second = eventually("the new keeper", || {
+    let second = eventually("the new coordinator", || {
         let answer = cluster.agent(new).with_key("second").post(RUNS, &json!(2));
         (answer.status != 503).then(|| answer.json(202)["id"].as_str().unwrap().to_owned())
     });
@@ -82,7 +82,7 @@ fn drain_hands_the_keys_on() {
     assert_says(gone["detail"].as_str().unwrap(), &[&first, "removed"]);
     assert_eq!(start(&cluster.agent(new).with_key("second"), "app", &json!(2)), second);
 
-    // Other runs push out the heir's own run, and neither key.
+    // Other runs push out the successor's own run, and neither key.
     (0..20).for_each(|_| _ = cluster.agent(new).output("app", &json!(0)));
     assert_eq!(cluster.agent(new).with_key("second").post(RUNS, &json!(2)).status, 410);
     assert_eq!(cluster.agent(new).with_key("first").post(RUNS, &json!(1)).status, 410);

@@ -81,7 +81,7 @@ fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
 }
 
-/// Stops the keeper, and rewrites its timetables as if it had been down for that long. Returns the
+/// Stops the coordinator, and rewrites its timetables as if it had been down for that long. Returns the
 /// second up to which the schedules then count as fired.
 fn stop_and_backdate(cluster: &mut Cluster, seconds: u64) -> u64 {
     let file = cluster.user.path("n0/schedules.json");
@@ -123,7 +123,7 @@ steps: [{call: f, with: {name: '${ run.scheduled_at }'}}]";
     let api = cluster.agent(1);
     let has_schedule =
         || String::from_utf8(api.get("/metrics").body).unwrap().contains("skipped_f");
-    eventually("the next keeper", || has_schedule().then_some(()));
+    eventually("the next coordinator", || has_schedule().then_some(()));
     assert!(!firings(&api, "export").contains(&(seen + 6)), "it overlaps the held run");
     let last = now();
     remove(&cluster.user, &hold);

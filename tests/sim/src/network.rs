@@ -75,7 +75,7 @@ impl World {
         let Some(connection) = self.network.lock().believed.get(&(from, to)).copied() else {
             return;
         };
-        if self.misfortune("messages lost", if message.news.is_upkeep() { 2000 } else { 200 }) {
+        if self.misfortune("messages lost", if message.kind.is_upkeep() { 2000 } else { 200 }) {
             if self.is_open((from, to), connection) {
                 self.break_link((from, to));
             }

@@ -153,7 +153,7 @@ impl Life {
                         _ = runs[&run].notices.send(notice);
                     }
                     Action::Passed { .. } => {}
-                    Action::Prepare(_) => unreachable!("the model's values are small"),
+                    Action::Evaluate(_) => unreachable!("the model's values are small"),
                 }
             }
         }

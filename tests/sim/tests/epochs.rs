@@ -6,7 +6,7 @@ use bytes::Bytes;
 use levada_engine::{Event, Notice, Recall, Start};
 use levada_home::{Home, Host, Micros, Notices, Options, Request, Retention, Status, Target};
 use levada_journal::Journal;
-use levada_proto::peer::Receipt;
+use levada_proto::peer::RequestId;
 use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, Value};
 use levada_sim::disk::Disk;
 use levada_sim::in_virtual_time;
@@ -60,8 +60,8 @@ impl Host for Script {
     fn count(&self, _: &Workflow, _: Option<(Status, Duration)>) {}
 }
 
-fn receipt(serial: u64) -> Receipt {
-    Receipt { epoch: Epoch { home: NODE, boot: 1, serial }, plan: PlanId(1), node: NODE, call: 0 }
+fn request(serial: u64) -> RequestId {
+    RequestId { epoch: Epoch { home: NODE, boot: 1, serial }, plan: PlanId(1), node: NODE, call: 0 }
 }
 
 /// What the second epoch finds of a step whose record was asked for as the first one broke.
@@ -92,11 +92,11 @@ async fn recalled_after_a_break(disk: Disk) -> Option<Value> {
     home.accept(Request::new(target, Value::Null)).unwrap();
 
     let first = begun.recv().await.unwrap();
-    let record = Notice::Record { receipt: receipt(1), step: "a".into(), value: Value::Int(7) };
+    let record = Notice::Record { request: request(1), step: "a".into(), value: Value::Int(7) };
     first.send(record).unwrap();
     first.send(Notice::Broken(None)).unwrap();
     let second = begun.recv().await.unwrap();
-    second.send(Notice::Recall { receipt: receipt(2), step: "a".into() }).unwrap();
+    second.send(Notice::Recall { request: request(2), step: "a".into() }).unwrap();
     loop {
         match told.recv().await.unwrap() {
             Event::Recalled(_, Recall::Found(value)) => return Some(value),

@@ -12,7 +12,7 @@ use super::operators::Operator;
 use super::parse::{self, Parsed};
 use super::patterns::Patterns;
 use super::template::{Read, Slots};
-use super::{Budget, Macro, Term, functions};
+use super::{Budget, Macro, Term, TimeSlice, functions};
 use crate::mistake::{Mistake, Span, shorten};
 
 /// How much of an expression its errors quote.
@@ -232,11 +232,13 @@ impl Compiler<'_> {
             return Err(self.mistake(tree, &message).help(format!("write `{}`", function.usage)));
         }
         if let ("matches", [_, Term::Constant(Value::Text(pattern))]) = (name, &arguments[..]) {
-            Patterns::default().compiled(pattern, &mut Budget::default()).map_err(|error| {
-                self.mistake(call.args.last().unwrap_or(tree), &error.0).help(
-                    "a pattern is a regular expression, with no look-around or backreferences",
-                )
-            })?;
+            Patterns::default()
+                .compiled(pattern, &mut Budget::new(&TimeSlice::unlimited()))
+                .map_err(|error| {
+                    self.mistake(call.args.last().unwrap_or(tree), &error.0).help(
+                        "a pattern is a regular expression, with no look-around or backreferences",
+                    )
+                })?;
         }
         Ok(Term::Function(function, arguments))
     }

@@ -1,8 +1,10 @@
+//! Walks an expression's terms.
+
 use levada_proto::Value;
 use levada_proto::value::Entries;
 
 use super::patterns::Patterns;
-use super::{Budget, Error, Macro, Term, functions, quoted};
+use super::{Budget, Error, Macro, Term, TimeSlice, functions, quoted};
 
 /// Writing an error that is then outweighed takes about as long as this many terms.
 const ERROR_UNITS: usize = 50;
@@ -10,13 +12,13 @@ const ERROR_UNITS: usize = 50;
 pub(super) struct Evaluator<'a> {
     read: &'a dyn Fn(usize) -> Value,
     locals: Vec<Value>,
-    budget: Budget,
+    budget: Budget<'a>,
     patterns: Patterns,
 }
 
 impl<'a> Evaluator<'a> {
-    pub fn new(read: &'a dyn Fn(usize) -> Value) -> Self {
-        Self { read, locals: Vec::new(), budget: Budget::default(), patterns: Patterns::default() }
+    pub fn new(read: &'a dyn Fn(usize) -> Value, slice: &'a TimeSlice) -> Self {
+        Self { read, locals: Vec::new(), budget: Budget::new(slice), patterns: Patterns::default() }
     }
 
     pub fn term(&mut self, term: &Term) -> Result<Value, Error> {
@@ -70,7 +72,7 @@ impl<'a> Evaluator<'a> {
     /// The term's value, ready to be looked into.
     fn opened(&mut self, term: &Term) -> Result<Value, Error> {
         match self.term(term)? {
-            packed @ Value::Packed(_) => Ok(packed.unpacked()?.clone()),
+            packed @ Value::Packed(_) => Ok(self.budget.unpack(&packed)?.clone()),
             value => Ok(value),
         }
     }
@@ -126,7 +128,7 @@ impl<'a> Evaluator<'a> {
             return self.term(term).map(Some);
         };
         let Some(target) = self.optional(target)? else { return Ok(None) };
-        match target.unpacked()? {
+        match self.budget.unpack(&target)? {
             Value::Null => Ok(None),
             target => look_up(target, &self.key(key)?),
         }

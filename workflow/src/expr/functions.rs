@@ -111,11 +111,8 @@ fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Valu
         ("bool", Text(text)) => Bool(text.to_lowercase().parse().map_err(|_| unreadable(text))?),
         ("bool", Bool(_)) | ("bytes", Bytes(_)) => value.clone(),
         ("string", Bytes(bytes)) => {
-            budget.spend_on_bytes(bytes.len())?;
-            // From a copy: the instance that wrote a shared buffer could change it after the check.
-            str::from_utf8(Vec::from(&*bytes.contents()?).as_slice())
-                .map_err(|_| "the bytes are not UTF-8 text")?
-                .into()
+            budget.spend_on_reading(value)?;
+            str::from_utf8(&bytes.contents()?).map_err(|_| "the bytes are not UTF-8 text")?.into()
         }
         ("string", _) => Text(as_text(value, budget)?),
         _ => return Ok(None),
@@ -133,7 +130,10 @@ pub(super) fn as_text(value: &Value, budget: &mut Budget) -> Result<Arc<str>, Er
         _ if weight.blobs > 0 => {
             Err("bytes cannot be put into text; decode them with `string`".into())
         }
-        _ => Ok(value.to_json()?.text.into()),
+        _ => {
+            budget.wait_for_store(value)?;
+            Ok(value.to_json()?.text.into())
+        }
     }
 }
 
@@ -192,7 +192,7 @@ fn on_list(
         _ => budget.spend(items.len())?,
     }
     let mut items =
-        items.iter().map(|item| item.unpacked().cloned()).collect::<Result<Vec<_>, _>>()?;
+        items.iter().map(|item| budget.unpack(item).cloned()).collect::<Result<Vec<_>, _>>()?;
     Ok(Some(match (name, rest) {
         ("join", [] | [Text(_)]) => {
             let separator = if let [Text(separator)] = rest { &**separator } else { "" };
@@ -215,6 +215,7 @@ fn on_list(
             let bytes =
                 items.iter().map(|item| item.weight().total_bytes() as usize).sum::<usize>();
             budget.spend_on_bytes(bytes.saturating_mul(rounds))?;
+            items.iter().try_for_each(|item| budget.wait_for_store(item))?;
             if items.iter().any(|item| compare(item, &items[0]).is_none()) {
                 return Err("`sort` needs a list of numbers or a list of strings".into());
             }

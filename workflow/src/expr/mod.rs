@@ -8,11 +8,13 @@ mod operators;
 mod parse;
 mod patterns;
 mod template;
+mod time_slice;
 
 use std::sync::Arc;
 
 use levada_proto::Value;
 pub(crate) use template::{Template, check_total_length};
+pub use time_slice::{SliceExceeded, TimeSlice};
 
 /// A YAML value with its `${ }` parts compiled. It reads names through numbered slots.
 #[derive(Clone, Debug)]
@@ -86,8 +88,12 @@ impl Expression {
         matches!(*self.0, Term::Constant(_))
     }
 
-    pub fn evaluate(&self, read: &dyn Fn(usize) -> Value) -> Result<Value, String> {
-        let value = evaluate::Evaluator::new(read).term(&self.0).map_err(|error| error.0)?;
+    pub fn evaluate(
+        &self,
+        read: &dyn Fn(usize) -> Value,
+        slice: &TimeSlice,
+    ) -> Result<Value, String> {
+        let value = evaluate::Evaluator::new(read, slice).term(&self.0).map_err(|error| error.0)?;
         value.within_limits().map_err(|error| error.to_string())
     }
 }
@@ -107,40 +113,55 @@ fn quoted(text: &str) -> String {
 }
 
 /// Bounds the time and the memory of one evaluation.
-struct Budget(u64);
-
-impl Default for Budget {
-    fn default() -> Self {
-        Self(Self::UNITS)
-    }
+struct Budget<'a> {
+    units_left: u64,
+    slice: &'a TimeSlice,
 }
 
-impl Budget {
+impl<'a> Budget<'a> {
     /// A unit is one term, one item of a list, or 32 bytes of text.
     const UNITS: u64 = 10_000_000;
 
+    fn new(slice: &'a TimeSlice) -> Self {
+        Self { units_left: Self::UNITS, slice }
+    }
+
     fn spend(&mut self, units: usize) -> Result<(), Error> {
-        self.0 = self.0.saturating_sub(units as u64);
-        if self.is_spent() {
+        self.units_left = self.units_left.saturating_sub(units as u64);
+        if self.units_left == 0 {
             return Err("it takes too many operations; do this work in a function".into());
         }
-        Ok(())
+        Ok(self.slice.pay(units as u64)?)
     }
 
     fn spend_on_bytes(&mut self, bytes: usize) -> Result<(), Error> {
         self.spend(bytes / 32)
     }
 
-    /// For work that reads a string or bytes from end to end.
+    /// Spends on work that reads a string or bytes from end to end.
     fn spend_on_reading(&mut self, value: &Value) -> Result<(), Error> {
         match value {
             Value::Text(text) => self.spend_on_bytes(text.len()),
-            Value::Bytes(bytes) => self.spend_on_bytes(bytes.len()),
+            Value::Bytes(bytes) => {
+                self.spend_on_bytes(bytes.len())?;
+                self.wait_for_store(value)
+            }
             _ => Ok(()),
         }
     }
 
+    /// Ends a short slice if some of the value is in the store, where a read may block.
+    fn wait_for_store(&self, value: &Value) -> Result<(), Error> {
+        Ok(self.slice.pay(if value.weight().stored { u64::MAX } else { 0 })?)
+    }
+
+    /// Parses a value's outermost layer. Only the slice pays, as it may have been parsed before.
+    fn unpack<'v>(&self, value: &'v Value) -> Result<&'v Value, Error> {
+        self.slice.pay_to_unpack(value)?;
+        Ok(value.unpacked()?)
+    }
+
     fn is_spent(&self) -> bool {
-        self.0 == 0
+        self.units_left == 0 || self.slice.is_exceeded()
     }
 }

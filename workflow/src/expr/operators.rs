@@ -48,6 +48,9 @@ impl Operator {
     pub fn apply(self, left: &Value, right: &Value, budget: &mut Budget) -> Result<Value, Error> {
         let mut ordered = |test: fn(Ordering) -> bool| {
             budget.spend_on_reading(left)?;
+            if right.weight().stored {
+                budget.spend_on_reading(right)?;
+            }
             Ok::<_, Error>(compare(left, right).map(test).map(Value::Bool))
         };
         let result = match self {
@@ -136,7 +139,7 @@ fn equal(left: &Value, right: &Value, depth: u32, budget: &mut Budget) -> Result
         return Err(ValueError::TooDeep.into());
     }
     budget.spend(1)?;
-    match (left.unpacked()?, right.unpacked()?) {
+    match (budget.unpack(left)?, budget.unpack(right)?) {
         (Value::Null, Value::Null) => Ok(true),
         (Value::List(a), Value::List(b)) if a.len() == b.len() => {
             for (a, b) in a.iter().zip(b.iter()) {
@@ -160,6 +163,7 @@ fn equal(left: &Value, right: &Value, depth: u32, budget: &mut Budget) -> Result
                 return Ok(false);
             }
             budget.spend_on_reading(a)?;
+            budget.wait_for_store(b)?;
             match (a, b) {
                 (Value::Bytes(a), Value::Bytes(b)) => Ok(a.contents()? == b.contents()?),
                 _ => Ok(compare(a, b) == Some(Ordering::Equal)),
@@ -195,6 +199,7 @@ fn concatenate(left: &Value, right: &Value, budget: &mut Budget) -> Result<Optio
         }
         (Value::Bytes(a), Value::Bytes(b)) => {
             budget.spend_on_bytes(a.len() + b.len())?;
+            [left, right].into_iter().try_for_each(|side| budget.wait_for_store(side))?;
             Value::Bytes([a.contents()?, b.contents()?].concat().into())
         }
         (Value::List(a), Value::List(b)) => {

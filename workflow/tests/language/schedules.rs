@@ -42,7 +42,7 @@ fn a_schedule_fires_once_across_both_changes_of_daylight_saving_time() {
         firings("*/30 * * * *", BERLIN, "2026-03-29T00:00Z", "2026-03-29T01:30Z"),
         ["29 00:30", "29 01:00", "29 01:30"]
     );
-    // A keeper that starts in the repeated hour does not fire again.
+    // A coordinator that starts in the repeated hour does not fire again.
     assert_eq!(firings(daily, BERLIN, "2026-10-25T01:10Z", "2026-10-26T00:00Z"), [""; 0]);
     assert_eq!(
         firings("15 2 * * *", "Australia/Lord_Howe", "2026-10-03T00:00Z", "2026-10-04T00:00Z"),

@@ -4,7 +4,7 @@ mod progress;
 
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, Ticket};
+use levada_proto::peer::{Halt, RunContext};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Scope, Value};
 use levada_workflow::{OpKind, Try};
 pub use progress::{Part, Progress};
@@ -37,7 +37,7 @@ impl Run {
 
 impl Engine {
     pub(crate) fn begin_try(&mut self, routes: &Routes, block: Place) {
-        let Ticket { replays: awaits_home, round, .. } = self.runs[&block.epoch].ticket;
+        let RunContext { replays: awaits_home, round, .. } = self.runs[&block.epoch].context;
         // So that a replay under an alarm can tell whether its `finally` is due.
         let is_unrecorded = has_finally(routes, &block);
         let progress = Progress::new(round, 0);
@@ -59,7 +59,7 @@ impl Engine {
         answer: Result<Recall, Box<Failure>>,
     ) {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
-        let (round, alarm) = (run.ticket.round, run.alarm(&block));
+        let (round, alarm) = (run.context.round, run.alarm(&block));
         let Some(attempt) = run.attempt(&block) else { return };
         attempt.awaits_home = false;
         match answer {
@@ -138,7 +138,7 @@ impl Engine {
         let graph = routes.graph();
         let parts = parts_of(routes, &block);
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
-        let Ticket { durability, max_value_bytes, .. } = run.ticket;
+        let RunContext { durability, max_value_bytes, .. } = run.context;
         let (is_outer, is_stopping) =
             (graph.outer_try() == Some(block.op), run.alarm(&block).is_some());
         let unwind = run.unwind.clone().filter(|_| is_outer);

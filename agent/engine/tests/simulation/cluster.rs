@@ -44,7 +44,7 @@ pub struct Cluster {
     /// Each with the time that it took.
     pub children: Vec<(RunId, CallKey, Range<Time>)>,
     pub messages: usize,
-    pub parses: usize,
+    pub evaluations: usize,
     pub outcomes: HashMap<RunId, Outcome>,
     pub most_entries: usize,
 }
@@ -94,7 +94,7 @@ impl Cluster {
             calls: Vec::new(),
             children: Vec::new(),
             messages: 0,
-            parses: 0,
+            evaluations: 0,
             outcomes: HashMap::new(),
             most_entries: 0,
         }
@@ -215,30 +215,31 @@ impl Cluster {
                 }
                 Action::Send(to, message) => {
                     assert_ne!(usize::from(to.0), node, "a node sent itself a message");
-                    self.messages += usize::from(!message.news.is_upkeep());
+                    self.messages += usize::from(!message.kind.is_upkeep());
                     // From a microsecond to seconds, so that messages overtake whole runs.
                     let delay = Duration::from_micros(1 << self.rng.u32(..23));
                     self.schedule(delay, to.0.into(), Event::Message(NodeId(node as u16), message));
                 }
                 Action::Passed { .. } | Action::LeaseExtended => {}
-                Action::Prepare(slow) => {
-                    self.parses += 1;
-                    slow.prepare();
-                    self.schedule(Duration::from_secs(1), node, Event::Prepared);
+                Action::Evaluate(evaluation) => {
+                    self.evaluations += 1;
+                    if let Some(evaluated) = evaluation.run() {
+                        self.schedule(Duration::from_secs(1), node, Event::Evaluated(evaluated));
+                    }
                 }
                 Action::Notice(run, Notice::Ended(outcome)) => {
                     assert!(self.outcomes.insert(run, outcome).is_none(), "a run ended twice");
                 }
-                Action::Notice(run, Notice::Await { receipt, wait, place, .. }) => {
+                Action::Notice(run, Notice::Await { request, wait, place, .. }) => {
                     let is_child = matches!(wait, Wait::Child { .. });
                     let (takes, outcome) = self.wait_out(wait);
                     let key = call_key(&self.workflow.graph, place.op, &place.scope);
                     self.children.extend(is_child.then(|| (run, key, self.now..self.now + takes)));
-                    self.schedule(takes, node, Event::Awaited(receipt, outcome));
+                    self.schedule(takes, node, Event::Awaited(request, outcome));
                 }
-                Action::Notice(_, Notice::Withdraw(receipt)) => {
+                Action::Notice(_, Notice::Withdraw(request)) => {
                     let withdrawn = Err(Failure::new(FailureKind::Cancelled, "withdrawn"));
-                    self.schedule(Duration::ZERO, node, Event::Awaited(receipt, withdrawn));
+                    self.schedule(Duration::ZERO, node, Event::Awaited(request, withdrawn));
                 }
                 Action::Notice(_, other) => panic!("nothing fails here, yet it says {other:?}"),
             }

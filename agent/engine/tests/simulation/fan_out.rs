@@ -60,8 +60,8 @@ fn runs_take_turns_over_a_groups_nodes_and_spread_items_go_round_them() {
 }
 
 #[test]
-fn a_large_result_is_parsed_aside_once_and_only_if_it_is_looked_into() {
-    for (argument, parses) in [("big", 0), ("size(big) > x || true", 1)] {
+fn a_large_result_is_parsed_on_another_thread_once_and_only_if_it_is_looked_into() {
+    for (argument, evaluations) in [("big", 0), ("size(big) > x || true", 1)] {
         let inner = format!("{{call: f, with: {{x: '${{ {argument} }}'}}}}");
         let yaml =
             format!("{HEAD}- {{id: big, call: f}}\n- {{foreach: [1, 2], as: x, steps: [{inner}]}}");
@@ -70,6 +70,6 @@ fn a_large_result_is_parsed_aside_once_and_only_if_it_is_looked_into() {
             "big" => after_ms(1, json!(["x".repeat(2 << 20)])),
             _ => after_ms(1, json!(1)),
         });
-        assert_eq!((json(&output.unwrap()), cluster.parses), (json!([1, 1]), parses));
+        assert_eq!((json(&output.unwrap()), cluster.evaluations), (json!([1, 1]), evaluations));
     }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use levada_engine::Outcome;
-use levada_proto::{Durability, Failure, FailureKind, Value, aside_if_large};
+use levada_proto::{Durability, Failure, FailureKind, Value};
+use levada_system::blocking_if_large;
 use tokio::time::sleep;
 
 use super::errand::{Done, Errand};
@@ -154,7 +155,7 @@ impl<H: Host> Errand<'_, H> {
         for (_, blob) in &mut json.blobs {
             *blob = self.life.home.host.stow(self.version, blob.contents().map_err(failed)?).await;
         }
-        let value = aside_if_large(json.text.len() as u64, move || json.to_value())
+        let value = blocking_if_large(json.text.len() as u64, move || json.to_value())
             .await
             .map_err(failed)?;
         let Some(mut failure) = failure else { return Ok(value) };

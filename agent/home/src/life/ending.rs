@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use levada_engine::Outcome;
 use levada_journal::{Change, Slot};
-use levada_proto::aside_if_large;
+use levada_system::blocking_if_large;
 use tokio::time::sleep;
 
 use super::{Life, cancelled, retry_delays};
@@ -23,7 +23,7 @@ impl<H: Host> Life<H> {
         let weight = kept.weight();
         let outcome = self.check_size("the run's result", kept).and(outcome);
         let cost = weight.reading_cost();
-        let mut end = Arc::new(aside_if_large(cost, move || End::new(outcome, now)).await);
+        let mut end = Arc::new(blocking_if_large(cost, move || End::new(outcome, now)).await);
         if self.journal().is_some() {
             Box::pin(self.write_end(&mut end)).await;
         }

@@ -119,8 +119,8 @@ impl<'a, H: Host> Epoch<'a, H> {
                 }
                 Some(answer) = self.errands.next() => {
                     let answer = answer?;
-                    if let Event::Awaited(receipt, _) | Event::AwaitedBefore(receipt, _) = &answer {
-                        self.waits.remove(&receipt.call);
+                    if let Event::Awaited(request, _) | Event::AwaitedBefore(request, _) = &answer {
+                        self.waits.remove(&request.call);
                     }
                     host.tell(answer);
                     continue;
@@ -165,34 +165,34 @@ impl<'a, H: Host> Epoch<'a, H> {
         let errand = |step| Errand { life, version, step, breaks, over, withdrawn: Arc::default() };
         match request {
             Notice::Finished { step, value } => life.record_behind(step, value),
-            Notice::Record { receipt, step, value } => {
+            Notice::Record { request, step, value } => {
                 let errand = errand(step);
                 self.errands.push(Box::pin(async move {
                     if let Err(refusal) = life.check_size("its value", &value) {
-                        return Ok(Event::Recorded(receipt, Some(refusal)));
+                        return Ok(Event::Recorded(request, Some(refusal)));
                     }
-                    errand.record_step(&value).await.map(|()| Event::Recorded(receipt, None))
+                    errand.record_step(&value).await.map(|()| Event::Recorded(request, None))
                 }));
             }
-            Notice::Recall { receipt, step } => {
+            Notice::Recall { request, step } => {
                 let errand = errand(step);
                 self.errands.push(Box::pin(async move {
-                    Ok(Event::Recalled(receipt, errand.recall_step().await?))
+                    Ok(Event::Recalled(request, errand.recall_step().await?))
                 }));
             }
-            Notice::Await { receipt, step, wait, is_withdrawn, .. } => {
+            Notice::Await { request, step, wait, is_withdrawn, .. } => {
                 let errand = errand(step);
                 _ = is_withdrawn.then(|| errand.withdrawn.set(()));
-                self.waits.insert(receipt.call, errand.withdrawn.clone());
+                self.waits.insert(request.call, errand.withdrawn.clone());
                 self.errands.push(Box::pin(async move {
                     Ok(match errand.earlier_value(&wait).await? {
-                        Some(value) => Event::AwaitedBefore(receipt, value),
-                        None => Event::Awaited(receipt, errand.wait(wait).await?),
+                        Some(value) => Event::AwaitedBefore(request, value),
+                        None => Event::Awaited(request, errand.wait(wait).await?),
                     })
                 }));
             }
-            Notice::Withdraw(receipt) => {
-                _ = self.waits.get(&receipt.call).map(|withdrawn| withdrawn.set(()))
+            Notice::Withdraw(request) => {
+                _ = self.waits.get(&request.call).map(|withdrawn| withdrawn.set(()))
             }
             Notice::Ended(_) | Notice::Broken(_) | Notice::Unwind(_) | Notice::Stopped => {}
         }

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use levada_proto::Value;
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::value::ValueError;
-use levada_proto::{Value, aside_if_large};
+use levada_system::blocking_if_large;
 use parking_lot::Mutex;
 use sha2::{Digest as _, Sha256};
 
@@ -23,7 +24,7 @@ impl Digests {
     pub async fn of(&self, value: Value) -> Option<Digest> {
         let (digests, weight) = (self.clone(), value.weight());
         let cost = weight.reading_cost();
-        aside_if_large(cost, move || digests.hash(&value).ok()).await
+        blocking_if_large(cost, move || digests.hash(&value).ok()).await
     }
 
     fn hash(&self, value: &Value) -> Result<Digest, ValueError> {

@@ -14,7 +14,8 @@ use std::collections::BTreeSet;
 use std::ops::{Bound, RangeInclusive};
 
 use levada_journal::Slot;
-use levada_proto::{OpId, Scope, aside_if_large};
+use levada_proto::{OpId, Scope};
+use levada_system::blocking_if_large;
 use levada_workflow::{Graph, OpKind};
 use rustc_hash::FxHashMap;
 
@@ -67,7 +68,7 @@ impl Stored {
         };
         let ops = graph.ops().filter(|(_, op)| has_records(&op.kind));
         let ops = ops.map(|(id, op)| (op.label.clone(), id)).collect();
-        aside_if_large(slots.len() as u64 * KEY_COST, move || Self::sort(&ops, slots)).await
+        blocking_if_large(slots.len() as u64 * KEY_COST, move || Self::sort(&ops, slots)).await
     }
 
     fn sort(ops: &FxHashMap<String, OpId>, slots: Vec<Slot>) -> Self {

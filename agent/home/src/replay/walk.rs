@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::BoxFuture;
 use levada_engine::run_value;
-use levada_proto::value::unless_slow;
-use levada_proto::{OpId, Scope, Value, aside};
-use levada_workflow::{BodyId, Formula, Graph, OpKind, Source};
+use levada_proto::{OpId, Scope, Value};
+use levada_system::blocking;
+use levada_workflow::{BodyId, Formula, Graph, OpKind, Source, TimeSlice};
 
 use super::digest::Digests;
 use super::steps::Omitted;
@@ -170,19 +170,23 @@ impl<'a, H: Host> Walk<'a, H> {
         state: &Value,
         unpacks: bool,
     ) -> Option<Value> {
-        loop {
-            let evaluated = unless_slow(|| {
-                let value = formula.evaluate(&|source| self.read(source, site, state)).ok()?;
-                if unpacks { value.unpacked().ok().cloned() } else { Some(value) }
-            });
-            match evaluated {
-                Ok(value) => {
-                    self.failed_expressions.fetch_add(value.is_none().into(), Relaxed);
-                    return value;
-                }
-                Err(slow) => aside(move || slow.prepare()).await,
+        let unpack = move |value: Value, slice: &TimeSlice| match unpacks {
+            true => slice.pay_to_unpack(&value).ok().and_then(|()| value.unpacked().ok().cloned()),
+            false => Some(value),
+        };
+        let quick = TimeSlice::try_short(|slice| {
+            let read = |source| self.read(source, site, state);
+            unpack(formula.evaluate_within(&read, slice).ok()?, slice)
+        });
+        let value = match quick {
+            Some(value) => value,
+            None => {
+                let evaluate = formula.bind(&|source| self.read(source, site, state));
+                blocking(move || unpack(evaluate().ok()?, &TimeSlice::unlimited())).await
             }
-        }
+        };
+        self.failed_expressions.fetch_add(value.is_none().into(), Relaxed);
+        value
     }
 
     pub fn read(&self, source: Source, site: &Site, state: &Value) -> Value {

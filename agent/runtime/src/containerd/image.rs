@@ -13,7 +13,8 @@ use super::daemon::{Daemon, Reply, request, within};
 use super::layers::Layers;
 use super::lease::Lease;
 use super::{outage, registry};
-use crate::{Error, off_thread};
+use crate::Error;
+use levada_system::blocking;
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -36,7 +37,7 @@ impl Images {
     pub(super) async fn get(&self, daemon: &Daemon, name: &str) -> Result<Image, Error> {
         // The first parse compiles a large regular expression.
         let text = name.to_owned();
-        let reference = off_thread(|| Reference::try_from(text))
+        let reference = blocking(|| Reference::try_from(text))
             .await
             .map_err(|error| Error::ParseImage { image: name.into(), cause: error.to_string() })?;
         let name = reference.whole();

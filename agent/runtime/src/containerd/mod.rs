@@ -20,9 +20,10 @@ mod task;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use crate::{Error, Launch, Options, Streams, off_thread};
+use crate::{Error, Launch, Options, Streams};
 use daemon::Daemon;
 use image::{Image, Images};
+use levada_system::blocking;
 use output::Fifos;
 pub(crate) use spec::FOLDER_AND_TMP;
 pub(crate) use sweep::sweep;
@@ -47,7 +48,7 @@ impl Containerd {
     pub(crate) async fn start(&self, launch: Launch) -> Result<(Task, Streams), Error> {
         let (image, id) = (self.image(&launch).await?, task::new_id(&launch.name));
         let (id_for_spec, defaults) = (id.clone(), image.layers.defaults.clone());
-        let (spec, (fifos, output, stdout)) = off_thread(move || {
+        let (spec, (fifos, output, stdout)) = blocking(move || {
             let spec = spec::build(&id_for_spec, &launch, &defaults)?;
             share_with_container(&launch)?;
             let dir = &launch.instance_dir;

@@ -20,7 +20,7 @@ use oci_client::{Client, Reference};
 use super::content::{self, Writer};
 use super::layers::{descriptor, for_this_platform};
 use super::lease::Lease;
-use crate::off_thread;
+use levada_system::blocking;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Of silence, not of a whole layer.
@@ -122,7 +122,7 @@ async fn client(image: &Reference) -> anyhow::Result<Client> {
         ..Default::default()
     };
     // It reads the host's certificates.
-    Ok(off_thread(|| Client::try_from(config)).await?)
+    Ok(blocking(|| Client::try_from(config)).await?)
 }
 
 /// From Docker's `config.json`, or the helper that it names.
@@ -134,7 +134,7 @@ async fn login(image: &Reference) -> anyhow::Result<RegistryAuth> {
         "docker.io" => "https://index.docker.io/v1/".to_owned(),
         other => other.to_owned(),
     };
-    match off_thread(move || docker_credential::get_credential(&server)).await {
+    match blocking(move || docker_credential::get_credential(&server)).await {
         Ok(DockerCredential::UsernamePassword(user, password)) => {
             Ok(RegistryAuth::Basic(user, password))
         }

@@ -10,7 +10,8 @@ use futures_util::{StreamExt, stream};
 use super::daemon::{Daemon, Reply, refusal, request, within};
 use super::lease::Lease;
 use super::{strays, task};
-use crate::{Error, Options, off_thread};
+use crate::{Error, Options};
+use levada_system::blocking;
 
 /// Time for containerd to finish, or undo, the last requests of an agent that has just died.
 const SETTLE: Duration = Duration::from_millis(100);
@@ -53,7 +54,7 @@ async fn pass(daemon: &Daemon, seen: &mut HashSet<String>) -> anyhow::Result<usi
     // Before the records go, for only they would lead another sweep here.
     seen.extend(ids.clone());
     let suspects = seen.clone();
-    off_thread(move || strays::clear(&suspects)).await?;
+    blocking(move || strays::clear(&suspects)).await?;
 
     let removals = stream::iter(ids).map(|id| async move { task::remove(daemon, &id).await });
     let mut results: Vec<_> = removals.buffer_unordered(REMOVALS_AT_ONCE).collect().await;

@@ -21,7 +21,8 @@ use super::first::FirstProcess;
 use super::image::Image;
 use super::output::Fifos;
 use super::{outage, snapshot, strays};
-use crate::{Exit, off_thread};
+use crate::Exit;
+use levada_system::blocking;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -211,7 +212,7 @@ async fn remove_half_made(daemon: Daemon, id: String) {
         // A task that resists loses its shim next, unless it was containerd that failed.
         daemon.answers().await?;
         let ids = [id.clone()].into();
-        let cleared = off_thread(move || strays::clear(&ids)).await;
+        let cleared = blocking(move || strays::clear(&ids)).await;
         remove(&daemon, &id).await.and(cleared)
     };
     if let Err(error) = outage::outlast(attempt).await {

@@ -9,8 +9,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use levada_engine::Outcome;
-use levada_proto::{Failure, FailureKind, Value, aside, aside_if_large, token};
+use levada_proto::{Failure, FailureKind, Value};
 use levada_runtime::{Launch, Runtime};
+use levada_system::{blocking, blocking_if_large};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use super::exception;
@@ -30,7 +31,7 @@ pub(super) struct Files {
 impl Files {
     pub fn new(runtime: &Runtime, launch: &Launch) -> io::Result<Self> {
         let ([_, tmp_dir], name) =
-            (runtime.paths_inside(launch).map_err(io::Error::other)?, token::random_hex(8));
+            (runtime.paths_inside(launch).map_err(io::Error::other)?, levada_system::random_hex(8));
         Ok(Self {
             tmp_dir: launch.tmp_dir(),
             inside: tmp_dir.join(&name).to_string_lossy().into(),
@@ -56,10 +57,10 @@ impl Files {
             let json = plain.and_then(|plain| plain.to_json()).map_err(io::Error::other)?;
             io::Result::Ok((json.text + "\n", blobs))
         };
-        let (json, blobs) = aside(prepare).await?;
+        let (json, blobs) = blocking(prepare).await?;
         for (path, blob) in blobs {
             let opened = store::open(&blob).await.map_err(io::Error::other)?;
-            aside(move || write(File::create(path)?, opened)).await?;
+            blocking(move || write(File::create(path)?, opened)).await?;
         }
         Ok(json)
     }
@@ -78,7 +79,7 @@ impl Files {
             _ = result.replacing(&mut note);
             (result, paths)
         };
-        let (result, mut paths) = aside_if_large(cost, find).await;
+        let (result, mut paths) = blocking_if_large(cost, find).await;
         let mut total_bytes = 0;
         for (path, bytes) in &mut paths {
             let name = &path[self.inside.len() + 1..];
@@ -101,7 +102,7 @@ impl Files {
         let fill = move || {
             result.replacing(&mut |value| paths.get(value.as_text()?).cloned())?.within_limits()
         };
-        aside_if_large(cost, fill).await.map_err(exception)
+        blocking_if_large(cost, fill).await.map_err(exception)
     }
 
     /// The instance could have put a link in the place of anything below `TMPDIR`.

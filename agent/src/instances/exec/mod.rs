@@ -9,8 +9,9 @@ use std::time::Duration;
 use files::Files;
 use levada_engine::{Call, Outcome};
 use levada_proto::limits::INPUT_JSON_BYTES;
-use levada_proto::{Failure, FailureKind, Value, aside_if_large};
+use levada_proto::{Failure, FailureKind, Value};
 use levada_runtime::{Exit, Launch, Sandbox};
+use levada_system::blocking_if_large;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
@@ -156,7 +157,7 @@ impl Life {
             }),
         }
         };
-        let value = aside_if_large(length, parse).await?;
+        let value = blocking_if_large(length, parse).await?;
         files.read_result(value, &self.version.buffers).await
     }
 }

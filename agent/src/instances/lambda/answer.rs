@@ -6,7 +6,8 @@ use axum::http::header::{CONTENT_TYPE, TRAILER};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http_body_util::{BodyExt, Limited};
 use levada_proto::limits::INPUT_JSON_BYTES;
-use levada_proto::{Failure, FailureKind, aside_if_large};
+use levada_proto::{Failure, FailureKind};
+use levada_system::blocking_if_large;
 use serde_json::Value;
 
 const ERROR_TYPE: &str = "lambda-runtime-function-error-type";
@@ -41,7 +42,7 @@ pub(super) async fn response(headers: &HeaderMap, body: Body) -> Result<Payload,
     let body = collected.to_bytes();
     if headers.contains_key(TRAILER) {
         let whole = body.clone();
-        aside_if_large(body.len() as u64, move || check_for_trailers(&whole)).await?;
+        blocking_if_large(body.len() as u64, move || check_for_trailers(&whole)).await?;
     }
     Ok(Payload { body, claims_json: text(headers, CONTENT_TYPE.as_str()).is_some_and(is_json) })
 }

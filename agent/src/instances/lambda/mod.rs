@@ -14,8 +14,9 @@ use axum::response::{IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use levada_engine::{Call, Outcome};
 use levada_proto::value::ValueError;
-use levada_proto::{Failure, FailureKind, Value, aside_if_large};
+use levada_proto::{Failure, FailureKind, Value};
 use levada_runtime::Launch;
+use levada_system::blocking_if_large;
 use server::Ask;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
@@ -144,7 +145,7 @@ async fn event(arguments: Value) -> Result<Bytes, Box<Failure>> {
     let failed = |error: ValueError| {
         Failure::new(FailureKind::Crashed, format!("cannot read its arguments: {error}"))
     };
-    aside_if_large(if weight.stored { u64::MAX } else { weight.total_bytes() }, write)
+    blocking_if_large(if weight.stored { u64::MAX } else { weight.total_bytes() }, write)
         .await
         .map_err(failed)
 }
@@ -152,7 +153,7 @@ async fn event(arguments: Value) -> Result<Bytes, Box<Failure>> {
 /// A response that is not JSON is bytes, unless it claims to be JSON.
 async fn result(Payload { body, claims_json }: Payload, version: &Version) -> Outcome {
     let text = body.clone();
-    match aside_if_large(text.len() as u64, move || Value::from_json(&text)).await {
+    match blocking_if_large(text.len() as u64, move || Value::from_json(&text)).await {
         Ok(value) => Ok(value),
         Err(_) if body.is_empty() => Ok(Value::Null),
         Err(ValueError::Syntax(why)) if claims_json => Err(Failure::new(

@@ -8,7 +8,8 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use levada_proto::{Failure, aside};
+use levada_proto::Failure;
+use levada_system::blocking;
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
@@ -51,7 +52,7 @@ pub(super) async fn serve(listener: TcpListener, pid: u32, asks: mpsc::Sender<As
         connections.spawn(async move {
             let is_its_own =
                 move || (0..LOOKS).any(|_| caller::is_within(pid, client, server).unwrap_or(false));
-            if aside(is_its_own).await && stream.set_nodelay(true).is_ok() {
+            if blocking(is_its_own).await && stream.set_nodelay(true).is_ok() {
                 let mut http = hyper::server::conn::http1::Builder::new();
                 // Some runtimes look for the names as AWS spells them.
                 _ = http

@@ -13,9 +13,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use echo::Said;
-use levada_chronicle::Line;
 use levada_engine::{Call, Place};
-use levada_proto::{RunId, aside};
+use levada_proto::RunId;
+use levada_steplog::Line;
+use levada_system::blocking;
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
 use ration::Ration;
@@ -178,7 +179,7 @@ impl Stream {
             } else {
                 // On another thread, so that a slow terminal holds up this instance alone.
                 let stream = self.clone();
-                aside(move || echo::say(&stream.printer, &unsaid)).await;
+                blocking(move || echo::say(&stream.printer, &unsaid)).await;
             }
         }
     }
@@ -217,17 +218,17 @@ impl Stream {
 
         let text = state.ration.admit(text, Instant::now());
         if let Some(Speaker { run, place, attempt, redrive }) = &state.speaker
-            && recorder.chronicle.keeps_lines()
+            && recorder.step_log.keeps_lines()
         {
             let source = recorder::source(workflow, place, *attempt);
             let (at, is_durable) = (recorder::wall_clock(), recorder::is_durable(workflow));
             let mut line = Line { source, at, text: "".into(), redrive: *redrive };
             _ = text.lines().all(|text| {
                 line.text = text.into();
-                recorder.chronicle.add_line(*run, is_durable, &line)
+                recorder.step_log.add_line(*run, is_durable, &line)
             });
             if state.ration.is_dropping() {
-                recorder.chronicle.note_rate_limit(*run, is_durable);
+                recorder.step_log.note_rate_limit(*run, is_durable);
             }
         }
         if !text.is_empty() && state.unsaid_bytes < MAX_UNSAID_BYTES {

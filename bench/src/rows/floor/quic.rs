@@ -4,8 +4,9 @@ use std::net::{Ipv4Addr, UdpSocket};
 use std::thread;
 
 use anyhow::{Context, Result, anyhow};
-use levada_proto::link;
-use levada_proto::tls::{Admit, Credentials, Identity, MEMBER_NAME};
+use levada_net::link;
+use levada_net::tls::{Admit, Credentials, MEMBER_NAME};
+use levada_proto::control::Identity;
 use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use tokio::runtime::{Builder, Runtime};
 

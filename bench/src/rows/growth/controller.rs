@@ -6,12 +6,14 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use levada_net::tls::{Admit, CONTROLLER_NAME, Credentials};
+use levada_net::{link, token};
+use levada_proto::NodeId;
 use levada_proto::cluster::Capacity;
+use levada_proto::control::Identity;
 use levada_proto::control::{
     self, Claim, Greeting, HEARTBEAT, MEASURED, Sample, Series, ToAgent, Welcome,
 };
-use levada_proto::tls::{Admit, CONTROLLER_NAME, Credentials, Identity};
-use levada_proto::{NodeId, link, token};
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use rcgen::KeyPair;
 use tokio::sync::{oneshot, watch};

@@ -86,7 +86,7 @@ fn settle(engines: &mut [Engine], home: NodeId) -> Result<u64> {
                     events.push_back((node, Event::CallEnded(call.id, Ok(Value::default()))));
                 }
                 Action::Send(to, message) => {
-                    messages += u64::from(!message.news.is_upkeep());
+                    messages += u64::from(!message.kind.is_upkeep());
                     events.push_back((to, Event::Message(node, message)));
                 }
                 Action::Notice(_, Notice::Ended(outcome)) => has_succeeded = outcome.is_ok(),

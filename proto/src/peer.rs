@@ -1,8 +1,6 @@
 //! What agents tell each other. Messages may arrive late, twice and in any order, and are lost only
 //! when their link breaks.
 
-pub mod wire;
-
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,15 +10,15 @@ use crate::{Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope
 
 #[derive(Clone, Debug)]
 pub struct Message {
-    pub stamp: Stamp,
-    pub news: News,
+    pub sequence: Sequence,
+    pub kind: MessageKind,
     /// Null unless the receiver reads it.
     pub value: Value,
 }
 
 /// Counts the messages from one node to another.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct Sequence {
     /// The sender's boot, and how often it has lost the receiver since.
     pub link: (u64, u32),
     /// From 0 on each link.
@@ -29,7 +27,7 @@ pub struct Stamp {
 
 /// All that a node needs to take part in one epoch of a run.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ticket {
+pub struct RunContext {
     pub run: RunId,
     pub epoch: Epoch,
     pub plan: PlanId,
@@ -54,7 +52,7 @@ pub struct Ticket {
 
 /// Names a call to its run's home.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Receipt {
+pub struct RequestId {
     pub epoch: Epoch,
     pub plan: PlanId,
     pub node: NodeId,
@@ -88,14 +86,14 @@ pub enum Kept {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum News {
+pub enum MessageKind {
     /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
     /// part of a `try`, `halt` says only that an alarm was sent.
-    Ended { ticket: Ticket, op: OpId, scope: Scope, halt: Option<Halt>, cause: Mark },
+    Ended { context: RunContext, op: OpId, scope: Scope, halt: Option<Halt>, cause: Mark },
     /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the data.
     Raised { epoch: Epoch, finish: OpId, scope: Scope, failure: Arc<Failure> },
     /// From a `try`: stop the steps of the part with this `Finish`.
-    Alarm { ticket: Ticket, finish: OpId, scope: Scope, reason: Arc<Failure> },
+    Alarm { context: RunContext, finish: OpId, scope: Scope, reason: Arc<Failure> },
     /// To the home: a step outside any `try` has failed. The message's value is the failure's data.
     Failed { epoch: Epoch, failure: Box<Failure> },
     /// To the home: this epoch cannot go on with that node.
@@ -120,20 +118,20 @@ pub enum News {
     /// From a home: of its epochs before `next`, only these serials are live. Newer `beat`s win.
     Live { beat: u64, next: Epoch, serials: Vec<u64> },
     /// To the home: put the message's value on disk as this call's.
-    Record { receipt: Receipt, op: OpId, scope: Scope },
+    Record { request: RequestId, op: OpId, scope: Scope },
     /// Or why it never will be.
-    Recorded { receipt: Receipt, refusal: Option<Box<Failure>> },
+    Recorded { request: RequestId, refusal: Option<Box<Failure>> },
     /// To the home: has this call a record?
-    Recall { receipt: Receipt, op: OpId, scope: Scope },
+    Recall { request: RequestId, op: OpId, scope: Scope },
     /// If so, it is the message's value. If not, the call may keep its id of an earlier redrive.
-    Recalled { receipt: Receipt, found: bool, former_id: Option<Arc<str>> },
+    Recalled { request: RequestId, found: bool, former_id: Option<Arc<str>> },
     /// The sender is stopping, and should be given no new work.
     Leaving,
     /// Answers `Leaving`, once none of the sender's runs needs the receiver.
     Released,
 }
 
-impl News {
+impl MessageKind {
     /// Whether it is sent by the clock, however many runs there are.
     pub fn is_upkeep(&self) -> bool {
         matches!(
@@ -145,10 +143,10 @@ impl News {
     /// For news with a value that steps will read.
     pub fn reader(&self) -> Option<(Epoch, PlanId)> {
         match self {
-            Self::Ended { ticket, .. } => Some((ticket.epoch, ticket.plan)),
+            Self::Ended { context, .. } => Some((context.epoch, context.plan)),
             Self::Finished { epoch, plan, .. } => Some((*epoch, *plan)),
-            Self::Record { receipt, .. } | Self::Recalled { receipt, .. } => {
-                Some((receipt.epoch, receipt.plan))
+            Self::Record { request, .. } | Self::Recalled { request, .. } => {
+                Some((request.epoch, request.plan))
             }
             _ => None,
         }

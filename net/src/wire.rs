@@ -7,11 +7,11 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::{Kept, Message, News, Stamp};
-use crate::limits::{INLINE_BYTES, VALUE_PARTS};
 use crate::link::{put_frame, read_frame};
-use crate::value::{Part, PartKind};
-use crate::{Blob, Failure, FailureKind, PlanId, Value};
+use levada_proto::limits::{INLINE_BYTES, VALUE_PARTS};
+use levada_proto::peer::{Kept, Message, MessageKind, Sequence};
+use levada_proto::value::{Part, PartKind};
+use levada_proto::{Blob, Failure, FailureKind, PlanId, Value};
 
 /// Where large parts go.
 pub trait Room {
@@ -24,9 +24,9 @@ pub trait Room {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Head {
-    stamp: Stamp,
-    news: News,
+struct Outline {
+    sequence: Sequence,
+    kind: MessageKind,
     /// Each part's kind, offset and contents. None stands for null.
     parts: Vec<(PartKind, u32, Contents)>,
 }
@@ -42,7 +42,7 @@ enum Contents {
 /// Appends the head, and returns the bytes that must follow it.
 pub fn put_head(
     out: &mut Vec<u8>,
-    Message { stamp, news, value }: Message,
+    Message { sequence, kind, value }: Message,
 ) -> io::Result<Vec<Blob>> {
     let parts = if matches!(value, Value::Null) { Vec::new() } else { value.to_parts() };
     let (mut blobs, mut firsts) = (Vec::new(), FxHashMap::default());
@@ -52,7 +52,7 @@ pub fn put_head(
         let follow = Contents::Follow(blob.len() as u64);
         (*kind, *offset, if first == index { follow } else { Contents::Repeat(first) })
     });
-    put_frame(out, &Head { stamp, news, parts: outline.collect() })?;
+    put_frame(out, &Outline { sequence, kind, parts: outline.collect() })?;
     Ok(blobs)
 }
 
@@ -64,14 +64,16 @@ pub fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
 }
 
 /// For news whose value cannot be moved. Only its own run need fail, and not for a mere record.
-pub fn without_value(stamp: Stamp, mut news: News, why: String) -> Message {
-    if let News::Finished { kept, .. } = &mut news {
+pub fn without_value(sequence: Sequence, mut kind: MessageKind, why: String) -> Message {
+    if let MessageKind::Finished { kept, .. } = &mut kind {
         *kept = Kept::Lost;
-        return Message { stamp, news, value: Value::Null };
+        return Message { sequence, kind, value: Value::Null };
     }
-    let failed =
-        |(epoch, _)| News::Failed { epoch, failure: Failure::new(FailureKind::OutOfMemory, why) };
-    Message { stamp, news: news.reader().map(failed).unwrap_or(news), value: Value::Null }
+    let failed = |(epoch, _)| MessageKind::Failed {
+        epoch,
+        failure: Failure::new(FailureKind::OutOfMemory, why),
+    };
+    Message { sequence, kind: kind.reader().map(failed).unwrap_or(kind), value: Value::Null }
 }
 
 /// Large parts are read straight into the tier in which their readers will find them.
@@ -79,22 +81,22 @@ pub async fn read<R: Room>(
     stream: &mut (impl AsyncRead + Send + Unpin),
     room_for: impl FnOnce(PlanId) -> Option<R>,
 ) -> io::Result<Message> {
-    let Head { stamp, news, parts: outline } = read_frame(stream).await?;
+    let Outline { sequence, kind, parts: outline } = read_frame(stream).await?;
     if outline.is_empty() {
-        return Ok(Message { stamp, news, value: Value::Null });
+        return Ok(Message { sequence, kind, value: Value::Null });
     }
     if outline.len() > 2 * VALUE_PARTS {
         return Err(io::Error::other("a value has too many parts"));
     }
-    let room = news.reader().and_then(|(_, plan)| room_for(plan));
+    let room = kind.reader().and_then(|(_, plan)| room_for(plan));
     let mut no_room = None;
     let mut parts: Vec<Part> = Vec::with_capacity(outline.len());
-    for (kind, offset, contents) in outline {
+    for (part_kind, offset, contents) in outline {
         let length = match contents {
             Contents::Follow(length) => length,
             Contents::Repeat(first) => {
                 let first = parts.get(first as usize).ok_or(io::ErrorKind::InvalidData)?;
-                parts.push(Part { kind, offset, blob: first.blob.clone() });
+                parts.push(Part { kind: part_kind, offset, blob: first.blob.clone() });
                 continue;
             }
         };
@@ -110,14 +112,14 @@ pub async fn read<R: Room>(
             }
             Blob::from(bytes)
         };
-        parts.push(Part { kind, offset, blob });
+        parts.push(Part { kind: part_kind, offset, blob });
     }
     Ok(
         match no_room
             .map_or_else(|| Value::from_parts(parts).map_err(|error| error.to_string()), Err)
         {
-            Ok(value) => Message { stamp, news, value },
-            Err(why) => without_value(stamp, news, why),
+            Ok(value) => Message { sequence, kind, value },
+            Err(why) => without_value(sequence, kind, why),
         },
     )
 }

@@ -8,9 +8,8 @@ use super::*;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
-fn open(dir: &TempDir, bytes: u64, age: Duration) -> Chronicle {
-    Chronicle::open(Some(dir.path()), &Limits { steps_bytes: bytes, logs_bytes: bytes, age })
-        .unwrap()
+fn open(dir: &TempDir, bytes: u64, age: Duration) -> StepLog {
+    StepLog::open(Some(dir.path()), &Limits { steps_bytes: bytes, logs_bytes: bytes, age }).unwrap()
 }
 
 fn run(serial: u64) -> RunId {
@@ -26,17 +25,17 @@ fn source() -> Source<'static> {
     }
 }
 
-fn print(chronicle: &Chronicle, serial: u64, is_durable: bool, text: &str) {
-    chronicle.add_line(
+fn print(step_log: &StepLog, serial: u64, is_durable: bool, text: &str) {
+    step_log.add_line(
         run(serial),
         is_durable,
         &Line { source: source(), at: 5, text: text.into(), redrive: 0 },
     );
 }
 
-fn printed(chronicle: &Chronicle, serial: u64, after: Position) -> (Vec<String>, Position) {
+fn printed(step_log: &StepLog, serial: u64, after: Position) -> (Vec<String>, Position) {
     let (mut lines, mut last) = (Vec::new(), after);
-    chronicle.lines(run(serial), after, |position, line| {
+    step_log.lines(run(serial), after, |position, line| {
         lines.push(line.text.into_owned());
         last = position;
         ControlFlow::Continue(())
@@ -44,12 +43,12 @@ fn printed(chronicle: &Chronicle, serial: u64, after: Position) -> (Vec<String>,
     (lines, last)
 }
 
-fn all_printed(chronicle: &Chronicle, serial: u64) -> Vec<String> {
-    printed(chronicle, serial, Position::default()).0
+fn all_printed(step_log: &StepLog, serial: u64) -> Vec<String> {
+    printed(step_log, serial, Position::default()).0
 }
 
-fn losses(chronicle: &Chronicle, serial: u64) -> Vec<Loss> {
-    Vec::from_iter(chronicle.lines(run(serial), Position::default(), |_, _| ControlFlow::Break(())))
+fn losses(step_log: &StepLog, serial: u64) -> Vec<Loss> {
+    Vec::from_iter(step_log.lines(run(serial), Position::default(), |_, _| ControlFlow::Break(())))
 }
 
 /// The segments of the logs.
@@ -89,17 +88,17 @@ fn a_reader_goes_on_from_its_position_across_segments_and_a_restart() {
     let dir = TempDir::new().unwrap();
     let (mut seen, mut position) = (Vec::new(), Position::default());
     for start in 0..3 {
-        let chronicle = open(&dir, 1 << 20, DAY);
+        let step_log = open(&dir, 1 << 20, DAY);
         for number in start * 2000..(start + 1) * 2000 {
-            print(&chronicle, number % 2, true, &format!("{number:60}"));
+            print(&step_log, number % 2, true, &format!("{number:60}"));
             if number % 700 == 0 {
-                let (lines, last) = printed(&chronicle, 1, position);
+                let (lines, last) = printed(&step_log, 1, position);
                 seen.extend(lines);
                 position = last;
             }
         }
-        chronicle.tend();
-        assert!(!chronicle.needs_tending());
+        step_log.tend();
+        assert!(!step_log.needs_tending());
     }
     seen.extend(printed(&open(&dir, 1 << 20, DAY), 1, position).0);
     assert_eq!(seen, Vec::from_iter((1..6000).step_by(2).map(|number| format!("{number:60}"))));
@@ -109,38 +108,38 @@ fn a_reader_goes_on_from_its_position_across_segments_and_a_restart() {
 #[test]
 fn the_oldest_give_way_by_size_and_by_age() {
     let dir = TempDir::new().unwrap();
-    let chronicle = open(&dir, 100_000, DAY);
+    let step_log = open(&dir, 100_000, DAY);
     for serial in 0..3000 {
-        print(&chronicle, serial, true, &"x".repeat(100));
-        _ = (serial % 100 == 99).then(|| chronicle.tend());
+        print(&step_log, serial, true, &"x".repeat(100));
+        _ = (serial % 100 == 99).then(|| step_log.tend());
     }
     let bytes: u64 = files(&dir).iter().map(|file| file.metadata().unwrap().len()).sum();
     assert!((80_000..=100_000).contains(&bytes), "{bytes}");
-    assert_eq!([0, 2500, 2999].map(|serial| all_printed(&chronicle, serial).len()), [0, 1, 1]);
+    assert_eq!([0, 2500, 2999].map(|serial| all_printed(&step_log, serial).len()), [0, 1, 1]);
 
-    let chronicle = open(&dir, 100_000, Duration::ZERO);
-    assert!(chronicle.needs_tending());
-    chronicle.tend();
-    assert_eq!((files(&dir).len(), all_printed(&chronicle, 2999).len()), (0, 0));
+    let step_log = open(&dir, 100_000, Duration::ZERO);
+    assert!(step_log.needs_tending());
+    step_log.tend();
+    assert_eq!((files(&dir).len(), all_printed(&step_log, 2999).len()), (0, 0));
 }
 
 #[test]
 fn a_run_that_is_not_durable_touches_no_disk_and_a_size_of_zero_keeps_nothing() {
     let dir = TempDir::new().unwrap();
     for (bytes, is_durable, kept) in [(1 << 20, false, 1), (0, true, 0)] {
-        let chronicle = open(&dir, bytes, DAY);
-        print(&chronicle, 1, is_durable, "hello");
-        chronicle.tend();
-        assert_eq!((all_printed(&chronicle, 1).len(), files(&dir).len()), (kept, 0));
+        let step_log = open(&dir, bytes, DAY);
+        print(&step_log, 1, is_durable, "hello");
+        step_log.tend();
+        assert_eq!((all_printed(&step_log, 1).len(), files(&dir).len()), (kept, 0));
     }
 }
 
 #[test]
 fn damage_anywhere_loses_what_follows_and_invents_nothing() {
     let (dir, lines) = (TempDir::new().unwrap(), ["one", "two", "three"].map(String::from));
-    let chronicle = open(&dir, 1 << 20, DAY);
-    lines.iter().for_each(|line| print(&chronicle, 1, true, line));
-    chronicle.tend();
+    let step_log = open(&dir, 1 << 20, DAY);
+    lines.iter().for_each(|line| print(&step_log, 1, true, line));
+    step_log.tend();
     let file = files(&dir).pop().unwrap();
     let whole = fs::read(&file).unwrap();
     for at in 0..whole.len() {
@@ -157,17 +156,17 @@ fn damage_anywhere_loses_what_follows_and_invents_nothing() {
 #[test]
 fn one_run_cannot_push_out_the_others() {
     let dir = TempDir::new().unwrap();
-    let chronicle = open(&dir, 16 << 20, DAY);
-    print(&chronicle, 1, true, "kept");
-    (0..30_000).for_each(|_| print(&chronicle, 2, true, &"x".repeat(1000)));
-    assert_eq!(all_printed(&chronicle, 1), ["kept"]);
-    assert_eq!(all_printed(&chronicle, 2).last().unwrap(), TOO_MUCH);
-    assert_eq!([1, 2].map(|serial| losses(&chronicle, serial)), [vec![], vec![Loss::RunLimit]]);
+    let step_log = open(&dir, 16 << 20, DAY);
+    print(&step_log, 1, true, "kept");
+    (0..30_000).for_each(|_| print(&step_log, 2, true, &"x".repeat(1000)));
+    assert_eq!(all_printed(&step_log, 1), ["kept"]);
+    assert_eq!(all_printed(&step_log, 2).last().unwrap(), TOO_MUCH);
+    assert_eq!([1, 2].map(|serial| losses(&step_log, serial)), [vec![], vec![Loss::RunLimit]]);
 
     let succeeded = step(1, 0, [0, 1], Outcome::Succeeded);
-    (0..MAX_STEPS + 9).for_each(|_| chronicle.add_step(run(2), true, &succeeded));
-    (0..2000).for_each(|_| chronicle.add_step(run(2), true, &step(1, 0, [0, 1], failed())));
-    let (steps, losses) = chronicle.steps(run(2));
+    (0..MAX_STEPS + 9).for_each(|_| step_log.add_step(run(2), true, &succeeded));
+    (0..2000).for_each(|_| step_log.add_step(run(2), true, &step(1, 0, [0, 1], failed())));
+    let (steps, losses) = step_log.steps(run(2));
     assert_eq!((steps.len() as u64, losses), (MAX_STEPS + 1000, [Loss::RunLimit].into()));
 }
 
@@ -219,22 +218,22 @@ fn exactly_the_runs_that_gave_way_say_so_also_after_a_restart() {
     for is_durable in [true, false] {
         let dir = TempDir::new().unwrap();
         // Odd runs print nothing, and run 0 prints at the start and at the end.
-        let check = |chronicle: &Chronicle| {
+        let check = |step_log: &StepLog| {
             for serial in 1..3000 {
-                let is_lost = serial % 2 == 0 && all_printed(chronicle, serial).is_empty();
+                let is_lost = serial % 2 == 0 && all_printed(step_log, serial).is_empty();
                 let expected = Vec::from_iter(is_lost.then_some(Loss::Retention));
-                assert_eq!(losses(chronicle, serial), expected, "{serial}");
+                assert_eq!(losses(step_log, serial), expected, "{serial}");
             }
-            assert_eq!(all_printed(chronicle, 0), ["late"]);
-            assert_eq!(losses(chronicle, 0), [Loss::Retention]);
+            assert_eq!(all_printed(step_log, 0), ["late"]);
+            assert_eq!(losses(step_log, 0), [Loss::Retention]);
         };
-        let chronicle = open(&dir, 20_000, DAY);
+        let step_log = open(&dir, 20_000, DAY);
         for serial in (0..3000).step_by(2) {
-            print(&chronicle, serial, is_durable, "early");
+            print(&step_log, serial, is_durable, "early");
         }
-        print(&chronicle, 0, is_durable, "late");
-        check(&chronicle);
-        chronicle.tend();
+        print(&step_log, 0, is_durable, "late");
+        check(&step_log);
+        step_log.tend();
         if is_durable {
             // With a smaller size, segments are dropped that this start has never read.
             check(&open(&dir, 10_000, DAY));
@@ -249,29 +248,29 @@ fn exactly_the_runs_that_gave_way_say_so_also_after_a_restart() {
 #[test]
 fn lines_that_the_disk_refuses_are_reported() {
     let dir = TempDir::new().unwrap();
-    let chronicle = open(&dir, 8000, DAY);
+    let step_log = open(&dir, 8000, DAY);
     fs::write(dir.path().join("logs"), "a file in the folder's place").unwrap();
-    print(&chronicle, 1, true, &"x".repeat(2000));
-    chronicle.tend();
-    assert_eq!((all_printed(&chronicle, 1).len(), losses(&chronicle, 1)), (0, vec![Loss::Disk]));
+    print(&step_log, 1, true, &"x".repeat(2000));
+    step_log.tend();
+    assert_eq!((all_printed(&step_log, 1).len(), losses(&step_log, 1)), (0, vec![Loss::Disk]));
 
     fs::remove_file(dir.path().join("logs")).unwrap();
-    assert!(chronicle.needs_tending());
-    chronicle.tend();
+    assert!(step_log.needs_tending());
+    step_log.tend();
     assert_eq!(losses(&open(&dir, 8000, DAY), 1), [Loss::Disk]);
 }
 
 #[test]
 fn the_list_of_losses_is_bounded_and_admits_what_it_has_forgotten() {
     let dir = TempDir::new().unwrap();
-    let (chronicle, last) = (open(&dir, 1 << 20, DAY), 3 * losses::MAX_BLOCKS as u64 * 64);
-    (0..=last).step_by(64).for_each(|serial| chronicle.note_rate_limit(run(serial), true));
-    chronicle.tend();
+    let (step_log, last) = (open(&dir, 1 << 20, DAY), 3 * losses::MAX_BLOCKS as u64 * 64);
+    (0..=last).step_by(64).for_each(|serial| step_log.note_rate_limit(run(serial), true));
+    step_log.tend();
     let file = dir.path().join("logs/dropped");
     assert!(file.metadata().unwrap().len() < 8 * losses::MAX_BLOCKS as u64);
-    let chronicle = open(&dir, 1 << 20, DAY);
+    let step_log = open(&dir, 1 << 20, DAY);
     assert_eq!(
-        [0, last - 1, last].map(|serial| losses(&chronicle, serial)),
+        [0, last - 1, last].map(|serial| losses(&step_log, serial)),
         [vec![Loss::Unknown], vec![], vec![Loss::RateLimit]]
     );
 
@@ -290,25 +289,25 @@ fn segments_of_format_1_open_whole_as_redrive_0() {
         b"\x11\x00\x00\x00\x1b\x88\xdb \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9";
     for (folder, entry) in [("steps", &step_entry[..]), ("logs", line_entry)] {
         fs::create_dir(dir.path().join(folder)).unwrap();
-        let segment = [b"levada chronicle 1\n", entry, entry].concat();
+        let segment = [b"levada step_log 1\n", entry, entry].concat();
         fs::write(dir.path().join(folder).join("1"), segment).unwrap();
     }
-    let chronicle = open(&dir, 1 << 20, DAY);
+    let step_log = open(&dir, 1 << 20, DAY);
     let old_step = step(1, 0, [10, 30], failed());
     let old_line = Line { source: source(), at: 5, text: "é".into(), redrive: 0 };
     let (new_step, new_line) =
         (Step { redrive: 1, ..old_step.clone() }, Line { redrive: 1, ..old_line.clone() });
-    chronicle.add_step(run(2), true, &new_step);
-    chronicle.add_line(run(2), true, &new_line);
-    chronicle.tend();
+    step_log.add_step(run(2), true, &new_step);
+    step_log.add_line(run(2), true, &new_line);
+    step_log.tend();
 
-    let (chronicle, mut lines) = (open(&dir, 1 << 20, DAY), Vec::new());
-    chronicle.lines(run(2), Position::default(), |_, line| {
+    let (step_log, mut lines) = (open(&dir, 1 << 20, DAY), Vec::new());
+    step_log.lines(run(2), Position::default(), |_, line| {
         lines.push(line);
         ControlFlow::Continue(())
     });
     assert_eq!(
-        format!("{:?}", (chronicle.steps(run(2)).0, lines)),
+        format!("{:?}", (step_log.steps(run(2)).0, lines)),
         format!("{:?}", ([&old_step, &old_step, &new_step], [&old_line, &old_line, &new_line]))
     );
 }
@@ -328,7 +327,7 @@ fn format_2_is_as_it_was_written() {
     );
     assert_eq!(
         bytes,
-        b"levada chronicle 2\n5\x00\x00\x00\xe1\x42\x1f\x49\
+        b"levada step_log 2\n5\x00\x00\x00\xe1\x42\x1f\x49\
         \x01\x07\x02\x01\x05count\x01\x03\x00\x01\x00\x01f\
         \xf0\xfd\xd1\xc1\xf6\xa2\xda\xf5[\x91\xdb\xdc\xb6\x87\xcd\xb4\xab\xf4\x01\
         \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late\x06\x12\x00\x00\x00\xdc\x58\x24\xb1\

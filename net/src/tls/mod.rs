@@ -7,6 +7,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use levada_proto::control::Identity;
 use own::Own;
 pub use own::OwnCertificate;
 use parking_lot::RwLock;
@@ -20,10 +21,9 @@ use rustls::time_provider::TimeProvider;
 use rustls::{
     ClientConfig, DigitallySignedStruct, Error, RootCertStore, ServerConfig, SignatureScheme,
 };
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::NodeId;
+use levada_proto::NodeId;
 
 pub const CONTROLLER_NAME: &str = "controller.levada";
 
@@ -44,17 +44,6 @@ pub fn node_name(node: NodeId) -> String {
 #[allow(deprecated, reason = "only because ring has no post-quantum algorithms")]
 pub fn crypto_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
-}
-
-/// A member's certificate and key, and the cluster's root certificate, all in DER.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Identity {
-    #[serde(with = "hex")]
-    pub root: Vec<u8>,
-    #[serde(with = "hex")]
-    pub certificate: Vec<u8>,
-    #[serde(with = "hex")]
-    pub key: Vec<u8>,
 }
 
 /// An identity in use, whose certificate can be renewed under its listeners.

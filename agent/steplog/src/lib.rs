@@ -54,7 +54,7 @@ pub struct Limits {
     pub age: Duration,
 }
 
-pub struct Chronicle {
+pub struct StepLog {
     steps: Shelf,
     lines: Shelf,
     late_failures: Mutex<Tally>,
@@ -102,7 +102,7 @@ impl Shelf {
     }
 }
 
-impl Chronicle {
+impl StepLog {
     /// Without a folder, all is kept in memory. A size of 0 keeps nothing.
     pub fn open(dir: Option<&Path>, limits: &Limits) -> io::Result<Self> {
         Ok(Self {

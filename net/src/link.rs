@@ -18,8 +18,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::NodeId;
 use crate::tls::{self, Admit, Credentials, Pin};
+use levada_proto::NodeId;
 
 /// The version of the peer and control protocols. TLS refuses a party that speaks another.
 const PROTOCOL: &[u8] = b"levada/2";

@@ -13,7 +13,7 @@ use rustls::sign::CertifiedKey;
 use serde::{Deserialize, Serialize};
 
 use super::{Credentials, PINNED, check_name, crypto_provider};
-use crate::{aside, stored};
+use levada_system::{blocking, stored};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -60,7 +60,7 @@ impl Credentials {
         tokio::spawn(async move {
             loop {
                 tokio::time::sleep(RELOAD_INTERVAL).await;
-                if let Err(error) = aside(load.clone()).await {
+                if let Err(error) = blocking(load.clone()).await {
                     tracing::warn!("{error}; the last good certificate stays in use");
                 }
             }

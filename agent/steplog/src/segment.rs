@@ -12,8 +12,8 @@ use serde::de::DeserializeOwned;
 use crate::run_set::RunSet;
 
 /// With the format's number. A segment of an unknown format is passed over.
-pub(crate) const HEADER: &[u8] = b"levada chronicle 2\n";
-const HEADER_1: &[u8] = b"levada chronicle 1\n";
+pub(crate) const HEADER: &[u8] = b"levada step_log 2\n";
+const HEADER_1: &[u8] = b"levada step_log 1\n";
 
 pub(crate) fn append(segment: &mut Vec<u8>, run: RunId, entry: &impl Serialize) {
     let start = segment.len();

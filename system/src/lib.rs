@@ -1,0 +1,26 @@
+//! What any daemon needs of its machine: threads for blocking work, state files, and the clock.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod blocking;
+mod seal;
+pub mod stored;
+
+use std::time::UNIX_EPOCH;
+
+pub use blocking::{LARGE_BYTES, blocking, blocking_if_large};
+pub use seal::Sealer;
+
+/// Returns the time in microseconds since 1970.
+pub fn wall_clock() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64
+}
+
+/// Returns that many random bytes, in hex.
+pub fn random_hex(bytes: usize) -> String {
+    let mut random = vec![0; bytes];
+    getrandom::fill(&mut random).expect("Linux always has random bytes");
+    hex::encode(random)
+}
