@@ -11,13 +11,10 @@ pub struct Slot {
     pub latest_pages: AtomicU64,
     /// The least charge that raises a warning, or 0 for none.
     pub warn_pages: AtomicU64,
-    pub oom_killed: AtomicU64,
 }
 
-/// An event in the ring: its kind, then the cgroup's id.
-pub type Record = [u64; 2];
-pub const NEAR: u64 = 1;
-pub const OOM_KILLED: u64 = 2;
+/// A warning in the ring: the id of the cgroup whose charge passed `warn_pages`.
+pub type Record = u64;
 
 /// Where the running kernel keeps the fields that the probes read, in bytes.
 #[repr(C)]

@@ -18,18 +18,16 @@ use aya_ebpf::maps::{Array, HashMap, PerCpuArray, RingBuf};
 use aya_ebpf::programs::RawTracePointContext;
 
 use crate::kernel::MemoryCgroup;
-use crate::layout::{MAX_WATCHES, NEAR, OOM_KILLED, Record, Slot};
+use crate::layout::{MAX_WATCHES, Record, Slot};
 use crate::word::Word;
 
-const SIGKILL: u32 = 9;
-/// Stands for the `siginfo` of a signal that the kernel itself sends.
-const SEND_SIG_PRIV: u64 = 1;
-/// The verifier wants a bound. A try fails only if another CPU has just moved the peak.
+/// How often raising the peak is tried, as the verifier needs a bound. A try fails only if another
+/// CPU has just moved the peak.
 const PEAK_TRIES: usize = 4;
 /// The kernel charges 32 or 64 pages at a time, so a sample for every page would show no more.
 const PAGES_PER_SAMPLE: u64 = 8;
 
-/// From a cgroup's id to its index in `SLOTS`.
+/// Maps a cgroup's id to its index in `SLOTS`.
 #[map]
 static WATCHED: HashMap<u64, u32> = HashMap::with_max_entries(MAX_WATCHES, 0);
 #[map]
@@ -38,23 +36,15 @@ static SLOTS: Array<Slot> = Array::with_max_entries(MAX_WATCHES, BPF_F_MMAPABLE)
 static EVENTS: RingBuf = RingBuf::with_byte_size(128 << 10, 0);
 #[map]
 static UNSAMPLED_PAGES: PerCpuArray<AtomicU64> = PerCpuArray::with_max_entries(1, 0);
-#[map]
-static LAST_KILL: PerCpuArray<Kill> = PerCpuArray::with_max_entries(1, 0);
 
-#[repr(C)]
-struct Kill {
-    sender_task: AtomicU64,
-    cgroup_id: AtomicU64,
-}
-
-/// On `mm_page_alloc` and `mm_page_free`, whose second argument is the block's order.
+/// Runs on `mm_page_alloc` and `mm_page_free`, whose second argument is the block's order.
 #[raw_tracepoint]
 fn count_pages(context: RawTracePointContext) -> i32 {
     sample_if_due(1 << (context.arg::<u32>(1) & 31));
     0
 }
 
-/// On `mm_lru_insertion`, which follows the charge for a block.
+/// Runs on `mm_lru_insertion`, which follows the charge for a block.
 #[raw_tracepoint]
 fn settle(_: RawTracePointContext) -> i32 {
     sample_if_due(0);
@@ -65,36 +55,6 @@ fn settle(_: RawTracePointContext) -> i32 {
 #[raw_tracepoint]
 fn sample_always(_: RawTracePointContext) -> i32 {
     sample();
-    0
-}
-
-/// On `signal_generate`. Older kernels tell `mark_victim` only a pid, but all of them send the
-/// victim SIGKILL just before it, under one spinlock, and so on the same CPU.
-#[raw_tracepoint]
-fn note_kill(context: RawTracePointContext) -> i32 {
-    if context.arg::<u32>(0) == SIGKILL
-        && context.arg::<u64>(1) == SEND_SIG_PRIV
-        && let Some(kill) = LAST_KILL.get(0)
-    {
-        let victim = MemoryCgroup::of_task(context.arg(2)).and_then(MemoryCgroup::id);
-        kill.cgroup_id.write(victim.filter(|&id| slot_of(id).is_some()).unwrap_or(0));
-        kill.sender_task.write(current_task());
-    }
-    0
-}
-
-/// On `mark_victim`, which also fires, with no signal, for a task that was dying anyway.
-#[raw_tracepoint]
-fn report_oom_kill(_: RawTracePointContext) -> i32 {
-    if let Some(kill) = LAST_KILL.get(0)
-        && kill.sender_task.replace(current_task(), 0)
-    {
-        let cgroup_id = kill.cgroup_id.read();
-        if let Some(slot) = slot_of(cgroup_id) {
-            slot.oom_killed.write(1);
-            send([OOM_KILLED, cgroup_id]);
-        }
-    }
     0
 }
 
@@ -130,7 +90,7 @@ fn sample() -> Option<()> {
     }
     let mark = slot.warn_pages.read();
     let is_due = mark != 0 && pages >= mark && slot.warn_pages.replace(mark, 0);
-    if is_due && !send([NEAR, cgroup_id]) {
+    if is_due && EVENTS.output::<Record>(cgroup_id, 0).is_err() {
         // The ring is full: leave the warning to a later sample.
         slot.warn_pages.replace(0, mark);
     }
@@ -141,11 +101,6 @@ fn sample() -> Option<()> {
 fn slot_of(cgroup_id: u64) -> Option<&'static Slot> {
     // SAFETY: the map is preallocated, so the entry stays readable even if it is removed now.
     SLOTS.get(*unsafe { WATCHED.get(cgroup_id) }?)
-}
-
-#[inline(always)]
-fn send(record: Record) -> bool {
-    EVENTS.output::<Record>(record, 0).is_ok()
 }
 
 #[inline(always)]

@@ -9,56 +9,20 @@ use levada_engine::{Event, Start};
 use levada_home::{End, Head, Host, Micros, Notices, Status, Target};
 use levada_proto::{Blob, RunId};
 use levada_workflow::Workflow;
-use serde::{Deserialize, Serialize};
 
-use crate::catalog::{Catalog, CatalogView, Version};
-use crate::control::VersionsHandle;
 use crate::journal::Folder;
-use crate::recorder::{self, Recorder, TraceSettings};
-use crate::scheduler::{self, Input};
+use crate::observe::Recorder;
+use crate::shard::ShardHandle;
+use crate::version::{Closed, Serving, ServingView, Version};
+use crate::versions::VersionsHandle;
 
-pub(crate) type Home = levada_home::Home<Node>;
-
-/// What the operator says of runs. None is the default.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct RunSettings {
-    pub max_runs: Option<u32>,
-    pub history_age: Option<Duration>,
-    pub history_bytes: Option<u64>,
-    pub steps_bytes: Option<u64>,
-    pub logs_bytes: Option<u64>,
-    pub traces: TraceSettings,
-    /// How long a daemon that is asked to stop may take to finish its work.
-    pub stop_timeout: Option<Duration>,
-    pub salvage_journal: bool,
-}
-
-impl RunSettings {
-    pub(crate) fn retention(&self) -> levada_home::Retention {
-        let age = self.history_age.unwrap_or(Duration::from_secs(7 * 24 * 3600));
-        levada_home::Retention { age, bytes: self.history_bytes.unwrap_or(1 << 30) }
-    }
-
-    pub(crate) fn step_log_limits(&self) -> levada_steplog::Limits {
-        let [steps_bytes, logs_bytes] =
-            [self.steps_bytes, self.logs_bytes].map(|bytes| bytes.unwrap_or(256 << 20));
-        levada_steplog::Limits { steps_bytes, logs_bytes, age: self.retention().age }
-    }
-
-    pub(crate) fn max_runs(&self) -> usize {
-        self.max_runs.unwrap_or(10_000) as usize
-    }
-
-    pub(crate) fn stop_timeout(&self) -> Duration {
-        self.stop_timeout.unwrap_or(Duration::from_secs(60))
-    }
-}
+pub(crate) type Home = levada_home::Home<HomeHost>;
 
 pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
     let workflow = &version.workflow;
     Target {
         workflow: workflow.name.as_str().into(),
-        version_id: version.id.as_str().into(),
+        version_id: version.loaded.id.as_str().into(),
         durability: workflow.durability,
         timeout: workflow.timeout,
         has_handlers: workflow.graph.outer_try().is_some(),
@@ -66,15 +30,15 @@ pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
     }
 }
 
-pub(crate) struct Node {
-    pub scheduler: scheduler::Handle,
+pub(crate) struct HomeHost {
+    pub shard: ShardHandle,
     pub versions: VersionsHandle,
-    pub catalog: CatalogView,
+    pub serving: ServingView,
     pub cluster: ClusterView,
     pub recorder: Arc<Recorder>,
 }
 
-impl Host for Node {
+impl Host for HomeHost {
     type Files = Folder;
     type Version = Arc<Version>;
 
@@ -83,7 +47,7 @@ impl Host for Node {
     }
 
     fn clock(&self) -> Micros {
-        recorder::wall_clock()
+        levada_system::wall_clock()
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -95,14 +59,14 @@ impl Host for Node {
     }
 
     async fn active(&self, workflow: &str) -> Result<Target<Arc<Version>>, String> {
-        let mut catalog = self.catalog.clone();
-        let is_known = |catalog: &Arc<Catalog>| {
-            catalog.closed != Catalog::STARTING
+        let mut serving = self.serving.clone();
+        let is_known = |Serving { catalog, closed }: &Serving| {
+            *closed != Some(Closed::Starting)
                 && (catalog.active.contains_key(workflow)
                     || self.cluster.borrow().active(workflow).is_none())
         };
         let Ok(deployed) =
-            catalog.wait_for(is_known).await.map(|catalog| catalog.active.get(workflow).cloned())
+            serving.wait_for(is_known).await.map(|now| now.catalog.active.get(workflow).cloned())
         else {
             // The agent is stopping, which must fail no run.
             return std::future::pending().await;
@@ -116,15 +80,15 @@ impl Host for Node {
     }
 
     async fn stow(&self, version: &Arc<Version>, bytes: Bytes) -> Blob {
-        version.buffers.adopt(bytes.clone()).await.unwrap_or(Blob::Heap(bytes))
+        version.loaded.buffers.adopt(bytes.clone()).await.unwrap_or(Blob::Heap(bytes))
     }
 
     fn start(&self, version: &Arc<Version>, start: Start, notices: Notices) {
-        self.scheduler.tell(Input::Start { version: version.clone(), start, notices });
+        self.shard.start_epoch(version.clone(), start, notices);
     }
 
     fn tell(&self, event: Event) {
-        self.scheduler.tell(Input::Engine(event));
+        self.shard.tell_engine(event);
     }
 
     fn trace(&self, id: RunId, head: &Head, end: &End) {
@@ -132,14 +96,14 @@ impl Host for Node {
     }
 
     fn count(&self, version: &Arc<Version>, end: Option<(Status, Duration)>) {
-        let meters = &version.meters;
-        let Some((status, took)) = end else { return meters.active_runs.inc() };
-        meters.active_runs.dec();
-        meters.run_duration.observe(took.as_secs_f64());
+        let metrics = &version.metrics;
+        let Some((status, took)) = end else { return metrics.active_runs.inc() };
+        metrics.active_runs.dec();
+        metrics.run_duration.observe(took.as_secs_f64());
         match status {
-            Status::Succeeded => meters.succeeded.inc(),
-            Status::Cancelled => meters.cancelled.inc(),
-            _ => meters.failed.inc(),
+            Status::Succeeded => metrics.succeeded.inc(),
+            Status::Cancelled => metrics.cancelled.inc(),
+            _ => metrics.failed.inc(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use levada_proto::cluster::Capacity;
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::error::Error;
 
 /// Functions often wait rather than compute, so a node holds more instances than it has cores.
 const SLOTS_A_CORE: u32 = 8;
@@ -12,10 +12,10 @@ const MIN_SLOTS: u32 = 64;
 /// The store's floor by default, and the reserve, are each one part in this many of the memory.
 const SHARE: u64 = 16;
 
-/// Each buffer is a mapping too, and Linux allows a process 65,530 by default.
+/// A buffer may be a mapping too, and Linux allows a process 65,530 by default.
 const MAX_BUFFERS: u64 = 16_384;
 
-/// Weighs as much as 28 ordinary processes: about the instances that a core can have.
+/// The agent's priority. It weighs as much as 28 ordinary processes: about the instances that a core can have.
 const NICE: i32 = -15;
 
 /// What the operator allows. The machine decides the rest.
@@ -34,7 +34,7 @@ pub struct Allowance {
 
 /// The node's memory, in three parts that add up to it.
 pub(crate) struct Budget {
-    /// For the `memory` of instances.
+    /// What the `memory` of all instances may add up to.
     pub instance_bytes: u64,
     pub floor_bytes: u64,
     /// Covers a function that grows, until the store has spilled.
@@ -73,7 +73,7 @@ pub(crate) fn raise_priority() {
     }
 }
 
-/// The store may have half of the open files.
+/// Returns how many buffers the store may have: half of the open files.
 pub(crate) fn max_buffers() -> usize {
     (levada_api::raise_open_files() / 2).min(MAX_BUFFERS) as usize
 }

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use bytes::Bytes;
 use levada_journal::{Files, Journal, Name, OpenError, Opened, Options};
 use levada_proto::Blob;
+use levada_store::Disk;
 use levada_system::{blocking, stored};
 use prometheus::IntCounter;
 
-use crate::Error;
-use crate::disk::Disk;
+use crate::error::Error;
 
 pub(crate) struct Folder {
     path: PathBuf,
@@ -22,7 +22,7 @@ pub(crate) struct Folder {
     syncs: IntCounter,
 }
 
-/// Its writer gets a thread and a ring to itself, so that neither runs nor spills hold up a commit.
+/// Opens the journal. Its writer gets a thread and a ring to itself, so that neither runs nor spills hold up a commit.
 pub(crate) async fn open(
     kept_dir: &Path,
     salvage: bool,

@@ -1,4 +1,4 @@
-//! A function's `rate`, over all nodes: before each call, its node asks one agent for the next turn.
+//! A function's `rate`, over all nodes: before each call, its node asks one agent for a rate token.
 //!
 //! That is the workflow's coordinator, or while that cannot be reached, the first member that can.
 
@@ -9,32 +9,35 @@ use axum::body::{Body, to_bytes};
 use axum::extract::Request;
 use levada_api::ClusterView;
 use levada_proto::NodeId;
+use levada_workflow::Function;
 use parking_lot::Mutex;
 
 use crate::peers::Peers;
 
-/// Calls start a little after their turns, and not all equally late.
+/// Calls start a little after their tokens are due, and not all equally late.
 const MARGIN: f64 = 1.02;
 
 pub(crate) struct Rates {
     node: NodeId,
     cluster: ClusterView,
     peers: Peers,
-    /// By workflow and function.
-    next_turns: Mutex<HashMap<(String, String), Instant>>,
+    /// By workflow and function, when the next token is due.
+    next_tokens: Mutex<HashMap<(String, String), Instant>>,
 }
 
 impl Rates {
     pub fn new(node: NodeId, cluster: ClusterView, peers: Peers) -> Self {
-        Self { node, cluster, peers, next_turns: Mutex::default() }
+        Self { node, cluster, peers, next_tokens: Mutex::default() }
     }
 
-    pub async fn wait_for_turn(&self, workflow: &str, function: &str, spacing: Duration) {
+    /// Returns when one call of the function may begin.
+    pub async fn acquire(&self, workflow: &str, function: &Function) {
+        let (spacing, function) = (function.spacing.unwrap_or_default(), &function.name);
         let cluster = self.cluster.borrow().clone();
         let coordinator = cluster.coordinators.get(workflow).map(|coordinator| coordinator.node);
         let candidates =
             coordinator.into_iter().chain(cluster.members.iter().map(|member| member.id));
-        let path = format!("/peer/turns/{workflow}/{function}/{}", spacing.as_nanos());
+        let path = format!("/peer/rate-tokens/{workflow}/{function}/{}", spacing.as_nanos());
         for node in candidates.take_while(|node| *node != self.node).collect::<Vec<_>>() {
             if let Some(delay) = self.ask(node, &path).await {
                 return tokio::time::sleep(delay).await;
@@ -43,11 +46,11 @@ impl Rates {
         tokio::time::sleep(self.grant(workflow.into(), function.into(), spacing)).await;
     }
 
-    /// How long the caller must wait.
+    /// Grants the next token, and returns how long the caller must wait for it.
     pub fn grant(&self, workflow: String, function: String, spacing: Duration) -> Duration {
-        let (now, mut next_turns) = (Instant::now(), self.next_turns.lock());
-        next_turns.retain(|_, next| *next > now);
-        let next = next_turns.entry((workflow, function)).or_insert(now);
+        let (now, mut next_tokens) = (Instant::now(), self.next_tokens.lock());
+        next_tokens.retain(|_, next| *next > now);
+        let next = next_tokens.entry((workflow, function)).or_insert(now);
         let delay = *next - now;
         *next += spacing.mul_f64(MARGIN);
         delay

@@ -4,6 +4,7 @@ use axum::extract::State;
 use axum::response::Response;
 use levada_proto::cluster::{Cluster, Deployment, Member, Stage, scheme, url};
 use levada_proto::{EdgeVerdict, Group, Plan, Token};
+use levada_system::blocking;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -80,10 +81,16 @@ async fn plan(
     name: Segments<String>,
 ) -> Result<Response, Problem> {
     let (cluster, name) = (cluster.borrow().clone(), name?.0);
-    let deployment = cluster.active(&name).ok_or_else(|| unknown_workflow(&name))?;
-    let Plan { strategy, groups, explanation } = deployment.plan.clone();
+    let deployment = cluster.active(&name).ok_or_else(|| unknown_workflow(&name))?.clone();
+    let is_large = deployment.plan.is_large();
+    let respond = move || json_response(describe_plan(&cluster, &deployment));
+    Ok(if is_large { blocking(respond).await } else { respond() })
+}
+
+fn describe_plan(cluster: &Cluster, deployment: &Deployment) -> shapes::Plan {
+    let Plan { strategy, groups, explanation } = Plan::clone(&deployment.plan);
     let group = |group: Group| shapes::Group {
-        nodes: node_names(&cluster, &group),
+        nodes: node_names(cluster, &group),
         spread: group.spread.is_some(),
         steps: group.steps,
     };
@@ -96,7 +103,7 @@ async fn plan(
     };
     let unmeasured =
         cluster.measuring_problem.iter().map(|why| format!("the plan cannot improve: {why}"));
-    Ok(json_response(shapes::Plan {
+    shapes::Plan {
         version: deployment.version.id.clone(),
         revision: deployment.revision,
         strategy,
@@ -106,7 +113,7 @@ async fn plan(
         critical_path: explanation.critical_path,
         edges: explanation.edges.into_iter().map(edge).collect(),
         warnings: explanation.warnings.into_iter().chain(unmeasured).collect(),
-    }))
+    }
 }
 
 fn nodes(cluster: &Cluster) -> shapes::Nodes {

@@ -44,7 +44,7 @@ pub fn start(format: Format, level: Level) {
     }
 }
 
-/// Why the process ends.
+/// Logs why the process ends.
 pub fn last_words(error: impl Display) {
     match FORMAT.get() {
         Some(Format::Json) => tracing::error!("{error}"),

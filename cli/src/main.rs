@@ -5,12 +5,13 @@ mod commands;
 mod folder;
 mod local;
 mod logging;
+mod panics;
 mod progress;
 mod signals;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 use commands::{Command, Usage};
 use logging::{Format, Level};
 use signals::Interrupted;
@@ -30,7 +31,11 @@ fn main() -> ExitCode {
     // The allocator does without huge pages, which would add half to an idle agent's size. But it has
     // forbidden them to the whole process, and functions would inherit that.
     _ = rustix::thread::disable_transparent_huge_pages(false);
-    let Arguments { command } = Arguments::parse();
+    panics::end_process_on_panic();
+    let matches = Arguments::command().get_matches();
+    let Arguments { command } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let (_, flags) = matches.subcommand().expect("clap requires a command");
     match command {
         // Their options say how.
         Command::Agent(_) | Command::Controller(_) => {}
@@ -39,7 +44,7 @@ fn main() -> ExitCode {
         _ => logging::start(Format::Text, Level::Info),
     }
     _ = levada_net::tls::crypto_provider().install_default();
-    let Err(error) = command.execute() else { return ExitCode::SUCCESS };
+    let Err(error) = command.execute(flags) else { return ExitCode::SUCCESS };
     if let Some(Interrupted(signal)) = error.downcast_ref() {
         return ExitCode::from(128 + *signal as u8);
     }

@@ -7,9 +7,9 @@ use std::time::SystemTime;
 use levada_proto::NodeId;
 use levada_proto::cluster::{Cluster, Coordinator, Stage};
 
-use crate::members::{Sessions, is_connected};
+use crate::sessions::{Sessions, is_connected};
 
-/// As they should be now. A deleted workflow keeps its coordinator, as its runs are kept too.
+/// Returns the coordinators as they should be now. A deleted workflow keeps its coordinator, as its runs are kept too.
 pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String, Coordinator> {
     let mut coordinators = cluster.coordinators.clone();
     let active = cluster.in_stage(Stage::Active).map(|deployment| &deployment.workflow);

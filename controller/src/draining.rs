@@ -1,7 +1,6 @@
 //! Draining a node, and removing it without losing runs unasked.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use levada_api::shapes::Draining;
@@ -10,18 +9,26 @@ use levada_proto::cluster::{Cluster, Member, Stage};
 use levada_proto::control::Report;
 use tokio::time::timeout;
 
-use crate::ledger::State;
-use crate::members::Sessions;
-use crate::{Controller, Error, coordinators};
+use crate::coordinators;
+use crate::error::Error;
+use crate::handle::ClusterHandle;
+use crate::sessions::Sessions;
+use crate::state::State;
 
 /// How long a request to drain waits before it answers that the node is still at work.
 const DRAIN_WAIT: Duration = Duration::from_secs(5);
 /// How long a removal with `lose_runs` waits for a node that is up to hand its keys on.
 const HANDOVER_WAIT: Duration = Duration::from_secs(30);
 
-impl Controller {
+pub(crate) struct Drainer {
+    pub cluster: ClusterHandle,
+    /// True for `run` and `dev`, whose agents cannot leave.
+    pub is_local: bool,
+}
+
+impl Drainer {
     /// Takes a node out of all plans, and waits a little for it to be drained.
-    pub(crate) async fn drain(&self, name: &str) -> Result<Draining, Error> {
+    pub async fn drain(&self, name: &str) -> Result<Draining, Error> {
         let node = self.set_draining(name, true).await?;
         let is_drained = |cluster: &Cluster, sessions: &Sessions| {
             let member = cluster.member(node);
@@ -29,11 +36,11 @@ impl Controller {
                 .is_none_or(|member| obstacles(cluster, sessions, member).is_empty())
                 .then_some(())
         };
-        _ = timeout(DRAIN_WAIT, self.wait_for(is_drained)).await;
+        _ = timeout(DRAIN_WAIT, self.cluster.wait_for(is_drained)).await;
 
-        let cluster = self.cluster();
+        let cluster = self.cluster.current();
         let member = find(&cluster, name)?;
-        let waiting_for = obstacles(&cluster, &self.sessions.borrow(), member);
+        let waiting_for = obstacles(&cluster, &self.cluster.sessions.borrow(), member);
         if waiting_for.is_empty() {
             self.record_drained(node).await?;
         }
@@ -44,7 +51,7 @@ impl Controller {
     /// Saves that the node is drained, so that it can be removed after its agent has stopped.
     async fn record_drained(&self, node: NodeId) -> Result<(), Error> {
         let record = |State { cluster, drained, .. }: &mut State| {
-            let sessions = self.sessions.borrow();
+            let sessions = self.cluster.sessions.borrow();
             // A node that could not save its draining would accept runs again after a restart.
             let report = final_report(&sessions, node).filter(|report| report.unsaved.is_none());
             if let Some(report) = report
@@ -54,11 +61,11 @@ impl Controller {
             }
             Ok(())
         };
-        self.ledger.change(record).await
+        self.cluster.ledger.change(record).await
     }
 
     /// Takes a node out of all plans, or with `false` lets it back in.
-    pub(crate) async fn set_draining(&self, name: &str, draining: bool) -> Result<NodeId, Error> {
+    pub async fn set_draining(&self, name: &str, draining: bool) -> Result<NodeId, Error> {
         let mark = |State { cluster, drained, .. }: &mut State| {
             let is_last =
                 cluster.members.iter().all(|other| other.name == name || !other.takes_work());
@@ -75,15 +82,15 @@ impl Controller {
             if !draining {
                 drained.remove(&node);
             }
-            self.review_coordinators(cluster);
+            self.cluster.review_coordinators(cluster);
             Ok(node)
         };
-        self.publish(mark).await
+        self.cluster.publish(mark).await
     }
 
     /// Removes a node for good. Without `lose_runs`, refuses if that could lose runs or keys.
-    pub(crate) async fn remove_member(&self, name: &str, lose_runs: bool) -> Result<(), Error> {
-        if self.is_local.load(Ordering::Relaxed) {
+    pub async fn remove_member(&self, name: &str, lose_runs: bool) -> Result<(), Error> {
+        if self.is_local {
             return Err(Error::Conflict(
                 "`dev` keeps its nodes; start it with fewer --nodes".into(),
             ));
@@ -93,18 +100,18 @@ impl Controller {
         }
         let remove = |state: &mut State| {
             let member = find(&state.cluster, name)?;
-            if !lose_runs && let Some(loss) = loss(state, &self.sessions.borrow(), member) {
+            if !lose_runs && let Some(loss) = loss(state, &self.cluster.sessions.borrow(), member) {
                 return Err(Error::Conflict(format!(
                     "{name} is not removed: {loss}. `levada drain {name} --remove --lose-runs` (over HTTP, `?lose_runs=true`) removes it anyway"
                 )));
             }
             let node = member.id;
             state.remove_member(node);
-            self.review_coordinators(&mut state.cluster);
+            self.cluster.review_coordinators(&mut state.cluster);
             Ok(node)
         };
-        let node = self.publish(remove).await?;
-        self.sessions.send_modify(|sessions| {
+        let node = self.cluster.publish(remove).await?;
+        self.cluster.sessions.send_modify(|sessions| {
             let connection = sessions.remove(&node).and_then(|session| session.connection);
             connection.inspect(|connection| connection.close(0u32.into(), b"removed"));
         });
@@ -118,21 +125,11 @@ impl Controller {
             let is_up = cluster.member(node).is_some_and(|member| member.up);
             (!is_up || coordinators::to_hand_on(cluster, node).next().is_none()).then_some(())
         };
-        timeout(HANDOVER_WAIT, self.wait_for(is_done)).await.map_err(|_| {
+        timeout(HANDOVER_WAIT, self.cluster.wait_for(is_done)).await.map_err(|_| {
             Error::Conflict(format!(
                 "{name} is still handing its idempotency keys on; try again, or stop its agent to lose them too"
             ))
         })
-    }
-}
-
-impl State {
-    pub(crate) fn remove_member(&mut self, node: NodeId) {
-        self.cluster.members.retain(|member| member.id != node);
-        self.keys.remove(&node);
-        self.drained.remove(&node);
-        self.cluster.awaited.remove(&node);
-        self.cluster.removed.insert(node);
     }
 }
 

@@ -10,32 +10,51 @@ use axum::body::{Body, to_bytes};
 use axum::http::header;
 use levada_net::link;
 use levada_proto::NodeId;
-use levada_proto::control::{Claim, Greeting, LastKnown, Question, Request, ToAgent};
+use levada_proto::control::{Claim, Greeting, LastKnown, Request, ToAgent};
 use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, ConnectionError, Endpoint, Incoming, RecvStream, SendStream};
-use serde::de::DeserializeOwned;
 use tokio::io::AsyncReadExt;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 use tower::ServiceExt;
 
-use crate::members::Session;
-use crate::{Controller, Error};
+use crate::error::Error;
+use crate::handle::ClusterHandle;
+use crate::members::Members;
+use crate::packs::Packs;
+use crate::secrets::Secrets;
+use crate::sessions::Session;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Anyone may greet, so little of it is read.
+/// The most of a greeting that is read. It is small, since anyone may send one.
 const MAX_GREETING_BYTES: u64 = 4096;
-/// Every agent is told of every other, so to announce a change costs the square of their number.
-/// It is spread over this long for each pair, and changes that come meanwhile go with it.
+/// The time over which announcing a change is spread, for each pair of agents. Every agent is told of
+/// every other, so the cost grows with the square of their number. Later changes join the first.
 const ANNOUNCING: Duration = Duration::from_micros(4);
 
-impl Controller {
-    pub(crate) async fn accept_all(self: Arc<Self>, endpoint: Endpoint, routes: Router) {
+/// Accepts the agents' connections and serves them.
+pub(crate) struct Links {
+    pub cluster: ClusterHandle,
+    pub members: Members,
+    pub packs: Arc<Packs>,
+    pub secrets: Arc<Secrets>,
+    /// The controller's HTTP routes, for the requests that agents pass on.
+    pub routes: Router,
+    /// Notified when an agent has connected.
+    pub arrivals: Arc<Notify>,
+    /// Limits how many large plans are encoded and sent at once.
+    pub plan_transfers: Semaphore,
+}
+
+impl Links {
+    pub async fn accept_all(self: Arc<Self>, endpoint: Endpoint) {
         while let Some(incoming) = endpoint.accept().await {
-            tokio::spawn(self.clone().lead(incoming, routes.clone()));
+            tokio::spawn(self.clone().serve(incoming));
         }
     }
 
-    async fn lead(self: Arc<Self>, incoming: Incoming, routes: Router) -> io::Result<()> {
+    /// Greets an agent, and serves its connection until that breaks.
+    async fn serve(self: Arc<Self>, incoming: Incoming) -> io::Result<()> {
         let greeted = async {
             let connection = link::accept(incoming).await?;
             let (send, mut receive) = connection.accept_bi().await?;
@@ -57,13 +76,13 @@ impl Controller {
         // Its certificate will name that address, and clients would take it for the controller.
         let (claimed, seen) =
             (greeting.address.ip(), connection.remote_address().ip().to_canonical());
-        let is_ours = self.cluster().controller.is_some_and(|own| own.ip() == claimed);
+        let is_ours = self.cluster.current().controller.is_some_and(|own| own.ip() == claimed);
         let welcome =
             match is_ours && seen != claimed && !seen.is_loopback() && !claimed.is_loopback() {
                 true => {
                     Err(format!("{claimed} is the controller's address; give the node its own"))
                 }
-                false => match self.welcome(greeting, known, &connection).await {
+                false => match self.members.welcome(greeting, known, &connection).await {
                     // A member stops when it is refused, but tries again when the connection breaks.
                     Err(Error::Io(error)) if member.is_some() => {
                         tracing::error!("cannot take a node back: {error}");
@@ -78,7 +97,7 @@ impl Controller {
             return Ok(timeout(GREETING_TIMEOUT, connection.closed()).await.map(drop)?);
         };
 
-        self.sessions.send_modify(|sessions| {
+        self.cluster.sessions.send_modify(|sessions| {
             let older = sessions.insert(node, Session::new(Some(connection.clone())));
             older
                 .and_then(|older| older.connection)
@@ -88,13 +107,13 @@ impl Controller {
         let Err(broken) = tokio::select! {
             broken = self.describe_all(node, send) => broken,
             broken = self.hear_all(node, receive) => broken,
-            broken = self.answer_all(&connection, &routes) => broken,
+            broken = self.answer_all(&connection) => broken,
         };
         // Only an agent that said goodbye is surely gone. Another is judged by its silence.
         if let Some(ConnectionError::ApplicationClosed(_)) = connection.close_reason() {
             tracing::debug!("node {} said goodbye", node.0);
             let is_this = |known: &Connection| known.stable_id() == connection.stable_id();
-            self.sessions.send_modify(|all| {
+            self.cluster.sessions.send_modify(|all| {
                 all.retain(|_, known| !known.connection.as_ref().is_some_and(is_this))
             });
         }
@@ -102,28 +121,30 @@ impl Controller {
         Err(broken)
     }
 
+    /// Sends the agent each new description of the cluster, and each new certificate.
     async fn describe_all(&self, node: NodeId, mut stream: SendStream) -> io::Result<Infallible> {
-        let mut cluster = self.ledger.view();
+        let mut cluster = self.cluster.ledger.view();
         let first = ToAgent::Cluster(cluster.borrow_and_update().clone());
         link::write_frame(&mut stream, &first).await?;
-        let (mut renewal, began) = (self.renewals(), Instant::now());
+        let (mut renewal, began) = (self.members.renewals(), Instant::now());
         loop {
             let message = tokio::select! {
                 Ok(()) = cluster.changed() => {
                     let members = cluster.borrow().members.len() as u32;
-                    await_turn(began, ANNOUNCING * members.pow(2)).await;
+                    sleep_to_next_period(began, ANNOUNCING * members.pow(2)).await;
                     ToAgent::Cluster(cluster.borrow_and_update().clone())
                 }
-                _ = renewal.tick() => ToAgent::Certificate(self.certify(node).await.map_err(io::Error::other)?.certificate),
+                _ = renewal.tick() => ToAgent::Certificate(self.members.certify(node).await.map_err(io::Error::other)?.certificate),
             };
             link::write_frame(&mut stream, &message).await?;
         }
     }
 
+    /// Reads the agent's reports.
     async fn hear_all(&self, node: NodeId, mut stream: RecvStream) -> io::Result<Infallible> {
         loop {
             let report = link::read_frame(&mut stream).await?;
-            let known = self.sessions.send_if_modified(|sessions| {
+            let known = self.cluster.sessions.send_if_modified(|sessions| {
                 let session = sessions.get_mut(&node);
                 session
                     .map(|session| (session.report, session.heard) = (report, Instant::now()))
@@ -135,14 +156,10 @@ impl Controller {
         }
     }
 
-    async fn answer_all(
-        self: &Arc<Self>,
-        connection: &Connection,
-        routes: &Router,
-    ) -> io::Result<Infallible> {
+    async fn answer_all(self: &Arc<Self>, connection: &Connection) -> io::Result<Infallible> {
         loop {
             let (send, receive) = connection.accept_bi().await?;
-            tokio::spawn(self.clone().answer(send, receive, routes.clone()));
+            tokio::spawn(self.clone().answer(send, receive));
         }
     }
 
@@ -150,12 +167,20 @@ impl Controller {
         self: Arc<Self>,
         mut send: SendStream,
         mut receive: RecvStream,
-        routes: Router,
     ) -> io::Result<()> {
         let body = match link::read_frame(&mut receive).await? {
-            Request::Pack(version) => self.read_pack(&version).await?.into(),
+            Request::Pack(version) => return self.packs.send(&version, &mut send).await,
+            Request::Plan(id) => {
+                let _permit = self.plan_transfers.acquire().await;
+                let cluster = self.cluster.current();
+                let json = levada_system::blocking(move || {
+                    let deployment = cluster.deployments.iter().find(|it| it.id == id);
+                    serde_json::to_vec(&deployment.map(|it| &*it.plan))
+                });
+                return Ok(send.write_chunk(json.await?.into()).await?);
+            }
             Request::Secret(name) => {
-                return link::write_frame(&mut send, &self.open_secret(&name).await).await;
+                return link::write_frame(&mut send, &self.secrets.open(&name).await).await;
             }
             Request::Http { method, uri, authorization } => {
                 let body = RecvStream::read_to_end(&mut receive, MAX_TAR_BYTES)
@@ -164,7 +189,8 @@ impl Controller {
                 let request = axum::http::Request::builder().method(&*method).uri(uri);
                 let request =
                     request.header(header::AUTHORIZATION, authorization).body(Body::from(body));
-                let Ok(response) = routes.oneshot(request.map_err(io::Error::other)?).await;
+                let Ok(response) =
+                    self.routes.clone().oneshot(request.map_err(io::Error::other)?).await;
                 link::write_frame(&mut send, &response.status().as_u16()).await?;
                 to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)?
             }
@@ -173,22 +199,8 @@ impl Controller {
     }
 }
 
-/// Asks an agent a question, and waits up to `limit` for the answer.
-pub(crate) async fn ask<T: DeserializeOwned>(
-    agent: &Connection,
-    question: &Question,
-    limit: Duration,
-) -> io::Result<T> {
-    let exchange = async {
-        let (mut send, mut receive) = agent.open_bi().await?;
-        link::write_frame(&mut send, question).await?;
-        link::read_frame(&mut receive).await
-    };
-    timeout(limit, exchange).await?
-}
-
-/// Until a whole number of periods since `began`, so that each connection has its own moment.
-async fn await_turn(began: Instant, period: Duration) {
+/// Sleeps until a whole number of periods has passed since `began`, which differs by connection.
+async fn sleep_to_next_period(began: Instant, period: Duration) {
     // A timer would take longer than that.
     if period > Duration::from_millis(1) {
         let passed = began.elapsed().as_nanos() % period.as_nanos();

@@ -12,9 +12,8 @@ use levada_proto::cluster::{Coordinator, Member};
 use levada_proto::control::LastKnown;
 use levada_system::stored::LOCK_FILE;
 
-use crate::ledger::State;
-use crate::members::{MAX_NODES, insert_member, is_connected};
-use crate::{Controller, Error};
+use crate::error::Error;
+use crate::state::{MAX_NODES, State};
 
 /// How far the revision jumps past the last known one, to clear any that were never saved.
 pub(crate) const REVISION_GAP: u64 = 1 << 20;
@@ -28,46 +27,6 @@ pub(crate) fn is_copy(state_file: &Path) -> bool {
     let times = metadata.created().ok().zip(metadata.modified().ok());
     !state_file.with_file_name(LOCK_FILE).exists()
         || times.is_some_and(|(created, modified)| created > modified)
-}
-
-impl Controller {
-    /// Checks a connecting member's key, and merges what it knows. Saves only if that is news.
-    pub(crate) async fn learn_from(
-        &self,
-        member: &Member,
-        key: &str,
-        known: &LastKnown,
-    ) -> Result<(), Error> {
-        let learn = |state: &mut State| {
-            let sessions = self.sessions.borrow();
-            state.learn_from(member, key, known, |node| is_connected(&sessions, node))
-        };
-        if self.ledger.read(|state| learn(&mut state.clone())).await? {
-            self.ledger.change(learn).await?;
-            tracing::info!("learned what node {} knows of the time after the backup", member.name);
-        }
-        Ok(())
-    }
-
-    /// Stops awaiting the nodes that have connected, and starts the handovers that had to wait.
-    pub(crate) async fn continue_restore(&self) -> Result<(), Error> {
-        let is_connected = |node: &NodeId| is_connected(&self.sessions.borrow(), *node);
-        let is_due = |State { cluster, former_coordinators, .. }: &State| {
-            cluster.awaited.iter().any(is_connected)
-                || former_coordinators
-                    .keys()
-                    .any(|workflow| cluster.coordinators[workflow].from.is_none())
-        };
-        if !self.ledger.read(is_due).await {
-            return Ok(());
-        }
-        let advance = |state: &mut State| {
-            state.cluster.awaited.retain(|node| !is_connected(node));
-            state.begin_handovers();
-            Ok(())
-        };
-        self.ledger.change(advance).await
-    }
 }
 
 impl State {
@@ -88,8 +47,8 @@ impl State {
         self.next_node += gap.min((u16::MAX - self.next_node) / 2);
     }
 
-    /// Returns true if anything changed.
-    fn learn_from(
+    /// Merges what a connecting member knows. Returns true if anything changed.
+    pub(crate) fn learn_from(
         &mut self,
         member: &Member,
         key: &str,
@@ -117,7 +76,7 @@ impl State {
         }
         changed |= self.merge_members(known);
         if self.cluster.member(node).is_none() {
-            insert_member(self, member.clone(), false)?;
+            self.insert_member(member.clone(), false)?;
         }
         changed |= self.keys.insert(node, key.to_owned()).is_none();
         changed |= self.merge_coordinators(node, known);
@@ -157,7 +116,7 @@ impl State {
         }
         for member in &known.members {
             if self.is_stranger(member.id)
-                && insert_member(self, Member { up: false, ..member.clone() }, false).is_ok()
+                && self.insert_member(Member { up: false, ..member.clone() }, false).is_ok()
             {
                 self.cluster.awaited.insert(member.id);
                 changed = true;
@@ -199,7 +158,7 @@ impl State {
     }
 
     /// Starts the next handover to each coordinator that has former coordinators, and none under way.
-    fn begin_handovers(&mut self) {
+    pub(crate) fn begin_handovers(&mut self) {
         let Self { cluster, former_coordinators, .. } = self;
         former_coordinators.retain(|workflow, nodes| {
             let coordinator = cluster.coordinators[workflow];

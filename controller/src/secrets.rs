@@ -11,16 +11,18 @@ use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage};
 use levada_proto::control::{KeptRuns, Question};
 use levada_system::{Sealer, stored};
 
-use crate::ledger::State;
-use crate::link::ask;
-use crate::{Controller, Error, versions};
+use crate::error::Error;
+use crate::handle::ClusterHandle;
+use crate::packs::Packs;
+use crate::sessions::ask;
+use crate::state::State;
 
 const MAX_SECRETS: usize = 1000;
 const MAX_SECRET_BYTES: usize = 64 << 10;
 /// How long a node may take to say which of its runs need a secret. It must unpack their versions.
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
-/// The key has a file of its own, so that a copy of the state gives no secret away.
+/// Loads or makes the key that seals secrets. It has a file of its own, so that a copy of the state gives no secret away.
 pub(crate) fn sealer(data_dir: Option<&Path>, state: &State) -> io::Result<Sealer> {
     let new_key = levada_system::random_hex(32);
     let Some(path) = data_dir.map(|dir| dir.join("secrets-key.json")) else {
@@ -45,8 +47,14 @@ pub(crate) fn sealer(data_dir: Option<&Path>, state: &State) -> io::Result<Seale
     Ok(sealer)
 }
 
-impl Controller {
-    pub async fn set_secret(&self, name: &str, value: &[u8]) -> Result<(), Error> {
+pub(crate) struct Secrets {
+    pub cluster: ClusterHandle,
+    pub packs: Arc<Packs>,
+    pub sealer: Sealer,
+}
+
+impl Secrets {
+    pub async fn set(&self, name: &str, value: &[u8]) -> Result<(), Error> {
         levada_workflow::check_secret(name).map_err(Error::Invalid)?;
         let fits =
             |text: &&str| (1..=MAX_SECRET_BYTES).contains(&text.len()) && !text.contains('\0');
@@ -64,16 +72,16 @@ impl Controller {
             let too_many = || Error::Conflict(format!("a cluster may have {MAX_SECRETS} secrets"));
             (state.sealed.len() <= MAX_SECRETS).then_some(()).ok_or_else(too_many)
         };
-        self.publish(set).await
+        self.cluster.publish(set).await
     }
 
-    /// Without `force`, refuses if a workflow or a run needs the secret, or may need it.
-    pub(crate) async fn delete_secret(&self, name: &str, force: bool) -> Result<(), Error> {
+    /// Deletes a secret. Without `force`, refuses if a workflow or a run needs it, or may need it.
+    pub async fn delete(&self, name: &str, force: bool) -> Result<(), Error> {
         let unknown = || Error::UnknownSecret(name.to_owned());
-        let checked = self.cluster();
+        let checked = self.cluster.current();
         checked.secrets.get(name).ok_or_else(unknown)?;
         if !force {
-            let mut needs = workflows_with_secret(&checked, name).await;
+            let mut needs = workflows_with_secret(&self.packs, &checked, name).await;
             needs.extend(self.runs_with_secret(&checked, name).await);
             if !needs.is_empty() {
                 return Err(Error::Conflict(format!(
@@ -92,18 +100,19 @@ impl Controller {
             state.cluster.secrets.remove(name);
             state.sealed.remove(name).map(drop).ok_or_else(unknown)
         };
-        self.publish(delete).await
+        self.cluster.publish(delete).await
     }
 
     /// Asks every node for runs that need the secret. Returns a clause for each finding.
     async fn runs_with_secret(&self, cluster: &Cluster, secret: &str) -> Vec<String> {
-        let drained = self.ledger.read(|state| state.drained.clone()).await;
+        let drained = self.cluster.ledger.read(|state| state.drained.clone()).await;
         let question = Question::RunsWithSecret(secret.to_owned());
         let ask_member = async |Member { id, name, .. }: &Member| {
             if drained.get(id).is_some_and(|runs| *runs == KeptRuns::default()) {
                 return Vec::new();
             }
-            let connection = self.sessions.borrow().get(id).and_then(|it| it.connection.clone());
+            let connection =
+                self.cluster.sessions.borrow().get(id).and_then(|it| it.connection.clone());
             let answer = match connection {
                 Some(connection) => ask(&connection, &question, ANSWER_WAIT).await.ok(),
                 None => None,
@@ -120,24 +129,27 @@ impl Controller {
         join_all(cluster.members.iter().map(ask_member)).await.concat()
     }
 
-    /// With its revision.
-    pub(crate) async fn open_secret(&self, name: &str) -> Option<(u64, String)> {
+    /// Returns a secret's revision and value.
+    pub async fn open(&self, name: &str) -> Option<(u64, String)> {
         let open = |State { cluster, sealed, .. }: &State| {
             Some((cluster.secrets.get(name)?.revision, self.sealer.open(name, sealed.get(name)?)?))
         };
-        self.ledger.read(open).await
+        self.cluster.ledger.read(open).await
     }
 }
 
 /// Returns a clause for each workflow whose active or next version lists the secret.
-async fn workflows_with_secret(cluster: &Cluster, secret: &str) -> Vec<String> {
+async fn workflows_with_secret(packs: &Packs, cluster: &Cluster, secret: &str) -> Vec<String> {
     let mut listing = BTreeSet::new();
     for deployment in cluster.in_stage(Stage::Active).chain(cluster.in_stage(Stage::Preparing)) {
-        if let Ok(workflow) = versions::compile(&deployment.version).await
-            && workflow.functions.iter().flat_map(|it| &it.secrets).any(|name| name == secret)
-        {
-            listing.insert(format!("workflow `{}` lists it", workflow.name));
-        }
+        let name = &deployment.workflow;
+        listing.extend(match packs.workflow(&deployment.version.id).await {
+            Ok(workflow) => {
+                let mut listed = workflow.functions.iter().flat_map(|function| &function.secrets);
+                listed.any(|it| it == secret).then(|| format!("workflow `{name}` lists it"))
+            }
+            Err(error) => Some(format!("workflow `{name}` may list it ({error})")),
+        });
     }
     listing.into_iter().collect()
 }

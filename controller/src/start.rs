@@ -1,6 +1,5 @@
 //! Opens the data folder, and sets the controller's tasks going.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
@@ -9,34 +8,47 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use levada_net::tls::{Admit, CONTROLLER_NAME, Credentials, OwnCertificate};
 use levada_net::{link, token};
-use levada_proto::cluster::{Cluster, Stage};
+use levada_proto::cluster::Stage;
 use levada_proto::control::Identity;
-use levada_proto::{Role, Token};
 use levada_system::stored;
 use rcgen::KeyPair;
-use tokio::sync::watch;
+use tokio::sync::{Notify, Semaphore, watch};
 
 use crate::authority::Authority;
-use crate::feedback::Source;
-use crate::ledger::{Ledger, State};
-use crate::members::Session;
+use crate::controller::Controller;
+use crate::draining::Drainer;
+use crate::error::Error;
+use crate::feedback::{Meter, Source, Usage};
+use crate::handle::ClusterHandle;
+use crate::http;
+use crate::ledger::{Ledger, plans_dir};
+use crate::link::Links;
+use crate::members::Members;
 use crate::metrics::Metrics;
+use crate::packs::Packs;
+use crate::planner::Planner;
 use crate::restore::{self, REVISION_GAP};
-use crate::{Controller, Error, http, secrets};
+use crate::review::Reviewer;
+use crate::secrets::{self, Secrets};
+use crate::sessions::Session;
+use crate::state::State;
+use crate::versions::Versions;
 
-/// In the data folder, if the controller made the first admin token itself.
+/// The file in the data folder that has the first admin token, if the controller made that itself.
 pub const ADMIN_TOKEN_FILE: &str = "admin-token";
 
-const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
+const PLAN_TRANSFERS: usize = 8;
 
 pub struct Options {
     pub data_dir: PathBuf,
     /// False for a cluster that will never start again.
     pub durable: bool,
+    /// True for `run` and `dev`, which start their agents themselves.
+    pub is_local: bool,
     pub listen: SocketAddr,
     /// Where others reach it, if `listen` does not say.
     pub advertise: Option<IpAddr>,
-    /// Used at the first start alone.
+    /// The first admin token. Only the first start uses it.
     pub admin_token: Option<String>,
     pub prometheus: Option<reqwest::Url>,
     pub certificate: Option<OwnCertificate>,
@@ -60,117 +72,132 @@ impl Default for Tuning {
 }
 
 impl Controller {
-    pub async fn start(options: Options) -> Result<Arc<Self>, Error> {
-        let Options {
-            data_dir,
-            durable,
-            listen,
-            advertise,
-            admin_token,
-            prometheus,
-            certificate,
-            tuning,
-        } = options;
+    /// Opens the data folder, builds the controller's parts and starts their tasks.
+    pub async fn start(options: Options) -> Result<Self, Error> {
+        let Options { data_dir, durable, is_local, tuning, .. } = options;
         let file = data_dir.join("controller.json");
         let is_restored = restore::is_copy(&file);
         let lock = stored::lock(&data_dir)?;
-        // Made now, so that a backup always finds it.
-        let packs_dir = data_dir.join("packs");
-        std::fs::create_dir_all(&packs_dir).map_err(stored::at("create", &packs_dir))?;
-        let (tcp, udp) = link::bind(listen)?;
-        let address = link::advertised(tcp.local_addr()?, advertise, None)?;
+        let packs = Arc::new(Packs::open(data_dir.join("packs"))?);
+        let (tcp, udp) = link::bind(options.listen)?;
+        let address = link::advertised(tcp.local_addr()?, options.advertise, None)?;
         let mut state = match stored::load(&file)? {
             Some(state) => state,
-            None => first_state(durable.then_some(&data_dir), admin_token)?,
+            None => first_state(durable.then_some(&data_dir), options.admin_token)?,
         };
-        state.migrate();
-        state.cluster.controller = Some(address);
-        // Agents may have seen revisions that were never saved, or that this backup lacks. Plans are
-        // named by them, so none may come again.
-        let by_clock = (UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) << 20;
-        state.cluster.revision = by_clock.max(state.cluster.revision + REVISION_GAP);
-        if is_restored {
-            tracing::info!("the data folder is a copy, so the agents will say what it lacks");
-            state.begin_restore(|_| false);
-        }
-        state.cluster.measuring_problem = None;
-        state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
-        // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.
-        state.cluster.members.iter_mut().for_each(|member| member.up = true);
-        let sessions =
-            state.cluster.members.iter().map(|member| (member.id, Session::new(None))).collect();
+        resume(&mut state, address, is_restored);
+        state.load_plans(&plans_dir(&file));
+        let authority = state.authority.clone();
+        let sealer = secrets::sealer(durable.then_some(&data_dir), &state)?;
+        let sessions = state.cluster.members.iter().map(|member| (member.id, Session::new(None)));
+        let sessions = watch::Sender::new(sessions.collect());
+        let ledger = Arc::new(Ledger::new(durable.then_some(file), state, lock));
+        let cluster = ClusterHandle { ledger, sessions };
 
-        let (authority, lifetime) = (state.authority.clone(), tuning.certificate_lifetime);
-        let key = KeyPair::from_pem(&authority.controller_key_pem)?;
-        let identity = Identity {
-            root: authority.root.clone(),
-            certificate: Vec::new(),
-            key: key.serialize_der(),
-        };
-        let certify =
-            move || authority.issue(CONTROLLER_NAME, address.ip(), key.public_key_raw(), lifetime);
-        let credentials = Credentials::new(&Identity { certificate: certify()?, ..identity })
-            .map_err(io::Error::other)?;
-        credentials.show_also(certificate, address.ip())?;
+        let members =
+            Members { cluster: cluster.clone(), certificate_lifetime: tuning.certificate_lifetime };
+        let credentials = keep_certified(authority, address.ip(), &members)?;
+        credentials.show_also(options.certificate, address.ip())?;
         let endpoint = link::endpoint(udp, &credentials, Admit::Applicants)?;
+        cluster.ledger.change(|_| Ok(())).await?;
 
-        let controller = Arc::new(Self {
-            sealer: secrets::sealer(durable.then_some(&data_dir), &state)?,
-            ledger: Ledger::new(durable.then_some(file), state),
-            arrivals: Default::default(),
-            sessions: watch::Sender::new(sessions),
-            tended: Default::default(),
-            waiting: Default::default(),
-            is_local: false.into(),
-            peaks: Default::default(),
-            busy: Default::default(),
-            packs_dir,
-            pack_use: Default::default(),
-            metrics: Metrics::new().map_err(io::Error::other)?,
-            certificate_lifetime: lifetime,
-            cooling_off: tuning.cooling_off,
-            _lock: lock,
-        });
-        controller.ledger.change(|_| Ok(())).await?;
-        let routes = http::routes(&controller);
-        tokio::spawn(levada_api::serve(
-            tokio::net::TcpListener::from_std(tcp)?,
-            credentials.clone(),
-            routes.clone(),
-            Default::default(),
+        let metrics = Arc::new(Metrics::new().map_err(io::Error::other)?);
+        let (usage, arrivals) = (Arc::<Usage>::default(), Arc::<Notify>::default());
+        let planner = Arc::new(Planner::new(
+            cluster.clone(),
+            packs.clone(),
+            usage.clone(),
+            metrics.repartitions.clone(),
+            tuning.cooling_off,
         ));
-        tokio::spawn(controller.clone().accept_all(endpoint, routes));
-        tokio::spawn(controller.clone().measure_forever(Source::new(prometheus)?));
-        tokio::spawn(controller.clone().review_forever());
-        let mut renewals = controller.renewals();
-        tokio::spawn(async move {
-            loop {
-                renewals.tick().await;
-                certify().map_or_else(
-                    |error| tracing::error!("cannot renew the certificate: {error}"),
-                    |new| credentials.renew(new),
-                );
-            }
+        let versions = Arc::new(Versions {
+            cluster: cluster.clone(),
+            packs: packs.clone(),
+            planner: planner.clone(),
         });
-        Ok(controller)
-    }
+        let secrets = Arc::new(Secrets { cluster: cluster.clone(), packs: packs.clone(), sealer });
+        let meter = Meter {
+            cluster: cluster.clone(),
+            source: Source::new(options.prometheus)?,
+            usage: usage.clone(),
+            is_up: metrics.measuring.clone(),
+        };
+        let routes = http::routes(http::Parts {
+            cluster: cluster.clone(),
+            versions: versions.clone(),
+            secrets: secrets.clone(),
+            drainer: Arc::new(Drainer { cluster: cluster.clone(), is_local }),
+            usage,
+            metrics,
+        });
+        let links = Arc::new(Links {
+            cluster: cluster.clone(),
+            members: members.clone(),
+            packs,
+            secrets: secrets.clone(),
+            routes: routes.clone(),
+            arrivals: arrivals.clone(),
+            plan_transfers: Semaphore::new(PLAN_TRANSFERS),
+        });
+        let reviewer = Reviewer {
+            cluster: cluster.clone(),
+            planner: planner.clone(),
+            versions: versions.clone(),
+            arrivals,
+        };
 
-    async fn review_forever(self: Arc<Self>) {
-        let mut complaint = None;
-        loop {
-            let problem = self.review().await.err().map(|error| error.to_string());
-            if let Some(problem) = problem.as_ref().filter(|_| problem != complaint) {
-                tracing::error!("{problem}");
-            }
-            complaint = problem;
-            self.follow_nodes();
-            // A node that has just connected is up at once; all else can wait for the next turn.
-            _ = tokio::time::timeout(REVIEW_INTERVAL, self.arrivals.notified()).await;
-        }
+        let tcp = tokio::net::TcpListener::from_std(tcp)?;
+        tokio::spawn(levada_api::serve(tcp, credentials, routes, Default::default()));
+        tokio::spawn(links.accept_all(endpoint));
+        tokio::spawn(meter.run(move |round| planner.take_round(round)));
+        tokio::spawn(reviewer.run());
+        Ok(Self { cluster, members, versions, secrets })
     }
 }
 
-/// `files` is where the operator finds the root certificate, and the token if it is made here.
+/// Makes a stored state fit for this start.
+fn resume(state: &mut State, address: SocketAddr, is_restored: bool) {
+    state.migrate();
+    state.cluster.controller = Some(address);
+    // Agents may have seen revisions that were never saved, or that this backup lacks. Plans are
+    // named by them, so none may come again.
+    let by_clock = (UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) << 20;
+    state.cluster.revision = by_clock.max(state.cluster.revision + REVISION_GAP);
+    if is_restored {
+        tracing::info!("the data folder is a copy, so the agents will say what it lacks");
+        state.begin_restore(|_| false);
+    }
+    state.cluster.measuring_problem = None;
+    state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
+    // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.
+    state.cluster.members.iter_mut().for_each(|member| member.up = true);
+}
+
+/// Issues the controller's own certificate, and starts the task that renews it.
+fn keep_certified(
+    authority: Authority,
+    address: IpAddr,
+    members: &Members,
+) -> Result<Arc<Credentials>, Error> {
+    let (key, root) = (KeyPair::from_pem(&authority.controller_key_pem)?, authority.root.clone());
+    let (private_key, lifetime) = (key.serialize_der(), members.certificate_lifetime);
+    let certify = move || authority.issue(CONTROLLER_NAME, address, key.public_key_raw(), lifetime);
+    let identity = Identity { root, certificate: certify()?, key: private_key };
+    let credentials = Credentials::new(&identity).map_err(io::Error::other)?;
+    let (mut renewals, renewed) = (members.renewals(), credentials.clone());
+    tokio::spawn(async move {
+        loop {
+            renewals.tick().await;
+            match certify() {
+                Ok(certificate) => renewed.renew(certificate),
+                Err(error) => tracing::error!("cannot renew the certificate: {error}"),
+            }
+        }
+    });
+    Ok(credentials)
+}
+
+/// Makes a new cluster. Writes its root certificate to `files`, and its token if that is made here.
 fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<State, Error> {
     let authority = Authority::generate()?;
     let made = token::mint(authority.pin(), None);
@@ -180,18 +207,5 @@ fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<Stat
             stored::replace(&dir.join(ADMIN_TOKEN_FILE), format!("{made}\n").as_bytes())?;
         }
     }
-    let tokens = vec![Token::new(&admin_token.unwrap_or(made), Role::Admin)];
-    let cluster = Cluster { id: levada_system::random_hex(6), tokens, ..Cluster::default() };
-    Ok(State {
-        authority,
-        cluster,
-        keys: BTreeMap::new(),
-        next_node: 0,
-        versions: BTreeMap::new(),
-        sealed: BTreeMap::new(),
-        drained: BTreeMap::new(),
-        restored_at: 0,
-        former_coordinators: BTreeMap::new(),
-        lists_removed: true,
-    })
+    Ok(State::new(authority, &admin_token.unwrap_or(made)))
 }

@@ -6,80 +6,76 @@ use levada_net::token;
 use levada_proto::cluster::Member;
 use levada_proto::{Role, Token};
 
-use crate::ledger::State;
-use crate::{Controller, Error};
+use crate::error::Error;
+use crate::handle::ClusterHandle;
+use crate::state::State;
 
 const JOIN_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
 const MAX_TOKENS: usize = 1000;
 
-impl Controller {
-    /// The token's text, which is kept nowhere, and what is kept of it.
-    pub(crate) async fn create_token(
-        &self,
-        role: Role,
-        workflow: Option<String>,
-        lifetime: Option<Duration>,
-    ) -> Result<(String, Token), Error> {
-        if workflow.is_none() && role == Role::Hook {
-            return Err(Error::Invalid("a `hook` token needs the workflow that it starts".into()));
-        }
-        if workflow.is_some() && ![Role::Invoke, Role::Signal, Role::Hook].contains(&role) {
-            return Err(Error::Invalid(
-                "only an `invoke`, `signal` or `hook` token can be limited to a workflow".into(),
-            ));
-        }
-        if lifetime > Some(MAX_LIFETIME) {
-            return Err(Error::Invalid(
-                "a token may last 3650 days, or with no `ttl` for ever".into(),
-            ));
-        }
-        let create = |State { authority, cluster, .. }: &mut State| {
-            cluster.tokens.retain(|token| !token.has_expired());
-            if cluster.tokens.len() >= MAX_TOKENS {
-                return Err(Error::Conflict(format!(
-                    "a cluster may have {MAX_TOKENS} tokens; revoke some"
-                )));
-            }
-            let joins = role == Role::Join;
-            let text = token::mint(authority.pin(), cluster.controller.filter(|_| joins));
-            let mut token = Token::new(&text, role);
-            token.workflow = workflow;
-            token.expires_at =
-                lifetime.or(joins.then_some(JOIN_LIFETIME)).map(|life| SystemTime::now() + life);
-            cluster.tokens.push(token.clone());
-            Ok((text, token))
-        };
-        self.publish(create).await
+/// Makes a token. Returns its text, which is kept nowhere, and what is kept of it.
+pub(crate) async fn create(
+    handle: &ClusterHandle,
+    role: Role,
+    workflow: Option<String>,
+    lifetime: Option<Duration>,
+) -> Result<(String, Token), Error> {
+    if workflow.is_none() && role == Role::Hook {
+        return Err(Error::Invalid("a `hook` token needs the workflow that it starts".into()));
     }
+    if workflow.is_some() && ![Role::Invoke, Role::Signal, Role::Hook].contains(&role) {
+        return Err(Error::Invalid(
+            "only an `invoke`, `signal` or `hook` token can be limited to a workflow".into(),
+        ));
+    }
+    if lifetime > Some(MAX_LIFETIME) {
+        return Err(Error::Invalid("a token may last 3650 days, or with no `ttl` for ever".into()));
+    }
+    let create = |State { authority, cluster, .. }: &mut State| {
+        cluster.tokens.retain(|token| !token.has_expired());
+        if cluster.tokens.len() >= MAX_TOKENS {
+            return Err(Error::Conflict(format!(
+                "a cluster may have {MAX_TOKENS} tokens; revoke some"
+            )));
+        }
+        let joins = role == Role::Join;
+        let text = token::mint(authority.pin(), cluster.controller.filter(|_| joins));
+        let mut token = Token::new(&text, role);
+        token.workflow = workflow;
+        token.expires_at =
+            lifetime.or(joins.then_some(JOIN_LIFETIME)).map(|life| SystemTime::now() + life);
+        cluster.tokens.push(token.clone());
+        Ok((text, token))
+    };
+    handle.publish(create).await
+}
 
-    pub(crate) async fn revoke_token(&self, id: &str) -> Result<(), Error> {
-        let revoke = |State { cluster, .. }: &mut State| {
-            let index = cluster.tokens.iter().position(|token| token.id() == id);
-            cluster.tokens.remove(index.ok_or_else(|| Error::UnknownToken(id.to_owned()))?);
-            if !cluster
-                .tokens
-                .iter()
-                .any(|token| token.role == Role::Admin && token.expires_at.is_none())
-            {
-                return Err(Error::Conflict(
-                    "it is the last admin token that never expires; create another first".into(),
-                ));
-            }
-            Ok(())
-        };
-        self.publish(revoke).await?;
-        let (cluster, sessions) = (self.cluster(), self.sessions.borrow());
-        let unsaved = |member: &Member| {
-            let (node, why) = (&member.name, sessions.get(&member.id)?.report.unsaved.as_ref()?);
-            Some(format!(
-                "it is revoked, but node {node} will forget that if it restarts alone: {why}"
-            ))
-        };
-        cluster
-            .members
+/// Revokes a token on every node that is up.
+pub(crate) async fn revoke(handle: &ClusterHandle, id: &str) -> Result<(), Error> {
+    let revoke = |State { cluster, .. }: &mut State| {
+        let index = cluster.tokens.iter().position(|token| token.id() == id);
+        cluster.tokens.remove(index.ok_or_else(|| Error::UnknownToken(id.to_owned()))?);
+        if !cluster
+            .tokens
             .iter()
-            .find_map(unsaved)
-            .map_or(Ok(()), |why| Err(std::io::Error::other(why).into()))
-    }
+            .any(|token| token.role == Role::Admin && token.expires_at.is_none())
+        {
+            return Err(Error::Conflict(
+                "it is the last admin token that never expires; create another first".into(),
+            ));
+        }
+        Ok(())
+    };
+    handle.publish(revoke).await?;
+    let (cluster, sessions) = (handle.current(), handle.sessions.borrow());
+    let unsaved = |member: &Member| {
+        let (node, why) = (&member.name, sessions.get(&member.id)?.report.unsaved.as_ref()?);
+        Some(format!("it is revoked, but node {node} will forget that if it restarts alone: {why}"))
+    };
+    cluster
+        .members
+        .iter()
+        .find_map(unsaved)
+        .map_or(Ok(()), |why| Err(std::io::Error::other(why).into()))
 }

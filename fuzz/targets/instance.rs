@@ -3,7 +3,7 @@
 #![no_main]
 
 #[allow(dead_code, reason = "the agent reads the rest")]
-#[path = "../../agent/src/instances/wire/message.rs"]
+#[path = "../../agent/instance/src/native/message.rs"]
 mod message;
 
 use bytes::{BufMut, Bytes};

@@ -7,12 +7,12 @@ use std::io;
 use levada_proto::Blob;
 use levada_proto::peer::Message;
 use levada_net::{wire};
-use levada_net::wire::{Room};
+use levada_net::wire::{Destination};
 use tokio::io::AsyncRead;
 
 struct Full;
 
-impl Room for Full {
+impl Destination for Full {
     async fn receive(
         &self,
         _: &mut (impl AsyncRead + Send + Unpin),

@@ -12,7 +12,7 @@ const INPUT: &str = r#"{"n": 3, "half": 0.5, "top": 18446744073709551615, "name"
 libfuzzer_sys::fuzz_target!(|source: &str| {
     let workflow = match Workflow::parse(source, FILE_NAME.as_ref()) {
         Ok(workflow) => workflow,
-        Err(invalid) => return assert!(invalid.to_string().starts_with(FILE_NAME)),
+        Err(invalid) => return assert!(invalid.to_string().contains(FILE_NAME)),
     };
     let input = Value::from_json(INPUT.as_bytes()).unwrap();
     for formula in workflow.graph.ops().flat_map(|(_, op)| op.kind.formulas()) {

@@ -1,4 +1,4 @@
-//! A message on a QUIC stream: a frame with its news and the outline of its value, and then the
+//! A message on a QUIC stream: a frame with its kind and the outline of its value, and then the
 //! value's bytes.
 
 use std::io;
@@ -14,8 +14,8 @@ use levada_proto::value::{Part, PartKind};
 use levada_proto::{Blob, Failure, FailureKind, PlanId, Value};
 
 /// Where large parts go.
-pub trait Room {
-    /// The stream is past the part even if there is no room, which the inner error explains.
+pub trait Destination {
+    /// Reads a part. The stream is past it even if there is no room, which the inner error explains.
     fn receive(
         &self,
         stream: &mut (impl AsyncRead + Send + Unpin),
@@ -63,7 +63,8 @@ pub fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
     Ok(())
 }
 
-/// For news whose value cannot be moved. Only its own run need fail, and not for a mere record.
+/// Makes the message that stands for one whose value cannot be moved.
+/// Only its own run need fail, and not for a mere record.
 pub fn without_value(sequence: Sequence, mut kind: MessageKind, why: String) -> Message {
     if let MessageKind::Finished { kept, .. } = &mut kind {
         *kept = Kept::Lost;
@@ -76,10 +77,10 @@ pub fn without_value(sequence: Sequence, mut kind: MessageKind, why: String) -> 
     Message { sequence, kind: kind.reader().map(failed).unwrap_or(kind), value: Value::Null }
 }
 
-/// Large parts are read straight into the tier in which their readers will find them.
-pub async fn read<R: Room>(
+/// Reads a message. Large parts go straight into the tier in which their readers will find them.
+pub async fn read<R: Destination>(
     stream: &mut (impl AsyncRead + Send + Unpin),
-    room_for: impl FnOnce(PlanId) -> Option<R>,
+    destination_for: impl FnOnce(PlanId) -> Option<R>,
 ) -> io::Result<Message> {
     let Outline { sequence, kind, parts: outline } = read_frame(stream).await?;
     if outline.is_empty() {
@@ -88,7 +89,7 @@ pub async fn read<R: Room>(
     if outline.len() > 2 * VALUE_PARTS {
         return Err(io::Error::other("a value has too many parts"));
     }
-    let room = kind.reader().and_then(|(_, plan)| room_for(plan));
+    let destination = kind.reader().and_then(|(_, plan)| destination_for(plan));
     let mut no_room = None;
     let mut parts: Vec<Part> = Vec::with_capacity(outline.len());
     for (part_kind, offset, contents) in outline {
@@ -100,8 +101,10 @@ pub async fn read<R: Room>(
                 continue;
             }
         };
-        let blob = if let Some(room) = room.as_ref().filter(|_| length > INLINE_BYTES as u64) {
-            room.receive(stream, length as usize).await?.unwrap_or_else(|why| {
+        let blob = if let Some(destination) =
+            destination.as_ref().filter(|_| length > INLINE_BYTES as u64)
+        {
+            destination.receive(stream, length as usize).await?.unwrap_or_else(|why| {
                 no_room = Some(why);
                 Blob::from(Vec::new())
             })

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Plan, PlanId, Token};
+use crate::{NodeId, PlanId, SharedPlan, Token};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cluster {
@@ -129,22 +129,21 @@ pub struct Deployment {
     pub stage: Stage,
     pub workflow: String,
     pub version: Version,
-    pub plan: Plan,
+    pub plan: SharedPlan,
     /// Counts the plans of this version, from 1.
     pub revision: u32,
     pub reason: String,
     pub made_at: SystemTime,
-    /// If set, each function must load on its nodes before this takes runs. By function, the
-    /// instances that are busy on each of its nodes.
+    /// If set, each function must load on its nodes before this takes runs. While it is being
+    /// prepared, the map gives each function's busy instances on each of its nodes.
     pub warm: Option<BTreeMap<String, u32>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Version {
+    /// The hash of its pack, or of its `levada.yaml` if it has a `folder`.
     pub id: String,
-    /// The text of `levada.yaml`. Every agent compiles the same graph from it.
-    pub source: Arc<str>,
-    /// Where the code lies for `levada run`. Otherwise it is the controller's pack of this id.
+    /// Where the code lies for `levada run`, which makes no pack.
     pub folder: Option<PathBuf>,
     pub deployed_at: SystemTime,
 }

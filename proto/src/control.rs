@@ -142,6 +142,12 @@ impl RunCount {
         }
     }
 
+    /// Adds many runs, without going through more of them than it keeps as examples.
+    pub fn add_all(&mut self, runs: impl ExactSizeIterator<Item = RunId>) {
+        self.count += runs.len();
+        self.examples.extend(runs.take(Self::MAX_EXAMPLES.saturating_sub(self.examples.len())));
+    }
+
     pub fn is_empty(&self) -> bool {
         self.count == 0
     }
@@ -170,8 +176,10 @@ pub enum Question {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
-    /// Answered with the bytes of that version's pack.
+    /// Answered with the bytes of that version's pack, or of its `levada.yaml` if it has a folder.
     Pack(String),
+    /// Answered with the JSON of that deployment's `Option<Plan>`, which may not fit in a frame.
+    Plan(PlanId),
     /// Answered with the `Option` of that secret's revision and value.
     Secret(String),
     /// A client's request, whose body follows. Answered with its status, and then its JSON body.

@@ -18,6 +18,6 @@ pub use durability::Durability;
 pub use failure::{Failure, FailureKind};
 pub use ids::{Epoch, NodeId, OpId, PlanId, RunId, Scope};
 pub use lineage::{Mark, Span};
-pub use plan::{EdgeVerdict, Explanation, Group, Plan, Strategy};
+pub use plan::{EdgeVerdict, Explanation, Group, Plan, SharedPlan, Strategy};
 pub use token::{Role, Token};
 pub use value::{Blob, Value};

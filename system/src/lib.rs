@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod blocking;
+pub mod plans;
 mod seal;
 pub mod stored;
 

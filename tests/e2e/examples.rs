@@ -1,18 +1,15 @@
 use levada_rig::Containerd;
 use serde_json::json;
 
-use crate::harness::{Finish, User, built, corpus, has_program, repository};
+use crate::harness::{Books, Finish, User, built, corpus, has_program, repository};
 
 fn count_words(user: &User, runtime: &str) {
-    let Some(books) = corpus("books") else { return };
-    user.copy_in(&books, "books");
+    let books = Books::write(user);
     user.copy_in(&repository().join("examples/wordcount"), "wordcount");
     for nodes in [1, 3] {
         let command =
             format!("run wordcount --file books=books --nodes {nodes} --runtime {runtime}");
-        let counts = user.levada(&command).json();
-        let found = [&counts["distinct"], &counts["words"], &counts["top"]["the"]];
-        assert_eq!(found, [22_719, 625_073, 29_743], "on {nodes} agents");
+        books.assert_counted(&user.levada(&command).json());
         assert!(user.left_nothing());
     }
 }
@@ -27,6 +24,17 @@ fn word_count_in_containers() {
     let Some(containerd) = Containerd::start() else { return };
     count_words(&User::with(&containerd), "containerd");
     assert_eq!([containerd.leftovers(), containerd.traces()].concat(), [""; 0]);
+}
+
+#[test]
+fn word_count_of_the_corpus_gives_its_known_totals() {
+    let Some(books) = corpus("books") else { return };
+    let user = User::new();
+    user.copy_in(&books, "books");
+    user.copy_in(&repository().join("examples/wordcount"), "wordcount");
+    let counts = user.levada("run wordcount --file books=books --nodes 3").json();
+    let found = [&counts["distinct"], &counts["words"], &counts["top"]["the"]];
+    assert_eq!(found, [22_719, 625_073, 29_743]);
 }
 
 #[test]

@@ -38,12 +38,13 @@ pub struct Body {
     pub owner: Option<OpId>,
     /// The length of its scopes: the number of `foreach`, `loop` and `try` blocks around its ops.
     pub depth: usize,
-    /// The innermost part of a `try` that is this body or is around it. A failure rises to there.
+    /// The innermost part of a `try` that is this body or contains it. It catches this body's
+    /// failures.
     pub guard: Option<BodyId>,
     pub is_finally: bool,
-    /// A `finally` lies somewhere inside it.
+    /// True if a `finally` lies somewhere inside it.
     pub holds_finally: bool,
-    /// `Start` first.
+    /// Its ops, from its `Start` to its `Finish`.
     pub ops: Vec<OpId>,
 }
 
@@ -67,7 +68,7 @@ pub enum Link {
 
 #[derive(Debug)]
 pub struct Op {
-    /// What errors and metrics call it.
+    /// Its name in errors and metrics.
     pub label: String,
     pub body: BodyId,
     /// Its place in its body's `ops`.
@@ -77,12 +78,12 @@ pub struct Op {
 
 #[derive(Debug)]
 pub enum OpKind {
-    /// Its value is the run's input, an item, a loop's state or `error`.
+    /// Begins a body. Its value is the run's input, an item, a loop's state or `error`.
     Start,
     Call(Call),
     Compute(Formula),
     Fail(Formula),
-    /// `fail: ${ error }`.
+    /// Raises a caught error again, as `fail: ${ error }` does.
     Raise(Formula),
     Switch(Vec<Case>),
     Foreach {
@@ -127,7 +128,7 @@ impl OpKind {
         }
     }
 
-    /// The bodies that a block may open, in the order of their ops.
+    /// Returns the bodies that a block may open, in the order of their ops.
     pub fn bodies(&self) -> Vec<BodyId> {
         match self {
             Self::Switch(cases) => cases.iter().map(|case| case.body).collect(),
@@ -139,7 +140,7 @@ impl OpKind {
         }
     }
 
-    /// It waits for something that the run's home keeps, and so runs there.
+    /// Returns true if it waits for something that the run's home keeps, and so runs there.
     pub fn waits_at_home(&self) -> bool {
         matches!(self, Self::Sleep(_) | Self::Wait { .. } | Self::Child { .. })
     }
@@ -162,14 +163,14 @@ pub struct Call {
     pub estimate: Option<Estimate>,
 }
 
-/// What the first plan goes by.
+/// The author's estimate for a step, from which the first plan is made.
 #[derive(Clone, Copy, Debug)]
 pub struct Estimate {
-    /// Of one call.
+    /// The duration of one call.
     pub time: Duration,
-    /// Of one call's value.
+    /// The size of one call's value.
     pub bytes: u64,
-    /// In one run.
+    /// The number of calls in one run.
     pub calls: u32,
 }
 
@@ -186,16 +187,17 @@ pub struct Formula {
     pub(crate) sources: Vec<Source>,
 }
 
+/// Where a formula gets the value of one of its names.
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
     Op(OpId),
-    /// That entry of the scope.
+    /// The entry of the scope at this index.
     Index(usize),
-    /// In a loop's `while`, its state.
+    /// A loop's state, as its `while` sees it.
     State,
     /// The map `run`.
     Run,
-    /// A block with no steps.
+    /// The value of a block with no steps.
     Null,
 }
 
@@ -228,7 +230,8 @@ impl Formula {
         &self.sources
     }
 
-    /// Text that is equal for two formulas of this process if they compute alike from their sources.
+    /// Returns a text that is equal for two formulas of this process if they compute alike from
+    /// their sources.
     pub fn form(&self) -> String {
         format!("{:?}", self.expression)
     }
@@ -258,13 +261,14 @@ impl Graph {
         &self.bodies
     }
 
-    /// Each of these has a lower id than `id`, so ids are a topological order.
+    /// Lists the ops that `id` waits for. Each has a lower id, so ids are a topological order.
     pub fn predecessors(&self, id: OpId) -> impl Iterator<Item = (OpId, Link)> {
         let edges = self.dag.edges_directed(NodeIndex::new(id.index()), petgraph::Incoming);
         edges.map(|edge| (op_id(edge.source()), *edge.weight()))
     }
 
-    /// The call that reads this op, if that is in the same body and nothing else waits for the op.
+    /// Returns the call that reads this op, if that is in the same body and nothing else waits for
+    /// the op.
     pub fn sole_reader(&self, id: OpId) -> Option<OpId> {
         let mut edges = self.dag.edges_directed(NodeIndex::new(id.index()), petgraph::Outgoing);
         let only = edges.next().filter(|edge| *edge.weight() == Link::Data)?;
@@ -273,13 +277,13 @@ impl Graph {
         (is_near && edges.next().is_none()).then(|| op_id(only.target()))
     }
 
-    /// The ops of the step with this label, and of the steps inside it. Among them may be a `Compute`
-    /// that gathers the values of an earlier `parallel`.
+    /// Returns the ops of the step with this label, and of the steps inside it. Among them may be a
+    /// `Compute` that gathers the values of an earlier `parallel`.
     pub fn ops_of_step(&self, label: &str) -> Option<Range<OpId>> {
         self.steps.get(label).cloned()
     }
 
-    /// The op of `body` that is `op` or a block around it.
+    /// Returns the op of `body` that is `op` or a block around it.
     pub fn enclosing(&self, mut op: OpId, body: BodyId) -> OpId {
         while self.op(op).body != body {
             op = self.body(self.op(op).body).owner.expect("`body` is around `op`");
@@ -287,54 +291,56 @@ impl Graph {
         op
     }
 
-    /// The blocks around an op, innermost first.
+    /// Lists the blocks around an op, innermost first.
     pub fn blocks_around(&self, op: OpId) -> impl Iterator<Item = OpId> {
         let owner = |op: &OpId| self.body(self.op(*op).body).owner;
         std::iter::successors(owner(&op), owner)
     }
 
-    /// Outermost first.
+    /// Lists the `foreach` blocks around an op, outermost first.
     pub fn foreach_blocks(&self, op: OpId) -> impl Iterator<Item = OpId> + use<> {
         let is_foreach = |block: &OpId| matches!(self.op(*block).kind, OpKind::Foreach { .. });
         self.blocks_around(op).filter(is_foreach).collect::<Vec<_>>().into_iter().rev()
     }
 
-    /// From one of its scopes, the item of each `foreach` around an op, and the turn of each `loop`.
+    /// Splits one of an op's scopes into the item of each `foreach` around it, and the iteration of
+    /// each `loop`.
     pub fn items_and_turns(&self, op: OpId, scope: &[u32]) -> (Scope, Scope) {
-        let (mut items, mut turns) = (Scope::new(), Scope::new());
+        let (mut items, mut iterations) = (Scope::new(), Scope::new());
         for block in self.blocks_around(op) {
             match self.op(block).kind {
                 OpKind::Foreach { .. } => items.insert(0, scope[self.depth(block)]),
-                OpKind::Loop { .. } => turns.insert(0, scope[self.depth(block)]),
+                OpKind::Loop { .. } => iterations.insert(0, scope[self.depth(block)]),
                 _ => {}
             }
         }
-        (items, turns)
+        (items, iterations)
     }
 
-    /// The `foreach` around an op that has `depth` others around it.
+    /// Returns the `foreach` around an op that has `depth` others around it.
     pub fn foreach_at(&self, op: OpId, depth: usize) -> Option<OpId> {
         self.foreach_blocks(op).nth(depth)
     }
 
-    /// The length of an op's scopes. For a block, that is also the entry that it adds to those inside.
+    /// Returns the length of an op's scopes. For a block, that is also the index of the entry that
+    /// it adds to those inside.
     pub fn depth(&self, op: OpId) -> usize {
         self.body(self.op(op).body).depth
     }
 
-    /// The parts of `try` blocks around an op, innermost first.
+    /// Lists the parts of `try` blocks around an op, innermost first.
     pub fn guards(&self, op: OpId) -> impl Iterator<Item = BodyId> {
         let of = |op: OpId| self.body(self.op(op).body).guard;
         std::iter::successors(of(op), move |guard| of(self.body(*guard).owner?))
     }
 
-    /// A workflow with a `finally` or an `on_failure` has a `try` around all its steps, so that it
-    /// can be unwound. The `finally` of that `try` is the workflow's `on_failure`.
+    /// Returns the `try` around all the steps. A workflow with a `finally` or an `on_failure` has
+    /// one, so that it can be unwound. The `finally` of that `try` is the workflow's `on_failure`.
     pub fn outer_try(&self) -> Option<OpId> {
         self.outer_try
     }
 
-    /// For each op, the call on whose node it runs; None for the run's home.
+    /// Returns for each op the call on whose node it runs, or None for the run's home.
     ///
     /// A plan places only calls. A block goes with the first call inside it, the workflow's two
     /// ends and what waits to the home, and any other op to where its data is.

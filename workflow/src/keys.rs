@@ -20,7 +20,7 @@ pub(crate) enum Shape {
     Word,
     Boolean,
     Number,
-    /// From this one up.
+    /// A whole number that is at least this.
     Count(u32),
     Duration,
     Size,
@@ -31,7 +31,7 @@ pub(crate) enum Shape {
     List(&'static Shape),
     OneOrMore(&'static Shape),
     Map(&'static Shape),
-    /// Or text, which may be an expression.
+    /// This shape or text, which may be an expression.
     OrText(&'static Shape),
     OrNull(&'static Shape),
 }

@@ -48,7 +48,8 @@ enum Outcome {
     Gathered(usize),
 }
 
-/// Becomes an op only if something reads it, as it pulls every child's value to one node.
+/// The map of a `parallel`'s values. It becomes an op only if something reads it, as it pulls every
+/// child's value to one node.
 struct Gather<'a> {
     label: &'a str,
     body: BodyId,
@@ -58,7 +59,7 @@ struct Gather<'a> {
 }
 
 struct Lowered {
-    /// The step has ended when these have.
+    /// The ops whose ends together are the step's end.
     ends: Vec<OpId>,
     outcome: Outcome,
 }
@@ -172,7 +173,8 @@ impl<'a> Lowering<'a> {
         Lowered { ends, outcome: Outcome::Gathered(self.gathers.len() - 1) }
     }
 
-    /// One op to wait for, so that many waiting for many do not need an edge for each pair.
+    /// Returns one op that ends after all of `ops`, so that many waiting for many do not need an
+    /// edge for each pair.
     fn join(&mut self, step: &Step, ops: Vec<OpId>) -> Vec<OpId> {
         if ops.len() == 1 {
             return ops;
@@ -279,7 +281,7 @@ impl<'a> Lowering<'a> {
         self.add(label, OpKind::Start, &[])
     }
 
-    /// Ends back in the block's own body.
+    /// Lowers the steps of the open body, finishes it, and returns to the block's own body.
     fn fill_body(&mut self, block: OpId, steps: &'a [Step], start: OpId) {
         let last = self.sequence(steps, vec![start]);
         let (value, label) = (self.value_of(last.outcome), self.graph.op(block).label.clone());

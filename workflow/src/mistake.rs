@@ -5,13 +5,12 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use annotate_snippets::{AnnotationKind, Element, Level, Origin, Renderer, Snippet};
+
 /// Byte offsets in the file.
 pub(crate) type Span = Range<usize>;
 
-/// How much of a long line is shown on each side of the mistake.
-const CONTEXT_CHARS: usize = 70;
-
-/// A message may quote anything in the file.
+/// The longest message. One may quote anything in the file.
 const MESSAGE_CHARS: usize = 300;
 
 const CHOICES_SHOWN: usize = 20;
@@ -23,10 +22,18 @@ pub struct Invalid(String);
 
 impl Invalid {
     pub(crate) fn of_file(file: &Path, message: &str, help: Option<&str>) -> Self {
-        Self(format!("{}: {message}{}", file.display(), help_line(help)))
+        Self::new(message, Origin::path(file.to_string_lossy()), help)
+    }
+
+    fn new<'a>(message: &str, place: impl Into<Element<'a>>, help: Option<&str>) -> Self {
+        let help = help.map(|help| Level::HELP.message(shorten(help, MESSAGE_CHARS)));
+        // Whoever prints this says "error".
+        let title = Level::ERROR.no_name().primary_title(shorten(message, MESSAGE_CHARS));
+        Self(Renderer::plain().render(&[title.element(place).elements(help)]))
     }
 }
 
+/// An error at a place in the file, not yet formatted.
 #[derive(Debug)]
 pub(crate) struct Mistake {
     span: Span,
@@ -81,26 +88,16 @@ impl Mistake {
 
     pub fn render(&self, file: &Path, source: &str) -> Invalid {
         let at = source.floor_char_boundary(self.offset(source));
-        let line_start = source[..at].rfind(['\n', '\r']).map_or(0, |end| end + 1);
-        let breaks = source[..at].matches(['\n', '\r']).count();
-        let number = breaks - source[..at].matches("\r\n").count() + 1;
-        let before: Vec<char> = source[line_start..at].chars().collect();
-        let column = before.len() + 1;
-        let before = &before[before.len().saturating_sub(CONTEXT_CHARS)..];
-        let after = source[at..].chars().take_while(|c| !matches!(c, '\n' | '\r'));
-        let shown = before.iter().copied().chain(after.take(CONTEXT_CHARS));
-        let shown: String = shown.map(|c| if c.is_control() { ' ' } else { c }).collect();
-        Invalid(format!(
-            "{}:{number}:{column}: {}\n  | {shown}\n  | {}^{}",
-            file.display(),
-            shorten(&self.message, MESSAGE_CHARS),
-            " ".repeat(before.len()),
-            help_line(self.help.as_deref()),
-        ))
+        // YAML also ends a line with a lone `\r`. These replacements move no offset.
+        let lines = source.split("\r\n").map(|part| part.replace('\r', "\n"));
+        let snippet = Snippet::source(lines.collect::<Vec<_>>().join("\r\n"))
+            .path(file.to_string_lossy())
+            .annotation(AnnotationKind::Primary.span(at..at));
+        Invalid::new(&self.message, snippet, self.help.as_deref())
     }
 
-    /// Quotes, escapes and indentation add to a scalar in the file, but keep the order of what
-    /// is visible in it.
+    /// Returns the mistake's offset in the file. Quotes, escapes and indentation add to a scalar
+    /// there, but keep the order of its visible characters.
     fn offset(&self, source: &str) -> usize {
         let narrowed = || {
             let (text, offset) = self.inside.as_ref()?;
@@ -117,11 +114,7 @@ impl Mistake {
     }
 }
 
-fn help_line(help: Option<&str>) -> String {
-    help.map(|help| format!("\n  help: {}", shorten(help, MESSAGE_CHARS))).unwrap_or_default()
-}
-
-/// A user's text as part of one line, with its middle left out if it is long.
+/// Fits a user's text into one line, and leaves out its middle if it is long.
 pub(crate) fn shorten(text: &str, most_chars: usize) -> String {
     let half = most_chars / 2;
     let ends = text.char_indices().nth(half).zip(text.char_indices().nth_back(half - 1));

@@ -39,7 +39,7 @@ pub(crate) fn check_label(name: &str, what: &str, span: Span) -> Result<(), Mist
         .help(format!("use up to {MAX_NAME_BYTES} of the letters a to z, digits, `_` and `-`")))
 }
 
-/// A signal's name is a segment of a URL. An error is a sentence.
+/// Checks a signal's name, which is a segment of a URL. An error is a sentence.
 pub fn check_signal(name: &str) -> Result<(), String> {
     let is_valid = (1..=MAX_SIGNAL_BYTES).contains(&name.len())
         && !name.contains(char::is_control)
@@ -51,7 +51,7 @@ pub fn check_signal(name: &str) -> Result<(), String> {
     })
 }
 
-/// A secret's name is that of a variable. An error is a sentence.
+/// Checks a secret's name, which is that of a variable. An error is a sentence.
 pub fn check_secret(name: &str) -> Result<(), String> {
     let rule = || {
         format!(
@@ -80,7 +80,7 @@ pub(crate) fn check_identifier(name: &Name) -> Result<(), Mistake> {
     Ok(())
 }
 
-/// The id of a call that has none. With a `-` in it, it names the step but cannot be read.
+/// Returns the id of a call that has none. With a `-` in it, it names the step but cannot be read.
 pub(crate) fn default_id(function: Name) -> Result<Name, Mistake> {
     if is_reserved(&function.text) {
         let message = format!("this step's id would be `{}`, which is reserved", function.text);
@@ -97,7 +97,7 @@ impl Name {
 
 /// One move from a block to something inside it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Turn {
+enum Descent {
     InOrder(usize),
     SideBySide(usize),
     /// Into the body of a block, whose steps cannot be seen from outside.
@@ -107,20 +107,20 @@ enum Turn {
 /// For each child of one `parallel`, the siblings that it waits for; each comes after those.
 pub(crate) type Order = Vec<(usize, Vec<usize>)>;
 
-/// By the address of the `parallel` step.
+/// The order of each `parallel`, by the address of its step.
 pub(crate) type Orders = HashMap<*const Step, Order>;
 
 pub(crate) fn check(file: &File) -> Result<Orders, Mistake> {
     let mut checker = Checker::default();
-    checker.declare(&file.steps, Turn::InOrder)?;
+    checker.declare(&file.steps, Descent::InOrder)?;
     let on_failure = file.on_failure.as_deref().unwrap_or_default();
-    checker.enclosed(0, |this| this.declare(on_failure, Turn::InOrder))?;
-    checker.check_steps(&file.steps, Turn::InOrder)?;
+    checker.enclosed(0, |this| this.declare(on_failure, Descent::InOrder))?;
+    checker.check_steps(&file.steps, Descent::InOrder)?;
     checker.variables.push("error");
-    checker.enclosed(0, |this| this.check_steps(on_failure, Turn::InOrder))?;
+    checker.enclosed(0, |this| this.check_steps(on_failure, Descent::InOrder))?;
     checker.variables.pop();
     if let Some(output) = &file.output {
-        checker.place.push(Turn::InOrder(usize::MAX));
+        checker.place.push(Descent::InOrder(usize::MAX));
         checker.check_template(output)?;
     }
     Ok(checker.orders)
@@ -128,9 +128,9 @@ pub(crate) fn check(file: &File) -> Result<Orders, Mistake> {
 
 #[derive(Default)]
 struct Checker<'a> {
-    ids: IndexMap<&'a str, Vec<Turn>>,
+    ids: IndexMap<&'a str, Vec<Descent>>,
     all_variables: Vec<&'a str>,
-    place: Vec<Turn>,
+    place: Vec<Descent>,
     variables: Vec<&'a str>,
     /// Who waits for whom in each `parallel` around the place, by the length of its own place.
     waits: HashMap<usize, DiGraph<(), Span>>,
@@ -138,9 +138,9 @@ struct Checker<'a> {
 }
 
 impl<'a> Checker<'a> {
-    fn declare(&mut self, steps: &'a [Step], turn: fn(usize) -> Turn) -> Result<(), Mistake> {
+    fn declare(&mut self, steps: &'a [Step], descent: fn(usize) -> Descent) -> Result<(), Mistake> {
         for (position, step) in steps.iter().enumerate() {
-            self.place.push(turn(position));
+            self.place.push(descent(position));
             if let Some(id) = &step.id
                 && self.ids.insert(&id.text, self.place.clone()).is_some()
             {
@@ -149,25 +149,25 @@ impl<'a> Checker<'a> {
                 ));
             }
             match &step.kind {
-                StepKind::Steps(inner) => self.declare(inner, Turn::InOrder)?,
-                StepKind::Parallel(inner) => self.declare(inner, Turn::SideBySide)?,
+                StepKind::Steps(inner) => self.declare(inner, Descent::InOrder)?,
+                StepKind::Parallel(inner) => self.declare(inner, Descent::SideBySide)?,
                 StepKind::Switch(cases) => {
                     for (number, case) in cases.iter().enumerate() {
-                        self.enclosed(number, |this| this.declare(&case.steps, Turn::InOrder))?;
+                        self.enclosed(number, |this| this.declare(&case.steps, Descent::InOrder))?;
                     }
                 }
                 StepKind::Foreach(block) => {
                     let variables = [&block.item].into_iter().chain(&block.index);
                     self.all_variables.extend(variables.map(|name| name.text.as_str()));
-                    self.enclosed(0, |this| this.declare(&block.steps, Turn::InOrder))?;
+                    self.enclosed(0, |this| this.declare(&block.steps, Descent::InOrder))?;
                 }
                 StepKind::Loop(block) => {
                     self.all_variables.push(&block.state.text);
-                    self.enclosed(0, |this| this.declare(&block.steps, Turn::InOrder))?;
+                    self.enclosed(0, |this| this.declare(&block.steps, Descent::InOrder))?;
                 }
                 StepKind::Try(block) => {
                     for (number, part) in block.parts().enumerate() {
-                        self.enclosed(number, |this| this.declare(part, Turn::InOrder))?;
+                        self.enclosed(number, |this| this.declare(part, Descent::InOrder))?;
                     }
                 }
                 StepKind::Call { .. }
@@ -187,15 +187,19 @@ impl<'a> Checker<'a> {
         number: usize,
         visit: impl FnOnce(&mut Self) -> Result<(), Mistake>,
     ) -> Result<(), Mistake> {
-        self.place.push(Turn::Enclosed(number));
+        self.place.push(Descent::Enclosed(number));
         visit(self)?;
         self.place.pop();
         Ok(())
     }
 
-    fn check_steps(&mut self, steps: &'a [Step], turn: fn(usize) -> Turn) -> Result<(), Mistake> {
+    fn check_steps(
+        &mut self,
+        steps: &'a [Step],
+        descent: fn(usize) -> Descent,
+    ) -> Result<(), Mistake> {
         for (position, step) in steps.iter().enumerate() {
-            self.place.push(turn(position));
+            self.place.push(descent(position));
             self.check_needs(step)?;
             self.check_step(step)?;
             self.place.pop();
@@ -205,7 +209,7 @@ impl<'a> Checker<'a> {
 
     fn check_needs(&mut self, step: &Step) -> Result<(), Mistake> {
         for name in &step.needs {
-            if !matches!(self.place.last(), Some(Turn::SideBySide(_))) {
+            if !matches!(self.place.last(), Some(Descent::SideBySide(_))) {
                 return Err(name
                     .mistake("`needs` goes only on the children of a `parallel`".into())
                     .help("elsewhere each step already waits for the one before it"));
@@ -229,19 +233,19 @@ impl<'a> Checker<'a> {
             StepKind::Wait { signal, timeout } => {
                 [signal].into_iter().chain(timeout).try_for_each(|part| self.check_template(part))
             }
-            StepKind::Steps(inner) => self.check_steps(inner, Turn::InOrder),
+            StepKind::Steps(inner) => self.check_steps(inner, Descent::InOrder),
             StepKind::Parallel(children) => {
                 let mut waits = DiGraph::new();
                 children.iter().for_each(|_| _ = waits.add_node(()));
                 self.waits.insert(self.place.len(), waits);
-                self.check_steps(children, Turn::SideBySide)?;
+                self.check_steps(children, Descent::SideBySide)?;
                 let waits = self.waits.remove(&self.place.len()).unwrap_or_default();
                 self.orders.insert(step, order_of(&waits, children)?);
                 Ok(())
             }
             StepKind::Switch(cases) => cases.iter().enumerate().try_for_each(|(number, case)| {
                 case.when.iter().try_for_each(|when| self.check_template(when))?;
-                self.enclosed(number, |this| this.check_steps(&case.steps, Turn::InOrder))
+                self.enclosed(number, |this| this.check_steps(&case.steps, Descent::InOrder))
             }),
             StepKind::Foreach(block) => {
                 self.check_template(&block.list)?;
@@ -249,7 +253,7 @@ impl<'a> Checker<'a> {
                 for name in [&block.item].into_iter().chain(&block.index) {
                     self.bind(name)?;
                 }
-                self.enclosed(0, |this| this.check_steps(&block.steps, Turn::InOrder))?;
+                self.enclosed(0, |this| this.check_steps(&block.steps, Descent::InOrder))?;
                 self.variables.truncate(outer_variables);
                 Ok(())
             }
@@ -257,14 +261,14 @@ impl<'a> Checker<'a> {
                 self.check_template(&block.first)?;
                 self.bind(&block.state)?;
                 self.check_template(&block.condition)?;
-                self.enclosed(0, |this| this.check_steps(&block.steps, Turn::InOrder))?;
+                self.enclosed(0, |this| this.check_steps(&block.steps, Descent::InOrder))?;
                 self.variables.pop();
                 Ok(())
             }
             StepKind::Try(block) => block.parts().enumerate().try_for_each(|(number, part)| {
                 let outer_variables = self.variables.len();
                 self.variables.extend((number > 0).then_some("error"));
-                self.enclosed(number, |this| this.check_steps(part, Turn::InOrder))?;
+                self.enclosed(number, |this| this.check_steps(part, Descent::InOrder))?;
                 self.variables.truncate(outer_variables);
                 Ok(())
             }),
@@ -328,7 +332,7 @@ impl<'a> Checker<'a> {
             let message = format!("step `{id}` cannot be seen from here: {why}");
             Err(Mistake::new(span.clone(), message).help(help))
         };
-        match [target, &self.place].map(|place| matches!(place[0], Turn::Enclosed(_))) {
+        match [target, &self.place].map(|place| matches!(place[0], Descent::Enclosed(_))) {
             [true, false] => {
                 return refuse("it is part of `on_failure`", "only those steps can read it");
             }
@@ -340,15 +344,17 @@ impl<'a> Checker<'a> {
             }
             _ => {}
         }
-        if target[shared..].iter().any(|turn| matches!(turn, Turn::Enclosed(_))) {
+        if target[shared..].iter().any(|descent| matches!(descent, Descent::Enclosed(_))) {
             return refuse(
                 "it is inside a `switch`, `foreach`, `loop` or `try`",
                 "give that block an `id`, and read the block's value once it has ended",
             );
         }
         match (target.get(shared), self.place.get(shared)) {
-            (Some(Turn::InOrder(theirs)), Some(Turn::InOrder(ours))) if theirs < ours => Ok(()),
-            (Some(&Turn::SideBySide(theirs)), Some(&Turn::SideBySide(ours))) => {
+            (Some(Descent::InOrder(theirs)), Some(Descent::InOrder(ours))) if theirs < ours => {
+                Ok(())
+            }
+            (Some(&Descent::SideBySide(theirs)), Some(&Descent::SideBySide(ours))) => {
                 let waits = self.waits.entry(shared).or_default();
                 waits.add_edge(NodeIndex::new(theirs), NodeIndex::new(ours), span);
                 Ok(())
@@ -362,7 +368,8 @@ impl<'a> Checker<'a> {
     }
 }
 
-/// Keeps the file's order where it can, so that what is written first starts first.
+/// Sorts a `parallel`'s children after those that they wait for. It keeps the file's order where it
+/// can, so that what is written first starts first.
 fn order_of(waits: &DiGraph<(), Span>, children: &[Step]) -> Result<Order, Mistake> {
     let before = |child| waits.neighbors_directed(child, petgraph::Incoming);
     let mut awaited: Vec<usize> = waits.node_indices().map(|child| before(child).count()).collect();

@@ -6,11 +6,12 @@ use levada_proto::OpId;
 
 use crate::{OpKind, Workflow};
 
-/// Each vertex comes after those that lead to it.
+/// A workflow's steps and the edges between them. Each vertex comes after those that lead to it.
 #[derive(Default)]
 pub struct Outline<'a> {
     pub vertices: Vec<Vertex<'a>>,
-    /// From and to, with the pairs of labels under which the metrics count their bytes.
+    /// The edges by source and target, each with the pairs of labels under which the metrics count
+    /// its bytes.
     pub edges: BTreeMap<(usize, usize), Vec<[&'a str; 2]>>,
 }
 
@@ -20,7 +21,7 @@ pub struct Vertex<'a> {
     pub kind: &'static str,
     /// The function or workflow that it calls.
     pub target: Option<&'a str>,
-    /// The innermost around it.
+    /// The vertex of the innermost block around it.
     pub block: Option<usize>,
 }
 

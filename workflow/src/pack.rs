@@ -13,9 +13,9 @@ use tar::{Archive, Builder, EntryType, Header};
 pub const IGNORE_FILE: &str = ".levadaignore";
 
 const MAX_BYTES: u64 = 256 << 20;
-/// Of files, and again of folders.
+/// The most files in a pack, and also the most folders.
 const MAX_FILES: usize = 50_000;
-/// With a data folder's path before it, this is still one that Linux takes.
+/// The longest path in a pack. With a data folder's path before it, Linux still takes it.
 const MAX_PATH_BYTES: usize = 1024;
 const MAX_NAME_BYTES: usize = 255;
 /// The most that a tar within those limits can take, with its headers.
@@ -24,7 +24,7 @@ pub const MAX_TAR_BYTES: usize = MAX_BYTES as usize + MAX_FILES * (2048 + MAX_PA
 /// A tar of plain files in order, with no owners or times.
 pub struct Pack(Vec<u8>);
 
-/// By path: whether it is executable, and its contents.
+/// The files by path, each with whether it is executable, and its contents.
 #[derive(Default)]
 struct Files {
     files: BTreeMap<PathBuf, (bool, Vec<u8>)>,
@@ -45,7 +45,7 @@ impl Pack {
         files.pack()
     }
 
-    /// Each with whether it is executable.
+    /// Packs files, each given as its path, whether it is executable, and its contents.
     pub fn of_files(given: impl IntoIterator<Item = (PathBuf, bool, Vec<u8>)>) -> io::Result<Self> {
         let mut files = Files::default();
         for (name, is_executable, contents) in given {
@@ -56,7 +56,7 @@ impl Pack {
         files.pack()
     }
 
-    /// From any tar of a folder's contents.
+    /// Packs the contents of any tar of a folder.
     pub fn of_tar(tar: &[u8]) -> io::Result<Self> {
         Files::read(tar)?.pack()
     }
@@ -69,7 +69,8 @@ impl Pack {
         self.0
     }
 
-    /// Any user can read what this writes, as containers run as another user.
+    /// Writes a pack's files to a folder. Any user can read them, as containers run as another
+    /// user.
     pub fn unpack(tar: &[u8], folder: &Path) -> io::Result<()> {
         fs::create_dir_all(folder).map_err(at("write", folder))?;
         for (name, (executable, contents)) in Files::read(tar)?.files {
@@ -94,7 +95,7 @@ pub fn version_of(pack: &[u8]) -> String {
     hex::encode(&Sha256::digest(pack)[..8])
 }
 
-/// The files that a pack of this folder holds, in order. Links are followed.
+/// Lists the files that a pack of this folder holds, in order. Links are followed.
 pub fn list(folder: &Path) -> io::Result<Vec<(PathBuf, Metadata)>> {
     let mut walk = ignore::WalkBuilder::new(folder);
     walk.standard_filters(false).add_custom_ignore_filename(IGNORE_FILE).follow_links(true);
@@ -139,7 +140,8 @@ fn is_loop(error: &ignore::Error) -> bool {
     }
 }
 
-/// One that is misread matches nothing, and what it should keep out would be deployed.
+/// Refuses an ignore file that would be misread. It would match nothing, and what it should keep
+/// out would be deployed.
 fn check_ignore_file(path: &Path) -> io::Result<()> {
     let text = match fs::read_to_string(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -177,7 +179,7 @@ impl Files {
         Ok(files)
     }
 
-    /// `length` is what the source claims, which spares reading one that is too large.
+    /// Adds a file. `length` is what the source claims, which spares reading one that is too large.
     fn add(&mut self, name: PathBuf, mode: u32, length: u64, source: impl Read) -> io::Result<()> {
         if length > MAX_BYTES - self.bytes {
             return Err(too_large());

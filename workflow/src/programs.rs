@@ -89,7 +89,8 @@ fn check_handler(
 static DEFINITION: LazyLock<Regex> =
     LazyLock::new(|| pattern(r"(?mR)^[ \t]*(?:async +)?(?:def|class) +([^ (:\[\r\n]+)"));
 
-/// Errs towards yes: what it lets through is still caught when the instance loads.
+/// Returns true if Python code may define `name`. It errs towards yes: what it lets through is
+/// still caught when the instance loads.
 fn may_bind(code: &str, name: &str) -> bool {
     static OTHER_BINDING: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"(?mR)^[^=(#\r\n]*=|import *\([^)]*|import (?:\\\r?\n|.)*"));

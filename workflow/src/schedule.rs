@@ -13,7 +13,7 @@ const MAX_SCHEDULES: usize = 100;
 
 #[derive(Debug)]
 pub struct Schedule {
-    /// The same in every version with the same times.
+    /// Its id, which is the same in every version with the same times.
     pub id: String,
     pub firings: Firings,
     pub input: Value,
@@ -21,7 +21,7 @@ pub struct Schedule {
     pub overlap: Overlap,
 }
 
-/// Which of the firings that were due while its coordinator was down are made up for.
+/// Which missed firings still start a run, once its coordinator is back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Missed {
     Skip,
@@ -29,7 +29,7 @@ pub enum Missed {
     All,
 }
 
-/// What becomes of a firing while the run of the one before is under way.
+/// What a firing does while the run of the one before is under way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overlap {
     Skip,

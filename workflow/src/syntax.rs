@@ -167,7 +167,7 @@ fn read_identifier(node: &Node, what: &str) -> Result<Name, Mistake> {
 struct StepReader<'a> {
     functions: &'a [Function],
     by_name: HashMap<&'a str, usize>,
-    /// How many steps with no id have had each.
+    /// How many steps with no id have had each label.
     labels: RefCell<HashMap<String, u32>>,
     has_finally: Cell<bool>,
     /// Whether there is a `sleep` or a `wait`.
@@ -218,7 +218,8 @@ impl StepReader<'_> {
         })
     }
 
-    /// Flow style and aliases put several steps on one line.
+    /// Makes a unique label for a step with no id. The line is not enough, as flow style and
+    /// aliases put several steps on one.
     fn label(&self, keyword: &str, node: &Node) -> String {
         let label = format!("{keyword}@{}", node.line);
         match *self.labels.borrow_mut().entry(label.clone()).and_modify(|n| *n += 1).or_insert(1) {
@@ -319,7 +320,7 @@ fn read_condition(node: &Node, what: &str) -> Result<Template, Mistake> {
     }
 }
 
-/// A duration, or an expression that gives one.
+/// Reads a duration, or an expression that gives one.
 fn read_delay(
     node: &Node,
     what: &str,
@@ -351,7 +352,7 @@ fn read_child(subject: &Node, fields: Fields) -> Result<StepKind, Mistake> {
     Ok(StepKind::Child { workflow: name.text, with })
 }
 
-/// A step's keyword, that keyword's value, and all of its fields.
+/// Returns a step's keyword, that keyword's value, and all of its fields.
 fn step_fields(node: &Node) -> Result<(&'static str, &Node, Fields<'_>), Mistake> {
     if !matches!(node.kind, Kind::Map(_)) {
         return Err(node

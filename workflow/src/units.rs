@@ -21,7 +21,7 @@ fn seconds(seconds: f64) -> Option<Duration> {
     (seconds >= 0.0).then(|| Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
-/// What an expression gave as a duration. The value must be unpacked.
+/// Reads an expression's value as a duration. The value must be unpacked.
 pub fn duration_of(value: &Value, what: &str) -> Result<Duration, String> {
     let parsed = match value {
         Value::Float(number) => seconds(*number),

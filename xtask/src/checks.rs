@@ -1,45 +1,42 @@
 //! `cargo xtask test`: every check in turn, up to the first that fails.
 
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::{fs, thread};
 
 use anyhow::{Context, Result};
 
 use crate::command::{Run, on_path};
-use crate::probes;
 use crate::protoc::Protoc;
 use crate::python::{self, Venv};
-use crate::vm;
 use crate::workspace::Workspace;
-use crate::{apt, bench, conda};
+use crate::{apt, bench, conda, layers, nextest, probes, vm};
+
+const CLIPPY: &str = "clippy --workspace --all-targets --locked -- -D warnings";
+
+/// How many seeds each seeded test gets under `--quick`.
+const QUICK_SEEDS: &str = "20";
 
 pub fn run_all() -> Result<()> {
-    let workspace = Workspace::locate()?;
+    let checks = Checks::new()?;
+    let workspace = &checks.workspace;
     let is_ci = std::env::var_os("CI").is_some();
-    let venv = Venv::ensure(&workspace, "test", python::OLDEST_FOR_TOOLS)?;
-    let protoc = Protoc::ensure(&workspace)?;
-    ensure_cargo_tools(&workspace)?;
-    let cargo = |args: &str| {
-        let mut cargo = workspace.cargo();
-        cargo.args(args.split(' ')).env("PROTOC", protoc.path());
-        cargo
-    };
 
-    cargo("fmt --all --check").run()?;
-    let mut path = venv.search_path()?;
+    checks.check_source()?;
+    let mut path = checks.venv.search_path()?;
     // Installing mostly waits for the network and the disk, so the compiler works meanwhile.
     let uv = thread::scope(|scope| {
         let installing = scope.spawn(|| {
             ensure_test_programs()?;
-            conda::S3_SERVER.add(&workspace, &mut path)?;
+            conda::S3_SERVER.add(workspace, &mut path)?;
             if is_ci {
-                vm::ensure_guest(&workspace)?;
-                bench::ensure_peers(&workspace)?;
+                vm::ensure_guest(workspace)?;
+                bench::ensure_peers(workspace)?;
             }
             // Not on the PATH, so that the other tests use pip.
-            Venv::ensure(&workspace, "uv", python::OLDEST_FOR_TOOLS).map(|uv| uv.program("uv"))
+            Venv::ensure(workspace, "uv", python::OLDEST_FOR_TOOLS).map(|uv| uv.program("uv"))
         });
-        cargo("clippy --workspace --all-targets --locked -- -D warnings").run()?;
+        checks.cargo(CLIPPY).run()?;
         // Their toolchain takes minutes to set up, and few changes touch them.
         if is_ci {
             probes::lint()?;
@@ -48,28 +45,86 @@ pub fn run_all() -> Result<()> {
         installing.join().expect("installing panicked")
     })?;
 
-    let tool = |name: &str| {
-        let mut command = workspace.command(venv.program(name));
-        command.env("PATH", &path);
-        command
-    };
-    tool("ruff").arg("check").run()?;
-    tool("ruff").args(["format", "--check"]).run()?;
-    for source in python_sources(workspace.root())? {
-        tool("mypy").arg("--strict").arg(source).run()?;
-    }
+    checks.check_python()?;
     if is_ci || on_path("tsc") {
         workspace.command("tsc").args(["--project", "agent/page/jsconfig.json"]).run()?;
     }
-    tool("pytest").arg("sdk/python/tests").run()?;
-    cargo("test --workspace --locked").env("LEVADA_TEST_UV", uv).env("PATH", &path).run()?;
+    checks.nextest()?.env("LEVADA_TEST_UV", uv).env("PATH", &path).run()?;
+    // nextest runs no doc tests.
+    checks.cargo("test --workspace --locked --doc").run()?;
     if is_ci {
-        vm::run(&workspace, &[vm::Kernel::V6_1], &[])?;
+        vm::run(workspace, &[vm::Kernel::V6_1], &[])?;
         // The same features as the tests, so that little is built again.
-        cargo("build --workspace --all-targets --locked").run()?;
-        bench::check_results(&workspace)?;
+        checks.cargo("build --workspace --all-targets --locked").run()?;
+        bench::check_results(workspace)?;
     }
     Ok(())
+}
+
+/// Runs the checks that suit every edit. They need none of the system's test programs.
+pub fn run_quick() -> Result<()> {
+    let checks = Checks::new()?;
+    checks.check_source()?;
+    // Python's tests mostly wait, and one changed crate keeps only one core busy.
+    thread::scope(|scope| {
+        let python = scope.spawn(|| checks.check_python());
+        checks.cargo(CLIPPY).run()?;
+        checks.cargo("test --workspace --locked --no-run --quiet").run()?;
+        python.join().expect("checking Python panicked")
+    })?;
+    let mut tests = checks.nextest()?;
+    tests.args(["--profile=quick", "--status-level=slow"]).env("SEEDS", QUICK_SEEDS);
+    tests.env("PATH", checks.venv.search_path()?).run()
+}
+
+/// The tools that the checks run.
+struct Checks {
+    workspace: Workspace,
+    venv: Venv,
+    protoc: Protoc,
+}
+
+impl Checks {
+    fn new() -> Result<Self> {
+        let workspace = Workspace::locate()?;
+        let venv = Venv::ensure(&workspace, "test", python::OLDEST_FOR_TOOLS)?;
+        let protoc = Protoc::ensure(&workspace)?;
+        ensure_cargo_tools(&workspace)?;
+        Ok(Self { workspace, venv, protoc })
+    }
+
+    fn cargo(&self, args: &str) -> Command {
+        let mut cargo = self.workspace.cargo();
+        cargo.args(args.split(' ')).env("PROTOC", self.protoc.path());
+        cargo
+    }
+
+    fn nextest(&self) -> Result<Command> {
+        let mut nextest = nextest::command(&self.workspace)?;
+        nextest.env("PROTOC", self.protoc.path());
+        Ok(nextest)
+    }
+
+    /// Checks what needs no build of the Rust source.
+    fn check_source(&self) -> Result<()> {
+        self.cargo("fmt --all --check").run()?;
+        layers::check(&self.workspace)
+    }
+
+    fn check_python(&self) -> Result<()> {
+        let path = self.venv.search_path()?;
+        let tool = |name: &str| {
+            let mut command = self.workspace.command(self.venv.program(name));
+            command.env("PATH", &path);
+            command
+        };
+        tool("ruff").arg("check").run()?;
+        tool("ruff").args(["format", "--check"]).run()?;
+        for source in python_sources(self.workspace.root())? {
+            tool("mypy").arg("--strict").arg(source).run()?;
+        }
+        tool("pytest").arg("sdk/python/tests").run()
+    }
 }
 
 /// rustup's minimal profile, usual in containers, has neither of these.

@@ -1,6 +1,7 @@
 //! Programs that Debian lacks, from conda-forge.
 
 use std::ffi::OsString;
+use std::path::Path;
 
 use anyhow::Result;
 
@@ -27,12 +28,16 @@ impl Program {
                 );
                 return Ok(());
             }
-            let mut create = workspace.command("micromamba");
-            create.args(["create", "-y", "-q", "-c", "conda-forge", package, "-p"]);
-            create.arg(&prefix).run_aside()?;
+            install(workspace, package, &prefix)?;
         }
         path.push(":");
         path.push(prefix.join("bin"));
         Ok(())
     }
+}
+
+/// Installs a package with micromamba, so that its programs are in `prefix/bin`.
+pub fn install(workspace: &Workspace, package: &str, prefix: &Path) -> Result<()> {
+    let mut create = workspace.command("micromamba");
+    create.args(["create", "-y", "-q", "-c", "conda-forge", package, "-p"]).arg(prefix).run_aside()
 }

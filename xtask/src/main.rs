@@ -9,6 +9,7 @@ mod conda;
 mod dist;
 mod fuzz;
 mod layers;
+mod nextest;
 mod probes;
 mod protoc;
 mod python;
@@ -30,7 +31,7 @@ const USAGE: &str = "\
 usage: cargo xtask TASK
 
   demo [FOLDER]              count the words of a folder of texts on a three-node cluster
-  test                       check formatting, lints and types, then run every test
+  test [--quick]             check formatting, lints and types, then run every test, or the quick ones
   layers                     check that no modules of the agent or the controller import each other
   dist                       make the .deb, the tarball and the Python wheel, in target/dist
   test-dist [root|units|git]...
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         (Some("demo"), []) => demo(None),
         (Some("demo"), [texts]) => demo(Some(Path::new(texts))),
         (Some("test"), []) => checks::run_all(),
+        (Some("test"), [flag]) if flag == "--quick" => checks::run_quick(),
         (Some("layers"), []) => Workspace::locate().and_then(|at| layers::check(&at)),
         (Some("dist"), []) => Workspace::locate().and_then(|at| dist::build(&at)).map(drop),
         (Some("test-dist"), options) => dist::test(options),

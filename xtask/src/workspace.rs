@@ -44,7 +44,12 @@ impl Workspace {
     }
 
     pub fn cargo(&self) -> Command {
-        let mut cargo = self.command(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+        self.cargo_tool(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+    }
+
+    /// Returns a command for cargo, or for a program that runs it.
+    pub fn cargo_tool(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut cargo = self.command(program);
         // `cargo run` describes xtask in these. Some build scripts watch them, and would run
         // again on every switch between `cargo xtask` and plain `cargo`.
         for (name, _) in env::vars_os() {

@@ -1,4 +1,4 @@
-//! The life of a cgroup that Levada makes itself.
+//! Makes, fills and removes a cgroup of Levada's own.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -7,24 +7,26 @@ use std::{fs, io, mem, thread};
 
 use rustix::process::{Pid, Signal, kill_process};
 
-use crate::control::{failed, set};
+use crate::file::{failed, set};
 use crate::hierarchy::{Folders, Version};
 use crate::{Memory, v1, v2};
 
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(30);
-/// Short, since a drop may be on an event loop. What outlasts it is left to `sweep`.
+/// How long a drop waits. It is short, since a drop may be on an event loop. What outlasts it is
+/// left to `sweep`.
 const DROP_TIMEOUT: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_millis(50);
 
 /// The cgroup of one instance; on v1, one in each hierarchy.
 pub struct Cgroup {
-    made: Made,
+    owned: OwnedFolders,
     memory: Arc<Memory>,
 }
 
-struct Made(Vec<PathBuf>);
+/// A cgroup's folders, which are removed when this is dropped.
+struct OwnedFolders(Vec<PathBuf>);
 
-impl Drop for Made {
+impl Drop for OwnedFolders {
     fn drop(&mut self) {
         let _ = remove_all(&self.0, DROP_TIMEOUT);
     }
@@ -32,10 +34,10 @@ impl Drop for Made {
 
 impl Cgroup {
     pub(crate) fn create(folders: Folders, memory_bytes: u64, cpu: f64) -> io::Result<Cgroup> {
-        let mut made = Made(Vec::new());
+        let mut owned = OwnedFolders(Vec::new());
         for dir in folders.iter() {
             fs::create_dir(dir).map_err(failed("make", dir))?;
-            made.0.push(dir.clone());
+            owned.0.push(dir.clone());
         }
         match folders.version {
             Version::V1 => {
@@ -47,7 +49,7 @@ impl Cgroup {
                 v2::share_cpu(&folders.memory, cpu)?;
             }
         }
-        Ok(Cgroup { made, memory: Arc::new(Memory::open(folders.version, &folders.memory)?) })
+        Ok(Cgroup { owned, memory: Arc::new(Memory::open(folders.version, &folders.memory)?) })
     }
 
     pub fn memory(&self) -> &Arc<Memory> {
@@ -56,7 +58,7 @@ impl Cgroup {
 
     /// Moves a process in, without the memory and the children that it has already. Blocks.
     pub fn add(&self, pid: u32) -> io::Result<()> {
-        let (memory, others) = self.made.0.split_first().expect("`create` made it first");
+        let (memory, others) = self.owned.0.split_first().expect("`create` made it first");
         set(memory, "cgroup.procs", pid)?;
         // v1's `cpu` turns a real-time process away, to which a share would mean nothing anyway.
         others.iter().for_each(|dir| _ = set(dir, "cgroup.procs", pid));
@@ -65,12 +67,12 @@ impl Cgroup {
 
     /// Signals every member, and does not wait.
     pub fn kill(&self) {
-        self.made.0.iter().for_each(|dir| kill(dir));
+        self.owned.0.iter().for_each(|dir| kill(dir));
     }
 
     /// Kills every member, waits for them, and removes the cgroup. Blocks.
     pub fn remove(mut self) -> io::Result<()> {
-        remove_all(&mem::take(&mut self.made.0), REMOVE_TIMEOUT)
+        remove_all(&mem::take(&mut self.owned.0), REMOVE_TIMEOUT)
     }
 }
 
@@ -96,7 +98,7 @@ pub(crate) fn remove_all(dirs: &[PathBuf], timeout: Duration) -> io::Result<()> 
     }
 }
 
-/// With any cgroups that the instance made below its own.
+/// Removes a cgroup, with any that the instance made below it.
 fn remove(dir: &Path) -> io::Result<()> {
     children(dir).iter().try_for_each(|child| remove(child))?;
     match fs::remove_dir(dir) {

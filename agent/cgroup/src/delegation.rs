@@ -8,19 +8,21 @@ use std::path::Path;
 use std::{fs, io};
 
 use crate::cgroup::members;
-use crate::control::{failed, set};
+use crate::file::{failed, set};
 
 const LEAF: &str = "levada-self";
-/// That of the instances that a core can have, so that they cannot starve their agent.
+/// The CPU share of Levada's own processes. It equals that of all the instances that a core can
+/// have, so that they cannot starve their agent.
 const LEAF_CPU: f64 = 32.0;
 const MAX_PASSES: usize = 16;
 
-/// The cgroup that Levada was started in, though one of its processes may have moved them all.
+/// Returns the cgroup that Levada was started in, even if its processes have since moved to the
+/// leaf.
 pub(crate) fn origin(own: &Path) -> &Path {
     own.parent().filter(|_| own.ends_with(LEAF)).unwrap_or(own)
 }
 
-/// Changes nothing.
+/// Fails unless Levada may divide this cgroup. Changes nothing.
 pub(crate) fn check(dir: &Path) -> io::Result<()> {
     let refuse = |why| Err(io::Error::other(format!("the cgroup {} {why}", dir.display())));
     if !offers(dir, "memory") {
@@ -80,12 +82,12 @@ fn move_to_leaf(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The host's root. That of a cgroup namespace is an ordinary cgroup.
+/// Returns true for the host's root. The root of a cgroup namespace is an ordinary cgroup.
 fn is_root(dir: &Path) -> bool {
     !dir.join("cgroup.type").exists()
 }
 
-/// systemd marks the cgroup of a unit with `Delegate=yes`.
+/// Returns true if systemd has marked this as the cgroup of a unit with `Delegate=yes`.
 fn is_delegated(dir: &Path) -> bool {
     ["user.delegate", "trusted.delegate"].into_iter().any(|name| {
         let mut value = [0; 1];

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::control::failed;
+use crate::file::failed;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Version {
@@ -21,7 +21,7 @@ pub(crate) struct Folders {
 }
 
 impl Folders {
-    /// `process` is a pid, or `self`.
+    /// Finds the folders of `process`, which is a pid or `self`.
     pub(crate) fn of(process: impl Display) -> io::Result<Folders> {
         let read = |path: &str| {
             let bytes = fs::read(path).map_err(failed("read", Path::new(path)))?;
@@ -44,7 +44,7 @@ impl Folders {
         }
     }
 
-    /// Each folder once.
+    /// Lists each folder once.
     pub(crate) fn iter(&self) -> impl Iterator<Item = &PathBuf> {
         [&self.memory].into_iter().chain(self.cpu.iter().filter(|cpu| **cpu != self.memory))
     }
@@ -55,7 +55,7 @@ impl Folders {
     }
 }
 
-/// In the v1 hierarchy of `controller`, or with `None` in v2's.
+/// Finds the cgroup's folder in the v1 hierarchy of `controller`, or with `None` in v2's.
 fn folder(controller: Option<&str>, memberships: &str, mounts: &str) -> Option<PathBuf> {
     let lists = |list: &str, name: &str| list.split(',').any(|item| item == name);
     let path = memberships.lines().find_map(|line| {

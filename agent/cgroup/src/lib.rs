@@ -6,8 +6,9 @@
 #![forbid(unsafe_code)]
 
 mod cgroup;
-mod control;
+mod controller;
 mod delegation;
+mod file;
 mod hierarchy;
 mod memory;
 mod parent;
@@ -15,5 +16,6 @@ mod v1;
 mod v2;
 
 pub use cgroup::Cgroup;
-pub use memory::{Alarm, Memory};
+pub use controller::Alarm;
+pub use memory::Memory;
 pub use parent::{Parent, sweep};

@@ -1,28 +1,16 @@
 //! An instance's memory, the same on either version.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
 
-use crate::control::{Control, failed};
+use crate::controller::{Alarm, Controller};
+use crate::file::failed;
 use crate::hierarchy::{Folders, Version};
 use crate::{v1, v2};
 
-/// The least room above usage, in which an alarm is heard before the limit is hit.
+/// The least room above usage, which gives an alarm time to fire before the limit is hit.
 const HEADROOM_BYTES: u64 = 16 << 20;
-
-/// What differs between the versions. See [`Memory`] for the meanings.
-pub(crate) trait Controller: Send + Sync {
-    fn full_bytes(&self) -> u64;
-    fn usage(&self) -> io::Result<u64>;
-    fn take_peak(&self) -> io::Result<u64>;
-    fn lower(&self, bytes: u64) -> io::Result<()>;
-    fn restore(&self) -> io::Result<()>;
-    fn take_refused(&self) -> bool;
-    fn alarm(&self, bytes: u64) -> io::Result<Alarm>;
-    fn oom_kills(&self) -> io::Result<u64>;
-}
 
 /// The memory cgroup of one instance. It keeps its files open; they fail once the cgroup is gone.
 pub struct Memory {
@@ -31,7 +19,7 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// The cgroup that `pid` is in, which must be called `name` and have its full limit set.
+    /// Opens the cgroup that `pid` is in, which must be called `name` and have its full limit set.
     pub fn of_process(pid: u32, name: &str) -> io::Result<Memory> {
         let Folders { version, memory, .. } = Folders::of(pid)?;
         if !memory.ends_with(name) {
@@ -49,18 +37,18 @@ impl Memory {
         Ok(Memory { id, controller })
     }
 
-    /// The inode of its folder.
+    /// Returns the inode of its folder.
     pub fn id(&self) -> u64 {
         self.id
     }
 
-    /// In bytes, with the page cache and shared memory that it was first to touch.
+    /// Returns the bytes in use, with the page cache and shared memory that it was first to touch.
     pub fn usage(&self) -> io::Result<u64> {
         self.controller.usage()
     }
 
-    /// The most that it has used since the last take; on v2 before Linux 6.12, since it began.
-    /// `Unsupported` on v2 before 5.19.
+    /// Returns the peak usage since the last call; on v2 before Linux 6.12, since the cgroup was
+    /// made. Fails as `Unsupported` on v2 before 5.19.
     pub fn take_peak(&self) -> io::Result<u64> {
         self.controller.take_peak()
     }
@@ -79,42 +67,32 @@ impl Memory {
 
     /// Goes back to the full limit, where outgrowing it kills again. Quick and idempotent.
     ///
+    /// It waits for no other thread, so a real-time one may call it. If it overlaps a
+    /// [`Memory::lower`], nothing is killed, but the caller must restore again after that returns.
+    ///
     /// v1 wakes whatever was held up. On v2 a throttled process sleeps out its last delay, which
     /// grows with how far it went past the limit, to two seconds at most.
     pub fn restore(&self) -> io::Result<()> {
         self.controller.restore()
     }
 
-    /// Whether it hit a lowered limit since the last take, so that an allocation may have failed.
-    /// v1 counts a page fault that only waited, too. Never on v2.
+    /// Returns true if it hit a lowered limit since the last call, so that an allocation may have
+    /// failed. v1 also counts a page fault that only waited. Always false on v2.
     pub fn take_refused(&self) -> bool {
         self.controller.take_refused()
     }
 
-    /// Rings once usage passes `bytes` (v1) or the lowered limit is hit, even if that was before
-    /// this call. Make one after each [`Memory::lower`].
+    /// Makes an alarm that fires once usage passes `bytes` (v1) or the lowered limit is hit, even
+    /// if that was before this call. Make one after each [`Memory::lower`].
     ///
     /// On v1 this blocks for some milliseconds, while the kernel waits for an RCU grace period.
     pub fn alarm(&self, bytes: u64) -> io::Result<Alarm> {
         self.controller.alarm(bytes)
     }
 
-    /// Whether the kernel has killed any of its processes for want of memory. This turns true
-    /// before the process ends.
+    /// Returns true if the kernel has killed any of its processes for want of memory. This turns
+    /// true before the process ends.
     pub fn has_killed(&self) -> bool {
         self.controller.oom_kills().is_ok_and(|kills| kills > 0)
-    }
-}
-
-/// Polls as readable once it has rung, and stays so. Removing the cgroup may ring it too.
-pub struct Alarm {
-    pub(crate) fd: OwnedFd,
-    /// An epoll forgets a file that is closed.
-    pub(crate) _watched: Option<Control>,
-}
-
-impl AsFd for Alarm {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
     }
 }

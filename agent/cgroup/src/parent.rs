@@ -6,8 +6,8 @@ use std::time::Duration;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use crate::cgroup::{self, Cgroup};
-use crate::control::failed;
 use crate::delegation;
+use crate::file::failed;
 use crate::hierarchy::{Folders, Version};
 
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -26,7 +26,8 @@ impl Parent {
         Ok(Parent(folders))
     }
 
-    /// What instances would be held to, or as [`Parent::prepare`]. Leaves nothing changed.
+    /// Says which limits would be enforced, or fails as [`Parent::prepare`] does. Leaves nothing
+    /// changed.
     pub fn describe() -> Result<String, String> {
         let folders = usable()?;
         let probe = folders.child(&name("", "probe"));
@@ -39,7 +40,7 @@ impl Parent {
         Ok(format!("{what} enforced by cgroup v{version}, below {}", folders.memory.display()))
     }
 
-    /// An empty cgroup with these limits, which [`sweep`] finds by `owner`. Blocks.
+    /// Makes an empty cgroup with these limits, which [`sweep`] finds by `owner`. Blocks.
     pub fn create(
         &self,
         owner: &str,

@@ -3,12 +3,12 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
-use crate::control::{Control, set, set_if_present};
-use crate::memory::{Alarm, Controller};
+use crate::controller::{Alarm, Controller, NOT_LOWERED};
+use crate::file::{ControlFile, set, set_if_present};
 
 pub(crate) fn limit_memory(dir: &Path, bytes: u64) -> io::Result<()> {
     set(dir, "memory.max", bytes)?;
@@ -22,20 +22,21 @@ pub(crate) fn share_cpu(dir: &Path, cpu: f64) -> io::Result<()> {
 pub(crate) struct Memory {
     dir: PathBuf,
     full_bytes: u64,
-    usage: Control,
-    /// A reset holds only for the descriptor that it was written to.
-    peak: Option<Control>,
-    high: Control,
-    events: Control,
-    /// While it is lowered: the count of `high` events from before.
-    hits_before: Mutex<Option<u64>>,
+    usage: ControlFile,
+    /// `memory.peak`, kept open because a reset holds only for the descriptor that it was written
+    /// to.
+    peak: Option<ControlFile>,
+    high: ControlFile,
+    events: ControlFile,
+    /// The count of `high` events when the limit was lowered, or `NOT_LOWERED`.
+    hits_before: AtomicU64,
 }
 
 impl Memory {
     pub(crate) fn open(dir: &Path) -> io::Result<Memory> {
-        let peak = Control::to_read_and_write(dir, "memory.peak")
-            .or_else(|_| Control::to_read(dir, "memory.peak"));
-        let full_bytes = match Control::to_read(dir, "memory.max")?.number() {
+        let peak = ControlFile::to_read_and_write(dir, "memory.peak")
+            .or_else(|_| ControlFile::to_read(dir, "memory.peak"));
+        let full_bytes = match ControlFile::to_read(dir, "memory.max")?.number() {
             // It says `max`.
             Err(error) if error.kind() == io::ErrorKind::InvalidData => u64::MAX,
             other => other?,
@@ -43,11 +44,11 @@ impl Memory {
         Ok(Memory {
             dir: dir.to_owned(),
             full_bytes,
-            usage: Control::to_read(dir, "memory.current")?,
+            usage: ControlFile::to_read(dir, "memory.current")?,
             peak: peak.ok(),
-            high: Control::to_write(dir, "memory.high")?,
-            events: Control::to_read(dir, "memory.events")?,
-            hits_before: Mutex::new(None),
+            high: ControlFile::to_write(dir, "memory.high")?,
+            events: ControlFile::to_read(dir, "memory.events")?,
+            hits_before: NOT_LOWERED.into(),
         })
     }
 }
@@ -72,17 +73,15 @@ impl Controller for Memory {
     }
 
     fn lower(&self, bytes: u64) -> io::Result<()> {
-        let mut hits_before = self.hits_before.lock();
         let hits = self.events.field("high")?;
         self.high.set(bytes)?;
-        hits_before.get_or_insert(hits);
+        _ = self.hits_before.compare_exchange(NOT_LOWERED, hits, SeqCst, SeqCst);
         Ok(())
     }
 
     fn restore(&self) -> io::Result<()> {
-        let mut hits_before = self.hits_before.lock();
-        self.high.set("max")?;
-        *hits_before = None;
+        self.high.write("max")?;
+        self.hits_before.store(NOT_LOWERED, SeqCst);
         Ok(())
     }
 
@@ -92,11 +91,11 @@ impl Controller for Memory {
 
     fn alarm(&self, _bytes: u64) -> io::Result<Alarm> {
         // A descriptor of its own, since a read is what makes one wait for the next change.
-        let events = Control::to_read(&self.dir, "memory.events")?;
+        let events = ControlFile::to_read(&self.dir, "memory.events")?;
         let hits = events.field("high")?;
-        if self.hits_before.lock().is_some_and(|before| hits > before) {
-            let rung = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            return Ok(Alarm { fd: rung, _watched: None });
+        if hits > self.hits_before.load(SeqCst) {
+            let fired = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            return Ok(Alarm { fd: fired, _watched: None });
         }
         // The file is always readable, and tells of a change as priority data.
         let alarm = epoll::create(epoll::CreateFlags::CLOEXEC)?;

@@ -11,7 +11,8 @@ use levada_proto::{Failure, Scope, Value};
 use levada_workflow::OpKind;
 
 use crate::routes::Routes;
-use crate::{CallId, Engine, Place};
+use crate::state::Engine;
+use crate::types::{CallId, Place};
 
 /// Says in a failure where it happened.
 pub(crate) fn placed(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {

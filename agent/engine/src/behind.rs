@@ -3,71 +3,25 @@
 //! Each node holds its records until the home collects them, which it does when the run has lasted
 //! a while or its epoch is aborted. So a short run that succeeds sends and writes none.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use levada_proto::peer::{Kept, MessageKind};
-use levada_proto::{Epoch, NodeId, OpId, PlanId, RunId, Scope, Value};
-use rustc_hash::FxHashMap;
+use levada_proto::{Epoch, NodeId, RunId, Value};
 
+use crate::actions::{Action, Notice};
+use crate::records::step_key;
 use crate::routes::Routes;
-use crate::{Action, Engine, Notice, Place, Timer, step_key};
+use crate::state::{Engine, Record, Timer};
+use crate::types::Place;
 
 /// A call earns the right to have this much written for each second that it took: about what a
 /// modest disk writes in that time.
 const BYTES_A_SECOND: f64 = 100e6;
 const BYTES_A_CALL: i64 = 4 << 10;
-/// What an epoch may write on each node before its calls have earned anything.
-const FIRST_BYTES: i64 = 1 << 20;
 /// How far past that it may go for values without which later records would be of no use.
 const OVERDRAFT_BYTES: i64 = 1 << 30;
-
 /// Other nodes hear of the epochs that have succeeded in one message, this often at most.
 const SUCCESS_DELAY: Duration = Duration::from_millis(50);
-
-#[derive(Default)]
-pub(crate) struct Behind {
-    epochs: FxHashMap<Epoch, Outbox>,
-    /// By node, the epochs of this home whose success it has yet to hear of.
-    succeeded: BTreeMap<NodeId, Vec<Epoch>>,
-}
-
-/// One epoch's records on this node.
-struct Outbox {
-    held: Vec<Record>,
-    is_collected: bool,
-    sent: u64,
-    /// Bytes that have been earned and not used.
-    balance: i64,
-}
-
-struct Record {
-    plan: PlanId,
-    op: OpId,
-    scope: Scope,
-    kept: Kept,
-    value: Value,
-}
-
-impl Default for Outbox {
-    fn default() -> Self {
-        Self { held: Vec::new(), is_collected: false, sent: 0, balance: FIRST_BYTES }
-    }
-}
-
-impl Behind {
-    pub fn count(&self) -> usize {
-        self.epochs.len() + self.succeeded.len()
-    }
-
-    pub fn retain(&mut self, is_wanted: impl Fn(Epoch) -> bool) {
-        self.epochs.retain(|epoch, _| is_wanted(*epoch));
-    }
-
-    pub fn forget(&mut self, epoch: Epoch) {
-        self.epochs.remove(&epoch);
-    }
-}
 
 impl Engine {
     /// Takes note of a call that has finished in `took`. A value that costs more to write than to

@@ -5,40 +5,17 @@ use levada_proto::peer::Halt;
 use levada_workflow::{BodyId, OpKind};
 
 use crate::decide::bad_expression;
-use crate::frame::Run;
 use crate::routes::Routes;
-use crate::tries::Attempt;
-use crate::{End, Engine, Place};
+use crate::state::{Block, Engine, Fan, Run};
+use crate::types::{End, Place};
 
 /// How many items of a `foreach` with no `concurrency` are under way at once.
 pub const DEFAULT_WINDOW: u32 = 1024;
-
 /// Past this many open items in a run on one node, each `foreach` goes one item at a time. Without
 /// it, nested windows would multiply.
 const MAX_OPEN_ITEMS: u32 = 4096;
-
 /// The same, over all runs.
 const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
-
-/// One that is under way.
-pub(crate) enum Block {
-    Foreach(Fan),
-    /// Its next turn, and how the one before ended.
-    Loop(u32, End),
-    Try(Attempt),
-}
-
-/// A window over a list.
-pub(crate) struct Fan {
-    /// A list, unpacked.
-    items: Value,
-    /// One for each item that has begun.
-    results: Vec<Value>,
-    open: u32,
-    /// Items that had no value, and why.
-    halted: u32,
-    halt: Option<Halt>,
-}
 
 impl Run {
     pub fn next_turn(&mut self, block: &Place) -> Option<(u32, End)> {

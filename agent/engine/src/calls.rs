@@ -4,54 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::peer::{Halt, RunContext};
-use levada_proto::{Durability, Failure, FailureKind, Mark, OpId, Value};
-use levada_workflow::{OpKind, Retry};
+use levada_proto::{Durability, Failure, FailureKind, OpId, Value};
+use levada_workflow::Retry;
 
+use crate::actions::{Action, Call};
 use crate::alarms::placed;
 use crate::routes::Routes;
-use crate::{Action, Call, CallId, Engine, Lineage, Outcome, Place, Time, Timer};
-
-/// An op that waits for an instance, or for the home.
-pub(crate) struct OpenCall {
-    pub place: Place,
-    /// Its arguments while another attempt may follow, and its value while that is being recorded.
-    pub kept: Value,
-    pub attempt: u32,
-    pub stage: Stage,
-    /// The `call_id` that it keeps from before a redrive, without the run's id.
-    pub former_id: Option<Arc<str>>,
-    /// Once it has been told to stop: how it will end. While its record is looked for: how it will
-    /// end if there is none, because its arguments cannot be computed.
-    pub halt: Option<Halt>,
-    /// The step whose end let it begin.
-    pub after: Mark,
-}
-
-impl OpenCall {
-    pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
-        Self { place, kept, attempt: 1, stage, former_id: None, halt: None, after: Mark::default() }
-    }
-
-    fn time_running(&self, routes: &Routes, now: Time) -> Duration {
-        let Stage::Running { until } = self.stage else { return Duration::ZERO };
-        now.saturating_add(settings(routes, self.place.op).timeout).saturating_sub(until)
-    }
-
-    fn is_stopping(&self) -> bool {
-        matches!(self.stage, Stage::Stopping)
-    }
-}
-
-#[derive(Clone, Copy)]
-pub(crate) enum Stage {
-    Recalling,
-    Queued,
-    Running { until: Time },
-    BackingOff { until: Time },
-    Stopping,
-    Recording,
-    Waiting,
-}
+use crate::state::{Engine, OpenCall, Stage, Timer, settings};
+use crate::types::{CallId, Lineage, Outcome};
 
 impl Engine {
     /// `call.kept` is its arguments.
@@ -225,13 +185,6 @@ fn timed_out(routes: &Routes, op: OpId) -> Box<Failure> {
     let message =
         format!("the call did not end within its `timeout` of {:?}", settings(routes, op).timeout);
     Failure::new(FailureKind::Timeout, message)
-}
-
-fn settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {
-    match &routes.graph().op(op).kind {
-        OpKind::Call(call) => call,
-        _ => unreachable!("only a call op makes calls"),
-    }
 }
 
 fn covers(retry: &Retry, attempts_made: u32, failure: &Failure) -> bool {

@@ -3,62 +3,12 @@
 //! Each other node answers the abort with its last records, or is lost and its lease runs out. So
 //! whatever the run does next, no call of the old epoch begins beside it.
 
-use std::collections::{BTreeMap, BTreeSet};
-
 use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, NodeId};
-use rustc_hash::FxHashMap;
 
-use crate::frame::Run;
-use crate::{Action, CallId, Engine, Notice, Timer};
-
-#[derive(Default)]
-pub(crate) struct Closings {
-    /// This home's epochs.
-    own: BTreeMap<Epoch, Closing>,
-    /// Other homes' epochs whose abort will be answered when their calls have stopped, each with
-    /// its count of records.
-    unanswered: BTreeMap<Epoch, u64>,
-    /// The calls inside `try` blocks that were cancelled with their epochs, and may still be running.
-    stopping: FxHashMap<CallId, Epoch>,
-    stopping_by_epoch: FxHashMap<Epoch, u32>,
-}
-
-struct Closing {
-    run: Run,
-    /// What the home will be told.
-    notice: Notice,
-    /// The other nodes, each with its count of records once it has answered.
-    answers: BTreeMap<NodeId, Option<u64>>,
-    /// Those whose records may have been lost on the way.
-    lost: BTreeSet<NodeId>,
-}
-
-impl Closing {
-    /// Another epoch follows, and no handler of that may run beside a call that it cleans up after.
-    fn awaits_calls(&self) -> bool {
-        matches!(self.notice, Notice::Broken(_) | Notice::Unwind(_))
-    }
-}
-
-impl Closings {
-    pub fn count(&self) -> usize {
-        self.own.len() + self.unanswered.len() + self.stopping.len()
-    }
-
-    pub fn epochs(&self) -> impl Iterator<Item = Epoch> {
-        self.own.keys().copied()
-    }
-
-    pub fn awaits(&self, node: NodeId) -> bool {
-        self.own.values().any(|closing| closing.answers.contains_key(&node))
-    }
-
-    pub fn note_stopping(&mut self, call: CallId, epoch: Epoch) {
-        self.stopping.insert(call, epoch);
-        *self.stopping_by_epoch.entry(epoch).or_default() += 1;
-    }
-}
+use crate::actions::{Action, Notice};
+use crate::state::{Closing, Engine, Run, Timer};
+use crate::types::CallId;
 
 impl Engine {
     /// At the home. It does nothing if the epoch is over already.

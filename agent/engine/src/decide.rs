@@ -7,7 +7,7 @@ use levada_workflow::{
     BodyId, Case, Formula, OpKind, Source, TimeSlice, check_signal, duration_of,
 };
 
-use crate::{End, Wait};
+use crate::types::{End, Wait};
 
 const MAX_TURNS: u32 = 1_000_000_000;
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, Failure, NodeId, Value};
 
-use crate::frame::Run;
-use crate::{Action, Engine, Notice, Timer};
+use crate::actions::{Action, Notice};
+use crate::state::{Engine, Run, Timer};
 
 /// How long after an abort the home says which epochs are live, so that peers can forget the rest.
 const BEAT_DELAY: Duration = Duration::from_secs(1);

@@ -3,16 +3,26 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use levada_proto::peer::RequestId;
 use levada_proto::{Mark, OpId, Value};
 use levada_workflow::{Source, TimeSlice};
 use rustc_hash::FxHashMap;
 
-use crate::Place;
 use crate::decide::{Decision, Surroundings, decide};
 use crate::routes::Routes;
+use crate::types::Place;
 
-/// Work for another thread. A run has one at a time on each node.
-pub struct Evaluation {
+/// Work for another thread. A run has the expressions of one op there at a time, on each node.
+pub struct Evaluation(Work);
+
+enum Work {
+    Decide(Box<Op>),
+    /// Parse the record of a `try`, which the home has found.
+    Unpack(RequestId, Value),
+}
+
+/// An op, with all that its expressions read.
+struct Op {
     routes: Arc<Routes>,
     surroundings: Surroundings,
     values: FxHashMap<OpId, Value>,
@@ -20,9 +30,11 @@ pub struct Evaluation {
 }
 
 /// The result of an [`Evaluation`].
-pub struct Evaluated {
-    pub(crate) decision: Decision,
-    pub(crate) origin: Origin,
+pub struct Evaluated(pub(crate) Finding);
+
+pub(crate) enum Finding {
+    Decided(Decision, Origin),
+    Unpacked(RequestId, Value),
 }
 
 pub(crate) struct Origin {
@@ -46,30 +58,46 @@ impl Evaluation {
             Source::Op(op) => Some((op, value_of(op))),
             _ => None,
         });
-        Self { values: values.collect(), routes: routes.clone(), surroundings, origin }
+        let op = Op { values: values.collect(), routes: routes.clone(), surroundings, origin };
+        Self(Work::Decide(Box::new(op)))
+    }
+
+    pub(crate) fn unpack(request: RequestId, record: Value) -> Self {
+        Self(Work::Unpack(request, record))
     }
 
     /// Does the work, which blocks. Returns None if its run no longer waits for it.
     pub fn run(self) -> Option<Box<Evaluated>> {
-        let Self { routes, surroundings, values, origin } = self;
-        if origin.waiter.strong_count() == 0 {
-            return None;
-        }
-        let kind = &routes.graph().op(origin.place.op).kind;
-        let value_of = |op| values[&op].clone();
-        let decision = decide(kind, &surroundings, &value_of, &TimeSlice::unlimited());
-        Some(Box::new(Evaluated { decision, origin }))
+        let finding = match self.0 {
+            Work::Decide(op) if op.origin.waiter.strong_count() == 0 => return None,
+            Work::Decide(op) => {
+                let kind = &op.routes.graph().op(op.origin.place.op).kind;
+                let value_of = |read| op.values[&read].clone();
+                let decision = decide(kind, &op.surroundings, &value_of, &TimeSlice::unlimited());
+                Finding::Decided(decision, op.origin)
+            }
+            Work::Unpack(request, record) => {
+                Finding::Unpacked(request, record.unpacked().cloned().unwrap_or_default())
+            }
+        };
+        Some(Box::new(Evaluated(finding)))
     }
 }
 
 impl fmt::Debug for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.origin.place.fmt(f)
+        match &self.0 {
+            Work::Decide(op) => op.origin.place.fmt(f),
+            Work::Unpack(request, _) => request.fmt(f),
+        }
     }
 }
 
 impl fmt::Debug for Evaluated {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.origin.place.fmt(f)
+        match &self.0 {
+            Finding::Decided(_, origin) => origin.place.fmt(f),
+            Finding::Unpacked(request, _) => request.fmt(f),
+        }
     }
 }

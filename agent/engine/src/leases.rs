@@ -4,15 +4,16 @@
 //! length from when it answered, which is later. So once the home has waited that long for a node
 //! that is frozen or cut off, the node begins nothing more, and the run can go on without it.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, NodeId};
 
-use crate::{Action, Engine, Time, Timer};
+use crate::actions::Action;
+use crate::state::{Engine, Held, Timer};
+use crate::types::{Lease, Time};
 
 /// Shorter than the silence after which a node is lost, so that such a loss needs no further wait.
 pub const LEASE: Duration = Duration::from_secs(2);
@@ -21,45 +22,6 @@ const MARGIN: Duration = Duration::from_millis(100);
 const RENEWAL: Duration = Duration::from_millis(400);
 /// A lease that no call has used for this long is left to run out.
 const IDLE: Duration = Duration::from_secs(10);
-
-/// Until when the calls that carry this may begin. The engine extends or revokes it while they wait.
-#[derive(Clone, Debug, Default)]
-pub struct Lease(Arc<AtomicU64>);
-
-impl Lease {
-    pub fn until(&self) -> Time {
-        Duration::from_micros(self.0.load(Relaxed))
-    }
-}
-
-#[derive(Default)]
-pub(crate) struct Leases {
-    /// Those that this node keeps renewing, by home.
-    held: BTreeMap<NodeId, Held>,
-    /// When the last that this node gave to each other node runs out.
-    granted: BTreeMap<NodeId, Time>,
-    /// By node, the serial of the first epoch that began here after that node was last lost.
-    first_serials: BTreeMap<NodeId, u64>,
-}
-
-struct Held {
-    lease: Lease,
-    /// An answer to a request from before this belongs to an earlier lease.
-    since: Time,
-    used_at: Time,
-    renews_at: Time,
-}
-
-impl Leases {
-    pub fn granted_until(&self, node: NodeId) -> Time {
-        self.granted.get(&node).copied().unwrap_or_default()
-    }
-
-    /// Each has a timer.
-    pub fn count(&self) -> usize {
-        self.held.len()
-    }
-}
 
 impl Engine {
     /// The lease for a new call. None if its home is this node.

@@ -9,8 +9,9 @@ use std::time::Duration;
 use levada_proto::peer::MessageKind;
 use levada_proto::{Epoch, NodeId};
 
-use crate::calls::Stage;
-use crate::{Engine, Notice, Time, Timer};
+use crate::actions::Notice;
+use crate::state::{Engine, Stage, Timer};
+use crate::types::Time;
 
 /// How long new runs keep off a node that another could not reach, or that is leaving.
 const SHUN: Duration = Duration::from_secs(5);

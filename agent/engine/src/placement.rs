@@ -1,71 +1,8 @@
 //! The node of each op in one epoch. Every node works this out alike, from the plan and the run context.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
-use levada_proto::peer::RunContext;
-use levada_proto::{Group, NodeId, OpId, Plan};
-use levada_workflow::{BodyId, Graph, OpKind, Workflow};
+use levada_proto::{Group, NodeId, OpId};
+use levada_workflow::{BodyId, Graph, OpKind};
 use rustc_hash::FxHashMap;
-
-use crate::routes::Routes;
-
-/// The cache of routes starts over at this size, as any set of nodes may be missing.
-const MAX_ROUTES: usize = 4096;
-
-/// A workflow with its plan.
-pub(crate) struct Placed {
-    workflow: Arc<Workflow>,
-    groups: Vec<Group>,
-    pub nodes: BTreeSet<NodeId>,
-    /// Runs take turns over a group's nodes.
-    turns: u32,
-    last_turn: u32,
-    /// By home, turn and missing nodes.
-    routes: FxHashMap<(NodeId, u32, Vec<NodeId>), Arc<Routes>>,
-}
-
-impl Placed {
-    pub fn new(workflow: Arc<Workflow>, plan: &Plan) -> Self {
-        let (groups, nodes) = (plan.groups.clone(), plan.nodes().collect());
-        let turns = groups.iter().map(|group| group.nodes.len() as u32).fold(1, u32::max);
-        Self { workflow, groups, nodes, turns, last_turn: 0, routes: FxHashMap::default() }
-    }
-
-    pub fn next_turn(&mut self) -> u32 {
-        self.last_turn = (self.last_turn + 1) % self.turns;
-        self.last_turn
-    }
-
-    pub fn routes(&mut self, context: &RunContext, here: NodeId) -> Arc<Routes> {
-        let (home, turn) = (context.epoch.home, context.turn);
-        let key = (home, turn, context.without.clone());
-        if let Some(routes) = self.routes.get(&key) {
-            return routes.clone();
-        }
-        if self.routes.len() >= MAX_ROUTES {
-            self.routes.clear();
-        }
-        let groups = self.groups_without(&context.without, home);
-        let placement = Placement::new(&self.workflow.graph, &groups, home, turn as usize);
-        let routes = Arc::new(Routes::new(self.workflow.clone(), &placement, here));
-        self.routes.entry(key).or_insert(routes).clone()
-    }
-
-    /// A group that has lost all its nodes goes to another of the plan's, or failing that to the home.
-    fn groups_without(&self, missing: &[NodeId], home: NodeId) -> Vec<Group> {
-        let is_left = |node: &NodeId| !missing.contains(node);
-        let mut stand_ins = self.nodes.iter().copied().filter(is_left).cycle();
-        let mut groups = self.groups.clone();
-        for Group { nodes, .. } in &mut groups {
-            nodes.retain(is_left);
-            if nodes.is_empty() {
-                nodes.push(stand_ins.next().unwrap_or(home));
-            }
-        }
-        groups
-    }
-}
 
 /// The bodies inside a spread `foreach` have one lane for each of its nodes; others have one lane.
 #[derive(Clone, Copy)]
@@ -83,7 +20,7 @@ pub(crate) struct Placement {
 }
 
 impl Placement {
-    fn new(graph: &Graph, groups: &[Group], home: NodeId, turn: usize) -> Self {
+    pub fn new(graph: &Graph, groups: &[Group], home: NodeId, turn: usize) -> Self {
         let by_step: FxHashMap<&str, &Group> = groups
             .iter()
             .flat_map(|group| group.steps.iter().map(move |step| (&**step, group)))

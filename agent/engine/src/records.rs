@@ -3,23 +3,16 @@
 //! replay may use is settled before its epoch begins, by the home.
 
 use std::fmt::Write;
-use std::sync::Arc;
 
+use levada_proto::limits::INLINE_BYTES;
 use levada_proto::peer::{Halt, MessageKind, RequestId};
 use levada_proto::{Epoch, Failure, OpId, Value};
 use levada_workflow::{Graph, OpKind};
 
-use crate::calls::{OpenCall, Stage};
-use crate::{Action, CallId, Engine, Notice, Outcome, Place};
-
-/// What the home has of a step.
-#[derive(Debug)]
-pub enum Recall {
-    /// Null if the value was left out.
-    Found(Value),
-    /// With the `call_id` that it keeps from before a redrive, without the run's id.
-    Missing(Option<Arc<str>>),
-}
+use crate::actions::{Action, Notice};
+use crate::evaluation::Evaluation;
+use crate::state::{Engine, OpenCall, Stage};
+use crate::types::{CallId, Outcome, Place, Recall};
 
 /// Names a step's record within its run. It goes by the step's label, and not by its op, which
 /// another release may number otherwise.
@@ -76,14 +69,20 @@ impl Engine {
             call.place.epoch == request.epoch
                 && matches!(call.stage, Stage::Recording | Stage::Recalling)
         };
-        if !self.calls.get(&id).is_some_and(is_awaited) {
-            return;
+        let Some(call) = self.calls.get(&id).filter(|call| is_awaited(call)) else { return };
+        let routes = self.runs[&call.place.epoch].routes.clone();
+        let is_try = matches!(routes.graph().op(call.place.op).kind, OpKind::Try(_));
+        if is_try
+            && let Ok(Recall::Found(record)) = &answer
+            && record.unpacking_cost() > INLINE_BYTES as u64
+        {
+            let evaluation = Evaluation::unpack(request, record.clone());
+            return self.actions.push_back(Action::Evaluate(Box::new(evaluation)));
         }
         let Some(call) = self.close_call(id) else { return };
         let (place, was_recall) = (call.place.clone(), matches!(call.stage, Stage::Recalling));
-        let routes = self.runs[&place.epoch].routes.clone();
         self.cause = call.after;
-        if matches!(routes.graph().op(place.op).kind, OpKind::Try(_)) {
+        if is_try {
             return self.resume_try(&routes, place, was_recall, answer);
         }
         match answer {

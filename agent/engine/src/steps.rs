@@ -4,12 +4,12 @@ use levada_proto::peer::{Halt, Message, MessageKind};
 use levada_proto::{Epoch, Value};
 use levada_workflow::{OpKind, TimeSlice};
 
-use crate::calls::{OpenCall, Stage};
+use crate::actions::Action;
 use crate::decide::{Decision, Move, Surroundings, bad_expression, decide};
-use crate::evaluation::{Evaluated, Evaluation, Origin};
-use crate::frame::Run;
+use crate::evaluation::{Evaluated, Evaluation, Finding, Origin};
 use crate::routes::Routes;
-use crate::{Action, End, Engine, MAX_RECORDS, Place};
+use crate::state::{Engine, OpenCall, Run, Stage};
+use crate::types::{End, MAX_RECORDS, Place, Recall};
 
 impl Engine {
     /// Runs one op that is ready, or returns false if none is. Runs take turns, so that one with
@@ -26,8 +26,13 @@ impl Engine {
         false
     }
 
-    pub(crate) fn take_evaluation(&mut self, Evaluated { decision, origin }: Evaluated) {
-        let Origin { place, cause, waiter } = origin;
+    pub(crate) fn take_evaluation(&mut self, Evaluated(finding): Evaluated) {
+        let (decision, Origin { place, cause, waiter }) = match finding {
+            Finding::Decided(decision, origin) => (decision, origin),
+            Finding::Unpacked(request, record) => {
+                return self.hear_home(request, Ok(Recall::Found(record)));
+            }
+        };
         if let Some(run) = self.runs.get_mut(&place.epoch)
             && run.ready.end_evaluation(&waiter)
         {

@@ -1,20 +1,11 @@
 //! Steps that hold no instance. They run at the home, which keeps the deadlines, signals and children.
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use levada_proto::peer::{Halt, RequestId};
 use levada_proto::{Epoch, Value};
 
-use crate::calls::{OpenCall, Stage};
-use crate::{Action, CallId, Engine, Lineage, Notice, Outcome, Place};
-
-#[derive(Debug)]
-pub enum Wait {
-    Sleep(Duration),
-    Signal { name: Arc<str>, timeout: Option<Duration> },
-    Child { workflow: Arc<str>, input: Value },
-}
+use crate::actions::{Action, Notice};
+use crate::state::{Engine, OpenCall, Stage};
+use crate::types::{CallId, Lineage, Outcome, Place, Wait};
 
 impl Engine {
     pub(crate) fn begin_wait(&mut self, place: Place, wait: Wait) {

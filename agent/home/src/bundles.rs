@@ -6,7 +6,9 @@ use std::io;
 use levada_journal::{Change, Slot};
 use levada_proto::RunId;
 
-use crate::{Home, Host, payload};
+use crate::home::Home;
+use crate::host::Host;
+use crate::payload;
 
 /// No step's key begins so.
 const PREFIX: &str = "!bundle";
@@ -21,7 +23,7 @@ impl<H: Host> Home<H> {
     pub(crate) async fn open_bundles(&self, id: RunId) -> io::Result<()> {
         let Some(journal) = &self.journal else { return Ok(()) };
         let is_bundle = |slot: &Slot| matches!(slot, Slot::Step(key) if key.starts_with(PREFIX));
-        let bundles = journal.slots_while(id, Slot::Step(PREFIX.into()), is_bundle);
+        let bundles = journal.slots_while(id, Slot::Step(PREFIX.into()), is_bundle).await;
         if bundles.is_empty() {
             return Ok(());
         }

@@ -1,51 +1,26 @@
 //! The home's writes to a disk that may be full. It makes room from its own history, and refuses new
 //! runs when it cannot.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use levada_journal::{Change, Journal, Slot, lacks_room};
 use levada_proto::RunId;
-use parking_lot::Mutex;
+use tokio::task::coop::consume_budget;
+use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
-use crate::{Home, Host, payload};
+use crate::disk_health::Stuck;
+use crate::home::Home;
+use crate::host::Host;
+use crate::pacing::PAGE;
+use crate::payload;
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 /// How long the journal is given to turn forgotten runs into a spare segment.
 const COMPACTION: Duration = Duration::from_secs(1);
-
-#[derive(Default)]
-pub(crate) struct Disk {
-    /// Why no new run is taken.
-    trouble: Mutex<Option<String>>,
-    /// The same by workflow, for each run whose end cannot be written.
-    stuck: Mutex<BTreeMap<(Arc<str>, RunId), String>>,
-    /// Held while runs are cleared from the journal.
-    clearing: tokio::sync::Mutex<()>,
-    /// How often room has been made.
-    clearances: AtomicU64,
-}
-
-impl Disk {
-    pub fn refusal(&self, workflow: &str) -> Option<String> {
-        let stuck = self.stuck.lock();
-        let own = stuck.iter().find(|((its, _), _)| **its == *workflow);
-        self.trouble.lock().clone().or(own.map(|(_, why)| why.clone()))
-    }
-}
-
-/// While this is held, a workflow takes no new runs.
-pub(crate) struct Stuck<'a>(&'a Disk, (Arc<str>, RunId));
-
-impl Drop for Stuck<'_> {
-    fn drop(&mut self) {
-        self.0.stuck.lock().remove(&self.1);
-    }
-}
 
 impl<H: Host> Home<H> {
     /// Why no new durable run is taken.
@@ -54,11 +29,16 @@ impl<H: Host> Home<H> {
     }
 
     /// As `Journal::commit`, after making room if there is none.
-    pub(crate) async fn commit(&self, id: RunId, changes: Vec<Change>) -> io::Result<()> {
+    pub(crate) async fn commit(&self, id: RunId, changes: &[Change]) -> io::Result<()> {
         let Some(journal) = &self.journal else { return Ok(()) };
         loop {
             let clearances = self.disk.clearances.load(Relaxed);
-            let error = match journal.commit(id, changes.clone()).await {
+            let mut copy = Vec::with_capacity(changes.len());
+            for change in changes {
+                consume_budget().await;
+                copy.push(change.clone());
+            }
+            let error = match journal.commit(id, copy).await {
                 Err(error) if lacks_room(&error) => error,
                 done => return done,
             };
@@ -78,10 +58,9 @@ impl<H: Host> Home<H> {
         id: RunId,
         why: &io::Error,
     ) -> Stuck<'_> {
-        let key = (workflow.clone(), id);
         let why = format!("run {id} of the same workflow is waiting to write its end: {why}");
-        self.disk.stuck.lock().insert(key.clone(), why);
-        Stuck(&self.disk, key)
+        self.disk.stuck.lock().entry(workflow.clone()).or_default().insert(id, why);
+        Stuck { disk: &self.disk, workflow: workflow.clone(), id }
     }
 
     /// Forgets runs on disk many at a time, so that this costs a run no sync.
@@ -115,7 +94,7 @@ impl<H: Host> Home<H> {
         let wanted = bytes + 2 * journal.segment_bytes();
         // While the journal cannot even clear runs, to forget more would gain nothing.
         let is_freed = self.clear_forgotten().await
-            && self.history.lock().free_disk(wanted, |id| journal.bytes_of(id))
+            && self.evict(journal, wanted).await
             && self.clear_forgotten().await
             && journal.remove_unused().await.is_ok();
         if is_freed {
@@ -142,17 +121,61 @@ impl<H: Host> Home<H> {
         }
     }
 
-    /// False if some are left for the next time.
+    /// Forgets runs that take `wanted` bytes of the disk, the oldest successes first. If all of them
+    /// together take less, it forgets none, and returns false.
+    async fn evict(&self, journal: &Journal<H::Files>, wanted: u64) -> bool {
+        if self.history.lock().disk_bytes() < wanted {
+            return false;
+        }
+        let (mut chosen, mut freed) = (Vec::new(), 0);
+        while freed < wanted {
+            let page = self.history.lock().evictable(chosen.last().copied());
+            if page.is_empty() {
+                return false;
+            }
+            chosen.extend(page.into_iter().take_while(|rank| {
+                let is_needed = freed < wanted;
+                freed += journal.bytes_of(rank.id);
+                is_needed
+            }));
+            yield_now().await;
+        }
+        for page in chosen.chunks(PAGE) {
+            page.iter().for_each(|rank| self.history.lock().evict(*rank));
+            yield_now().await;
+        }
+        true
+    }
+
+    /// Forgets the runs that are past retention, and clears all forgotten runs from the journal.
+    /// Returns false if that failed, and is left for the next time.
     async fn clear_forgotten(&self) -> bool {
-        let forgotten = self.history.lock().take_forgotten(self.host.clock());
+        let now = self.host.clock();
+        while self.history.lock().expire(now) {
+            yield_now().await;
+        }
+        while self.history.lock().make_room(now) {
+            yield_now().await;
+        }
+        // Runs that are forgotten meanwhile wait for the next time, or this might never end.
+        let pages = self.history.lock().forgotten.len().div_ceil(PAGE);
+        let (mut taken, mut clears) = (Vec::with_capacity(pages), Vec::new());
+        for _ in 0..pages {
+            let page = self.history.lock().take_forgotten();
+            clears.extend(page.iter().map(|(id, stays)| match stays {
+                Some(head) => (*id, vec![payload::put_head(head), Change::ClearFrom(Slot::End)]),
+                None => (*id, vec![Change::ClearFrom(Slot::Head)]),
+            }));
+            taken.push(page);
+            yield_now().await;
+        }
         let Some(journal) = &self.journal else { return true };
-        let clears = forgotten.iter().map(|(id, stays)| match stays {
-            Some(head) => (*id, vec![payload::put_head(head), Change::ClearFrom(Slot::End)]),
-            None => (*id, vec![Change::ClearFrom(Slot::Head)]),
-        });
-        let is_done = journal.forget(clears.collect()).await.is_ok();
-        if !is_done {
-            self.history.lock().forgotten.splice(..0, forgotten);
+        let is_done = journal.forget(clears).await.is_ok();
+        for page in taken.into_iter().rev() {
+            for run in page.into_iter().rev().filter(|_| !is_done) {
+                self.history.lock().forgotten.push_front(run);
+            }
+            yield_now().await;
         }
         is_done
     }

@@ -1,17 +1,19 @@
 //! The runs that this node knows: all that are under way, and the ended ones that retention keeps.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Bound::{self, Included, Unbounded};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use itertools::Itertools;
 use levada_journal::{Files, Journal};
 use levada_proto::{Durability, NodeId, RunId};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Mutex, Notify, SetOnce};
 
-use crate::mailbox::{Bells, Mailbox};
-use crate::shelf::{Place, Retention, Shelf};
-use crate::{End, Head, Micros, Refusal, Status};
+use crate::by_version::ByVersion;
+use crate::pacing::PAGE;
+use crate::record::{Head, Micros, Status};
+use crate::retention::{Place, Rank, Retention, Shelf};
+use crate::run::{Run, State};
 
 /// Each run on disk also takes some memory.
 const DISK_FLOOR_BYTES: u64 = 8 << 10;
@@ -20,85 +22,6 @@ const LARGE_SHARE: u64 = 4;
 /// For runs whose durability is `none`.
 const MEMORY_BYTES: u64 = 1 << 30;
 const MEMORY_RUNS: u64 = 10_000;
-
-/// A run as it was when it was looked up.
-#[derive(Clone)]
-pub struct Run {
-    pub id: RunId,
-    pub head: Head,
-    pub(crate) state: State,
-}
-
-#[derive(Clone)]
-pub(crate) enum State {
-    Live(Arc<Live>),
-    InMemory(Arc<End>),
-    OnDisk,
-}
-
-/// Between a run's task and those who wait for it.
-#[derive(Default)]
-pub(crate) struct Live {
-    pub secured: SetOnce<Result<(), Refusal>>,
-    /// Why a run that is written late could not be. It may yet be secured.
-    pub unwritable: SetOnce<String>,
-    /// It may have finished calls whose records are yet to be written.
-    pub is_behind: AtomicBool,
-    /// An error if it was refused.
-    pub end: SetOnce<Result<Arc<End>, Refusal>>,
-    pub has_started: AtomicBool,
-    pub secure_now: Notify,
-    pub cancelled: SetOnce<()>,
-    /// Cancelled, and not to wait for any `finally`.
-    pub forced: SetOnce<()>,
-    /// Its sleeps, waits and children that are under way.
-    pub waits: AtomicU32,
-    pub mailbox: Mutex<Mailbox>,
-    pub bells: Bells,
-}
-
-impl Run {
-    /// Returns once the run may be acknowledged: it is as safe as its durability says.
-    pub async fn secure(&self) -> Result<(), Refusal> {
-        let State::Live(live) = &self.state else { return Ok(()) };
-        live.secure_now.notify_one();
-        tokio::select! {
-            biased;
-            secured = live.secured.wait() => secured.clone(),
-            why = live.unwritable.wait() => Err(Refusal::Unsecured(self.id, why.clone())),
-        }
-    }
-
-    /// Returns once it has ended, and its end may be acknowledged.
-    pub async fn wait(&self) -> Result<(), Refusal> {
-        let State::Live(live) = &self.state else { return Ok(()) };
-        live.end.wait().await.clone().map(drop)
-    }
-
-    /// It may yet end otherwise, as `wait` will show. `force` cuts its `finally` blocks short.
-    pub fn cancel(&self, force: bool) {
-        if let State::Live(live) = &self.state {
-            _ = live.cancelled.set(());
-            _ = force.then(|| live.forced.set(()));
-        }
-    }
-
-    /// To stop the agent now would cut it off in the middle of its work, or lose it.
-    pub(crate) fn is_busy(&self) -> bool {
-        let State::Live(live) = &self.state else { return false };
-        self.head.durability == Durability::None
-            || live.waits.load(Ordering::Relaxed) == 0
-            || live.is_behind.load(Ordering::Relaxed)
-    }
-
-    pub fn status(&self) -> Status {
-        match (&self.state, self.head.ended) {
-            (_, Some(ended)) => ended.status,
-            (State::Live(live), _) if live.has_started.load(Ordering::Relaxed) => Status::Running,
-            _ => Status::Queued,
-        }
-    }
-}
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
@@ -113,9 +36,10 @@ pub(crate) struct History {
     /// other homes whose keys were handed on to this node.
     key_only: BTreeMap<RunId, Run>,
     /// By workflow and key.
-    keys: FxHashMap<(Arc<str>, Arc<str>), RunId>,
+    keys: BTreeMap<(Arc<str>, Arc<str>), RunId>,
     /// By parent and step.
     children: BTreeMap<(RunId, Arc<str>), RunId>,
+    by_version: ByVersion,
     /// By workflow.
     active: FxHashMap<Arc<str>, Counts>,
     on_disk: Shelf,
@@ -127,7 +51,7 @@ pub(crate) struct History {
     large_bytes: u64,
     node: NodeId,
     /// Yet to be cleared from the journal, each with the head that stays for its key.
-    pub forgotten: Vec<(RunId, Option<Head>)>,
+    pub forgotten: VecDeque<(RunId, Option<Head>)>,
     last_serial: u64,
     last_created: Micros,
 }
@@ -137,7 +61,8 @@ impl History {
         Self {
             runs: BTreeMap::new(),
             key_only: BTreeMap::new(),
-            keys: FxHashMap::default(),
+            keys: BTreeMap::new(),
+            by_version: ByVersion::default(),
             children: BTreeMap::new(),
             active: FxHashMap::default(),
             on_disk: Shelf::new(retention, DISK_FLOOR_BYTES),
@@ -149,7 +74,7 @@ impl History {
             for_keys: Shelf::new(Retention { bytes: u64::MAX, ..retention }, 0),
             large_bytes: (retention.bytes / LARGE_SHARE).max(DISK_FLOOR_BYTES),
             node,
-            forgotten: Vec::new(),
+            forgotten: VecDeque::new(),
             last_serial: 0,
             last_created: 0,
         }
@@ -190,30 +115,57 @@ impl History {
     }
 
     pub fn with_key(&self, workflow: &Arc<str>, key: &Arc<str>) -> Option<&Run> {
-        let id = self.keys.get(&(workflow.clone(), key.clone()))?;
-        self.runs.get(id).or(self.key_only.get(id))
+        self.get_even_key_only(*self.keys.get(&(workflow.clone(), key.clone()))?)
     }
 
-    /// Every run that has a key, also those of which nothing else is kept here.
-    pub fn with_keys(&self) -> impl Iterator<Item = &Run> {
-        self.runs.values().chain(self.key_only.values()).filter(|run| run.head.key.is_some())
+    /// Returns the runs of a workflow's keys in the order of the keys, also those that are kept only
+    /// for their keys.
+    pub fn with_keys(
+        &self,
+        workflow: &Arc<str>,
+        from: Bound<Arc<str>>,
+    ) -> impl Iterator<Item = (&Arc<str>, &Run)> {
+        let keys = self.keys.range((start_in(workflow.clone(), from), Unbounded));
+        let own = keys.take_while(move |((its, _), _)| its == workflow);
+        own.filter_map(|((_, key), id)| Some((key, self.get_even_key_only(*id)?)))
+    }
+
+    /// Returns the `scheduled_at` of the run with the greatest key that begins with `prefix`.
+    pub fn last_scheduled(&self, workflow: &str, prefix: &str) -> Option<u64> {
+        let key = |text: &str| (Arc::from(workflow), Arc::from(text));
+        let keys = self.keys.range(key(prefix)..key(&format!("{prefix}{}", char::MAX)));
+        keys.rev().find_map(|(_, id)| self.get_even_key_only(*id)?.head.scheduled_at)
+    }
+
+    fn get_even_key_only(&self, id: RunId) -> Option<&Run> {
+        self.runs.get(&id).or_else(|| self.key_only.get(&id))
+    }
+
+    pub fn by_version(&self) -> &ByVersion {
+        &self.by_version
     }
 
     pub fn key_count(&self) -> usize {
         self.keys.len()
     }
 
-    pub fn newest_first(&self) -> impl Iterator<Item = &Run> {
-        self.runs.values().rev()
+    pub fn newest_first(&self, from: Bound<RunId>) -> impl Iterator<Item = (&RunId, &Run)> {
+        self.runs.range((Unbounded, from)).rev()
     }
 
     pub fn child(&self, parent: RunId, step: &Arc<str>) -> Option<&Run> {
         self.runs.get(self.children.get(&(parent, step.clone()))?)
     }
 
-    pub fn children(&self, parent: RunId) -> impl Iterator<Item = &Run> {
-        let from_here = self.children.range((parent, Arc::default())..);
-        from_here.take_while(move |(key, _)| key.0 == parent).map(|(_, id)| &self.runs[id])
+    /// Returns a run's children in the order of their names.
+    pub fn children(
+        &self,
+        parent: RunId,
+        from: Bound<Arc<str>>,
+    ) -> impl Iterator<Item = (&Arc<str>, &Run)> {
+        let children = self.children.range((start_in(parent, from), Unbounded));
+        let own = children.take_while(move |((its, _), _)| *its == parent);
+        own.map(|((_, name), id)| (name, &self.runs[id]))
     }
 
     pub fn counts(&self) -> Counts {
@@ -255,8 +207,11 @@ impl History {
     }
 
     pub fn remove(&mut self, id: RunId) -> Option<Head> {
-        let Run { head, state, .. } =
-            self.runs.remove(&id).or_else(|| self.key_only.remove(&id))?;
+        let Run { head, state, .. } = self
+            .runs
+            .remove(&id)
+            .inspect(|run| self.by_version.remove(id, &run.head))
+            .or_else(|| self.key_only.remove(&id))?;
         if let Some(key) = head.key.as_ref().map(|key| (head.workflow.clone(), key.text.clone()))
             && self.keys.get(&key) == Some(&id)
         {
@@ -281,40 +236,51 @@ impl History {
         Some(head)
     }
 
-    pub fn make_room(&mut self, now: Micros) {
-        while let Some(id) = (self.on_disk.over_size(now))
-            .or_else(|| self.large_on_disk.over_size_but_the_last())
-            .or_else(|| self.in_memory.over_size(now))
-        {
+    /// Forgets up to a [`PAGE`] of the runs that are past the limits on size. Returns true if more may be.
+    pub fn make_room(&mut self, now: Micros) -> bool {
+        for _ in 0..PAGE {
+            let next = (self.on_disk.over_size(now))
+                .or_else(|| self.large_on_disk.over_size_but_the_last())
+                .or_else(|| self.in_memory.over_size(now));
+            let Some(id) = next else { return false };
             self.forget(id, true);
         }
-    }
-
-    /// Forgets runs that take `wanted` bytes of the disk, the oldest successes first. If all of them
-    /// together take less, it forgets none, and returns false.
-    pub fn free_disk(&mut self, wanted: u64, bytes_of: impl Fn(RunId) -> u64) -> bool {
-        if self.on_disk.bytes() + self.large_on_disk.bytes() < wanted {
-            return false;
-        }
-        let mut runs: Vec<_> = self.on_disk.runs().chain(self.large_on_disk.runs()).collect();
-        runs.sort_unstable();
-        let mut freed = 0;
-        let Some(last) = runs.iter().position(|(_, _, id)| {
-            freed += bytes_of(*id);
-            freed >= wanted
-        }) else {
-            return false;
-        };
-        runs[..=last].iter().for_each(|(_, _, id)| self.forget(*id, true));
         true
     }
 
-    pub fn take_forgotten(&mut self, now: Micros) -> Vec<(RunId, Option<Head>)> {
+    /// Forgets up to a [`PAGE`] of the runs that are past the limit on age. Returns true if more may be.
+    pub fn expire(&mut self, now: Micros) -> bool {
         let shelves = [&self.on_disk, &self.large_on_disk, &self.in_memory, &self.for_keys];
-        let old = shelves.map(|shelf| shelf.over_age(now));
-        old.into_iter().flatten().for_each(|id| self.forget(id, false));
-        self.make_room(now);
-        std::mem::take(&mut self.forgotten)
+        let old = shelves.into_iter().flat_map(|shelf| shelf.over_age(now));
+        let old: Vec<RunId> = old.take(PAGE).collect();
+        old.iter().for_each(|id| self.forget(*id, false));
+        old.len() == PAGE
+    }
+
+    /// Returns an upper bound of what the ended runs take on disk.
+    pub fn disk_bytes(&self) -> u64 {
+        self.on_disk.bytes() + self.large_on_disk.bytes()
+    }
+
+    /// Returns the next [`PAGE`] of the ended runs on disk, in the order in which a full disk drops them.
+    pub fn evictable(&self, after: Option<Rank>) -> Vec<Rank> {
+        self.on_disk.ranked(after).merge(self.large_on_disk.ranked(after)).take(PAGE).collect()
+    }
+
+    /// Forgets a run but for its key, unless it has been redriven since it was ranked.
+    pub fn evict(&mut self, rank: Rank) {
+        if self
+            .get(rank.id)
+            .and_then(|run| run.head.ended)
+            .is_some_and(|end| end.at == rank.ended_at)
+        {
+            self.forget(rank.id, true);
+        }
+    }
+
+    /// Takes up to a [`PAGE`] of the runs that are yet to be cleared from the journal.
+    pub fn take_forgotten(&mut self) -> Vec<(RunId, Option<Head>)> {
+        self.forgotten.drain(..self.forgotten.len().min(PAGE)).collect()
     }
 
     fn forget(&mut self, id: RunId, keeps_key: bool) {
@@ -338,6 +304,7 @@ impl History {
         if let Some(parent) = &run.head.parent {
             self.children.insert((parent.run, parent.key.text.clone()), run.id);
         }
+        self.by_version.insert(run.id, &run.head);
         self.runs.insert(run.id, run);
     }
 
@@ -354,3 +321,34 @@ fn place(id: RunId, head: &Head) -> Place<'_> {
         has_failed: head.ended.is_some_and(|ended| ended.status != Status::Succeeded),
     }
 }
+
+/// Turns a bound on a name into one on `(group, name)` that starts inside the group.
+fn start_in<G>(group: G, from: Bound<Arc<str>>) -> Bound<(G, Arc<str>)> {
+    match from {
+        Unbounded => Included((group, Arc::default())),
+        from => from.map(|name| (group, name)),
+    }
+}
+
+/// Looks at one [`PAGE`] of `runs`, and adds those that are wanted to `found`, up to `limit` in all.
+/// Returns where the next page starts, if one is needed.
+pub(crate) fn read_page<'a, K: Clone + 'a>(
+    runs: impl Iterator<Item = (&'a K, &'a Run)>,
+    is_wanted: impl Fn(&Run) -> bool,
+    found: &mut Vec<Run>,
+    limit: usize,
+) -> Option<Bound<K>> {
+    for ((key, run), count) in runs.zip(1..) {
+        if found.len() >= limit {
+            break;
+        }
+        found.extend(is_wanted(run).then(|| run.clone()));
+        if count == PAGE {
+            return Some(Bound::Excluded(key.clone()));
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests;

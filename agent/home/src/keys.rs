@@ -4,9 +4,17 @@ use std::io;
 use std::sync::Arc;
 
 use levada_proto::RunId;
+use tokio::task::coop::consume_budget;
+use tokio::task::yield_now;
 
-use crate::history::{History, Run, State};
-use crate::{Head, Home, Host, Key, Refusal, payload};
+use crate::history::{History, read_page};
+use crate::home::Home;
+use crate::host::Host;
+use crate::pacing::PAGE;
+use crate::payload;
+use crate::record::{Head, Key};
+use crate::refusal::Refusal;
+use crate::run::{Run, State};
 
 impl<H: Host> Home<H> {
     /// The run that began with this key, which may have another home.
@@ -14,19 +22,10 @@ impl<H: Host> Home<H> {
         self.history.lock().with_key(workflow, key).map(|run| run.id)
     }
 
-    /// Of the runs whose keys begin so, those that were handed on included.
+    /// Returns when a schedule last fired, also by the keys that were handed on. Its keys must begin
+    /// with `prefix`, and sort by time.
     pub fn last_scheduled(&self, workflow: &str, prefix: &str) -> Option<u64> {
-        let is_its = |head: &&Head| {
-            *head.workflow == *workflow
-                && head.key.as_ref().is_some_and(|key| key.text.starts_with(prefix))
-        };
-        let history = self.history.lock();
-        history
-            .with_keys()
-            .map(|run| &run.head)
-            .filter(is_its)
-            .filter_map(|head| head.scheduled_at)
-            .max()
+        self.history.lock().last_scheduled(workflow, prefix)
     }
 
     /// The same as `with_key`, for a request that repeats the key. None if the key is new.
@@ -50,10 +49,15 @@ impl<H: Host> Home<H> {
 
     /// For when this node takes no more keys of the workflow.
     pub async fn hand_keys_on(&self, workflow: &str) -> Vec<(RunId, Head)> {
-        let is_its = |run: &&Run| *run.head.workflow == *workflow;
-        let runs: Vec<Run> = self.history.lock().with_keys().filter(is_its).cloned().collect();
+        let workflow = workflow.into();
+        let runs = self
+            .scan(|history, from, found| {
+                read_page(history.with_keys(&workflow, from), |_| true, found, usize::MAX)
+            })
+            .await;
         let mut heads = Vec::with_capacity(runs.len());
         for run in runs {
+            consume_budget().await;
             // A refused redrive leaves the run as it was.
             if run.secure().await.is_ok() || run.head.round > 0 {
                 heads.push((run.id, run.head));
@@ -62,17 +66,21 @@ impl<H: Host> Home<H> {
         heads
     }
 
-    /// Returns once they are on disk.
-    pub async fn take_keys(&self, mut heads: Vec<(RunId, Head)>) -> io::Result<()> {
-        heads.retain(|(id, _)| id.home != self.options.node);
-        let commits = heads.iter().filter_map(|(id, head)| {
-            Some(self.journal.as_ref()?.commit(*id, vec![payload::put_head(head)]))
-        });
-        futures_util::future::try_join_all(commits.collect::<Vec<_>>()).await?;
-        let mut history = self.history.lock();
-        heads
-            .into_iter()
-            .for_each(|(id, head)| history.shelve(Run { id, head, state: State::OnDisk }, 0));
+    /// Stores the keys that another node has handed on. Returns once they are on disk.
+    pub async fn take_keys(&self, heads: Vec<(RunId, Head)>) -> io::Result<()> {
+        let mut heads = heads.into_iter();
+        while heads.len() > 0 {
+            let page = heads.by_ref().take(PAGE).filter(|(id, _)| id.home != self.options.node);
+            let page: Vec<_> = page.collect();
+            let commits = page.iter().filter_map(|(id, head)| {
+                Some(self.journal.as_ref()?.commit(*id, vec![payload::put_head(head)]))
+            });
+            futures_util::future::try_join_all(commits.collect::<Vec<_>>()).await?;
+            for (id, head) in page {
+                self.history.lock().shelve(Run { id, head, state: State::OnDisk }, 0);
+            }
+            yield_now().await;
+        }
         Ok(())
     }
 }

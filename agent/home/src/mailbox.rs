@@ -12,39 +12,25 @@ use levada_journal::{Change, Files, Journal, Slot};
 use levada_proto::{RunId, Value};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 
-use crate::history::{Live, Run, State};
-use crate::{Home, Host, Key, Micros, Refusal, payload};
-
-const MAX_SIGNALS: usize = 10_000;
-const MAX_BYTES: u64 = 64 << 20;
-
-pub(crate) fn limits() -> String {
-    format!("a run may keep {MAX_SIGNALS} signals, of {} MiB in all", MAX_BYTES >> 20)
-}
-
-pub struct Signal {
-    pub name: Arc<str>,
-    pub key: Option<Key>,
-    pub payload: Value,
-}
+use crate::record::{Key, Micros};
 
 /// Stored as JSON, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]
-struct Letter {
-    name: Arc<str>,
-    key: Option<Key>,
-    sent_at: Micros,
-    bytes: u64,
+pub(crate) struct Letter {
+    pub name: Arc<str>,
+    pub key: Option<Key>,
+    pub sent_at: Micros,
+    pub bytes: u64,
     /// It is kept only for its key.
-    is_spent: bool,
+    pub is_spent: bool,
     /// The key of the `wait` that has taken it. Format 1 may not say for one that is spent.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    taken_by: Option<String>,
+    pub taken_by: Option<String>,
     /// Only if the run is not durable.
     #[serde(skip)]
-    payload: Value,
+    pub payload: Value,
 }
 
 impl Letter {
@@ -58,22 +44,22 @@ impl Letter {
     }
 }
 
-/// By its present key, the key that each record which is kept will have.
-type Moves<'a> = FxHashMap<&'a str, &'a str>;
+/// Maps the present key of each `wait` whose record is kept to the key that it will have.
+type Moves = FxHashMap<String, String>;
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
-    letters: BTreeMap<u64, Letter>,
+    pub letters: BTreeMap<u64, Letter>,
     /// Those not yet taken, by name.
     queues: FxHashMap<Arc<str>, VecDeque<u64>>,
     /// By name and key.
-    digests: FxHashMap<(Arc<str>, Arc<str>), [u8; 32]>,
+    pub digests: FxHashMap<(Arc<str>, Arc<str>), [u8; 32]>,
     /// In this epoch, of a run that is not durable.
     taken: Vec<u64>,
-    next_number: u64,
-    bytes: u64,
+    pub next_number: u64,
+    pub bytes: u64,
     is_loaded: bool,
-    is_closed: bool,
+    pub is_closed: bool,
 }
 
 impl Mailbox {
@@ -83,7 +69,7 @@ impl Mailbox {
         run: RunId,
     ) -> io::Result<()> {
         let Some(journal) = journal.filter(|_| !self.is_loaded) else { return Ok(()) };
-        for slot in journal.slots(run, Slot::Signal(self.next_number)) {
+        for slot in journal.slots(run, Slot::Signal(self.next_number)).await {
             let Slot::Signal(number) = slot else { break };
             let bytes = journal.read(run, slot).await?.unwrap_or_default();
             self.insert(number, serde_json::from_slice(&bytes)?);
@@ -151,8 +137,8 @@ impl Mailbox {
         let changes = self.letters.iter().flat_map(|(&number, letter)| {
             let forget = [Slot::Signal(number), Slot::SignalPayload(number)].map(Change::Clear);
             match letter.taken_by.as_deref().map(|by| (by, moves.get(by))) {
-                Some((by, Some(to))) if by != *to => {
-                    let moved = Letter { taken_by: Some((*to).to_owned()), ..letter.clone() };
+                Some((by, Some(to))) if by != to => {
+                    let moved = Letter { taken_by: Some(to.clone()), ..letter.clone() };
                     vec![put_letter(number, &moved)]
                 }
                 Some((_, None)) => forget.into(),
@@ -167,7 +153,7 @@ impl Mailbox {
         self.is_closed = true;
     }
 
-    fn insert(&mut self, number: u64, letter: Letter) {
+    pub fn insert(&mut self, number: u64, letter: Letter) {
         if let Some(key) = &letter.key {
             self.digests.insert((letter.name.clone(), key.text.clone()), key.digest);
         }
@@ -206,52 +192,9 @@ impl Bells {
     }
 }
 
-fn put_letter(number: u64, letter: &Letter) -> Change {
+pub(crate) fn put_letter(number: u64, letter: &Letter) -> Change {
     Change::Put(
         Slot::Signal(number),
         vec![serde_json::to_vec(letter).expect("it is plain data").into()],
     )
-}
-
-impl<H: Host> Home<H> {
-    /// Returns once it may be acknowledged. If this is dropped, it is still sent whole or not at all.
-    pub async fn signal(self: &Arc<Self>, run: Run, signal: Signal) -> Result<(), Refusal> {
-        let (home, (done, outcome)) = (self.clone(), oneshot::channel());
-        let State::Live(live) = run.state.clone() else { return Err(Refusal::Ended) };
-        run.secure().await?;
-        self.host.spawn(async move { _ = done.send(home.post(&run, &live, signal).await) });
-        outcome.await.unwrap_or_else(|_| Err(Refusal::Disk("the agent is stopping".into())))
-    }
-
-    async fn post(&self, run: &Run, live: &Live, signal: Signal) -> Result<(), Refusal> {
-        let Signal { name, key, mut payload } = signal;
-        let (journal, mut mailbox) =
-            (self.journal_for(run.head.durability), live.mailbox.lock().await);
-        let unwritten = |error: io::Error| Refusal::Disk(error.to_string());
-        if mailbox.is_closed {
-            return Err(Refusal::Ended);
-        }
-        mailbox.load(journal, run.id).await.map_err(unwritten)?;
-        if let Some(key) = &key
-            && let Some(digest) = mailbox.digests.get(&(name.clone(), key.text.clone()))
-        {
-            return (*digest == key.digest).then_some(()).ok_or(Refusal::SignalKeyReused);
-        }
-        let (number, bytes) = (mailbox.next_number, payload.weight().total_bytes());
-        if mailbox.letters.len() >= MAX_SIGNALS || mailbox.bytes + bytes > MAX_BYTES {
-            return Err(Refusal::MailboxFull);
-        }
-        let sent_at = self.host.clock();
-        let (is_spent, taken_by) = (false, None);
-        let letter = Letter { name, key, sent_at, bytes, is_spent, taken_by, payload: Value::Null };
-        if journal.is_some() {
-            let put =
-                payload::put_value(Slot::SignalPayload(number), std::mem::take(&mut payload)).await;
-            self.commit(run.id, vec![put_letter(number, &letter), put]).await.map_err(unwritten)?;
-        }
-        let bell = live.bells.of(&letter.name);
-        mailbox.insert(number, Letter { payload, ..letter });
-        bell.notify_waiters();
-        Ok(())
-    }
 }

@@ -8,12 +8,15 @@ use bytes::Bytes;
 use levada_journal::{Change, Slot};
 use levada_proto::value::{Json, Part, PartKind};
 use levada_proto::{Blob, Failure, Value};
-use levada_system::blocking_if_large;
+use levada_system::{LARGE_BYTES, blocking_if_large};
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::{End, Ended, Head};
+use crate::record::{End, Ended, Head};
+
+/// About what describing one part costs, as so many bytes of JSON.
+const PART_COST: u64 = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Outline<T> {
@@ -31,12 +34,19 @@ pub(crate) fn put_head(head: &Head) -> Change {
 }
 
 pub(crate) async fn put_value(slot: Slot, value: Value) -> Change {
-    let pieces = blocking_if_large(value.weight().text_bytes, move || {
-        let parts = value.to_parts().into_iter().map(|part| ((part.kind, part.offset), part.blob));
-        let (about, blobs): (Vec<_>, Vec<_>) = parts.unzip();
-        pack(about, blobs)
-    });
-    Change::Put(slot, pieces.await)
+    Change::Put(slot, blocking_if_large(encoding_cost(&value), move || encode(&value)).await)
+}
+
+/// Returns the pieces of a value's slot. It blocks, in proportion to [`encoding_cost`].
+pub(crate) fn encode(value: &Value) -> Vec<Blob> {
+    let parts = value.to_parts().into_iter().map(|part| ((part.kind, part.offset), part.blob));
+    let (about, blobs): (Vec<_>, Vec<_>) = parts.unzip();
+    pack(about, blobs)
+}
+
+pub(crate) fn encoding_cost(value: &Value) -> u64 {
+    let weight = value.weight();
+    weight.text_bytes + u64::from(weight.blobs) * PART_COST
 }
 
 /// The key of each record in a bundle, with the kind and offset of each of its parts.
@@ -71,20 +81,32 @@ pub async fn read_value<F: Future<Output = Blob>>(
     bytes: Bytes,
     stow: impl Fn(Bytes) -> F,
 ) -> io::Result<Value> {
-    let (about, pieces, uses) = unpack::<Vec<(PartKind, u32)>>(bytes)?;
+    let has_short_line = bytes.iter().take(LARGE_BYTES as usize).any(|byte| *byte == b'\n');
+    let cost = if has_short_line { 0 } else { bytes.len() as u64 };
+    let (about, pieces, uses) =
+        blocking_if_large(cost, || unpack::<Vec<(PartKind, u32)>>(bytes)).await?;
     let mut blobs = Vec::with_capacity(pieces.len());
     for piece in pieces {
+        tokio::task::coop::consume_budget().await;
         blobs.push(stow(piece).await);
     }
-    let part =
-        |((kind, offset), index): (_, usize)| Part { kind, offset, blob: blobs[index].clone() };
-    Value::from_parts(about.into_iter().zip(uses).map(part).collect()).map_err(io::Error::other)
+    let value = blocking_if_large(cost, move || {
+        let part =
+            |((kind, offset), index): (_, usize)| Part { kind, offset, blob: blobs[index].clone() };
+        Value::from_parts(about.into_iter().zip(uses).map(part).collect())
+    });
+    value.await.map_err(io::Error::other)
 }
 
-pub(crate) fn put_end(end: &Arc<End>) -> Change {
-    let (pointers, mut blobs): (Vec<_>, Vec<_>) = end.value.blobs.iter().cloned().unzip();
-    blobs.push(Blob::Heap(end.text()));
-    Change::Put(Slot::End, pack((end.ended, &end.failure, pointers), blobs))
+pub(crate) async fn put_end(end: &Arc<End>) -> Change {
+    // The text is not copied, but each pointer is.
+    let (cost, end) = (if end.value.blobs.is_empty() { 0 } else { end.bytes() }, end.clone());
+    let pieces = blocking_if_large(cost, move || {
+        let (pointers, mut blobs): (Vec<_>, Vec<_>) = end.value.blobs.iter().cloned().unzip();
+        blobs.push(Blob::Heap(end.text()));
+        pack((end.ended, &end.failure, pointers), blobs)
+    });
+    Change::Put(Slot::End, pieces.await)
 }
 
 pub fn read_end(bytes: Bytes) -> io::Result<End> {
@@ -94,7 +116,7 @@ pub fn read_end(bytes: Bytes) -> io::Result<End> {
         pointers.into_iter().zip(uses.iter().map(|index| Blob::Heap(pieces[*index].clone())));
     let value =
         Json { text: String::from_utf8(text).map_err(io::Error::other)?, blobs: blobs.collect() };
-    Ok(End { ended, failure, value })
+    Ok(End::from_parts(ended, failure, value))
 }
 
 fn pack(about: impl Serialize, blobs: Vec<Blob>) -> Vec<Blob> {

@@ -1,32 +1,24 @@
 //! Looking runs up, and reading their values and ends.
 
-use std::collections::VecDeque;
 use std::io;
+use std::ops::Bound;
 use std::sync::Arc;
 
 use levada_journal::Slot;
 use levada_proto::{Failure, FailureKind, RunId, Value};
-use levada_system::LARGE_BYTES;
-use levada_system::blocking_if_large;
+use levada_system::{LARGE_BYTES, blocking_if_large};
 use tokio::time::sleep;
 
-use crate::history::{Run, State};
-use crate::life::retry_delays;
-use crate::{End, Home, Host, Micros, Status, payload};
+use crate::history::{History, read_page};
+use crate::home::Home;
+use crate::host::Host;
+use crate::pacing::retry_delays;
+use crate::payload;
+use crate::record::{End, Micros, Status};
+use crate::run::{Run, State};
 
 const READ_RETRIES: usize = 8;
 const RECENT_ENDS: usize = 4;
-const RECENT_LIFE: Micros = 5_000_000;
-
-/// Large ends that were read lately, since a client asks for their blobs one by one.
-#[derive(Default)]
-pub(crate) struct Recent(VecDeque<((RunId, u32), Arc<End>, Micros)>);
-
-impl Recent {
-    pub fn expire(&mut self, now: Micros) {
-        self.0.retain(|(_, _, used_at)| now.abs_diff(*used_at) < RECENT_LIFE);
-    }
-}
 
 #[derive(Default)]
 pub struct Filter {
@@ -43,13 +35,13 @@ impl<H: Host> Home<H> {
         self.history.lock().get(id).cloned()
     }
 
-    /// Newest first.
-    pub fn list(
+    /// Lists up to `limit` runs that pass the filter, newest first.
+    pub async fn list(
         &self,
         Filter { workflow, status, key, parent, before }: &Filter,
         limit: usize,
     ) -> Vec<Run> {
-        let is_wanted = |run: &&Run| {
+        let is_wanted = |run: &Run| {
             before.is_none_or(|before| (run.head.created_at, run.id) < before)
                 && workflow.as_deref().is_none_or(|workflow| *workflow == *run.head.workflow)
                 && status.is_none_or(|status| status == run.status())
@@ -58,7 +50,31 @@ impl<H: Host> Home<H> {
                     .as_deref()
                     .is_none_or(|key| run.head.key.as_ref().is_some_and(|own| *own.text == *key))
         };
-        self.history.lock().newest_first().filter(is_wanted).take(limit).cloned().collect()
+        self.scan(|history, from, found| {
+            read_page(history.newest_first(from), is_wanted, found, limit)
+        })
+        .await
+    }
+
+    /// Lists the wanted children of a run.
+    pub(crate) async fn children(&self, parent: RunId, is_wanted: fn(&Run) -> bool) -> Vec<Run> {
+        self.scan(|history, from, found| {
+            read_page(history.children(parent, from), is_wanted, found, usize::MAX)
+        })
+        .await
+    }
+
+    /// Collects runs from history a page at a time, and lets other tasks run between pages.
+    pub(crate) async fn scan<K>(
+        &self,
+        read: impl Fn(&History, Bound<K>, &mut Vec<Run>) -> Option<Bound<K>>,
+    ) -> Vec<Run> {
+        let (mut found, mut from) = (Vec::new(), Bound::Unbounded);
+        loop {
+            let Some(next) = read(&self.history.lock(), from, &mut found) else { return found };
+            from = next;
+            tokio::task::yield_now().await;
+        }
     }
 
     pub(crate) async fn read_input(

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use levada_engine::Outcome;
-use levada_proto::value::{Json, ValueError};
+use levada_proto::value::{Json, ValueError, drop_elsewhere_if_large};
 use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Span, Value};
 use levada_system::blocking_if_large;
 use rustc_hash::FxHashMap;
@@ -154,6 +154,13 @@ pub struct End {
     pub failure: Option<Box<Failure>>,
     /// The output, or the failure's data. Its bytes are on the heap.
     pub value: Json,
+    bytes: u64,
+}
+
+impl Drop for End {
+    fn drop(&mut self) {
+        drop_elsewhere_if_large(self.bytes, &mut self.value);
+    }
 }
 
 impl End {
@@ -169,7 +176,7 @@ impl End {
             Some(_) => Status::Failed,
         };
         match original.to_json().and_then(detached) {
-            Ok(value) => Self { ended: Ended { status, at }, failure, value },
+            Ok(value) => Self::from_parts(Ended { status, at }, failure, value),
             Err(error) => {
                 let unwritable = format!("the output cannot be written: {error}");
                 let failure = failure.unwrap_or(Failure::new(FailureKind::Exception, unwritable));
@@ -189,11 +196,17 @@ impl End {
         Bytes::from_owner(Text(self.clone()))
     }
 
+    pub(crate) fn from_parts(ended: Ended, failure: Option<Box<Failure>>, value: Json) -> Self {
+        let blobs = value.blobs.iter().map(|(pointer, blob)| pointer.len() + blob.len());
+        let texts =
+            failure.iter().map(|f| f.message.len() + f.trace.as_ref().map_or(0, String::len));
+        let bytes = (value.text.len() + blobs.chain(texts).sum::<usize>()) as u64;
+        Self { ended, failure, value, bytes }
+    }
+
+    /// Returns about how much memory it takes.
     pub(crate) fn bytes(&self) -> u64 {
-        let blobs = self.value.blobs.iter().map(|(pointer, blob)| pointer.len() + blob.len());
-        let failure =
-            self.failure.iter().map(|f| f.message.len() + f.trace.as_ref().map_or(0, String::len));
-        (self.value.text.len() + blobs.chain(failure).sum::<usize>()) as u64
+        self.bytes
     }
 }
 

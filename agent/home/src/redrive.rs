@@ -4,40 +4,27 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_journal::{Change, Slot};
-use levada_proto::{Durability, Failure, RunId, Value};
+use levada_proto::{Durability, Failure, RunId};
 use tokio::time::timeout;
 
-use crate::life::{Beginning, Life};
+use crate::home::Home;
+use crate::host::{Host, Target};
+use crate::lifecycle::{Beginning, Life, Prepared};
 use crate::mailbox::Mailbox;
-use crate::replay::{StepCounts, Subject};
-use crate::{Head, Home, Host, Refusal, Run, Status, Target, payload};
+use crate::payload;
+use crate::record::{Head, Status};
+use crate::refusal::Refusal;
+use crate::replay::{Rewrite, StepCounts, Subject};
+use crate::request::Redrive;
+use crate::run::Run;
 
 /// For a version whose code must be fetched first.
 const LOAD_PATIENCE: Duration = Duration::from_secs(30);
-
-#[derive(Clone, Default)]
-pub struct Redrive {
-    /// Go on with the workflow's active version, and have child runs do so too.
-    pub takes_latest: bool,
-    /// The step that is done again, with all that follows it.
-    pub from: Option<String>,
-}
 
 /// What a redrive would do.
 pub struct Preview {
     pub version: Arc<str>,
     pub counts: StepCounts,
-}
-
-/// A redrive that is worked out, and not yet written.
-pub(crate) struct Prepared<H: Host> {
-    pub before: Head,
-    pub version: H::Version,
-    pub input: Value,
-    /// How many records it keeps.
-    pub records: u32,
-    /// One commit, with the new head.
-    pub changes: Vec<Change>,
 }
 
 impl<H: Host> Home<H> {
@@ -105,15 +92,15 @@ impl<H: Host> Home<H> {
         self.open_bundles(id).await.map_err(|error| Refusal::Disk(error.to_string()))?;
         let input = self.read_input(id, version).await.map_err(unreadable)?;
         let subject = |version| Subject { home: self, id, head: &before, version, input: &input };
-        let (replay, counts) =
+        let replay =
             Box::pin(subject(&own).redrive(&subject(version), from)).await.map_err(unreadable)?;
         let mut mailbox = Mailbox::default();
         let loaded = mailbox.load(Some(journal), id).await;
         loaded.map_err(|error| Refusal::Unreadable(error.to_string()))?;
-        let mut changes = replay.changes().await;
-        let frees_all =
-            before.durability == Durability::Run || replay.drops_a_wait(&H::workflow(&own).graph);
-        changes.extend(mailbox.changes_for_redrive(&replay.moves(), frees_all));
+        let Rewrite { mut changes, records, wait_moves, drops_a_wait, counts } =
+            replay.into_rewrite(&H::workflow(&own).graph).await;
+        let frees_all = before.durability == Durability::Run || drops_a_wait;
+        changes.extend(mailbox.changes_for_redrive(&wait_moves, frees_all));
 
         let round = before.round + 1;
         let mut head = Head {
@@ -134,7 +121,6 @@ impl<H: Host> Home<H> {
             };
             latest.version
         });
-        let records = replay.count();
         Ok((head, Prepared { before, version, input, records, changes }, counts))
     }
 

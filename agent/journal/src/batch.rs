@@ -9,7 +9,7 @@ use bytes::{Buf, BufMut, Bytes};
 use levada_proto::RunId;
 use serde::{Deserialize, Serialize};
 
-use crate::Slot;
+use crate::slot::Slot;
 
 const MAGIC: &[u8; 3] = b"LVJ";
 pub const FORMAT: u8 = 1;
@@ -49,6 +49,14 @@ pub enum Entry {
 }
 
 impl Entry {
+    pub fn run(&self) -> RunId {
+        let (Self::Put { run, .. }
+        | Self::Clear { run, .. }
+        | Self::ClearFrom { run, .. }
+        | Self::Move { run, .. }) = self;
+        *run
+    }
+
     pub fn payload_file(&self) -> Option<u64> {
         if let Self::Put { file, .. } = self { *file } else { None }
     }

@@ -33,6 +33,7 @@ impl Name {
 }
 
 pub trait Done<T>: Future<Output = io::Result<T>> + Send {}
+
 impl<T, F: Future<Output = io::Result<T>> + Send> Done<T> for F {}
 
 /// A crash may undo any part of a write until `sync`, and any new or removed name until `sync_names`.

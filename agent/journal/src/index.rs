@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use levada_proto::RunId;
 
-use crate::Slot;
 use crate::batch::Entry;
+use crate::slot::Slot;
 
 /// About what an entry takes besides its payload.
 const ENTRY_BYTES: u64 = 32;
+/// The most slots that are cleared or listed while the index is locked once.
+pub const PAGE: usize = 512;
 
 pub type Key = (RunId, Slot);
 
@@ -33,6 +35,11 @@ pub enum Lies {
 }
 
 impl Location {
+    /// Returns what it counts for in its run's size.
+    fn bytes(self) -> u64 {
+        ENTRY_BYTES + self.length
+    }
+
     /// Its segment, and its share of that.
     fn footprint(self) -> (u32, u64) {
         match self.lies {
@@ -52,6 +59,8 @@ pub struct Index {
     /// By segment.
     live: BTreeMap<u32, u64>,
     pub live_bytes: u64,
+    /// The size of all the slots of each run that has any.
+    run_bytes: BTreeMap<RunId, u64>,
 }
 
 impl Index {
@@ -59,9 +68,17 @@ impl Index {
         self.slots.get(key).copied()
     }
 
-    /// `offset` is its payload's. Adds the payload files that are no longer needed to `unused`.
-    pub fn apply(&mut self, entry: Entry, segment: u32, offset: u32, unused: &mut Vec<u64>) {
-        let kept = entry.payload_file();
+    /// Applies an entry whose payload lies at `offset`, and adds the payload files that are no longer
+    /// needed to `unused`. If the entry clears more than a [`PAGE`], returns one that clears the rest.
+    #[must_use]
+    pub fn apply(
+        &mut self,
+        entry: Entry,
+        segment: u32,
+        offset: u32,
+        unused: &mut Vec<u64>,
+    ) -> Option<Entry> {
+        let (run, kept, mut rest) = (entry.run(), entry.payload_file(), None);
         let gone: Vec<Location> = match entry {
             Entry::Put { run, slot, length, checksum, file } => {
                 let lies = file
@@ -69,6 +86,7 @@ impl Index {
                 let location = Location { lies, length, checksum };
                 *self.live.entry(segment).or_default() += location.footprint().1;
                 self.live_bytes += location.footprint().1;
+                *self.run_bytes.entry(run).or_default() += location.bytes();
                 self.slots.insert((run, slot), location).into_iter().collect()
             }
             Entry::Clear { run, slot } => self.slots.remove(&(run, slot)).into_iter().collect(),
@@ -80,18 +98,19 @@ impl Index {
                     .collect()
             }
             Entry::ClearFrom { run, slot } => {
-                let keys: Vec<Key> = self.from(run, slot).map(|(key, _)| key.clone()).collect();
-                keys.iter().filter_map(|key| self.slots.remove(key)).collect()
+                let keys;
+                (keys, rest) = self.page(run, slot);
+                keys.into_iter().filter_map(|slot| self.slots.remove(&(run, slot))).collect()
             }
         };
         for location in gone {
             let (segment, bytes) = location.footprint();
             self.live_bytes -= bytes;
-            if *self.live.entry(segment).and_modify(|live| *live -= bytes).or_default() == 0 {
-                self.live.remove(&segment);
-            }
+            subtract(&mut self.live, segment, bytes);
+            subtract(&mut self.run_bytes, run, location.bytes());
             unused.extend(location.file().filter(|file| Some(*file) != kept));
         }
+        rest.map(|slot| Entry::ClearFrom { run, slot })
     }
 
     pub fn is_needed(&self, segment: u32) -> bool {
@@ -112,16 +131,79 @@ impl Index {
     }
 
     pub fn bytes_of(&self, run: RunId) -> u64 {
-        self.from(run, Slot::Head).map(|(_, location)| ENTRY_BYTES + location.length).sum()
+        self.run_bytes.get(&run).copied().unwrap_or(0)
     }
 
     pub fn runs(&self) -> Vec<RunId> {
-        let mut runs: Vec<RunId> = self.slots.keys().map(|(run, _)| *run).collect();
-        runs.dedup();
-        runs
+        self.run_bytes.keys().copied().collect()
     }
 
-    pub fn from(&self, run: RunId, slot: Slot) -> impl Iterator<Item = (&Key, &Location)> {
-        self.slots.range((run, slot)..).take_while(move |(key, _)| key.0 == run)
+    /// Returns a [`PAGE`] of a run's slots from `first` on, and the slot that follows them.
+    pub fn page(&self, run: RunId, first: Slot) -> (Vec<Slot>, Option<Slot>) {
+        let keys = self.slots.range((run, first)..).take_while(|(key, _)| key.0 == run);
+        let mut slots = keys.map(|((_, slot), _)| slot.clone());
+        (slots.by_ref().take(PAGE).collect(), slots.next())
+    }
+}
+
+/// Lowers a sum, and removes it at zero.
+fn subtract<K: Ord + Copy>(sums: &mut BTreeMap<K, u64>, key: K, bytes: u64) {
+    if *sums.entry(key).and_modify(|sum| *sum -= bytes).or_default() == 0 {
+        sums.remove(&key);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use levada_proto::NodeId;
+
+    use super::*;
+
+    fn id(serial: u64) -> RunId {
+        RunId { home: NodeId(0), boot: 0, serial }
+    }
+
+    fn put(serial: u64, slot: Slot, length: u64) -> Entry {
+        Entry::Put { run: id(serial), slot, length, checksum: 0, file: None }
+    }
+
+    /// Returns how many pages it took.
+    fn apply(index: &mut Index, entry: Entry) -> usize {
+        let (mut rest, mut pages) = (Some(entry), 0);
+        while let Some(entry) = rest {
+            (rest, pages) = (index.apply(entry, 1, 0, &mut Vec::new()), pages + 1);
+        }
+        pages
+    }
+
+    #[test]
+    fn the_size_of_a_run_follows_each_kind_of_change() {
+        let mut index = Index::default();
+        let changes = [
+            (put(1, Slot::Head, 10), 10 + ENTRY_BYTES),
+            (put(2, Slot::Head, 7), 10 + ENTRY_BYTES),
+            (put(1, Slot::Head, 20), 20 + ENTRY_BYTES),
+            (put(1, Slot::Input, 5), 25 + 2 * ENTRY_BYTES),
+            (Entry::Move { run: id(1), from: Slot::Input, to: Slot::End }, 25 + 2 * ENTRY_BYTES),
+            (Entry::Move { run: id(1), from: Slot::End, to: Slot::Head }, 5 + ENTRY_BYTES),
+            (Entry::Clear { run: id(1), slot: Slot::Head }, 0),
+        ];
+        for (entry, bytes) in changes {
+            apply(&mut index, entry);
+            assert_eq!(index.bytes_of(id(1)), bytes);
+        }
+        assert_eq!(index.runs(), [id(2)]);
+    }
+
+    #[test]
+    fn many_slots_are_cleared_a_page_at_a_time() {
+        let mut index = Index::default();
+        let signals = (0..=2 * PAGE as u64).map(|number| put(1, Slot::Signal(number), 1));
+        for entry in signals.chain([put(1, Slot::Head, 1), put(2, Slot::Input, 1)]) {
+            apply(&mut index, entry);
+        }
+        assert_eq!(apply(&mut index, Entry::ClearFrom { run: id(1), slot: Slot::Input }), 3);
+        assert_eq!(index.page(id(1), Slot::Head), (vec![Slot::Head], None));
+        assert_eq!(index.live_bytes, 2 * (1 + ENTRY_BYTES));
     }
 }

@@ -10,8 +10,9 @@ use bytes::Bytes;
 use levada_proto::RunId;
 
 use crate::batch::{Entry, FORMAT, HEADER_BYTES, Header, Position};
+use crate::files::{Files, Name};
 use crate::index::Index;
-use crate::{Files, Name, Slot};
+use crate::slot::Slot;
 
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -183,6 +184,9 @@ impl Found {
             }
             _ => {}
         }
-        self.index.apply(entry, segment, offset, &mut Vec::new());
+        let mut rest = Some(entry);
+        while let Some(entry) = rest {
+            rest = self.index.apply(entry, segment, offset, &mut Vec::new());
+        }
     }
 }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::RwLockWriteGuard;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::batch::{Batch, Entry, Position};
+use crate::errors::{copy_of, lacks_room};
+use crate::files::{Files, Name};
 use crate::index::{Key, Lies};
 use crate::replay::Found;
-use crate::{Files, Name, Shared, copy_of, lacks_room};
+use crate::shared::Shared;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
-
 /// On a full disk, one part in this many of the last segment is kept for commits that make room.
 const RESERVE_SHARE: u32 = 16;
 
@@ -165,11 +167,16 @@ impl<F: Files> Writer<F> {
         let bytes = batch.finish(place, oldest, segment.before);
         files.write_and_sync(&segment.file, place.offset.into(), bytes).await?;
 
-        let mut index = self.shared.index.lock();
+        let mut index = self.shared.index.write();
         for (entry, offset) in batch.entries {
             // Compaction knows the slots that it has yet to copy by their names.
             self.moving.take_if(|_| matches!(entry, Entry::Move { .. }));
-            index.apply(entry, place.segment, place.offset + offset, &mut self.unused);
+            let mut rest = Some(entry);
+            while let Some(entry) = rest {
+                rest = index.apply(entry, place.segment, place.offset + offset, &mut self.unused);
+                // A reader must not wait for the whole batch. It may see part of a commit that is on disk.
+                RwLockWriteGuard::bump(&mut index);
+            }
         }
         segment.place.offset += length;
         (self.end, self.oldest, *open) = (segment.place, oldest, Some(segment));
@@ -187,7 +194,7 @@ impl<F: Files> Writer<F> {
     /// Copying is put off until half of the log is dead, by when retention has emptied most segments.
     /// On a full disk it begins when a segment's worth is dead, if there is room for the copies.
     fn should_compact(&self) -> bool {
-        let index = self.shared.index.lock();
+        let index = self.shared.index.read();
         let older = u64::from(self.end.segment.saturating_sub(self.oldest));
         let segment_bytes = u64::from(self.shared.options.segment_bytes);
         let is_worth_copying = if self.shared.trouble.borrow().is_none() {
@@ -207,7 +214,7 @@ impl<F: Files> Writer<F> {
         if !self.should_compact() {
             return Ok(self.oldest);
         }
-        if !self.shared.index.lock().is_needed(self.oldest) {
+        if !self.shared.index.read().is_needed(self.oldest) {
             self.moving = None;
             return Ok(self.oldest + 1);
         }
@@ -216,10 +223,10 @@ impl<F: Files> Writer<F> {
             None => {
                 let bytes =
                     self.shared.files.read(Name::Segment(self.oldest), 0, u32::MAX.into()).await?;
-                Moving { bytes, keys: self.shared.index.lock().keys_in(self.oldest) }
+                Moving { bytes, keys: self.shared.index.read().keys_in(self.oldest) }
             }
         };
-        let index = self.shared.index.lock();
+        let index = self.shared.index.read();
         while batch.length() < 2 * self.shared.options.inline_bytes() {
             let Some(key) = moving.keys.pop() else { return Ok(self.oldest + 1) };
             let Some(location) = index.get(&key) else { continue };

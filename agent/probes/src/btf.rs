@@ -12,14 +12,14 @@ const MAGIC: u16 = 0xeb9f;
 const HEAD_BYTES: usize = 12;
 
 const INTEGER: u32 = 1;
-const POINTER: u32 = 2;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
 const TYPEDEF: u32 = 8;
 const PROTOTYPE: u32 = 13;
 
-/// Its megabytes are kept out of the allocator, so that they go back to the system at once.
+/// The kernel's BTF. It is mapped outside the allocator, so that its megabytes go back to the
+/// system as soon as it is dropped.
 pub struct Btf {
     bytes: Mmap,
     names_at: usize,
@@ -43,10 +43,11 @@ impl Type {
         (self.info & 0xff_ffff) as usize
     }
 
-    /// The numbers are the kinds of `linux/btf.h` that are only skipped.
+    /// Returns the size of what follows the type's head, or None for an unknown kind. The bare
+    /// numbers are the kinds of `linux/btf.h` that are only skipped.
     fn body_bytes(self) -> Option<usize> {
         Some(match self.kind() {
-            POINTER | 7..=12 | 16 | 18 => 0,
+            2 | 7..=12 | 16 | 18 => 0,
             INTEGER | 14 | 17 => 4,
             3 => 12,
             ENUM | PROTOTYPE => 8 * self.count(),
@@ -55,7 +56,7 @@ impl Type {
         })
     }
 
-    /// Where each of its members, values or parameters starts.
+    /// Returns where each of its members, values or parameters starts.
     fn entries(self, entry_bytes: usize) -> impl Iterator<Item = usize> {
         (0..self.count()).map(move |index| self.at as usize + HEAD_BYTES + index * entry_bytes)
     }
@@ -89,7 +90,7 @@ impl Btf {
         Some(self)
     }
 
-    /// In bytes.
+    /// Returns the offset of a struct's field, in bytes.
     pub fn field_offset(&self, parent: &str, field: &str) -> Option<u64> {
         let bits = self.named(STRUCT, parent).find_map(|parent| self.offset_bits(parent, field))?;
         Some(u64::from(bits / 8))
@@ -104,18 +105,7 @@ impl Btf {
         self.tracepoint(name).is_some()
     }
 
-    /// The name of the type that one of a tracepoint's arguments points to.
-    pub fn tracepoint_pointee(&self, name: &str, argument: usize) -> Option<&[u8]> {
-        let pointer = self.argument(name, argument).filter(|found| found.kind() == POINTER)?;
-        let mut pointee = self.target(pointer)?;
-        // Past `volatile`, `const` and `restrict`.
-        while matches!(pointee.kind(), 9..=11) {
-            pointee = self.target(pointee)?;
-        }
-        self.name(pointee)
-    }
-
-    /// The name of the type of one of a tracepoint's arguments, if it is an integer.
+    /// Returns the name of the type of a tracepoint's argument, if that is an integer.
     pub fn tracepoint_integer(&self, name: &str, argument: usize) -> Option<&[u8]> {
         self.name(self.argument(name, argument).filter(|found| found.kind() == INTEGER)?)
     }
@@ -166,7 +156,7 @@ impl Btf {
         self.type_at(of.at as usize + 8)
     }
 
-    /// The type whose id is stored at `at`.
+    /// Returns the type whose id is stored at `at`.
     fn type_at(&self, at: usize) -> Option<Type> {
         let start = self.starts().get(self.word(at)?.checked_sub(1)? as usize)?;
         self.starting_at(u32::from_ne_bytes(*start))

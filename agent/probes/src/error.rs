@@ -23,7 +23,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Keeps only the root cause, which is what an operator can act on.
+    /// Makes an [`Error::Refused`] of the root cause alone, which is what an operator can act on.
     pub(crate) fn refused(action: &'static str, error: impl std::error::Error + 'static) -> Self {
         let error: &dyn std::error::Error = &error;
         let cause = iter::successors(Some(error), |error| error.source()).last().unwrap_or(error);

@@ -1,4 +1,4 @@
-//! Follows the memory of cgroups with eBPF: peaks, early warnings and OOM kills. Internal to Levada.
+//! Follows the memory of cgroups with eBPF: their peaks, and early warnings. Internal to Levada.
 //!
 //! The kernel's side is `agent-ebpf`, which `cargo xtask probes` builds into `probes.bpf.o`.
 

@@ -17,6 +17,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../probes.bpf.o");
 
 type Maps = BTreeMap<String, MapData>;
 
+/// The attached probes and their maps.
 pub struct Loaded {
     pub links: Vec<OwnedFd>,
     pub watched: HashMap<MapData, u64, u32>,
@@ -62,17 +63,14 @@ fn is_privileged() -> bool {
     })
 }
 
-/// None of these fires on a small message through a socket.
+/// Chooses the tracepoints to attach to. None of them fires on a small message through a socket.
 ///
 /// - `mm_page_alloc` sees every kind of growth, but comes before the page's own charge.
 /// - `mm_lru_insertion` comes after it, which matters only when the last page is a huge one.
 /// - `mm_page_free` comes after the refund. `rss_stat` comes before, and would make each peak
 ///   start from the one before it.
 fn choose_hooks(btf: &Btf) -> Result<Vec<Hook>, Error> {
-    if btf.tracepoint_pointee("signal_generate", 2) != Some(b"task_struct") {
-        return Err(Error::Lacks("the usual tracepoint signal_generate".into()));
-    }
-    let mut hooks = vec![("note_kill", "signal_generate"), ("report_oom_kill", "mark_victim")];
+    let mut hooks = Vec::new();
     for name in ["mm_page_alloc", "mm_page_free"] {
         let has_order = btf.tracepoint_integer(name, 1) == Some(b"unsigned int");
         hooks.push((if has_order { "count_pages" } else { "sample_always" }, name));
@@ -84,7 +82,7 @@ fn choose_hooks(btf: &Btf) -> Result<Vec<Hook>, Error> {
     Ok(hooks)
 }
 
-/// Also points the object's instructions at them.
+/// Creates the object's maps, and points its instructions at them.
 fn create_maps(object: &mut Object) -> Result<Maps, MapError> {
     let definitions: Vec<_> = object.maps.drain().collect();
     let mut maps = Maps::new();

@@ -20,7 +20,7 @@ struct Load {
     name: [u8; 16],
 }
 
-/// The same for `BPF_RAW_TRACEPOINT_OPEN`.
+/// The start of `bpf_attr` for `BPF_RAW_TRACEPOINT_OPEN`.
 #[repr(C)]
 struct Attach {
     tracepoint: u64,
@@ -51,7 +51,7 @@ impl Program {
         }
     }
 
-    /// The program runs until the link that this returns is closed.
+    /// Attaches the program to a tracepoint. It runs until the returned link is closed.
     pub fn attach(&self, tracepoint: &str) -> io::Result<OwnedFd> {
         let name = CString::new(tracepoint)?;
         let program = self.0.as_raw_fd() as u32;

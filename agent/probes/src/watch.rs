@@ -13,8 +13,8 @@ use crate::load::Loaded;
 use crate::slots::Slots;
 use crate::{Error, Events};
 
-/// The probes stay attached until this and every [`Watch`] are dropped. Each load has its own
-/// maps, so agents on one host do not meet.
+/// The loaded probes. They stay attached until this and every [`Watch`] are dropped. Each load has
+/// its own maps, so agents on one host do not disturb each other.
 pub struct Probes(Arc<Shared>);
 
 struct Shared {
@@ -26,7 +26,8 @@ struct Shared {
 
 struct Table {
     watched: HashMap<MapData, u64, u32>,
-    /// Oldest first: a probe on another CPU may still be writing to a slot that was just freed.
+    /// The unused slots, oldest first: a probe on another CPU may still be writing to one that was
+    /// just freed.
     free: VecDeque<u32>,
 }
 
@@ -38,17 +39,17 @@ impl Probes {
         Ok((Self(Arc::new(Shared { slots, table, page_bytes, _links: links })), Events(ring)))
     }
 
-    /// `cgroup_id` is the inode of a memory cgroup's folder, v1 or v2. Only its own processes
-    /// trigger the probes, not those of memory cgroups below it.
+    /// Starts recording a cgroup. `cgroup_id` is the inode of a memory cgroup's folder, v1 or v2.
+    /// Only its own processes trigger the probes, not those of memory cgroups below it.
     pub fn watch(&self, cgroup_id: u64) -> Result<Watch, Error> {
         let mut table = self.0.table.lock();
         if table.watched.get(&cgroup_id, 0).is_ok() {
             return Err(Error::AlreadyWatched(cgroup_id));
         }
         let index = *table.free.front().ok_or(Error::Full)?;
-        let Slot { peak_pages, latest_pages, warn_pages, oom_killed } = self.0.slots.get(index);
-        for cell in [peak_pages, latest_pages, warn_pages, oom_killed] {
-            cell.store(0, SeqCst);
+        let Slot { peak_pages, latest_pages, warn_pages } = self.0.slots.get(index);
+        for word in [peak_pages, latest_pages, warn_pages] {
+            word.store(0, SeqCst);
         }
         let inserted = table.watched.insert(cgroup_id, index, 0);
         inserted.map_err(|error| Error::refused("watch a cgroup", error))?;
@@ -65,8 +66,8 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// The highest charge in bytes since the last take, or 0 if none was ever seen. The next
-    /// peak starts from the latest charge seen.
+    /// Returns the highest charge in bytes since the last call, or 0 if none was ever seen. The
+    /// next peak starts from the latest charge seen.
     pub fn take_peak(&self) -> u64 {
         let slot = self.slot();
         // In two steps, so that a sample taken in between is not overwritten by an older one.
@@ -79,11 +80,6 @@ impl Watch {
     pub fn warn_at(&self, bytes: Option<u64>) {
         let pages = bytes.map_or(0, |bytes| bytes / self.shared.page_bytes + 1);
         self.slot().warn_pages.store(pages, SeqCst);
-    }
-
-    /// True before the victim can be reaped, and from then on.
-    pub fn was_oom_killed(&self) -> bool {
-        self.slot().oom_killed.load(SeqCst) != 0
     }
 
     fn slot(&self) -> &Slot {

@@ -17,7 +17,7 @@ pub enum Error {
     Stage { path: PathBuf, cause: String },
     #[error("cannot connect to containerd at {}: {cause}; {advice}", address.display())]
     Connect { address: PathBuf, cause: String, advice: &'static str },
-    /// The same start may succeed later.
+    /// containerd is down or stalled. The same start may succeed later.
     #[error("containerd does not answer: {cause}; check that it is running")]
     Away { cause: String },
     #[error("cannot read the image name `{image}`: {cause}; write it like `python:3.13-slim`")]

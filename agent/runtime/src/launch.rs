@@ -15,31 +15,33 @@ pub enum Program {
 
 #[derive(Clone, Debug)]
 pub struct Launch {
-    /// Unique within the owner; `[a-z0-9-]`.
+    /// The instance's name, unique within the owner; `[a-z0-9-]`.
     pub name: String,
     pub program: Program,
     /// The working directory, from [`crate::Runtime::stage`].
     pub folder: PathBuf,
-    /// World-readable; holds the SDK.
+    /// The world-readable folder that holds the SDK.
     pub sdk_dir: PathBuf,
-    /// Made and removed by the caller, who may already listen on `socket` in it.
+    /// The instance's own folder. The caller makes and removes it, and may already listen on
+    /// `socket` in it.
     pub instance_dir: PathBuf,
     pub image: Option<String>,
     pub env: Vec<(String, String)>,
-    /// Set only where neither `env` nor the image does.
+    /// Variables that are set only where neither `env` nor the image sets them.
     pub default_env: Vec<(String, String)>,
     /// What the instance sees at other paths: the host's path, and its own.
     pub mounts: Vec<(PathBuf, PathBuf)>,
-    /// Installed for Python.
+    /// The folder of installed Python packages.
     pub packages: Option<PathBuf>,
-    /// Its stdin and stdout go to [`crate::Sandbox::take_pipes`].
+    /// True if its stdin and stdout go to [`crate::Sandbox::take_pipes`].
     pub has_pipes: bool,
     pub memory_bytes: u64,
     pub cpu: f64,
 }
 
 impl Launch {
-    /// Neither an instance nor containerd shares the agent's working directory.
+    /// Returns a copy with absolute paths, since neither an instance nor containerd shares the
+    /// agent's working directory.
     pub(crate) fn with_absolute_paths(&self) -> Result<Launch, Error> {
         let mut launch = self.clone();
         let own = [&mut launch.folder, &mut launch.sdk_dir, &mut launch.instance_dir];
@@ -54,13 +56,13 @@ impl Launch {
         self.instance_dir.join("socket")
     }
 
-    /// As the host sees it.
+    /// Returns the instance's `TMPDIR`, as the host sees it.
     pub fn tmp_dir(&self) -> PathBuf {
         self.instance_dir.join("tmp")
     }
 }
 
-/// `PATH` and `PYTHONPATH` with these packages in them.
+/// Returns the variables that make these packages found. `before` gives a variable's former value.
 pub(crate) fn search_paths(
     packages: &str,
     before: impl Fn(&str) -> Option<String>,

@@ -21,7 +21,7 @@ impl Leader {
         Ok(Self::Child { child: command.spawn()?, ended })
     }
 
-    /// `None` once it has been reaped.
+    /// Returns its pid, or `None` once it has been reaped.
     pub fn pid(&self) -> Option<Pid> {
         match self {
             Self::Child { child, .. } => Pid::from_raw(child.id()?.try_into().ok()?),
@@ -29,7 +29,7 @@ impl Leader {
         }
     }
 
-    /// Does not reap it.
+    /// Waits for it to exit, and does not reap it.
     pub async fn exited(&mut self) -> Exit {
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let status = match (self.pid(), self) {

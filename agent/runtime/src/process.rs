@@ -1,15 +1,16 @@
 //! An instance as the leader of a process group, in a cgroup of its own where Levada may make one.
 
+use std::env;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
-use std::{env, io};
 
 use levada_cgroup::{Cgroup, Memory, Parent};
+use levada_system::blocking;
 use rustix::process::{Signal, kill_process, kill_process_group};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
@@ -17,16 +18,17 @@ use tokio::process::{Child, Command};
 use crate::launch::search_paths;
 use crate::leader::Leader;
 use crate::python::find_in;
+use crate::streams::Streams;
 use crate::template::{self, Templates};
-use crate::{Error, Exit, Launch, Pipes, Program, Streams, find_on_path};
-use levada_system::blocking;
+use crate::{Error, Exit, Launch, Pipes, Program, find_on_path};
 
-/// What fits in `sockaddr_un`.
+/// The longest path that fits in `sockaddr_un`.
 const MAX_SOCKET_PATH_BYTES: usize = 107;
 
 pub(crate) struct Processes {
     owner: String,
-    /// Prepared by the first start, so that an agent that runs nothing changes nothing.
+    /// The cgroup above those of instances. The first start prepares it, so that an agent that runs
+    /// nothing changes nothing.
     parent: OnceLock<Option<Parent>>,
     templates: Templates,
 }
@@ -36,7 +38,7 @@ impl Processes {
         Processes { owner, parent: OnceLock::new(), templates: Templates::default() }
     }
 
-    /// Blocks.
+    /// Starts an instance, and moves it into a new cgroup. Blocks.
     pub(crate) fn start(&self, launch: &Launch) -> Result<(Group, Streams), Error> {
         let cgroup = self.parent().map_or(Ok(None), |parent| {
             let made = parent.create(&self.owner, &launch.name, launch.memory_bytes, launch.cpu);
@@ -57,7 +59,8 @@ impl Processes {
     }
 }
 
-/// Where cgroups turn out to be forbidden, an instance runs without. Other failures stop it.
+/// Turns a lack of permission into `None`, so that the instance runs without a cgroup. Other
+/// failures stop it.
 fn unless_forbidden<T>(result: io::Result<T>, launch: &Launch) -> Result<Option<T>, Error> {
     use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
     match result {
@@ -70,7 +73,7 @@ fn unless_forbidden<T>(result: io::Result<T>, launch: &Launch) -> Result<Option<
     }
 }
 
-/// Blocks.
+/// Kills and removes the cgroups of `owner`. Blocks.
 pub(crate) fn sweep(owner: String) -> Result<(), Error> {
     levada_cgroup::sweep(&owner).map_err(|error| Error::Sweep {
         owner,
@@ -78,18 +81,19 @@ pub(crate) fn sweep(owner: String) -> Result<(), Error> {
     })
 }
 
-/// The leader is reaped only after the last signal to its group: until then, even as a zombie, it
-/// keeps the kernel from giving the group's id to anyone else.
+/// An instance's process group. The leader is reaped only after the last signal to the group: until
+/// then, even as a zombie, it keeps the kernel from giving the group's id to anyone else.
 pub(crate) struct Group {
     leader: Leader,
     watchdog: Option<Child>,
     cgroup: Option<Cgroup>,
-    /// Held open because a long socket path is reached through it.
+    /// The instance's folder, held open because a long socket path is reached through it.
     _instance_dir: Option<File>,
 }
 
 impl Group {
-    /// Any program but the SDK waits for a line on the pipe, as it might fork before it is in its cgroup.
+    /// Starts the leader. Any program but the SDK waits for a line on the returned pipe, as it
+    /// might fork before it is in its cgroup.
     fn start(
         launch: &Launch,
         templates: &Templates,
@@ -145,8 +149,8 @@ impl Group {
         })
     }
 
-    /// The move takes milliseconds. The leader is stopped meanwhile, since what it allocates or
-    /// starts until then stays outside.
+    /// Moves the leader into its cgroup, which takes milliseconds. The leader is stopped meanwhile,
+    /// since what it allocates or starts until then stays outside.
     fn enter(&mut self, cgroup: Cgroup) -> io::Result<()> {
         let (Some(id), Some(pid)) = (self.id(), self.leader.pid()) else { return Ok(()) };
         // Not the group: a child that is being forked would get the stop, and miss its end.
@@ -219,7 +223,7 @@ fn template_command(launch: &Launch) -> Option<Command> {
     Some(command(launch, &[python.into(), script.into()]))
 }
 
-/// With the program's whole path.
+/// Returns the command line, with the program's full path.
 pub(crate) fn command_line(launch: &Launch) -> Result<Vec<OsString>, Error> {
     // On the agent's PATH, not on one that a workflow sets.
     let python = |script| {
@@ -271,14 +275,16 @@ fn attach_pipes(command: &mut Command, stdin: &io::PipeWriter) -> io::Result<Pip
     ))
 }
 
-/// Ends the group when the agent dies, for programs that do not see to that themselves.
+/// Starts a shell that kills the group when the agent dies, for programs that do not see to that
+/// themselves.
 fn watchdog(group: u32) -> io::Result<Child> {
     let mut shell = Command::new("/bin/sh");
     shell.args(["-c", "read -r _; kill -s KILL 0"]).process_group(group as i32);
     shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }
 
-/// A path to the socket that `connect` accepts, and the descriptor that it depends on, if any.
+/// Returns a path to the socket that is short enough for `connect`, and the descriptor that it
+/// depends on, if any.
 fn short_socket_path(launch: &Launch) -> io::Result<(PathBuf, Option<File>)> {
     let socket = launch.socket();
     if socket.as_os_str().len() <= MAX_SOCKET_PATH_BYTES {

@@ -20,7 +20,7 @@ pub(crate) fn find_in(search_path: &OsStr, name: &str) -> Option<PathBuf> {
         .find(|path| path.is_file() && access(path, Access::EXEC_OK).is_ok())
 }
 
-/// What a line of code prints.
+/// Runs a line of code in the host's Python, and returns what it prints.
 pub async fn ask_python(code: &str) -> Result<String, Error> {
     let python = find_on_path("python3").ok_or(Error::FindPython)?;
     let output = Command::new(&python)

@@ -9,7 +9,7 @@ use walkdir::{DirEntry, WalkDir};
 
 use crate::Error;
 
-/// Blocks.
+/// Copies the folder, without `.git`, caches and virtual environments. Blocks.
 pub(crate) fn copy(folder: &Path, copy_to: &Path) -> Result<(), Error> {
     let failed = |path: &Path, error: io::Error| Error::Stage {
         path: path.to_owned(),

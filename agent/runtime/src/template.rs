@@ -26,17 +26,18 @@ use crate::Launch;
 
 pub(crate) const SCRIPT: &str = "levada_template.py";
 const MAX_TEMPLATES: usize = 16;
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// All that may change how Python starts, or which one `python3` is.
 type Key = (PathBuf, Option<PathBuf>, [Vec<(String, String)>; 2]);
 
-/// The latest used is last.
+/// The running templates, with the most recently used one last.
 #[derive(Default)]
 pub(crate) struct Templates(Mutex<Vec<(Key, Arc<Template>)>>);
 
 impl Templates {
-    /// None while its template is starting, as `command` says. Blocks.
+    /// Forks an instance. If it has no template yet, starts one with `command`. Returns None until
+    /// that is ready. Blocks.
     pub fn fork(
         &self,
         launch: &Launch,
@@ -67,22 +68,25 @@ impl Templates {
     }
 }
 
-/// It ends when this is dropped, or once its folder is gone and it has no children.
+/// One template process. It ends when this is dropped, or once its folder is gone and it has no
+/// children.
 struct Template {
     socket: OwnedFd,
-    /// Held from a request to its answer.
+    /// Locked from a request until its answer.
     state: Mutex<State>,
-    /// Never read. Python fits its streams to the kind of file, and an instance's is a pipe.
+    /// Its output, which is never read. It is a pipe like an instance's, because Python fits its
+    /// streams to the kind of file.
     _output: PipeReader,
     _in_use: oneshot::Sender<()>,
 }
 
 #[derive(PartialEq)]
 enum State {
-    /// For good, if it is unfit to fork or cannot start.
+    /// Not ready yet. It stays so if it is unfit to fork or cannot start.
     Starting,
     Ready,
-    /// If that is left so, the answer may still come, and would be taken for the next request's.
+    /// A request has no answer yet. No other may follow, since a late answer would be taken for its
+    /// own.
     Asked,
 }
 
@@ -90,7 +94,7 @@ impl Template {
     fn start(mut command: Command) -> io::Result<Self> {
         let (socket, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        set_socket_timeout(&socket, Timeout::Recv, Some(PATIENCE))?;
+        set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT))?;
         let (_output, writer) = io::pipe()?;
         command.stdin(far_end).stdout(writer.try_clone()?).stderr(writer).kill_on_drop(true);
         let (mut process, (_in_use, dropped)) = (command.spawn()?, oneshot::channel());
@@ -98,7 +102,7 @@ impl Template {
             // With its socket closed it reaps its last children and ends, unless it hangs.
             let hangs = async {
                 _ = dropped.await;
-                tokio::time::sleep(PATIENCE).await;
+                tokio::time::sleep(TIMEOUT).await;
             };
             tokio::select! {
                 _ = process.wait() => {}
@@ -154,7 +158,7 @@ pub(crate) struct Fork {
 }
 
 impl Fork {
-    /// None if it has outlived its template and been reaped by another, so that its id is free.
+    /// Returns its pid, or None if it has outlived its template and another process has reaped it.
     pub fn pid(&self) -> Option<Pid> {
         let info = format!("/proc/self/fdinfo/{}", self.pidfd.as_raw_fd());
         let is_reaped = std::fs::read_to_string(info).is_ok_and(|info| info.contains("\nPid:\t-1"));

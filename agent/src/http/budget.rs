@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-/// These always pass, since the number of runs bounds them.
+/// Inputs up to this size always pass, since the number of runs bounds them.
 const SMALL_BYTES: u64 = 32 << 10;
 
-pub(crate) struct Budget {
+pub(crate) struct InputBudget {
     limit_bytes: u64,
     used_bytes: AtomicU64,
 }
 
 /// One input's share, until it is dropped.
 pub(super) struct Charge {
-    budget: Arc<Budget>,
+    budget: Arc<InputBudget>,
     bytes: AtomicU64,
     refused: AtomicBool,
 }
 
-impl Budget {
+impl InputBudget {
     pub fn new(limit_bytes: u64) -> Arc<Self> {
         Arc::new(Self { limit_bytes, used_bytes: 0.into() })
     }
@@ -29,7 +29,7 @@ impl Budget {
 }
 
 impl Charge {
-    /// One that is the only large one passes whatever its size.
+    /// Adds to the share, or returns false if that does not fit. A lone large input always fits.
     pub fn add(&self, bytes: u64) -> bool {
         let (own, used) =
             (self.bytes.load(Ordering::Relaxed), self.budget.used_bytes.load(Ordering::Relaxed));

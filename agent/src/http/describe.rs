@@ -7,10 +7,12 @@ use std::time::{Duration, UNIX_EPOCH};
 use axum::body::{Body, Bytes};
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use levada_api::json_response;
 use levada_api::shapes::{RunError, Time};
 use levada_home::{End, Micros};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::{Blob, Failure};
+use levada_system::blocking_if_large;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -63,8 +65,21 @@ pub(super) struct Run {
     error: Option<RunError>,
 }
 
-/// Null stands for an output of any size.
-pub(super) fn without_output(run: &levada_home::Run, end: Option<&Arc<End>>) -> Run {
+/// Answers with what `describe` makes of a run, on another thread if its error has much data.
+pub(super) async fn respond(
+    run: levada_home::Run,
+    end: Option<Arc<End>>,
+    describe: fn(&levada_home::Run, Option<&Arc<End>>) -> Response,
+) -> Response {
+    let cost = end.as_deref().map_or(0, |End { failure, value, .. }| match failure {
+        Some(_) => value.text.len(),
+        None => value.blobs.iter().map(|(pointer, _)| pointer.len()).sum(),
+    });
+    blocking_if_large(cost as u64, move || describe(&run, end.as_ref())).await
+}
+
+/// Describes a run with null in place of its output.
+pub(super) fn without_output(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let mut summary = RunSummary::of(run);
     if let Some(End { ended, .. }) = end.map(AsRef::as_ref) {
         (summary.status, summary.ended_at) =
@@ -72,14 +87,14 @@ pub(super) fn without_output(run: &levada_home::Run, end: Option<&Arc<End>>) -> 
         summary.duration_seconds = Some(run.head.duration_at(ended.at).as_secs_f64());
     }
     let error = end.and_then(|end| Some(error(end.failure.as_ref()?, &end.value.text)));
-    Run { summary, output: Value::Null, blobs: Vec::new(), error }
+    json_response(Run { summary, output: Value::Null, blobs: Vec::new(), error })
 }
 
 fn time(at: Micros) -> humantime::Rfc3339Timestamp {
     humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_micros(at))
 }
 
-/// A `Run`, written by hand around the output, which is JSON already. Names and ids need no escapes.
+/// Describes a run. It writes a `Run` by hand around the output, which is JSON already. Names and ids need no escapes.
 pub(super) fn run(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let null = Bytes::from_static(b"null");
     let (output, blobs, error) = match end.map(|end| (end, &end.failure)) {
@@ -133,7 +148,7 @@ pub(super) fn error(failure: &Failure, data: &str) -> RunError {
     }
 }
 
-/// An end's blobs are on the heap, so reading them cannot fail.
+/// Answers with one of an end's blobs. Those are on the heap, so reading them cannot fail.
 pub(super) fn bytes(blob: &Blob) -> Response {
     ([(header::CONTENT_TYPE, "application/octet-stream")], blob.contents().unwrap_or_default())
         .into_response()

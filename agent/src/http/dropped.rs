@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
-pub(super) enum Records {
+pub(super) enum Kind {
     Steps,
     Lines,
 }
@@ -21,10 +21,10 @@ pub(super) struct Dropped {
 }
 
 impl Dropped {
-    pub fn new(records: Records, node: &str, loss: Loss) -> Self {
+    pub fn new(records: Kind, node: &str, loss: Loss) -> Self {
         let (what, option, limit) = match records {
-            Records::Steps => ("steps", "--steps-size", format!("{MAX_STEPS} steps")),
-            Records::Lines => ("lines", "--logs-size", format!("{} MiB", MAX_LOG_BYTES >> 20)),
+            Kind::Steps => ("steps", "--steps-size", format!("{MAX_STEPS} steps")),
+            Kind::Lines => ("lines", "--logs-size", format!("{} MiB", MAX_LOG_BYTES >> 20)),
         };
         let because = |why: &str| format!("node {node} dropped {what} of this run: {why}");
         let (reason, message) = match loss {

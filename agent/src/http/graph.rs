@@ -12,10 +12,10 @@ use levada_workflow::{Outline, Vertex};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::Api;
-use super::gather::Gathered;
-use crate::catalog::Deployed;
-use crate::metrics::Traffic;
+use super::nodes::Gathered;
+use super::state::Gauges;
+use crate::observe::Traffic;
+use crate::version::Deployed;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Graph {
@@ -51,21 +51,25 @@ struct GraphEdge {
 }
 
 pub(super) async fn draw(
-    State(api): State<Arc<Api>>,
+    State(gauges): State<Arc<Gauges>>,
     name: Segments<String>,
 ) -> Result<Response, Problem> {
     let name = name?.0;
-    let (deployed, cluster) = (api.active(&name)?, api.cluster.borrow().clone());
-    let own = async { api.metrics.traffic(&name) };
-    let traffic = api.gather(own, |node| api.ask_for(node, format!("/peer/traffic/{name}"))).await;
+    let (deployed, cluster) =
+        (gauges.admission.active(&name)?, gauges.nodes.cluster.borrow().clone());
+    let own = gauges.metrics.traffic(&name);
+    let traffic = gauges
+        .nodes
+        .gather(own, |node| gauges.nodes.ask_for(node, format!("/peer/traffic/{name}")))
+        .await;
     Ok(blocking(move || json_response(describe(&deployed, &cluster, traffic))).await)
 }
 
 pub(super) async fn tell_peer(
-    State(api): State<Arc<Api>>,
+    State(gauges): State<Arc<Gauges>>,
     name: Segments<String>,
 ) -> Result<Response, Problem> {
-    Ok(json_response(api.metrics.traffic(&name?.0)))
+    Ok(json_response(gauges.metrics.traffic(&name?.0).await))
 }
 
 fn describe(
@@ -97,7 +101,7 @@ fn describe(
         GraphEdge { from, to, bytes: (runs > 0.0).then(|| (bytes / runs).round() as u64) }
     });
     Graph {
-        version: version.id.clone(),
+        version: version.loaded.id.clone(),
         steps: vertices.into_iter().map(step).collect(),
         edges: edges.collect(),
         missing_nodes: traffic.missing_nodes.clone(),

@@ -15,19 +15,19 @@ use levada_proto::limits::{
 };
 use levada_proto::value::{Entries, ValueError, Weight};
 use levada_proto::{Blob, Value};
-
-use super::budget::{Budget, Charge};
-use crate::store::Pool;
+use levada_store::BufferPool;
 use levada_system::blocking_if_large;
+
+use super::budget::{Charge, InputBudget};
 
 /// About how many times its text a parsed value takes.
 const PARSED_FACTOR: u64 = 8;
 
-/// Without `buffers`, large bytes stay on the heap.
+/// Reads an input, and charges it to the budget. Without `buffers`, large bytes stay on the heap.
 pub(super) async fn read(
     request: Request,
-    buffers: Option<&Pool>,
-    budget: &Arc<Budget>,
+    buffers: Option<&BufferPool>,
+    budget: &Arc<InputBudget>,
 ) -> Result<(Value, Arc<Charge>), Problem> {
     let charge = Arc::new(budget.open());
     let input = match read_charged(request, buffers, &charge).await {
@@ -41,7 +41,7 @@ pub(super) async fn read(
 
 async fn read_charged(
     mut request: Request,
-    buffers: Option<&Pool>,
+    buffers: Option<&BufferPool>,
     charge: &Arc<Charge>,
 ) -> Result<Value, Problem> {
     let headers = request.headers();
@@ -75,7 +75,7 @@ async fn read_charged(
     if raw { stored(body, buffers).await } else { parse(body, charge).await }
 }
 
-async fn stored(bytes: Bytes, buffers: Option<&Pool>) -> Result<Value, Problem> {
+async fn stored(bytes: Bytes, buffers: Option<&BufferPool>) -> Result<Value, Problem> {
     let Some(buffers) = buffers else { return Ok(Value::Bytes(Blob::Heap(bytes))) };
     buffers
         .adopt(bytes)
@@ -113,7 +113,7 @@ async fn parse(body: Bytes, charge: &Charge) -> Result<Value, Problem> {
 /// `NAME[]` set it to a list of `{name, data}`.
 async fn read_form(
     mut form: Multipart,
-    buffers: Option<&Pool>,
+    buffers: Option<&BufferPool>,
     charge: &Charge,
 ) -> Result<Value, Problem> {
     let mut json = None;

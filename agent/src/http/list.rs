@@ -13,10 +13,10 @@ use levada_proto::RunId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Api;
 use super::describe::RunSummary;
-use super::forward::FromPeer;
-use super::gather::{Gathered, not_a_cursor, page_size};
+use super::nodes::{FromPeer, Gathered};
+use super::paging::{not_a_cursor, page_size};
+use super::state::Records;
 
 const DEFAULT_PAGE: usize = 50;
 const MAX_PAGE: usize = 1000;
@@ -49,7 +49,7 @@ pub(super) struct Runs {
 }
 
 pub(super) async fn list(
-    State(api): State<Arc<Api>>,
+    State(records): State<Arc<Records>>,
     query: Result<Query<Wanted>, QueryRejection>,
     request: Parts,
 ) -> Result<Response, Problem> {
@@ -59,13 +59,14 @@ pub(super) async fn list(
     let parent = parent.map(|id| id.parse()).transpose();
     let parent = parent.map_err(|()| Problem::bad_request("`parent` must be a run's id"))?;
     // One more tells whether a page follows.
-    let own = api.home.list(&Filter { workflow, status, key, parent, before }, limit + 1);
+    let filter = Filter { workflow, status, key, parent, before };
+    let own = records.home.list(&filter, limit + 1).await;
     let own = Runs { runs: own.iter().map(RunSummary::of).collect(), ..Runs::default() };
     if request.extensions.get::<FromPeer>().is_some() {
         return Ok(json_response(own));
     }
     let Gathered { answers, missing_nodes } =
-        api.gather(async { own }, |node| api.ask(node, request.clone())).await;
+        records.nodes.gather(async { own }, |node| records.nodes.ask(node, request.clone())).await;
     let mut runs: Vec<_> = answers.into_iter().flat_map(|(_, page)| page.runs).collect();
     runs.sort_by_cached_key(|run| Reverse(place_of(run)));
     let last = runs.get(limit).and(runs.get(limit - 1));

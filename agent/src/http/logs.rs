@@ -16,10 +16,13 @@ use levada_system::blocking;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::dropped::{Dropped, Records};
-use super::gather::{Gathered, not_a_cursor, page_size};
+use super::dropped::{Dropped, Kind};
+use super::nodes::Gathered;
+use super::paging::{not_a_cursor, page_size};
+use super::problems::unknown_run;
+use super::runs;
+use super::state::Records;
 use super::steps::Attempt;
-use super::{Api, runs};
 
 const DEFAULT_LINES: usize = 1000;
 const MAX_LINES: usize = 10_000;
@@ -92,12 +95,12 @@ struct Found {
 }
 
 pub(super) async fn list(
-    State(api): State<Arc<Api>>,
+    State(records): State<Arc<Records>>,
     id: Segments<String>,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (run, Wanted { step, items, redrive, limit, cursor }) =
-        (runs::find(&api, &id?.0, None)?, query?.0);
+        (runs::find(&records.home, &id?.0, None)?, query?.0);
     let (run, ended, limit) =
         (run.id, run.head.ended.is_some(), page_size(limit, DEFAULT_LINES, MAX_LINES)?);
     let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;
@@ -110,28 +113,28 @@ pub(super) async fn list(
     };
     let ask = |node| {
         let search = hex::encode(serde_json::json!(search(node)).to_string());
-        api.ask_for(node, format!("/peer/logs/{run}?search={search}"))
+        records.nodes.ask_for(node, format!("/peer/logs/{run}?search={search}"))
     };
-    let found = api.gather(look(&api, run, search(api.node)), ask).await;
+    let found = records.nodes.gather(look(&records, run, search(records.nodes.own)), ask).await;
     Ok(blocking(move || json_response(merge(found, cursor, limit, ended))).await)
 }
 
 pub(super) async fn tell_peer(
-    State(api): State<Arc<Api>>,
+    State(records): State<Arc<Records>>,
     id: Segments<String>,
     query: Result<Query<Asked>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (id, search) = (id?.0, serde_json::from_slice(&query?.search));
     let search = search.map_err(|error| Problem::bad_request(error.to_string()))?;
-    Ok(json_response(look(&api, id.parse().map_err(|()| runs::unknown(&id))?, search).await))
+    Ok(json_response(look(&records, id.parse().map_err(|()| unknown_run(&id))?, search).await))
 }
 
 async fn look(
-    api: &Api,
+    records: &Records,
     run: RunId,
     Search { step, items, redrive, limit, after }: Search,
 ) -> Found {
-    let recorder = api.recorder.clone();
+    let recorder = records.recorder.clone();
     blocking(move || {
         let (mut found, mut bytes) = (Found::default(), 0);
         found.losses = recorder.step_log.lines(run, after, |position, line| {
@@ -183,7 +186,7 @@ fn merge(
     }
     let more = answers.iter().any(|(_, found)| found.has_more || !found.lines.is_empty());
     let dropped = answers.iter().flat_map(|(member, found)| {
-        found.losses.iter().map(|loss| Dropped::new(Records::Lines, &member.name, *loss))
+        found.losses.iter().map(|loss| Dropped::new(Kind::Lines, &member.name, *loss))
     });
     let place =
         |(node, at): (NodeId, Position)| format!("{:x}-{:x}-{:x}", node.0, at.segment, at.offset);

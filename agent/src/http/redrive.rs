@@ -11,8 +11,10 @@ use levada_home::{Preview, Redrive};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::runs::{Only, Wait, acknowledge, find, refused};
-use super::{Api, describe};
+use super::describe;
+use super::problems::refused;
+use super::runs::{Only, Wait, acknowledge, find};
+use super::state::Starter;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -50,12 +52,13 @@ pub(super) enum Answer {
 }
 
 pub(super) async fn redrive(
-    State(api): State<Arc<Api>>,
+    State(starter): State<Arc<Starter>>,
     id: Segments<String>,
     only: Only,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (id, Wanted { wait, version, from, dry_run }) = (find(&api, &id?.0, only)?.id, query?.0);
+    let (id, Wanted { wait, version, from, dry_run }) =
+        (find(&starter.runs.home, &id?.0, only)?.id, query?.0);
     if version.as_deref().is_some_and(|version| version != "latest") {
         return Err(Problem::bad_request("`version` must be `latest`, or be left out"));
     }
@@ -63,11 +66,12 @@ pub(super) async fn redrive(
         (Redrive { takes_latest: version.is_some(), from }, Wait::parse(wait.as_deref())?);
     if dry_run {
         let Preview { version, counts } =
-            api.home.preview_redrive(id, &how).await.map_err(refused)?;
+            starter.runs.home.preview_redrive(id, &how).await.map_err(refused)?;
         let (run, version) = (id.to_string(), version.to_string());
         let (kept, dropped) = (counts.kept, counts.dropped);
         return Ok(json_response(RedrivePreview { run, version, kept, dropped }));
     }
-    api.check_open()?;
-    acknowledge(&api, api.home.redrive(id, &how).await.map_err(refused)?, wait).await
+    starter.admission.check_open()?;
+    acknowledge(&starter.runs, starter.runs.home.redrive(id, &how).await.map_err(refused)?, wait)
+        .await
 }

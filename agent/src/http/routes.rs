@@ -3,16 +3,20 @@
 use std::sync::{Arc, OnceLock};
 
 use axum::http::Method;
-use axum::routing::{get, post};
+use axum::routing::get;
 use axum::{Extension, Router, middleware};
 use levada_api::{Content, Operation, Routes, json_response, openapi, shapes, with_body_limit};
 use levada_workflow::pack::MAX_TAR_BYTES;
 use serde_json::{Map, Value};
 
 use super::describe::Run;
-use super::forward::{self, FromPeer, to_controller};
-use super::{Api, graph, keys, list, logs, outsiders, page, redrive, runs, starting, steps, usage};
-use crate::schedules::handover;
+use super::nodes::{FromPeer, Nodes, to_controller, to_home};
+use super::state::{Gauges, Records, Runs, Starter};
+use super::{
+    coordinator, graph, integrations, list, logs, page, redrive, runs, starting, steps, usage,
+};
+use crate::rates::Rates;
+use crate::triggers::Timetables;
 
 const KEY: (&str, &str) =
     ("Idempotency-Key", "A repeat with the same key has no effect of its own.");
@@ -25,92 +29,120 @@ const INPUT: [Content; 3] = [
     Content::of::<Map<String, Value>>("multipart/form-data"),
 ];
 
-type Own = Routes<Arc<Api>>;
+/// The state of each group of routes.
+pub(crate) struct Api {
+    pub starter: Arc<Starter>,
+    pub records: Arc<Records>,
+    pub gauges: Arc<Gauges>,
+    pub timetables: Arc<Timetables>,
+    pub rates: Arc<Rates>,
+}
 
 impl Api {
-    /// For clients, and for peers. What a peer passes on has its token checked again.
-    pub fn routes(self: Arc<Self>) -> (Router, Router) {
+    /// Returns the routes for clients, and those for peers. What a peer passes on has its token
+    /// checked again.
+    pub fn routes(self) -> (Router, Router) {
+        let Self { starter, records, gauges, timetables, rates } = self;
+        let nodes = &starter.nodes;
         let described: Arc<OnceLock<Vec<Operation>>> = Arc::default();
         let operations = described.clone();
         let describe = async move || {
             json_response(openapi::describe(operations.get().map_or(&[], Vec::as_slice)))
         };
-        let to_home = middleware::from_fn_with_state(self.clone(), forward::to_home);
-        let own = about_one_run()
-            .map(|router| router.route_layer(to_home))
-            .merge(starting_runs())
-            .merge(watching())
-            .merge(changing_the_cluster())
+        let at_home = with(one_run(), &starter.runs)
+            .merge(with(one_runs_records(), &records))
+            .merge(with(redriving(), &starter))
+            .map(|router| {
+                router.route_layer(middleware::from_fn_with_state(nodes.clone(), to_home))
+            });
+        let own = at_home
+            .merge(with(starting_runs(), &starter))
+            .merge(with(listing_runs(), &records))
+            .merge(with(watching(), &gauges))
+            .merge(with(changing_the_cluster(), nodes))
             .add(
                 describe,
                 Operation::get("/openapi.json", "getOpenApi", "This document").gives::<Value>(),
-            )
-            .map(|router| router.with_state(self.clone()));
-        let ready = get(super::ready).with_state(self.clone());
-        let Routes { router, operations } = levada_api::complete(own, ready, self.cluster.clone());
+            );
+        let ready = get(usage::ready).with_state(gauges.clone());
+        let Routes { router, operations } = levada_api::complete(own, ready, nodes.cluster.clone());
         _ = described.set(operations);
-        let for_peers = Router::new()
-            .route("/peer/keys/{workflow}/{since}", get(keys::hand_on))
-            .route("/peer/turns/{workflow}/{function}/{nanos}", post(super::grant_turn))
-            .route("/peer/schedules/{workflow}", get(handover::tell_timetables))
-            .route("/peer/under-way/{run}", get(handover::tell_under_way))
-            .route("/peer/steps/{run}", get(steps::tell_peer))
-            .route("/peer/logs/{run}", get(logs::tell_peer))
-            .route("/peer/traffic/{workflow}", get(graph::tell_peer))
-            .route("/peer/usage", get(usage::tell_peer))
-            .with_state(self);
+        let for_peers = coordinator::routes(starter.admission.clone(), timetables, rates)
+            .route("/peer/steps/{run}", get(steps::tell_peer).with_state(records.clone()))
+            .route("/peer/logs/{run}", get(logs::tell_peer).with_state(records))
+            .route("/peer/traffic/{workflow}", get(graph::tell_peer).with_state(gauges.clone()))
+            .route("/peer/usage", get(usage::tell_peer).with_state(gauges));
         (router.clone().merge(page::routes()), router.merge(for_peers).layer(Extension(FromPeer)))
     }
 }
 
+fn with<S: Send + Sync + 'static>(routes: Routes<Arc<S>>, state: &Arc<S>) -> Routes {
+    routes.map(|router| router.with_state(state.clone()))
+}
+
 #[rustfmt::skip]
-fn starting_runs() -> Own {
+fn starting_runs() -> Routes<Arc<Starter>> {
     let starts = |operation: Operation| operation.header(KEY).header(TRACE).takes(INPUT);
-    Own::default()
+    Routes::default()
         .add(starting::create, starts(Operation::post("/v1/workflows/{name}/runs", "startRun", "Start a run"))
             .query::<runs::Waiting>().answers(200, RUN).answers(202, RUN))
         .add(starting::invoke, starts(Operation::post("/v1/workflows/{name}/invoke", "invoke", "Run a workflow, and give its bare output"))
             .gives::<Value>().answers(200, Content::BYTES))
-        .add(outsiders::hook, Operation::post("/v1/hooks/{token}", "hook", "Start the token's workflow with this request's headers and body")
+        .add(integrations::hook, Operation::post("/v1/hooks/{token}", "hook", "Start the token's workflow with this request's headers and body")
             .without_bearer().header(TRACE).takes([Content::raw("*/*")]).answers(202, RUN))
-        .add(outsiders::gateway, Operation::post("/run", "runForFaasflow", "Run a workflow, as FaaSFlow's gateway does")
-            .header(TRACE).takes([Content::json::<outsiders::Wanted>()]).gives::<outsiders::Done>())
+        .add(integrations::gateway, Operation::post("/run", "runForFaasflow", "Run a workflow, as FaaSFlow's gateway does")
+            .header(TRACE).takes([Content::json::<integrations::Wanted>()]).gives::<integrations::Done>())
 }
 
 #[rustfmt::skip]
-fn about_one_run() -> Own {
-    Own::default()
+fn one_run() -> Routes<Arc<Runs>> {
+    Routes::default()
         .add(runs::show, Operation::get("/v1/runs/{id}", "getRun", "A run")
             .query::<runs::Showing>().answers(200, RUN))
         .add(runs::blob, Operation::get("/v1/runs/{id}/blobs/{blob}", "getBlob", "Bytes of a run's output")
             .answers(200, Content::BYTES))
-        .add(steps::list, Operation::get("/v1/runs/{id}/steps", "listSteps", "Each attempt at a run's steps, from all nodes")
-            .query::<steps::Wanted>().gives::<steps::Steps>())
-        .add(logs::list, Operation::get("/v1/runs/{id}/logs", "listLogs", "What a run's functions printed, from all nodes")
-            .query::<logs::Wanted>().gives::<logs::Logs>())
         .add(runs::cancel, Operation::post("/v1/runs/{id}/cancel", "cancelRun", "Stop a run")
             .query::<runs::Cancelling>().answers(200, RUN))
-        .add(redrive::redrive, Operation::post("/v1/runs/{id}/redrive", "redriveRun", "Start a failed or cancelled run again")
-            .query::<redrive::Wanted>().gives::<redrive::Answer>().answers(202, RUN))
         .add(runs::signal, Operation::post("/v1/runs/{id}/signals/{name}", "signalRun", "Send a run a signal")
             .header(KEY).takes(INPUT).answers(202, Content::json::<runs::Signalled>()))
 }
 
 #[rustfmt::skip]
-fn watching() -> Own {
-    Own::default()
+fn one_runs_records() -> Routes<Arc<Records>> {
+    Routes::default()
+        .add(steps::list, Operation::get("/v1/runs/{id}/steps", "listSteps", "Each attempt at a run's steps, from all nodes")
+            .query::<steps::Wanted>().gives::<steps::Steps>())
+        .add(logs::list, Operation::get("/v1/runs/{id}/logs", "listLogs", "What a run's functions printed, from all nodes")
+            .query::<logs::Wanted>().gives::<logs::Logs>())
+}
+
+#[rustfmt::skip]
+fn redriving() -> Routes<Arc<Starter>> {
+    Routes::default()
+        .add(redrive::redrive, Operation::post("/v1/runs/{id}/redrive", "redriveRun", "Start a failed or cancelled run again")
+            .query::<redrive::Wanted>().gives::<redrive::Answer>().answers(202, RUN))
+}
+
+#[rustfmt::skip]
+fn listing_runs() -> Routes<Arc<Records>> {
+    Routes::default()
         .add(list::list, Operation::get("/v1/runs", "listRuns", "Runs, newest first")
             .query::<list::Wanted>().gives::<list::Runs>())
+}
+
+#[rustfmt::skip]
+fn watching() -> Routes<Arc<Gauges>> {
+    Routes::default()
         .add(graph::draw, Operation::get("/v1/workflows/{name}/graph", "getGraph", "A workflow's steps, their nodes, and the bytes between them")
             .gives::<graph::Graph>())
         .add(usage::list, Operation::get("/v1/usage", "getUsage", "Each node's memory, clock and links, now")
             .gives::<usage::Usage>())
-        .add(super::metrics, Operation::get("/metrics", "getMetrics", "This process's metrics, for Prometheus")
+        .add(usage::metrics, Operation::get("/metrics", "getMetrics", "This process's metrics, for Prometheus")
             .answers(200, Content::TEXT))
 }
 
 #[rustfmt::skip]
-fn changing_the_cluster() -> Own {
+fn changing_the_cluster() -> Routes<Arc<Nodes>> {
     let delete = |path, id, summary| Operation::new(Method::DELETE, path, id, summary).answers(204, None);
     let deploy = Operation::new(Method::PUT, "/v1/workflows/{name}", "deployWorkflow", "Make a tar of a folder the active version")
         .takes([Content::raw("application/x-tar")]).gives::<shapes::Deployed>();
@@ -133,6 +165,6 @@ fn changing_the_cluster() -> Own {
         delete("/v1/nodes/{name}", "removeNode", "Remove a node; 409 if that could lose runs")
             .query::<shapes::RemovingNode>(),
     ];
-    let routes = Own::default().add_layered(to_controller, deploy, |route| with_body_limit(route, MAX_TAR_BYTES));
+    let routes = Routes::default().add_layered(to_controller, deploy, |route| with_body_limit(route, MAX_TAR_BYTES));
     others.into_iter().fold(routes, |routes, operation| routes.add(to_controller, operation))
 }

@@ -19,15 +19,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::dropped::{Dropped, Records};
-use super::gather::{Gathered, page_size};
-use super::{Api, runs};
+use super::dropped::{Dropped, Kind};
+use super::nodes::Gathered;
+use super::paging::page_size;
+use super::problems::unknown_run;
+use super::runs;
+use super::state::Records;
 
 const DEFAULT_STEPS: usize = 10_000;
 const MAX_STEPS: usize = 100_000;
 
-/// A timeline needs all of its run's records in memory, however few are asked for.
-static TURNS: Semaphore = Semaphore::const_new(4);
+/// Bounds how many timelines are made at once. Each needs all of its run's records in memory, however few are asked for.
+static PERMITS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -114,31 +117,37 @@ struct Known {
 }
 
 pub(super) async fn list(
-    State(api): State<Arc<Api>>,
+    State(records): State<Arc<Records>>,
     id: Segments<String>,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let run = runs::find(&api, &id?.0, None)?;
+    let run = runs::find(&records.home, &id?.0, None)?;
     let (run, accepted_at) = (run.id, run.head.created_at);
     let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
-    let _turn = TURNS.acquire().await;
-    let known =
-        api.gather(look(&api, run), |node| api.ask_for(node, format!("/peer/steps/{run}"))).await;
+    let _permit = PERMITS.acquire().await;
+    let known = records
+        .nodes
+        .gather(look(&records, run), |node| {
+            records.nodes.ask_for(node, format!("/peer/steps/{run}"))
+        })
+        .await;
     Ok(blocking(move || json_response(arrange(known, accepted_at, limit))).await)
 }
 
 pub(super) async fn tell_peer(
-    State(api): State<Arc<Api>>,
+    State(records): State<Arc<Records>>,
     id: Segments<String>,
 ) -> Result<Response, Problem> {
     let id = id?.0;
-    let known = look(&api, id.parse().map_err(|()| runs::unknown(&id))?).await;
+    let known = look(&records, id.parse().map_err(|()| unknown_run(&id))?).await;
     Ok(blocking(move || json_response(known)).await)
 }
 
-async fn look(api: &Api, run: RunId) -> Known {
-    // These first, so that one that ends meanwhile is seen twice rather than never.
-    let (mut under_way, recorder) = (api.scheduler.under_way(run).await, api.recorder.clone());
+async fn look(records: &Records, run: RunId) -> Known {
+    // Steps under way are read first, so that one that ends meanwhile is seen twice rather than never.
+    let (recorder, describer) = (records.recorder.clone(), records.recorder.clone());
+    let under_way = records.shard.query(move |shard, now| describer.under_way(shard, run, now));
+    let mut under_way = under_way.await.unwrap_or_default();
     blocking(move || {
         let (mut steps, losses) = recorder.step_log.steps(run);
         let identity = |step: &steplog::Step| (step.execution(), step.queued_at);
@@ -157,7 +166,7 @@ fn arrange(
 ) -> Steps {
     let truncated = answers.iter().any(|(_, known)| known.losses.contains(&Loss::RunLimit));
     let dropped = answers.iter().flat_map(|(member, known)| {
-        known.losses.iter().map(|loss| Dropped::new(Records::Steps, &member.name, *loss))
+        known.losses.iter().map(|loss| Dropped::new(Kind::Steps, &member.name, *loss))
     });
     let dropped = dropped.collect();
     let (members, known): (Vec<_>, Vec<_>) = answers.into_iter().unzip();

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use levada_api::json_response;
+use levada_api::{Problem, json_response, metrics_response};
 use levada_proto::NodeId;
 use levada_steplog::Micros;
+use levada_store::Tier;
+use levada_system::wall_clock;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Api;
-use super::gather::Gathered;
-use crate::recorder::wall_clock;
-use crate::store::Tier;
+use super::nodes::Gathered;
+use super::state::Gauges;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Usage {
@@ -58,9 +58,10 @@ struct Told {
     times: [Micros; 2],
 }
 
-pub(super) async fn list(State(api): State<Arc<Api>>) -> Response {
-    let own = async { (measure(&api).await, 0.0) };
-    let Gathered { answers, missing_nodes } = api.gather(own, |node| ask(&api, node)).await;
+pub(super) async fn list(State(gauges): State<Arc<Gauges>>) -> Response {
+    let own = async { (measure(&gauges).await, 0.0) };
+    let Gathered { answers, missing_nodes } =
+        gauges.nodes.gather(own, |node| ask(&gauges, node)).await;
     let nodes = answers.into_iter().map(|(member, (load, clock_offset_seconds))| NodeUsage {
         name: member.name,
         load,
@@ -69,36 +70,55 @@ pub(super) async fn list(State(api): State<Arc<Api>>) -> Response {
     json_response(Usage { nodes: nodes.collect(), missing_nodes })
 }
 
-async fn ask(api: &Api, node: NodeId) -> Option<(Load, f64)> {
+async fn ask(gauges: &Gauges, node: NodeId) -> Option<(Load, f64)> {
     let asked_at = wall_clock();
-    let Told { load, times: [came_at, left_at] } = api.ask_for(node, "/peer/usage".into()).await?;
+    let Told { load, times: [came_at, left_at] } =
+        gauges.nodes.ask_for(node, "/peer/usage".into()).await?;
     // As NTP does it.
     let offset = ((came_at + left_at) as f64 - (asked_at + wall_clock()) as f64) / 2.0;
     Some((load, offset.round() / 1e6))
 }
 
-pub(super) async fn tell_peer(State(api): State<Arc<Api>>) -> Response {
-    let (came_at, load) = (wall_clock(), measure(&api).await);
+pub(super) async fn tell_peer(State(gauges): State<Arc<Gauges>>) -> Response {
+    let (came_at, load) = (wall_clock(), measure(&gauges).await);
     json_response(Told { load, times: [came_at, wall_clock()] })
 }
 
-/// Also brings the gauges up to date that nothing else sets.
-pub(super) async fn measure(api: &Api) -> Load {
-    let (instances, used_bytes) = tokio::join!(api.scheduler.measure(), api.warden.used_bytes());
-    let (cluster, metrics) = (api.cluster.borrow().clone(), &api.metrics);
-    let peers = cluster.members.iter().filter(|member| member.up && member.id != api.node);
+pub(super) async fn metrics(State(gauges): State<Arc<Gauges>>) -> Result<Response, Problem> {
+    measure(&gauges).await;
+    gauges.metrics.read(metrics_response).await
+}
+
+pub(super) async fn ready(State(gauges): State<Arc<Gauges>>) -> Result<&'static str, Problem> {
+    gauges.admission.check_open()?;
+    match gauges.admission.home.disk_trouble() {
+        Some(why) => Err(Problem::unavailable(format!("the journal has no room: {why}"))),
+        None => Ok("ready\n"),
+    }
+}
+
+/// Measures this node, and sets the gauges that nothing else does.
+async fn measure(gauges: &Gauges) -> Load {
+    let (load, used_bytes) =
+        tokio::join!(gauges.shard.query(|shard, _| shard.load()), gauges.memory.used_bytes());
+    let levada_shard::Load { calls, engine_entries, instances } = load.unwrap_or_default();
+    let (cluster, metrics) = (gauges.nodes.cluster.borrow().clone(), &gauges.metrics);
+    let peers = cluster.members.iter().filter(|member| member.up && member.id != gauges.nodes.own);
     let unreachable: Vec<_> = peers
-        .filter(|peer| !api.peers.is_connected(peer.id))
+        .filter(|peer| !gauges.nodes.peers.is_connected(peer.id))
         .map(|peer| peer.name.clone())
         .collect();
-    metrics.journal_full.set(api.home.disk_trouble().is_some().into());
+    metrics.active_calls.set(calls as i64);
+    metrics.engine_entries.set(engine_entries as i64);
+    metrics.asked_bytes.set(instances.memory_bytes as i64);
+    metrics.journal_full.set(gauges.admission.home.disk_trouble().is_some().into());
     metrics.used_bytes.set(used_bytes as i64);
     metrics.peers_unreachable.set(unreachable.len() as i64);
     Load {
         version: env!("CARGO_PKG_VERSION").into(),
-        instances,
-        calls: metrics.active_calls.get() as u64,
-        asked_bytes: metrics.asked_bytes.get() as u64,
+        instances: instances.slots,
+        calls: calls as u64,
+        asked_bytes: instances.memory_bytes,
         used_bytes,
         reclaimed_bytes: metrics.reclaimed_bytes.get() as u64,
         store_bytes: metrics.store_bytes[Tier::Memory as usize].get() as u64,

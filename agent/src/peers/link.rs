@@ -6,8 +6,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use levada_engine::Event;
-use levada_net::wire;
-use levada_net::{link, tls};
+use levada_net::{link, tls, wire};
 use levada_proto::NodeId;
 use levada_proto::peer::Message;
 use quinn::{Connection, RecvStream, SendStream};
@@ -15,24 +14,25 @@ use tokio::io::BufReader;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::{Ends, requests, transfer};
+use super::context::LinkContext;
+use super::{requests, transfer};
 
 const REDIAL_DELAY: Duration = Duration::from_millis(250);
 /// Small messages that are waiting go out together, up to about this much.
 const BATCH_BYTES: usize = 64 << 10;
 
 /// A connection, with its stream for small messages.
-pub(super) struct Line {
+pub(super) struct Channel {
     pub connection: Connection,
     pub send: SendStream,
     pub receive: RecvStream,
 }
 
 pub(super) struct Link {
-    pub ends: Ends,
+    pub context: LinkContext,
     pub peer: NodeId,
     pub address: watch::Receiver<SocketAddr>,
-    pub accepted: mpsc::Receiver<Line>,
+    pub accepted: mpsc::Receiver<Channel>,
     pub outbox: mpsc::UnboundedReceiver<Message>,
     pub connection: watch::Sender<Option<Connection>>,
 }
@@ -41,15 +41,15 @@ impl Link {
     pub async fn run(mut self) {
         let mut next = None;
         loop {
-            let line = match next.take() {
-                Some(line) => line,
+            let channel = match next.take() {
+                Some(channel) => channel,
                 None => self.connect().await,
             };
-            let connection = line.connection.clone();
+            let connection = channel.connection.clone();
             self.connection.send_replace(Some(connection.clone()));
-            self.ends.deliver(Event::NodeBack(self.peer));
+            self.context.shard.tell_engine(Event::NodeBack(self.peer));
             tokio::select! {
-                Err(error) = carry(line, self.peer, &mut self.outbox, &self.ends) => {
+                Err(error) = carry(channel, self.peer, &mut self.outbox, &self.context) => {
                     tracing::debug!("lost node {}: {error}", self.peer.0);
                 }
                 Some(newer) = self.accepted.recv() => next = Some(newer),
@@ -57,53 +57,53 @@ impl Link {
             // Messages may have been lost, so both sides must count each other as lost.
             connection.close(0u32.into(), b"");
             self.connection.send_replace(None);
-            self.ends.deliver(Event::NodeLost(self.peer));
+            self.context.shard.tell_engine(Event::NodeLost(self.peer));
             while self.outbox.try_recv().is_ok() {}
         }
     }
 
-    async fn connect(&mut self) -> Line {
+    async fn connect(&mut self) -> Channel {
         loop {
-            let line = match self.ends.node < self.peer {
+            let channel = match self.context.node < self.peer {
                 true => {
                     let address = *self.address.borrow_and_update();
                     tokio::select! {
-                        line = dial(&self.ends, self.peer, address) => {
-                            line.inspect_err(|error| link::warn_of_other_release(address, error)).ok()
+                        channel = dial(&self.context, self.peer, address) => {
+                            channel.inspect_err(|error| link::warn_of_other_release(address, error)).ok()
                         }
                         Ok(()) = self.address.changed() => continue,
                     }
                 }
                 false => self.accepted.recv().await,
             };
-            match line {
-                Some(line) => return line,
+            match channel {
+                Some(channel) => return channel,
                 None => _ = tokio::time::timeout(REDIAL_DELAY, self.address.changed()).await,
             }
         }
     }
 }
 
-async fn dial(ends: &Ends, peer: NodeId, address: SocketAddr) -> io::Result<Line> {
-    let connection = link::connect(&ends.endpoint, address, &tls::node_name(peer)).await?;
+async fn dial(context: &LinkContext, peer: NodeId, address: SocketAddr) -> io::Result<Channel> {
+    let connection = link::connect(&context.endpoint, address, &tls::node_name(peer)).await?;
     let (mut send, mut receive) = connection.open_bi().await?;
-    link::write_frame(&mut send, &ends.node).await?;
+    link::write_frame(&mut send, &context.node).await?;
     // The peer answers once it knows this node for a member.
     link::read_frame::<NodeId>(&mut receive).await?;
-    Ok(Line { connection, send, receive })
+    Ok(Channel { connection, send, receive })
 }
 
 async fn carry(
-    Line { connection, send, receive }: Line,
+    Channel { connection, send, receive }: Channel,
     peer: NodeId,
     outbox: &mut mpsc::UnboundedReceiver<Message>,
-    ends: &Ends,
+    context: &LinkContext,
 ) -> io::Result<Infallible> {
     tokio::select! {
         broken = send_all(&connection, send, outbox) => broken,
-        broken = receive_small(receive, peer, ends) => broken,
-        broken = receive_bulky(&connection, peer, ends) => broken,
-        broken = requests::answer_all(&connection, ends) => broken,
+        broken = receive_small(receive, peer, context) => broken,
+        broken = receive_bulky(&connection, peer, context) => broken,
+        broken = requests::answer_all(&connection, context) => broken,
     }
 }
 
@@ -136,34 +136,41 @@ async fn send_all(
     }
 }
 
-async fn receive_small(stream: RecvStream, peer: NodeId, ends: &Ends) -> io::Result<Infallible> {
+async fn receive_small(
+    stream: RecvStream,
+    peer: NodeId,
+    context: &LinkContext,
+) -> io::Result<Infallible> {
     let mut stream = BufReader::new(stream);
     loop {
-        ends.deliver(Event::Message(peer, transfer::read(&mut stream, &ends.catalog).await?));
+        context.shard.tell_engine(Event::Message(
+            peer,
+            transfer::read(&mut stream, &context.serving).await?,
+        ));
     }
 }
 
 async fn receive_bulky(
     connection: &Connection,
     peer: NodeId,
-    ends: &Ends,
+    context: &LinkContext,
 ) -> io::Result<Infallible> {
     let mut transfers = JoinSet::new();
     loop {
         tokio::select! {
             stream = connection.accept_uni() => {
-                transfers.spawn(receive_one(stream?, peer, ends.clone()));
+                transfers.spawn(receive_one(stream?, peer, context.clone()));
             }
             Some(received) = transfers.join_next() => received??,
         }
     }
 }
 
-async fn receive_one(mut stream: RecvStream, peer: NodeId, ends: Ends) -> io::Result<()> {
+async fn receive_one(mut stream: RecvStream, peer: NodeId, context: LinkContext) -> io::Result<()> {
     let began = Instant::now();
-    let message = transfer::read(&mut stream, &ends.catalog).await?;
-    ends.metrics.peer_transfer_seconds.inc_by(began.elapsed().as_secs_f64());
-    ends.metrics.peer_transfer_bytes.inc_by(message.value.weight().total_bytes());
-    ends.deliver(Event::Message(peer, message));
+    let message = transfer::read(&mut stream, &context.serving).await?;
+    context.metrics.peer_transfer_seconds.inc_by(began.elapsed().as_secs_f64());
+    context.metrics.peer_transfer_bytes.inc_by(message.value.weight().total_bytes());
+    context.shard.tell_engine(Event::Message(peer, message));
     Ok(())
 }

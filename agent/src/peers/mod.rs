@@ -1,5 +1,6 @@
 //! Carries the engine's messages to and from the other agents, over QUIC with mutual TLS.
 
+mod context;
 mod link;
 mod requests;
 mod transfer;
@@ -9,85 +10,64 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::body::{Body, Bytes, to_bytes};
 use axum::extract::Request;
 use axum::response::Response;
+pub(crate) use context::LinkContext;
 use levada_engine::Event;
 use levada_net::link::{accept, is_node, read_frame, write_frame};
 use levada_proto::NodeId;
 use levada_proto::cluster::Member;
 use levada_proto::peer::Message;
-use link::{Line, Link};
-use quinn::{Connection, Endpoint, Incoming};
+use link::{Channel, Link};
+use quinn::{Connection, Incoming};
 use rustc_hash::FxHashMap;
-use tokio::sync::{SetOnce, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::task::AbortHandle;
 use tokio::time::timeout;
-
-use crate::catalog::CatalogView;
-use crate::metrics::Metrics;
-use crate::scheduler::{self, Input};
 
 /// How long a node that has dialled may wait for this one to learn that it is a member.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What every link shares.
-#[derive(Clone)]
-pub(crate) struct Ends {
-    pub node: NodeId,
-    pub endpoint: Endpoint,
-    pub catalog: CatalogView,
-    pub scheduler: scheduler::Handle,
-    pub metrics: Arc<Metrics>,
-    /// For peers' requests.
-    pub routes: Arc<SetOnce<Router>>,
-}
-
-impl Ends {
-    fn deliver(&self, event: Event) {
-        self.scheduler.tell(Input::Engine(event));
-    }
-}
-
 #[derive(Clone)]
 pub(crate) struct Peers {
-    ends: Ends,
+    context: LinkContext,
     peers: watch::Sender<FxHashMap<NodeId, Arc<Peer>>>,
 }
 
 struct Peer {
     address: watch::Sender<SocketAddr>,
-    accepted: mpsc::Sender<Line>,
+    accepted: mpsc::Sender<Channel>,
     outbox: mpsc::UnboundedSender<Message>,
     connection: watch::Receiver<Option<Connection>>,
     task: AbortHandle,
 }
 
 impl Peers {
-    pub fn start(ends: Ends) -> Self {
-        let peers = Self { ends, peers: watch::Sender::default() };
+    pub fn start(context: LinkContext) -> Self {
+        let peers = Self { context, peers: watch::Sender::default() };
         tokio::spawn(peers.clone().accept_all());
         peers
     }
 
-    /// If there is no connection, the engine is about to hear so.
+    /// Queues a message. With no connection it is dropped, and the engine is about to hear of the loss.
     pub fn send(&self, node: NodeId, message: Message) {
         if let Some(peer) =
             self.peers.borrow().get(&node).filter(|peer| peer.connection.borrow().is_some())
         {
-            self.ends.metrics.peer_messages.inc_by((!message.kind.is_upkeep()).into());
+            self.context.metrics.peer_messages.inc_by((!message.kind.is_upkeep()).into());
             _ = peer.outbox.send(message);
         }
     }
 
+    /// Sends an HTTP request to a node.
     pub async fn ask(&self, node: NodeId, request: Request) -> io::Result<Response> {
         let connection =
             self.peers.borrow().get(&node).and_then(|peer| peer.connection.borrow().clone());
         requests::ask(connection.ok_or(io::ErrorKind::NotConnected)?, request).await
     }
 
-    /// The body of a node's answer to a `GET`. A status other than success is an error.
+    /// Returns the body of a node's answer to a `GET`. A status other than success is an error.
     pub async fn fetch(&self, node: NodeId, path: String) -> io::Result<Bytes> {
         let request = Request::get(path).body(Body::empty()).map_err(io::Error::other)?;
         let response = self.ask(node, request).await?;
@@ -111,9 +91,9 @@ impl Peers {
                     .borrow()
                     .as_ref()
                     .inspect(|open| open.close(0u32.into(), b"removed"));
-                self.ends.deliver(Event::NodeLost(id));
+                self.context.shard.tell_engine(Event::NodeLost(id));
             }
-            for member in members.iter().filter(|member| member.id != self.ends.node) {
+            for member in members.iter().filter(|member| member.id != self.context.node) {
                 let peer = peers.entry(member.id).or_insert_with(|| self.add(member));
                 peer.address
                     .send_if_modified(|known| std::mem::replace(known, member.address) != *known);
@@ -133,14 +113,14 @@ impl Peers {
 
     fn add(&self, member: &Member) -> Arc<Peer> {
         let (address, address_seen) = watch::channel(member.address);
-        let (accepted, lines) = mpsc::channel(1);
+        let (accepted, channels) = mpsc::channel(1);
         let (outbox, messages) = mpsc::unbounded_channel();
         let (set_connection, connection) = watch::channel(None);
         let link = Link {
-            ends: self.ends.clone(),
+            context: self.context.clone(),
             peer: member.id,
             address: address_seen,
-            accepted: lines,
+            accepted: channels,
             outbox: messages,
             connection: set_connection,
         };
@@ -149,7 +129,7 @@ impl Peers {
     }
 
     async fn accept_all(self) {
-        while let Some(incoming) = self.ends.endpoint.accept().await {
+        while let Some(incoming) = self.context.endpoint.accept().await {
             tokio::spawn(timeout(GREETING_TIMEOUT, self.clone().greet(incoming)));
         }
     }
@@ -164,8 +144,8 @@ impl Peers {
         let mut peers = self.peers.subscribe();
         let known = peers.wait_for(|peers| peers.contains_key(&node)).await;
         let peer = known.map(|peers| peers[&node].clone()).map_err(io::Error::other)?;
-        write_frame(&mut send, &self.ends.node).await?;
-        _ = peer.accepted.send(Line { connection, send, receive }).await;
+        write_frame(&mut send, &self.context.node).await?;
+        _ = peer.accepted.send(Channel { connection, send, receive }).await;
         Ok(())
     }
 }

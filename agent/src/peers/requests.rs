@@ -13,12 +13,12 @@ use hyper_util::service::TowerToHyperService;
 use quinn::Connection;
 use tokio::task::JoinSet;
 
-use super::Ends;
+use super::context::LinkContext;
 
-/// For a stream, when all that the peer allows are in use.
+/// How long to wait for a stream, when all that the peer allows are in use.
 const STREAM_WAIT: Duration = Duration::from_secs(1);
 
-/// `WouldBlock` if too many are under way.
+/// Sends a request. Fails with `WouldBlock` if too many are under way.
 pub(super) async fn ask(connection: Connection, mut request: Request) -> io::Result<Response> {
     let opened = tokio::time::timeout(STREAM_WAIT, connection.open_bi()).await;
     let (send, receive) = opened.map_err(|_| io::ErrorKind::WouldBlock)??;
@@ -34,14 +34,17 @@ pub(super) async fn ask(connection: Connection, mut request: Request) -> io::Res
     Ok(response.map(Body::new))
 }
 
-pub(super) async fn answer_all(connection: &Connection, ends: &Ends) -> io::Result<Infallible> {
+pub(super) async fn answer_all(
+    connection: &Connection,
+    context: &LinkContext,
+) -> io::Result<Infallible> {
     let mut answers = JoinSet::new();
     loop {
         let (mut send, mut receive) = tokio::select! {
             stream = connection.accept_bi() => stream?,
             Some(_) = answers.join_next() => continue,
         };
-        let routes = TowerToHyperService::new(ends.routes.wait().await.clone());
+        let routes = TowerToHyperService::new(context.routes.wait().await.clone());
         answers.spawn(async move {
             let stream = TokioIo::new(tokio::io::join(&mut receive, &mut send));
             _ = hyper::server::conn::http1::Builder::new().serve_connection(stream, routes).await;

@@ -11,9 +11,10 @@ use serde::de::DeserializeOwned;
 
 use crate::run_set::RunSet;
 
-/// With the format's number. A segment of an unknown format is passed over.
-pub(crate) const HEADER: &[u8] = b"levada step_log 2\n";
-const HEADER_1: &[u8] = b"levada step_log 1\n";
+/// Begins each segment, and ends in the format's number. A segment with an unknown header is skipped,
+/// so these bytes must never change.
+pub(crate) const HEADER: &[u8] = b"levada chronicle 2\n";
+const HEADER_1: &[u8] = b"levada chronicle 1\n";
 
 pub(crate) fn append(segment: &mut Vec<u8>, run: RunId, entry: &impl Serialize) {
     let start = segment.len();

@@ -289,7 +289,7 @@ fn segments_of_format_1_open_whole_as_redrive_0() {
         b"\x11\x00\x00\x00\x1b\x88\xdb \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9";
     for (folder, entry) in [("steps", &step_entry[..]), ("logs", line_entry)] {
         fs::create_dir(dir.path().join(folder)).unwrap();
-        let segment = [b"levada step_log 1\n", entry, entry].concat();
+        let segment = [b"levada chronicle 1\n", entry, entry].concat();
         fs::write(dir.path().join(folder).join("1"), segment).unwrap();
     }
     let step_log = open(&dir, 1 << 20, DAY);
@@ -327,7 +327,7 @@ fn format_2_is_as_it_was_written() {
     );
     assert_eq!(
         bytes,
-        b"levada step_log 2\n5\x00\x00\x00\xe1\x42\x1f\x49\
+        b"levada chronicle 2\n5\x00\x00\x00\xe1\x42\x1f\x49\
         \x01\x07\x02\x01\x05count\x01\x03\x00\x01\x00\x01f\
         \xf0\xfd\xd1\xc1\xf6\xa2\xda\xf5[\x91\xdb\xdc\xb6\x87\xcd\xb4\xab\xf4\x01\
         \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late\x06\x12\x00\x00\x00\xdc\x58\x24\xb1\

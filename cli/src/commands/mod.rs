@@ -25,7 +25,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 
-pub use daemons::AgentArguments;
+pub use daemons::agent::settings_in;
 
 use crate::local;
 
@@ -80,9 +80,9 @@ pub enum Command {
     /// Save a cluster's URL, and the token on stdin, for the other commands
     Login(access::LoginArguments),
     /// Run a cluster's controller
-    Controller(daemons::ControllerArguments),
+    Controller(daemons::controller::Arguments),
     /// Run a node of a cluster
-    Agent(Box<AgentArguments>),
+    Agent(Box<daemons::agent::Arguments>),
     /// Print a JSON Schema of levada.yaml, for editors
     Schema,
     /// Print a shell's completions for levada
@@ -101,7 +101,8 @@ pub enum Command {
 pub struct Usage(pub String);
 
 impl Command {
-    pub fn execute(self) -> Result<()> {
+    /// Runs the command. `flags` are its own arguments, which a daemon lays over its file's.
+    pub fn execute(self, flags: &clap::ArgMatches) -> Result<()> {
         match self {
             Self::Init(arguments) => init::execute(arguments),
             Self::Validate(arguments) => validate::execute(arguments),
@@ -126,8 +127,8 @@ impl Command {
             Self::Token(command) => block_on(access::token(command)),
             Self::Secret(command) => block_on(secrets::execute(command)),
             Self::Login(arguments) => block_on(access::login(arguments)),
-            Self::Controller(arguments) => block_on(daemons::controller(arguments)),
-            Self::Agent(arguments) => daemons::agent(*arguments),
+            Self::Controller(arguments) => block_on(daemons::controller::execute(arguments, flags)),
+            Self::Agent(arguments) => daemons::agent::execute(&arguments, flags),
             Self::Schema => reference::schema(),
             Self::Completions { shell } => reference::completions(shell),
             Self::ManPages { dir } => reference::man_pages(&dir),

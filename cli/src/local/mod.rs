@@ -5,7 +5,6 @@ pub mod janitor;
 
 use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
 use agent::Agent;
@@ -16,7 +15,7 @@ use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
 use levada_runtime::Kind;
 use levada_system::stored;
 
-use crate::commands::AgentArguments;
+use crate::commands::settings_in;
 use crate::signals::Signals;
 
 pub const ANY_PORT: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 0));
@@ -67,7 +66,7 @@ pub enum Keeps<'a> {
 }
 
 pub struct LocalCluster {
-    pub controller: Arc<Controller>,
+    pub controller: Controller,
     agents: Vec<Agent>,
     janitor: Janitor,
 }
@@ -81,13 +80,14 @@ impl LocalCluster {
         token: &str,
     ) -> Result<Self> {
         let data_dir = if let Keeps::In(dir) = keeps { Some(dir) } else { None };
-        let (allowance, runs) = AgentArguments::settings_in(arguments.config.as_deref())?;
+        let (allowance, runs) = settings_in(arguments.config.as_deref())?;
         let owner = format!("levada-{}", levada_system::random_hex(6));
         let work_dir =
             std::path::absolute(data_dir.map_or_else(std::env::temp_dir, Into::into))?.join(&owner);
         let runtime = arguments.runtime.options(owner);
         let janitor = Janitor::start(&work_dir, &runtime)?;
         let controller = Controller::start(levada_controller::Options {
+            is_local: true,
             data_dir: data_dir.unwrap_or(&work_dir).to_owned(),
             durable: data_dir.is_some(),
             listen: SocketAddr::new(listen.ip(), 0),

@@ -7,7 +7,15 @@ use levada_proto::{EdgeVerdict, Explanation};
 use crate::merge::{Merged, Verdict};
 use crate::pack::Layout;
 use crate::shape::Shape;
-use crate::{Choice, Node, Rating, rate};
+use crate::{Node, Rating, rate};
+
+/// Which layout won.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Choice {
+    Hashed,
+    Grouped,
+    Kept,
+}
 
 pub(crate) fn explain(
     shape: &Shape,

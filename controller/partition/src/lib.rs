@@ -11,76 +11,24 @@ mod demand;
 mod estimate;
 mod explain;
 mod hash;
+mod inputs;
 mod merge;
 mod pack;
 mod rate;
 mod shape;
 
-use std::collections::BTreeMap;
-
-use levada_proto::cluster::Capacity;
-use levada_proto::{NodeId, Plan, Strategy};
-use levada_workflow::{Function, Workflow};
+use explain::Choice;
+pub use inputs::{Contention, Measurements, Node, StepMeasurements};
+use levada_proto::{Plan, Strategy};
+use levada_workflow::Workflow;
 use pack::Layout;
 pub use rate::Rating;
 use shape::Shape;
 
-/// Moving steps costs cold starts, so a new layout must be rated this much faster.
+/// The ratio of ratings below which a new layout is worth its cold starts.
 const WORTH_MOVING: f64 = 0.9;
 
-#[derive(Clone, Copy, Debug)]
-pub struct Node {
-    pub id: NodeId,
-    pub capacity: Capacity,
-    /// Instances that other workflows keep busy there.
-    pub busy: f64,
-}
-
-/// Averages over recent runs. What is missing counts as zero.
-#[derive(Clone, Debug, Default)]
-pub struct Measurements {
-    pub runs_per_second: f64,
-    pub run_seconds: f64,
-    pub steps: BTreeMap<String, StepMeasurements>,
-    /// Bytes in one run, by the labels of the two ends.
-    pub edges: BTreeMap<(String, String), f64>,
-    /// The share of runs that each node accepted.
-    pub homes: BTreeMap<NodeId, f64>,
-    /// Between nodes, if any large value has crossed.
-    pub bytes_per_second: Option<f64>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct StepMeasurements {
-    /// Of one call.
-    pub seconds: f64,
-    pub queue_seconds: f64,
-    /// In one run: its map.
-    pub calls: f64,
-}
-
-/// Says which functions must not share a node.
-pub trait Contention {
-    /// Sorted, and mutual.
-    fn rivals(&self, function: usize) -> &[usize];
-}
-
-/// What the workflow itself declares, with `avoid`.
-impl Contention for Vec<Function> {
-    fn rivals(&self, function: usize) -> &[usize] {
-        &self[function].avoid
-    }
-}
-
-/// Which layout won.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Choice {
-    Hashed,
-    Grouped,
-    Kept,
-}
-
-/// One workflow on one cluster, which must have a node.
+/// Plans one workflow for one cluster, which must have a node.
 pub struct Partitioner<'a> {
     shape: Shape<'a>,
 }
@@ -90,7 +38,7 @@ impl<'a> Partitioner<'a> {
         Self { shape: Shape::new(workflow, &workflow.functions, measured, nodes) }
     }
 
-    /// The plan for a workflow that has not been measured.
+    /// Returns the plan for a workflow that has not been measured.
     pub fn by_hash(&self) -> Plan {
         let layout = hash::layout(&self.shape);
         let mut plan = layout.to_plan(&self.shape, Strategy::Hash);
@@ -98,8 +46,8 @@ impl<'a> Partitioner<'a> {
         plan
     }
 
-    /// Never rated worse than `by_hash`. It has the groups of `current` unless others are clearly
-    /// better.
+    /// Returns the best plan that it finds, which is never rated worse than `by_hash`. It has the
+    /// groups of `current` unless others are clearly better.
     pub fn best(&self, current: Option<&Plan>) -> Plan {
         let shape = &self.shape;
         let merged = merge::along_critical_path(shape);
@@ -125,7 +73,7 @@ impl<'a> Partitioner<'a> {
         Plan { explanation, ..layout.to_plan(shape, strategy) }
     }
 
-    /// None if the plan lacks a step, or uses a node that is not there.
+    /// Rates a plan. Returns `None` if it lacks a step, or uses a node that is not there.
     pub fn rate(&self, plan: &Plan) -> Option<Rating> {
         let layout = Layout::of_plan(&self.shape, plan);
         layout.is_whole(&self.shape).then(|| rate::rate(&self.shape, &layout))

@@ -12,9 +12,9 @@ use levada_workflow::{Link, OpKind, Workflow};
 #[test]
 fn plans_are_whole_lawful_repeatable_and_no_worse_than_hash() {
     let seeds = levada_model::seeds(0..1000);
-    let outcomes = levada_model::check_seeds(seeds.clone(), check);
+    let outcomes = levada_model::check_seeds(seeds, check);
     let met: BTreeSet<&str> = outcomes.into_iter().flatten().collect();
-    assert!(seeds.count() == 1 || met.len() == 6, "the plans met only {met:?}");
+    assert!(levada_model::has_few_seeds() || met.len() == 6, "the plans met only {met:?}");
 }
 
 /// Returns the notable things that it met.

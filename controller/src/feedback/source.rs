@@ -12,7 +12,7 @@ use quinn::Connection;
 use reqwest::Url;
 use serde::Deserialize;
 
-use crate::link::ask;
+use crate::sessions::ask;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -38,7 +38,7 @@ impl Source {
         Ok(Self::Prometheus { http: http.build().map_err(io::Error::other)?, query_url })
     }
 
-    /// An error, as a sentence, unless every node that is up is in it: a part would mislead.
+    /// Reads the counters of every node that is up. Fails if one is missing, as the rest would mislead.
     pub(super) async fn read(
         &self,
         cluster: &Cluster,

@@ -10,7 +10,7 @@ use crate::limits;
 /// Of all the pointers together. Each repeats the keys above it, so they can far outgrow the value.
 pub(super) const MAX_POINTER_BYTES: usize = 64 << 20;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Json {
     /// Bytes show as `{"$blob": ID, "size": N}`, the id being their place in `blobs`.
     pub text: String,

@@ -2,6 +2,7 @@
 
 mod blob;
 mod document;
+mod dropping;
 mod json;
 mod parse;
 mod parts;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub use blob::{Blob, Stored};
 pub use document::Document;
+pub use dropping::drop_elsewhere_if_large;
 use indexmap::IndexMap;
 pub use json::Json;
 pub use parts::{Part, PartKind};
@@ -97,12 +99,20 @@ impl Weight {
 }
 
 #[derive(Debug)]
-pub struct Weighed<T> {
+pub struct Weighed<T: Default + Send + 'static> {
     contents: T,
     weight: Weight,
 }
 
-impl<T> Deref for Weighed<T> {
+impl<T: Default + Send + 'static> Drop for Weighed<T> {
+    fn drop(&mut self) {
+        if !self.weight.stored {
+            drop_elsewhere_if_large(self.weight.text_bytes, &mut self.contents);
+        }
+    }
+}
+
+impl<T: Default + Send + 'static> Deref for Weighed<T> {
     type Target = T;
 
     fn deref(&self) -> &T {

@@ -28,7 +28,7 @@ from ._channel import (
     pack_numbers,
 )
 from ._decode import Reader, parse_json
-from ._desk import Desk
+from ._ring import CallRing
 from ._encode import encode
 from ._scratch import Scratch
 
@@ -94,12 +94,12 @@ class Instance:
         """The frame of the call, while the handler runs."""
         self._allocating = _thread.allocate_lock()
         """Any of the function's threads may use the socket, through `levada.buffer`."""
-        self._lifeline, output, *desk = channel.descriptors
+        self._lifeline, output, *ring = channel.descriptors
         channel.descriptors.clear()
         _process.die_with(self._lifeline)
         _process.print_to(output)
-        self._desk = Desk(output, *desk) if desk else None
-        if not desk:
+        self._ring = CallRing(output, *ring) if ring else None
+        if not ring:
             os.close(output)
         os.register_at_fork(before=_process.flush_output, after_in_child=self._disconnect)
 
@@ -120,18 +120,18 @@ class Instance:
         return handler
 
     def serve(self, handler: Callable[..., object]) -> NoReturn:
-        channel, buffers, desk = self._channel, self._buffers, self._desk
+        channel, buffers, ring = self._channel, self._buffers, self._ring
         flush_output, fchdir, empty_scratch = _process.flush_output, os.fchdir, self._scratch.empty
         working_dir = os.open(".", os.O_PATH)
         while True:
-            frame = (desk and desk.take()) or self._receive_call()
+            frame = (ring and ring.take()) or self._receive_call()
             answer = self._answer(handler, frame)
             if not isinstance(answer, bytes):
                 answer = self._finish_parts(answer)
             elif buffers.viewed:
                 answer = _holding(buffers.end_call(), answer)
             flush_output()
-            if not (desk and desk.answer(answer)):
+            if not (ring and ring.answer(answer)):
                 channel.send(answer)
             del frame, answer
             fchdir(working_dir)
@@ -238,8 +238,8 @@ class Instance:
     def _disconnect(self) -> None:
         """In a forked child, which would else keep the socket open after a crash."""
         self._channel.close()
-        if self._desk:
-            self._desk.close()
+        if self._ring:
+            self._ring.close()
         if self._lifeline >= 0:
             os.close(self._lifeline)
             self._lifeline = -1

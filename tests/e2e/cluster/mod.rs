@@ -3,6 +3,7 @@
 mod access;
 mod backup;
 mod feedback;
+mod large;
 mod namespaces;
 mod nodes;
 mod removals;

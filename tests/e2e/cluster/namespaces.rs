@@ -1,9 +1,8 @@
 use std::process::{Child, Command, Stdio};
 
 use levada_rig::Containerd;
-use serde_json::Value;
 
-use crate::harness::{Finish, User, corpus, documented, eventually, has_program, repository};
+use crate::harness::{Books, Finish, User, documented, eventually, has_program, repository};
 
 /// A network namespace, which ends with this process at the latest.
 struct Machine(Child);
@@ -37,16 +36,12 @@ impl Drop for Machine {
 
 #[test]
 fn the_documented_commands_make_a_cluster_that_counts_words_in_containers() {
-    let Some((containerd, books)) =
-        Containerd::start().zip(corpus("books")).filter(|_| has_program("ip"))
-    else {
-        return;
-    };
+    let Some(containerd) = Containerd::start().filter(|_| has_program("ip")) else { return };
     // The registry is on the host's loopback, which the machines cannot reach.
     containerd.ctr(&["images", "pull", "--plain-http", containerd.image()]);
     let user = User::with(&containerd);
     user.copy_in(&repository().join("examples"), "examples");
-    user.copy_in(&books, "books");
+    let books = Books::write(&user);
     let (desk, machines) = (Machine::new(), [(); 4].map(|()| Machine::new()));
     desk.shell(&user, "ip link add hub up type bridge; ip addr add 10.0.0.100/24 dev hub")
         .ends_with(0);
@@ -81,11 +76,7 @@ fn the_documented_commands_make_a_cluster_that_counts_words_in_containers() {
 
     for url in ["", "--url https://10.0.0.4:7400"] {
         let mut invoke = desk.shell(&user, &format!("LEVADA_TOKEN=$(cat controller/admin-token) levada invoke wordcount --file books=books {url}"));
-        let counts: Value = invoke.json();
-        assert_eq!(
-            [&counts["distinct"], &counts["words"], &counts["top"]["the"]],
-            [22_719, 625_073, 29_743]
-        );
+        books.assert_counted(&invoke.json());
     }
     assert!(containerd.leftovers().iter().filter(|thing| thing.starts_with("task")).count() >= 2);
 

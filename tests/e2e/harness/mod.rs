@@ -1,4 +1,5 @@
 mod api;
+mod books;
 mod browser;
 mod cluster;
 mod daemon;
@@ -8,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use api::Api;
+pub use books::Books;
 pub use browser::Browser;
 pub use cluster::{Cluster, under_load};
 pub use daemon::Daemon;
@@ -19,11 +21,14 @@ pub fn repository() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().to_owned()
 }
 
-/// None, after saying so, where the corpus is not beside the repository.
+/// Returns a folder of the corpus: other projects' files, in `LEVADA_CORPUS` or beside the
+/// repository. A plain clone has none, so its absence is no failure even in CI.
 pub fn corpus(part: &str) -> Option<PathBuf> {
-    let folder = repository().join("../shared/corpus").join(part);
+    let named = std::env::var_os("LEVADA_CORPUS").map(PathBuf::from);
+    let folder = named.clone().unwrap_or(repository().join("../shared/corpus")).join(part);
     if !folder.is_dir() {
-        levada_rig::skip(&format!("the corpus of {part} is not here"));
+        assert!(named.is_none(), "LEVADA_CORPUS has no folder `{part}`");
+        println!("skipped: the corpus of {part} is not here");
     }
     folder.is_dir().then_some(folder)
 }

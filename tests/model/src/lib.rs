@@ -12,7 +12,7 @@ mod write;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use interpret::call;
-pub use seeds::{check_seeds, seeds};
+pub use seeds::{check_seeds, has_few_seeds, seeds};
 use serde_json::Value;
 
 /// `model.py`: the same functions as [`call`], for real instances.

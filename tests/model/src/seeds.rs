@@ -5,14 +5,27 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-/// These, or the one in `SEED`.
+/// Returns the seeds to check: the one in `SEED`, the first `SEEDS` of the usual ones, or all of those.
 pub fn seeds(usual: Range<u64>) -> Range<u64> {
-    let only =
-        std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().expect("SEED is a number"));
-    only.map_or(usual, |seed| seed..seed + 1)
+    match (number_in("SEED"), number_in("SEEDS")) {
+        (Some(seed), _) => seed..seed + 1,
+        (None, Some(count)) => usual.start..usual.end.min(usual.start.saturating_add(count)),
+        (None, None) => usual,
+    }
 }
 
-/// Uses every core, so the results come in any order. Panics with a seed whose check did.
+/// Returns true if `SEED` or `SEEDS` is set, so that the seeds may miss some rare cases.
+pub fn has_few_seeds() -> bool {
+    number_in("SEED").or(number_in("SEEDS")).is_some()
+}
+
+fn number_in(variable: &str) -> Option<u64> {
+    let text = std::env::var(variable).ok()?;
+    Some(text.parse().unwrap_or_else(|_| panic!("{variable} must be a number")))
+}
+
+/// Runs the check for each seed on every core, and returns the results in any order. If one panics,
+/// so does this, and names the seed.
 pub fn check_seeds<T: Send>(
     seeds: Range<u64>,
     check: impl Fn(u64) -> T + Sync + RefUnwindSafe,

@@ -46,11 +46,11 @@ impl Client {
     pub async fn get_result(mut self) -> Self {
         loop {
             sleep(self.world.delay(11)).await;
-            let Some(life) = self.world.life(self.node) else { continue };
-            let Some(home) = life.home.get().and_then(|home| home.upgrade()) else { continue };
+            let Some(agent) = self.world.agent(self.node) else { continue };
+            let Some(home) = agent.home.get().and_then(|home| home.upgrade()) else { continue };
             tokio::select! {
                            biased;
-                           () = life.crashed.wait() => {}
+                           () = agent.crashed.wait() => {}
                            outcome = self.ask(&home) => match outcome {
                                Ok(true) => return self,
                                Ok(false) => {}

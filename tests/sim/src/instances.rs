@@ -1,27 +1,34 @@
-//! The instances of one node. A call waits a little for one, begins if its lease holds, and has its
-//! effect on the outside world. They go on while their agent is frozen.
+//! The instances of one node. Each begins a call if its lease holds, and has its effect on the outside
+//! world. They go on while their agent is frozen.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
-use levada_engine::{Call, CallId, Event};
+use levada_dispatch::{Effect, InstanceId, PIPELINE_PATIENCE, Report};
+use levada_engine::{Call, Outcome};
 use levada_proto::{Epoch, Failure, FailureKind, RunId};
+use levada_shard::Input;
 
-use crate::node::Life;
+use crate::node::Agent;
 use crate::nonces::{json, value};
 use crate::outside::Attempt;
 use crate::places::{Position, can_be_made_good, cleanups_around, fails_the_run};
 use crate::versions::Version;
 
+const QUICKEST_START: Duration = Duration::from_millis(80);
+
 /// A run, and a step with its scope.
 type Step = (RunId, String, Vec<u32>);
 
-#[derive(Default)]
-pub(crate) struct Queue {
-    /// The calls that have not begun.
-    calls: BTreeMap<CallId, Call>,
-    /// Those of them that wait for their lease.
-    lapsed: Vec<CallId>,
+/// Those that have been neither stopped nor lost.
+pub(crate) type Instances = BTreeMap<InstanceId, Instance>;
+
+pub(crate) struct Instance {
+    version: Arc<Version>,
+    is_busy: bool,
+    /// The calls that it has not begun.
+    pipeline: VecDeque<Arc<Call>>,
 }
 
 /// What is known of runs across the cluster.
@@ -50,46 +57,90 @@ impl Watch {
     }
 }
 
-impl Life {
-    pub fn submit(self: &Arc<Self>, call: Call) {
-        let id = call.id;
-        self.queue.lock().calls.insert(id, call);
-        self.begin_soon(id);
-    }
-
-    /// One that has begun answers in the end all the same.
-    pub fn cancel(&self, id: CallId) {
-        if self.queue.lock().calls.remove(&id).is_some() {
-            self.tell(Event::CallEnded(id, Err(Failure::new(FailureKind::Cancelled, ""))));
+impl Agent {
+    pub fn dispatch(self: &Arc<Self>, effect: Effect<Version>) {
+        let (world, agent) = (&self.world, self.clone());
+        match effect {
+            Effect::StartInstance { id, version, .. } => {
+                let instance = Instance { version, is_busy: false, pipeline: VecDeque::new() };
+                self.instances.lock().insert(id, instance);
+                let took = QUICKEST_START + world.delay(if world.chance(10) { 12 } else { 4 });
+                world.later(took, move |_| agent.report(id, Report::Started { took }));
+            }
+            Effect::StopInstance(id) => {
+                self.instances.lock().remove(&id);
+                world.later(world.delay(4), move |_| agent.send(Input::Instance(id, Report::Gone)));
+            }
+            Effect::Deliver(id, call) => {
+                let mut instances = self.instances.lock();
+                let Some(instance) = instances.get_mut(&id) else { return };
+                instance.pipeline.push_back(call);
+                let is_busy = instance.is_busy;
+                drop(instances);
+                if is_busy {
+                    world.count("calls pipelined");
+                    world.later(PIPELINE_PATIENCE, move |_| agent.give_back(id));
+                } else {
+                    self.begin_next(id);
+                }
+            }
+            Effect::Withdraw(id) => {
+                world.count("pipelined calls cancelled");
+                self.give_back(id);
+            }
+            Effect::CallEnded(_, Err(failure)) if failure.kind == FailureKind::Cancelled => {
+                world.count("calls cancelled")
+            }
+            Effect::RequestRateToken { .. } | Effect::Warmed(..) => {
+                unreachable!("nothing asks for it")
+            }
+            Effect::CallTaken { .. } | Effect::CallRepeated { .. } | Effect::CallEnded(..) => {}
         }
     }
 
-    pub fn resume_lapsed(self: &Arc<Self>) {
-        let lapsed = std::mem::take(&mut self.queue.lock().lapsed);
-        lapsed.into_iter().for_each(|id| self.begin_soon(id));
+    fn report(&self, id: InstanceId, report: Report) {
+        if self.instances.lock().contains_key(&id) {
+            self.send(Input::Instance(id, report));
+        }
     }
 
-    fn begin_soon(self: &Arc<Self>, id: CallId) {
-        let (life, wait) =
-            (self.clone(), self.world.delay(if self.world.chance(20) { 12 } else { 4 }));
-        self.spawn(async move {
-            tokio::time::sleep(wait).await;
-            let mut queue = life.queue.lock();
-            match queue.calls.get(&id).map(|call| call.may_begin(life.origin.elapsed())) {
-                Some(true) => life.begin_call(queue.calls.remove(&id).expect("it is there")),
-                Some(false) => {
-                    life.world.count("calls held for a lease");
-                    queue.lapsed.push(id);
-                }
-                None => {}
-            }
+    fn give_back(&self, id: InstanceId) {
+        let calls = self.instances.lock().get_mut(&id).map(|it| std::mem::take(&mut it.pipeline));
+        self.report(id, Report::GivenBack(calls.iter().flatten().map(|call| call.id).collect()));
+    }
+
+    /// Has an instance that is between calls go on to the next that it may begin.
+    fn begin_next(self: &Arc<Self>, id: InstanceId) {
+        let next = self.instances.lock().get_mut(&id).and_then(|instance| {
+            instance.is_busy = !instance.pipeline.is_empty();
+            Some((instance.pipeline.pop_front()?, instance.version.clone()))
         });
+        let Some((call, version)) = next.filter(|_| self.crashed.get().is_none()) else { return };
+        let (world, agent) = (&self.world, self.clone());
+        if !call.may_begin(self.origin.elapsed()) {
+            world.count("calls held for a lease");
+            self.report(id, Report::LeaseExpired(call.id));
+            self.begin_next(id);
+        } else if world.misfortune("instances lost", 300) {
+            self.report(id, Report::Lost(None));
+            self.instances.lock().remove(&id);
+        } else {
+            let outcome = self.execute(&call, &version);
+            // An instance may understate its time, so that slow calls are pipelined too.
+            let took = world.is_slow.then_some(Duration::ZERO);
+            world.later(world.delay(10), move |_| {
+                agent.report(
+                    id,
+                    Report::Answered { call: call.id, outcome, peak_bytes: None, took },
+                );
+                agent.begin_next(id);
+            });
+        }
     }
 
-    fn begin_call(self: &Arc<Self>, call: Call) {
-        let (world, watch) = (&self.world, &mut *self.world.watch.lock());
-        let version = world.versions.all()[call.plan.0 as usize];
-        let (graph, Call { id, run, place, .. }) = (&version.workflow.graph, &call);
+    fn execute(&self, call: &Call, own_version: &Arc<Version>) -> Outcome {
+        let (world, watch, version) = (&self.world, &mut *self.world.watch.lock(), own_version);
+        let (graph, Call { run, place, .. }) = (&version.workflow.graph, call);
         let label = &graph.op(place.op).label;
         let is_live = !watch.closed.contains(&place.epoch) && watch.latest[run] == place.epoch;
         assert!(is_live, "`{label}` began in a run that had gone on without it");
@@ -116,9 +167,7 @@ impl Life {
             round,
             position,
             id: call_id,
-            function: world.versions.all()[call.plan.0 as usize].workflow.functions[call.function]
-                .name
-                .clone(),
+            function: own_version.workflow.functions[call.function].name.clone(),
             arguments: json(&call.arguments),
             at: world.now(),
             is_owed: fails && can_be_made_good(own_graph, op),
@@ -130,10 +179,6 @@ impl Life {
         ));
         let result = value(&world.outside.lock().execute(attempt, version.case()));
         watch.unlucky.extend(fails.then_some((run, round)));
-        let outcome =
-            if fails { Err(Failure::new(FailureKind::Exception, "no luck")) } else { Ok(result) };
-        let (life, id) = (self.clone(), *id);
-        self.tell(Event::CallStarted(id));
-        world.later(world.delay(10), move |_| life.tell(Event::CallEnded(id, outcome)));
+        if fails { Err(Failure::new(FailureKind::Exception, "no luck")) } else { Ok(result) }
     }
 }

@@ -1,7 +1,7 @@
-//! A whole cluster in one thread and in virtual time: the real engine, journal and recovery code, on
+//! A whole cluster in one thread and in virtual time: the real shard, journal and recovery code, on
 //! disks and a network that fail as a seed says.
 //!
-//! `world` holds it all, `node` is one life of an agent and `instances` runs its calls. `client` starts runs
+//! `world` holds it all, `node` is one boot of an agent and `instances` runs its calls. `client` starts runs
 //! and checks what it is told, and `outside` checks what the calls did to the world.
 //!
 //! This crate is internal to Levada and promises no stable API.

@@ -31,7 +31,7 @@ pub(crate) fn lower((a, b): End) -> End {
 impl World {
     pub async fn keep_connecting(self: Arc<Self>) {
         loop {
-            let answers = |node| self.life(node).is_some_and(|life| !life.is_frozen());
+            let answers = |node| self.agent(node).is_some_and(|agent| !agent.is_frozen());
             for pair in self.pairs().filter(|(a, b)| answers(*a) && answers(*b)) {
                 let network = &mut *self.network.lock();
                 if !network.open.contains_key(&pair) && !network.cut.contains(&pair) {
@@ -87,10 +87,10 @@ impl World {
             } else if !world.misfortune("messages late", 2) {
                 return;
             }
-            let Some(life) = world.life(to) else { return };
-            life.tell(Event::Message(from, message.clone()));
+            let Some(agent) = world.agent(to) else { return };
+            agent.tell(Event::Message(from, message.clone()));
             if world.misfortune("messages doubled", 10) {
-                world.later(world.delay(13), move |_| life.tell(Event::Message(from, message)));
+                world.later(world.delay(13), move |_| agent.tell(Event::Message(from, message)));
             }
         });
     }
@@ -111,8 +111,8 @@ impl World {
     }
 
     fn deliver(&self, node: NodeId, event: Event) {
-        if let Some(life) = self.life(node) {
-            life.tell(event);
+        if let Some(agent) = self.agent(node) {
+            agent.tell(event);
         }
     }
 

@@ -1,25 +1,31 @@
-//! One life of an agent, from its start to its crash.
+//! One boot of an agent, from its start to its crash: the real shard and home, with a driver that
+//! works in virtual time.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use levada_engine::{Action, Engine, Event, Notice, Start, Wait};
+use levada_dispatch::Resources;
+use levada_engine::{Event, Notice, Start, Wait};
 use levada_home::{Home, Host, Micros, Notices, Options, Retention, Status, Target};
 use levada_journal::{Journal, OpenError};
-use levada_proto::{Blob, Epoch, NodeId, PlanId, RunId};
+use levada_proto::{Blob, Epoch, NodeId, RunId};
+use levada_shard::{Effect, Input, Shard};
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::disk::Disk;
-use crate::instances::Queue;
+use crate::instances::Instances;
 use crate::nonces::json;
 use crate::places::Position;
 use crate::versions::Version;
 use crate::world::World;
+
+/// The shard gets a timer at least this often.
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
 /// Most of the model's lists and maps are larger.
 const SMALL_VALUE_BYTES: u64 = 12;
@@ -29,49 +35,49 @@ const SEGMENT_BYTES: u32 = 1536;
 
 pub(crate) const HISTORY_AGE: Duration = Duration::from_secs(24 * 3600);
 
-pub(crate) struct Life {
+pub(crate) struct Agent {
     pub world: Arc<World>,
     node: NodeId,
     pub origin: Instant,
     pub frozen_until: Mutex<Instant>,
-    pub queue: Mutex<Queue>,
-    pub engine: Mutex<Engine>,
+    pub instances: Mutex<Instances>,
+    pub shard: Mutex<Shard<Version>>,
     pub home: OnceLock<std::sync::Weak<Home<Machine>>>,
     pub crashed: SetOnce<()>,
-    inbox: mpsc::UnboundedSender<Input>,
+    /// Each input, and with a `Start` where its epoch's notices go.
+    inbox: mpsc::UnboundedSender<(Input<Version>, Option<Notices>)>,
 }
 
-enum Input {
-    Start(PlanId, Start, Notices),
-    Event(Event),
-}
+pub(crate) struct Machine(Arc<Agent>);
 
-pub(crate) struct Machine(Arc<Life>);
-
-impl Life {
+impl Agent {
     pub fn begin(world: &Arc<World>, node: NodeId, boot: u64) -> Arc<Self> {
-        let (mut engine, (inbox, inputs)) = (Engine::new(node, boot), mpsc::unbounded_channel());
-        for version in world.versions.all() {
-            engine.add_plan(version.plan_id, version.workflow.clone(), &version.plan);
-        }
-        let life = Arc::new(Self {
+        let capacity = Resources { slots: [1, 3, 64, 64][world.below(4)], memory_bytes: u64::MAX };
+        let (mut shard, (inbox, inputs)) =
+            (Shard::new(node, boot, capacity), mpsc::unbounded_channel());
+        shard.handle(Input::Adopt(world.versions.catalog()), Duration::ZERO);
+        let agent = Arc::new(Self {
             world: world.clone(),
             node,
             origin: Instant::now(),
             frozen_until: Instant::now().into(),
-            queue: Mutex::default(),
-            engine: engine.into(),
+            instances: Mutex::default(),
+            shard: shard.into(),
             home: OnceLock::new(),
             crashed: SetOnce::new(),
             inbox,
         });
-        life.spawn(life.clone().schedule(inputs, boot));
-        life.spawn(life.clone().open(boot));
-        life
+        agent.spawn(agent.clone().drive(inputs, boot));
+        agent.spawn(agent.clone().open(boot));
+        agent
+    }
+
+    pub fn send(&self, input: Input<Version>) {
+        _ = self.inbox.send((input, None));
     }
 
     pub fn tell(&self, event: Event) {
-        _ = self.inbox.send(Input::Event(event));
+        self.send(Input::Engine(event));
     }
 
     pub fn is_frozen(&self) -> bool {
@@ -79,11 +85,11 @@ impl Life {
     }
 
     pub fn spawn(self: &Arc<Self>, task: impl Future<Output = ()> + Send + 'static) {
-        let life = self.clone();
+        let agent = self.clone();
         self.world.spawn(async move {
             tokio::select! {
                 biased;
-                () = life.crashed.wait() => {}
+                () = agent.crashed.wait() => {}
                 () = task => {}
             }
         });
@@ -113,49 +119,73 @@ impl Life {
         _ = self.home.set(Arc::downgrade(&home));
     }
 
-    async fn schedule(self: Arc<Self>, mut inputs: mpsc::UnboundedReceiver<Input>, boot: u64) {
+    /// Drives the shard. In some seeds it gets time for only one move at once, so that inputs come
+    /// in the middle of its work.
+    async fn drive(
+        self: Arc<Self>,
+        mut inputs: mpsc::UnboundedReceiver<(Input<Version>, Option<Notices>)>,
+        boot: u64,
+    ) {
         let mut runs: BTreeMap<RunId, Own> = BTreeMap::new();
         let mut next_epoch = Epoch { home: self.node, boot, serial: 0 };
+        let mut is_behind = false;
         loop {
-            let deadline = self.engine.lock().next_deadline();
+            let deadline = self.shard.lock().next_deadline().map(|due| self.origin + due);
+            let deadline = deadline.into_iter().fold(Instant::now() + LONGEST_SLEEP, Instant::min);
             let input = tokio::select! {
                 biased;
-                () = sleep_until(self.origin + deadline.unwrap_or_default()), if deadline.is_some() => Input::Event(Event::Timer),
-                Some(input) = inputs.recv() => input,
+                () = sleep_until(deadline) => Some((Input::Timer, None)),
+                Some(input) = inputs.recv() => Some(input),
+                () = sleep(Duration::from_millis(self.world.chance(8).into())), if is_behind => None,
             };
             while self.is_frozen() {
                 let thaws_at = *self.frozen_until.lock();
                 sleep_until(thaws_at).await;
             }
-            let (engine, now) = (&mut *self.engine.lock(), self.origin.elapsed());
-            match input {
-                Input::Start(plan, start, notices) => {
-                    self.world.tell_story(format_args!(
-                        "{} begins {next_epoch:?}, redrive {}",
-                        start.run, start.round
-                    ));
-                    runs.insert(start.run, Own { plan, epoch: next_epoch, notices });
+            let (shard, now) = (&mut *self.shard.lock(), self.origin.elapsed());
+            if let Some((input, notices)) = input {
+                if let (Input::Start(version, start), Some(notices)) = (&input, notices) {
+                    self.world.tell_story(format_args!("{} begins {next_epoch:?}", start.run));
+                    runs.insert(
+                        start.run,
+                        Own { version: version.clone(), epoch: next_epoch, notices },
+                    );
                     self.world.watch.lock().latest.insert(start.run, next_epoch);
                     next_epoch.serial += 1;
-                    engine.start_run(plan, start, now);
                 }
-                Input::Event(event) => engine.handle(event, now),
-            }
-            while engine.advance() {}
-            while let Some(action) = engine.poll_action() {
-                match action {
-                    Action::Call(call) => self.submit(call),
-                    Action::CancelCall(id) => self.cancel(id),
-                    Action::LeaseExtended => self.resume_lapsed(),
-                    Action::Send(to, message) => self.world.send(self.node, to, message),
-                    Action::Notice(run, notice) => {
-                        self.observe(run, &runs[&run], &notice);
-                        _ = runs[&run].notices.send(notice);
-                    }
-                    Action::Passed { .. } => {}
-                    Action::Evaluate(_) => unreachable!("the model's values are small"),
+                if matches!(input, Input::Timer) {
+                    self.send(Input::HeardUpTo(now));
                 }
+                shard.handle(input, now);
             }
+            let deadline =
+                if self.world.is_slow && self.world.chance(2) { now } else { Duration::MAX };
+            is_behind = shard.work(|| now, deadline, |effect| self.carry_out(effect, &runs));
+            if is_behind {
+                self.world.count("slices used up");
+            }
+        }
+    }
+
+    fn carry_out(self: &Arc<Self>, effect: Effect<Version>, runs: &BTreeMap<RunId, Own>) {
+        match effect {
+            Effect::Dispatch(effect) => self.dispatch(effect),
+            Effect::Send(to, message) => self.world.send(self.node, to, message),
+            Effect::Evaluate(evaluation) => {
+                self.world.count("costly expressions");
+                let agent = self.clone();
+                self.world.later(self.world.delay(9), move |_| {
+                    evaluation.run().into_iter().for_each(|done| agent.tell(Event::Evaluated(done)))
+                });
+            }
+            Effect::Notice(run, notice) => {
+                self.observe(run, &runs[&run], &notice);
+                _ = runs[&run].notices.send(notice);
+            }
+            Effect::Draining(_)
+            | Effect::Recovering(_)
+            | Effect::Passed { .. }
+            | Effect::WaitEnded(..) => {}
         }
     }
 
@@ -165,7 +195,7 @@ impl Life {
         watch.ending.extend(matches!(notice, Notice::Ended(_)).then_some(run));
         watch.closed.extend(notice.is_last().then_some(own.epoch));
         if let Notice::Await { step, wait: Wait::Child { .. }, place, lineage, .. } = notice {
-            let version = world.versions.all()[own.plan.0 as usize];
+            let version = &own.version;
             let position = Position::of(&version.workflow.graph, place.op, &place.scope);
             watch
                 .awaited
@@ -198,7 +228,7 @@ fn outline(notice: &Notice) -> String {
 
 /// The live epoch of a run whose home is here.
 struct Own {
-    plan: PlanId,
+    version: Arc<Version>,
     epoch: Epoch,
     notices: Notices,
 }
@@ -246,7 +276,7 @@ impl Host for Machine {
         } else if world.outside.lock().leaves_values_out {
             start.max_value_bytes = SMALL_VALUE_BYTES;
         }
-        _ = self.0.inbox.send(Input::Start(version.plan_id, start, notices));
+        _ = self.0.inbox.send((Input::Start(version.clone(), start), Some(notices)));
     }
 
     fn tell(&self, event: Event) {

@@ -1,10 +1,14 @@
 //! The workflows of one seed: a random one, an edit of that, and the child that both may start.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
+use std::time::UNIX_EPOCH;
 
 use levada_home::Target;
 use levada_model::Case;
+use levada_proto::cluster::{self, Deployment, Stage};
 use levada_proto::{Durability, Plan, PlanId};
+use levada_shard::{Catalog, Deployed};
 use levada_workflow::Workflow;
 use serde_json::json;
 
@@ -14,6 +18,8 @@ use crate::random_groups;
 pub(crate) const ON_FAILURE: &str = "told";
 
 pub(crate) struct Version {
+    /// Its workflow's, as homes know it.
+    name: Arc<str>,
     pub plan_id: PlanId,
     pub plan: Plan,
     pub workflow: Arc<Workflow>,
@@ -28,12 +34,17 @@ pub(crate) struct Versions {
     pub edited_step: String,
     pub child: Arc<Version>,
     pub has_on_failure: bool,
+    /// If so, the first version is retired, and each of its runs stays on its home.
+    is_first_retired: bool,
 }
 
 impl Versions {
     pub fn new(seed: u64, nodes: u16) -> Self {
         let deploy = |number, yaml: &str, case, choice: u64| {
             let mut workflow = Workflow::parse(yaml, "levada.yaml".as_ref()).unwrap();
+            // A shard has one active version for each name, and here both versions are active.
+            let name: Arc<str> = workflow.name.as_str().into();
+            workflow.name = format!("{name}-{number}");
             workflow.durability = match choice % 6 {
                 0 => Durability::None,
                 1 | 2 => Durability::Run,
@@ -41,7 +52,7 @@ impl Versions {
             };
             let groups = random_groups(&workflow.graph, nodes, seed);
             let (plan, workflow) = (Plan { groups, ..Plan::default() }, Arc::new(workflow));
-            Arc::new(Version { plan_id: PlanId(number), plan, workflow, case })
+            Arc::new(Version { name, plan_id: PlanId(number), plan, workflow, case })
         };
         let has_on_failure = seed % 7 < 2;
         let deploy_case = |number, case: Case| {
@@ -49,6 +60,9 @@ impl Versions {
             if has_on_failure {
                 let with = json!({"salt": 0, "data": "${ error.attempts }"});
                 file["on_failure"] = json!([{"id": ON_FAILURE, "call": "digest", "with": with}]);
+            }
+            if seed % 19 < 5 {
+                make_costly(&mut file, seed);
             }
             deploy(number, &file.to_string(), Some(case), seed / 5)
         };
@@ -59,12 +73,37 @@ impl Versions {
             edited_step,
             child: deploy(2, levada_model::CHILD, None, seed / 30),
             has_on_failure,
+            is_first_retired: seed.is_multiple_of(23),
         }
     }
 
     /// In the order of their plans' ids.
     pub fn all(&self) -> [&Arc<Version>; 3] {
         [&self.first, &self.edited, &self.child]
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog<Version>> {
+        let deploy = |version: &Arc<Version>| {
+            let is_retired = self.is_first_retired && Arc::ptr_eq(version, &self.first);
+            let deployment = Deployment {
+                id: version.plan_id,
+                stage: if is_retired { Stage::Retired } else { Stage::Active },
+                workflow: version.workflow.name.clone(),
+                version: cluster::Version {
+                    id: String::new(),
+
+                    folder: None,
+                    deployed_at: UNIX_EPOCH,
+                },
+                plan: version.plan.clone().into(),
+                revision: 1,
+                reason: String::new(),
+                made_at: UNIX_EPOCH,
+                warm: None,
+            };
+            Deployed { deployment: Arc::new(deployment), version: version.clone() }
+        };
+        Arc::new(self.all().map(deploy).into_iter().collect())
     }
 
     /// A version's id is that of its plan.
@@ -77,10 +116,44 @@ impl Versions {
     }
 }
 
+/// Makes some of a file's expressions too costly for a shard's thread, with the same values.
+fn make_costly(node: &mut serde_json::Value, seed: u64) {
+    match node {
+        serde_json::Value::Array(items) => items.iter_mut().for_each(|it| make_costly(it, seed)),
+        serde_json::Value::Object(map) => map.values_mut().for_each(|it| make_costly(it, seed)),
+        serde_json::Value::String(text) => {
+            let inner = text.strip_prefix("${").and_then(|rest| rest.strip_suffix('}'));
+            let is_chosen =
+                BuildHasherDefault::<DefaultHasher>::new().hash_one((&text, seed)) % 3 == 0;
+            // `fail: ${ error }` is known by its form.
+            if let Some(inner) =
+                inner.filter(|it| is_chosen && !it.contains("${") && it.trim() != "error")
+            {
+                *text = format!("${{ size(lists.range(20000)) > 0 ? ({inner}) : null }}");
+            }
+        }
+        _ => {}
+    }
+}
+
+impl levada_dispatch::Version for Version {
+    fn number(&self) -> u32 {
+        self.plan_id.0 as u32
+    }
+
+    fn workflow(&self) -> &Arc<Workflow> {
+        &self.workflow
+    }
+
+    fn can_pipeline(&self, _: usize) -> bool {
+        true
+    }
+}
+
 impl Version {
     pub fn target(self: &Arc<Self>) -> Target<Arc<Self>> {
         Target {
-            workflow: self.workflow.name.as_str().into(),
+            workflow: self.name.clone(),
             version_id: self.plan_id.0.to_string().into(),
             version: self.clone(),
             durability: self.workflow.durability,

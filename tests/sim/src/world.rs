@@ -18,7 +18,7 @@ use crate::client::Client;
 use crate::disk::{Disk, Health};
 use crate::instances::Watch;
 use crate::network::{Network, lower};
-use crate::node::{HISTORY_AGE, Life};
+use crate::node::{Agent, HISTORY_AGE};
 use crate::outside::Outside;
 use crate::versions::Versions;
 
@@ -36,13 +36,15 @@ pub(crate) struct World {
     pub nodes: u16,
     /// One call in this many fails.
     pub bad_luck: u32,
+    /// Whether shards run out of time in the middle of their work, and pipeline their calls.
+    pub is_slow: bool,
     pub network: Mutex<Network>,
     pub outside: Mutex<Outside>,
     pub watch: Mutex<Watch>,
     /// The runs with a key that have begun an epoch.
     pub started: Mutex<BTreeSet<(Arc<str>, RunId)>>,
     disks: Vec<Disk>,
-    lives: Mutex<BTreeMap<NodeId, Arc<Life>>>,
+    agents: Mutex<BTreeMap<NodeId, Arc<Agent>>>,
     boots: AtomicU64,
     rng: Mutex<fastrand::Rng>,
     is_troubled: AtomicBool,
@@ -66,12 +68,13 @@ pub(crate) async fn play(seed: u64) -> Tally {
         versions,
         nodes,
         bad_luck: [100, 12, 5][(seed % 13 % 3) as usize],
+        is_slow: seed % 17 < 6,
         network: Mutex::default(),
         outside: outside.into(),
         watch: Mutex::default(),
         started: Mutex::default(),
         disks: (0..nodes).map(|node| Disk::new(seed << 8 | u64::from(node))).collect(),
-        lives: Mutex::default(),
+        agents: Mutex::default(),
         boots: 0.into(),
         rng: fastrand::Rng::with_seed(seed).into(),
         is_troubled: true.into(),
@@ -130,13 +133,14 @@ impl World {
         self.is_troubled.store(false, Ordering::Relaxed);
         let clients = timeout(PATIENCE, clients.join_all()).await.expect("a run never ended");
 
-        let homes = || self.all_nodes().map(|node| self.life(node)?.home.get()?.upgrade());
+        let homes = || self.all_nodes().map(|node| self.agent(node)?.home.get()?.upgrade());
         let all_ended = async {
             while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0)) {
                 // Those that were never acknowledged get no signals.
                 let waits = self.versions.first.case().yaml.contains("\"wait\"");
                 for home in homes().flatten().filter(|_| waits) {
                     home.list(&Filter::default(), usize::MAX)
+                        .await
                         .iter()
                         .for_each(|run| run.cancel(false));
                 }
@@ -145,8 +149,9 @@ impl World {
         };
         timeout(PATIENCE, all_ended).await.expect("a run that nobody waits for never ended");
         sleep(SETTLING).await;
-        for life in self.all_nodes().filter_map(|node| self.life(node)) {
-            assert_eq!(life.engine.lock().live_entries(), 0, "an engine has state left");
+        for agent in self.all_nodes().filter_map(|node| self.agent(node)) {
+            let load = agent.shard.lock().load();
+            assert_eq!((load.engine_entries, load.calls), (0, 0), "a shard has state left");
         }
         if self.versions.durability() == Durability::Step {
             self.outside.lock().check_all_readers();
@@ -163,8 +168,8 @@ impl World {
     }
 
     async fn check_disks_are_bare(&self) {
-        for life in std::mem::take(&mut *self.lives.lock()).into_values() {
-            _ = life.crashed.set(());
+        for agent in std::mem::take(&mut *self.agents.lock()).into_values() {
+            _ = agent.crashed.set(());
         }
         for disk in &self.disks {
             let names: Vec<Name> = disk.contents().into_keys().collect();
@@ -211,9 +216,9 @@ impl World {
 
     /// Its agent stops for a while, and its instances do not.
     fn freeze(self: &Arc<Self>, node: NodeId, lasts: Duration) {
-        let Some(life) = self.life(node).filter(|life| !life.is_frozen()) else { return };
+        let Some(agent) = self.agent(node).filter(|agent| !agent.is_frozen()) else { return };
         self.count("freezes");
-        *life.frozen_until.lock() = Instant::now() + lasts;
+        *agent.frozen_until.lock() = Instant::now() + lasts;
         if lasts > SILENCE {
             self.later(SILENCE, move |world| world.break_links_of(node));
         }
@@ -228,9 +233,9 @@ impl World {
     }
 
     fn crash(self: &Arc<Self>, node: NodeId, loses_power: bool) {
-        let Some(life) = self.lives.lock().remove(&node) else { return };
+        let Some(agent) = self.agents.lock().remove(&node) else { return };
         self.count("crashes");
-        _ = life.crashed.set(());
+        _ = agent.crashed.set(());
         self.unplug(node);
         if loses_power {
             self.disk(node).lose_power();
@@ -239,8 +244,8 @@ impl World {
     }
 
     fn start(self: &Arc<Self>, node: NodeId) {
-        let life = Life::begin(self, node, self.boots.fetch_add(1, Ordering::Relaxed));
-        self.lives.lock().insert(node, life);
+        let agent = Agent::begin(self, node, self.boots.fetch_add(1, Ordering::Relaxed));
+        self.agents.lock().insert(node, agent);
     }
 
     fn all_nodes(&self) -> impl Iterator<Item = NodeId> + use<> {
@@ -251,8 +256,8 @@ impl World {
         NodeId(self.rng.lock().u16(..self.nodes))
     }
 
-    pub fn life(&self, node: NodeId) -> Option<Arc<Life>> {
-        self.lives.lock().get(&node).cloned()
+    pub fn agent(&self, node: NodeId) -> Option<Arc<Agent>> {
+        self.agents.lock().get(&node).cloned()
     }
 
     pub fn disk(&self, node: NodeId) -> &Disk {

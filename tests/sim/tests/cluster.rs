@@ -1,13 +1,14 @@
 #[test]
 fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_model::seeds(0..2000);
-    let tally = levada_sim::run(seeds.clone());
-    assert!(seeds.count() == 1 || tally.len() == 24, "it met only {tally:#?}");
+    let tally = levada_sim::run(seeds);
+    assert!(levada_model::has_few_seeds() || tally.len() == 24, "it met only {tally:#?}");
 }
 
 #[test]
 fn a_seed_always_plays_the_same() {
-    assert_eq!(levada_sim::run(0..60), levada_sim::run(0..60));
+    let seeds = levada_model::seeds(0..60);
+    assert_eq!(levada_sim::run(seeds.clone()), levada_sim::run(seeds));
 }
 
 #[test]

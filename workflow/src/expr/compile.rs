@@ -18,7 +18,7 @@ use crate::mistake::{Mistake, Span, shorten};
 /// How much of an expression its errors quote.
 const QUOTED_CHARS: usize = 200;
 
-/// What looks like a function but has a form of its own.
+/// The names that look like functions, but have a syntax of their own.
 const MACROS: &[(&str, &str)] = &[
     ("has", "has(map.key)"),
     ("map", "list.map(x, result)"),
@@ -281,7 +281,7 @@ fn as_call(tree: &IdedExpr) -> Option<(&str, &[IdedExpr])> {
     }
 }
 
-/// The `item` of `result + [item]`.
+/// Returns the `item` of `result + [item]`.
 fn appended(step: &IdedExpr) -> Option<&IdedExpr> {
     match as_call(step)? {
         (names::ADD, [_, IdedExpr { expr: Expr::List(list), .. }]) => list.elements.first(),

@@ -6,7 +6,7 @@ use levada_proto::value::Entries;
 use super::patterns::Patterns;
 use super::{Budget, Error, Macro, Term, TimeSlice, functions, quoted};
 
-/// Writing an error that is then outweighed takes about as long as this many terms.
+/// The cost of an error that is made and then ignored, in terms that take as long.
 const ERROR_UNITS: usize = 50;
 
 pub(super) struct Evaluator<'a> {
@@ -69,7 +69,7 @@ impl<'a> Evaluator<'a> {
         terms.iter().map(|term| self.term(term)).collect()
     }
 
-    /// The term's value, ready to be looked into.
+    /// Evaluates a term, and unpacks its value so that it can be looked into.
     fn opened(&mut self, term: &Term) -> Result<Value, Error> {
         match self.term(term)? {
             packed @ Value::Packed(_) => Ok(self.budget.unpack(&packed)?.clone()),
@@ -77,7 +77,7 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// Hashing a key reads all of it.
+    /// Evaluates a map's key, and pays for hashing all of it.
     fn key(&mut self, term: &Term) -> Result<Value, Error> {
         let key = self.opened(term)?;
         self.budget.spend_on_reading(&key)?;
@@ -134,7 +134,8 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// As in CEL, one decisive answer outweighs errors in the others, whatever their order.
+    /// Evaluates `&&`, `||`, `exists` or `all`. As in CEL, one decisive answer outweighs errors in
+    /// the others, whatever their order.
     fn decide<T>(
         &mut self,
         decisive: bool,

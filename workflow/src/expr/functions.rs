@@ -119,7 +119,7 @@ fn convert(name: &str, value: &Value, budget: &mut Budget) -> Result<Option<Valu
     }))
 }
 
-/// A string as it is, and anything else as JSON.
+/// Returns a string as it is, and anything else as JSON.
 pub(super) fn as_text(value: &Value, budget: &mut Budget) -> Result<Arc<str>, Error> {
     let weight = value.weight();
     // Writing JSON is slower than copying.

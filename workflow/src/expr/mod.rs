@@ -68,18 +68,18 @@ enum Macro {
 }
 
 impl Expression {
-    /// The value of slot 0.
+    /// Returns an expression that gives the value of slot 0.
     pub fn slot() -> Self {
         Self(Arc::new(Term::Slot(0)))
     }
 
-    /// A map from each key to the slot of the same number.
+    /// Returns an expression that maps the nth key to the value of slot n.
     pub fn map_of_slots<'a>(keys: impl Iterator<Item = &'a str>) -> Self {
         let entry = |(slot, key): (usize, &str)| (Term::Constant(key.into()), Term::Slot(slot));
         Self(Arc::new(Term::Map(keys.enumerate().map(entry).collect())))
     }
 
-    /// It is one `${ }` with a name alone in it.
+    /// Returns true if this is one `${ }` that holds only a name.
     pub fn is_bare_name(&self) -> bool {
         matches!(&*self.0, Term::Written(_, term) if matches!(**term, Term::Slot(_)))
     }
@@ -107,7 +107,7 @@ impl<T: std::fmt::Display> From<T> for Error {
     }
 }
 
-/// A user's string, as an error shows it.
+/// Quotes a user's string for an error message.
 fn quoted(text: &str) -> String {
     format!("{:?}", crate::mistake::shorten(text, 60))
 }
@@ -119,7 +119,8 @@ struct Budget<'a> {
 }
 
 impl<'a> Budget<'a> {
-    /// A unit is one term, one item of a list, or 32 bytes of text.
+    /// The most that one evaluation may cost. A unit is one term, one item of a list, or 32 bytes
+    /// of text.
     const UNITS: u64 = 10_000_000;
 
     fn new(slice: &'a TimeSlice) -> Self {

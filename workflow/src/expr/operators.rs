@@ -39,7 +39,7 @@ const SYMBOLS: [(&str, Operator); 12] = [
 ];
 
 impl Operator {
-    /// CEL's syntax tree names operators `_+_` and `@in`.
+    /// Finds an operator by its name in CEL's syntax tree, such as `_+_` or `@in`.
     pub fn named(name: &str) -> Option<Self> {
         let symbol = name.trim_matches(['_', '@']);
         SYMBOLS.iter().find(|entry| entry.0 == symbol).map(|entry| entry.1)
@@ -116,7 +116,7 @@ pub(super) fn as_float(value: &Value) -> Option<f64> {
     }
 }
 
-/// None if the two have no order.
+/// Compares two values. Returns None if they have no order.
 pub(super) fn compare(left: &Value, right: &Value) -> Option<Ordering> {
     // Exact even where the integer has more digits than a float holds.
     let mixed = |integer: i128, float: f64| {

@@ -6,7 +6,7 @@ use cel::parser::{ParseError, Parser};
 use crate::mistake::Mistake;
 use crate::names::CEL_KEYWORDS;
 
-/// Evaluating recurses this deep, on threads with ordinary stacks.
+/// How deep an expression may nest. Evaluation recurses that deep, on threads with ordinary stacks.
 pub(super) const MAX_DEPTH: u16 = 100;
 const MAX_BYTES: usize = 16 << 10;
 
@@ -16,13 +16,13 @@ pub(super) struct Parsed {
 }
 
 impl Parsed {
-    /// Where a part of the tree stands in the code.
+    /// Returns where a part of the tree stands in the code.
     pub fn offset(&self, tree: &IdedExpr) -> usize {
         self.positions.offset_for(tree.id).map_or(0, |(start, _)| start as usize)
     }
 }
 
-/// `mistake` places a message at an offset in `code`.
+/// Parses an expression. `mistake` makes an error at an offset in `code`.
 pub(super) fn parse(
     code: &str,
     mistake: &dyn Fn(usize, &str) -> Mistake,
@@ -59,7 +59,7 @@ pub(super) fn too_deep(mistake: impl FnOnce(&str) -> Mistake) -> Mistake {
         .help("split it over several `value` steps")
 }
 
-/// Most expressions are `a.b.c`, for which CEL's parser is needlessly slow.
+/// Parses a plain `a.b.c`. Most expressions are that, and CEL's parser is needlessly slow for them.
 fn plain_path(code: &str) -> Option<IdedExpr> {
     let is_name = |word: &str| {
         word.starts_with(|c: char| !c.is_ascii_digit())
@@ -80,7 +80,7 @@ fn plain_path(code: &str) -> Option<IdedExpr> {
 
 const SYNTAX: &str = "Syntax error: ";
 
-/// The error's offset, and its reason without the parser's jargon.
+/// Returns an error's offset, and its reason without the parser's jargon.
 fn explain(code: &str, error: &ParseError) -> (usize, String) {
     let [line, column] = [error.pos.0, error.pos.1].map(|from_one| from_one.max(1) as usize - 1);
     let line_start: usize = code.split_inclusive('\n').take(line).map(str::len).sum();

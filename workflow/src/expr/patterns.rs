@@ -9,7 +9,8 @@ use super::{Budget, Error};
 
 const MAX_PATTERN_BYTES: usize = 4 << 10;
 
-/// A pattern's compiled size is only known by trying, so each try allows and costs more.
+/// The size limits with which a pattern is compiled, one after another. Its size is known only by
+/// trying, so each try allows and costs more.
 const COMPILED_BYTES: [usize; 3] = [8 << 10, 128 << 10, 2 << 20];
 
 #[derive(Default)]

@@ -36,7 +36,7 @@ impl Template {
         Ok(slots.finish(term))
     }
 
-    /// For a place where text is never right: the node must be a single expression.
+    /// Reads a node that must be a single expression, because plain text is never right there.
     pub fn read_computed(node: &Node, what: &str, shape: &str) -> Result<Self, Mistake> {
         let mistake = node.expected(what, &format!("{shape} or one `${{ }}` that gives it"));
         let Kind::Text(text) = &node.kind else { return Err(mistake) };
@@ -126,7 +126,8 @@ fn text_term(mut text: &str, node: &Node, slots: &mut Slots) -> Result<Term, Mis
     Ok(if pieces.len() == 1 { pieces.remove(0) } else { Term::Interpolate(pieces) })
 }
 
-/// Bounds the time to compile a file, in which aliases may repeat a long expression.
+/// Checks the total length of a file's expressions. That bounds the time to compile it, even if
+/// aliases repeat a long one.
 pub(crate) fn check_total_length(root: &Node) -> Result<(), Mistake> {
     const MAX_BYTES: usize = 1 << 20;
     let (mut pending, mut bytes) = (vec![root], 0);
@@ -158,7 +159,8 @@ fn expression_bytes(mut text: &str) -> usize {
     bytes
 }
 
-/// The length of the `${ }` that begins `text`. Braces in CEL's maps and strings do not end it.
+/// Returns the length of the `${ }` that begins `text`. Braces in CEL's maps and strings do not end
+/// it.
 fn expression_length(text: &str) -> Option<usize> {
     let bytes = text.as_bytes();
     let (mut at, mut depth) = (1, 0);

@@ -28,7 +28,8 @@ pub enum Protocol {
 #[derive(Clone, Debug)]
 pub struct Function {
     pub name: String,
-    /// `module.function`. With neither this nor a command, the image's own is run.
+    /// The Python handler, as `module.function`. With neither this nor a command, the image's own
+    /// command is run.
     pub handler: Option<String>,
     pub command: Option<Vec<String>>,
     pub protocol: Protocol,
@@ -48,7 +49,7 @@ pub struct Function {
     pub files: Vec<PlacedFile>,
     /// The functions that must not share its node, whichever of the two said so. Sorted.
     pub avoid: Vec<usize>,
-    /// Of its handler or command.
+    /// Where its handler or command stands in the file.
     pub(crate) program_span: Span,
 }
 
@@ -122,13 +123,13 @@ fn read(entry: &Entry, defaults: &Function, all: &[Entry]) -> Result<Function, M
 }
 
 impl Function {
-    /// What it runs, as errors call it.
+    /// Returns the name by which errors refer to its program.
     pub fn program(&self) -> &str {
         let command = self.command.as_ref().and_then(|command| command.first());
         self.handler.as_ref().or(command).or(self.image.as_ref()).unwrap_or(&self.name)
     }
 
-    /// What neither the function nor `defaults` sets.
+    /// Returns the settings that hold where neither the function nor `defaults` has any.
     fn standard() -> Self {
         Self {
             name: String::new(),

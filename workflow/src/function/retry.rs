@@ -14,7 +14,7 @@ pub struct Retry {
     pub attempts: u32,
     pub backoff: Duration,
     pub max_backoff: Duration,
-    /// Kinds of failure and exception classes. None stands for all.
+    /// The kinds of failure and the exception classes that are retried. None stands for all.
     pub errors: Option<Vec<String>>,
 }
 

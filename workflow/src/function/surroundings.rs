@@ -14,13 +14,13 @@ const MAX_VARIABLES: usize = 1000;
 const MAX_SECRETS: usize = 100;
 const MAX_FILES: usize = 100;
 
-/// Those that the runtimes fill.
+/// The paths that the runtimes use themselves.
 const TAKEN_PATHS: [&str; 5] = ["/dev", "/levada", "/proc", "/sys", "/tmp"];
 
 /// A file or folder of the workflow's that instances see at another path.
 #[derive(Clone, Debug)]
 pub struct PlacedFile {
-    /// Within the workflow's folder.
+    /// Its path within the workflow's folder.
     pub from: PathBuf,
     pub at: PathBuf,
     pub(crate) span: Span,

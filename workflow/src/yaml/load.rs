@@ -86,7 +86,7 @@ fn explain(source: &str, error: &Error) -> Mistake {
     }
 }
 
-/// Syntax errors come with a line and a column, but no offset.
+/// Converts a line and a column, which is all that a syntax error has, to an offset.
 fn offset_of(source: &str, location: &Location) -> usize {
     let ends_line = |at: &usize| !source[*at..].starts_with("\r\n");
     let breaks = source.match_indices(['\n', '\r']).map(|(at, _)| at).filter(ends_line);

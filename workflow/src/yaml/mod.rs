@@ -44,7 +44,7 @@ impl Node {
         Mistake::new(self.span.clone(), message)
     }
 
-    /// A mistake that says what `what` should have been.
+    /// Returns a mistake that says what `what` should have been.
     pub fn expected(&self, what: &str, shape: &str) -> Mistake {
         let found = match &self.kind {
             Kind::Null => "nothing",
@@ -78,7 +78,7 @@ impl Node {
         }
     }
 
-    /// A list, where a lone item need not be wrapped in one.
+    /// Reads a list, where a lone item need not be wrapped in one.
     pub fn one_or_more(&self) -> &[Node] {
         match &self.kind {
             Kind::List(items) => items,
@@ -105,7 +105,8 @@ impl Node {
         }
     }
 
-    /// For an argument or a variable, where a version such as 3.10 must not become 3.1.
+    /// Reads a scalar as it is written. In an argument or a variable, a version such as 3.10 must
+    /// not become 3.1.
     pub fn word(&self, what: &str) -> Result<String, Mistake> {
         match &self.kind {
             Kind::Text(text) if text.contains('\0') => {
@@ -130,7 +131,7 @@ impl Node {
         choices.iter().find(|choice| choice.0 == text).map(|choice| choice.1).ok_or_else(unknown)
     }
 
-    /// A map that may hold only the `known` keys.
+    /// Reads a map that may hold only the `known` keys.
     pub fn fields(
         &self,
         what: &str,

@@ -3,7 +3,7 @@
 use super::{Kind, Node};
 use crate::mistake::{Mistake, Span};
 
-/// A syntax error, told in terms of the line's `${ }` where that is the likely cause.
+/// Explains a syntax error, in terms of the line's `${ }` where that is the likely cause.
 pub(super) fn explain_syntax(source: &str, span: Span, reason: &str) -> Mistake {
     let at = source.floor_char_boundary(span.start);
     let line_start = source[..at].rfind(['\n', '\r']).map_or(0, |end| end + 1);
@@ -33,7 +33,7 @@ pub(super) fn explain_syntax(source: &str, span: Span, reason: &str) -> Mistake 
     })
 }
 
-/// The first `${` outside quotes, and whether a `{` or `[` is open around it.
+/// Finds the first `${` outside quotes, and says whether a `{` or `[` is open around it.
 fn bare_expression(line: &str) -> Option<(usize, bool)> {
     let (mut quote, mut brackets, mut previous) = (None, 0, ' ');
     for (at, c) in line.char_indices() {

@@ -52,9 +52,10 @@ fn examine(source: &str) -> bool {
         }
         Err(invalid) => {
             let message = invalid.to_string();
-            let line: usize = message.split(':').nth(1).unwrap().parse().unwrap();
+            let (_, place) = message.split_once("--> levada.yaml:").unwrap();
+            let line: usize = place.split(':').next().unwrap().parse().unwrap();
             assert!(line <= source.split(['\n', '\r']).count(), "{message}");
-            assert!((3..=4).contains(&message.lines().count()), "{message}");
+            assert!((5..=7).contains(&message.lines().count()), "{message}");
             false
         }
     }

@@ -40,13 +40,7 @@ impl Disk {
         paths.extend(suite.chosen().map(|(binary, _)| binary.path.clone()));
         paths.extend(suite.programs().map(PathBuf::from));
         paths.extend(env::var_os(OTHER_BINARY).map(PathBuf::from));
-        let mut mounts = vec![root.to_owned(), target.to_owned()];
-        // Where the end-to-end tests look for their corpus.
-        let books = root.with_file_name("shared/corpus/books");
-        if books.is_dir() {
-            paths.push(books.clone());
-            mounts.push(books);
-        }
+        let mounts = [root.to_owned(), target.to_owned()];
         Self::build(parent, &paths, &script(workspace, suite, &mounts), Init::Shell)
     }
 

@@ -15,7 +15,7 @@ const SEEDS: u64 = 2000;
 #[test]
 fn random_workflows_agree_with_the_interpreter() {
     let seeds = levada_model::seeds(0..SEEDS);
-    let met = levada_model::check_seeds(seeds.clone(), |seed| {
+    let met = levada_model::check_seeds(seeds, |seed| {
         let case = levada_model::case(seed);
         if std::panic::catch_unwind(|| check(seed, &case)).is_err() {
             panic!("the workflow was:\n{}", case.yaml);
@@ -24,7 +24,7 @@ fn random_workflows_agree_with_the_interpreter() {
     });
     let met: BTreeSet<_> = met.into_iter().flatten().collect();
     assert!(
-        seeds.count() == 1 || met.len() == levada_model::AWKWARD_THINGS,
+        levada_model::has_few_seeds() || met.len() == levada_model::AWKWARD_THINGS,
         "the workflows met only {met:?}"
     );
 }

@@ -2,14 +2,16 @@
 
 use levada_engine::DEFAULT_WINDOW;
 use levada_proto::{OpId, Value};
+use levada_system::blocking_if_large;
 use levada_workflow::{BodyId, Case, Formula};
 
-use super::Read;
+use super::digest::Digest;
 use super::layout::ops_in;
 use super::steps::MAX_IDS;
+use super::subject::Read;
 use super::survey::{Match, match_items};
 use super::walk::{Purpose, Site, Walk};
-use crate::Host;
+use crate::host::Host;
 
 impl Site {
     /// Returns the site of an item or a turn. `earlier` is its number in the survey.
@@ -54,7 +56,7 @@ impl<H: Host> Walk<'_, H> {
         let earlier = self.earlier_items(op, site, &items).await;
         let (mut results, mut unfinished) = (Vec::new(), 0);
         for (item, index) in items.iter().zip(0..) {
-            tokio::task::coop::consume_budget().await;
+            self.pacer.pace().await;
             let found = earlier.as_ref().map_or(Match::Same(index), |all| all[index as usize]);
             let mut site = site.inside(index, found.index());
             site.is_replacement |= matches!(found, Match::Replaces(_));
@@ -110,14 +112,16 @@ impl<H: Host> Walk<'_, H> {
         let address = self.address(op, site)?;
         let mut digests = Vec::with_capacity(items.len());
         for item in items {
-            tokio::task::coop::consume_budget().await;
+            self.pacer.pace().await;
             digests.push(self.digests.of(item.clone()).await);
         }
         let Some(earlier) = self.earlier() else {
-            self.survey.lists.insert(address, digests);
+            self.survey.lists.insert(address, digests.into());
             return None;
         };
-        Some(match_items(&digests, earlier.lists.get(&address).map_or(&[], Vec::as_slice)))
+        let earlier = earlier.lists.get(&address).cloned().unwrap_or_default();
+        let cost = ((digests.len() + earlier.len()) * size_of::<Digest>()) as u64;
+        Some(blocking_if_large(cost, move || match_items(&digests, &earlier)).await)
     }
 
     fn has_records(&mut self, body: BodyId, site: &Site) -> bool {

@@ -2,24 +2,18 @@
 
 use levada_engine::step_key;
 use levada_proto::{Durability, OpId, Value};
+use levada_system::blocking_if_large;
 use levada_workflow::{Formula, OpKind};
 
 use super::digest::Digest;
-use super::stored::{deadline_key, id_key, omitted_key};
+use super::stored::{Content, KEY_COST, deadline_key, id_key, omitted_key};
+use super::subject::Read;
 use super::survey::{Past, Seen, Step};
-use super::walk::{Purpose, Site, State, Walk};
-use super::{Content, Read};
-use crate::Host;
+use super::walk::{Omitted, Purpose, Site, State, Walk};
+use crate::host::Host;
 
 /// The most interrupted steps that keep their ids through a redrive: more than a run has under way.
 pub(super) const MAX_IDS: usize = 100_000;
-
-/// A call whose value was left out of its record.
-pub(super) struct Omitted {
-    op: OpId,
-    key: String,
-    past: Past,
-}
 
 impl<H: Host> Walk<'_, H> {
     pub async fn step(&mut self, op: OpId, site: &Site) -> Read<State> {
@@ -167,8 +161,12 @@ impl<H: Host> Walk<'_, H> {
             return None;
         };
         // They are passed by name, so their order does not count.
-        let mut arguments = levada_proto::value::Entries::clone(&arguments);
-        arguments.sort_unstable_keys();
-        Some(Value::map(arguments))
+        let cost = arguments.len() as u64 * KEY_COST;
+        let sorted = blocking_if_large(cost, move || {
+            let mut arguments = levada_proto::value::Entries::clone(&arguments);
+            arguments.sort_unstable_keys();
+            Value::map(arguments)
+        });
+        Some(sorted.await)
     }
 }

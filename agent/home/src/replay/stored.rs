@@ -14,16 +14,15 @@ use std::collections::BTreeSet;
 use std::ops::{Bound, RangeInclusive};
 
 use levada_journal::Slot;
-use levada_proto::{OpId, Scope};
+use levada_proto::{OpId, Scope, Value};
 use levada_system::blocking_if_large;
 use levada_workflow::{Graph, OpKind};
 use rustc_hash::FxHashMap;
 
 /// With this record, the others are of no use: the run has had too many, and has stopped writing them.
 pub(crate) const OVERFLOW: &str = "!overflow";
-
 /// About what sorting one key costs, as so many bytes copied.
-const KEY_COST: u64 = 1 << 10;
+pub(super) const KEY_COST: u64 = 1 << 10;
 
 pub(crate) fn deadline_key(step: &str, round: u32) -> String {
     format!("{step}~{round}")
@@ -94,6 +93,10 @@ impl Stored {
         self.keys.iter().chain(&self.unusable)
     }
 
+    pub fn count(&self) -> usize {
+        self.records.len() + self.unusable.len()
+    }
+
     pub fn has(&self, key: &str) -> bool {
         self.keys.contains(key)
     }
@@ -130,4 +133,14 @@ fn parse(ops: &FxHashMap<String, OpId>, key: &str) -> Option<Record> {
     let op = *ops.get(parts.next()?)?;
     let scope = parts.map(|entry| entry.parse().ok()).collect::<Option<_>>()?;
     Some(Record { scope, op, kind, key: key.to_owned() })
+}
+
+/// Where the contents of a record come from.
+#[derive(Clone)]
+pub(super) enum Content {
+    /// The record that has this key now.
+    Stored(String),
+    New(Value),
+    /// There is no record, but the step has been reached.
+    Nothing,
 }

@@ -7,8 +7,8 @@ use levada_engine::Progress;
 use levada_proto::Scope;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Content;
 use super::digest::Digest;
+use super::stored::Content;
 
 /// A step's name (see `layout::names`), and its item or turn in each `foreach` and `loop` around it.
 pub(super) type Address = (Arc<str>, Scope);
@@ -18,7 +18,7 @@ pub(super) struct Survey {
     pub steps: FxHashMap<Address, Seen<Step>>,
     pub tries: FxHashMap<Address, Seen<Try>>,
     /// The items of each `foreach`.
-    pub lists: FxHashMap<Address, Vec<Option<Digest>>>,
+    pub lists: FxHashMap<Address, Arc<Vec<Option<Digest>>>>,
     /// The items and turns that have records inside.
     pub paths: FxHashSet<Scope>,
 }

@@ -13,10 +13,12 @@ use levada_proto::{Failure, OpId, Value};
 use levada_workflow::{BodyId, OpKind, Try};
 
 use super::layout::ops_in;
-use super::survey::{self, Seen};
+use super::stored::Content;
+use super::subject::Read;
+use super::survey::Seen;
 use super::walk::{Site, Walk};
-use super::{Content, Read};
-use crate::Host;
+use crate::host::Host;
+use crate::replay::survey;
 
 /// The record of a block that will begin anew.
 pub(super) fn anew(round: u32, generation: u32) -> Progress {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures_util::future::BoxFuture;
 use levada_engine::run_value;
@@ -11,11 +12,12 @@ use levada_system::blocking;
 use levada_workflow::{BodyId, Formula, Graph, OpKind, Source, TimeSlice};
 
 use super::digest::Digests;
-use super::steps::Omitted;
-use super::stored::Stored;
-use super::survey::{Address, Survey};
-use super::{Content, Read, Subject, layout};
-use crate::Host;
+use super::stored::{Content, Stored};
+use super::subject::{Read, Subject};
+use super::survey::{Address, Past, Survey};
+use crate::host::Host;
+use crate::pacing::Pacer;
+use crate::replay::layout;
 
 /// A loop may go on for ever without a call. The walk leaves it after this many ops with no record.
 const MAX_IDLE_OPS: u64 = 30_000_000;
@@ -76,6 +78,7 @@ pub(super) struct Walk<'a, H: Host> {
     pub idle_ops: u64,
     /// By op. Empty unless the walk compares arguments.
     pub names: Vec<Arc<str>>,
+    pub pacer: Pacer,
     steers: Vec<bool>,
     orders: Vec<Arc<[OpId]>>,
 }
@@ -99,6 +102,7 @@ impl<'a, H: Host> Walk<'a, H> {
             failed_expressions: 0.into(),
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
+            pacer: Pacer::new(),
             steers: layout::steering(graph),
             orders: layout::orders(graph),
         }
@@ -122,7 +126,7 @@ impl<'a, H: Host> Walk<'a, H> {
             let (ops, omitted_before) = (self.orders[body.0 as usize].clone(), self.omitted.len());
             self.states[ops[0].index()] = State::Done(start);
             for &op in &ops[1..] {
-                tokio::task::coop::consume_budget().await;
+                self.pacer.pace().await;
                 self.idle_ops += 1;
                 if self.graph.predecessors(op).all(|(before, _)| self.is_finished(before)) {
                     self.states[op.index()] = self.op(op, site).await?;
@@ -258,4 +262,11 @@ impl<'a, H: Host> Walk<'a, H> {
     pub fn has_idled_too_long(&self) -> bool {
         self.idle_ops > MAX_IDLE_OPS
     }
+}
+
+/// A call whose value was left out of its record.
+pub(super) struct Omitted {
+    pub op: OpId,
+    pub key: String,
+    pub past: Past,
 }

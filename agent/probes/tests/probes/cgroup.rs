@@ -36,14 +36,6 @@ impl Cgroup {
         read_number(&self.file("memory.max_usage_in_bytes", "memory.peak"))
     }
 
-    pub fn limit(&self, bytes: u64) {
-        fs::write(self.file("memory.limit_in_bytes", "memory.max"), bytes.to_string()).unwrap();
-        let no_swap = self.file("memory.swappiness", "memory.swap.max");
-        if no_swap.exists() {
-            fs::write(no_swap, "0").unwrap();
-        }
-    }
-
     fn file(&self, v1: &str, v2: &str) -> PathBuf {
         self.folder.join(if self.is_v1 { v1 } else { v2 })
     }

@@ -111,21 +111,6 @@ fn a_warning_comes_once_each_time_it_is_set() {
 }
 
 #[test]
-fn an_oom_kill_is_told_from_another_kill() {
-    let Some((probes, mut events)) = load() else { return };
-    let (mut greedy, greedy_watch) = watched(&probes);
-    let (mut other, other_watch) = watched(&probes);
-    greedy.cgroup.limit(32 * MIB);
-    other.kill();
-    assert!(!greedy_watch.was_oom_killed());
-    assert!(!greedy.survives("touch 64"));
-    assert!(greedy_watch.was_oom_killed());
-    assert!(!other_watch.was_oom_killed());
-    assert_close(greedy_watch.take_peak(), 32 * MIB);
-    assert_eq!(drain(&mut events), [Event::OomKilled { cgroup_id: greedy.cgroup.id() }]);
-}
-
-#[test]
 fn a_cgroup_is_recorded_only_while_watched_and_only_for_its_watcher() {
     let Some((probes, mut events)) = load() else { return };
     let (neighbour, _) = Probes::load().unwrap();
@@ -135,13 +120,11 @@ fn a_cgroup_is_recorded_only_while_watched_and_only_for_its_watcher() {
     watch.warn_at(Some(20 * MIB));
     drop(watch);
 
-    worker.cgroup.limit(32 * MIB);
-    assert!(!worker.survives("touch 64"));
+    worker.run("touch 64");
+    assert_close(neighbours_watch.take_peak(), worker.cgroup.charge_bytes());
     worker.kill();
-    assert!(neighbours_watch.was_oom_killed());
     assert_eq!(drain(&mut events), []);
-    let watch = probes.watch(worker.cgroup.id()).unwrap();
-    assert_eq!((watch.take_peak(), watch.was_oom_killed()), (0, false));
+    assert_eq!(probes.watch(worker.cgroup.id()).unwrap().take_peak(), 0);
 }
 
 #[test]

@@ -26,12 +26,9 @@ impl Worker {
     }
 
     pub fn run(&mut self, orders: &str) {
-        assert!(self.survives(orders), "the worker died of `{orders}`");
-    }
-
-    pub fn survives(&mut self, orders: &str) -> bool {
         writeln!(self.child.stdin.as_ref().unwrap(), "{orders}").unwrap();
-        self.answers.read_line(&mut String::new()).unwrap() > 0
+        let answer_bytes = self.answers.read_line(&mut String::new()).unwrap();
+        assert!(answer_bytes > 0, "the worker died of `{orders}`");
     }
 
     pub fn kill(&mut self) {

@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 
 pub(super) const ROOT: &str = "/sys/fs/cgroup";
 
-/// The cgroups of these containers, in every hierarchy. Blocks.
+/// Finds the cgroups of these containers, in every hierarchy. Blocks.
 pub(super) fn find(ids: &HashSet<String>) -> Vec<PathBuf> {
     let dirs = WalkDir::new(ROOT).into_iter().filter_entry(|entry| entry.file_type().is_dir());
     dirs.flatten()
@@ -18,7 +18,8 @@ pub(super) fn find(ids: &HashSet<String>) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Kills the members. True if the cgroup is gone, which it cannot be until they have ended.
+/// Kills the members, and tries to remove the cgroup. Returns true if it is gone, which it cannot
+/// be until they have ended.
 pub(super) fn try_remove(cgroup: &Path) -> bool {
     let members = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
     for pid in members.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)) {

@@ -15,9 +15,9 @@ use tokio::sync::mpsc;
 
 use super::daemon::{Daemon, Reply, refusal, request, unique};
 use super::lease::Lease;
-use super::outage::Away;
+use super::outage::Unavailable;
 
-/// Well under gRPC's limit on a message.
+/// How much one message carries, which is well under gRPC's limit.
 const CHUNK_BYTES: usize = 1 << 20;
 const WRITING: &str = "storing a blob";
 
@@ -53,7 +53,7 @@ pub(super) async fn label(
 /// Writes one blob. containerd checks its size and digest at the commit.
 pub(super) struct Writer {
     requests: mpsc::Sender<WriteContentRequest>,
-    /// `None` once the store has the blob, perhaps from another agent.
+    /// containerd's replies, or `None` once the store has the blob, perhaps from another agent.
     replies: Option<Streaming<WriteContentResponse>>,
     next: WriteContentRequest,
 }
@@ -79,7 +79,8 @@ impl Writer {
         Ok(writer)
     }
 
-    /// False from the start if this namespace, or another, has the blob.
+    /// Returns true while the store lacks the blob. It is false from the start if any namespace has
+    /// it.
     pub(super) fn wants_more(&self) -> bool {
         self.replies.is_some() && self.next.offset < self.next.total
     }
@@ -112,7 +113,7 @@ impl Writer {
         let Some(replies) = &mut self.replies else { return Ok(()) };
         match replies.message().await {
             Ok(Some(reply)) => self.next.offset = reply.offset,
-            Ok(None) => return Err(Away(format!("{WRITING}: it hung up")).into()),
+            Ok(None) => return Err(Unavailable(format!("{WRITING}: it hung up")).into()),
             Err(status) if status.code() == Code::AlreadyExists => self.replies = None,
             Err(status) => return Err(refusal(WRITING, &status)),
         }

@@ -13,12 +13,13 @@ use containerd_client::tonic::metadata::MetadataValue;
 use containerd_client::tonic::{Code, Request, Response, Status};
 use tokio::net::UnixStream;
 
-use super::outage::{self, Away};
+use super::outage::{self, Unavailable};
 use crate::{Error, Options};
 
 const NAMESPACE: &str = "levada";
 const OWNER_LABEL: &str = "levada.owner";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) const SNAPSHOTTER: &str = "overlayfs";
 
 #[derive(Clone)]
@@ -50,7 +51,7 @@ impl Daemon {
         within(CONNECT_TIMEOUT, ask_version(self)).await
     }
 
-    /// Marks a thing for `sweep`.
+    /// Returns the labels by which `sweep` finds what this owner made.
     pub(super) fn owner_labels(&self) -> HashMap<String, String> {
         HashMap::from([(OWNER_LABEL.into(), self.owner.to_string())])
     }
@@ -85,7 +86,7 @@ pub(super) fn request<T>(message: T) -> Request<T> {
     request
 }
 
-/// A name that no other agent, and no earlier life of this one, has used.
+/// Returns a name that no agent has used, in this process or any other.
 pub(super) fn unique(prefix: &str) -> String {
     format!("{prefix}-{:016x}", fastrand::u64(..))
 }
@@ -94,20 +95,20 @@ pub(super) async fn within<T>(
     limit: Duration,
     work: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    let timed_out = |_| Away(format!("no answer within {} s", limit.as_secs()));
+    let timed_out = |_| Unavailable(format!("no answer within {} s", limit.as_secs()));
     tokio::time::timeout(limit, work).await.map_err(timed_out)?
 }
 
-/// `Status` prints its metadata too, which tells a user nothing.
+/// Makes an error of a status, without the metadata, which tells a user nothing.
 pub(super) fn refusal(doing: &str, status: &Status) -> anyhow::Error {
     let message = format!("{doing}: {}", status.message());
-    if outage::explains(status) { Away(message).into() } else { anyhow!(message) }
+    if outage::is_outage(status) { Unavailable(message).into() } else { anyhow!(message) }
 }
 
 pub(super) trait Reply<T> {
     fn answer(self, doing: &str) -> anyhow::Result<T>;
 
-    /// `None` if containerd said `expected`.
+    /// Like `answer`, but gives `None` if containerd failed with `expected`.
     fn unless(self, expected: Code, doing: &str) -> anyhow::Result<Option<T>>;
 }
 
@@ -121,5 +122,22 @@ impl<T> Reply<T> for Result<Response<T>, Status> {
             Err(status) if status.code() == expected => Ok(None),
             other => other.answer(doing).map(Some),
         }
+    }
+}
+
+/// Starts `work`, and waits for it only while containerd answers. It goes on in the background
+/// after that, and `sweep` does what is left of it if the agent ends first.
+pub(super) async fn clean_up(daemon: &Daemon, work: impl Future<Output = ()> + Send + 'static) {
+    let goes_away = async {
+        loop {
+            tokio::time::sleep(outage::PAUSE).await;
+            if daemon.answers().await.is_err() {
+                break;
+            }
+        }
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(CLEAN_UP_TIMEOUT, tokio::spawn(work)) => {}
+        () = goes_away => {}
     }
 }

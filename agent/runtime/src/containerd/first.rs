@@ -7,11 +7,11 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// By descriptor, since its id may be used again as soon as the shim has reaped it.
+/// A pidfd. The pid itself may be used again as soon as the shim has reaped the process.
 pub(super) struct FirstProcess(AsyncFd<OwnedFd>);
 
 impl FirstProcess {
-    /// Needs Linux 5.3.
+    /// Opens the process. Needs Linux 5.3.
     pub(super) fn open(pid: u32) -> io::Result<FirstProcess> {
         let pid = pid.try_into().ok().and_then(Pid::from_raw).ok_or(io::ErrorKind::InvalidInput)?;
         let descriptor = pidfd_open(pid, PidfdFlags::empty())?;
@@ -23,7 +23,7 @@ impl FirstProcess {
         let _ = pidfd_send_signal(&self.0, Signal::KILL);
     }
 
-    /// The rest of its pid namespace has ended before it.
+    /// Waits for the process to end. The rest of its pid namespace has ended by then.
     pub(super) async fn ended(&self) {
         let _ = self.0.readable().await;
     }

@@ -19,18 +19,19 @@ use levada_system::blocking;
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Image {
-    /// In full, as containerd knows it.
+    /// The full name, as containerd knows it.
     pub(super) name: String,
     pub(crate) layers: Layers,
 }
 
 /// Locked while an image is made ready. Holds the last failure, and when it came.
-type Turn = tokio::sync::Mutex<Option<(Instant, Error)>>;
+type ImageLock = tokio::sync::Mutex<Option<(Instant, Error)>>;
 
-/// Remembers no image, so that one removed or replaced in containerd is noticed.
+/// Pulls and unpacks images. It caches none, so that one removed or replaced in containerd is
+/// noticed.
 #[derive(Default)]
 pub(super) struct Images {
-    turns: Mutex<HashMap<String, Weak<Turn>>>,
+    locks: Mutex<HashMap<String, Weak<ImageLock>>>,
 }
 
 impl Images {
@@ -42,8 +43,8 @@ impl Images {
             .map_err(|error| Error::ParseImage { image: name.into(), cause: error.to_string() })?;
         let name = reference.whole();
         let asked = Instant::now();
-        let turn = self.turn(&name);
-        let mut last_failure = turn.lock().await;
+        let lock = self.lock_for(&name);
+        let mut last_failure = lock.lock().await;
         // Starts that waited share the failure, or each would sit out its own time-out in turn.
         if let Some((failed, error)) = &*last_failure
             && *failed > asked
@@ -55,21 +56,21 @@ impl Images {
         Ok(Image { name, layers: layers? })
     }
 
-    fn turn(&self, name: &str) -> Arc<Turn> {
-        let mut turns = self.turns.lock().unwrap_or_else(PoisonError::into_inner);
-        turns.retain(|_, turn| turn.strong_count() > 0);
-        let turn = turns.get(name).and_then(Weak::upgrade).unwrap_or_default();
-        turns.insert(name.into(), Arc::downgrade(&turn));
-        turn
+    fn lock_for(&self, name: &str) -> Arc<ImageLock> {
+        let mut locks = self.locks.lock().unwrap_or_else(PoisonError::into_inner);
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(name.into(), Arc::downgrade(&lock));
+        lock
     }
 }
 
 async fn make_ready(daemon: &Daemon, reference: &Reference) -> Result<Layers, Error> {
     let name = reference.whole();
     let cannot_pull =
-        |error| outage::or_else(error, |cause| Error::Pull { image: name.clone(), cause });
+        |error| outage::to_error(error, |cause| Error::Pull { image: name.clone(), cause });
     let cannot_unpack =
-        |error| outage::or_else(error, |cause| Error::Unpack { image: name.clone(), cause });
+        |error| outage::to_error(error, |cause| Error::Unpack { image: name.clone(), cause });
 
     let stored = within(LOOKUP_TIMEOUT, find(daemon, &name)).await.map_err(cannot_unpack)?;
     let stored = match stored {
@@ -107,7 +108,8 @@ async fn find(daemon: &Daemon, name: &str) -> anyhow::Result<Option<Stored>> {
     Ok(Some(if unpacked { Stored::Unpacked(layers) } else { Stored::Packed(target) }))
 }
 
-/// The name is recorded last, so that nobody finds half an image under it.
+/// Unpacks an image and records its name. The name comes last, so that nobody finds half an image
+/// under it.
 async fn install(lease: &Lease<'_>, name: &str, target: Descriptor) -> anyhow::Result<Layers> {
     let layers = Layers::read(lease.daemon, &target).await?;
     layers.unpack(lease).await?;

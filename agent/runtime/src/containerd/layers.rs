@@ -21,7 +21,7 @@ use super::{content, snapshot};
 pub(crate) struct Layers {
     pub(super) defaults: Defaults,
     config_digest: String,
-    /// From the bottom up; never empty.
+    /// The layers from the bottom up. It is never empty.
     stack: Vec<Layer>,
 }
 
@@ -85,7 +85,7 @@ impl Layers {
         })
     }
 
-    /// The snapshot of the whole image.
+    /// Returns the name of the snapshot of the whole image.
     pub(crate) fn top(&self) -> &str {
         &self.stack.last().expect("an image has layers").chain_id
     }
@@ -110,7 +110,8 @@ impl Layers {
 }
 
 impl Layer {
-    /// A snapshot that is not committed here goes with the lease.
+    /// Unpacks this layer on top of `parent`. If that fails, the lease's release removes the
+    /// snapshot.
     async fn apply(&self, lease: &Lease<'_>, parent: &str) -> anyhow::Result<()> {
         let mut snapshots = lease.daemon.snapshots();
         let key = unique("unpack");
@@ -140,7 +141,7 @@ async fn has_snapshot(daemon: &Daemon, key: &str) -> anyhow::Result<bool> {
     Ok(found.is_some())
 }
 
-/// The digest of the manifest to use here.
+/// Returns the digest of the manifest for this platform.
 pub(super) fn for_this_platform(index: &OciImageIndex) -> anyhow::Result<String> {
     current_platform_resolver(&index.manifests)
         .with_context(|| format!("it is not built for linux/{}", Arch::default()))

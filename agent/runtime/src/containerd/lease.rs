@@ -6,10 +6,11 @@ use containerd_client::services::v1::{AddResourceRequest, CreateRequest, DeleteR
 use containerd_client::tonic::{Code, Request};
 use prost_types::Timestamp;
 
-use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
+use super::daemon::{Daemon, Reply, SNAPSHOTTER, clean_up, request, unique};
 use super::outage;
 
-/// Outlasts any pull, and frees what a dead agent held even if nobody sweeps.
+/// When a lease expires. That outlasts any pull, and frees what a dead agent held even if nobody
+/// sweeps.
 const LIFETIME: Duration = Duration::from_hours(12);
 
 pub(super) struct Lease<'a> {
@@ -34,7 +35,7 @@ impl<'a> Lease<'a> {
         Ok(lease)
     }
 
-    /// What this request makes, or finds already made, is held by the lease.
+    /// Makes a request under the lease, which then holds whatever the request makes or finds.
     pub(super) fn request<T>(&self, message: T) -> Request<T> {
         let mut request = request(message);
         let id = self.id.parse().expect("a lease's id is ASCII");
@@ -42,7 +43,7 @@ impl<'a> Lease<'a> {
         request
     }
 
-    /// The snapshot need not exist yet.
+    /// Adds a snapshot to the lease. It need not exist yet.
     pub(super) async fn hold_snapshot(&self, key: &str) -> anyhow::Result<()> {
         let resource = Resource { id: key.into(), r#type: format!("snapshots/{SNAPSHOTTER}") };
         let add = request(AddResourceRequest { id: self.id.clone(), resource: Some(resource) });
@@ -52,16 +53,16 @@ impl<'a> Lease<'a> {
     /// Releases it, now or when containerd is back.
     pub(super) async fn give_up(self) {
         let (daemon, id) = (self.daemon.clone(), self.id);
-        outage::clear_up(self.daemon, async move {
+        clean_up(self.daemon, async move {
             let release = || Lease { daemon: &daemon, id: id.clone() }.release();
-            if let Err(error) = outage::outlast(release).await {
+            if let Err(error) = outage::retry_until_answered(release).await {
                 tracing::warn!("after a pull: {error:#}");
             }
         })
         .await;
     }
 
-    /// Returns when what only this lease held is gone.
+    /// Releases it, and returns when what only this lease held is gone.
     pub(super) async fn release(self) -> anyhow::Result<()> {
         let delete = request(DeleteRequest { id: self.id, sync: true });
         self.daemon.leases().delete(delete).await.unless(Code::NotFound, "releasing a lease")?;

@@ -20,11 +20,14 @@ mod task;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
-use crate::{Error, Launch, Options, Streams};
-use daemon::Daemon;
-use image::{Image, Images};
 use levada_system::blocking;
-use output::Fifos;
+
+use self::daemon::Daemon;
+use self::image::{Image, Images};
+use self::output::Fifos;
+use crate::streams::Streams;
+use crate::{Error, Launch, Options};
+
 pub(crate) use spec::FOLDER_AND_TMP;
 pub(crate) use sweep::sweep;
 pub(crate) use task::Task;
@@ -60,7 +63,7 @@ impl Containerd {
 
         let program = spec["process"]["args"][0].as_str().unwrap_or_default().to_owned();
         let failed = |error| {
-            outage::or_else(error, |cause| Error::Start {
+            outage::to_error(error, |cause| Error::Start {
                 image: image.name.clone(),
                 program: program.clone(),
                 cause,
@@ -78,8 +81,8 @@ impl Containerd {
     }
 }
 
-/// The socket and `tmp` are opened to all, and the folder around them is closed. So only the
-/// container, which has them mounted, reaches them: not even the host's own uid 65534 does.
+/// Lets the container, and nothing else, reach its socket and `tmp`. Both are opened to all users
+/// and mounted in it, and the folder around them is closed, even to the host's own uid 65534.
 fn share_with_container(launch: &Launch) -> Result<(), Error> {
     let modes = [
         (launch.instance_dir.clone(), 0o700),

@@ -10,21 +10,23 @@ use tokio::net::unix::pipe;
 
 const STDIN: &str = "stdin";
 const STDOUT: &str = "stdout";
-/// stderr, and stdout unless that has its own.
+/// The FIFO for stderr, and for stdout unless that has its own.
 const OUTPUT: &str = "output";
 
-/// Kept until containerd's shim has opened them. Dropping this unlinks them, and leaves the shim as
-/// the only writer.
+/// A container's FIFOs, kept until containerd's shim has opened them. Dropping this unlinks them,
+/// and leaves the shim as the only writer.
 pub(super) struct Fifos {
     path: PathBuf,
     dir: File,
     has_pipes: bool,
-    /// With no writer at all, a receiver would see the end before the start.
+    /// Writers that are only held, since a receiver with none would see the end of the stream at
+    /// once.
     writers: Vec<pipe::Sender>,
 }
 
 impl Fifos {
-    /// With the output, and stdout if it is apart.
+    /// Creates the FIFOs. Also returns a receiver of the output, and one of stdout if that is
+    /// separate.
     pub(super) fn create(
         instance_dir: &Path,
         has_pipes: bool,
@@ -41,7 +43,7 @@ impl Fifos {
         Ok((fifos, output, stdout))
     }
 
-    /// Of stdin, stdout and stderr.
+    /// Returns the paths of stdin, stdout and stderr, for containerd.
     pub(super) fn addresses(&self) -> [String; 3] {
         match self.has_pipes {
             true => [STDIN, STDOUT, OUTPUT].map(|name| self.address(name)),
@@ -49,7 +51,7 @@ impl Fifos {
         }
     }
 
-    /// Fails until the shim reads it.
+    /// Opens stdin for writing. Fails until the shim has opened it for reading.
     pub(super) fn open_stdin(&self) -> io::Result<pipe::Sender> {
         pipe::OpenOptions::new().open_sender(self.path.join(STDIN))
     }
@@ -67,7 +69,8 @@ impl Fifos {
         Ok(receiver)
     }
 
-    /// The shim parses this as a URL, and so refuses some paths.
+    /// Returns a FIFO's path in a form that the shim takes. It parses that as a URL, and so refuses
+    /// some paths.
     fn address(&self, name: &str) -> String {
         match self.path.to_str() {
             Some(path) if !path.contains(|c: char| c == '%' || c.is_control()) => {

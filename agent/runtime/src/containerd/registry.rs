@@ -23,7 +23,7 @@ use super::lease::Lease;
 use levada_system::blocking;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Of silence, not of a whole layer.
+/// How long a registry may be silent. A whole layer may take longer.
 const READ_TIMEOUT: Duration = Duration::from_secs(30);
 const MANIFEST_TYPES: [&str; 4] = [
     OCI_IMAGE_INDEX_MEDIA_TYPE,
@@ -54,7 +54,7 @@ pub(super) async fn pull(lease: &Lease<'_>, image: &Reference) -> anyhow::Result
     Ok(target)
 }
 
-/// Labels that keep `children` as long as the labelled blob is kept.
+/// Returns labels that keep `children` as long as the labelled blob is kept.
 fn references<'a>(children: impl IntoIterator<Item = &'a String>) -> HashMap<String, String> {
     let label = |(n, child): (usize, &String)| {
         (format!("containerd.io/gc.ref.content.levada.{n}"), child.clone())
@@ -125,7 +125,7 @@ async fn client(image: &Reference) -> anyhow::Result<Client> {
     Ok(blocking(|| Client::try_from(config)).await?)
 }
 
-/// From Docker's `config.json`, or the helper that it names.
+/// Finds the registry's credentials in Docker's `config.json`, or asks the helper that it names.
 async fn login(image: &Reference) -> anyhow::Result<RegistryAuth> {
     use CredentialRetrievalError::{
         ConfigNotFound, ConfigReadError, HelperFailure, NoCredentialConfigured,

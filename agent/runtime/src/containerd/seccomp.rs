@@ -4,7 +4,7 @@ use rustix::io::Errno;
 use rustix::thread::UnshareFlags;
 use serde_json::{Value, json};
 
-/// runc passes over names that this architecture lacks.
+/// The denied calls. runc skips names that this architecture lacks.
 const DENIED: &str = "
     io_uring_setup io_uring_enter io_uring_register bpf perf_event_open userfaultfd
     mount umount umount2 pivot_root chroot mount_setattr move_mount open_tree
@@ -15,7 +15,8 @@ const DENIED: &str = "
     unshare setns
     acct reboot swapon swapoff syslog iopl ioperm settimeofday clock_settime";
 
-/// With no `architectures`, calls through another ABI cannot get round the list: they are fatal.
+/// Returns the filter. It lists no `architectures`, so a call through another ABI is fatal and
+/// cannot get round it.
 pub(super) fn profile() -> Value {
     let new_user = UnshareFlags::NEWUSER.bits();
     json!({

@@ -25,7 +25,7 @@ const PACKAGES: &str = "/levada/packages";
 const TMP: &str = "/tmp";
 pub(crate) const FOLDER_AND_TMP: [&str; 2] = [FOLDER, TMP];
 
-/// Blocks, to see what the host has.
+/// Builds a container's specification. Blocks, to see what the host has.
 pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value, Error> {
     let open_files = getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX).min(MAX_OPEN_FILES);
     let memory_bytes = i64::try_from(launch.memory_bytes).unwrap_or(i64::MAX);
@@ -70,7 +70,7 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
     }))
 }
 
-/// And the working directory.
+/// Returns the command line and the working directory.
 fn command_line(launch: &Launch, image: &Defaults) -> (Vec<String>, String) {
     match &launch.program {
         Program::Python(script) => {
@@ -139,7 +139,7 @@ fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
     Ok(mounts)
 }
 
-/// runc fails if asked for a limit that the kernel does not count.
+/// Returns true if the kernel counts swap. runc fails if it is asked to limit swap otherwise.
 fn can_limit_swap() -> bool {
     // v1 has the file in `memory`. v2 has it in each cgroup but the host's root.
     let root = Path::new(cgroup::ROOT);

@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::cgroup;
 
-/// For containerd to stop a shim by itself, which also removes the shim's files.
+/// How long containerd gets to stop a shim by itself, which also removes the shim's files.
 const GRACE: Duration = Duration::from_millis(500);
 const TIMEOUT: Duration = Duration::from_secs(20);
 const POLL: Duration = Duration::from_millis(10);
@@ -50,9 +50,9 @@ struct Helper {
 
 #[derive(Debug, PartialEq)]
 enum Role {
-    /// Stays until it is told to go.
+    /// A shim, which stays until it is stopped.
     Shim,
-    /// Ends by itself, and may be clearing up.
+    /// A command, which ends by itself and may be cleaning up.
     Command,
 }
 
@@ -65,7 +65,8 @@ fn helpers(ids: &HashSet<String>) -> Vec<Helper> {
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(helper).collect()
 }
 
-/// An id ends in 64 random bits, so no other owner's shim has it.
+/// Says what a process does for these containers, if anything. An id ends in 64 random bits, so no
+/// other owner's shim has it.
 fn role(command_line: &str, ids: &HashSet<String>) -> Option<Role> {
     let mut args = command_line.split_terminator('\0');
     let program = args.next()?.rsplit('/').next()?;

@@ -37,8 +37,8 @@ pub(crate) async fn sweep(options: &Options) -> Result<(), Error> {
     Err(Error::Sweep { owner: options.owner.clone(), cause })
 }
 
-/// Returns how many things it found. Each snapshot belongs to a container or a lease, and goes
-/// with it.
+/// Removes what the owner has, and returns how many things it found. Each snapshot belongs to a
+/// container or a lease, and goes with it.
 async fn pass(daemon: &Daemon, seen: &mut HashSet<String>) -> anyhow::Result<usize> {
     let ids = container_ids(daemon).await?;
     let list = request(ListRequest { filters: daemon.owner_filters() });
@@ -64,7 +64,8 @@ async fn pass(daemon: &Daemon, seen: &mut HashSet<String>) -> anyhow::Result<usi
     results.into_iter().collect::<anyhow::Result<()>>().map(|()| found)
 }
 
-/// Streamed: each record holds a whole specification, and many would not fit in one message.
+/// Lists the owner's containers. It uses a stream, as each record holds a whole specification, and
+/// many would not fit in one message.
 async fn container_ids(daemon: &Daemon) -> anyhow::Result<Vec<String>> {
     let doing = "listing containers";
     let list = request(ListContainersRequest { filters: daemon.owner_filters() });

@@ -10,24 +10,24 @@ use containerd_client::services::v1::{
 };
 use containerd_client::tonic::Code;
 use levada_cgroup::Memory;
+use levada_system::blocking;
 use prost_types::Any;
 use rustix::process::Signal;
 use serde_json::Value;
 use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
-use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique, within};
+use super::daemon::{Daemon, Reply, SNAPSHOTTER, clean_up, request, unique, within};
 use super::first::FirstProcess;
 use super::image::Image;
 use super::output::Fifos;
 use super::{outage, snapshot, strays};
 use crate::Exit;
-use levada_system::blocking;
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long containerd has to say how a process ended, once that is known to have happened.
-const STATUS_PATIENCE: Duration = Duration::from_secs(2);
+const STATUS_TIMEOUT: Duration = Duration::from_secs(2);
 const KILLED: i32 = 128 + Signal::KILL.as_raw();
 
 pub(crate) struct Task {
@@ -39,8 +39,8 @@ pub(crate) struct Task {
     pub(crate) memory: Option<Arc<Memory>>,
 }
 
-/// Names the container, its snapshot and its cgroup. containerd allows 76 characters, and no two
-/// dashes in a row.
+/// Returns a name for a container, its snapshot and its cgroup. containerd allows 76 characters,
+/// and no two dashes in a row.
 pub(super) fn new_id(name: &str) -> String {
     let name: String = name.chars().take(48).collect();
     let words = name.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
@@ -57,14 +57,15 @@ impl Task {
     ) -> anyhow::Result<Task> {
         let started = within(START_TIMEOUT, run(daemon, &id, image, spec, fifos)).await;
         if started.is_err() {
-            outage::clear_up(daemon, remove_half_made(daemon.clone(), id.clone())).await;
+            clean_up(daemon, remove_half_made(daemon.clone(), id.clone())).await;
         }
         let Started { pid, first, memory } = started?;
         let exit = tokio::spawn(wait(daemon.clone(), id.clone(), first.clone(), memory.clone()));
         Ok(Task { daemon: daemon.clone(), id, exit, first, pid, memory })
     }
 
-    /// The shim holds a writer too, with which the program would never see the end.
+    /// Opens the container's stdin, and has the shim close its own writer, or the program would
+    /// never see the end of its input.
     pub(super) async fn take_stdin(&self, fifos: &Fifos) -> anyhow::Result<pipe::Sender> {
         let take = async {
             let stdin = loop {
@@ -88,7 +89,7 @@ impl Task {
         within(START_TIMEOUT, take).await
     }
 
-    /// Not to be called again once it has returned.
+    /// Waits for the task to exit. Do not call this again once it has returned.
     pub(crate) async fn exited(&mut self) -> Exit {
         (&mut self.exit).await.unwrap_or(Exit::Unknown)
     }
@@ -99,7 +100,7 @@ impl Task {
             let _ = tokio::time::timeout(REMOVE_TIMEOUT, first.ended()).await;
         }
         let (daemon, id) = (self.daemon.clone(), self.id.clone());
-        outage::clear_up(&self.daemon, async move {
+        clean_up(&self.daemon, async move {
             if remove(&daemon, &id).await.is_err() {
                 remove_half_made(daemon, id).await;
             }
@@ -120,8 +121,8 @@ struct Started {
     memory: Option<Arc<Memory>>,
 }
 
-/// The record is made first and removed last. It leads `sweep` to the rest, and it keeps the
-/// collector from the snapshot with no need for a lease.
+/// Creates and starts a container. Its record is made first and removed last: that leads `sweep` to
+/// the rest, and keeps the collector from the snapshot with no need for a lease.
 async fn run(
     daemon: &Daemon,
     id: &str,
@@ -181,11 +182,11 @@ async fn wait(
     let ended_unannounced = async {
         let Some(first) = first else { return std::future::pending().await };
         first.ended().await;
-        tokio::time::sleep(STATUS_PATIENCE).await;
+        tokio::time::sleep(STATUS_TIMEOUT).await;
     };
     let status = tokio::select! {
         biased;
-        reply = outage::outlast(ask) => reply
+        reply = outage::retry_until_answered(ask) => reply
             .inspect_err(|error| tracing::warn!("lost sight of container {id}: {error:#}"))
             .map(|reply| reply.exit_status as i32)
             .ok(),
@@ -203,8 +204,8 @@ async fn wait(
     }
 }
 
-/// For a container whose making or removal was cut short, so that containerd may have lost track
-/// of its shim. The steps are those of `sweep`.
+/// Removes a container whose creation or removal was cut short, so that containerd may have lost
+/// track of its shim. The steps are those of `sweep`.
 async fn remove_half_made(daemon: Daemon, id: String) {
     let attempt = || async {
         daemon.answers().await?;
@@ -215,7 +216,7 @@ async fn remove_half_made(daemon: Daemon, id: String) {
         let cleared = blocking(move || strays::clear(&ids)).await;
         remove(&daemon, &id).await.and(cleared)
     };
-    if let Err(error) = outage::outlast(attempt).await {
+    if let Err(error) = outage::retry_until_answered(attempt).await {
         tracing::warn!("cannot remove container {id}: {error:#}");
     }
 }

@@ -1,0 +1,102 @@
+//! The entries of the table of calls: where each call is, and how its time was spent.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::{Call, Time};
+use levada_proto::{Failure, FailureKind};
+use levada_workflow::Function;
+
+use crate::ids::{InstanceId, PoolId, Version};
+
+/// A call, from when the engine asks for it until the engine hears of its end.
+pub(crate) struct Entry<V> {
+    pub call: Arc<Call>,
+    pub version: Arc<V>,
+    /// The instance that was last chosen for it. The call may since be back in a queue.
+    pub instance: Option<InstanceId>,
+    /// True if it was cancelled while its instance had it. It stays until that has let go of it.
+    pub is_cancelled: bool,
+    /// How many instances died just before they got it.
+    pub missed_deliveries: u32,
+    /// When it was submitted, and later when an instance last took it.
+    pub since: Time,
+    pub began_at: Option<Time>,
+    queued_at: Time,
+    cold_start: Duration,
+    /// Starts up to this time are already counted in `cold_start`.
+    counted_until: Time,
+}
+
+/// What has happened to a call up to some time.
+pub struct CallRecord<V> {
+    pub call: Arc<Call>,
+    pub version: Arc<V>,
+    pub queued_at: Time,
+    /// The part of its wait in which its instance was starting.
+    pub cold_start: Duration,
+    /// When its function began to run, if it has.
+    pub began_at: Option<Time>,
+    pub until: Time,
+    /// How long its instance had it, if that answered.
+    pub answered_after: Option<Duration>,
+    pub peak_bytes: Option<u64>,
+}
+
+impl<V: Version> Entry<V> {
+    pub fn new(version: &Arc<V>, call: Call, now: Time) -> Self {
+        Self {
+            call: Arc::new(call),
+            version: version.clone(),
+            instance: None,
+            is_cancelled: false,
+            missed_deliveries: 0,
+            since: now,
+            began_at: None,
+            queued_at: now,
+            cold_start: Duration::ZERO,
+            counted_until: now,
+        }
+    }
+
+    pub fn pool(&self) -> PoolId {
+        PoolId::of(&*self.version, self.call.function)
+    }
+
+    pub fn function(&self) -> &Function {
+        &self.version.workflow().functions[self.call.function]
+    }
+
+    /// Counts the part of an instance's start for which this call waited.
+    pub fn count_cold_start(&mut self, start: Range<Time>) {
+        self.cold_start +=
+            start.end.saturating_sub(start.start.max(self.since).max(self.counted_until));
+        self.counted_until = self.counted_until.max(start.end);
+    }
+
+    /// Tells a timeout from other cancels, as the engine stops a call in the same way for both.
+    pub fn why_cancelled(&self, now: Time) -> Box<Failure> {
+        let timeout = self.call.timeout;
+        match self.began_at.filter(|at| now - *at >= timeout) {
+            Some(_) => Failure::new(
+                FailureKind::Timeout,
+                format!("it took longer than its `timeout` of {timeout:?}"),
+            ),
+            None => Failure::new(FailureKind::Cancelled, ""),
+        }
+    }
+
+    pub fn record(&self, now: Time) -> CallRecord<V> {
+        CallRecord {
+            call: self.call.clone(),
+            version: self.version.clone(),
+            queued_at: self.queued_at,
+            cold_start: self.cold_start,
+            began_at: self.began_at,
+            until: now,
+            answered_after: None,
+            peak_bytes: None,
+        }
+    }
+}

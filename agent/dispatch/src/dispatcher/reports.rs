@@ -1,0 +1,124 @@
+//! What each report of an instance means for its calls.
+
+use levada_engine::{CallId, Event, Outcome, Time};
+use levada_proto::{Failure, FailureKind};
+
+use super::Dispatcher;
+use crate::calls::CallRecord;
+use crate::ids::{InstanceId, Version};
+use crate::interface::{Effect, Report};
+
+/// How many instances may die just before they get a call, before the call is blamed.
+const MAX_MISSED_DELIVERIES: u32 = 3;
+
+impl<V: Version> Dispatcher<V> {
+    pub fn handle_report(&mut self, id: InstanceId, report: Report, now: Time) {
+        self.follow_orders(now);
+        if self.cancelled > 0 {
+            self.end_cancelled_calls(id, &report);
+        }
+        match report {
+            Report::Started { took } => {
+                self.starts.entry(id).and_modify(|start| start.end = now);
+                self.scaler.started(id, took, now);
+                self.announce_warm();
+            }
+            Report::StartFailed(failure) => self.start_failed(id, &failure, now),
+            Report::Begun(call) => {
+                if let Some(entry) = self.calls.get_mut(&call) {
+                    entry.count_cold_start(entry.since..now);
+                    entry.began_at = Some(now);
+                }
+                self.events.push_back(Event::CallStarted(call));
+            }
+            Report::Answered { outcome, peak_bytes, took, .. } => {
+                let Some(call) = self.scaler.answered(id, took, now) else { return };
+                let entry = &self.calls[&call];
+                let record = CallRecord {
+                    answered_after: Some(now - entry.since),
+                    peak_bytes: peak_bytes.filter(|peak| *peak > 0),
+                    ..entry.record(now)
+                };
+                self.end(record, outcome);
+            }
+            Report::LeaseExpired(_) => {
+                self.scaler.released(id, now).into_iter().for_each(|call| self.requeue(call, now))
+            }
+            Report::GivenBack(calls) => self.scaler.given_back(id, &calls, now),
+            Report::Lost(failure) => self.lost(id, failure, now),
+            Report::HitLoweredLimit => {
+                let Some(call) = self.scaler.lost(id, now) else { return };
+                let entry = &self.calls[&call];
+                let (version, function) = (entry.version.clone(), entry.call.function);
+                self.effects.push_back(Effect::CallRepeated { version, function });
+                self.requeue(call, now);
+            }
+            Report::Outdated => {
+                self.scaler.lost(id, now).into_iter().for_each(|call| self.requeue(call, now))
+            }
+            Report::Gone => {
+                self.starts.remove(&id);
+                self.scaler.gone(id, now);
+            }
+        }
+    }
+
+    /// Ends the cancelled calls that the instance has let go of.
+    fn end_cancelled_calls(&mut self, id: InstanceId, report: &Report) {
+        let released = match report {
+            Report::Answered { call, .. } | Report::LeaseExpired(call) => vec![*call],
+            Report::GivenBack(calls) => calls.clone(),
+            Report::Gone => {
+                let own = self.calls.iter().filter(|(_, entry)| entry.instance == Some(id));
+                own.map(|(call, _)| *call).collect()
+            }
+            _ => return,
+        };
+        released.into_iter().for_each(|call| self.end_if_cancelled(call));
+    }
+
+    fn start_failed(&mut self, id: InstanceId, failure: &Failure, now: Time) {
+        if let Some(pool) = self.scaler.starting_pool(id) {
+            let said = [Some(&failure.message), failure.trace.as_ref()].into_iter().flatten();
+            let why = said.map(|text| text.trim_end()).collect::<Vec<_>>().join("\n");
+            let failed = self.warming.take_failed(pool, &mut self.scaler).into_iter();
+            self.effects.extend(failed.map(|plan| Effect::Warmed(plan, Err(why.clone()))));
+        }
+        let began = self.starts.get(&id).map_or(now, |start| start.start);
+        for call in self.scaler.start_failed(id, now) {
+            let entry = self.calls.get_mut(&call).expect("the scaler has only calls of the table");
+            entry.count_cold_start(began..now);
+            let record = entry.record(now);
+            self.end(record, Err(Box::new(failure.clone())));
+        }
+    }
+
+    fn lost(&mut self, id: InstanceId, failure: Option<Box<Failure>>, now: Time) {
+        let Some(call) = self.scaler.lost(id, now) else { return };
+        let entry = self.calls.get_mut(&call).expect("the scaler has only calls of the table");
+        if failure.is_none() && entry.missed_deliveries < MAX_MISSED_DELIVERIES {
+            entry.missed_deliveries += 1;
+            return self.requeue(call, now);
+        }
+        let message = "its instances keep ending before they can be given the call";
+        let failure = failure.unwrap_or_else(|| Failure::new(FailureKind::Crashed, message));
+        let record = entry.record(now);
+        self.end(record, Err(failure));
+    }
+
+    /// Queues a call again, through no fault of its own.
+    fn requeue(&mut self, call: CallId, now: Time) {
+        self.calls.entry(call).and_modify(|entry| entry.began_at = None);
+        self.enqueue(call, now);
+        self.events.push_back(Event::CallRequeued(call));
+    }
+
+    fn end(&mut self, record: CallRecord<V>, outcome: Outcome) {
+        let call = record.call.id;
+        if let Some(entry) = self.calls.remove(&call) {
+            self.leave_rate_limiter(entry.pool(), call, record.until);
+        }
+        self.effects.push_back(Effect::CallEnded(record, outcome.clone()));
+        self.events.push_back(Event::CallEnded(call, outcome));
+    }
+}

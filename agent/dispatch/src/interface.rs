@@ -1,0 +1,66 @@
+//! What the dispatcher asks of its caller, and what instances report to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::{Call, CallId, Outcome};
+use levada_proto::{Failure, OpId, PlanId};
+
+use crate::calls::CallRecord;
+use crate::ids::{InstanceId, PoolId};
+
+/// The most calls that an instance holds, the running one among them.
+pub const PIPELINE_DEPTH: usize = 32;
+/// An instance gives back pipelined calls that have waited this long in it.
+pub const PIPELINE_PATIENCE: Duration = Duration::from_millis(2);
+
+pub enum Effect<V> {
+    /// Start an instance of that function. Its last report must be `Gone`.
+    StartInstance { id: InstanceId, version: Arc<V>, function: usize },
+    /// End the instance at once.
+    StopInstance(InstanceId),
+    /// Have the instance run this call, after those that it already has.
+    Deliver(InstanceId, Arc<Call>),
+    /// Have the instance give back the pipelined calls that it has not begun.
+    Withdraw(InstanceId),
+    /// Wait for a token of the function's `rate`, and then tell the dispatcher.
+    RequestRateToken { pool: PoolId, version: Arc<V>, function: usize },
+    /// The instances that a new plan wanted are ready, or the error says which could not start.
+    Warmed(PlanId, Result<(), String>),
+    /// For the metrics: an instance has taken a call.
+    CallTaken { version: Arc<V>, op: OpId, queued_for: Duration },
+    /// For the metrics: a call hit its lowered memory limit, and runs again.
+    CallRepeated { version: Arc<V>, function: usize },
+    /// For the metrics and the step log.
+    CallEnded(CallRecord<V>, Outcome),
+}
+
+/// What an instance's supervisor tells the dispatcher.
+pub enum Report {
+    /// It has loaded its function, and takes calls.
+    Started {
+        took: Duration,
+    },
+    StartFailed(Box<Failure>),
+    /// The process of an `exec` call has started.
+    Begun(CallId),
+    Answered {
+        call: CallId,
+        outcome: Outcome,
+        peak_bytes: Option<u64>,
+        /// The call's time by the instance's own clock, if it tells that.
+        took: Option<Duration>,
+    },
+    /// It has not begun this call, because the call's lease has run out.
+    LeaseExpired(CallId),
+    /// It has not begun these pipelined calls, and never will.
+    GivenBack(Vec<CallId>),
+    /// It has died. There is no failure if that was before it got its call.
+    Lost(Option<Box<Failure>>),
+    /// Its call was refused memory that had been reclaimed, and must run again.
+    HitLoweredLimit,
+    /// A secret has changed, so another instance must take its call.
+    Outdated,
+    /// Nothing of it is left, and its slot is free.
+    Gone,
+}

@@ -1,0 +1,25 @@
+//! Gives the engine's calls to instances, and decides when instances start and stop. It has no I/O,
+//! clock or thread: reports come in, and effects go out.
+//!
+//! [`Dispatcher`] holds the one table of `calls`. A call waits there for its lease, then for its
+//! function's `rate`, and then in its function's `pool`, until the `scaler` has an instance for it.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+#![forbid(unsafe_code)]
+
+mod call_time;
+mod calls;
+mod dispatcher;
+mod ids;
+mod interface;
+mod pool;
+mod rate;
+mod scaler;
+mod warming;
+
+pub use calls::CallRecord;
+pub use dispatcher::Dispatcher;
+pub use ids::{InstanceId, PoolId, Version};
+pub use interface::{Effect, PIPELINE_DEPTH, PIPELINE_PATIENCE, Report};
+pub use scaler::Resources;

@@ -1,0 +1,170 @@
+//! The instances and the queue of one function, and how many instances it should have.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use levada_engine::Time;
+
+use crate::call_time::CallTime;
+use crate::ids::InstanceId;
+
+const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
+/// A function's last instance stays longer, as a call would have to wait for the next.
+const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
+/// The same for a function that no plan puts here. It may be standing in for a lost node.
+const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
+
+/// A call may be this late only because the cores are busy, which more instances would make worse.
+const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
+/// A call that is overdue by this much has more than that to blame.
+const SURELY_SLOW: Duration = Duration::from_millis(200);
+/// The agent's own work for a call, which bounds how many instances it can keep busy.
+const AGENT_SECONDS_A_CALL: f64 = 10e-6;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub max_instances: u32,
+    pub memory_bytes: u64,
+    pub grace: Duration,
+    /// Whether its instances can hold calls behind the running one.
+    pub pipelines: bool,
+}
+
+pub(crate) struct Pool<C> {
+    pub settings: Settings,
+    /// How many instances stay when idle. None if no plan puts the function on this node.
+    pub min_instances: Option<u32>,
+    /// How many instances a new plan is waiting for.
+    pub warming: u32,
+    pub queue: BTreeSet<C>,
+    /// Idle instances, with when each became so, oldest first. The newest is used first, so the others age out.
+    pub idle: Vec<(Time, InstanceId)>,
+    /// Busy instances, with when each began its call.
+    pub busy: BTreeSet<(Time, InstanceId)>,
+    pub starting: u32,
+    pub stopping: u32,
+    /// The quickest start so far: others were slowed by what else ran.
+    pub start_time: Option<Duration>,
+    pub call_time: CallTime,
+    /// All answers up to this time are in. A call that seems to run past it may have ended.
+    pub heard_up_to: Time,
+    /// How long slow calls have been queued since the last start was asked for.
+    waited: Duration,
+    queued_since: Option<Time>,
+    failed_starts: u32,
+    paused_until: Time,
+}
+
+impl<C> Pool<C> {
+    pub fn new(settings: Settings) -> Self {
+        Self {
+            settings,
+            min_instances: Some(0),
+            warming: 0,
+            queue: BTreeSet::new(),
+            idle: Vec::new(),
+            busy: BTreeSet::new(),
+            starting: 0,
+            stopping: 0,
+            start_time: None,
+            call_time: CallTime::default(),
+            heard_up_to: Time::ZERO,
+            waited: Duration::ZERO,
+            queued_since: None,
+            failed_starts: 0,
+            paused_until: Time::ZERO,
+        }
+    }
+
+    pub fn size(&self) -> u32 {
+        (self.idle.len() + self.busy.len()) as u32 + self.starting
+    }
+
+    /// Whether something waits for it, so that it may take the room of idle instances.
+    pub fn has_demand(&self) -> bool {
+        !self.queue.is_empty() || self.warming > 0 && self.start_time.is_none() && self.size() == 0
+    }
+
+    pub fn has_spare(&self) -> bool {
+        self.size() > self.min_instances.unwrap_or(0)
+    }
+
+    /// Returns an instance that has been idle for long enough to stop.
+    pub fn expired(&self, now: Time) -> Option<InstanceId> {
+        let life = match self.min_instances {
+            None => UNPLANNED_IDLE_LIFE,
+            Some(_) if self.size() == 1 => LAST_IDLE_LIFE,
+            Some(_) => SPARE_IDLE_LIFE,
+        };
+        let &(since, instance) = self.idle.first()?;
+        (self.has_spare() && now >= since + life).then_some(instance)
+    }
+
+    pub fn begin_start(&mut self) {
+        self.starting += 1;
+        (self.waited, self.queued_since) = (Duration::ZERO, None);
+    }
+
+    pub fn note_queue(&mut self, now: Time) {
+        self.waited += self.queued_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
+        let is_slow = self.call_time.recent() > Some(WAIT_FOR_A_CORE);
+        self.queued_since =
+            (is_slow && !self.queue.is_empty() && self.starting == 0).then_some(now);
+    }
+
+    pub fn note_start(&mut self, took: Duration) {
+        self.start_time = Some(self.start_time.map_or(took, |best| best.min(took)));
+    }
+
+    pub fn note_failed_start(&mut self, now: Time) {
+        self.paused_until = now + Duration::from_secs(1 << self.failed_starts.min(6));
+        self.failed_starts += 1;
+    }
+
+    pub fn note_call(&mut self, took: Duration) {
+        self.failed_starts = 0;
+        self.call_time.note(took);
+    }
+
+    pub fn wants_another(&self, now: Time) -> bool {
+        if self.size() + self.stopping >= self.settings.max_instances {
+            return false;
+        }
+        // A call or a deployment always gets its chance, whatever happened to earlier starts.
+        if self.size() < self.warming || self.size() == 0 && !self.queue.is_empty() {
+            return true;
+        }
+        now >= self.paused_until
+            && (self.size() < self.min_instances.unwrap_or(0) || self.waiting_is_slower(now))
+    }
+
+    /// Whether some call would still be queued by the time that a new instance had started.
+    fn waiting_is_slower(&self, now: Time) -> bool {
+        let Some(start) = self.start_time.filter(|_| !self.queue.is_empty()) else { return false };
+        // No one burst may be worth a start, but bursts come again.
+        if self.waited >= start {
+            return true;
+        }
+        let start = start.as_secs_f64();
+        let usual = self.call_time.mean().unwrap_or_default().as_secs_f64();
+        // If even the newest call is overdue, calls have become slower than the average says.
+        let newest = self.busy.last().map_or(now, |began| began.0);
+        let overdue = self.heard_up_to.saturating_sub(newest + WAIT_FOR_A_CORE);
+        // Or they have only lost their cores, so a pool of quick calls at most doubles at once.
+        let is_quick = self.call_time.recent().is_some_and(|usual| usual < WAIT_FOR_A_CORE);
+        let is_doubling =
+            is_quick && overdue < SURELY_SLOW && self.starting as usize >= self.busy.len();
+        let call = if is_doubling { usual } else { overdue.as_secs_f64().max(usual) }.max(1e-6);
+        if self.size() as f64 >= 1.0 + call / AGENT_SECONDS_A_CALL {
+            return false;
+        }
+        let taken_by_busy = self.busy.iter().map(|&(began, _)| {
+            let age = |at: Time| at.saturating_sub(began).as_secs_f64();
+            // The longer a call is overdue, the longer it is likely to go on.
+            let left = (usual - age(now)).max(age(self.heard_up_to) - usual).max(0.0);
+            if left <= start { 1.0 + (start - left) / call } else { 0.0 }
+        });
+        let taken_by_new = f64::from(self.starting) * (start / call).max(1.0);
+        self.queue.len() as f64 > taken_by_busy.sum::<f64>() + taken_by_new
+    }
+}

@@ -1,0 +1,412 @@
+//! Decides which instance takes which call, and when instances start and stop. It has no I/O or
+//! clock: it is told what happened, and gives orders.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use levada_engine::Time;
+use rustc_hash::FxHashMap;
+
+use crate::ids::{InstanceId, PoolId};
+use crate::interface::PIPELINE_PATIENCE;
+use crate::pool::{Pool, Settings};
+
+/// An instance that has been idle this long gives way to any function with calls waiting.
+const EVICTABLE_AFTER: Duration = Duration::from_secs(1);
+
+/// What a node can hold, or what its instances take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resources {
+    pub slots: u32,
+    pub memory_bytes: u64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Order<C> {
+    Start(InstanceId, PoolId),
+    Run(InstanceId, C),
+    /// Give it this call behind those that it has.
+    Pipeline(InstanceId, C),
+    /// A pipelined call is now first in its instance.
+    Begin(C),
+    /// Have it give back the pipelined calls that it has not begun.
+    Withdraw(InstanceId),
+    Stop(InstanceId),
+}
+
+struct Instance<C> {
+    pool: PoolId,
+    state: State<C>,
+}
+
+#[derive(Clone, Copy)]
+enum State<C> {
+    Starting,
+    Idle,
+    /// `call` is None once it has been cancelled.
+    Busy {
+        since: Time,
+        call: Option<C>,
+    },
+    Stopping,
+}
+
+/// A call that waits in an instance, behind the running one.
+struct Pipelined<C> {
+    call: C,
+    is_cancelled: bool,
+}
+
+/// The pools and their instances. Calls are served in the order of `C`.
+pub(crate) struct Scaler<C> {
+    capacity: Resources,
+    used: Resources,
+    pools: BTreeMap<PoolId, Pool<C>>,
+    instances: FxHashMap<InstanceId, Instance<C>>,
+    pipelines: FxHashMap<InstanceId, VecDeque<Pipelined<C>>>,
+    /// Pools that want another instance.
+    growing: BTreeSet<PoolId>,
+    stopping: u32,
+    /// Instances whose call was cancelled, with when it began and when their grace ends.
+    graces: Vec<(InstanceId, Time, Time)>,
+    last_instance: u64,
+    wake_at: Option<Time>,
+    orders: VecDeque<Order<C>>,
+}
+
+impl<C: Copy + Ord> Scaler<C> {
+    pub fn new(capacity: Resources) -> Self {
+        Self {
+            capacity,
+            used: Resources::default(),
+            pools: BTreeMap::new(),
+            instances: FxHashMap::default(),
+            pipelines: FxHashMap::default(),
+            growing: BTreeSet::new(),
+            stopping: 0,
+            graces: Vec::new(),
+            last_instance: 0,
+            wake_at: None,
+            orders: VecDeque::new(),
+        }
+    }
+
+    pub fn poll_order(&mut self) -> Option<Order<C>> {
+        self.orders.pop_front()
+    }
+
+    /// Returns when `tick` is next needed. It is also needed about once a second.
+    pub fn next_deadline(&self) -> Option<Time> {
+        self.wake_at
+    }
+
+    pub fn used(&self) -> Resources {
+        self.used
+    }
+
+    pub fn add_pool(&mut self, id: PoolId, settings: Settings) {
+        // A version may come back while its last instances are still ending.
+        let pool = self.pools.entry(id).or_insert_with(|| Pool::new(settings));
+        (pool.settings, pool.start_time) = (settings, None);
+    }
+
+    pub fn set_min_instances(&mut self, id: PoolId, count: Option<u32>, now: Time) {
+        self.pool(id).min_instances = count;
+        self.serve(id, now);
+    }
+
+    /// Stops its instances, those of cancelled calls after their grace, and returns the calls that it had.
+    pub fn close_pool(&mut self, id: PoolId) -> Vec<C> {
+        self.pool(id).settings.max_instances = 0;
+        let mut calls = self.empty_queue(id);
+        let own = self.instances.iter().filter(|(_, instance)| instance.pool == id);
+        for (instance, state) in own.map(|(id, own)| (*id, own.state)).collect::<Vec<_>>() {
+            for pipelined in self.pipelines.get_mut(&instance).into_iter().flatten() {
+                let was_cancelled = std::mem::replace(&mut pipelined.is_cancelled, true);
+                calls.extend((!was_cancelled).then_some(pipelined.call));
+            }
+            if !matches!(state, State::Busy { call: None, .. }) {
+                calls.extend(self.stop(instance));
+            }
+        }
+        self.drop_if_closed(id);
+        calls
+    }
+
+    pub fn submit(&mut self, id: PoolId, call: C, now: Time) {
+        self.pool(id).queue.insert(call);
+        self.serve(id, now);
+    }
+
+    /// Forgets a call, which was last given to `instance`. Returns true if that may still run it.
+    pub fn cancel(
+        &mut self,
+        pool: PoolId,
+        instance: Option<InstanceId>,
+        call: C,
+        now: Time,
+    ) -> bool {
+        let was_queued = self.pools.get_mut(&pool).is_some_and(|pool| pool.queue.remove(&call));
+        let Some(id) = instance.filter(|_| !was_queued) else { return false };
+        if let Some(Instance { state: State::Busy { since, call: running }, .. }) =
+            self.instances.get_mut(&id)
+            && running.take_if(|running| *running == call).is_some()
+        {
+            let since = *since;
+            self.begin_grace(id, since, now);
+            return true;
+        }
+        let mut pipeline = self.pipelines.get_mut(&id).into_iter().flatten();
+        let Some(pipelined) = pipeline.find(|it| it.call == call) else { return false };
+        pipelined.is_cancelled = true;
+        self.orders.push_back(Order::Withdraw(id));
+        true
+    }
+
+    fn begin_grace(&mut self, id: InstanceId, call_began: Time, now: Time) {
+        let deadline = now.saturating_add(self.pools[&self.instances[&id].pool].settings.grace);
+        self.graces.push((id, call_began, deadline));
+        self.wake_by(deadline);
+    }
+
+    pub fn started(&mut self, id: InstanceId, took: Duration, now: Time) {
+        let Some(&Instance { pool, state: State::Starting }) = self.instances.get(&id) else {
+            return;
+        };
+        self.pool(pool).note_start(took);
+        self.change(id, State::Idle, now);
+        self.serve(pool, now);
+    }
+
+    /// Returns the calls that fail with it: all that are queued, unless another instance is up.
+    pub fn start_failed(&mut self, id: InstanceId, now: Time) -> Vec<C> {
+        let Some(&Instance { pool: pool_id, state: State::Starting }) = self.instances.get(&id)
+        else {
+            return Vec::new();
+        };
+        self.stop(id);
+        let pool = self.pool(pool_id);
+        pool.note_failed_start(now);
+        if pool.size() == pool.starting { self.empty_queue(pool_id) } else { Vec::new() }
+    }
+
+    /// Returns the call that it answered, unless that was cancelled.
+    pub fn answered(&mut self, id: InstanceId, took: Option<Duration>, now: Time) -> Option<C> {
+        let &Instance { pool, state: State::Busy { since, .. } } = self.instances.get(&id)? else {
+            return None;
+        };
+        self.pool(pool).note_call(took.unwrap_or(now.saturating_sub(since)));
+        self.released(id, now)
+    }
+
+    /// Notes that an instance is done with its call, begun or not. Returns as `answered` does.
+    pub fn released(&mut self, id: InstanceId, now: Time) -> Option<C> {
+        let &Instance { pool, state: State::Busy { .. } } = self.instances.get(&id)? else {
+            return None;
+        };
+        let next = self.advance_pipeline(id, now).unwrap_or(State::Idle);
+        let call = self.change(id, next, now);
+        if self.pool(pool).settings.max_instances == 0 {
+            self.stop(id);
+        }
+        // Before its next call, so that a busy function cannot keep the node to itself.
+        self.grow_pools(now);
+        self.serve(pool, now);
+        call
+    }
+
+    /// Notes that an instance has died. Returns the call that it was running.
+    pub fn lost(&mut self, id: InstanceId, now: Time) -> Option<C> {
+        if let Instance { pool, state: State::Idle } = *self.instances.get(&id)? {
+            // With no call to blame, its replacement would die too.
+            self.pool(pool).note_failed_start(now);
+        }
+        self.stop(id)
+    }
+
+    fn stop(&mut self, id: InstanceId) -> Option<C> {
+        let &Instance { pool, state } = self.instances.get(&id)?;
+        if matches!(state, State::Stopping) {
+            return None;
+        }
+        let pipeline = self.pipelines.remove(&id);
+        self.queue_again(pool, pipeline.into_iter().flatten());
+        self.orders.push_back(Order::Stop(id));
+        self.change(id, State::Stopping, Time::ZERO)
+    }
+
+    /// Notes that a stopped instance has ended, which frees its slot.
+    pub fn gone(&mut self, id: InstanceId, now: Time) {
+        let Some(Instance { pool: pool_id, .. }) = self.instances.remove(&id) else { return };
+        let pool = self.pool(pool_id);
+        pool.stopping -= 1;
+        let memory_bytes = pool.settings.memory_bytes;
+        self.stopping -= 1;
+        self.used.slots -= 1;
+        self.used.memory_bytes -= memory_bytes;
+        self.serve(pool_id, now);
+        self.grow_pools(now);
+        self.drop_if_closed(pool_id);
+    }
+
+    pub fn tick(&mut self, now: Time) {
+        self.wake_at = None;
+        for (id, began, deadline) in std::mem::take(&mut self.graces) {
+            let state = self.instances.get(&id).map(|instance| instance.state);
+            if !matches!(state, Some(State::Busy { since, call: None }) if since == began) {
+                continue;
+            }
+            // It may have gone on to a pipelined call, or else is about to give those back.
+            let deadline = if self.has_pipelined(id) {
+                deadline.max(now + PIPELINE_PATIENCE)
+            } else {
+                deadline
+            };
+            if deadline <= now {
+                self.stop(id);
+            } else {
+                self.graces.push((id, began, deadline));
+                self.wake_by(deadline);
+            }
+        }
+        for id in self.pools.keys().copied().collect::<Vec<_>>() {
+            while let Some(instance) = self.pools[&id].expired(now) {
+                self.stop(instance);
+            }
+            self.serve(id, now);
+        }
+    }
+
+    /// Notes that it has been told of every call that had ended by `time`.
+    pub fn heard_up_to(&mut self, time: Time, now: Time) {
+        self.pools.values_mut().for_each(|pool| pool.heard_up_to = time);
+        let waiting = self.pools.iter().filter(|(_, pool)| !pool.queue.is_empty());
+        for id in waiting.map(|(id, _)| *id).collect::<Vec<_>>() {
+            self.serve(id, now);
+        }
+    }
+
+    /// Gives queued calls to instances, and asks for more instances if that is quicker.
+    fn serve(&mut self, id: PoolId, now: Time) {
+        while !self.fill_pipelines(id, now)
+            && let pool = self.pool(id)
+            && let Some(&(_, instance)) = pool.idle.last()
+            && let Some(call) = pool.queue.pop_first()
+        {
+            self.change(instance, State::Busy { since: now, call: Some(call) }, now);
+            self.orders.push_back(Order::Run(instance, call));
+        }
+        let pool = self.pool(id);
+        pool.note_queue(now);
+        if pool.wants_another(now) {
+            self.growing.insert(id);
+            self.grow_pools(now);
+        }
+        let pool = &self.pools[&id];
+        if let Some(start_time) = pool.start_time.filter(|_| !pool.queue.is_empty()) {
+            self.wake_by(now + (start_time / 8).max(Duration::from_millis(1)));
+        }
+    }
+
+    /// Starts instances for the pools that want one, the smallest first, and makes room where that is fair.
+    fn grow_pools(&mut self, now: Time) {
+        while !self.growing.is_empty() {
+            self.growing
+                .retain(|id| self.pools.get(id).is_some_and(|pool| pool.wants_another(now)));
+            let need = |id: &PoolId| {
+                let pool = &self.pools[id];
+                (!pool.has_demand(), pool.size(), pool.queue.first().copied())
+            };
+            let Some(id) = self.growing.iter().copied().min_by_key(need) else { return };
+            let memory_bytes = self.pools[&id].settings.memory_bytes;
+            let fits = self.used.slots < self.capacity.slots
+                && self.used.memory_bytes.saturating_add(memory_bytes)
+                    <= self.capacity.memory_bytes;
+            // `memory` is a ceiling that a function may never reach, so alone it always gets to try.
+            if fits || self.used.slots == 0 {
+                self.start(id);
+                continue;
+            }
+            if self.stopping == 0
+                && let Some(victim) = self.instance_to_evict(id, now)
+            {
+                self.stop(victim);
+            }
+            return;
+        }
+    }
+
+    /// Returns the longest-idle instance that should give way to this pool's waiting calls.
+    fn instance_to_evict(&self, for_pool: PoolId, now: Time) -> Option<InstanceId> {
+        let size = self.pools.get(&for_pool).filter(|pool| pool.has_demand())?.size();
+        let candidates = self.pools.iter().filter_map(|(id, pool)| {
+            let &(since, instance) = pool.idle.first().filter(|_| *id != for_pool)?;
+            let spare = pool.has_spare();
+            let fair = pool.size() > size + 1 || now >= since + EVICTABLE_AFTER;
+            (size == 0 || spare && fair).then_some((!spare, since, instance))
+        });
+        candidates.min().map(|(_, _, instance)| instance)
+    }
+
+    fn start(&mut self, pool_id: PoolId) {
+        let pool = self.pool(pool_id);
+        pool.begin_start();
+        let memory_bytes = pool.settings.memory_bytes;
+        self.used.slots += 1;
+        self.used.memory_bytes += memory_bytes;
+        self.last_instance += 1;
+        let id = InstanceId(self.last_instance);
+        self.instances.insert(id, Instance { pool: pool_id, state: State::Starting });
+        self.orders.push_back(Order::Start(id, pool_id));
+    }
+
+    /// Moves an instance between its pool's lists. Returns the call that it no longer runs.
+    fn change(&mut self, id: InstanceId, state: State<C>, now: Time) -> Option<C> {
+        let instance = self.instances.get_mut(&id)?;
+        let pool = self.pools.get_mut(&instance.pool)?;
+        let mut left = None;
+        match std::mem::replace(&mut instance.state, state) {
+            State::Starting => pool.starting -= 1,
+            State::Idle => pool.idle.retain(|idle| idle.1 != id),
+            State::Busy { since, call } => {
+                pool.busy.remove(&(since, id));
+                left = call;
+            }
+            State::Stopping => unreachable!("a stopped instance can only end"),
+        }
+        match state {
+            State::Starting => unreachable!("an instance starts once"),
+            State::Idle => pool.idle.push((now, id)),
+            State::Busy { since, .. } => _ = pool.busy.insert((since, id)),
+            State::Stopping => {
+                pool.stopping += 1;
+                self.stopping += 1;
+            }
+        }
+        left
+    }
+
+    fn empty_queue(&mut self, id: PoolId) -> Vec<C> {
+        Vec::from_iter(std::mem::take(&mut self.pool(id).queue))
+    }
+
+    fn drop_if_closed(&mut self, id: PoolId) {
+        let pool = &self.pools[&id];
+        if pool.settings.max_instances == 0 && pool.size() + pool.stopping == 0 {
+            self.pools.remove(&id);
+        }
+    }
+
+    fn wake_by(&mut self, deadline: Time) {
+        self.wake_at = Some(self.wake_at.map_or(deadline, |known| known.min(deadline)));
+    }
+
+    fn pool(&mut self, id: PoolId) -> &mut Pool<C> {
+        self.pools.get_mut(&id).expect("a pool outlives its calls and instances")
+    }
+}
+
+mod pipeline;
+#[cfg(test)]
+mod tests;
+mod warm;

@@ -1,0 +1,111 @@
+//! Sends messages to other nodes, and dispatches those that arrive.
+
+use std::sync::Arc;
+
+use levada_proto::peer::{Halt, Message, MessageKind, RunContext};
+use levada_proto::{Failure, NodeId, Value};
+
+use crate::actions::{Action, Notice};
+use crate::routes::Routes;
+use crate::state::{Engine, Run};
+use crate::types::{Place, Recall};
+
+impl Engine {
+    /// MessageKind for this node itself is taken at once, and that for a lost node is dropped.
+    pub(crate) fn send(&mut self, to: NodeId, kind: MessageKind, value: Value) {
+        if to == self.node() {
+            self.receive(to, kind, value);
+        } else if let Some(sequence) = self.links.sequence(to) {
+            self.actions.push_back(Action::Send(to, Message { sequence, kind, value }));
+        }
+    }
+
+    pub(crate) fn tell(&mut self, to: NodeId, kind: MessageKind) {
+        self.send(to, kind, Value::Null);
+    }
+
+    pub(crate) fn receive(&mut self, from: NodeId, kind: MessageKind, value: Value) {
+        match kind {
+            MessageKind::Ended { context, op, scope, halt, cause } => {
+                self.cause = cause;
+                let epoch = context.epoch;
+                let end = match halt {
+                    None => Ok(value),
+                    Some(Halt::Failed(failure)) => Err(Halt::Failed(with_data(failure, value))),
+                    Some(stopped) => Err(stopped),
+                };
+                if let Some(routes) = self.join_run(context) {
+                    self.observe_end(&routes, Place { epoch, op, scope }, end);
+                }
+            }
+            MessageKind::Raised { epoch, finish, scope, failure } => {
+                self.hear_of_failure(Place { epoch, op: finish, scope }, with_data(failure, value))
+            }
+            MessageKind::Alarm { context, finish, scope, reason } => {
+                let epoch = context.epoch;
+                if let Some(routes) = self.join_run(context) {
+                    self.hear_alarm(&routes, Place { epoch, op: finish, scope }, reason);
+                }
+            }
+            MessageKind::Failed { epoch, mut failure } => {
+                failure.data = value;
+                self.fail_epoch(epoch, failure);
+            }
+            MessageKind::Stuck { epoch, node } => self.get_stuck(epoch, node),
+            MessageKind::Cut { other, upto } => self.hear_of_cut([from, other], upto),
+            MessageKind::Abort { epoch, is_awaited } => self.hear_abort(epoch, is_awaited),
+            MessageKind::Aborted { epoch, records } => self.hear_aborted(from, epoch, records),
+            MessageKind::Collect { epoch } => self.hear_collect(epoch),
+            MessageKind::Finished { epoch, op, scope, kept, .. } => {
+                self.hear_finished(from, Place { epoch, op, scope }, kept, value)
+            }
+            MessageKind::Succeeded { epochs } => {
+                epochs.into_iter().for_each(|epoch| self.behind.forget(epoch))
+            }
+            MessageKind::Renew { asked_at } => self.grant_lease(from, asked_at),
+            MessageKind::Renewed { asked_at, first } => self.extend_lease(asked_at, first),
+            MessageKind::Live { beat, next, serials } => self.hear_beat(beat, next, serials),
+            MessageKind::Record { request, op, scope } => {
+                self.ask_home(request, op, &scope, |step| Notice::Record { request, step, value })
+            }
+            MessageKind::Recall { request, op, scope } => {
+                self.ask_home(request, op, &scope, |step| Notice::Recall { request, step })
+            }
+            MessageKind::Recorded { request, refusal } => {
+                self.hear_home(request, refusal.map_or(Ok(Recall::Missing(None)), Err))
+            }
+            MessageKind::Recalled { request, found, former_id } => {
+                let recall = if found { Recall::Found(value) } else { Recall::Missing(former_id) };
+                self.hear_home(request, Ok(recall))
+            }
+            MessageKind::Leaving => self.let_go(from),
+            MessageKind::Released => {
+                self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from))
+            }
+        }
+    }
+
+    /// The epoch's routes, with state made for it if this is the first that is heard of it.
+    /// None if it is over.
+    fn join_run(&mut self, context: RunContext) -> Option<Arc<Routes>> {
+        let (epoch, node) = (context.epoch, self.node());
+        if let Some(run) = self.runs.get(&epoch) {
+            return Some(run.routes.clone());
+        }
+        if epoch.home == node || !self.liveness.admits(epoch, self.links.is_up(epoch.home)) {
+            return None;
+        }
+        let Some(placed) = self.plans.get_mut(&context.plan) else {
+            self.get_stuck(epoch, node);
+            return None;
+        };
+        let routes = placed.routes(&context, node);
+        self.runs.insert(epoch, Run::new(context, routes.clone()));
+        Some(routes)
+    }
+}
+
+/// A failure's data travels as its message's value.
+fn with_data(failure: Arc<Failure>, data: Value) -> Arc<Failure> {
+    Arc::new(Failure { data, ..Arc::unwrap_or_clone(failure) })
+}

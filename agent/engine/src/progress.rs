@@ -1,0 +1,187 @@
+//! How far a `try` has got. In a durable run this is on record before anything acts on it, so a replay
+//! does not go back into a part whose handler has begun.
+
+use std::sync::Arc;
+
+use levada_proto::peer::Halt;
+use levada_proto::value::Entries;
+use levada_proto::{Failure, FailureKind, Value};
+use levada_workflow::{BodyId, Try};
+
+use crate::types::End;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Part {
+    Try,
+    Catch,
+    Finally,
+}
+
+const PARTS: [(Part, &str); 3] =
+    [(Part::Try, "try"), (Part::Catch, "catch"), (Part::Finally, "finally")];
+
+#[derive(Clone)]
+pub struct Progress {
+    /// The redrive in which this was written.
+    pub round: u32,
+    /// Its entry in the scopes inside, whose steps have other records and call ids when it changes.
+    pub generation: u32,
+    /// False in a record that only sets the generation for when the block begins anew.
+    pub has_begun: bool,
+    pub part: Part,
+    /// The first in that part.
+    pub failure: Option<Arc<Failure>>,
+    /// What that part sees as `error`.
+    pub error: Option<Arc<Failure>>,
+    /// What its `catch` saw as `error`, if that has begun.
+    pub caught: Option<Arc<Failure>>,
+    /// A redrive is finishing its handlers. If they run to their end and the block fails, it begins anew.
+    pub begins_anew: bool,
+    /// How the block will end if its `finally` succeeds.
+    pub held: End,
+}
+
+impl Progress {
+    pub fn new(round: u32, generation: u32) -> Self {
+        let (part, held) = (Part::Try, Ok(Value::Null));
+        let (failure, error, caught) = (None, None, None);
+        Self {
+            round,
+            generation,
+            has_begun: true,
+            part,
+            failure,
+            error,
+            caught,
+            begins_anew: false,
+            held,
+        }
+    }
+
+    pub(crate) fn body(&self, block: Try) -> Option<BodyId> {
+        match self.part {
+            Part::Try => Some(block.body),
+            Part::Catch => block.catch,
+            Part::Finally => block.finally,
+        }
+    }
+
+    /// Goes on to the next part, or gives the block's end.
+    pub(crate) fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
+        let end = self.failure.take().map_or(end, |failure| Err(Halt::Failed(failure)));
+        self.begins_anew &=
+            !is_stopping && end.as_ref().err().is_none_or(|halt| halt.failure().is_deliberate);
+        self.error = end.as_ref().err().map(|halt| halt.failure().clone()).or(self.error.take());
+        match (self.part, end) {
+            (Part::Try, Err(Halt::Failed(_))) if block.catch.is_some() && !is_stopping => {
+                (self.part, self.caught) = (Part::Catch, self.error.clone());
+            }
+            (Part::Try | Part::Catch, end) if block.finally.is_some() => {
+                (self.part, self.held) = (Part::Finally, end);
+            }
+            (Part::Finally, Ok(_)) => return self.end_block(self.held.clone()),
+            (_, end) => return self.end_block(end),
+        }
+        None
+    }
+
+    /// Whether a part that is over has failed by anything but a `fail` step.
+    pub fn has_met_a_mishap(&self) -> bool {
+        let mut failures = self.caught.iter().chain(self.held.as_ref().err().map(Halt::failure));
+        failures.any(|failure| !failure.is_deliberate)
+    }
+
+    fn end_block(&mut self, end: End) -> Option<End> {
+        match end {
+            Err(_) if self.begins_anew => {
+                *self = Self::new(self.round, self.generation + 1);
+                None
+            }
+            Err(Halt::Failed(failure)) if failure.is_deliberate && self.has_met_a_mishap() => {
+                let failure = Failure { is_deliberate: false, ..Arc::unwrap_or_clone(failure) };
+                Some(Err(Halt::Failed(failure.into())))
+            }
+            end => Some(end),
+        }
+    }
+
+    /// The same for the `try` around a whole workflow. Its `finally` is `on_failure`, which follows
+    /// only a failure and cannot change the result.
+    pub(crate) fn leave_outer_part(&mut self, block: Try, end: End) -> Option<End> {
+        if self.part == Part::Finally {
+            return Some(self.held.clone());
+        }
+        let failure = self.failure.as_ref().or(end.as_ref().err().map(Halt::failure));
+        let has_failed = failure.is_some_and(|failure| failure.kind != FailureKind::Cancelled);
+        self.leave_part(Try { finally: block.finally.filter(|_| has_failed), ..block }, end, false)
+    }
+
+    /// For when they are too large to record.
+    pub(crate) fn replace_values(&mut self, why: Arc<Failure>) {
+        for failure in self.failure.iter_mut().chain(&mut self.error).chain(&mut self.caught) {
+            *failure = why.clone();
+        }
+        if self.part == Part::Finally {
+            (self.error, self.held) = (Some(why.clone()), Err(Halt::Failed(why)));
+        }
+    }
+
+    /// This is stored, so a new field needs a default.
+    pub fn to_record(&self) -> Value {
+        let error = |failure: &Option<Arc<Failure>>| {
+            let Some(Value::Map(fields)) = failure.as_ref().map(|failure| failure.to_value())
+            else {
+                return Value::Null;
+            };
+            let mut fields = Entries::clone(&fields);
+            let is_deliberate = failure.as_ref().is_some_and(|failure| failure.is_deliberate);
+            fields.insert("is_deliberate".into(), Value::Bool(is_deliberate));
+            Value::map(fields)
+        };
+        let held = match self.held {
+            Ok(_) => "value",
+            Err(Halt::Failed(_)) => "failed",
+            Err(Halt::Stopped(_)) => "stopped",
+        };
+        Value::record([
+            ("round", Value::Int(self.round.into())),
+            ("has_begun", Value::Bool(self.has_begun)),
+            ("generation", Value::Int(self.generation.into())),
+            ("part", PARTS[self.part as usize].1.into()),
+            ("failure", error(&self.failure)),
+            ("error", error(&self.error)),
+            ("caught", error(&self.caught)),
+            ("begins_anew", Value::Bool(self.begins_anew)),
+            ("held", held.into()),
+            ("value", self.held.clone().unwrap_or_default()),
+        ])
+    }
+
+    pub fn from_record(record: &Value) -> Option<Self> {
+        let text = |key| record.field(key)?.as_text();
+        let failure = |key| {
+            let fields = record.field(key)?;
+            let is_deliberate = matches!(fields.field("is_deliberate"), Some(Value::Bool(true)));
+            Some(Arc::new(Failure { is_deliberate, ..*Failure::from_value(fields)? }))
+        };
+        let held = match text("held")? {
+            "value" => Ok(record.field("value")?.clone()),
+            "failed" => Err(Halt::Failed(failure("error")?)),
+            _ => Err(Halt::Stopped(failure("error")?)),
+        };
+        let part = PARTS.into_iter().find(|(_, name)| text("part") == Some(name))?.0;
+        // Format 1 has no `caught`. Until a `catch` has failed, `error` is the same.
+        let caught = failure("caught").or(failure("error").filter(|_| held.is_ok()));
+        Some(Self {
+            round: record.field("round")?.as_number()?,
+            generation: record.field("generation")?.as_number()?,
+            has_begun: !matches!(record.field("has_begun"), Some(Value::Bool(false))),
+            part,
+            caught,
+            begins_anew: matches!(record.field("begins_anew"), Some(Value::Bool(true))),
+            failure: failure("failure"),
+            error: failure("error"),
+            held,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! The state of an op that waits for an instance or for the home.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_proto::peer::Halt;
+use levada_proto::{Mark, OpId, Value};
+use levada_workflow::OpKind;
+
+use crate::routes::Routes;
+use crate::types::{Place, Time};
+
+/// An op that waits for an instance, or for the home.
+pub(crate) struct OpenCall {
+    pub place: Place,
+    /// Its arguments while another attempt may follow, and its value while that is being recorded.
+    pub kept: Value,
+    pub attempt: u32,
+    pub stage: Stage,
+    /// The `call_id` that it keeps from before a redrive, without the run's id.
+    pub former_id: Option<Arc<str>>,
+    /// Once it has been told to stop: how it will end. While its record is looked for: how it will
+    /// end if there is none, because its arguments cannot be computed.
+    pub halt: Option<Halt>,
+    /// The step whose end let it begin.
+    pub after: Mark,
+}
+
+impl OpenCall {
+    pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
+        Self { place, kept, attempt: 1, stage, former_id: None, halt: None, after: Mark::default() }
+    }
+
+    pub(crate) fn time_running(&self, routes: &Routes, now: Time) -> Duration {
+        let Stage::Running { until } = self.stage else { return Duration::ZERO };
+        now.saturating_add(settings(routes, self.place.op).timeout).saturating_sub(until)
+    }
+
+    pub(crate) fn is_stopping(&self) -> bool {
+        matches!(self.stage, Stage::Stopping)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Stage {
+    Recalling,
+    Queued,
+    Running { until: Time },
+    BackingOff { until: Time },
+    Stopping,
+    Recording,
+    Waiting,
+}
+
+pub(crate) fn settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {
+    match &routes.graph().op(op).kind {
+        OpKind::Call(call) => call,
+        _ => unreachable!("only a call op makes calls"),
+    }
+}

@@ -1,0 +1,97 @@
+//! The engine's whole state.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use levada_proto::{Epoch, Mark, NodeId, PlanId, RunId};
+use rustc_hash::FxHashMap;
+
+use super::calls::OpenCall;
+use super::closings::Closings;
+use super::frame::Run;
+use super::leases::Leases;
+use super::links::Links;
+use super::liveness::Liveness;
+use super::outboxes::Behind;
+use crate::actions::Action;
+use crate::plans::Placed;
+use crate::types::{CallId, Time};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Timer {
+    Call(CallId),
+    Beat,
+    Leave,
+    Renew(NodeId),
+    Close(Epoch),
+    Successes,
+}
+
+pub struct Engine {
+    /// The next that begins here.
+    pub(crate) next_epoch: Epoch,
+    pub(crate) next_call: u64,
+    pub(crate) plans: FxHashMap<PlanId, Placed>,
+    pub(crate) runs: FxHashMap<Epoch, Run>,
+    /// The live epoch of each run whose home is here.
+    pub(crate) own: FxHashMap<RunId, Epoch>,
+    pub(crate) calls: FxHashMap<CallId, OpenCall>,
+    /// The sum of the runs' own counts.
+    pub(crate) open_items: u32,
+    pub(crate) behind: Behind,
+    pub(crate) closings: Closings,
+    pub(crate) leases: Leases,
+    pub(crate) links: Links,
+    pub(crate) liveness: Liveness,
+    /// Nodes that are connected, but get no new work until then.
+    pub(crate) shunned: BTreeMap<NodeId, Time>,
+    /// Set once this node is leaving.
+    pub(crate) released_by: Option<BTreeSet<NodeId>>,
+    pub(crate) timers: BTreeSet<(Time, Timer)>,
+    /// The runs with ops that are ready, in the order of their turns.
+    pub(crate) rotation: VecDeque<Epoch>,
+    /// The call or wait whose end led to what the engine is doing now. It decides nothing.
+    pub(crate) cause: Mark,
+    pub(crate) actions: VecDeque<Action>,
+    pub(crate) jitter: fastrand::Rng,
+    pub(crate) now: Time,
+}
+
+impl Engine {
+    /// `boot` must be higher each time this node starts.
+    pub fn new(node: NodeId, boot: u64) -> Self {
+        Self {
+            next_epoch: Epoch { home: node, boot, serial: 0 },
+            next_call: 0,
+            plans: FxHashMap::default(),
+            runs: FxHashMap::default(),
+            own: FxHashMap::default(),
+            calls: FxHashMap::default(),
+            open_items: 0,
+            behind: Behind::default(),
+            closings: Closings::default(),
+            leases: Leases::default(),
+            links: Links::new(boot),
+            liveness: Liveness::default(),
+            shunned: BTreeMap::new(),
+            released_by: None,
+            timers: BTreeSet::new(),
+            rotation: VecDeque::new(),
+            cause: Mark::default(),
+            actions: VecDeque::new(),
+            jitter: fastrand::Rng::with_seed(boot ^ u64::from(node.0)),
+            now: Time::ZERO,
+        }
+    }
+
+    /// How many things the engine remembers about runs. Zero soon after the last has ended.
+    pub fn live_entries(&self) -> usize {
+        let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
+        let others = self.own.len() + self.open_items as usize + self.liveness.tombstones();
+        let timers = self.timers.len() - self.leases.count();
+        frames + self.calls.len() + self.behind.count() + self.closings.count() + timers + others
+    }
+
+    pub(crate) fn node(&self) -> NodeId {
+        self.next_epoch.home
+    }
+}

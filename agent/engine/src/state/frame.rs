@@ -1,0 +1,219 @@
+//! What a node remembers of a run: a frame for each open body, with its counts and values.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use levada_proto::peer::{Halt, RunContext};
+use levada_proto::{Durability, Failure, Mark, NodeId, OpId, Scope, Value};
+use levada_workflow::{BodyId, OpKind};
+use rustc_hash::FxHashMap;
+
+use super::blocks::Block;
+use super::ready::Ready;
+use crate::routes::Routes;
+use crate::types::{CallId, End, Place};
+
+/// One epoch of it.
+pub(crate) struct Run {
+    pub context: RunContext,
+    pub routes: Arc<Routes>,
+    frames: FxHashMap<(BodyId, Scope), Frame>,
+    pub ready: Ready,
+    /// By scope, so that an alarm finds its own at once.
+    pub calls: BTreeSet<(Scope, CallId)>,
+    /// Those of them that the home is waiting out.
+    pub waits: u32,
+    /// Only at the home: why the run is to end.
+    pub unwind: Option<Arc<Failure>>,
+    /// Items of this node's `foreach` blocks that have begun and not ended.
+    pub open_items: u32,
+    /// Only at the home: whether it has asked the nodes for their records.
+    pub is_collected: bool,
+    /// Only at the home: how many of those each has sent.
+    pub records_heard: BTreeMap<NodeId, u64>,
+}
+
+struct Frame {
+    /// One for each op of the body.
+    slots: Box<[Slot]>,
+    /// The frame is dropped when this reaches zero, and no alarm is on its way.
+    ends_to_see: u32,
+    /// For a part of a `try`: why its steps must stop.
+    alarm: Option<Arc<Failure>>,
+    is_alarm_sent: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Slot {
+    waits: u32,
+    readers: u32,
+    ended: bool,
+    value: Value,
+    /// Why it has no value. Until it has ended, why it will not run.
+    pub halt: Option<Halt>,
+    /// Ops of inner bodies that would be ready, had this value arrived.
+    parked: Vec<Place>,
+    pub block: Option<Box<Block>>,
+}
+
+impl Run {
+    pub fn new(context: RunContext, routes: Arc<Routes>) -> Self {
+        Self {
+            context,
+            routes,
+            frames: FxHashMap::default(),
+            ready: Ready::default(),
+            calls: BTreeSet::new(),
+            waits: 0,
+            unwind: None,
+            open_items: 0,
+            is_collected: false,
+            records_heard: BTreeMap::new(),
+        }
+    }
+
+    pub fn writes_behind(&self) -> bool {
+        self.context.durability == Durability::Run
+    }
+
+    pub fn drop_frames(&mut self) {
+        self.frames.clear();
+        self.ready = Ready::default();
+    }
+
+    pub fn frame_count(&self) -> usize {
+        self.frames.len()
+    }
+
+    /// `scope` may be that of an op further in.
+    pub fn slot(&mut self, op: OpId, scope: &[u32]) -> &mut Slot {
+        let position = self.routes.graph().op(op).position;
+        &mut self.frame(op, scope).slots[position]
+    }
+
+    /// None unless it is under way here.
+    pub fn block(&mut self, Place { op, scope, .. }: &Place) -> Option<&mut Block> {
+        let (key, position) = (self.key(*op, scope), self.routes.graph().op(*op).position);
+        self.frames.get_mut(&key)?.slots[position].block.as_deref_mut()
+    }
+
+    /// Why the op must stop, if an alarm has reached it. None does through a `finally`.
+    pub fn alarm(&self, Place { op, scope, .. }: &Place) -> Option<Arc<Failure>> {
+        let graph = self.routes.graph();
+        for guard in graph.guards(*op).map(|guard| graph.body(guard)) {
+            let frame = self.frames.get(&self.key(guard.start(), scope));
+            let alarm = frame.and_then(|frame| frame.alarm.clone());
+            if alarm.is_some() || guard.is_finally {
+                return alarm;
+            }
+        }
+        None
+    }
+
+    pub fn set_alarm(&mut self, finish: &Place, reason: Arc<Failure>) {
+        let frame = self.frame(finish.op, &finish.scope);
+        frame.alarm = Some(reason);
+        if frame.ends_to_see == 0 {
+            self.frames.remove(&self.key(finish.op, &finish.scope));
+        }
+    }
+
+    /// A replay must get to the `finally` blocks that are due. So there an alarm stops only what is
+    /// not on record.
+    pub fn is_catching_up(&self) -> bool {
+        self.context.replays && self.routes.graph().outer_try().is_some()
+    }
+
+    /// The value of an op that has ended and still has readers here.
+    pub fn value(&self, op: OpId, scope: &[u32]) -> Value {
+        let frame = &self.frames[&self.key(op, scope)];
+        frame.slots[self.routes.graph().op(op).position].value.clone()
+    }
+
+    /// False if a value from an outer body is still on its way; `place` is then ready again when
+    /// that has come.
+    pub fn has_captures(&mut self, routes: &Routes, place: &Place) -> bool {
+        routes.of(place.op, &place.scope).captures.iter().all(|captured| {
+            let slot = self.slot(*captured, &place.scope);
+            if !slot.ended {
+                slot.parked.push(place.clone());
+            }
+            slot.ended
+        })
+    }
+
+    /// Lets go of the values that `place` has now read.
+    pub fn finish_reading(&mut self, routes: &Routes, place: &Place) {
+        for read in &routes.of(place.op, &place.scope).reads {
+            self.slot(*read, &place.scope).release();
+        }
+    }
+
+    /// Counts an op's end, and adds the ops that it makes ready.
+    pub fn record_end(&mut self, routes: &Routes, place: &Place, end: End, cause: Mark) {
+        let position = |op: OpId| routes.graph().op(op).position;
+        let route = routes.of(place.op, &place.scope);
+        let key = self.key(place.op, &place.scope);
+        let frame = self.frames.entry(key).or_insert_with_key(|key| Frame::new(routes, key));
+        let slot = &mut frame.slots[position(place.op)];
+        if std::mem::replace(&mut slot.ended, true) {
+            return;
+        }
+        (slot.block, slot.halt) = (None, end.as_ref().err().cloned());
+        let halt = slot.halt.clone();
+        if slot.readers > 0 {
+            slot.value = end.unwrap_or_default();
+        }
+        slot.parked.drain(..).for_each(|parked| self.ready.push(parked, cause));
+        for kept in &route.keeps {
+            frame.slots[position(*kept)].release();
+        }
+        for &op in &route.successors {
+            let slot = &mut frame.slots[position(op)];
+            if halt.is_some() && !matches!(slot.halt, Some(Halt::Failed(_))) {
+                slot.halt.clone_from(&halt);
+            }
+            slot.waits -= 1;
+            if slot.waits == 0 {
+                self.ready.push(Place { op, ..place.clone() }, cause);
+            }
+        }
+        frame.is_alarm_sent |=
+            halt.is_some() && matches!(routes.graph().op(place.op).kind, OpKind::Finish(_));
+        frame.ends_to_see -= 1;
+        if frame.ends_to_see == 0 && (!frame.is_alarm_sent || frame.alarm.is_some()) {
+            self.frames.remove(&self.key(place.op, &place.scope));
+        }
+    }
+
+    fn key(&self, op: OpId, scope: &[u32]) -> (BodyId, Scope) {
+        let graph = self.routes.graph();
+        let body = graph.op(op).body;
+        (body, Scope::from_slice(&scope[..graph.body(body).depth]))
+    }
+
+    fn frame(&mut self, op: OpId, scope: &[u32]) -> &mut Frame {
+        let key = self.key(op, scope);
+        self.frames.entry(key).or_insert_with_key(|key| Frame::new(&self.routes, key))
+    }
+}
+
+impl Frame {
+    fn new(routes: &Routes, (body, scope): &(BodyId, Scope)) -> Self {
+        let slots = routes.graph().body(*body).ops.iter().map(|op| {
+            let route = routes.of(*op, scope);
+            Slot { waits: route.waits, readers: route.readers, ..Slot::default() }
+        });
+        let ends_to_see = routes.ends_seen(*body, scope);
+        Self { slots: slots.collect(), ends_to_see, alarm: None, is_alarm_sent: false }
+    }
+}
+
+impl Slot {
+    fn release(&mut self) {
+        self.readers -= 1;
+        if self.readers == 0 {
+            self.value = Value::Null;
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! The leases that this node holds, and those that it has granted.
+
+use std::collections::BTreeMap;
+
+use levada_proto::NodeId;
+
+use crate::types::{Lease, Time};
+
+#[derive(Default)]
+pub(crate) struct Leases {
+    /// Those that this node keeps renewing, by home.
+    pub held: BTreeMap<NodeId, Held>,
+    /// When the last that this node gave to each other node runs out.
+    pub granted: BTreeMap<NodeId, Time>,
+    /// By node, the serial of the first epoch that began here after that node was last lost.
+    pub first_serials: BTreeMap<NodeId, u64>,
+}
+
+impl Leases {
+    pub fn granted_until(&self, node: NodeId) -> Time {
+        self.granted.get(&node).copied().unwrap_or_default()
+    }
+
+    /// Each has a timer.
+    pub fn count(&self) -> usize {
+        self.held.len()
+    }
+}
+
+pub(crate) struct Held {
+    pub lease: Lease,
+    /// An answer to a request from before this belongs to an earlier lease.
+    pub since: Time,
+    pub used_at: Time,
+    pub renews_at: Time,
+}

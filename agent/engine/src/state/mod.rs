@@ -1,0 +1,21 @@
+//! What the engine remembers, as plain data. The modules beside this one act on it.
+
+mod blocks;
+mod calls;
+mod closings;
+mod engine;
+mod frame;
+mod leases;
+mod links;
+mod liveness;
+mod outboxes;
+mod ready;
+
+pub(crate) use blocks::{Attempt, Block, Body, Fan};
+pub(crate) use calls::{OpenCall, Stage, settings};
+pub(crate) use closings::Closing;
+pub use engine::Engine;
+pub(crate) use engine::Timer;
+pub(crate) use frame::Run;
+pub(crate) use leases::Held;
+pub(crate) use outboxes::Record;

@@ -1,0 +1,85 @@
+//! The small types that all parts of the engine share.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use levada_proto::peer::Halt;
+use levada_proto::{Epoch, Failure, FailureKind, Mark, OpId, Scope, Span, Value};
+
+/// Since any fixed moment.
+pub type Time = Duration;
+
+pub type Outcome = Result<Value, Box<Failure>>;
+
+/// How an op ends.
+pub(crate) type End = Result<Value, Halt>;
+
+/// A run ends when its home keeps this many of its values and deadlines.
+pub const MAX_RECORDS: u32 = 1_000_000;
+
+/// One attempt of one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId(pub(crate) u64);
+
+/// One execution of an op.
+#[derive(Clone, Debug)]
+pub struct Place {
+    pub epoch: Epoch,
+    pub op: OpId,
+    pub scope: Scope,
+}
+
+impl Place {
+    pub fn mark(&self) -> Mark {
+        Mark::of(self.op, &self.scope)
+    }
+}
+
+/// What led to a call or a wait, for its record.
+#[derive(Clone, Copy, Debug)]
+pub struct Lineage {
+    /// The step whose end let it begin.
+    pub after: Mark,
+    /// Its run's, if that is traced.
+    pub span: Option<Span>,
+    /// How often its run had been redriven.
+    pub redrives: u32,
+}
+
+/// Why a home cannot keep this value. An agent that ran out of memory over it would do so again at
+/// each recovery.
+pub fn too_large(what: &str, value: &Value, limit: u64) -> Option<Box<Failure>> {
+    let bytes = Some(value.weight().total_bytes()).filter(|bytes| *bytes > limit)?;
+    let (has, most) = (bytes >> 20, limit >> 20);
+    let message =
+        format!("{what} has {has} MiB, and its home can keep at most {most} MiB of one value");
+    Some(Failure::new(FailureKind::OutOfMemory, message))
+}
+
+#[derive(Debug)]
+pub enum Wait {
+    Sleep(Duration),
+    Signal { name: Arc<str>, timeout: Option<Duration> },
+    Child { workflow: Arc<str>, input: Value },
+}
+
+/// What the home has of a step.
+#[derive(Debug)]
+pub enum Recall {
+    /// Null if the value was left out.
+    Found(Value),
+    /// With the `call_id` that it keeps from before a redrive, without the run's id.
+    Missing(Option<Arc<str>>),
+}
+
+/// Until when the calls that carry this may begin. The engine extends or revokes it while they wait.
+#[derive(Clone, Debug, Default)]
+pub struct Lease(pub(crate) Arc<AtomicU64>);
+
+impl Lease {
+    pub fn until(&self) -> Time {
+        Duration::from_micros(self.0.load(Relaxed))
+    }
+}

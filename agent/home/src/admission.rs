@@ -1,0 +1,94 @@
+//! Accepts new runs, within the limits on how many may be under way.
+
+use std::sync::Arc;
+
+use levada_proto::{Durability, RunId};
+
+use crate::history::{Counts, History};
+use crate::home::Home;
+use crate::host::{Host, Target};
+use crate::lifecycle::{Beginning, Life};
+use crate::record::Head;
+use crate::refusal::Refusal;
+use crate::request::Request;
+use crate::run::Run;
+
+/// Runs that wait cost only memory, so with them there may be this many times `max_runs`.
+const WAITING_FACTOR: usize = 10;
+
+impl<H: Host> Home<H> {
+    /// Whether a new run would be taken now.
+    pub fn has_room(&self, workflow: &str, durability: Durability) -> Result<(), Refusal> {
+        self.check_room(&self.history.lock(), workflow, durability)
+    }
+
+    /// A new run, or the one that began with the request's key. Neither may be acknowledged before
+    /// [`Run::secure`].
+    pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
+        let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
+            request;
+        let Target { workflow, version_id, version, durability, timeout, has_handlers } = target;
+        let mut history = self.history.lock();
+        if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
+        {
+            return first;
+        }
+        self.check_room(&history, &workflow, durability)?;
+        if key.is_some() && history.key_count() >= self.options.max_keys {
+            return Err(Refusal::TooManyKeys(self.options.max_keys));
+        }
+        let durability = if self.journal.is_some() { durability } else { Durability::None };
+        // With a key or step records, a repeat after a crash must find the same run.
+        let writes_late = is_awaited && key.is_none() && durability == Durability::Run;
+        let (serial, now) = history.next_serial(self.host.clock());
+        let id = RunId { home: self.options.node, boot: self.options.boot, serial };
+        let key = key.map(Arc::new);
+        let head = Head {
+            workflow,
+            version: version_id,
+            durability,
+            timeout,
+            has_handlers,
+            key,
+            parent: parent.map(Arc::new),
+            scheduled_at,
+            trace,
+            created_at: now,
+            driven_at: now,
+            round: 0,
+            id_round: Some(0),
+            ran_before: 0,
+            takes_latest: false,
+            is_key_only: false,
+            ended: None,
+        };
+        let run = history.begin(id, head);
+        drop(history);
+        Life::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
+        Ok(run)
+    }
+
+    pub(crate) fn is_full_of_waiting(&self, workflow: &str) -> bool {
+        let (history, most) =
+            (self.history.lock(), self.options.max_runs.saturating_mul(WAITING_FACTOR));
+        history.counts().waiting >= most || history.counts_of(workflow).waiting >= most - most / 10
+    }
+
+    pub(crate) fn check_room(
+        &self,
+        history: &History,
+        workflow: &str,
+        durability: Durability,
+    ) -> Result<(), Refusal> {
+        let most = self.options.max_runs;
+        let fills = |Counts { under_way, waiting }, most: usize| {
+            under_way - waiting >= most || under_way >= most.saturating_mul(WAITING_FACTOR)
+        };
+        // A tenth is kept for the other workflows.
+        if fills(history.counts(), most) || fills(history.counts_of(workflow), most - most / 10) {
+            return Err(Refusal::Full);
+        }
+        let refusal = self.journal_for(durability).and_then(|_| self.disk.refusal(workflow));
+        refusal.map_or(Ok(()), |why| Err(Refusal::Disk(why)))
+    }
+}

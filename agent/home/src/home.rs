@@ -1,0 +1,87 @@
+//! The home's state, and the questions that are answered from memory at once.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use levada_journal::Journal;
+use levada_proto::control::KeptRuns;
+use levada_proto::{Durability, NodeId, RunId};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::time::Instant;
+
+use crate::disk_health::Disk;
+use crate::history::{Counts, History};
+use crate::host::Host;
+use crate::recent::Recent;
+use crate::retention::Retention;
+
+pub struct Options {
+    pub node: NodeId,
+    pub boot: u64,
+    /// Under way at once, and not waiting.
+    pub max_runs: usize,
+    /// Of an output or a recorded value, which pass through memory whole.
+    pub max_value_bytes: u64,
+    /// Idempotency keys, each of which is kept for the whole of `retention.age`.
+    pub max_keys: usize,
+    pub retention: Retention,
+    /// How long other nodes may still hold leases from before this start. No run is recovered sooner.
+    pub former_leases: Duration,
+}
+
+pub struct Home<H: Host> {
+    pub(crate) host: H,
+    /// Without one, every run's durability is `none`.
+    pub(crate) journal: Option<Journal<H::Files>>,
+    pub(crate) options: Options,
+    pub(crate) history: Mutex<History>,
+    pub(crate) recent: Mutex<Recent>,
+    pub(crate) load_turns: Semaphore,
+    pub(crate) disk: Disk,
+    /// Held while bundles are opened.
+    pub(crate) opening: tokio::sync::Mutex<()>,
+    pub(crate) recovers_from: Instant,
+    /// How many runs may have finished calls whose records are yet to be written.
+    pub(crate) runs_behind: AtomicUsize,
+}
+
+impl<H: Host> Home<H> {
+    pub fn under_way(&self) -> usize {
+        self.history.lock().counts().under_way
+    }
+
+    /// Whether stopping the agent now would cut a run off in the middle of its work, or lose it.
+    pub fn is_busy(&self) -> bool {
+        let history = self.history.lock();
+        let Counts { under_way, waiting } = history.counts();
+        under_way > waiting
+            || history.by_version().has_volatile()
+            || self.runs_behind.load(Ordering::Relaxed) > 0
+    }
+
+    pub fn is_under_way(&self, id: RunId) -> bool {
+        self.history.lock().get(id).is_some_and(|run| run.head.ended.is_none())
+    }
+
+    /// Returns the versions that a recovery or a redrive may load.
+    pub fn needed_versions(&self) -> BTreeSet<Arc<str>> {
+        self.history.lock().by_version().durable_versions()
+    }
+
+    /// Returns the versions of all runs that are unfinished or can be redriven.
+    pub fn kept_versions(&self) -> BTreeSet<Arc<str>> {
+        self.history.lock().by_version().versions()
+    }
+
+    /// Counts the unfinished and the redrivable runs of the wanted versions, without going through them.
+    pub fn kept_runs(&self, is_wanted_version: impl Fn(&str) -> bool) -> KeptRuns {
+        self.history.lock().by_version().count(is_wanted_version)
+    }
+
+    pub(crate) fn journal_for(&self, durability: Durability) -> Option<&Journal<H::Files>> {
+        self.journal.as_ref().filter(|_| durability != Durability::None)
+    }
+}

@@ -1,0 +1,61 @@
+//! What a home needs of the rest of the agent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use levada_engine::{Event, Notice, Start};
+use levada_journal::Files;
+use levada_proto::{Blob, Durability, RunId};
+use levada_workflow::Workflow;
+use tokio::sync::mpsc;
+
+use crate::record::{End, Head, Micros, Status};
+
+pub type Notices = mpsc::UnboundedSender<Notice>;
+
+/// The rest of the agent.
+pub trait Host: Send + Sync + 'static {
+    type Files: Files;
+    /// A version of a workflow, which can run here for as long as this is held.
+    type Version: Send + Sync;
+
+    fn workflow(version: &Self::Version) -> &Workflow;
+
+    fn clock(&self) -> Micros;
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static);
+
+    /// An error says why it will never load.
+    fn load(&self, version: &str) -> impl Future<Output = Result<Self::Version, String>> + Send;
+
+    /// What a new run of this workflow would run. An error says why there is nothing.
+    fn active(
+        &self,
+        workflow: &str,
+    ) -> impl Future<Output = Result<Target<Self::Version>, String>> + Send;
+
+    /// Puts bytes from the journal in the store.
+    fn stow(&self, version: &Self::Version, bytes: Bytes) -> impl Future<Output = Blob> + Send;
+
+    /// Begins an epoch on a plan of that version.
+    fn start(&self, version: &Self::Version, start: Start, notices: Notices);
+
+    fn tell(&self, event: Event);
+
+    /// For the metrics: with no status as a run begins, and with one as it ends.
+    fn count(&self, version: &Self::Version, end: Option<(Status, Duration)>);
+
+    /// Hears of the end of a run that is traced.
+    fn trace(&self, _id: RunId, _head: &Head, _end: &End) {}
+}
+
+/// A version, and what its home must know of it.
+pub struct Target<V> {
+    pub workflow: Arc<str>,
+    pub version_id: Arc<str>,
+    pub version: V,
+    pub durability: Durability,
+    pub timeout: Option<Duration>,
+    pub has_handlers: bool,
+}

@@ -1,0 +1,181 @@
+//! Child runs. Each has its parent's home, and is found again by the step that started it.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use levada_engine::Outcome;
+use levada_proto::value::Json;
+use levada_proto::{Durability, Failure, FailureKind, Value};
+use levada_system::blocking_if_large;
+use tokio::task::coop::consume_budget;
+use tokio::time::sleep;
+
+use super::step_request::{Done, Errand};
+use super::task::{Life, cancelled};
+use crate::host::Host;
+use crate::pacing::retry_delays;
+use crate::record::{End, Key, Parent, Status};
+use crate::refusal::Refusal;
+use crate::request::{Redrive, Request};
+use crate::run::Run;
+
+const MAX_DEPTH: u32 = 100;
+
+fn failed(why: impl ToString) -> Box<Failure> {
+    Failure::new(FailureKind::Failed, why.to_string())
+}
+
+impl<H: Host> Life<H> {
+    /// Also those of epochs that took another path. None outlives its parent.
+    pub(super) async fn stop_children(&self) {
+        let live = self.home.children(self.id, |child| child.head.ended.is_none()).await;
+        if !live.is_empty() {
+            Box::pin(join_all(live.iter().map(|child| self.stop_child(child)))).await;
+        }
+    }
+
+    /// The name by which a step finds its child. `number` counts the children that recoveries have
+    /// left behind.
+    pub(super) fn child_name(&self, step: &str, number: u32) -> String {
+        match (self.head.id_round(), number) {
+            (round, 0) => format!("{step}~{round}"),
+            (round, number) => format!("{step}~{round}+{number}"),
+        }
+    }
+
+    pub(super) async fn stop_child(&self, child: &Run) {
+        child.cancel(false);
+        tokio::select! {
+            biased;
+            _ = child.wait() => return,
+            () = self.live.forced.wait() => child.cancel(true),
+        }
+        _ = child.wait().await;
+    }
+}
+
+impl<H: Host> Errand<'_, H> {
+    pub async fn child(&self, workflow: &str, input: Value) -> Done<Outcome> {
+        let check = |output| self.life.check_size("its value", &output).map(|()| output);
+        let outcome = self.run_child(workflow, input).await.and_then(check);
+        // Its own record may be forgotten before this run ends.
+        match (&outcome, self.life.head.durability) {
+            (Ok(output), Durability::Step) => self.record(&self.step, output, Vec::new()).await?,
+            (Ok(output), Durability::Run) => {
+                self.life.record_behind(self.step.clone(), Some(output.clone()))
+            }
+            _ => {}
+        }
+        Ok(outcome)
+    }
+
+    async fn run_child(&self, workflow: &str, input: Value) -> Outcome {
+        let life = self.life;
+        // With no records, each epoch does all its steps again.
+        let number = if life.journal().is_none() { self.breaks } else { 0 };
+        let name = self.former_id().await?;
+        let name = name.unwrap_or_else(|| life.child_name(&self.step, number).into());
+        let key = Key::new(name, &input).await.map_err(failed)?;
+        for delay in retry_delays() {
+            let found = match self.find_or_start(workflow, &key, &input).await? {
+                Ok(child) => self.follow(child).await?,
+                Err(refusal) => Err(refusal),
+            };
+            match found {
+                Ok((child, end)) => return self.outcome_of(&child, end).await,
+                // Waiting runs do not count against a full agent, so room will come, unless they fill it.
+                Err(Refusal::Full) if life.home.is_full_of_waiting(workflow) => {
+                    return Err(failed(format!("`{workflow}` cannot start: {}", Refusal::Full)));
+                }
+                Err(refusal @ (Refusal::NoVersion(_) | Refusal::Unreadable(_))) => {
+                    return Err(failed(format!("its child run cannot be redriven: {refusal}")));
+                }
+                Err(_) => self.while_wanted(sleep(delay)).await?,
+            }
+        }
+        unreachable!("the delays never end")
+    }
+
+    async fn find_or_start(
+        &self,
+        workflow: &str,
+        key: &Key,
+        input: &Value,
+    ) -> Done<Result<Run, Refusal>> {
+        let Life { home, id, head, .. } = self.life;
+        let known = home.history.lock().child(*id, &key.text).cloned();
+        let is_unwanted = self.withdrawn.initialized();
+        if let Some(child) = known {
+            let is_same = child.head.parent.as_ref().is_some_and(|parent| parent.key == *key);
+            // It failed before a redrive, or was cancelled with its step in an epoch that broke.
+            let is_stale = child.head.ended.is_some_and(|ended| {
+                ended.status == Status::Cancelled
+                    || ended.status == Status::Failed && ended.at <= head.driven_at
+            });
+            if !is_same {
+                self.until_over(self.life.stop_child(&child)).await?;
+            } else if !is_stale || is_unwanted {
+                return Ok(Ok(child));
+            } else if child.head.durability != Durability::None {
+                let how = Redrive { takes_latest: head.takes_latest, from: None };
+                return self.while_wanted(Box::pin(home.drive_again(child.id, &how))).await;
+            }
+        }
+        let depth = head.parent.as_ref().map_or(0, |parent| parent.depth) + 1;
+        if is_unwanted {
+            return Err(cancelled());
+        } else if depth > MAX_DEPTH {
+            return Err(failed(format!("child runs may nest {MAX_DEPTH} deep")));
+        }
+        let target = self.while_wanted(home.host.active(workflow)).await?.map_err(failed)?;
+        let (parent, input) = (Some(Parent { run: *id, key: key.clone(), depth }), input.clone());
+        Ok(home.accept(Request { parent, trace: head.span(*id), ..Request::new(target, input) }))
+    }
+
+    /// To its end, even if that takes cancelling it. It goes on if only the epoch ends.
+    async fn follow(&self, child: Run) -> Done<Result<(Run, Arc<End>), Refusal>> {
+        if self.while_wanted(child.wait()).await.is_err() {
+            self.until_over(self.life.stop_child(&child)).await?;
+        }
+        if let Err(refusal) = child.wait().await {
+            return Ok(Err(refusal));
+        }
+        let unread =
+            |why| failed(format!("the result of its child run {} cannot be read: {why}", child.id));
+        let end = self.life.home.end_of(&child).await.map_err(unread)?;
+        Ok(end.map(|end| (child, end)).ok_or(Refusal::Unknown))
+    }
+
+    async fn until_over(&self, work: impl Future<Output = ()>) -> Done<()> {
+        tokio::select! {
+            biased;
+            () = self.over.wait() => Err(cancelled()),
+            () = work => Ok(()),
+        }
+    }
+
+    async fn outcome_of(&self, child: &Run, end: Arc<End>) -> Outcome {
+        let (id, failure) = (child.id, end.failure.clone());
+        let mut stored = Vec::with_capacity(end.value.blobs.len());
+        for (_, blob) in &end.value.blobs {
+            consume_budget().await;
+            // An end's bytes are on the heap, so this neither blocks nor copies.
+            let bytes = blob.contents().map_err(failed)?;
+            stored.push(self.life.home.host.stow(self.version, bytes).await);
+        }
+        let value = blocking_if_large(end.bytes(), move || {
+            let pointers = end.value.blobs.iter().map(|(pointer, _)| pointer.clone());
+            Json { text: end.value.text.clone(), blobs: pointers.zip(stored).collect() }.to_value()
+        });
+        let value = value.await.map_err(failed)?;
+        let Some(mut failure) = failure else { return Ok(value) };
+        if failure.kind == FailureKind::Cancelled {
+            return Err(failed(format!("its child run {id} was cancelled")));
+        }
+        failure.is_deliberate = false;
+        let step = failure.step.take().map(|step| format!(", step `{step}`")).unwrap_or_default();
+        let trace = failure.trace.take().unwrap_or_default();
+        (failure.data, failure.trace) = (value, Some(format!("In child run {id}{step}\n{trace}")));
+        Err(failure)
+    }
+}

@@ -1,0 +1,100 @@
+//! Writes a run's end, and shelves it.
+
+use std::sync::Arc;
+
+use levada_engine::Outcome;
+use levada_journal::{Change, Slot};
+use levada_system::blocking_if_large;
+use tokio::time::sleep;
+
+use super::task::{Life, cancelled};
+use crate::host::Host;
+use crate::pacing::retry_delays;
+use crate::payload;
+use crate::record::{End, Head, Status};
+use crate::run::{Run, State};
+
+/// When an end has failed to be written this often, its workflow takes no new runs until it is.
+const TRIES_BEFORE_REFUSING: u32 = 4;
+
+impl<H: Host> Life<H> {
+    pub(super) async fn finish(&self, outcome: Outcome, version: Option<&H::Version>) {
+        self.live.mailbox.lock().await.close();
+        self.stop_children().await;
+        let now = self.home.host.clock().max(self.head.created_at);
+        let kept = outcome.as_ref().unwrap_or_else(|failure| &failure.data);
+        let weight = kept.weight();
+        let outcome = self.check_size("the run's result", kept).and(outcome);
+        let cost = weight.reading_cost();
+        let mut end = Arc::new(blocking_if_large(cost, move || End::new(outcome, now)).await);
+        if self.journal().is_some() {
+            Box::pin(self.write_end(&mut end)).await;
+        }
+        let took = self.head.duration_at(now);
+        version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
+        if self.head.trace.is_some() {
+            self.home.host.trace(self.id, &self.head, &end);
+        }
+        let (state, bytes) = match self.journal() {
+            Some(_) => (State::OnDisk, self.bytes_on_disk()),
+            None => (State::InMemory(end.clone()), end.bytes()),
+        };
+        let head = Head { ended: Some(end.ended), ..self.head.clone() };
+        self.set_behind(false);
+        let mut history = self.home.history.lock();
+        history.shelve(Run { id: self.id, head, state }, bytes);
+        history.make_room(now);
+        _ = self.live.end.set(Ok(end));
+        _ = self.live.secured.set(Ok(()));
+    }
+
+    /// Waits for room on the disk. A cancel is the way out for an output or an input that the disk will never hold.
+    async fn write_end(&self, end: &mut Arc<End>) {
+        let mut calls = match end.ended.status {
+            Status::Succeeded => Vec::new(),
+            _ => self.last_calls().await,
+        };
+        self.drop_calls();
+        let mut stuck = None;
+        for (delay, tries) in retry_delays().zip(1..) {
+            let Err(error) = self.commit(&self.end_changes(end, &calls).await).await else {
+                return;
+            };
+            // So that a client who waits can at least be given the run's id.
+            _ = self.write_input().await;
+            if tries == TRIES_BEFORE_REFUSING {
+                tracing::error!("the end of run {} cannot be written: {error}", self.id);
+                stuck.replace(self.home.refuse_for_now(&self.head.workflow, self.id, &error));
+            }
+            if end.ended.status == Status::Cancelled && tries >= TRIES_BEFORE_REFUSING {
+                calls.clear();
+                if self.backlog.drop_input() {
+                    tracing::error!(
+                        "run {} cannot be redriven, as its input does not fit",
+                        self.id
+                    );
+                }
+            }
+            tokio::select! {
+                biased;
+                () = self.live.cancelled.wait(), if end.ended.status != Status::Cancelled => {
+                    *end = Arc::new(End::new(Err(cancelled()), end.ended.at));
+                }
+                () = sleep(delay) => {}
+            }
+        }
+    }
+
+    /// A run that did not succeed keeps its input, its records and its signals, for a redrive.
+    async fn end_changes(&self, end: &Arc<End>, calls: &[Change]) -> Vec<Change> {
+        let head = Head { ended: Some(end.ended), ..self.head.clone() };
+        let mut changes = vec![payload::put_head(&head), payload::put_end(end).await];
+        if end.ended.status == Status::Succeeded {
+            changes.push(Change::ClearFrom(Slot::Input));
+        } else {
+            changes.extend(self.input_changes().await.into_iter().flatten());
+            changes.extend_from_slice(calls);
+        }
+        changes
+    }
+}

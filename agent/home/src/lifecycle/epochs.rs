@@ -1,0 +1,210 @@
+//! The one recovery: when an epoch breaks, the run starts over, and keeps only the values on record.
+//! To repeat just the lost step would be wrong, as it may not return what its earlier readers saw.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use levada_engine::{Event, Notice, Outcome, Start};
+use levada_proto::{Failure, NodeId, Value};
+use tokio::sync::{SetOnce, mpsc};
+use tokio::time::{Instant, sleep_until};
+
+use super::step_request::{Done, Errand};
+use super::task::Life;
+use crate::host::Host;
+
+/// Links that break together are not all noticed at once, but a flapping one must not make a run spin.
+const PAUSE_STEP: Duration = Duration::from_millis(50);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+/// Each gives its answer for the engine.
+type Errands<'a> = FuturesUnordered<BoxFuture<'a, Done<Event>>>;
+
+enum Ending {
+    Ended(Outcome),
+    Broken(Option<NodeId>),
+}
+
+/// One epoch, as its home sees it.
+struct Epoch<'a, H: Host> {
+    life: &'a Life<H>,
+    version: &'a H::Version,
+    /// How many have broken before it, since the run was last loaded.
+    breaks: u32,
+    over: &'a SetOnce<()>,
+    errands: Errands<'a>,
+    /// From when the engine has the epoch, until its last notice.
+    notices: Option<mpsc::UnboundedReceiver<Notice>>,
+    /// What withdraws each wait that is under way, by the engine's number for it.
+    waits: BTreeMap<u64, Arc<SetOnce<()>>>,
+}
+
+impl<H: Host> Life<H> {
+    /// `replays` is given if the records are known to be fit for the first epoch.
+    pub(super) async fn drive(
+        &self,
+        version: &H::Version,
+        input: Value,
+        mut replays: Option<bool>,
+    ) -> Outcome {
+        let (mut avoid, mut unwind) = (Vec::new(), None);
+        for breaks in 0.. {
+            let over = SetOnce::new();
+            let (errands, waits) = Default::default();
+            let mut epoch =
+                Epoch { life: self, version, breaks, over: &over, errands, notices: None, waits };
+            let work = async {
+                let replays = match replays.take() {
+                    Some(replays) => replays,
+                    None => {
+                        let pause = (PAUSE_STEP * breaks.saturating_sub(1)).min(LONGEST_PAUSE);
+                        sleep_until(self.home.recovers_from.max(Instant::now() + pause)).await;
+                        Box::pin(self.recover(version, &input)).await?
+                    }
+                };
+                if self.head.has_handlers && unwind.is_none() {
+                    unwind = self.stopped().now_or_never();
+                }
+                let start = Start {
+                    run: self.id,
+                    input: input.clone(),
+                    avoid: avoid.clone(),
+                    round: self.head.round,
+                    id_round: self.head.id_round(),
+                    durability: self.head.durability,
+                    max_value_bytes: self.home.options.max_value_bytes,
+                    replays,
+                    scheduled_at: self.head.scheduled_at,
+                    span: self.head.span(self.id),
+                    unwind: unwind.clone(),
+                };
+                epoch.run(start, &mut unwind).await
+            };
+            let ending = self.unless_stopped(work).await;
+            if epoch.notices.is_some() || !epoch.errands.is_empty() {
+                Box::pin(epoch.close()).await;
+            }
+            match ending? {
+                Ending::Ended(outcome) => return outcome,
+                Ending::Broken(culprit) => avoid.extend(culprit),
+            }
+        }
+        unreachable!("the epochs never run out")
+    }
+}
+
+impl<'a, H: Host> Epoch<'a, H> {
+    async fn run(&mut self, start: Start, unwind: &mut Option<Box<Failure>>) -> Done<Ending> {
+        let (life, host) = (self.life, &self.life.home.host);
+        let (sender, notices) = mpsc::unbounded_channel();
+        self.notices = Some(notices);
+        host.start(self.version, start, sender);
+        if life.backlog.is_collecting() {
+            host.tell(Event::Collect(life.id));
+        }
+        life.live.has_started.store(true, Ordering::Relaxed);
+        let mut stopped = pin!(life.stopped());
+        loop {
+            let notice = tokio::select! {
+                biased;
+                failure = &mut stopped, if life.head.has_handlers && unwind.is_none() => {
+                    host.tell(Event::Unwind(life.id, unwind.insert(failure).clone()));
+                    continue;
+                }
+                Some(answer) = self.errands.next() => {
+                    let answer = answer?;
+                    if let Event::Awaited(request, _) | Event::AwaitedBefore(request, _) = &answer {
+                        self.waits.remove(&request.call);
+                    }
+                    host.tell(answer);
+                    continue;
+                }
+                notice = next_notice(&mut self.notices) => notice,
+            };
+            match notice {
+                Notice::Ended(outcome) => return Ok(Ending::Ended(outcome)),
+                Notice::Broken(culprit) => return Ok(Ending::Broken(culprit)),
+                Notice::Unwind(failure) => {
+                    unwind.get_or_insert(failure);
+                    return Ok(Ending::Broken(None));
+                }
+                request => self.take(request),
+            }
+        }
+    }
+
+    /// Stops the epoch if it is still live, and takes its last records. The next epoch must see every
+    /// record that this one's readers may have seen.
+    async fn close(&mut self) {
+        if self.notices.is_some() {
+            self.life.home.host.tell(Event::Stop(self.life.id));
+        }
+        _ = self.over.set(());
+        while self.notices.is_some() {
+            tokio::select! {
+                biased;
+                Some(_) = self.errands.next() => {}
+                notice = next_notice(&mut self.notices) => {
+                    if matches!(notice, Notice::Finished { .. } | Notice::Record { .. }) {
+                        self.take(notice);
+                    }
+                }
+            }
+        }
+        while self.errands.next().await.is_some() {}
+    }
+
+    fn take(&mut self, request: Notice) {
+        let Self { life, version, breaks, over, .. } = *self;
+        let errand = |step| Errand { life, version, step, breaks, over, withdrawn: Arc::default() };
+        match request {
+            Notice::Finished { step, value } => life.record_behind(step, value),
+            Notice::Record { request, step, value } => {
+                let errand = errand(step);
+                self.errands.push(Box::pin(async move {
+                    if let Err(refusal) = life.check_size("its value", &value) {
+                        return Ok(Event::Recorded(request, Some(refusal)));
+                    }
+                    errand.record_step(&value).await.map(|()| Event::Recorded(request, None))
+                }));
+            }
+            Notice::Recall { request, step } => {
+                let errand = errand(step);
+                self.errands.push(Box::pin(async move {
+                    Ok(Event::Recalled(request, errand.recall_step().await?))
+                }));
+            }
+            Notice::Await { request, step, wait, is_withdrawn, .. } => {
+                let errand = errand(step);
+                _ = is_withdrawn.then(|| errand.withdrawn.set(()));
+                self.waits.insert(request.call, errand.withdrawn.clone());
+                self.errands.push(Box::pin(async move {
+                    Ok(match errand.earlier_value(&wait).await? {
+                        Some(value) => Event::AwaitedBefore(request, value),
+                        None => Event::Awaited(request, errand.wait(wait).await?),
+                    })
+                }));
+            }
+            Notice::Withdraw(request) => {
+                _ = self.waits.get(&request.call).map(|withdrawn| withdrawn.set(()))
+            }
+            Notice::Ended(_) | Notice::Broken(_) | Notice::Unwind(_) | Notice::Stopped => {}
+        }
+    }
+}
+
+/// Takes the channel with the last one. Cancel-safe.
+async fn next_notice(notices: &mut Option<mpsc::UnboundedReceiver<Notice>>) -> Notice {
+    let Some(notice) = notices.as_mut().expect("the epoch is live").recv().await else {
+        // The agent is stopping, and its next start will go on with the run.
+        return std::future::pending().await;
+    };
+    notices.take_if(|_| notice.is_last());
+    notice
+}

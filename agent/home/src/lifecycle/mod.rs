@@ -1,0 +1,14 @@
+//! One run from its acceptance to its end, as a task. But for new signals, it alone writes the run's
+//! slots, and no commit to a slot can overtake a later one.
+
+mod backlog;
+mod children;
+mod ending;
+mod epochs;
+mod recovery;
+mod step_request;
+mod task;
+mod waits;
+mod write_behind;
+
+pub(crate) use task::{Beginning, Life, Prepared};

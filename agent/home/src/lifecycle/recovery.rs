@@ -1,0 +1,82 @@
+//! Between two epochs: leaves on record only what the next one may use.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::Ordering;
+
+use futures_util::future::join_all;
+use levada_proto::{Durability, Failure, FailureKind, Value};
+use tokio::time::sleep;
+
+use super::step_request::Done;
+use super::task::Life;
+use crate::host::Host;
+use crate::mailbox::Mailbox;
+use crate::pacing::retry_delays;
+use crate::replay::{Replay, Rewrite, Subject};
+use crate::run::Run;
+
+impl<H: Host> Life<H> {
+    /// Returns whether any record is left. It waits for room on the disk.
+    pub(super) async fn recover(&self, version: &H::Version, input: &Value) -> Done<bool> {
+        if self.journal().is_none() {
+            self.live.mailbox.lock().await.begin_epoch();
+            self.stop_children().await;
+            return Ok(false);
+        }
+        until_it_works(|| self.write_input()).await;
+        self.flush_calls().await;
+        until_it_works(|| self.home.open_bundles(self.id)).await;
+        let subject = Subject { home: &self.home, id: self.id, head: &self.head, version, input };
+        let mut replay = subject.recover().await?;
+        let disowned = self.disown_children(&mut replay).await;
+        join_all(disowned.iter().map(|child| self.stop_child(child))).await;
+
+        let Rewrite { mut changes, records, wait_moves, .. } =
+            replay.into_rewrite(&H::workflow(version).graph).await;
+        let mut mailbox = self.live.mailbox.lock().await;
+        let unreadable =
+            |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
+        mailbox.load(self.journal(), self.id).await.map_err(unreadable)?;
+        changes.extend(mailbox.changes_for_recovery(&wait_moves));
+        // Any commit that succeeds voids those that failed, whose calls are about to be made again.
+        if self.is_in_doubt.swap(false, Ordering::Relaxed) || !changes.is_empty() {
+            until_it_works(|| self.commit(&changes)).await;
+            *mailbox = Mailbox::default();
+        }
+        Ok(self.count_records(records))
+    }
+
+    /// A child run is like a record: it is of no use if a step before its own is done again. Such a
+    /// step gets a new name for its child, and the children under its old names are returned.
+    async fn disown_children(&self, replay: &mut Replay) -> Vec<Run> {
+        if self.head.durability != Durability::Run {
+            return Vec::new();
+        }
+        let (mut disowned, mut last_numbers) = (Vec::new(), BTreeMap::<String, u32>::new());
+        for child in self.home.children(self.id, |_| true).await {
+            tokio::task::coop::consume_budget().await;
+            let name = child.head.parent.as_ref().map_or("", |parent| &parent.key.text);
+            let step = replay.step_of_child(name);
+            if !replay.has_reached(step) {
+                let number = name.split_once('+').and_then(|(_, number)| number.parse().ok());
+                let last = last_numbers.entry(step.to_owned()).or_default();
+                *last = number.unwrap_or(0).max(*last);
+                disowned.push(child);
+            }
+        }
+        for (step, last) in last_numbers {
+            replay.name_child(&step, &self.child_name(&step, last + 1));
+        }
+        disowned
+    }
+}
+
+async fn until_it_works<F: Future<Output = io::Result<()>>>(write: impl Fn() -> F) {
+    for delay in retry_delays() {
+        if write().await.is_ok() {
+            return;
+        }
+        sleep(delay).await;
+    }
+}

@@ -1,0 +1,110 @@
+//! What the engine has asked of the home for one step, in one epoch.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use levada_engine::{MAX_RECORDS, Recall};
+use levada_journal::{Change, Slot};
+use levada_proto::{Failure, Value};
+use tokio::sync::SetOnce;
+use tokio::time::timeout;
+
+use super::task::{Life, cancelled, overfull};
+use crate::host::Host;
+use crate::pacing::retry_delays;
+use crate::payload;
+use crate::replay::{OVERFLOW, id_key, omitted_key};
+
+pub(super) struct Errand<'a, H: Host> {
+    pub life: &'a Life<H>,
+    pub version: &'a H::Version,
+    /// With its scope.
+    pub step: String,
+    /// How many epochs have broken before this one, since the run was last loaded.
+    pub breaks: u32,
+    /// The epoch's end.
+    pub over: &'a SetOnce<()>,
+    pub withdrawn: Arc<SetOnce<()>>,
+}
+
+pub(super) type Done<T> = Result<T, Box<Failure>>;
+
+impl<H: Host> Errand<'_, H> {
+    pub async fn recall(&self, key: &str) -> Done<Option<Value>> {
+        if self.life.journal().is_none() {
+            return Ok(None);
+        }
+        self.life.home.read_value(self.life.id, self.version, Slot::Step(key.into())).await
+    }
+
+    /// For a call or a `try`.
+    pub async fn recall_step(&self) -> Done<Recall> {
+        for key in [&self.step, &omitted_key(&self.step)] {
+            if let Some(value) = self.recall(key).await? {
+                return Ok(Recall::Found(value));
+            }
+        }
+        self.former_id().await.map(Recall::Missing)
+    }
+
+    /// The `call_id`, or the name of the child run, that the step has in place of the usual one.
+    pub async fn former_id(&self) -> Done<Option<Arc<str>>> {
+        Ok(self.recall(&id_key(&self.step)).await?.and_then(|id| id.as_text().map(Arc::from)))
+    }
+
+    /// Records the move of a `try`, or under `step` durability the value of a call.
+    pub async fn record_step(&self, value: &Value) -> Done<()> {
+        if self.life.is_by_step() {
+            return self.record(&self.step, value, Vec::new()).await;
+        }
+        let Some(key) = self.life.backlog.key_for_move(&self.step) else { return Ok(()) };
+        self.write(key, value, Vec::new()).await?;
+        if key == OVERFLOW {
+            self.life.backlog.note_overflow();
+        }
+        Ok(())
+    }
+
+    /// For a record that the run cannot do without. `also` goes in the same commit.
+    pub async fn record(&self, key: &str, value: &Value, also: Vec<Change>) -> Done<()> {
+        if self.life.journal().is_none() {
+            return Ok(());
+        }
+        // Past the limit the run is stopped, and its `finally` blocks may write as many again.
+        match self.life.records.fetch_add(1, Ordering::Relaxed) {
+            ..MAX_RECORDS => {}
+            count if count < 2 * MAX_RECORDS => _ = self.life.is_overfull.set(()),
+            _ => return Err(overfull()),
+        }
+        self.write(key, value, also).await
+    }
+
+    /// Returns once no crash can leave the run without it. It waits for room on the disk for as long
+    /// as the epoch lasts.
+    async fn write(&self, key: &str, value: &Value, mut changes: Vec<Change>) -> Done<()> {
+        let life = self.life;
+        if changes.is_empty() && life.backlog.defer(key, value) {
+            return Ok(());
+        }
+        changes.push(payload::put_value(Slot::Step(key.into()), value.clone()).await);
+        for delay in retry_delays() {
+            if life.write_input().await.is_ok() && life.commit(&changes).await.is_ok() {
+                break;
+            }
+            if timeout(delay, self.over.wait()).await.is_ok() {
+                return Err(cancelled());
+            }
+        }
+        Ok(())
+    }
+
+    /// Drops the work when the step no longer wants it.
+    pub async fn while_wanted<T>(&self, work: impl Future<Output = T>) -> Done<T> {
+        tokio::select! {
+            biased;
+            done = work => Ok(done),
+            () = self.over.wait() => Err(cancelled()),
+            () = self.withdrawn.wait() => Err(cancelled()),
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! The state of a run's task, and its course from the first write to the end.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::time::Duration;
+
+use levada_engine::{MAX_RECORDS, too_large};
+use levada_journal::{Change, Journal, Slot, lacks_room};
+use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
+use tokio::sync::SetOnce;
+use tokio::time::sleep;
+
+use super::backlog::Backlog;
+use crate::home::Home;
+use crate::host::Host;
+use crate::payload;
+use crate::record::Head;
+use crate::refusal::Refusal;
+use crate::run::{Live, Run, State};
+
+pub(crate) enum Beginning<H: Host> {
+    New { version: H::Version, input: Value, writes_late: bool, charge: Box<dyn Send + Sync> },
+    Redriven(Box<Prepared<H>>),
+    Recovered,
+}
+
+pub(crate) struct Life<H: Host> {
+    pub(super) home: Arc<Home<H>>,
+    pub(super) id: RunId,
+    pub(super) head: Head,
+    pub(super) live: Arc<Live>,
+    /// Counts the records that the run cannot do without.
+    pub(super) records: AtomicU32,
+    pub(super) is_overfull: SetOnce<()>,
+    pub(super) backlog: Backlog,
+    /// Whether it is counted in `Home::runs_behind`.
+    is_behind: AtomicBool,
+    /// A commit has failed since the last recovery, and may yet show after a crash.
+    pub(super) is_in_doubt: AtomicBool,
+}
+
+impl<H: Host> Life<H> {
+    pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
+        let State::Live(live) = state else { unreachable!("it has just begun") };
+        let life = Self {
+            home: home.clone(),
+            id,
+            head,
+            live,
+            records: 0.into(),
+            is_overfull: SetOnce::new(),
+            backlog: Backlog::default(),
+            is_behind: false.into(),
+            is_in_doubt: false.into(),
+        };
+        home.host.spawn(life.run(beginning));
+    }
+
+    async fn run(self, mut beginning: Beginning<H>) {
+        if let Err(error) = self.write_beginning(&mut beginning).await {
+            return self.refuse(beginning, &error);
+        }
+        match &beginning {
+            Beginning::New { input, writes_late: true, .. } => self.backlog.hold_input(input),
+            _ => _ = self.live.secured.set(Ok(())),
+        }
+        let (version, input, replays, _charge) = match beginning {
+            Beginning::New { version, input, charge, .. } => {
+                (version, input, Some(false), Some(charge))
+            }
+            Beginning::Redriven(prepared) => {
+                (prepared.version, prepared.input, Some(self.count_records(prepared.records)), None)
+            }
+            Beginning::Recovered => match self.unless_stopped(Box::pin(self.load())).await {
+                Ok((version, input)) => (version, input, None, None),
+                Err(failure) => return self.finish(Err(failure), None).await,
+            },
+        };
+        self.home.host.count(&version, None);
+        let over = SetOnce::new();
+        let drive = async {
+            let outcome = self.drive(&version, input, replays).await;
+            _ = over.set(());
+            outcome
+        };
+        let (outcome, ()) = tokio::join!(biased; drive, self.write_behind(&over));
+        self.finish(outcome, Some(&version)).await;
+    }
+
+    /// Begins the count of records anew, with those that a replay keeps. Returns whether there are any.
+    pub(super) fn count_records(&self, count: u32) -> bool {
+        match self.is_by_step() {
+            true => self.records.store(count, Ordering::Relaxed),
+            false => self.backlog.recount(count),
+        }
+        count > 0
+    }
+
+    async fn write_beginning(&self, beginning: &mut Beginning<H>) -> io::Result<()> {
+        let changes = match beginning {
+            Beginning::New { input, writes_late: false, .. } if self.journal().is_some() => {
+                let input = payload::put_value(Slot::Input, input.clone()).await;
+                vec![payload::put_head(&self.head), input]
+            }
+            Beginning::Redriven(prepared) => std::mem::take(&mut prepared.changes),
+            _ => return Ok(()),
+        };
+        self.commit(&changes).await
+    }
+
+    pub(super) async fn commit(&self, changes: &[Change]) -> io::Result<()> {
+        let committed = Box::pin(self.home.commit(self.id, changes)).await;
+        self.is_in_doubt.fetch_or(committed.is_err(), Ordering::Relaxed);
+        committed
+    }
+
+    fn refuse(&self, beginning: Beginning<H>, error: &io::Error) {
+        let refusal = Refusal::Disk(error.to_string());
+        let mut history = self.home.history.lock();
+        match beginning {
+            Beginning::Redriven(prepared) => {
+                let run = Run { id: self.id, head: prepared.before, state: State::OnDisk };
+                history.shelve(run, self.bytes_on_disk())
+            }
+            _ => {
+                history.remove(self.id);
+                // A write that failed for another reason than room may be on disk all the same.
+                history.forgotten.extend((!lacks_room(error)).then_some((self.id, None)));
+            }
+        }
+        _ = self.live.secured.set(Err(refusal.clone()));
+        _ = self.live.end.set(Err(refusal));
+    }
+
+    async fn load(&self) -> Result<(H::Version, Value), Box<Failure>> {
+        let unloadable = |why| {
+            Failure::new(FailureKind::Crashed, format!("its version cannot be loaded: {why}"))
+        };
+        let version = self.home.host.load(&self.head.version).await.map_err(unloadable)?;
+        let input = self.home.read_input(self.id, &version).await?;
+        Ok((version, input))
+    }
+
+    pub(super) fn check_size(&self, what: &str, value: &Value) -> Result<(), Box<Failure>> {
+        too_large(what, value, self.home.options.max_value_bytes).map_or(Ok(()), Err)
+    }
+
+    /// Drops the work at a cancel, or at the run's timeout, unless there may be handlers to run first.
+    pub(super) async fn unless_stopped<T>(
+        &self,
+        work: impl Future<Output = Result<T, Box<Failure>>>,
+    ) -> Result<T, Box<Failure>> {
+        tokio::select! {
+            biased;
+            failure = self.stopped(), if !self.head.has_handlers => Err(failure),
+            () = self.live.forced.wait(), if self.head.has_handlers => Err(cancelled()),
+            done = work => done,
+        }
+    }
+
+    pub(super) async fn stopped(&self) -> Box<Failure> {
+        let timed_out = async {
+            let Some(timeout) = self.head.timeout else { return std::future::pending().await };
+            if let Some(left) = timeout.checked_sub(self.age()) {
+                sleep(left).await;
+            }
+            format!("the run did not end within its `timeout` of {timeout:?}")
+        };
+        tokio::select! {
+            biased;
+            () = self.live.cancelled.wait() => cancelled(),
+            () = self.is_overfull.wait() => overfull(),
+            message = timed_out => Failure::new(FailureKind::Timeout, message),
+        }
+    }
+
+    /// Says whether it may have finished calls whose records are yet to be written.
+    pub(super) fn set_behind(&self, is_behind: bool) {
+        match (self.is_behind.swap(is_behind, Ordering::Relaxed), is_behind) {
+            (false, true) => _ = self.home.runs_behind.fetch_add(1, Ordering::Relaxed),
+            (true, false) => _ = self.home.runs_behind.fetch_sub(1, Ordering::Relaxed),
+            _ => {}
+        }
+    }
+
+    fn age(&self) -> Duration {
+        Duration::from_micros(self.home.host.clock().saturating_sub(self.head.driven_at))
+    }
+
+    pub(super) fn journal(&self) -> Option<&Journal<H::Files>> {
+        self.home.journal_for(self.head.durability)
+    }
+
+    pub(super) fn is_by_step(&self) -> bool {
+        self.head.durability == Durability::Step
+    }
+
+    pub(super) fn bytes_on_disk(&self) -> u64 {
+        self.journal().map_or(0, |journal| journal.bytes_of(self.id))
+    }
+}
+
+pub(super) fn cancelled() -> Box<Failure> {
+    Failure::new(FailureKind::Cancelled, "the run was cancelled")
+}
+
+pub(super) fn overfull() -> Box<Failure> {
+    let message = format!("its home keeps at most {MAX_RECORDS} records of one run's steps");
+    Failure::new(FailureKind::OutOfMemory, message)
+}
+
+/// A redrive that is worked out, and not yet written.
+pub(crate) struct Prepared<H: Host> {
+    pub before: Head,
+    pub version: H::Version,
+    pub input: Value,
+    /// How many records it keeps.
+    pub records: u32,
+    /// One commit, with the new head.
+    pub changes: Vec<Change>,
+}

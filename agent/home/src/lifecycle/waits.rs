@@ -1,0 +1,131 @@
+//! `sleep` and `wait`.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use levada_engine::{Outcome, Wait};
+use levada_journal::Slot;
+use levada_proto::{Failure, FailureKind, Value};
+use tokio::time::sleep;
+
+use super::step_request::{Done, Errand};
+use super::task::{Life, cancelled};
+use crate::host::Host;
+use crate::record::Micros;
+use crate::replay::deadline_key;
+
+/// Counts a run as waiting while it has any of these.
+struct Waiting<'a, H: Host>(&'a Life<H>);
+
+impl<'a, H: Host> Waiting<'a, H> {
+    fn begin(life: &'a Life<H>) -> Self {
+        if life.live.waits.fetch_add(1, Ordering::Relaxed) == 0 {
+            life.home.history.lock().count_waiting(&life.head.workflow, 1);
+        }
+        Self(life)
+    }
+}
+
+impl<H: Host> Drop for Waiting<'_, H> {
+    fn drop(&mut self) {
+        if self.0.live.waits.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.0.home.history.lock().count_waiting(&self.0.head.workflow, -1);
+        }
+    }
+}
+
+impl<H: Host> Errand<'_, H> {
+    /// The value of a step that is on record, or of a sleep that had ended before the last redrive.
+    pub async fn earlier_value(&self, wait: &Wait) -> Done<Option<Value>> {
+        if !matches!(wait, Wait::Sleep(_)) {
+            return self.recall(&self.step).await;
+        }
+        let deadline = self.recall(&deadline_key(&self.step, 0)).await?;
+        let deadline: Option<Micros> = deadline.and_then(|deadline| deadline.as_number());
+        Ok(deadline.filter(|deadline| *deadline < self.life.head.driven_at).map(|_| Value::Null))
+    }
+
+    /// The outer error is the run's, and the inner one the step's.
+    pub async fn wait(&self, wait: Wait) -> Done<Outcome> {
+        let _waiting = Waiting::begin(self.life);
+        match wait {
+            Wait::Sleep(length) => {
+                // A redrive does not sleep again, so its round does not count.
+                let Some(deadline) = self.deadline(length, 0).await? else {
+                    return Ok(Err(cancelled()));
+                };
+                Ok(self.while_wanted(self.until(deadline)).await.map(|()| Value::Null))
+            }
+            Wait::Signal { name, timeout } => self.signal(&name, timeout).await,
+            Wait::Child { workflow, input } => self.child(&workflow, input).await,
+        }
+    }
+
+    async fn signal(&self, name: &str, timeout: Option<Duration>) -> Done<Outcome> {
+        let deadline = match timeout {
+            Some(timeout) => self.deadline(timeout, self.life.head.round).await?,
+            None => Some(Micros::MAX),
+        };
+        let Some(deadline) = deadline else { return Ok(Err(cancelled())) };
+        let bell = self.life.live.bells.of(name);
+        while !self.withdrawn.initialized() && !self.over.initialized() {
+            let is_late = self.life.home.host.clock() > deadline;
+            let new_mail = bell.notified();
+            if let Some(payload) = self.take(name, deadline).await? {
+                return Ok(Ok(payload));
+            }
+            if let Some(timeout) = timeout.filter(|_| is_late) {
+                let message =
+                    format!("no signal `{name}` came within its `timeout` of {timeout:?}");
+                return Ok(Err(Failure::new(FailureKind::Timeout, message)));
+            }
+            let change = async {
+                tokio::select! {
+                    biased;
+                    () = new_mail => {}
+                    () = self.until(deadline.saturating_add(1)), if timeout.is_some() => {}
+                }
+            };
+            _ = self.while_wanted(change).await;
+        }
+        Ok(Err(cancelled()))
+    }
+
+    async fn take(&self, name: &str, deadline: Micros) -> Done<Option<Value>> {
+        let (life, mut mailbox) = (self.life, self.life.live.mailbox.lock().await);
+        let lost =
+            |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
+        mailbox.load(life.journal(), life.id).await.map_err(lost)?;
+        let Some((number, kept)) = mailbox.first(name, deadline) else { return Ok(None) };
+        if life.journal().is_none() {
+            mailbox.take(number);
+            return Ok(Some(kept));
+        }
+        let payload = life.home.read_value(life.id, self.version, Slot::SignalPayload(number));
+        let (payload, is_for_good) = (payload.await?.unwrap_or_default(), life.is_by_step());
+        self.record(&self.step, &payload, mailbox.taking(number, &self.step, is_for_good)).await?;
+        mailbox.note_taken(number, &self.step, is_for_good);
+        Ok(Some(payload))
+    }
+
+    /// It is set once in a round. None if it was not, and is not wanted.
+    async fn deadline(&self, length: Duration, round: u32) -> Done<Option<Micros>> {
+        let key = deadline_key(&self.step, round);
+        if let Some(deadline) = self.recall(&key).await?.and_then(|value| value.as_number()) {
+            return Ok(Some(deadline));
+        }
+        if self.withdrawn.initialized() {
+            return Ok(None);
+        }
+        let deadline = self.life.home.host.clock() + length.as_micros() as Micros;
+        self.record(&key, &Value::Int(deadline as i64), Vec::new()).await.map(|()| Some(deadline))
+    }
+
+    /// By the calendar, which may be set while a timer runs.
+    async fn until(&self, deadline: Micros) {
+        const LOOK_AGAIN: Duration = Duration::from_secs(60);
+        while let left @ 1.. = deadline.saturating_sub(self.life.home.host.clock()) {
+            sleep(Duration::from_micros(left).min(LOOK_AGAIN)).await;
+        }
+    }
+}

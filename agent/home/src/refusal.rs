@@ -1,0 +1,54 @@
+//! Why a home refuses a request.
+
+use levada_proto::RunId;
+
+use crate::record::Status;
+
+pub(crate) const MAX_SIGNALS: usize = 10_000;
+pub(crate) const MAX_BYTES: u64 = 64 << 20;
+
+fn limits() -> String {
+    format!("a run may keep {MAX_SIGNALS} signals, of {} MiB in all", MAX_BYTES >> 20)
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("too many runs are under way")]
+    Full,
+    #[error("the run cannot be recorded: {0}")]
+    Disk(String),
+    #[error("run {0} has begun, but cannot be recorded, so a crash would lose it: {1}")]
+    Unsecured(RunId, String),
+    #[error(
+        "this node holds {0} idempotency keys, the most for its memory; a shorter --history-age makes room"
+    )]
+    TooManyKeys(usize),
+    #[error("run {} began with this Idempotency-Key and {}; its result is no longer kept", .0, .1.as_verb())]
+    KeyOnly(RunId, Status),
+    #[error("run {0} began with this Idempotency-Key and another input")]
+    KeyReused(RunId),
+    #[error("run {0} began with this Idempotency-Key, on another node")]
+    KeyElsewhere(RunId),
+    #[error("no such run is kept")]
+    Unknown,
+    #[error("only a run that failed or was cancelled can be redriven")]
+    NotFailed,
+    #[error("its durability is `none`, so its input was not kept")]
+    NotDurable,
+    #[error("the workflow has no step `{0}`")]
+    UnknownStep(String),
+    #[error("{0}")]
+    NoVersion(String),
+    #[error("its version is still being loaded; try again")]
+    Loading,
+    #[error("{0}")]
+    Unreadable(String),
+    #[error("the run has ended, and takes no more signals")]
+    Ended,
+    #[error("a signal was sent with this Idempotency-Key and another payload")]
+    SignalKeyReused,
+    #[error("{}", limits())]
+    MailboxFull,
+    #[error("it is a child of run {0}, which is still under way")]
+    ParentUnderWay(RunId),
+}

@@ -1,0 +1,52 @@
+//! What a client asks of a home: a new run, a signal or a redrive.
+
+use std::sync::Arc;
+
+use levada_proto::{Span, Value};
+
+use crate::host::{Host, Target};
+use crate::record::{Key, Parent};
+
+pub struct Request<H: Host> {
+    pub target: Target<H::Version>,
+    pub key: Option<Key>,
+    pub parent: Option<Parent>,
+    pub scheduled_at: Option<u64>,
+    /// The span above its own, if it is traced.
+    pub trace: Option<Span>,
+    pub input: Value,
+    /// Nothing will be acknowledged before the run's end, so a short one need be written only then.
+    pub is_awaited: bool,
+    /// Dropped with the input.
+    pub charge: Box<dyn Send + Sync>,
+}
+
+impl<H: Host> Request<H> {
+    /// Of a run that no client waits for.
+    pub fn new(target: Target<H::Version>, input: Value) -> Self {
+        Self {
+            target,
+            key: None,
+            parent: None,
+            scheduled_at: None,
+            trace: None,
+            input,
+            is_awaited: false,
+            charge: Box::new(()),
+        }
+    }
+}
+
+pub struct Signal {
+    pub name: Arc<str>,
+    pub key: Option<Key>,
+    pub payload: Value,
+}
+
+#[derive(Clone, Default)]
+pub struct Redrive {
+    /// Go on with the workflow's active version, and have child runs do so too.
+    pub takes_latest: bool,
+    /// The step that is done again, with all that follows it.
+    pub from: Option<String>,
+}

@@ -1,0 +1,80 @@
+//! A handle on one run, for those who wait for it or cancel it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+
+use levada_proto::RunId;
+use tokio::sync::{Mutex, Notify, SetOnce};
+
+use crate::mailbox::{Bells, Mailbox};
+use crate::record::{End, Head, Status};
+use crate::refusal::Refusal;
+
+/// A run as it was when it was looked up.
+#[derive(Clone)]
+pub struct Run {
+    pub id: RunId,
+    pub head: Head,
+    pub(crate) state: State,
+}
+
+impl Run {
+    /// Returns once the run may be acknowledged: it is as safe as its durability says.
+    pub async fn secure(&self) -> Result<(), Refusal> {
+        let State::Live(live) = &self.state else { return Ok(()) };
+        live.secure_now.notify_one();
+        tokio::select! {
+            biased;
+            secured = live.secured.wait() => secured.clone(),
+            why = live.unwritable.wait() => Err(Refusal::Unsecured(self.id, why.clone())),
+        }
+    }
+
+    /// Returns once it has ended, and its end may be acknowledged.
+    pub async fn wait(&self) -> Result<(), Refusal> {
+        let State::Live(live) = &self.state else { return Ok(()) };
+        live.end.wait().await.clone().map(drop)
+    }
+
+    /// It may yet end otherwise, as `wait` will show. `force` cuts its `finally` blocks short.
+    pub fn cancel(&self, force: bool) {
+        if let State::Live(live) = &self.state {
+            _ = live.cancelled.set(());
+            _ = force.then(|| live.forced.set(()));
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        match (&self.state, self.head.ended) {
+            (_, Some(ended)) => ended.status,
+            (State::Live(live), _) if live.has_started.load(Ordering::Relaxed) => Status::Running,
+            _ => Status::Queued,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum State {
+    Live(Arc<Live>),
+    InMemory(Arc<End>),
+    OnDisk,
+}
+
+/// Between a run's task and those who wait for it.
+#[derive(Default)]
+pub(crate) struct Live {
+    pub secured: SetOnce<Result<(), Refusal>>,
+    /// Why a run that is written late could not be. It may yet be secured.
+    pub unwritable: SetOnce<String>,
+    /// An error if it was refused.
+    pub end: SetOnce<Result<Arc<End>, Refusal>>,
+    pub has_started: AtomicBool,
+    pub secure_now: Notify,
+    pub cancelled: SetOnce<()>,
+    /// Cancelled, and not to wait for any `finally`.
+    pub forced: SetOnce<()>,
+    /// Its sleeps, waits and children that are under way.
+    pub waits: AtomicU32,
+    pub mailbox: Mutex<Mailbox>,
+    pub bells: Bells,
+}

@@ -1,0 +1,59 @@
+//! Delivers a signal to the mailbox of its run.
+
+use std::io;
+use std::sync::Arc;
+
+use levada_journal::Slot;
+use levada_proto::Value;
+use tokio::sync::oneshot;
+
+use crate::home::Home;
+use crate::host::Host;
+use crate::mailbox::{Letter, put_letter};
+use crate::payload;
+use crate::refusal::{MAX_BYTES, MAX_SIGNALS, Refusal};
+use crate::request::Signal;
+use crate::run::{Live, Run, State};
+
+impl<H: Host> Home<H> {
+    /// Returns once it may be acknowledged. If this is dropped, it is still sent whole or not at all.
+    pub async fn signal(self: &Arc<Self>, run: Run, signal: Signal) -> Result<(), Refusal> {
+        let (home, (done, outcome)) = (self.clone(), oneshot::channel());
+        let State::Live(live) = run.state.clone() else { return Err(Refusal::Ended) };
+        run.secure().await?;
+        self.host.spawn(async move { _ = done.send(home.post(&run, &live, signal).await) });
+        outcome.await.unwrap_or_else(|_| Err(Refusal::Disk("the agent is stopping".into())))
+    }
+
+    async fn post(&self, run: &Run, live: &Live, signal: Signal) -> Result<(), Refusal> {
+        let Signal { name, key, mut payload } = signal;
+        let (journal, mut mailbox) =
+            (self.journal_for(run.head.durability), live.mailbox.lock().await);
+        let unwritten = |error: io::Error| Refusal::Disk(error.to_string());
+        if mailbox.is_closed {
+            return Err(Refusal::Ended);
+        }
+        mailbox.load(journal, run.id).await.map_err(unwritten)?;
+        if let Some(key) = &key
+            && let Some(digest) = mailbox.digests.get(&(name.clone(), key.text.clone()))
+        {
+            return (*digest == key.digest).then_some(()).ok_or(Refusal::SignalKeyReused);
+        }
+        let (number, bytes) = (mailbox.next_number, payload.weight().total_bytes());
+        if mailbox.letters.len() >= MAX_SIGNALS || mailbox.bytes + bytes > MAX_BYTES {
+            return Err(Refusal::MailboxFull);
+        }
+        let sent_at = self.host.clock();
+        let (is_spent, taken_by) = (false, None);
+        let letter = Letter { name, key, sent_at, bytes, is_spent, taken_by, payload: Value::Null };
+        if journal.is_some() {
+            let put =
+                payload::put_value(Slot::SignalPayload(number), std::mem::take(&mut payload)).await;
+            self.commit(run.id, &[put_letter(number, &letter), put]).await.map_err(unwritten)?;
+        }
+        let bell = live.bells.of(&letter.name);
+        mailbox.insert(number, Letter { payload, ..letter });
+        bell.notify_waiters();
+        Ok(())
+    }
+}

@@ -1,0 +1,128 @@
+//! The agent's end of a long-lived instance, in either protocol.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_engine::{Call, Outcome};
+use levada_proto::Failure;
+use tokio::net::UnixListener;
+
+use crate::lambda::Lambda;
+use crate::native::ring::{CallRing, Slot};
+use crate::native::session::Session;
+use crate::native::socket::Socket;
+use crate::native::stream::ClosedInBackground;
+use crate::output::Output;
+
+/// It must outlive the instance's processes.
+pub(crate) enum Connection {
+    Native(Box<Native>),
+    Lambda(Lambda),
+}
+
+pub(crate) struct Native {
+    listener: Option<ClosedInBackground<UnixListener>>,
+    socket: Option<Socket>,
+    session: Session,
+    init: serde_json::Value,
+    /// The instance's ends of its call ring, until they are sent.
+    ring_files: Vec<OwnedFd>,
+    /// The instance kills itself when this closes, which would hide how it really ended.
+    lifeline: Option<io::PipeWriter>,
+}
+
+impl Connection {
+    pub fn native(
+        listener: UnixListener,
+        session: Session,
+        init: serde_json::Value,
+        ring_files: Vec<OwnedFd>,
+    ) -> Self {
+        let listener = Some(ClosedInBackground::new(listener));
+        Self::Native(Box::new(Native {
+            listener,
+            socket: None,
+            session,
+            init,
+            ring_files,
+            lifeline: None,
+        }))
+    }
+
+    /// Returns when the instance has loaded, or has failed to. `pid` is its first process.
+    pub async fn open(
+        &mut self,
+        pid: Option<u32>,
+        max_return_bytes: usize,
+        output: &Output,
+    ) -> io::Result<Result<(), Box<Failure>>> {
+        let Native { listener, socket, session: _, init, ring_files, lifeline } = match self {
+            Self::Native(native) => &mut **native,
+            Self::Lambda(lambda) => return lambda.open(pid).await,
+        };
+        let (stream, _) = listener.take().ok_or(io::ErrorKind::NotConnected)?.accept().await?;
+        let (theirs, ours) = io::pipe()?;
+        *lifeline = Some(ours);
+        let files = [theirs.into(), output.inlet()?].into_iter().chain(ring_files.drain(..));
+        let socket = socket.insert(Socket::new(stream, max_return_bytes));
+        Session::open(socket, init.take(), files.collect()).await
+    }
+
+    fn session(&self) -> Option<&Session> {
+        if let Self::Native(native) = self { Some(&native.session) } else { None }
+    }
+
+    pub fn ring(&self) -> Option<Arc<CallRing>> {
+        self.session()?.ring.clone()
+    }
+
+    /// Returns true if it must be told of freed buffers, which takes the socket.
+    pub fn has_buffers_to_forget(&self) -> bool {
+        self.session().is_some_and(Session::may_have_freed)
+    }
+
+    /// Returns the latest call's time by the instance's own clock, without any wait for the agent.
+    pub fn took(&self) -> Option<Duration> {
+        self.session()?.took
+    }
+
+    /// Returns false if it answered in a slot, which it does only with nothing in its output's pipe.
+    pub fn may_have_printed(&self) -> bool {
+        self.session().is_none_or(|session| !session.was_in_slot)
+    }
+
+    /// Returns when an idle instance has hung up or spoken out of turn. Cancel-safe.
+    pub async fn disturbed(&mut self) {
+        if let Self::Native(native) = self
+            && let Some(socket) = &mut native.socket
+        {
+            return socket.disturbed().await;
+        }
+        std::future::pending().await
+    }
+
+    /// Sends the call, unless it is posted in a `slot`, and waits for its outcome. Returns None if the
+    /// instance skipped it. An error is the end of the instance.
+    pub async fn call(&mut self, call: &Call, slot: Option<Slot>) -> io::Result<Option<Outcome>> {
+        match self {
+            Self::Native(native) => {
+                let socket = native.socket.as_mut().ok_or(io::ErrorKind::NotConnected)?;
+                native.session.call(socket, call, slot).await
+            }
+            Self::Lambda(lambda) => Box::pin(lambda.call(call)).await.map(Some),
+        }
+    }
+
+    /// Closes the socket. Returns true if the function may have begun its latest call.
+    pub fn hang_up(&mut self) -> bool {
+        match self {
+            Self::Native(native) => {
+                native.socket = None;
+                native.session.was_delivered()
+            }
+            Self::Lambda(lambda) => lambda.delivered,
+        }
+    }
+}

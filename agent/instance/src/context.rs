@@ -1,0 +1,43 @@
+//! What instances need of the rest of the agent.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use futures_util::future::BoxFuture;
+use levada_dispatch::{InstanceId, Report};
+use levada_memory::MemoryManager;
+use levada_runtime::Runtime;
+
+use crate::output::LogSink;
+use crate::packages::Packages;
+use crate::polling::Polling;
+
+/// What every instance on this node is started with.
+pub struct InstanceContext {
+    pub runtime: Arc<Runtime>,
+    pub memory: Arc<MemoryManager>,
+    pub secrets: Arc<dyn Secrets>,
+    pub logs: LogSink,
+    pub packages: Packages,
+    pub node_name: String,
+    pub sdk_dir: PathBuf,
+    pub instances_dir: PathBuf,
+}
+
+/// An instance's tie to the shard that it serves.
+pub struct ShardLink {
+    /// The moment from which the shard counts its time.
+    pub origin: Instant,
+    pub polling: Polling,
+    pub report: Box<dyn Fn(InstanceId, Report) + Send + Sync>,
+}
+
+pub trait Secrets: Send + Sync {
+    /// Returns a number that changes when the secret is set. None if it is not set.
+    fn revision(&self, name: &str) -> Option<u64>;
+
+    /// Returns a secret's value, and waits for the controller if it must.
+    fn value<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<String>>;
+}

@@ -1,0 +1,65 @@
+//! Which instance this is, and what it is told to do.
+
+use std::sync::Arc;
+
+use levada_dispatch::{InstanceId, Report};
+use levada_engine::Call;
+use levada_memory::InstanceMemory;
+use levada_runtime::Sandbox;
+use levada_workflow::Function;
+use tokio::sync::mpsc;
+
+use crate::context::{InstanceContext, ShardLink};
+use crate::version::LoadedVersion;
+
+pub(crate) struct Instance {
+    pub id: InstanceId,
+    pub context: Arc<InstanceContext>,
+    pub shard: Arc<ShardLink>,
+    pub version: Arc<LoadedVersion>,
+    /// An index into the workflow's functions.
+    pub function: usize,
+}
+
+pub(crate) enum Command {
+    Run(Arc<Call>),
+    /// Give back the pipelined calls that have not begun.
+    Withdraw,
+}
+
+pub(crate) struct Inbox(pub mpsc::UnboundedReceiver<Command>);
+
+impl Inbox {
+    /// Waits for a call, when the instance has none that it could give back. Cancel-safe.
+    pub async fn next_call(&mut self) -> Option<Arc<Call>> {
+        loop {
+            if let Command::Run(call) = self.0.recv().await? {
+                return Some(call);
+            }
+        }
+    }
+}
+
+impl Instance {
+    pub fn function(&self) -> &Function {
+        &self.version.workflow.functions[self.function]
+    }
+
+    pub fn report(&self, report: Report) {
+        (self.shard.report)(self.id, report);
+    }
+
+    /// Returns false if the call's lease has run out.
+    pub fn may_begin(&self, call: &Call) -> bool {
+        call.lease.is_none() || call.may_begin(self.shard.origin.elapsed())
+    }
+
+    /// Returns something that changes when any of its function's secrets does.
+    pub fn secret_revisions(&self) -> Vec<Option<u64>> {
+        self.function().secrets.iter().map(|name| self.context.secrets.revision(name)).collect()
+    }
+
+    pub fn measure_memory(&self, sandbox: &Sandbox) -> Arc<InstanceMemory> {
+        self.context.memory.measure(&self.version.memory[self.function], sandbox)
+    }
+}

@@ -1,0 +1,156 @@
+//! Gathers what an instance needs, and starts its process or container.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use levada_runtime::{Error as RuntimeError, Launch, Program, Sandbox};
+use levada_workflow::Protocol;
+use tokio::net::UnixListener;
+use tokio_util::sync::CancellationToken;
+
+use crate::connection::Connection;
+use crate::instance::Instance;
+use crate::lambda::Lambda;
+use crate::mask::Mask;
+use crate::native::ring::{self, CallRing};
+use crate::native::session::Session;
+use crate::output::{Output, Printer};
+
+/// The pause between starts that find containerd away.
+const RELAUNCH_PAUSE: Duration = Duration::from_millis(250);
+
+pub(crate) struct Launched {
+    pub launch: Launch,
+    pub mask: Mask,
+    /// The revisions that its secrets had.
+    pub revisions: Vec<Option<u64>>,
+    /// None for `exec`, which starts a process for each call.
+    pub running: Option<(Connection, Sandbox, Output)>,
+}
+
+impl Instance {
+    /// Tries again while containerd is away, which is no fault of the calls that wait.
+    pub async fn retry_in_outage<T, F: Future<Output = io::Result<T>>>(
+        &self,
+        attempt: impl Fn() -> F,
+        dir: &Path,
+        outage: &OnceLock<String>,
+        given_up: &CancellationToken,
+    ) -> io::Result<T> {
+        loop {
+            let launched = attempt().await;
+            let cause = launched.as_ref().err().and_then(|error| error.get_ref()?.downcast_ref());
+            let Some(away @ RuntimeError::Away { .. }) = cause else { return launched };
+            if outage.set(away.to_string()).is_ok() {
+                tracing::warn!("an instance of `{}` must wait: {away}", self.function().name);
+            }
+            let Err(error) = launched else { unreachable!("it has a cause") };
+            // With its socket, which a container that did start must not find again.
+            _ = tokio::fs::remove_dir_all(dir).await;
+            if given_up.run_until_cancelled(tokio::time::sleep(RELAUNCH_PAUSE)).await.is_none() {
+                return Err(error);
+            }
+        }
+    }
+
+    /// Returns true if one of its secrets has changed since its launch.
+    pub fn is_outdated(&self, launched: &Launched) -> bool {
+        self.secret_revisions() != launched.revisions
+    }
+
+    pub async fn launch(&self, dir: &Path) -> io::Result<Launched> {
+        let (function, context) = (self.function(), &self.context);
+        let (mut launch, revisions) = (self.describe(dir), self.secret_revisions());
+        let mut secrets = Vec::new();
+        for name in &function.secrets {
+            secrets.push((name.clone(), context.secrets.value(name).await?));
+        }
+        let mask = Mask::new(secrets.iter().map(|(_, value)| value));
+        // containerd writes a container's variables to its disk, so the SDK gets them by its socket.
+        if function.handler.is_none() {
+            launch.env.append(&mut secrets);
+        }
+        let printer = |name: &str| self.printer(name, Mask::default());
+        launch.packages = Box::pin(context.packages.get(
+            &context.runtime,
+            &self.version,
+            function,
+            &launch,
+            printer,
+        ))
+        .await?;
+        std::fs::create_dir_all(dir)?;
+        let connection = match function.protocol {
+            Protocol::Native => self.listen(dir, secrets)?,
+            Protocol::Lambda => Connection::Lambda(Lambda::listen(self, &mut launch).await?),
+            Protocol::Exec => {
+                context.runtime.prepare(&launch).await.map_err(io::Error::other)?;
+                return Ok(Launched { launch, mask, revisions, running: None });
+            }
+        };
+        let (sandbox, output) = self.start(&launch, &mask).await?;
+        Ok(Launched { launch, mask, revisions, running: Some((connection, sandbox, output)) })
+    }
+
+    pub async fn start(&self, launch: &Launch, mask: &Mask) -> io::Result<(Sandbox, Output)> {
+        let (started, _) =
+            tokio::join!(self.context.runtime.start(launch), self.context.memory.load_probes());
+        let (sandbox, pipe) = started.map_err(io::Error::other)?;
+        Ok((sandbox, Output::forward(pipe, self.printer(&self.function().name, mask.clone()))))
+    }
+
+    fn printer(&self, name: &str, mask: Mask) -> Printer {
+        let (sink, workflow) = (self.context.logs.clone(), self.version.workflow.clone());
+        Printer { sink, workflow, name: name.to_owned(), mask }
+    }
+
+    fn describe(&self, dir: &Path) -> Launch {
+        let (function, folder) = (self.function(), &self.version.folder);
+        Launch {
+            name: format!("{}-{}", self.version.workflow.name, function.name).to_lowercase(),
+            program: match (&function.handler, &function.command) {
+                (Some(_), _) => Program::Python("boot.py"),
+                (None, Some(command)) => Program::Command(command.clone()),
+                (None, None) => Program::Image,
+            },
+            folder: folder.clone(),
+            sdk_dir: self.context.sdk_dir.clone(),
+            instance_dir: dir.to_owned(),
+            image: function.image.clone(),
+            env: function.env.clone(),
+            default_env: Vec::new(),
+            mounts: function
+                .files
+                .iter()
+                .map(|file| (folder.join(&file.from), file.at.clone()))
+                .collect(),
+            packages: None,
+            has_pipes: function.protocol == Protocol::Exec,
+            memory_bytes: function.memory_bytes,
+            cpu: function.cpu,
+        }
+    }
+
+    fn listen(&self, dir: &Path, secrets: Vec<(String, String)>) -> io::Result<Connection> {
+        // It is bound through a descriptor, as a socket's path must be short.
+        let opened = File::open(dir)?;
+        let listener = UnixListener::bind(format!("/proc/self/fd/{}/socket", opened.as_raw_fd()))?;
+        let (function, version) = (self.function(), &self.version);
+        let init = serde_json::json!({
+            "function": function.name,
+            "handler": function.handler,
+            "node": self.context.node_name,
+            "secrets": serde_json::Value::from_iter(secrets),
+        });
+        let polling = ring::has_call_ring(function).then(|| self.shard.polling.clone());
+        let (ring, its_ends) =
+            polling.map(|polling| CallRing::new(polling, self.shard.origin)).transpose()?.unzip();
+        let (workflow, buffers) = (version.workflow.clone(), version.buffers.clone());
+        let session = Session::new(self.id, workflow, buffers, ring.map(Arc::new));
+        Ok(Connection::native(listener, session, init, its_ends.into_iter().flatten().collect()))
+    }
+}

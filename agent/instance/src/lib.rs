@@ -1,0 +1,34 @@
+//! Supervises one instance of a function: starts its process or container, gives it calls, keeps what
+//! it prints, and reports to the dispatcher.
+//!
+//! Each instance has a task, its `supervisor`. That goes through `launch`, and then `serve`s calls
+//! over a `connection` in the `native` or the `lambda` protocol, or runs each by `exec`.
+//!
+//! This crate is internal to Levada and promises no stable API.
+
+mod call_context;
+mod connection;
+mod context;
+mod exec;
+mod failures;
+mod instance;
+mod lambda;
+mod launch;
+mod mask;
+mod native;
+mod output;
+mod packages;
+mod pipeline;
+mod polling;
+pub mod sdk;
+mod serve;
+mod supervisor;
+mod version;
+
+pub use context::{InstanceContext, Secrets, ShardLink};
+pub use native::ring::has_call_ring;
+pub use output::LogSink;
+pub use packages::Packages;
+pub use polling::{POLL_WINDOW, Polling};
+pub use supervisor::Supervisor;
+pub use version::LoadedVersion;

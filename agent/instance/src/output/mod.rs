@@ -1,0 +1,227 @@
+//! What an instance prints: kept with the call that it is serving, and passed to the agent's log.
+
+mod echo;
+mod limiter;
+mod printer;
+
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use echo::Printed;
+use levada_engine::Call;
+use levada_proto::Durability;
+use levada_steplog::{Line, Source};
+use levada_system::blocking;
+use limiter::LogLimiter;
+use parking_lot::Mutex;
+use printer::Author;
+pub use printer::LogSink;
+pub(crate) use printer::Printer;
+use tokio::net::unix::pipe;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+/// Longer lines are broken here.
+const MAX_LINE_BYTES: usize = 64 << 10;
+const TAIL_BYTES: usize = 4 << 10;
+/// This many reads empty the largest pipe that an instance can ask for.
+const READS_AFTER_A_CALL: usize = 32;
+/// While the log is this far behind, it misses what is read at the end of a call.
+const MAX_UNECHOED_BYTES: usize = 4 << 20;
+
+pub(crate) struct Output {
+    stream: Arc<Stream>,
+    forwarder: JoinHandle<()>,
+}
+
+struct Stream {
+    pipe: pipe::Receiver,
+    printer: Printer,
+    state: Mutex<State>,
+    has_work: Notify,
+    is_held: AtomicBool,
+    /// True if there is something to read, which must wait for the hold to end.
+    is_waiting: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// The latest call, even if it has ended: a thread of it may print on.
+    author: Option<Author>,
+    /// The start of a line.
+    pending: Vec<u8>,
+    tail: String,
+    limiter: LogLimiter,
+    unechoed: Vec<Printed>,
+    unechoed_bytes: usize,
+}
+
+impl Output {
+    pub fn forward(pipe: pipe::Receiver, printer: Printer) -> Self {
+        let (state, has_work, is_held, is_waiting) = Default::default();
+        let stream = Arc::new(Stream { pipe, printer, state, has_work, is_held, is_waiting });
+        Self { forwarder: tokio::spawn(stream.clone().forward()), stream }
+    }
+
+    /// Opens a writing end of the pipe. What goes in there is here before the instance's answer, unlike what passes
+    /// through containerd.
+    pub fn inlet(&self) -> io::Result<OwnedFd> {
+        let path = format!("/proc/self/fd/{}", self.stream.pipe.as_raw_fd());
+        let inlet = File::options().write(true).open(path)?;
+        // So that a container's user can open /dev/stdout.
+        inlet.set_permissions(Permissions::from_mode(0o622))?;
+        Ok(inlet.into())
+    }
+
+    pub fn begin_call(&self, call: &Call) {
+        let author = Author {
+            run: call.run,
+            place: call.place.clone(),
+            attempt: call.attempt,
+            redrive: call.lineage.redrives,
+        };
+        self.stream.state.lock().author = Some(author);
+    }
+
+    /// Leaves what is printed in the pipe meanwhile.
+    pub fn hold(&self, is_held: bool) {
+        self.stream.is_held.store(is_held, Relaxed);
+        if !is_held && self.stream.is_waiting.load(Relaxed) {
+            self.stream.has_work.notify_one();
+        }
+    }
+
+    /// Files the call's output. The pipe is read only if this call may have printed, as it may
+    /// otherwise hold a later call's lines.
+    pub fn end_call(&self, may_have_printed: bool) {
+        if may_have_printed {
+            return self.catch_up();
+        }
+        let state = &mut *self.stream.state.lock();
+        self.stream.take(state, state.pending.len());
+    }
+
+    /// Takes all that has been printed so far, so that it is on record before the call's end is.
+    pub fn catch_up(&self) {
+        let (stream, state) = (&self.stream, &mut *self.stream.state.lock());
+        for _ in 0..READS_AFTER_A_CALL {
+            let Ok(1..) = stream.read(state) else { break };
+        }
+        stream.take(state, state.pending.len());
+    }
+
+    /// Waits a moment for the rest, which a process that has left its group may withhold.
+    pub async fn finish(&mut self) {
+        if !self.forwarder.is_finished() {
+            _ = tokio::time::timeout(Duration::from_secs(2), &mut self.forwarder).await;
+        }
+    }
+
+    /// Returns the last that it printed.
+    pub fn tail(&self) -> Option<String> {
+        Some(self.stream.state.lock().tail.clone()).filter(|tail| !tail.is_empty())
+    }
+}
+
+impl Drop for Output {
+    fn drop(&mut self) {
+        self.forwarder.abort();
+    }
+}
+
+impl Stream {
+    async fn forward(self: Arc<Self>) {
+        let mut has_ended = false;
+        while !has_ended {
+            tokio::select! {
+                _ = self.pipe.readable(), if !self.is_waiting.load(Relaxed) => {
+                    if self.is_held.load(Relaxed) {
+                        self.is_waiting.store(true, Relaxed);
+                        continue;
+                    }
+                    has_ended = match self.pipe.try_io(|| self.read(&mut self.state.lock())) {
+                        Ok(length) => length == 0,
+                        Err(error) => error.kind() != io::ErrorKind::WouldBlock,
+                    };
+                }
+                () = self.has_work.notified() => self.is_waiting.store(false, Relaxed),
+            }
+            let unechoed = {
+                let state = &mut *self.state.lock();
+                self.take(state, if has_ended { state.pending.len() } else { 0 });
+                state.unechoed_bytes = 0;
+                std::mem::take(&mut state.unechoed)
+            };
+            if unechoed.is_empty() {
+                tokio::task::coop::consume_budget().await;
+            } else {
+                // On another thread, so that a slow terminal holds up this instance alone.
+                let stream = self.clone();
+                blocking(move || echo::echo(&stream.printer, &unechoed)).await;
+            }
+        }
+    }
+
+    /// Reads what is in the pipe, without waiting.
+    fn read(&self, state: &mut State) -> io::Result<usize> {
+        let pending = &mut state.pending;
+        pending.reserve(if pending.is_empty() { 1 << 10 } else { MAX_LINE_BYTES });
+        let length = rustix::io::read(&self.pipe, rustix::buffer::spare_capacity(pending))?;
+        if pending.len() == pending.capacity() && pending.len() < MAX_LINE_BYTES {
+            pending.reserve(MAX_LINE_BYTES);
+        }
+        let whole = match pending.iter().rposition(|byte| *byte == b'\n') {
+            Some(last) => last + 1,
+            None if pending.len() >= MAX_LINE_BYTES => self.printer.mask.safe_break(pending),
+            None => 0,
+        };
+        self.take(state, whole);
+        Ok(length)
+    }
+
+    /// Passes on that much of what is pending.
+    fn take(&self, state: &mut State, length: usize) {
+        if length == 0 {
+            return;
+        }
+        let Printer { sink, workflow, mask, .. } = &self.printer;
+        let text = mask.text(String::from_utf8_lossy(&state.pending[..length]).into_owned());
+        state.pending.drain(..length);
+        state
+            .tail
+            .push_str(&text[text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES))..]);
+        state
+            .tail
+            .drain(..state.tail.ceil_char_boundary(state.tail.len().saturating_sub(TAIL_BYTES)));
+
+        let text = state.limiter.admit(text, Instant::now());
+        if let Some(Author { run, place, attempt, redrive }) = &state.author
+            && sink.step_log.keeps_lines()
+        {
+            let (items, turns) = workflow.graph.items_and_turns(place.op, &place.scope);
+            let step = workflow.graph.op(place.op).label.as_str().into();
+            let source = Source { step, items, turns, attempt: *attempt };
+            let (at, is_durable) =
+                (levada_system::wall_clock(), workflow.durability != Durability::None);
+            let mut line = Line { source, at, text: "".into(), redrive: *redrive };
+            _ = text.lines().all(|text| {
+                line.text = text.into();
+                sink.step_log.add_line(*run, is_durable, &line)
+            });
+            if state.limiter.is_dropping() {
+                sink.step_log.note_rate_limit(*run, is_durable);
+            }
+        }
+        if !text.is_empty() && state.unechoed_bytes < MAX_UNECHOED_BYTES {
+            state.unechoed_bytes += text.len() + size_of::<Printed>();
+            state.unechoed.push(Printed { author: state.author.clone(), text });
+            self.has_work.notify_one();
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Who prints, and where that goes.
+
+use std::sync::Arc;
+
+use levada_engine::Place;
+use levada_proto::RunId;
+use levada_steplog::StepLog;
+use levada_workflow::Workflow;
+
+use crate::mask::Mask;
+
+/// Where the lines of all instances go.
+#[derive(Clone)]
+pub struct LogSink {
+    pub step_log: Arc<StepLog>,
+    /// True if they also go to the daemon's log, and false if to the terminal.
+    pub is_daemon: bool,
+}
+
+/// A process that prints.
+pub(crate) struct Printer {
+    pub sink: LogSink,
+    pub workflow: Arc<Workflow>,
+    /// Its function's name, or for an installer the file that it installs.
+    pub name: String,
+    pub mask: Mask,
+}
+
+/// The call to which lines belong.
+#[derive(Clone)]
+pub(crate) struct Author {
+    pub run: RunId,
+    pub place: Place,
+    pub attempt: u32,
+    pub redrive: u32,
+}

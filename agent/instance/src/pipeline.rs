@@ -1,0 +1,144 @@
+//! The calls that an instance has been given behind the one that it is running.
+
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Instant;
+
+use levada_dispatch::{PIPELINE_PATIENCE, Report};
+use levada_engine::Call;
+use tokio::time::sleep_until;
+
+use crate::instance::{Command, Inbox, Instance};
+use crate::launch::Launched;
+use crate::native::ring::{CallRing, Order, Slot};
+use crate::native::session::small_frame;
+use crate::output::Output;
+
+pub(crate) struct Pipeline<'a> {
+    instance: &'a Instance,
+    launched: &'a Launched,
+    output: &'a Output,
+    ring: Option<Arc<CallRing>>,
+    inbox: Inbox,
+    /// The calls, with when each came. The first of them have an entry in `slots`.
+    calls: VecDeque<(Arc<Call>, Instant)>,
+    slots: VecDeque<Slot>,
+    frame: Vec<u8>,
+}
+
+impl<'a> Pipeline<'a> {
+    pub fn new(
+        instance: &'a Instance,
+        launched: &'a Launched,
+        output: &'a Output,
+        ring: Option<Arc<CallRing>>,
+        inbox: Inbox,
+    ) -> Self {
+        let (calls, slots, frame) = Default::default();
+        Self { instance, launched, output, ring, inbox, calls, slots, frame }
+    }
+
+    /// Takes the next call, with its slot if the instance may have begun it.
+    pub fn pop(&mut self) -> Option<(Arc<Call>, Option<Slot>)> {
+        let next = (self.calls.pop_front()?.0, self.slots.pop_front());
+        self.hold_output();
+        Some(next)
+    }
+
+    /// Waits for a call, when the pipeline is empty. Cancel-safe.
+    pub async fn receive(&mut self) -> Option<Arc<Call>> {
+        self.inbox.next_call().await
+    }
+
+    /// Posts a call in the ring. Returns None if it must go by the socket.
+    pub fn post(&mut self, order: Order, call: &Call) -> Option<Slot> {
+        let ring = self.ring.as_ref()?;
+        small_frame(&self.instance.version.workflow, call, &mut self.frame)
+            .then(|| ring.post(order, call, &self.frame))
+    }
+
+    /// Notes that the instance has skipped all that were posted.
+    pub fn forget_slots(&mut self) {
+        self.slots.clear();
+        self.hold_output();
+    }
+
+    /// Counts the pipelined calls that have ended already.
+    pub fn answered(&self) -> usize {
+        let Some(ring) = &self.ring else { return 0 };
+        self.slots.iter().take_while(|slot| ring.is_answered(**slot)).count()
+    }
+
+    /// Posts calls behind the running one, and gives back those that wait too long.
+    pub async fn maintain(&mut self, running: Option<Slot>) -> Infallible {
+        loop {
+            let now = Instant::now();
+            while let Ok(command) = self.inbox.0.try_recv() {
+                self.take(command, now);
+            }
+            let mut due = self.calls.front().map(|(_, came)| *came + PIPELINE_PATIENCE);
+            if due.take_if(|due| *due <= now).is_some() {
+                self.give_back();
+            }
+            running.inspect(|running| self.post_behind(*running));
+            let overdue = async {
+                match due {
+                    Some(due) => sleep_until(due.into()).await,
+                    None => std::future::pending().await,
+                }
+            };
+            tokio::select! {
+                biased;
+                Some(command) = self.inbox.0.recv() => self.take(command, Instant::now()),
+                () = overdue => {}
+            }
+        }
+    }
+
+    fn take(&mut self, command: Command, now: Instant) {
+        match command {
+            Command::Run(call) => self.calls.push_back((call, now)),
+            Command::Withdraw => self.give_back(),
+        }
+    }
+
+    fn post_behind(&mut self, running: Slot) {
+        while let Some((call, _)) = self.calls.get(self.slots.len())
+            && self.ring.as_ref().is_some_and(|ring| ring.has_room_behind(running))
+            && !self.instance.is_outdated(self.launched)
+            && let Some(slot) = self.post(Order::Pipelined, &call.clone())
+        {
+            self.slots.push_back(slot);
+        }
+        self.hold_output();
+    }
+
+    fn give_back(&mut self) {
+        let mut kept = self.slots.len();
+        while let Some(ring) = self.ring.as_ref().filter(|_| kept > 0)
+            && ring.withdraw(self.slots[kept - 1])
+        {
+            kept -= 1;
+        }
+        self.slots.truncate(kept);
+        self.hold_output();
+        let calls = self.calls.drain(kept..).map(|(call, _)| call.id);
+        self.instance.report(Report::GivenBack(calls.collect()));
+    }
+
+    /// Leaves output in its pipe while calls are pipelined, as it is not known which one is printing.
+    fn hold_output(&self) {
+        self.output.hold(!self.slots.is_empty());
+    }
+}
+
+impl Drop for Pipeline<'_> {
+    fn drop(&mut self) {
+        // They go to other instances, and this one may live a little longer.
+        if let Some(ring) = &self.ring {
+            self.slots.iter().rev().for_each(|slot| _ = ring.withdraw(*slot));
+        }
+        self.output.hold(false);
+    }
+}

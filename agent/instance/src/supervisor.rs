@@ -1,0 +1,106 @@
+//! The task that follows one instance from its launch to its removal.
+
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use levada_dispatch::{InstanceId, Report};
+use levada_engine::Call;
+use levada_proto::{Failure, FailureKind};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
+
+use crate::context::{InstanceContext, ShardLink};
+use crate::failures::{start_timed_out, while_loading};
+use crate::instance::{Command, Inbox, Instance};
+use crate::launch::Launched;
+use crate::version::LoadedVersion;
+
+/// A runtime that takes longer than this was pulling an image, which the next start will not do.
+const USUAL_LAUNCH: Duration = Duration::from_millis(500);
+/// How long a stop waits for a launch to end. An agent that exits sooner leaves half a container.
+const LAUNCH_GRACE: Duration = Duration::from_secs(4);
+
+/// The handle of an instance's task, whose last report is `Gone`.
+pub struct Supervisor {
+    commands: mpsc::UnboundedSender<Command>,
+    /// Dropped to end the instance at once.
+    stop: Option<oneshot::Sender<()>>,
+}
+
+impl Supervisor {
+    pub fn start(
+        context: Arc<InstanceContext>,
+        shard: Arc<ShardLink>,
+        id: InstanceId,
+        version: Arc<LoadedVersion>,
+        function: usize,
+    ) -> Self {
+        let ((commands, inbox), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let instance = Instance { id, context, shard, version, function };
+        tokio::spawn(instance.supervise(Inbox(inbox), stopped));
+        Self { commands, stop: Some(stop) }
+    }
+
+    /// Has the instance run a call, after those that it already has.
+    pub fn deliver(&self, call: Arc<Call>) {
+        _ = self.commands.send(Command::Run(call));
+    }
+
+    /// Has the instance give back the pipelined calls that it has not begun.
+    pub fn withdraw(&self) {
+        _ = self.commands.send(Command::Withdraw);
+    }
+
+    pub fn stop(&mut self) {
+        self.stop = None;
+    }
+}
+
+impl Instance {
+    async fn supervise(self, inbox: Inbox, mut stop: oneshot::Receiver<()>) {
+        let dir = self.context.instances_dir.join(self.id.0.to_string());
+        let (began, function) = (Instant::now(), self.function());
+        let (outage, given_up) = (OnceLock::new(), CancellationToken::new());
+        let mut launch = pin!(self.retry_in_outage(|| self.launch(&dir), &dir, &outage, &given_up));
+        let (launched, grace) = tokio::select! {
+            launched = timeout(function.start_timeout, &mut launch) => (launched.ok(), Duration::ZERO),
+            _ = &mut stop => (None, LAUNCH_GRACE),
+        };
+        match launched {
+            Some(Ok(mut launched)) => match launched.running.take() {
+                Some(running) => {
+                    let launch_time = began.elapsed().min(USUAL_LAUNCH);
+                    self.serve(&launched, running, launch_time, inbox, stop).await
+                }
+                None => Box::pin(self.serve_by_exec(&launched, inbox, stop)).await,
+            },
+            Some(Err(cause)) => {
+                let message = format!("cannot start an instance: {cause}");
+                self.report(Report::StartFailed(Failure::new(FailureKind::Crashed, message)));
+            }
+            None => {
+                // A launch cannot be cut short cleanly, so it goes on, in the end with nobody waiting.
+                given_up.cancel();
+                let mut failure = while_loading(function, start_timed_out(function));
+                failure.message.extend(outage.get().map(|outage| format!(": {outage}")));
+                self.report(Report::StartFailed(failure));
+                let mut undo = pin!(async {
+                    if let Ok(Launched { running: Some((_, sandbox, _)), .. }) = launch.await {
+                        sandbox.remove().await;
+                    }
+                    _ = tokio::fs::remove_dir_all(&dir).await;
+                });
+                let is_undone = timeout(grace, &mut undo).await.is_ok();
+                self.report(Report::Gone);
+                if !is_undone {
+                    undo.await;
+                }
+                return;
+            }
+        }
+        _ = tokio::fs::remove_dir_all(&dir).await;
+        self.report(Report::Gone);
+    }
+}

@@ -1,0 +1,38 @@
+//! The slots that a run has, and the changes that a commit makes to them.
+
+use levada_proto::Blob;
+use serde::{Deserialize, Serialize};
+
+/// Stored by number: add new kinds at the end.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Slot {
+    /// Read at every start.
+    Head,
+    End,
+    Input,
+    Step(Box<str>),
+    Signal(u64),
+    SignalPayload(u64),
+}
+
+#[derive(Clone)]
+pub enum Change {
+    /// The slot's bytes are these pieces, one after another.
+    Put(Slot, Vec<Blob>),
+    /// Gives the bytes of one slot to another, without copying them. It does nothing if there are none.
+    Move {
+        from: Slot,
+        to: Slot,
+    },
+    Clear(Slot),
+    /// Clears this slot and those of all later kinds.
+    ClearFrom(Slot),
+}
+
+impl Change {
+    /// The size of what it brings with it.
+    pub fn bytes(&self) -> u64 {
+        let Self::Put(_, pieces) = self else { return 0 };
+        pieces.iter().map(|piece| piece.len() as u64).sum()
+    }
+}

@@ -1,0 +1,94 @@
+//! Knows every instance's memory on this node, and loads the probes for them.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use levada_probes::Probes;
+use levada_runtime::Sandbox;
+use levada_store::Quota;
+use levada_system::blocking;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::guard::Guard;
+use crate::instance::{FunctionMemory, InstanceMemory, Reclaimer};
+use crate::source::Source;
+
+const RECLAIM_AFTER_CALLS: u32 = 20;
+const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct MemoryManager {
+    reclaimer: Arc<Reclaimer>,
+    /// Loaded for the first instance.
+    probes: OnceCell<Option<Probes>>,
+    instances: Mutex<Vec<Weak<InstanceMemory>>>,
+}
+
+impl MemoryManager {
+    pub fn start(
+        quota: Arc<Quota>,
+        reclaim_after: Option<u32>,
+        no_probes: bool,
+    ) -> io::Result<Arc<Self>> {
+        let after_calls = reclaim_after.unwrap_or(RECLAIM_AFTER_CALLS);
+        let manager = Arc::new(Self {
+            reclaimer: Arc::new(Reclaimer { quota, guard: Guard::start()?, after_calls }),
+            probes: OnceCell::new_with(no_probes.then_some(None)),
+            instances: Mutex::default(),
+        });
+        tokio::spawn(manager.clone().maintain());
+        Ok(manager)
+    }
+
+    /// Loads the probes if that is yet to be tried.
+    pub async fn load_probes(&self) {
+        let load = async || {
+            let loaded = blocking(Probes::load).await;
+            let (probes, events) =
+                loaded.inspect_err(|why| tracing::debug!("no probes: {why}")).ok()?;
+            self.reclaimer.guard.listen_to_probes(events).ok().map(|()| probes)
+        };
+        self.probes.get_or_init(load).await;
+    }
+
+    /// Begins to measure an instance, by the best means that this host allows.
+    pub fn measure(
+        &self,
+        function: &Arc<FunctionMemory>,
+        sandbox: &Sandbox,
+    ) -> Arc<InstanceMemory> {
+        let probes = self.probes.get().and_then(Option::as_ref);
+        let source = match sandbox.memory() {
+            None => Source::Procfs(sandbox.pid()),
+            Some(cgroup) => match probes.and_then(|probes| probes.watch(cgroup.id()).ok()) {
+                Some(watch) => Source::Probes(watch, cgroup),
+                None => Source::Cgroup(cgroup),
+            },
+        };
+        let memory =
+            Arc::new(InstanceMemory::new(self.reclaimer.clone(), function.clone(), source));
+        let mut instances = self.instances.lock();
+        instances.retain(|instance| instance.strong_count() > 0);
+        instances.push(Arc::downgrade(&memory));
+        memory
+    }
+
+    /// Returns what all instances hold now.
+    pub async fn used_bytes(&self) -> u64 {
+        let instances = self.instances.lock().clone();
+        let usage = |instance: &Weak<InstanceMemory>| instance.upgrade()?.source.usage();
+        blocking(move || instances.iter().filter_map(usage).sum()).await
+    }
+
+    async fn maintain(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(MAINTENANCE_INTERVAL).await;
+            let instances = self.instances.lock().clone();
+            for instance in instances.iter().filter_map(Weak::upgrade) {
+                instance.maintain();
+                tokio::task::coop::consume_budget().await;
+            }
+        }
+    }
+}

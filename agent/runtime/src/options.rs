@@ -1,0 +1,37 @@
+//! Which runtime an agent uses, and its settings.
+
+use std::env;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    Process,
+    Containerd,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Options {
+    pub kind: Kind,
+    /// Marks this cluster's containers and cgroups, for [`sweep`]; `[a-z0-9-]`.
+    pub owner: String,
+    pub containerd_address: PathBuf,
+    pub default_image: String,
+}
+
+impl Options {
+    /// Reads `CONTAINERD_ADDRESS` and `LEVADA_IMAGE`; both have defaults.
+    pub fn from_env(kind: Kind, owner: String) -> Options {
+        let read = |name, default: &str| {
+            env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or_else(|| default.into())
+        };
+        let address = read("CONTAINERD_ADDRESS", "/run/containerd/containerd.sock");
+        Options {
+            kind,
+            owner,
+            containerd_address: address.trim_start_matches("unix://").into(),
+            default_image: read("LEVADA_IMAGE", "docker.io/library/python:3.13-slim"),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! A started instance, in either runtime.
+
+use std::sync::Arc;
+
+use levada_cgroup::Memory;
+
+use crate::{Exit, Pipes, containerd, process};
+
+/// The process group or the container of one instance.
+pub struct Sandbox {
+    running: Running,
+    pipes: Option<Pipes>,
+    exit: Option<Exit>,
+}
+
+pub(crate) enum Running {
+    Group(Box<process::Group>),
+    Task(containerd::Task),
+}
+
+impl Sandbox {
+    pub(crate) fn new(running: Running, pipes: Option<Pipes>) -> Self {
+        Self { running, pipes, exit: None }
+    }
+
+    pub fn take_pipes(&mut self) -> Option<Pipes> {
+        self.pipes.take()
+    }
+
+    /// Returns its memory cgroup. A process has none where [`crate::process_cgroups`] fails.
+    pub fn memory(&self) -> Option<Arc<Memory>> {
+        match &self.running {
+            Running::Group(group) => group.memory().cloned(),
+            Running::Task(task) => task.memory.clone(),
+        }
+    }
+
+    /// Returns the host's pid of its first process, or `None` once [`Sandbox::exited`] has
+    /// returned.
+    pub fn pid(&self) -> Option<u32> {
+        match &self.running {
+            _ if self.exit.is_some() => None,
+            Running::Group(group) => group.id(),
+            Running::Task(task) => Some(task.pid),
+        }
+    }
+
+    /// Waits for it to exit. This is cancel-safe, and may be called again after it has returned.
+    pub async fn exited(&mut self) -> Exit {
+        let exit = match (self.exit, &mut self.running) {
+            (Some(exit), _) => exit,
+            (None, Running::Group(group)) => group.exited().await,
+            (None, Running::Task(task)) => task.exited().await,
+        };
+        *self.exit.insert(exit)
+    }
+
+    /// Kills its processes, waits for them, and removes what it held. Call this even if it exited
+    /// by itself.
+    ///
+    /// While containerd is away, only the processes are sure to have gone when this returns.
+    pub async fn remove(self) {
+        match self.running {
+            Running::Group(group) => group.remove().await,
+            Running::Task(task) => Box::pin(task.remove()).await,
+        }
+    }
+}

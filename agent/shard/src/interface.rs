@@ -1,0 +1,63 @@
+//! What goes into a shard, and what comes out.
+
+use std::sync::Arc;
+
+use levada_dispatch::{InstanceId, PoolId, Report, Resources};
+use levada_engine::{Evaluation, Event, Notice, Outcome, Start, Time};
+use levada_proto::peer::Message;
+use levada_proto::{NodeId, OpId, PlanId, RunId, Value};
+
+use crate::catalog::{Catalog, Deployed};
+use crate::waits::WaitRecord;
+
+pub enum Input<V> {
+    /// Begin an epoch of a run whose home is this node.
+    Start(Arc<V>, Start),
+    /// From a run's home, a peer, or a thread that has done an evaluation.
+    Engine(Event),
+    Instance(InstanceId, Report),
+    /// Answers the dispatcher's `RequestRateToken`.
+    RateToken(PoolId),
+    /// `next_deadline` has passed. It is also needed about once a second.
+    Timer,
+    /// Every answer that an instance had sent by this time has come in.
+    HeardUpTo(Time),
+    /// Put these plans in force, in place of all others.
+    Adopt(Arc<Catalog<V>>),
+    /// Load the functions that an adopted plan puts here. The dispatcher's `Warmed` follows.
+    Warm(Deployed<V>),
+    /// Ask other homes to give this node no more work.
+    Leave,
+    /// End every instance, and begin nothing more.
+    Stop,
+}
+
+pub enum Effect<V> {
+    /// Something to do with instances and their calls.
+    Dispatch(levada_dispatch::Effect<V>),
+    /// Send this to a peer.
+    Send(NodeId, Message),
+    /// Run this on another thread, and answer with `Event::Evaluated`.
+    Evaluate(Box<Evaluation>),
+    /// Tell the task of a run whose home is this node.
+    Notice(RunId, Notice),
+    /// The plans that take no new runs, but still have some with their home here, are now these.
+    Draining(Vec<PlanId>),
+    /// For the metrics: a run of this version must begin another epoch.
+    Recovering(Arc<V>),
+    /// For the metrics: a value is on its way to a reader. `pushed` if that is on another node.
+    Passed { version: Arc<V>, from: OpId, to: OpId, value: Value, pushed: bool },
+    /// For the step log.
+    WaitEnded(WaitRecord<V>, Outcome),
+}
+
+/// What a shard holds now.
+#[derive(Clone, Copy, Default)]
+pub struct Load {
+    /// Calls that are queued or running.
+    pub calls: usize,
+    /// The things that the engine remembers about runs.
+    pub engine_entries: usize,
+    /// The slots of its instances, and the `memory` that they have asked for.
+    pub instances: Resources,
+}

@@ -1,0 +1,144 @@
+//! Keeps the engine's plans and the dispatcher's versions in step with the catalog.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use levada_dispatch::{Dispatcher, Version};
+use levada_engine::{Engine, Time};
+use levada_proto::cluster::Stage;
+use levada_proto::{NodeId, Plan, PlanId};
+
+use crate::catalog::{Catalog, Deployed};
+
+pub(crate) struct Plans<V> {
+    node: NodeId,
+    catalog: Arc<Catalog<V>>,
+    /// The catalog's plans, and any others that still have runs with their home here.
+    entries: BTreeMap<PlanId, Entry<V>>,
+}
+
+struct Entry<V> {
+    version: Arc<V>,
+    /// The functions that the plan puts on this node.
+    functions: BTreeSet<usize>,
+    is_active: bool,
+    home_runs: usize,
+}
+
+impl<V: Version> Entry<V> {
+    fn new(version: &Arc<V>, functions: BTreeSet<usize>) -> Self {
+        Self { version: version.clone(), functions, is_active: false, home_runs: 0 }
+    }
+}
+
+impl<V: Version> Plans<V> {
+    pub fn new(node: NodeId) -> Self {
+        Self { node, catalog: Arc::default(), entries: BTreeMap::new() }
+    }
+
+    pub fn adopt(
+        &mut self,
+        catalog: Arc<Catalog<V>>,
+        engine: &mut Engine,
+        dispatcher: &mut Dispatcher<V>,
+        now: Time,
+    ) {
+        for (id, deployed @ Deployed { deployment, version }) in &catalog.plans {
+            self.entries.entry(*id).or_insert_with(|| {
+                engine.add_plan(*id, version.workflow().clone(), &deployment.plan);
+                dispatcher.add_version(version);
+                Entry::new(version, deployed.functions_on(self.node))
+            });
+        }
+        self.entries.retain(|id, entry| {
+            let stage = catalog.plans.get(id).map(|deployed| deployed.deployment.stage);
+            entry.is_active = stage == Some(Stage::Active);
+            let is_needed = stage.is_some() || entry.home_runs > 0;
+            if !is_needed {
+                engine.forget_plan(*id);
+            }
+            is_needed
+        });
+        self.catalog = catalog;
+        self.size_pools(dispatcher, now);
+    }
+
+    /// Closes the pools that no plan needs, and sets the others' `min_instances`.
+    fn size_pools(&self, dispatcher: &mut Dispatcher<V>, now: Time) {
+        let mut by_version: BTreeMap<u32, Vec<&Entry<V>>> = BTreeMap::new();
+        for entry in self.entries.values() {
+            by_version.entry(entry.version.number()).or_default().push(entry);
+        }
+        dispatcher.retain_versions(|number| by_version.contains_key(&number), now);
+        for plans in by_version.values() {
+            let version = &plans[0].version;
+            for (index, function) in version.workflow().functions.iter().enumerate() {
+                let here = plans.iter().filter(|plan| plan.functions.contains(&index));
+                let counts =
+                    here.map(|plan| if plan.is_active { function.min_instances } else { 0 });
+                dispatcher.set_min_instances(version, index, counts.max(), now);
+            }
+        }
+    }
+
+    /// Returns, for each function that a new plan must load here, how many instances to have ready.
+    pub fn instances_to_warm(
+        &self,
+        new: &Deployed<V>,
+        dispatcher: &Dispatcher<V>,
+        now: Time,
+    ) -> Vec<(usize, u32)> {
+        let Some(measured) = &new.deployment.warm else { return Vec::new() };
+        let old = self.catalog.active.get(&new.deployment.workflow).map(|old| &*old.version);
+        let wanted = |index: usize| {
+            let function = &new.version.workflow().functions[index];
+            let in_use = old.and_then(|old| {
+                let same = old.workflow().functions.iter().position(|f| f.name == function.name)?;
+                Some(dispatcher.in_use(old, same, now))
+            });
+            let counts =
+                [Some(function.min_instances), in_use, measured.get(&function.name).copied()];
+            (index, counts.into_iter().flatten().fold(1, u32::max))
+        };
+        new.functions_on(self.node).into_iter().map(wanted).collect()
+    }
+
+    pub fn version(&self, plan: PlanId) -> Option<&Arc<V>> {
+        self.entries.get(&plan).map(|entry| &entry.version)
+    }
+
+    /// Chooses the plan for a new epoch. A version that is no longer active runs on this node alone,
+    /// as the others may have dropped it.
+    pub fn begin_epoch(
+        &mut self,
+        version: &Arc<V>,
+        engine: &mut Engine,
+        dispatcher: &mut Dispatcher<V>,
+    ) -> PlanId {
+        let id = match self.catalog.active.get(&version.workflow().name) {
+            Some(active) if active.version.number() == version.number() => active.deployment.id,
+            _ => PlanId(u64::MAX - u64::from(version.number())),
+        };
+        let entry = self.entries.entry(id).or_insert_with(|| {
+            engine.add_plan(id, version.workflow().clone(), &Plan::default());
+            dispatcher.add_version(version);
+            Entry::new(version, BTreeSet::new())
+        });
+        entry.home_runs += 1;
+        id
+    }
+
+    /// Returns true if that was the last epoch of a plan that takes no more.
+    pub fn end_epoch(&mut self, plan: PlanId) -> bool {
+        self.entries.get_mut(&plan).is_some_and(|entry| {
+            entry.home_runs -= 1;
+            !entry.is_active && entry.home_runs == 0
+        })
+    }
+
+    /// Lists the plans that take no new runs, but still have some with their home here.
+    pub fn draining(&self) -> Vec<PlanId> {
+        let draining = self.entries.iter().filter(|(_, it)| !it.is_active && it.home_runs > 0);
+        draining.map(|(id, _)| *id).collect()
+    }
+}

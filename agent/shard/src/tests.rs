@@ -1,0 +1,303 @@
+use std::cell::Cell;
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+
+use levada_dispatch::{Effect as Dispatch, InstanceId, PoolId, Report, Resources, Version};
+use levada_engine::{Call, Evaluation, Event, Notice, Start, Time};
+use levada_proto::cluster::{self, Deployment, Stage};
+use levada_proto::{Durability, NodeId, Plan, PlanId, RunId, Value};
+use levada_workflow::Workflow;
+
+use super::*;
+
+const COSTLY: &str = "size(lists.range(200).map(a, size(lists.range(200).filter(b, b == a))))";
+
+struct Loaded(u32, Arc<Workflow>);
+
+impl Version for Loaded {
+    fn number(&self) -> u32 {
+        self.0
+    }
+
+    fn workflow(&self) -> &Arc<Workflow> {
+        &self.1
+    }
+
+    fn can_pipeline(&self, _: usize) -> bool {
+        true
+    }
+}
+
+/// A shard whose instances start at once, and answer when a test says so.
+struct Node {
+    shard: Shard<Loaded>,
+    now: Time,
+    delivered: Vec<(InstanceId, Arc<Call>)>,
+    withdrawn: Vec<InstanceId>,
+    token_requests: Vec<PoolId>,
+    evaluations: Vec<Evaluation>,
+    /// Each run's serial, with its output or its last notice.
+    ends: Vec<(u64, String)>,
+    draining: Vec<PlanId>,
+}
+
+fn version(number: u32, rest: &str) -> Arc<Loaded> {
+    let workflow = Workflow::parse(&format!("name: w\n{rest}"), "levada.yaml".as_ref());
+    Arc::new(Loaded(number, Arc::new(workflow.unwrap())))
+}
+
+fn run(serial: u64) -> RunId {
+    RunId { home: NodeId(0), boot: 1, serial }
+}
+
+impl Node {
+    fn new() -> Self {
+        let shard = Shard::new(NodeId(0), 1, Resources { slots: 1, memory_bytes: u64::MAX });
+        let (now, delivered, withdrawn, token_requests, evaluations, ends, draining) =
+            Default::default();
+        Self { shard, now, delivered, withdrawn, token_requests, evaluations, ends, draining }
+    }
+
+    fn adopt(&mut self, plans: &[(&Arc<Loaded>, Stage)]) {
+        let deploy = |&(version, stage): &(&Arc<Loaded>, Stage)| {
+            let deployment = Deployment {
+                id: PlanId(version.0.into()),
+                stage,
+                workflow: "w".into(),
+                version: cluster::Version {
+                    id: String::new(),
+
+                    folder: None,
+                    deployed_at: UNIX_EPOCH,
+                },
+                plan: Plan::default().into(),
+                revision: 1,
+                reason: String::new(),
+                made_at: UNIX_EPOCH,
+                warm: None,
+            };
+            Deployed { deployment: Arc::new(deployment), version: version.clone() }
+        };
+        self.give(Input::Adopt(Arc::new(plans.iter().map(deploy).collect())));
+    }
+
+    /// Starts a run, and leaves the work to the caller.
+    fn start(&mut self, version: &Arc<Loaded>, serial: u64) {
+        let start = Start {
+            run: run(serial),
+            input: Value::Null,
+            avoid: Vec::new(),
+            round: 0,
+            id_round: 0,
+            durability: Durability::None,
+            max_value_bytes: u64::MAX,
+            replays: false,
+            scheduled_at: None,
+            span: None,
+            unwind: None,
+        };
+        self.shard.handle(Input::Start(version.clone(), start), self.now);
+    }
+
+    fn give(&mut self, input: Input<Loaded>) {
+        self.shard.handle(input, self.now);
+        self.settle();
+    }
+
+    fn settle(&mut self) {
+        assert!(!self.work(Duration::MAX));
+    }
+
+    /// Works for that long, by a clock on which each move takes a microsecond.
+    fn work(&mut self, budget: Duration) -> bool {
+        let (now, mut reports) = (Cell::new(self.now), Vec::new());
+        let clock = || now.replace(now.get() + Duration::from_micros(1));
+        let is_behind =
+            self.shard.work(clock, self.now.saturating_add(budget), |effect| match effect {
+                Effect::Dispatch(Dispatch::StartInstance { id, .. }) => {
+                    reports.push((id, Report::Started { took: Duration::from_secs(1) }))
+                }
+                Effect::Dispatch(Dispatch::StopInstance(id)) => reports.push((id, Report::Gone)),
+                Effect::Dispatch(Dispatch::Deliver(id, call)) => self.delivered.push((id, call)),
+                Effect::Dispatch(Dispatch::Withdraw(id)) => self.withdrawn.push(id),
+                Effect::Dispatch(Dispatch::RequestRateToken { pool, .. }) => {
+                    self.token_requests.push(pool)
+                }
+                Effect::Evaluate(evaluation) => self.evaluations.push(*evaluation),
+                Effect::Draining(plans) => self.draining = plans,
+                Effect::Notice(run, Notice::Ended(Ok(output))) => {
+                    self.ends.push((run.serial, output.to_json().unwrap().text))
+                }
+                Effect::Notice(run, Notice::Ended(Err(failure))) => {
+                    self.ends.push((run.serial, failure.message))
+                }
+                Effect::Notice(run, Notice::Stopped) => {
+                    self.ends.push((run.serial, "stopped".into()))
+                }
+                _ => {}
+            });
+        self.now = now.get();
+        reports.into_iter().for_each(|(id, report)| self.give(Input::Instance(id, report)));
+        is_behind
+    }
+
+    /// Has the oldest call return 7.
+    fn answer(&mut self) {
+        let (id, call) = self.delivered.remove(0);
+        let (outcome, took) = (Ok(Value::Int(7)), Some(Duration::from_micros(5)));
+        self.give(Input::Instance(
+            id,
+            Report::Answered { call: call.id, outcome, peak_bytes: None, took },
+        ));
+    }
+
+    fn evaluate(&mut self) {
+        let evaluated = self.evaluations.remove(0).run().unwrap();
+        self.give(Input::Engine(Event::Evaluated(evaluated)));
+    }
+
+    fn assert_empty(&self) {
+        let Load { calls, engine_entries, .. } = self.shard.load();
+        assert_eq!((calls, engine_entries), (0, 0));
+    }
+}
+
+#[test]
+fn a_long_run_gives_up_the_thread_at_its_deadline_and_a_short_one_passes_it() {
+    let long = version(
+        1,
+        "steps: [{foreach: '${ lists.range(1000) }', as: x, steps: [{value: '${ x }'}]}]",
+    );
+    let mut node = Node::new();
+    node.start(&long, 1);
+    assert!(node.work(Duration::from_micros(10)));
+    assert!(node.now <= Duration::from_micros(12));
+    while node.shard.load().engine_entries < 1000 {
+        assert!(node.work(Duration::ZERO));
+    }
+    node.start(&version(2, "steps: [{value: 5}]"), 2);
+    assert!(node.work(Duration::from_micros(1500)));
+    assert_eq!(node.ends, [(2, "5".into())]);
+    node.settle();
+    assert_eq!(node.ends.len(), 2);
+    node.assert_empty();
+}
+
+#[test]
+fn costly_expressions_leave_the_thread_one_at_a_time() {
+    let steps = format!(
+        "steps: [{{foreach: [1, 2, 3], as: x, steps: [{{value: '${{ x + {COSTLY} }}'}}]}}]"
+    );
+    let mut node = Node::new();
+    node.start(&version(1, &steps), 1);
+    node.settle();
+    for _ in 0..3 {
+        assert_eq!((node.evaluations.len(), node.ends.len()), (1, 0));
+        node.evaluate();
+    }
+    assert_eq!(node.ends, [(1, "[201,202,203]".into())]);
+    node.assert_empty();
+}
+
+#[test]
+fn a_huge_fail_message_is_made_on_another_thread_and_cut() {
+    let steps = "steps:\n- {id: row, value: '${ lists.range(100) }'}\n- fail: '${ row.map(a, row.map(b, row)) }'";
+    let mut node = Node::new();
+    node.start(&version(1, steps), 1);
+    node.settle();
+    node.evaluate();
+    assert_eq!(node.ends[0].1.len(), 64 << 10);
+}
+
+#[test]
+fn the_evaluation_of_a_stopped_run_is_skipped_or_ignored() {
+    let (costly, mut node) =
+        (version(1, &format!("steps: [{{value: '${{ {COSTLY} }}'}}]")), Node::new());
+    node.start(&costly, 1);
+    node.start(&costly, 2);
+    node.settle();
+    let early = node.evaluations.remove(0).run().unwrap();
+    [1, 2].into_iter().for_each(|serial| node.give(Input::Engine(Event::Stop(run(serial)))));
+    node.give(Input::Engine(Event::Evaluated(early)));
+    assert!(node.evaluations.remove(0).run().is_none());
+    assert_eq!(node.ends, [(1, "stopped".into()), (2, "stopped".into())]);
+    node.assert_empty();
+}
+
+#[test]
+fn a_cancelled_call_is_withdrawn_from_its_instance_and_the_others_go_on() {
+    let (calls, mut node) = (version(1, "functions: {f: m.f}\nsteps: [{call: f}]"), Node::new());
+    node.start(&calls, 1);
+    node.settle();
+    node.answer();
+    (2..=4).for_each(|serial| node.start(&calls, serial));
+    node.settle();
+    node.give(Input::Engine(Event::Stop(run(3))));
+    let (id, given_back) = (node.withdrawn[0], node.delivered.split_off(1));
+    node.give(Input::Instance(
+        id,
+        Report::GivenBack(given_back.iter().map(|it| it.1.id).collect()),
+    ));
+    assert_eq!(Vec::from_iter(node.delivered.iter().map(|it| it.1.run.serial)), [2, 4]);
+    node.answer();
+    node.answer();
+    assert_eq!(Vec::from_iter(node.ends.iter().map(|end| &*end.1)), ["7", "stopped", "7", "7"]);
+    node.assert_empty();
+}
+
+#[test]
+fn an_answer_that_is_in_when_its_timeout_fires_counts() {
+    let mut node = Node::new();
+    node.start(&version(1, "functions: {f: m.f}\nsteps: [{call: f, timeout: 1s}]"), 1);
+    node.settle();
+    node.now += Duration::from_secs(2);
+    let (id, call) = node.delivered.remove(0);
+    let answer = Report::Answered {
+        call: call.id,
+        outcome: Ok(Value::Int(7)),
+        peak_bytes: None,
+        took: None,
+    };
+    node.shard.handle(Input::Instance(id, answer), node.now);
+    node.give(Input::Timer);
+    assert_eq!(node.ends, [(1, "7".into())]);
+}
+
+#[test]
+fn a_call_with_a_rate_waits_for_its_token_and_takes_no_instance_long_before() {
+    let yaml = "functions: {f: {handler: m.f, rate: 6/m}}\nsteps: [{call: f}]";
+    let (limited, mut node) = (version(1, yaml), Node::new());
+    (1..=3).for_each(|serial| node.start(&limited, serial));
+    node.settle();
+    // The token that was asked for the first call goes to the second.
+    node.give(Input::Engine(Event::Stop(run(1))));
+    assert_eq!((node.token_requests.len(), node.delivered.len()), (1, 0));
+    node.give(Input::RateToken(node.token_requests[0]));
+    assert_eq!(node.delivered[0].1.run, run(2));
+    node.answer();
+    for (seconds, requests) in [(8, 1), (1, 2)] {
+        node.now += Duration::from_secs(seconds);
+        node.give(Input::Timer);
+        assert_eq!(node.token_requests.len(), requests);
+    }
+    node.give(Input::RateToken(node.token_requests[0]));
+    node.answer();
+    node.assert_empty();
+}
+
+#[test]
+fn a_retired_plan_drains_with_its_last_run_and_a_stop_ends_every_instance() {
+    let [old, new] =
+        [1, 2].map(|number| version(number, "functions: {f: m.f}\nsteps: [{call: f}]"));
+    let mut node = Node::new();
+    node.adopt(&[(&old, Stage::Active)]);
+    node.start(&old, 1);
+    node.adopt(&[(&old, Stage::Retired), (&new, Stage::Active)]);
+    assert_eq!(node.draining, [PlanId(1)]);
+    node.answer();
+    assert_eq!((node.draining.len(), node.shard.load().instances.slots), (0, 1));
+    node.give(Input::Stop);
+    node.start(&new, 2);
+    node.settle();
+    assert!(node.shard.has_stopped() && node.delivered.is_empty());
+}

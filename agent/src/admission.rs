@@ -1,0 +1,119 @@
+//! The one way in for new runs, whether a request, a webhook or a schedule asks for one. Only a child
+//! run does not pass here: it belongs to a run that was admitted.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use levada_api::ClusterView;
+use levada_home::{Key, Refusal, Request, Run};
+use levada_proto::{NodeId, Span, Value};
+use tokio::sync::watch;
+
+use crate::home::{Home, target};
+use crate::version::{Closed, Deployed, ServingView, Version};
+
+/// The handovers of keys that are complete here, by workflow and `Coordinator::since`.
+pub(crate) type Handovers = watch::Sender<BTreeSet<(String, u64)>>;
+
+pub(crate) struct Admission {
+    pub node: NodeId,
+    pub cluster: ClusterView,
+    pub serving: ServingView,
+    pub home: Arc<Home>,
+    pub handovers: Handovers,
+}
+
+pub(crate) struct NewRun {
+    pub input: Value,
+    pub key: Option<Key>,
+    /// The firing that it is for, in seconds since 1970.
+    pub scheduled_at: Option<u64>,
+    /// The span above its own, if it is traced.
+    pub trace: Option<Span>,
+    /// True if nothing will be acknowledged before its end.
+    pub is_awaited: bool,
+    /// The input's share of the node's memory, which is dropped with it.
+    pub charge: Box<dyn Send + Sync>,
+}
+
+impl NewRun {
+    pub fn new(input: Value, trace: Option<Span>) -> Self {
+        Self {
+            input,
+            key: None,
+            scheduled_at: None,
+            trace,
+            is_awaited: false,
+            charge: Box::new(()),
+        }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum Rejection {
+    #[error("{0}")]
+    Closed(Closed),
+    #[error("no workflow `{0}` is deployed")]
+    UnknownWorkflow(String),
+    #[error("`{0}` is not loaded on this node yet")]
+    NotLoaded(String),
+    #[error("the keys of `{0}` are moving to another node; try again")]
+    NotCoordinator(String),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+}
+
+impl Admission {
+    /// Starts a run of the active version, or finds the one that began with its key. It never waits,
+    /// so nothing can change between its checks and the run's start.
+    pub fn admit(&self, workflow: &str, run: NewRun) -> Result<Run, Rejection> {
+        let NewRun { input, key, scheduled_at, trace, is_awaited, charge } = run;
+        let target = target(self.active(workflow)?.version);
+        if key.is_some() {
+            self.check_coordinator(workflow)?;
+        }
+        let parent = None;
+        Ok(self.home.accept(Request {
+            target,
+            key,
+            parent,
+            scheduled_at,
+            trace,
+            input,
+            is_awaited,
+            charge,
+        })?)
+    }
+
+    /// Says whether a run would be admitted now, so that a refusal need not wait for a large input.
+    pub fn precheck(&self, workflow: &str) -> Result<Arc<Version>, Rejection> {
+        let version = self.active(workflow)?.version;
+        self.home.has_room(workflow, version.workflow.durability)?;
+        Ok(version)
+    }
+
+    pub fn check_open(&self) -> Result<(), Rejection> {
+        self.serving.borrow().closed.map_or(Ok(()), |why| Err(Rejection::Closed(why)))
+    }
+
+    /// Returns the deployment that takes the workflow's new runs.
+    pub fn active(&self, workflow: &str) -> Result<Deployed, Rejection> {
+        self.check_open()?;
+        match self.serving.borrow().catalog.active.get(workflow) {
+            Some(deployed) => Ok(deployed.clone()),
+            None if self.cluster.borrow().active(workflow).is_some() => {
+                Err(Rejection::NotLoaded(workflow.to_owned()))
+            }
+            None => Err(Rejection::UnknownWorkflow(workflow.to_owned())),
+        }
+    }
+
+    /// Checks that this node is the workflow's coordinator, and has the keys of the one before.
+    pub fn check_coordinator(&self, workflow: &str) -> Result<(), Rejection> {
+        let has_keys = |since| self.handovers.borrow().contains(&(workflow.to_owned(), since));
+        match self.cluster.borrow().coordinators.get(workflow) {
+            Some(it) if it.node == self.node && (it.from.is_none() || has_keys(it.since)) => Ok(()),
+            _ => Err(Rejection::NotCoordinator(workflow.to_owned())),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Does what the follower decides. Slow work goes on in tasks, so that one deploy holds up no other
+//! change.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_proto::cluster::Cluster;
+use levada_proto::control::Report;
+use levada_proto::{NodeId, PlanId};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+use super::follower::{Decision, Event, Follower};
+use super::join::Saved;
+use crate::home::Home;
+use crate::peers::Peers;
+use crate::shard::{Input, ShardHandle};
+use crate::version::Serving;
+use crate::versions::Versions;
+
+/// How long a start waits to hear the controller, before it goes by what is on disk.
+const CONTROLLER_WAIT: Duration = Duration::from_millis(1500);
+/// How long a start or a new plan waits for connections to the other nodes.
+const PEER_WAIT: Duration = Duration::from_secs(4);
+/// How long a start waits for versions to load. One whose pack needs an absent controller never does.
+const LOAD_WAIT: Duration = Duration::from_secs(10);
+const CLEANUP_INTERVAL: Duration = Duration::from_secs(2);
+
+pub(crate) struct Reconciler {
+    pub saved: Option<Saved>,
+    pub versions: Versions,
+    pub home: Arc<Home>,
+    pub peers: Peers,
+    pub shard: ShardHandle,
+    /// What the controller last said.
+    pub described: watch::Receiver<Option<Arc<Cluster>>>,
+    /// The plans that take no new runs, but still have some with their home here.
+    pub draining: watch::Receiver<Vec<PlanId>>,
+    /// The description that is in force.
+    pub in_force: watch::Sender<Arc<Cluster>>,
+    pub serving: watch::Sender<Serving>,
+    pub report: watch::Sender<Report>,
+}
+
+impl Reconciler {
+    /// `has_saved_cluster` says that `in_force` began as what was on disk.
+    pub async fn run(mut self, node: NodeId, has_saved_cluster: bool) -> Infallible {
+        let patience = if has_saved_cluster { CONTROLLER_WAIT } else { Duration::MAX };
+        _ = timeout(patience, self.described.wait_for(Option::is_some)).await.is_ok();
+        let mut follower = Follower::new(node, self.in_force.borrow().clone());
+        self.take_description(&mut follower).await;
+        let (mut tasks, mut cleanup) = (JoinSet::new(), tokio::time::interval(CLEANUP_INTERVAL));
+        tasks.spawn(async { (sleep(LOAD_WAIT).await, Event::LoadWaitOver).1 });
+        loop {
+            self.reconcile(&mut follower, &mut tasks).await;
+            tokio::select! {
+                Ok(()) = self.described.changed() => self.take_description(&mut follower).await,
+                Ok(()) = self.draining.changed() => {}
+                () = self.versions.progress() => {}
+                Some(Ok(event)) = tasks.join_next() => follower.handle(event),
+                _ = cleanup.tick() => {
+                    self.versions.remove_unused(follower.cluster(), self.home.needed_versions()).await;
+                    if !follower.is_saved() {
+                        self.save(&mut follower).await;
+                    }
+                }
+            }
+        }
+    }
+
+    async fn take_description(&mut self, follower: &mut Follower) {
+        let Some(cluster) = self.described.borrow_and_update().clone() else { return };
+        follower.handle(Event::Described(cluster));
+        self.save(follower).await;
+    }
+
+    async fn save(&self, follower: &mut Follower) {
+        let Some(saved) = &self.saved else { return };
+        let outcome = saved.save_cluster(follower.cluster().clone()).await;
+        if let Some(error) = outcome.as_ref().err().filter(|_| follower.is_saved()) {
+            tracing::error!("{error}");
+        }
+        follower.handle(Event::Saved(outcome.map_err(|error| error.to_string())));
+    }
+
+    async fn reconcile(&mut self, follower: &mut Follower, tasks: &mut JoinSet<Event>) {
+        let Decision { catalog, closed, connects, awaits_peers, prepare } =
+            follower.decide(|version| self.versions.get(&version.id, Some(version)));
+        let (cluster, catalog) = (follower.cluster(), Arc::new(catalog));
+        // The shard takes its inputs in order, so it has the plans before any run that needs them.
+        self.shard.send(Input::Adopt(catalog.clone()));
+        self.serving.send_modify(|serving| serving.update(catalog, closed));
+        self.in_force.send_replace(cluster.clone());
+        // Runs that are recovered should find their peers.
+        if follower.has_booted() {
+            self.versions.answer_requests();
+        }
+        if connects {
+            self.peers.set_members(&cluster.members);
+        }
+        let reach_peers = || {
+            let up = cluster.members.iter().filter(|member| member.up).map(|member| member.id);
+            timeout(PEER_WAIT, self.peers.clone().reach(up.collect()))
+        };
+        if awaits_peers {
+            let reached = reach_peers();
+            tasks.spawn(async { (reached.await, Event::PeersReached).1 });
+        }
+        for deployed in prepare {
+            let (plan, reached, shard) =
+                (deployed.deployment.id, reach_peers(), self.shard.clone());
+            tasks.spawn(async move {
+                Event::Prepared(plan, tokio::join!(reached, shard.warm(deployed)).1)
+            });
+        }
+        // A retired plan counts as drained only by what the shard says after it has the catalog.
+        self.shard.query(|_, _| ()).await;
+        let report = follower.report(&self.draining.borrow_and_update());
+        self.report.send_if_modified(|known| {
+            let report = Report { leaving: known.leaving, ..report };
+            std::mem::replace(known, report) != *known
+        });
+    }
+}

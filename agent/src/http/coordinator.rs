@@ -1,0 +1,139 @@
+//! Which agent answers for an idempotency key, and what peers ask of a workflow's coordinator.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::{Request, State};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::Response;
+use axum::routing::{get, post};
+use levada_api::{Problem, Segments, json_response, views};
+use levada_proto::NodeId;
+use levada_system::blocking;
+
+use super::nodes::{FromPeer, Nodes, to_agent};
+use crate::admission::Admission;
+use crate::rates::Rates;
+use crate::triggers::Timetables;
+
+/// The header by which an agent says that the key's run has its home at the receiver.
+const REPEAT: &str = "levada-repeat";
+
+pub(super) enum Route {
+    New,
+    Repeat(Arc<str>),
+    /// Another node answers. True if that is the home of the key's run, and false if the coordinator.
+    Elsewhere(NodeId, bool),
+}
+
+/// Says who answers for a key. Only the workflow's coordinator takes a new one.
+pub(super) fn route(
+    admission: &Admission,
+    workflow: &Arc<str>,
+    key: &Arc<str>,
+    request: &Request,
+) -> Result<Route, Problem> {
+    let is_from_peer = request.extensions().get::<FromPeer>().is_some();
+    let gone = |why: String| {
+        Err(Problem::new(
+            StatusCode::GONE,
+            format!("a run began with this Idempotency-Key, but {why}"),
+        ))
+    };
+    let cluster = admission.cluster.borrow().clone();
+    match admission.home.with_key(workflow, key) {
+        Some(run) if run.home == admission.node => Ok(Route::Repeat(key.clone())),
+        _ if is_from_peer && request.headers().contains_key(REPEAT) => {
+            gone("it is no longer kept".into())
+        }
+        Some(run) if cluster.member(run.home).is_none() => {
+            gone(format!("{run} was on a node that has been removed"))
+        }
+        Some(run) => Ok(Route::Elsewhere(run.home, true)),
+        None => {
+            if let Some(why) = cluster.why_no_coordinator(workflow) {
+                return Err(Problem::unavailable(why));
+            }
+            match cluster
+                .coordinators
+                .get(&**workflow)
+                .filter(|_| cluster.active(workflow).is_some())
+            {
+                None => {
+                    admission.check_open()?;
+                    Err(views::unknown_workflow(workflow))
+                }
+                Some(coordinator) if coordinator.node != admission.node && !is_from_peer => {
+                    Ok(Route::Elsewhere(coordinator.node, false))
+                }
+                Some(_) => Ok(admission.check_coordinator(workflow).map(|()| Route::New)?),
+            }
+        }
+    }
+}
+
+pub(super) async fn pass_on(
+    nodes: &Nodes,
+    node: NodeId,
+    is_repeat: bool,
+    mut request: Request,
+) -> Result<Response, Problem> {
+    request.headers_mut().remove(REPEAT);
+    if is_repeat {
+        request.headers_mut().insert(REPEAT, HeaderValue::from_static("1"));
+    }
+    to_agent(nodes, node, request, "keeps this Idempotency-Key").await
+}
+
+/// Returns the routes that only peers reach.
+pub(super) fn routes(
+    admission: Arc<Admission>,
+    timetables: Arc<Timetables>,
+    rates: Arc<Rates>,
+) -> Router {
+    Router::new()
+        .route("/peer/keys/{workflow}/{since}", get(hand_keys_on))
+        .route("/peer/under-way/{run}", get(tell_under_way))
+        .with_state(admission)
+        .route("/peer/schedules/{workflow}", get(tell_timetables).with_state(timetables))
+        .route(
+            "/peer/rate-tokens/{workflow}/{function}/{nanos}",
+            post(grant_token).with_state(rates),
+        )
+}
+
+async fn tell_under_way(
+    State(admission): State<Arc<Admission>>,
+    run: Segments<String>,
+) -> Result<Response, Problem> {
+    Ok(json_response(run?.0.parse().is_ok_and(|run| admission.home.is_under_way(run))))
+}
+
+async fn tell_timetables(
+    State(timetables): State<Arc<Timetables>>,
+    workflow: Segments<String>,
+) -> Result<Response, Problem> {
+    Ok(json_response(timetables.latest_of(&workflow?.0)))
+}
+
+async fn grant_token(
+    State(rates): State<Arc<Rates>>,
+    path: Segments<(String, String, u64)>,
+) -> Result<Response, Problem> {
+    let (workflow, function, nanos) = path?.0;
+    Ok(json_response(rates.grant(workflow, function, Duration::from_nanos(nanos))))
+}
+
+/// Gives a workflow's keys to its next coordinator.
+async fn hand_keys_on(
+    State(admission): State<Arc<Admission>>,
+    path: Segments<(String, u64)>,
+) -> Result<Response, Problem> {
+    let (workflow, since) = path?.0;
+    if admission.cluster.borrow().revision < since {
+        return Err(Problem::unavailable("this node may still take new keys"));
+    }
+    let heads = admission.home.hand_keys_on(&workflow).await;
+    Ok(blocking(move || json_response(heads)).await)
+}

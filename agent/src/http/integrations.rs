@@ -1,0 +1,110 @@
+//! Routes for senders that know nothing of Levada: webhooks, and FaaSFlow's clients.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::body::{Body, Bytes};
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{Extension, Request, State};
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::response::Response;
+use levada_api::{OnlyWorkflow, Problem, json_response, views};
+use levada_proto::Value;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use super::state::Starter;
+use super::{input, runs, starting};
+use crate::admission::NewRun;
+
+pub(super) async fn hook(
+    State(starter): State<Arc<Starter>>,
+    Extension(OnlyWorkflow(workflow)): Extension<OnlyWorkflow>,
+    mut request: Request,
+) -> Result<Response, Problem> {
+    let (version, headers) = (starter.admission.precheck(&workflow)?, as_value(request.headers()));
+    let trace = starter.recorder.traces.begin(Some(request.headers()));
+    request
+        .headers_mut()
+        .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
+    let (body, charge) =
+        input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;
+    let input = Value::record([("headers", headers), ("body", body)]);
+    let run = NewRun { charge: Box::new(charge), ..NewRun::new(input, trace) };
+    runs::acknowledge_without_result(starter.admission.admit(&workflow, run)?).await
+}
+
+fn as_value(headers: &HeaderMap) -> Value {
+    let joined = |name| {
+        let values =
+            headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes()));
+        values.collect::<Vec<_>>().join(", ").as_str().into()
+    };
+    Value::map(headers.keys().map(|name| (name.as_str().into(), joined(name))).collect())
+}
+
+#[derive(Deserialize, JsonSchema)]
+pub(super) struct Wanted {
+    workflow: String,
+    /// The run's idempotency key.
+    request_id: Option<serde_json::Value>,
+    #[schemars(with = "Option<serde_json::Value>")]
+    input: Option<Box<RawValue>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(inline)]
+pub(super) struct Done {
+    status: &'static str,
+    /// In seconds.
+    latency: f64,
+}
+
+/// Answers as FaaSFlow's gateway does.
+pub(super) async fn gateway(
+    State(starter): State<Arc<Starter>>,
+    only: Option<Extension<OnlyWorkflow>>,
+    headers: HeaderMap,
+    body: Result<Bytes, BytesRejection>,
+) -> Result<Response, Problem> {
+    let bad = |error: &dyn std::fmt::Display| {
+        Problem::bad_request(format!("send {{\"workflow\", \"request_id\"}}: {error}"))
+    };
+    let Wanted { workflow, request_id, input } =
+        serde_json::from_slice(&body?).map_err(|error| bad(&error))?;
+    if only.is_some_and(|only| only.0.0 != workflow) {
+        return Err(Problem::forbidden());
+    }
+    starter
+        .nodes
+        .cluster
+        .borrow()
+        .active(&workflow)
+        .ok_or_else(|| views::unknown_workflow(&workflow))?;
+    // It becomes a request of its own, since it may be passed on to the workflow's coordinator.
+    let mut request = Request::post(format!("/v1/workflows/{workflow}/invoke"));
+    if let Some(caller) = headers.get("traceparent") {
+        request = request.header("traceparent", caller);
+    }
+    if let Some((token, id)) = headers.get(header::AUTHORIZATION).zip(request_id) {
+        let key = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
+        request = request
+            .header(header::AUTHORIZATION, token)
+            .header("idempotency-key", key.into_bytes());
+    }
+    let request =
+        request.body(Body::from(input.map(|input| input.get().to_owned()).unwrap_or_default()));
+    let began = Instant::now();
+    let answer =
+        starting::serve(&starter, workflow.into(), request.map_err(|error| bad(&error))?).await?;
+    if !answer.status().is_success() {
+        return Ok(answer);
+    }
+    let mut done = json_response(Done { status: "ok", latency: began.elapsed().as_secs_f64() });
+    answer
+        .headers()
+        .get("levada-run")
+        .inspect(|run| _ = done.headers_mut().insert("levada-run", (*run).clone()));
+    Ok(done)
+}

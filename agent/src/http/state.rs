@@ -1,0 +1,46 @@
+//! What each group of routes is given of the agent.
+
+use std::sync::Arc;
+
+use levada_memory::MemoryManager;
+use tokio_util::sync::CancellationToken;
+
+use super::budget::InputBudget;
+use super::nodes::Nodes;
+use crate::admission::Admission;
+use crate::home::Home;
+use crate::observe::{Metrics, Recorder};
+use crate::shard::ShardHandle;
+
+/// For the routes that show, cancel and signal a run at its home.
+pub(crate) struct Runs {
+    pub home: Arc<Home>,
+    pub inputs: Arc<InputBudget>,
+    /// Cancelled when the agent is about to exit, and has only runs that wait.
+    pub closing: CancellationToken,
+}
+
+/// For the routes that start and redrive runs.
+pub(crate) struct Starter {
+    pub admission: Arc<Admission>,
+    pub runs: Arc<Runs>,
+    pub nodes: Arc<Nodes>,
+    pub recorder: Arc<Recorder>,
+}
+
+/// For the routes that gather runs, steps and logs from all nodes.
+pub(crate) struct Records {
+    pub home: Arc<Home>,
+    pub nodes: Arc<Nodes>,
+    pub recorder: Arc<Recorder>,
+    pub shard: ShardHandle,
+}
+
+/// For the routes that say how nodes and workflows are doing.
+pub(crate) struct Gauges {
+    pub admission: Arc<Admission>,
+    pub nodes: Arc<Nodes>,
+    pub memory: Arc<MemoryManager>,
+    pub metrics: Arc<Metrics>,
+    pub shard: ShardHandle,
+}

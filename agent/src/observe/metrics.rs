@@ -1,0 +1,197 @@
+//! The agent's Prometheus metrics: those of the node, and the list of its workflows' series.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+
+use levada_proto::control::{MEASURED, Sample, Series};
+use levada_store::Tier;
+use levada_system::blocking;
+use levada_workflow::Workflow;
+use parking_lot::Mutex;
+use prometheus::core::Collector;
+use prometheus::{
+    Counter, Gauge, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
+
+use super::series::{Traffic, WorkflowSeries, label};
+use super::version::VersionMetrics;
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    /// By name. Only threads that may block take this lock, or the registry's.
+    workflows: Mutex<BTreeMap<String, Registered>>,
+    /// By tier.
+    pub store_bytes: [IntGauge; 3],
+    pub asked_bytes: IntGauge,
+    pub used_bytes: IntGauge,
+    pub reclaimed_bytes: IntGauge,
+    pub peers_unreachable: IntGauge,
+    pub peer_messages: IntCounter,
+    pub peer_transfer_bytes: IntCounter,
+    pub peer_transfer_seconds: Counter,
+    pub controller_messages: IntCounterVec,
+    pub packs_fetched: IntCounter,
+    pub store_quota_bytes: IntGauge,
+    pub active_calls: IntGauge,
+    pub engine_entries: IntGauge,
+    pub longest_pause: Gauge,
+    pub io_uring: IntGauge,
+    pub journal_syncs: IntCounter,
+    pub journal_full: IntGauge,
+}
+
+/// A workflow's series, and the versions that count in them.
+struct Registered {
+    series: Arc<WorkflowSeries>,
+    versions: Vec<Weak<Workflow>>,
+}
+
+impl Metrics {
+    pub fn new() -> Arc<Self> {
+        let registry =
+            Registry::new_custom(Some("levada".into()), None).expect("it is a valid prefix");
+        let counter = |name, help| add(&registry, IntCounter::new(name, help));
+        let gauge = |name, help| add(&registry, IntGauge::new(name, help));
+        let store_bytes = Opts::new("store_bytes", "Live values in the store");
+        let store_bytes = add(&registry, IntGaugeVec::new(store_bytes, &["tier"]));
+        let to_controller = Opts::new("controller_messages_total", "Sent to the controller");
+        let transferring = Counter::new("peer_transfer_seconds_total", "The time that those took");
+        let pause =
+            Gauge::new("loop_longest_pause_seconds", "Of the thread that serves runs, lately");
+        Arc::new(Self {
+            workflows: Mutex::default(),
+            store_bytes: Tier::ALL.map(|tier| store_bytes.with_label_values(&[tier.name()])),
+            asked_bytes: gauge("memory_asked_bytes", "The `memory` of all instances"),
+            used_bytes: gauge("memory_used_bytes", "What they hold now"),
+            reclaimed_bytes: gauge("memory_reclaimed_bytes", "Taken from instances' limits"),
+            peers_unreachable: gauge(
+                "peers_unreachable",
+                "Nodes that are up, but out of this one's reach",
+            ),
+            peer_messages: counter("peer_messages_total", "Messages sent to other agents"),
+            peer_transfer_bytes: counter(
+                "peer_transfer_bytes_total",
+                "Large values received from peers",
+            ),
+            peer_transfer_seconds: add(&registry, transferring),
+            controller_messages: add(&registry, IntCounterVec::new(to_controller, &["kind"])),
+            packs_fetched: counter("packs_fetched_total", "Versions fetched from the controller"),
+            store_quota_bytes: gauge("store_quota_bytes", "The memory that the store may use"),
+            active_calls: gauge("active_calls", "Calls that are queued or running here"),
+            engine_entries: gauge("engine_entries", "Runs, scopes, calls and timers remembered"),
+            longest_pause: add(&registry, pause),
+            io_uring: gauge("io_uring", "1 if io_uring is in use, 0 if it is forbidden"),
+            journal_full: gauge("journal_full", "1 while new runs are refused for the disk"),
+            journal_syncs: counter(
+                "journal_syncs_total",
+                "Times that the journal waited for the disk",
+            ),
+            registry,
+        })
+    }
+
+    /// Gives a version its series, which stay for as long as its `workflow` is held. It blocks.
+    pub fn add_version(&self, workflow: &Arc<Workflow>) -> VersionMetrics {
+        let mut workflows = self.workflows.lock();
+        let registered = workflows.entry(workflow.name.clone()).or_insert_with(|| {
+            let series = WorkflowSeries::new(&workflow.name).expect("its names are valid");
+            for collector in series.collectors() {
+                self.registry.register(collector).expect("no other workflow has its name");
+            }
+            Registered { series: Arc::new(series), versions: Vec::new() }
+        });
+        registered.versions.push(Arc::downgrade(workflow));
+        VersionMetrics::new(registered.series.clone(), workflow)
+    }
+
+    /// Removes the series of workflows, steps and functions that are loaded no more. It blocks.
+    pub fn forget_unloaded(&self) {
+        self.workflows.lock().retain(|_, Registered { series, versions }| {
+            let loaded: Vec<_> = versions.iter().filter_map(Weak::upgrade).collect();
+            if loaded.is_empty() {
+                series.collectors().into_iter().for_each(|it| _ = self.registry.unregister(it));
+            } else if loaded.len() < versions.len() {
+                series.retain(&loaded);
+                *versions = loaded.iter().map(Arc::downgrade).collect();
+            }
+            !loaded.is_empty()
+        });
+    }
+
+    /// Reads the registry on another thread, as that takes long when there are many series.
+    pub async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Registry) -> T + Send + 'static,
+    ) -> T {
+        let registry = self.registry.clone();
+        blocking(move || read(&registry)).await
+    }
+
+    pub async fn traffic(self: &Arc<Self>, workflow: &str) -> Traffic {
+        let (metrics, workflow) = (self.clone(), workflow.to_owned());
+        let read = move || metrics.workflows.lock().get(&workflow).map(|it| it.series.traffic());
+        blocking(read).await.unwrap_or_default()
+    }
+
+    /// Returns the series from which the controller plans. It blocks.
+    pub fn samples(registry: &Registry) -> Vec<Sample> {
+        let mut samples = Vec::new();
+        for family in registry.gather() {
+            let base = family.name().trim_start_matches("levada_");
+            let measured =
+                |suffix| Some(format!("{base}{suffix}")).filter(|name| MEASURED.contains(&&**name));
+            let names = ["", "_count", "_sum"].map(measured);
+            for metric in family.get_metric() {
+                let histogram = metric.get_histogram();
+                let plain = metric.get_counter().get_value() + metric.get_gauge().get_value();
+                let values =
+                    [plain, histogram.get_sample_count() as f64, histogram.get_sample_sum()];
+                for (name, value) in names.iter().zip(values) {
+                    let series =
+                        name.as_ref().map(|name| Series::new(name, |key| label(metric, key)));
+                    samples.extend(series.map(|series| (series, value)));
+                }
+            }
+        }
+        samples
+    }
+}
+
+fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("its name and labels are valid");
+    registry.register(Box::new(metric.clone())).expect("its name is unique");
+    metric
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn series_outlive_a_version_and_go_with_their_step_or_their_workflow() {
+        let metrics = Metrics::new();
+        let load = |step: &str| {
+            let yaml = format!("name: w\nfunctions: {{f: m.f}}\nsteps: [{{id: {step}, call: f}}]");
+            let workflow = Arc::new(Workflow::parse(&yaml, "levada.yaml".as_ref()).unwrap());
+            let version = metrics.add_version(&workflow);
+            version.step(workflow.graph.ops().find(|op| op.1.label == step).unwrap().0);
+            version.run_duration.observe(1.0);
+            version
+        };
+        let shown = |name: &str| {
+            metrics.forget_unloaded();
+            let all = Metrics::samples(&metrics.registry).into_iter();
+            let own = all.filter(|(series, _)| series.name == name && series.workflow == "w");
+            own.map(|(series, value)| format!("{}{value}", series.step)).collect::<Vec<_>>()
+        };
+        let (old, new) = (load("a"), load("b"));
+        assert_eq!(shown("step_duration_seconds_count"), ["a0", "b0"]);
+        drop(old);
+        assert_eq!(shown("step_duration_seconds_count"), ["b0"]);
+        assert_eq!(shown("run_duration_seconds_count"), ["2"]);
+        drop(new);
+        assert_eq!(shown("run_duration_seconds_count"), [""; 0]);
+        let _again = load("a");
+        assert_eq!(shown("run_duration_seconds_count"), ["1"]);
+    }
+}

@@ -1,0 +1,16 @@
+//! What the agent tells of itself and its runs: metrics, records of steps, and traces.
+
+mod metrics;
+mod outcome;
+mod pauses;
+mod recorder;
+mod series;
+mod traces;
+mod version;
+
+pub(crate) use metrics::Metrics;
+pub(crate) use pauses::watch_pauses;
+pub(crate) use recorder::Recorder;
+pub(crate) use series::Traffic;
+pub use traces::TraceSettings;
+pub(crate) use version::VersionMetrics;

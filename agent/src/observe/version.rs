@@ -1,0 +1,97 @@
+//! The series that one version of a workflow counts in. Each is looked up once, not at each call.
+
+use std::sync::{Arc, OnceLock};
+
+use levada_proto::OpId;
+use levada_workflow::Workflow;
+use parking_lot::Mutex;
+use prometheus::{Histogram, IntCounter, IntGauge};
+use rustc_hash::FxHashMap;
+
+use super::series::WorkflowSeries;
+
+pub(crate) struct VersionMetrics {
+    series: Arc<WorkflowSeries>,
+    workflow: Arc<Workflow>,
+    /// By op. Only steps that run on this node get series.
+    steps: Vec<OnceLock<StepMetrics>>,
+    /// By their two ends and their path.
+    edges: Mutex<FxHashMap<([OpId; 2], &'static str), IntCounter>>,
+    pub succeeded: IntCounter,
+    pub failed: IntCounter,
+    pub cancelled: IntCounter,
+    pub recoveries: IntCounter,
+    pub run_duration: Histogram,
+    pub active_runs: IntGauge,
+}
+
+pub(crate) struct StepMetrics {
+    pub duration: Histogram,
+    pub queue: Histogram,
+}
+
+impl VersionMetrics {
+    pub(super) fn new(series: Arc<WorkflowSeries>, workflow: &Arc<Workflow>) -> Self {
+        Self {
+            workflow: workflow.clone(),
+            steps: workflow.graph.ops().map(|_| OnceLock::new()).collect(),
+            edges: Mutex::default(),
+            succeeded: series.runs.with_label_values(&["succeeded"]),
+            failed: series.runs.with_label_values(&["failed"]),
+            cancelled: series.runs.with_label_values(&["cancelled"]),
+            recoveries: series.recoveries.with_label_values::<&str>(&[]),
+            run_duration: series.run_duration.with_label_values::<&str>(&[]),
+            active_runs: series.active_runs.with_label_values::<&str>(&[]),
+            series,
+        }
+    }
+
+    pub fn step(&self, op: OpId) -> &StepMetrics {
+        self.steps[op.index()].get_or_init(|| {
+            let labels = [&self.workflow.graph.op(op).label];
+            StepMetrics {
+                duration: self.series.step_duration.with_label_values(&labels),
+                queue: self.series.step_queue.with_label_values(&labels),
+            }
+        })
+    }
+
+    /// Counts a new instance, and returns the gauge to lower when it is gone.
+    pub fn instance_started(&self, function: usize) -> IntGauge {
+        let labels = [&self.workflow.functions[function].name];
+        self.series.cold_starts.with_label_values(&labels).inc();
+        // Prometheus sees the first increase only of a series that was there before.
+        self.series.calls_repeated.with_label_values(&labels);
+        let count = self.series.instances.with_label_values(&labels);
+        count.inc();
+        count
+    }
+
+    pub fn call_repeated(&self, function: usize) {
+        self.series
+            .calls_repeated
+            .with_label_values(&[&self.workflow.functions[function].name])
+            .inc();
+    }
+
+    pub fn skipped_firings(&self, reason: &str) -> IntCounter {
+        self.series.skipped_firings.with_label_values(&[reason])
+    }
+
+    /// Returns what finds a function's gauges of its latest and its highest peak, by their source.
+    pub fn memory_gauges(&self, function: usize) -> impl Fn(&str) -> [IntGauge; 2] + use<> {
+        let (series, name) = (self.series.clone(), self.workflow.functions[function].name.clone());
+        move |source| {
+            let latest = series.memory_peak.with_label_values(&[&name, source]);
+            [latest, series.memory_highest.with_label_values(&[&name])]
+        }
+    }
+
+    pub fn count_edge(&self, edge: [OpId; 2], path: &'static str, bytes: u64) {
+        let look_up = || {
+            let [from, to] = edge.map(|op| self.workflow.graph.op(op).label.as_str());
+            self.series.edge_bytes.with_label_values(&[from, to, path])
+        };
+        self.edges.lock().entry((edge, path)).or_insert_with(look_up).inc_by(bytes);
+    }
+}

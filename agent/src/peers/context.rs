@@ -1,0 +1,24 @@
+//! What the links to all peers share.
+
+use std::sync::Arc;
+
+use axum::Router;
+use levada_proto::NodeId;
+use quinn::Endpoint;
+use tokio::sync::SetOnce;
+
+use crate::observe::Metrics;
+use crate::shard::ShardHandle;
+use crate::version::ServingView;
+
+#[derive(Clone)]
+pub(crate) struct LinkContext {
+    pub node: NodeId,
+    pub endpoint: Endpoint,
+    /// Says into which version's buffers a value from a peer goes.
+    pub serving: ServingView,
+    pub shard: ShardHandle,
+    pub metrics: Arc<Metrics>,
+    /// The routes that answer peers' requests.
+    pub routes: Arc<SetOnce<Router>>,
+}

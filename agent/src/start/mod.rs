@@ -1,0 +1,95 @@
+//! An agent's start and its stop.
+
+mod node;
+mod parts;
+
+use std::time::Duration;
+
+use node::Node;
+use parts::Parts;
+
+use crate::error::Error;
+use crate::options::Options;
+use crate::shard::Input;
+use crate::version::Closed;
+
+/// How long a daemon waits for its goodbyes to be sent.
+const GOODBYE: Duration = Duration::from_millis(200);
+/// How often a daemon that is stopping looks whether its work is done.
+const LEAVE_POLL: Duration = Duration::from_millis(50);
+
+/// Takes over this thread until `stop` returns, and then ends every instance. A daemon first finishes
+/// its work, unless `stop` returns again.
+pub fn run(options: Options, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        let start = async {
+            let (node, listener) = Node::open(options).await?;
+            Parts::start(&node, listener).await.map(|parts| (node, parts))
+        };
+        let (node, parts) = tokio::select! {
+            biased;
+            () = stop() => return Ok(()),
+            started = start => started?,
+        };
+        serve(&node, parts, stop).await
+    })
+}
+
+async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
+    let Parts { link, reconciler, driver, http, closing, store, recorder } = parts;
+    let (shard, home) = (reconciler.shard.clone(), reconciler.home.clone());
+    let (serving, report) = (reconciler.serving.clone(), reconciler.report.clone());
+    let (controller, is_daemon) = (link.handle.clone(), node.saved.is_some());
+    let close = || serving.send_modify(|serving| serving.closed = Some(Closed::Stopping));
+    let finish_work = async {
+        report.send_modify(|report| report.leaving = true);
+        close();
+        loop {
+            shard.send(Input::Leave);
+            let is_released = shard.query(|shard, _| shard.is_released()).await != Some(false);
+            let is_done = is_released && !home.is_busy();
+            // It sleeps after the last run too, whose answer may be on its way to a peer.
+            tokio::time::sleep(LEAVE_POLL).await;
+            if is_done {
+                break;
+            }
+        }
+        closing.cancel();
+        _ = http.await;
+    };
+    let stopped = async {
+        stop().await;
+        if is_daemon {
+            let patience = node.runs.stop_timeout();
+            tracing::info!(
+                "finishing its work, for up to {patience:?}; another signal stops it at once"
+            );
+            tokio::select! {
+                () = finish_work => {}
+                () = tokio::time::sleep(patience) => {
+                    tracing::warn!("stopping with work under way, which will be recovered")
+                }
+                () = stop() => {}
+            }
+        }
+    };
+    let outcome = tokio::select! {
+        biased;
+        () = stopped => Ok(()),
+        refusal = link.keep() => Err(refusal),
+        never = reconciler.run(node.id(), node.saved_cluster.is_some()) => match never {},
+    };
+    // This comes before any wait, or the controller would take the end of the link's streams for a fault.
+    if is_daemon {
+        controller.say_goodbye();
+    }
+    close();
+    shard.send(Input::Stop);
+    _ = driver.await;
+    tokio::join!(store.finish(), recorder.finish());
+    node.endpoint.close(0u32.into(), b"");
+    if is_daemon {
+        _ = tokio::time::timeout(GOODBYE, node.endpoint.wait_idle()).await;
+    }
+    outcome
+}

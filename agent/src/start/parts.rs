@@ -1,0 +1,337 @@
+//! The second part of a start: builds each part of the agent, and gives it the handles that it needs.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use levada_api::ClusterView;
+use levada_dispatch::Resources;
+use levada_instance::{InstanceContext, LogSink, Packages, sdk};
+use levada_memory::MemoryManager;
+use levada_proto::cluster::url;
+use levada_runtime::Runtime;
+use levada_store::{Disk, Quota, Remote, Store, Tier};
+use levada_system::stored;
+use tokio::sync::{SetOnce, watch};
+use tokio::task::JoinHandle;
+use tokio_util::sync::CancellationToken;
+
+use super::node::Node;
+use crate::admission::Admission;
+use crate::cluster::{Link, Reconciler, Reporter, take_keys_over};
+use crate::controller::ControllerHandle;
+use crate::driver::{Driver, Effects, Outlets};
+use crate::error::Error;
+use crate::home::{Home, HomeHost};
+use crate::observe::{Metrics, Recorder, watch_pauses};
+use crate::peers::{LinkContext, Peers};
+use crate::rates::Rates;
+use crate::secrets::SecretCache;
+use crate::shard::{Shard, ShardHandle};
+use crate::triggers::{Schedules, Timetables};
+use crate::version::ServingView;
+use crate::versions::{Loader, Versions, VersionsHandle};
+use crate::{host, http, journal};
+
+/// Inputs on the heap may take one part in this many of the node's memory.
+const INPUT_SHARE: u64 = 16;
+/// The same for one output or recorded value, of which a few may be on the heap at once.
+const KEPT_SHARE: u64 = 8;
+const MAX_KEPT_BYTES: u64 = 2 << 30;
+/// The same for idempotency keys, and about what each takes.
+const KEYS_SHARE: u64 = 8;
+const KEY_BYTES: u64 = 1 << 10;
+
+/// The parts that the agent's main task runs or stops.
+pub(super) struct Parts {
+    pub link: Link,
+    pub reconciler: Reconciler,
+    pub driver: JoinHandle<()>,
+    pub http: JoinHandle<()>,
+    /// Has the HTTP server answer those who wait, and end.
+    pub closing: CancellationToken,
+    pub store: Store,
+    pub recorder: Arc<Recorder>,
+}
+
+/// The handles that parts pick from while they are built.
+struct Builder<'a> {
+    node: &'a Node,
+    cluster: ClusterView,
+    serving: ServingView,
+    controller: ControllerHandle,
+    shard: ShardHandle,
+    metrics: Arc<Metrics>,
+    recorder: Arc<Recorder>,
+}
+
+impl Parts {
+    pub async fn start(node: &Node, listener: TcpListener) -> Result<Self, Error> {
+        let in_force = watch::Sender::new(node.saved_cluster.clone().unwrap_or_default());
+        let (serving, described) = (watch::Sender::default(), watch::Sender::default());
+        let (draining, report) = (watch::Sender::default(), watch::Sender::default());
+        let (shard, inbox) = ShardHandle::new();
+        let builder = Builder::new(node, in_force.subscribe(), serving.subscribe(), shard.clone())?;
+        let Builder { metrics, recorder, controller, .. } = &builder;
+
+        let (quota, store) = builder.store()?;
+        let instances = builder.instance_context(&quota).await?;
+        let versions = builder.versions(&instances.runtime, &store);
+        let home = builder.home(versions.handle()).await?;
+        let (peers, peer_routes) = builder.peers();
+        let rates = Arc::new(Rates::new(node.id(), in_force.subscribe(), peers.clone()));
+        let admission = builder.admission(&home);
+        let timetables = builder.start_schedules(&admission, &peers)?;
+
+        let closing = CancellationToken::new();
+        let (starter, records, gauges) =
+            builder.http(&admission, &peers, &instances.memory, &closing);
+        let api = http::Api { starter, records, gauges, timetables, rates: rates.clone() };
+        let (routes, for_peers) = api.routes();
+        _ = peer_routes.set(for_peers);
+        let listener = tokio::net::TcpListener::from_std(listener)?;
+        let http = tokio::spawn(levada_api::serve(
+            listener,
+            node.credentials.clone(),
+            routes,
+            closing.clone(),
+        ));
+
+        let reporter = Reporter {
+            capacity: node.capacity,
+            quota,
+            metrics: metrics.clone(),
+            home: home.clone(),
+            versions: versions.handle(),
+            handovers: admission.handovers.clone(),
+            report: report.subscribe(),
+        };
+        let reconciler = Reconciler {
+            saved: node.saved.clone(),
+            versions,
+            home,
+            peers: peers.clone(),
+            shard: shard.clone(),
+            described: described.subscribe(),
+            draining: draining.subscribe(),
+            in_force,
+            serving,
+            report,
+        };
+        let link = Link {
+            endpoint: node.endpoint.clone(),
+            credentials: node.credentials.clone(),
+            membership: node.membership.clone(),
+            saved: node.saved.clone(),
+            address: node.address,
+            reporter,
+            cluster: described,
+            in_force: builder.cluster.clone(),
+            handle: controller.clone(),
+        };
+        let outlets = Outlets { instances, peers, rates, recorder: recorder.clone(), draining };
+        let driver =
+            tokio::spawn(Driver::new(new_shard(node), inbox, Effects::new(outlets, shard)).run());
+        tokio::spawn(watch_pauses(metrics.longest_pause.clone()));
+        if node.saved.is_some() {
+            tracing::info!("node {} is at {}", node.membership.name, url(node.address));
+        }
+        Ok(Self { link, reconciler, driver, http, closing, store, recorder: builder.recorder })
+    }
+}
+
+fn new_shard(node: &Node) -> Shard {
+    let capacity =
+        Resources { slots: node.capacity.slots, memory_bytes: node.budget.instance_bytes };
+    Shard::new(node.id(), node.boot, capacity)
+}
+
+impl<'a> Builder<'a> {
+    fn new(
+        node: &'a Node,
+        cluster: ClusterView,
+        serving: ServingView,
+        shard: ShardHandle,
+    ) -> Result<Self, Error> {
+        let Node { kept_dir, runs, membership, .. } = node;
+        let recorder = Recorder::start(
+            kept_dir.as_deref(),
+            &runs.step_log_limits(),
+            &runs.traces,
+            &membership.name,
+        )?;
+        let (controller, metrics) = (ControllerHandle::default(), Metrics::new());
+        Ok(Self { node, cluster, serving, controller, shard, metrics, recorder })
+    }
+
+    fn store(&self) -> Result<(Arc<Quota>, Store), Error> {
+        let (node @ Node { budget, allowance, .. }, metrics) = (self.node, &self.metrics);
+        let disk = Disk::start("store")?;
+        metrics.io_uring.set(disk.uses_io_uring().into());
+        let gauges = [metrics.store_quota_bytes.clone(), metrics.reclaimed_bytes.clone()];
+        let quota = Arc::new(Quota::new(budget.floor_bytes, budget.reserve_bytes, gauges));
+        let open_remote = |url| {
+            let owner = format!("{}-{}", node.runtime.owner, node.id().0);
+            Remote::open(url, &owner, node.boot, metrics.store_bytes[Tier::Remote as usize].clone())
+        };
+        let remote = allowance.remote_store.as_deref().map(open_remote).transpose()?;
+        let options = levada_store::Options {
+            quota: quota.clone(),
+            max_buffers: host::max_buffers(),
+            disk,
+            spill_dir: node.work_dir(),
+            max_spilled_bytes: allowance.spill_limit_bytes.unwrap_or(u64::MAX),
+            live_bytes: metrics.store_bytes.clone(),
+        };
+        Ok((quota, Store::start(options, remote)))
+    }
+
+    async fn instance_context(&self, quota: &Arc<Quota>) -> Result<Arc<InstanceContext>, Error> {
+        let node @ Node { membership, allowance, .. } = self.node;
+        let sdk_dir = node.work_dir().join("sdk");
+        sdk::unpack(&sdk_dir).map_err(stored::at("write", &sdk_dir))?;
+        let secrets_file = node.saved.as_ref().map(|_| node.data_dir.join("secrets.json"));
+        let (controller, cluster) = (self.controller.clone(), self.cluster.clone());
+        Ok(Arc::new(InstanceContext {
+            runtime: Arc::new(Runtime::connect(node.runtime.clone()).await?),
+            memory: MemoryManager::start(
+                quota.clone(),
+                allowance.reclaim_after,
+                allowance.no_probes,
+            )?,
+            secrets: SecretCache::open(
+                secrets_file,
+                &membership.identity.key,
+                controller,
+                cluster,
+            )?,
+            logs: LogSink {
+                step_log: self.recorder.step_log.clone(),
+                is_daemon: node.saved.is_some(),
+            },
+            packages: Packages::open(node.cache_dir("packages")),
+            node_name: membership.name.clone(),
+            sdk_dir,
+            instances_dir: node.work_dir().join("instances"),
+        }))
+    }
+
+    fn versions(&self, runtime: &Arc<Runtime>, store: &Store) -> Versions {
+        Versions::new(Loader {
+            runtime: runtime.clone(),
+            store: store.clone(),
+            metrics: self.metrics.clone(),
+            controller: self.controller.clone(),
+            packs_dir: self.node.cache_dir("packs"),
+            folders_dir: self.node.work_dir().join("versions"),
+        })
+    }
+
+    async fn home(&self, versions: VersionsHandle) -> Result<Arc<Home>, Error> {
+        let node @ Node { runs, capacity, .. } = self.node;
+        let syncs = self.metrics.journal_syncs.clone();
+        let journal = match &node.kept_dir {
+            Some(dir) => Some(journal::open(dir, runs.salvage_journal, syncs).await?),
+            None => None,
+        };
+        let host = HomeHost {
+            shard: self.shard.clone(),
+            versions,
+            serving: self.serving.clone(),
+            cluster: self.cluster.clone(),
+            recorder: self.recorder.clone(),
+        };
+        let had_peers = node.saved_cluster.as_ref().is_some_and(|saved| saved.members.len() > 1);
+        let options = levada_home::Options {
+            node: node.id(),
+            boot: node.boot,
+            max_runs: runs.max_runs(),
+            max_value_bytes: (capacity.memory_bytes / KEPT_SHARE).min(MAX_KEPT_BYTES),
+            max_keys: (capacity.memory_bytes / KEYS_SHARE / KEY_BYTES) as usize,
+            retention: runs.retention(),
+            former_leases: if had_peers { levada_engine::LEASE } else { Duration::ZERO },
+        };
+        Ok(Home::open(host, journal, options)?)
+    }
+
+    /// Returns the peers, and the place for the routes that answer them, which need the peers in turn.
+    fn peers(&self) -> (Peers, Arc<SetOnce<Router>>) {
+        let routes = Arc::default();
+        let peers = Peers::start(LinkContext {
+            node: self.node.id(),
+            endpoint: self.node.endpoint.clone(),
+            serving: self.serving.clone(),
+            shard: self.shard.clone(),
+            metrics: self.metrics.clone(),
+            routes: Arc::clone(&routes),
+        });
+        (peers, routes)
+    }
+
+    fn admission(&self, home: &Arc<Home>) -> Arc<Admission> {
+        Arc::new(Admission {
+            node: self.node.id(),
+            cluster: self.cluster.clone(),
+            serving: self.serving.clone(),
+            home: home.clone(),
+            handovers: Default::default(),
+        })
+    }
+
+    /// Starts a coordinator's tasks: firing schedules, and taking over from the coordinator before.
+    fn start_schedules(
+        &self,
+        admission: &Arc<Admission>,
+        peers: &Peers,
+    ) -> Result<Arc<Timetables>, Error> {
+        let file = self.node.kept_dir.as_ref().map(|dir| dir.join("schedules.json"));
+        let timetables = Timetables::open(file)?;
+        tokio::spawn(take_keys_over(admission.clone(), peers.clone(), timetables.clone()));
+        if timetables.is_on_disk() {
+            let (timetables, recorder) = (timetables.clone(), self.recorder.clone());
+            let schedules = Schedules::new(admission.clone(), timetables, peers.clone(), recorder);
+            tokio::spawn(schedules.fire_forever());
+        }
+        Ok(timetables)
+    }
+
+    fn http(
+        &self,
+        admission: &Arc<Admission>,
+        peers: &Peers,
+        memory: &Arc<MemoryManager>,
+        closing: &CancellationToken,
+    ) -> (Arc<http::Starter>, Arc<http::Records>, Arc<http::Gauges>) {
+        let Self { node, cluster, controller, shard, metrics, recorder, .. } = self;
+        let (home, inputs) =
+            (&admission.home, http::InputBudget::new(node.capacity.memory_bytes / INPUT_SHARE));
+        let nodes = Arc::new(http::Nodes {
+            own: node.id(),
+            cluster: cluster.clone(),
+            peers: peers.clone(),
+            controller: controller.clone(),
+        });
+        let runs = Arc::new(http::Runs { home: home.clone(), inputs, closing: closing.clone() });
+        let starter = http::Starter {
+            admission: admission.clone(),
+            runs,
+            nodes: nodes.clone(),
+            recorder: recorder.clone(),
+        };
+        let records = http::Records {
+            home: home.clone(),
+            nodes: nodes.clone(),
+            recorder: recorder.clone(),
+            shard: shard.clone(),
+        };
+        let gauges = http::Gauges {
+            admission: admission.clone(),
+            nodes,
+            memory: memory.clone(),
+            metrics: metrics.clone(),
+            shard: shard.clone(),
+        };
+        (starter.into(), records.into(), gauges.into())
+    }
+}

@@ -1,0 +1,258 @@
+//! Gets versions of workflows ready to run here: their code on disk, and their graphs compiled.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use levada_instance::LoadedVersion;
+use levada_memory::FunctionMemory;
+use levada_proto::cluster::{self, Cluster};
+use levada_runtime::Runtime;
+use levada_store::Store;
+use levada_system::{blocking, stored};
+use levada_workflow::pack::{self, Pack};
+use levada_workflow::{FILE_NAME, Workflow};
+use tokio::sync::{mpsc, oneshot};
+use tokio::task::JoinSet;
+
+use crate::controller::ControllerHandle;
+use crate::observe::Metrics;
+use crate::version::Version;
+
+const RETRY_DELAY: Duration = Duration::from_secs(5);
+
+/// How far the loading of a version has got.
+pub(crate) enum Load<V = Version> {
+    UnderWay,
+    Done(Arc<V>),
+    Failed { cause: String, at: Instant, is_final: bool },
+}
+
+impl<V> Clone for Load<V> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::UnderWay => Self::UnderWay,
+            Self::Done(version) => Self::Done(version.clone()),
+            Self::Failed { cause, at, is_final } => {
+                Self::Failed { cause: cause.clone(), at: *at, is_final: *is_final }
+            }
+        }
+    }
+}
+
+type Request = (String, oneshot::Sender<Result<Arc<Version>, String>>);
+
+/// Loads versions for runs that are recovered or redriven, whose version may be deployed no longer.
+#[derive(Clone)]
+pub(crate) struct VersionsHandle(mpsc::UnboundedSender<Request>);
+
+impl VersionsHandle {
+    /// Returns a version. It waits out whatever trouble may pass, such as a full disk.
+    pub async fn load(&self, id: &str) -> Result<Arc<Version>, String> {
+        let (reply, answer) = oneshot::channel();
+        _ = self.0.send((id.to_owned(), reply));
+        match answer.await {
+            Ok(loaded) => loaded,
+            // The agent is stopping, which must not fail the run.
+            Err(_) => std::future::pending().await,
+        }
+    }
+}
+
+pub(crate) struct Versions {
+    loader: Arc<Loader>,
+    /// By id.
+    loads: BTreeMap<String, Load>,
+    tasks: JoinSet<(String, io::Result<Version>)>,
+    last_number: u32,
+    handle: VersionsHandle,
+    requests: mpsc::UnboundedReceiver<Request>,
+    asked: Vec<Request>,
+}
+
+/// What it takes to load a version.
+pub(crate) struct Loader {
+    pub runtime: Arc<Runtime>,
+    pub store: Store,
+    pub metrics: Arc<Metrics>,
+    pub controller: ControllerHandle,
+    /// Holds packs, and outlives this process.
+    pub packs_dir: PathBuf,
+    /// Holds unpacked folders. Functions may have written to these, so each start makes them afresh.
+    pub folders_dir: PathBuf,
+}
+
+impl Versions {
+    pub fn new(loader: Loader) -> Self {
+        let loader = Arc::new(loader);
+        let (handle, requests) = mpsc::unbounded_channel();
+        let (handle, asked) = (VersionsHandle(handle), Vec::new());
+        Self {
+            loader,
+            loads: BTreeMap::new(),
+            tasks: JoinSet::new(),
+            last_number: 0,
+            handle,
+            requests,
+            asked,
+        }
+    }
+
+    pub fn handle(&self) -> VersionsHandle {
+        self.handle.clone()
+    }
+
+    /// Returns how far a version is, and begins to load it if that is yet to be done.
+    /// One that is not deployed is known by its pack alone.
+    pub fn get(&mut self, id: &str, deployed: Option<&cluster::Version>) -> Load {
+        let load = self.loads.entry(id.to_owned()).or_insert_with(|| {
+            self.last_number += 1;
+            let (loader, id, deployed, number) =
+                (self.loader.clone(), id.to_owned(), deployed.cloned(), self.last_number);
+            self.tasks.spawn(async move { (id.clone(), loader.load(id, deployed, number).await) });
+            Load::UnderWay
+        });
+        load.clone()
+    }
+
+    /// Returns when a load has ended, or one is asked for.
+    pub async fn progress(&mut self) {
+        let (id, loaded) = tokio::select! {
+            Some(Ok(ended)) = self.tasks.join_next() => ended,
+            _ = self.requests.recv_many(&mut self.asked, usize::MAX) => return,
+        };
+        let failed = |error: io::Error| {
+            tracing::error!("cannot load version {id}: {error}");
+            let is_final = error.kind() == io::ErrorKind::InvalidData;
+            Load::Failed { cause: error.to_string(), at: Instant::now(), is_final }
+        };
+        let load = loaded.map(Arc::new).map_or_else(failed, Load::Done);
+        self.loads.insert(id, load);
+    }
+
+    /// Answers the handle's requests, as far as it can.
+    pub fn answer_requests(&mut self) {
+        for (id, reply) in
+            std::mem::take(&mut self.asked).into_iter().filter(|(_, reply)| !reply.is_closed())
+        {
+            match self.get(&id, None) {
+                Load::Done(version) => _ = reply.send(Ok(version)),
+                Load::Failed { cause, is_final: true, .. } => _ = reply.send(Err(cause)),
+                _ => self.asked.push((id, reply)),
+            }
+        }
+    }
+
+    /// Removes what nothing uses any more, and lets failed loads be tried again. Runs that are
+    /// kept may yet need the packs of `pinned`.
+    pub async fn remove_unused(&mut self, cluster: &Cluster, pinned: BTreeSet<Arc<str>>) {
+        let unused = self.loads.extract_if(.., |id, load| {
+            let is_deployed =
+                cluster.deployments.iter().any(|deployment| deployment.version.id == *id);
+            match load {
+                Load::UnderWay => false,
+                Load::Done(version) => {
+                    let is_held =
+                        Arc::strong_count(version) + Arc::strong_count(&version.loaded) > 2;
+                    !is_deployed && !is_held
+                }
+                Load::Failed { at, .. } => !is_deployed || at.elapsed() >= RETRY_DELAY,
+            }
+        });
+        let unused: Vec<_> = unused.collect();
+        let deployed = cluster.deployments.iter().map(|deployment| &deployment.version.id);
+        let (wanted, loader): (Vec<String>, _) =
+            (self.loads.keys().chain(deployed).cloned().collect(), self.loader.clone());
+        let is_loading = !self.tasks.is_empty();
+        blocking(move || {
+            // A large graph takes long to free.
+            drop(unused);
+            loader.metrics.forget_unloaded();
+            let entries = [&loader.packs_dir, &loader.folders_dir].map(std::fs::read_dir);
+            for path in entries.into_iter().flatten().flatten().flatten().map(|entry| entry.path())
+            {
+                let name = path.file_stem().and_then(|name| name.to_str()).unwrap_or_default();
+                // A hidden file is a pack that is being written.
+                let is_pinned = path.starts_with(&loader.packs_dir) && pinned.contains(name);
+                if !(wanted.iter().any(|id| id == name)
+                    || is_pinned
+                    || is_loading && name.starts_with('.'))
+                {
+                    _ = std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path));
+                }
+            }
+        })
+        .await;
+    }
+}
+
+impl Loader {
+    async fn load(
+        &self,
+        id: String,
+        deployed: Option<cluster::Version>,
+        number: u32,
+    ) -> io::Result<Version> {
+        let own_folder = self.folders_dir.join(&id);
+        let (source, folder) = match deployed.and_then(|version| version.folder) {
+            // Its file may have been edited since, and every agent must compile the same graph.
+            Some(folder) => {
+                let source = self.controller.fetch_pack(&id).await?;
+                let staged = self.runtime.stage(&folder, &own_folder).await;
+                (Some(source), staged.map_err(io::Error::other)?)
+            }
+            None => {
+                let pack = self.pack(&id).await?;
+                let unpack = move || Pack::unpack(&pack, &own_folder).map(|()| own_folder);
+                (None, blocking(unpack).await?)
+            }
+        };
+        let file = folder.join(FILE_NAME);
+        let compile = move || {
+            let source = source.map_or_else(|| std::fs::read(file), Ok)?;
+            Workflow::parse(str::from_utf8(&source).map_err(io::Error::other)?, FILE_NAME.as_ref())
+                .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
+        };
+        let workflow = Arc::new(blocking(compile).await?);
+        let (all_metrics, counted) = (self.metrics.clone(), workflow.clone());
+        let metrics = blocking(move || all_metrics.add_version(&counted)).await;
+        let memory = workflow.functions.iter().enumerate().map(|(index, function)| {
+            FunctionMemory::new(function.memory_bytes, Box::new(metrics.memory_gauges(index)))
+        });
+        let loaded = Arc::new(LoadedVersion {
+            id,
+            workflow: workflow.clone(),
+            folder,
+            buffers: self.store.new_pool(),
+            memory: memory.collect(),
+            packages: Default::default(),
+        });
+        Ok(Version { number, workflow, loaded, metrics })
+    }
+
+    /// Reads a pack from the disk, or if it is missing or damaged there, from the controller.
+    async fn pack(&self, id: &str) -> io::Result<Vec<u8>> {
+        let (path, id) = (self.packs_dir.join(format!("{id}.tar")), id.to_owned());
+        let read = |path: &Path, id: &str| {
+            std::fs::read(path).ok().filter(|pack| pack::version_of(pack) == id)
+        };
+        let (kept, path, id) = blocking(move || (read(&path, &id), path, id)).await;
+        if let Some(pack) = kept {
+            return Ok(pack);
+        }
+        let pack = self.controller.fetch_pack(&id).await?;
+        self.metrics.packs_fetched.inc();
+        blocking(move || {
+            if pack::version_of(&pack) != id {
+                return Err(io::Error::new(
+                    io::ErrorKind::InvalidData,
+                    "the controller's copy of its code is missing or damaged",
+                ));
+            }
+            stored::replace(&path, &pack).map(|()| pack)
+        })
+        .await
+    }
+}

@@ -1,0 +1,162 @@
+//! The use of a buffer for one value, and loans of it to readers and writers.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use bytes::Bytes;
+
+use crate::allocator::{Allocator, Class, Tier};
+use crate::buffer::{Buffer, Writer};
+use crate::disk::read_blocking;
+
+/// A value that must be copied passes through the heap this much at a time.
+pub(crate) const DISK_CHUNK_BYTES: usize = 1 << 20;
+/// The same from shared memory. The copy is made on the caller's thread, and stays in its cache.
+const MEMORY_CHUNK_BYTES: usize = 128 << 10;
+
+/// The sole use of a buffer, which goes back to the allocator when this is dropped.
+pub(crate) struct Allocation {
+    allocator: Arc<Allocator>,
+    pub buffer: Arc<Buffer>,
+    pub length: usize,
+    /// For shared memory: what it can be used for next, and how much of it has pages.
+    reuse: Option<(Class, usize)>,
+    loans: AtomicUsize,
+}
+
+impl Allocation {
+    /// Allocates shared memory. Returns None if that would go over the quota.
+    pub async fn in_memory(
+        allocator: &Arc<Allocator>,
+        pool: u64,
+        writer: Writer,
+        length: usize,
+    ) -> Option<Self> {
+        if length as u64 > allocator.options.quota.bytes() {
+            return None;
+        }
+        let class = Class { pool, writer, capacity: length.next_power_of_two() };
+        let (buffer, filled) = allocator.take_in_memory(class, length)?;
+        let allocation = Self::new(allocator, buffer, length, Some((class, filled.max(length))));
+        if filled < length {
+            // Whoever touches a page first is charged for it, and that must not be the function.
+            allocation.fill().await.ok()?;
+        }
+        Some(allocation)
+    }
+
+    /// Allocates a file with all its blocks, so that an instance that writes it meets no full disk.
+    pub async fn on_disk(allocator: &Arc<Allocator>, length: usize) -> io::Result<Self> {
+        let allocation = Self::new(allocator, allocator.take_on_disk(length)?, length, None);
+        allocation.fill().await.map(|()| allocation)
+    }
+
+    fn new(
+        allocator: &Arc<Allocator>,
+        buffer: Arc<Buffer>,
+        length: usize,
+        reuse: Option<(Class, usize)>,
+    ) -> Self {
+        let new = Self { allocator: allocator.clone(), buffer, length, reuse, loans: 0.into() };
+        allocator.live_bytes(new.tier()).add(length as i64);
+        new
+    }
+
+    async fn fill(&self) -> io::Result<()> {
+        self.allocator.options.disk.allocate(&self.buffer.file, self.length as u64).await
+    }
+
+    pub async fn write_to_disk(&self, bytes: Bytes, offset: usize) -> io::Result<()> {
+        self.allocator.options.disk.write(&self.buffer.file, bytes, offset as u64).await
+    }
+
+    pub fn tier(&self) -> Tier {
+        if self.buffer.is_in_memory() { Tier::Memory } else { Tier::Disk }
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.loans.load(Ordering::Relaxed) > 0
+    }
+}
+
+#[expect(unsafe_code)]
+impl Allocation {
+    /// Returns None unless it is shared memory that the agent writes.
+    fn bytes(&self) -> Option<&[u8]> {
+        // SAFETY: a buffer has one allocation at a time, and `bytes_mut` borrows that mutably.
+        unsafe { self.buffer.bytes(self.length) }
+    }
+
+    /// Returns its memory, which must have been allocated for `Writer::Agent`.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: a buffer has one allocation at a time, which is borrowed mutably.
+        unsafe { self.buffer.bytes_mut(self.length) }.expect("the agent is its writer")
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.allocator.live_bytes(self.tier()).sub(self.length as i64);
+        self.allocator.give_back(self.buffer.clone(), self.reuse);
+    }
+}
+
+/// An allocation that an instance or a transfer is using, so that spilling it would free nothing.
+pub struct Loan(pub(crate) Arc<Allocation>);
+
+impl Loan {
+    pub(crate) fn new(lent: Arc<Allocation>) -> Self {
+        if lent.loans.fetch_add(1, Ordering::Relaxed) == 0 && lent.buffer.is_in_memory() {
+            lent.allocator.lent_bytes.fetch_add(lent.length as u64, Ordering::Relaxed);
+        }
+        Self(lent)
+    }
+
+    pub fn buffer(&self) -> &Arc<Buffer> {
+        &self.0.buffer
+    }
+
+    /// Reads its first bytes, with no copy if only the agent can write to them. It blocks.
+    pub(crate) fn read(&self, length: usize) -> io::Result<Bytes> {
+        match self.share() {
+            Some(bytes) => Ok(bytes.slice(..length)),
+            None => read_blocking(&self.buffer().file, length, 0).map(Bytes::from),
+        }
+    }
+
+    /// Reads as much of `offset..length` as can be had without holding up the thread.
+    pub(crate) async fn read_chunk(&self, offset: usize, length: usize) -> io::Result<Bytes> {
+        let (file, left) = (&self.buffer().file, length - offset);
+        if let Some(bytes) = self.share() {
+            Ok(bytes.slice(offset..length))
+        } else if self.buffer().is_in_memory() {
+            read_blocking(file, left.min(MEMORY_CHUNK_BYTES), offset as u64).map(Bytes::from)
+        } else {
+            let disk = &self.0.allocator.options.disk;
+            disk.read(file, left.min(DISK_CHUNK_BYTES), offset as u64).await.map(Bytes::from)
+        }
+    }
+
+    fn share(&self) -> Option<Bytes> {
+        self.0.bytes().map(|_| Bytes::from_owner(Mapped(Self::new(self.0.clone()))))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let lent = &self.0;
+        if lent.loans.fetch_sub(1, Ordering::Relaxed) == 1 && lent.buffer.is_in_memory() {
+            lent.allocator.lent_bytes.fetch_sub(lent.length as u64, Ordering::Relaxed);
+        }
+    }
+}
+
+/// A loan of memory that the agent has mapped.
+struct Mapped(Loan);
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        self.0.0.bytes().unwrap_or_default()
+    }
+}

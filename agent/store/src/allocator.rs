@@ -1,0 +1,208 @@
+//! Makes buffers within the store's limits, and keeps idle ones for the next value.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use prometheus::IntGauge;
+use rustc_hash::FxHashMap;
+
+use crate::buffer::{Buffer, Writer};
+use crate::disk::Disk;
+use crate::quota::Quota;
+
+/// Disk space that is left to the journal: this much, or on a small disk one part in this many.
+const KEPT_FREE_BYTES: u64 = 1 << 30;
+const KEPT_FREE_SHARE: u64 = 20;
+
+/// How long an unused buffer keeps its memory.
+pub(crate) const IDLE_LIFE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    Memory,
+    Disk,
+    Remote,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Memory, Self::Disk, Self::Remote];
+
+    pub fn name(self) -> &'static str {
+        ["memory", "disk", "remote"][self as usize]
+    }
+}
+
+pub struct Options {
+    pub quota: Arc<Quota>,
+    /// The most buffers in memory and on disk together. Each takes a descriptor.
+    pub max_buffers: usize,
+    pub disk: Disk,
+    pub spill_dir: PathBuf,
+    pub max_spilled_bytes: u64,
+    /// The gauges of live values, by tier.
+    pub live_bytes: [IntGauge; 3],
+}
+
+pub(crate) struct Allocator {
+    pub options: Options,
+    state: Mutex<State>,
+    /// How many buffers have been freed so far.
+    pub freed: AtomicU64,
+    /// The shared memory that is on loan.
+    pub lent_bytes: AtomicU64,
+}
+
+#[derive(Default)]
+struct State {
+    /// Idle buffers, oldest first.
+    idle: FxHashMap<Class, Vec<Idle>>,
+    buffers: usize,
+    /// Pages that are allocated or promised, of idle buffers too.
+    memory_bytes: u64,
+    spilled_bytes: u64,
+    last_buffer: u32,
+}
+
+/// Buffers that can stand in for each other.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Class {
+    pub pool: u64,
+    pub writer: Writer,
+    pub capacity: usize,
+}
+
+struct Idle {
+    buffer: Arc<Buffer>,
+    filled: usize,
+    since: Instant,
+}
+
+impl Allocator {
+    pub fn new(options: Options) -> Arc<Self> {
+        Arc::new(Self { options, state: Mutex::default(), freed: 0.into(), lent_bytes: 0.into() })
+    }
+
+    pub fn live_bytes(&self, tier: Tier) -> &IntGauge {
+        &self.options.live_bytes[tier as usize]
+    }
+
+    pub fn is_over_quota(&self) -> bool {
+        self.state.lock().memory_bytes > self.options.quota.bytes()
+    }
+
+    pub fn is_out_of_files(&self) -> bool {
+        self.state.lock().buffers >= self.options.max_buffers
+    }
+
+    /// Frees the buffers that have been idle for too long, or with None all idle ones.
+    pub fn free_idle_at(&self, now: Option<Instant>) {
+        let has_expired = |idle: &Idle| now.is_none_or(|now| now >= idle.since + IDLE_LIFE);
+        self.free_idle(&mut self.state.lock(), has_expired);
+    }
+
+    /// Makes a buffer on disk, if the disk and the limits have room for it.
+    pub fn take_on_disk(&self, length: usize) -> io::Result<Arc<Buffer>> {
+        let disk = rustix::fs::statvfs(&self.options.spill_dir)?;
+        let kept_free =
+            (disk.f_blocks.saturating_mul(disk.f_frsize) / KEPT_FREE_SHARE).min(KEPT_FREE_BYTES);
+        // Some file systems give no sizes.
+        if disk.f_blocks > 0
+            && disk.f_bavail.saturating_mul(disk.f_frsize) < kept_free.saturating_add(length as u64)
+        {
+            return Err(rustix::io::Errno::NOSPC.into());
+        }
+        let (state, options) = (&mut *self.state.lock(), &self.options);
+        if state.spilled_bytes.saturating_add(length as u64) > options.max_spilled_bytes {
+            return Err(io::Error::other("it would go over --spill-limit"));
+        } else if state.buffers >= options.max_buffers {
+            return Err(io::Error::other("too many files are open"));
+        }
+        let buffer = state.add_buffer(|id| Buffer::on_disk(id, length, &options.spill_dir))?;
+        state.spilled_bytes += length as u64;
+        Ok(buffer)
+    }
+
+    /// Returns a buffer of shared memory, and how much of it has pages already. The rest of `length`
+    /// is promised to it. None if that would go over the quota.
+    pub fn take_in_memory(&self, class: Class, length: usize) -> Option<(Arc<Buffer>, usize)> {
+        let (state, quota) = (&mut *self.state.lock(), self.options.quota.bytes());
+        if let Some(list) = state.idle.get_mut(&class).filter(|_| state.memory_bytes <= quota)
+            && let Some(idle) = list.pop_if(|idle| idle.filled >= length)
+        {
+            return Some((idle.buffer, idle.filled));
+        }
+        let has_room = |state: &State| {
+            state.buffers < self.options.max_buffers && state.memory_bytes + length as u64 <= quota
+        };
+        if !has_room(state) {
+            self.free_idle(state, |_| true);
+        }
+        if !has_room(state) {
+            return None;
+        }
+        let (buffer, filled) = match state.idle.get_mut(&class).and_then(Vec::pop) {
+            Some(idle) => (idle.buffer, idle.filled),
+            None => (
+                state.add_buffer(|id| Buffer::in_memory(id, class.capacity, class.writer)).ok()?,
+                0,
+            ),
+        };
+        state.memory_bytes += length.saturating_sub(filled) as u64;
+        Some((buffer, filled))
+    }
+
+    /// Takes a buffer back. One of shared memory has its class and filled length in `reuse`.
+    pub fn give_back(&self, buffer: Arc<Buffer>, reuse: Option<(Class, usize)>) {
+        let state = &mut *self.state.lock();
+        match reuse {
+            Some((class, filled)) => state.idle.entry(class).or_default().push(Idle {
+                buffer,
+                filled,
+                since: Instant::now(),
+            }),
+            None => {
+                state.buffers -= 1;
+                state.spilled_bytes -= buffer.capacity as u64;
+                self.free(&buffer);
+            }
+        }
+    }
+
+    fn free_idle(&self, state: &mut State, unwanted: impl Fn(&Idle) -> bool) {
+        let State { idle, buffers, memory_bytes, .. } = state;
+        for idle in idle.values_mut().flat_map(|list| list.extract_if(.., |idle| unwanted(idle))) {
+            *buffers -= 1;
+            *memory_bytes -= idle.filled as u64;
+            self.free(&idle.buffer);
+        }
+        idle.retain(|_, list| !list.is_empty());
+    }
+
+    /// Punches its pages out. Instances keep it mapped until their next call, so to close it frees nothing.
+    fn free(&self, buffer: &Buffer) {
+        self.freed.fetch_add(1, Ordering::Relaxed);
+        let (disk, file, capacity) =
+            (self.options.disk.clone(), buffer.file.clone(), buffer.capacity);
+        if let Ok(tokio) = tokio::runtime::Handle::try_current() {
+            tokio.spawn(async move {
+                disk.punch(&file, capacity.next_multiple_of(1 << 16) as u64).await
+            });
+        }
+    }
+}
+
+impl State {
+    fn add_buffer(
+        &mut self,
+        make: impl FnOnce(u32) -> io::Result<Buffer>,
+    ) -> io::Result<Arc<Buffer>> {
+        self.last_buffer = self.last_buffer.checked_add(1).ok_or(io::ErrorKind::QuotaExceeded)?;
+        let buffer = make(self.last_buffer)?;
+        self.buffers += 1;
+        Ok(Arc::new(buffer))
+    }
+}

@@ -1,0 +1,179 @@
+//! `agent`.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ArgMatches;
+use levada_agent::{Allowance, Joining, Life, RunSettings, TraceSettings};
+use levada_workflow::{parse_duration, parse_size};
+use serde::Deserialize;
+
+use super::options::{listen, merged, own_certificate, parse, read_config, required};
+use crate::client::web_url;
+use crate::commands::Usage;
+use crate::local::Runtime;
+use crate::logging;
+use crate::signals::Signals;
+
+const A_SIZE: &str = "a size such as 512Mi or 8Gi";
+
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Arguments {
+    /// Where it keeps its membership, its runs and the workflows' code
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The address for both HTTP and QUIC
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address at which others reach it, if --listen does not say
+    #[arg(long, value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// From `levada token create --role join`; needed once
+    #[arg(long, value_name = "TOKEN")]
+    join: Option<String>,
+    /// The node's name, when it joins [default: the host's]
+    #[arg(long)]
+    name: Option<String>,
+    /// What functions run in [default: containerd]
+    #[arg(long, value_enum)]
+    runtime: Option<Runtime>,
+    /// For its instances and its store [default: the machine's]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// The most instances [default: 8 a core, at least 64]
+    #[arg(long, value_name = "N")]
+    slots: Option<std::num::NonZeroU32>,
+    /// The store's memory before any is reclaimed [default: a 16th of --memory]
+    #[arg(long, value_name = "SIZE")]
+    store_floor: Option<String>,
+    /// The most that the store may keep on disk [default: what the disk holds]
+    #[arg(long, value_name = "SIZE")]
+    spill_limit: Option<String>,
+    /// Where values go that fit neither memory nor disk; the AWS_ variables give the rest
+    #[arg(long, value_name = "s3://BUCKET/PREFIX")]
+    remote_store: Option<String>,
+    /// Lower instances' limits after this many calls of their function; 0 is never [default: 20]
+    #[arg(long, value_name = "CALLS")]
+    reclaim_after: Option<u32>,
+    /// Measure memory from cgroup files, and load no eBPF
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    no_probes: Option<bool>,
+    /// The most runs under way that it is home to; more get 429 [default: 10000]
+    #[arg(long, value_name = "N")]
+    max_runs: Option<std::num::NonZeroU32>,
+    /// How long ended runs are kept [default: 7d]
+    #[arg(long, value_name = "DURATION")]
+    history_age: Option<String>,
+    /// How much of them is kept [default: 1Gi]
+    #[arg(long, value_name = "SIZE")]
+    history_size: Option<String>,
+    /// How much it keeps of the records of steps; 0 is none [default: 256Mi]
+    #[arg(long, value_name = "SIZE")]
+    steps_size: Option<String>,
+    /// How much it keeps of what functions print; 0 is none [default: 256Mi]
+    #[arg(long, value_name = "SIZE")]
+    logs_size: Option<String>,
+    /// Send traces to this OpenTelemetry collector, by OTLP over HTTP
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<String>,
+    /// The share of runs to trace, of those with no traceparent [default: 1]
+    #[arg(long, value_name = "SHARE")]
+    otlp_sample: Option<f64>,
+    /// How long it may take to finish its work when asked to stop [default: 60s]
+    #[arg(long, value_name = "DURATION")]
+    stop_timeout: Option<String>,
+    /// Start even if the journal is damaged, and lose what cannot be read
+    #[arg(long, num_args = 0, default_missing_value = "true")]
+    salvage_journal: Option<bool>,
+    /// Your own certificate for HTTPS, with its chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Of its own log, on stderr [default: text]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    log_format: Option<logging::Format>,
+    /// The least that it logs [default: info]
+    #[arg(long, value_enum, value_name = "LEVEL")]
+    log_level: Option<logging::Level>,
+    /// A TOML file of these options, with _ for -
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+pub fn execute(arguments: &Arguments, flags: &ArgMatches) -> Result<()> {
+    let given: Arguments = merged(arguments.config.as_deref(), flags)?;
+    logging::start(given.log_format.unwrap_or_default(), given.log_level.unwrap_or_default());
+    let (allowance, runs) = (given.allowance()?, given.run_settings()?);
+    let data_dir = std::path::absolute(required("data-dir", given.data_dir)?)?;
+    let runtime = given.runtime.unwrap_or(Runtime::Containerd);
+    let options = levada_agent::Options {
+        life: Life::Daemon(Joining { token: given.join, name: given.name }),
+        kept_dir: Some(data_dir.clone()),
+        data_dir,
+        listen: listen(given.listen)?,
+        advertise: given.advertise,
+        allowance,
+        runs,
+        certificate: own_certificate(given.tls_cert, given.tls_key)?,
+        runtime: runtime.options("levada".to_owned()),
+    };
+    // They can be caught only once the agent's runtime is up.
+    let mut signals = None;
+    let stop = async || match signals.get_or_insert_with(Signals::catch) {
+        Ok(signals) => _ = signals.next().await,
+        Err(error) => tracing::error!("cannot catch signals: {error}"),
+    };
+    Ok(levada_agent::run(options, stop)?)
+}
+
+/// Reads the settings that the agents of `run` and `dev` take from a `--config` file.
+pub fn settings_in(config: Option<&Path>) -> Result<(Allowance, RunSettings), Usage> {
+    let given: Arguments = read_config(config)?;
+    Ok((given.allowance()?, given.run_settings()?))
+}
+
+impl Arguments {
+    fn run_settings(&self) -> Result<RunSettings, Usage> {
+        let a_url = "a URL such as http://localhost:4318";
+        let endpoint = parse("otlp-endpoint", self.otlp_endpoint.clone(), a_url, web_url)?;
+        if self.otlp_sample.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+            return Err(Usage("--otlp-sample must be from 0 to 1".into()));
+        }
+        Ok(RunSettings {
+            max_runs: self.max_runs.map(u32::from),
+            history_age: duration("history-age", &self.history_age)?,
+            history_bytes: parse("history-size", self.history_size.clone(), A_SIZE, parse_size)?,
+            steps_bytes: size_or_zero("steps-size", &self.steps_size)?,
+            logs_bytes: size_or_zero("logs-size", &self.logs_size)?,
+            traces: TraceSettings { endpoint: endpoint.map(String::from), share: self.otlp_sample },
+            stop_timeout: duration("stop-timeout", &self.stop_timeout)?,
+            salvage_journal: self.salvage_journal.unwrap_or_default(),
+        })
+    }
+
+    fn allowance(&self) -> Result<Allowance, Usage> {
+        Ok(Allowance {
+            slots: self.slots.map(u32::from),
+            memory_bytes: size_or_zero("memory", &self.memory)?,
+            store_floor_bytes: size_or_zero("store-floor", &self.store_floor)?,
+            spill_limit_bytes: size_or_zero("spill-limit", &self.spill_limit)?,
+            remote_store: self.remote_store.clone(),
+            reclaim_after: self.reclaim_after,
+            no_probes: self.no_probes.unwrap_or_default(),
+        })
+    }
+}
+
+fn duration(name: &str, text: &Option<String>) -> Result<Option<Duration>, Usage> {
+    parse(name, text.clone(), "a duration such as 30s or 7d", parse_duration)
+}
+
+fn size_or_zero(name: &str, text: &Option<String>) -> Result<Option<u64>, Usage> {
+    parse(name, text.clone(), A_SIZE, |text| if text == "0" { Some(0) } else { parse_size(text) })
+}

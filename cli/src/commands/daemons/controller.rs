@@ -1,0 +1,104 @@
+//! `controller`.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+use clap::ArgMatches;
+use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
+use levada_proto::cluster::url;
+use serde::Deserialize;
+
+use super::options::{listen, merged, own_certificate, parse, required};
+use crate::client::{token_from_env, web_url};
+use crate::logging;
+use crate::signals::Signals;
+
+const SHORTEST_CERTIFICATE: Duration = Duration::from_secs(3);
+const LONGEST: Duration = Duration::from_secs(3650 * 24 * 3600);
+
+#[derive(clap::Args, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Arguments {
+    /// Where it keeps the cluster's state
+    #[arg(long, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    /// The address for both HTTP and QUIC
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// The address at which others reach it, if --listen does not say
+    #[arg(long, value_name = "IP")]
+    advertise: Option<IpAddr>,
+    /// Read metrics from this Prometheus, and not from the agents
+    #[arg(long, value_name = "URL")]
+    prometheus: Option<String>,
+    /// After a new plan, how long a regression waits for the next [default: 15s]
+    #[arg(long, value_name = "DURATION")]
+    cooling_off: Option<String>,
+    /// How long members' certificates last [default: 30d]
+    #[arg(long, value_name = "DURATION")]
+    certificate_lifetime: Option<String>,
+    /// Your own certificate for HTTPS, with its chain, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// Of its own log, on stderr [default: text]
+    #[arg(long, value_enum, value_name = "FORMAT")]
+    log_format: Option<logging::Format>,
+    /// The least that it logs [default: info]
+    #[arg(long, value_enum, value_name = "LEVEL")]
+    log_level: Option<logging::Level>,
+    /// A TOML file of these options, with _ for -
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+}
+
+pub async fn execute(arguments: Arguments, flags: &ArgMatches) -> Result<()> {
+    let given: Arguments = merged(arguments.config.as_deref(), flags)?;
+    logging::start(given.log_format.unwrap_or_default(), given.log_level.unwrap_or_default());
+    let data_dir = required("data-dir", given.data_dir)?;
+    let duration = |name, text, least: Duration| {
+        let what = format!("a duration from {least:?} to 3650d");
+        parse(name, text, &what, |text| {
+            levada_workflow::parse_duration(text).filter(|d| (least..=LONGEST).contains(d))
+        })
+    };
+    let lifetime =
+        duration("certificate-lifetime", given.certificate_lifetime, SHORTEST_CERTIFICATE)?;
+    let cooling_off = duration("cooling-off", given.cooling_off, Duration::ZERO)?;
+    let usual = Tuning::default();
+    let options = levada_controller::Options {
+        is_local: false,
+        data_dir: data_dir.clone(),
+        durable: true,
+        listen: listen(given.listen)?,
+        advertise: given.advertise,
+        admin_token: token_from_env(),
+        prometheus: parse(
+            "prometheus",
+            given.prometheus,
+            "a URL such as http://localhost:9090",
+            web_url,
+        )?,
+        certificate: own_certificate(given.tls_cert, given.tls_key)?,
+        tuning: Tuning {
+            certificate_lifetime: lifetime.unwrap_or(usual.certificate_lifetime),
+            cooling_off: cooling_off.unwrap_or(usual.cooling_off),
+        },
+    };
+    let mut signals = Signals::catch()?;
+    let controller = Controller::start(options).await?;
+    let url = controller.cluster().controller.map(url).unwrap_or_default();
+    let token_file = data_dir.join(ADMIN_TOKEN_FILE);
+    if token_file.exists() {
+        tracing::info!("to use it: levada login {url} < {}", token_file.display());
+    }
+    tracing::info!("the controller is at {url}");
+    _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
+    signals.next().await;
+    Ok(())
+}

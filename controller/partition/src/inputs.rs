@@ -1,0 +1,51 @@
+//! What the partitioner is given: nodes, measurements, and which functions must be kept apart.
+
+use std::collections::BTreeMap;
+
+use levada_proto::NodeId;
+use levada_proto::cluster::Capacity;
+use levada_workflow::Function;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Node {
+    pub id: NodeId,
+    pub capacity: Capacity,
+    /// Instances that other workflows keep busy there.
+    pub busy: f64,
+}
+
+/// Averages over recent runs. What is missing counts as zero.
+#[derive(Clone, Debug, Default)]
+pub struct Measurements {
+    pub runs_per_second: f64,
+    pub run_seconds: f64,
+    pub steps: BTreeMap<String, StepMeasurements>,
+    /// The bytes that cross each edge in one run, by the labels of the two ends.
+    pub edges: BTreeMap<(String, String), f64>,
+    /// The share of runs that each node accepted.
+    pub homes: BTreeMap<NodeId, f64>,
+    /// The speed between nodes, if any large value has crossed.
+    pub bytes_per_second: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StepMeasurements {
+    /// How long one call runs.
+    pub seconds: f64,
+    pub queue_seconds: f64,
+    /// How many calls the step makes in one run.
+    pub calls: f64,
+}
+
+/// Says which functions must not share a node.
+pub trait Contention {
+    /// Returns the functions that this one must avoid, sorted. They must avoid it too.
+    fn rivals(&self, function: usize) -> &[usize];
+}
+
+/// The contention that the workflow itself declares, with `avoid`.
+impl Contention for Vec<Function> {
+    fn rivals(&self, function: usize) -> &[usize] {
+        &self[function].avoid
+    }
+}

@@ -1,0 +1,143 @@
+//! The controller's periodic work: it brings the cluster in line with what the agents report.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use levada_proto::NodeId;
+use levada_proto::cluster::{Cluster, Stage};
+use tokio::sync::Notify;
+
+use crate::coordinators;
+use crate::error::Error;
+use crate::handle::ClusterHandle;
+use crate::planner::Planner;
+use crate::sessions::{Session, is_connected};
+use crate::state::State;
+use crate::versions::Versions;
+
+const INTERVAL: Duration = Duration::from_millis(250);
+/// How long a node may be silent before it is down, and is planned around.
+const DOWN_AFTER: Duration = Duration::from_secs(5);
+/// How long a silent node may still have runs on a retired plan, which others must keep for it.
+const GONE_AFTER: Duration = Duration::from_secs(30);
+
+pub(crate) struct Reviewer {
+    pub cluster: ClusterHandle,
+    pub planner: Arc<Planner>,
+    pub versions: Arc<Versions>,
+    /// Notified when an agent has connected.
+    pub arrivals: Arc<Notify>,
+}
+
+impl Reviewer {
+    pub async fn run(self) {
+        let mut last_problem = None;
+        loop {
+            let problem = self.review().await.err().map(|error| error.to_string());
+            if let Some(problem) = problem.as_ref().filter(|_| problem != last_problem) {
+                tracing::error!("{problem}");
+            }
+            last_problem = problem;
+            self.planner.follow_nodes();
+            // A node that has just connected is up at once; all else can wait for the interval.
+            _ = tokio::time::timeout(INTERVAL, self.arrivals.notified()).await;
+        }
+    }
+
+    async fn review(&self) -> Result<(), Error> {
+        let cluster = self.cluster.current();
+        self.update_members(&cluster).await;
+        if coordinators::review(&cluster, &self.cluster.sessions.borrow()) != cluster.coordinators {
+            let move_keys = |state: &mut State| {
+                self.cluster.review_coordinators(&mut state.cluster);
+                Ok(())
+            };
+            self.cluster.ledger.change(move_keys).await?;
+        }
+        self.continue_restore().await?;
+
+        self.forget_unused_plans(&cluster).await
+    }
+
+    /// Marks members as up or down, and notes a large change of their capacity.
+    async fn update_members(&self, cluster: &Cluster) {
+        self.cluster.sessions.send_if_modified(|sessions| {
+            let is_gone = |id: &NodeId, session: &mut Session| {
+                session.heard.elapsed() > GONE_AFTER
+                    || cluster.member(*id).is_none() && session.connection.is_none()
+            };
+            sessions.extract_if(.., is_gone).count() > 0
+        });
+        let mut edits = BTreeMap::new();
+        for member in &cluster.members {
+            let seen = self.cluster.sessions.borrow().get(&member.id).map(|session| {
+                let has_reported = session.report.revision > 0;
+                (
+                    session.heard.elapsed() < DOWN_AFTER,
+                    has_reported.then_some(session.report.capacity),
+                )
+            });
+            let (up, capacity) = seen.unwrap_or((false, None));
+            // The quota moves all the time, and each change here goes to every agent's disk.
+            let known = member.capacity.quota_bytes;
+            let capacity = capacity.filter(|now| now.quota_bytes.abs_diff(known) > known / 4);
+            if up != member.up {
+                tracing::info!("node {} is {}", member.name, if up { "up" } else { "down" });
+            }
+            if up != member.up || capacity.is_some() {
+                edits.insert(member.id, (up, capacity));
+            }
+        }
+        // As one change, since every agent is sent each.
+        if !edits.is_empty() {
+            let apply = |cluster: &mut Cluster| {
+                for member in &mut cluster.members {
+                    if let Some(&(up, capacity)) = edits.get(&member.id) {
+                        (member.up, member.capacity) = (up, capacity.unwrap_or(member.capacity));
+                    }
+                }
+            };
+            self.cluster.ledger.observe(apply).await;
+        }
+    }
+
+    /// Stops awaiting the nodes that have connected, and starts the handovers that had to wait.
+    async fn continue_restore(&self) -> Result<(), Error> {
+        let is_connected = |node: &NodeId| is_connected(&self.cluster.sessions.borrow(), *node);
+        let is_due = |State { cluster, former_coordinators, .. }: &State| {
+            cluster.awaited.iter().any(is_connected)
+                || former_coordinators
+                    .keys()
+                    .any(|workflow| cluster.coordinators[workflow].from.is_none())
+        };
+        if !self.cluster.ledger.read(is_due).await {
+            return Ok(());
+        }
+        let advance = |state: &mut State| {
+            state.cluster.awaited.retain(|node| !is_connected(node));
+            state.begin_handovers();
+            Ok(())
+        };
+        self.cluster.ledger.change(advance).await
+    }
+
+    /// Forgets the retired deployments that no agent has runs of any more.
+    async fn forget_unused_plans(&self, cluster: &Cluster) -> Result<(), Error> {
+        let retired = cluster.in_stage(Stage::Retired).map(|deployment| deployment.id);
+        let drained: Vec<_> = retired
+            .filter(|id| {
+                self.cluster.sessions.borrow().values().all(|s| s.report.drained.contains(id))
+            })
+            .collect();
+        if drained.is_empty() {
+            return Ok(());
+        }
+        let forget = |state: &mut State| {
+            state.cluster.deployments.retain(|deployment| !drained.contains(&deployment.id));
+            Ok(())
+        };
+        self.cluster.ledger.change(forget).await?;
+        self.versions.remove_unused_packs().await
+    }
+}
