@@ -79,7 +79,7 @@ impl Host for HomeHost {
         deployed.map(|deployed| target(deployed.version)).ok_or_else(missing)
     }
 
-    async fn stow(&self, version: &Arc<Version>, bytes: Bytes) -> Blob {
+    async fn store_bytes(&self, version: &Arc<Version>, bytes: Bytes) -> Blob {
         version.loaded.buffers.adopt(bytes.clone()).await.unwrap_or(Blob::Heap(bytes))
     }
 

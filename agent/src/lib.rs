@@ -33,5 +33,5 @@ pub use cluster::Joining;
 pub use error::Error;
 pub use host::Allowance;
 pub use observe::TraceSettings;
-pub use options::{Life, Options, RunSettings};
+pub use options::{Mode, Options, RunSettings};
 pub use start::run;

@@ -14,7 +14,7 @@ use crate::observe::TraceSettings;
 
 #[derive(Serialize, Deserialize)]
 pub struct Options {
-    pub life: Life,
+    pub mode: Mode,
     pub data_dir: PathBuf,
     /// The folder for what must outlive this process: the journal and the code that it needs.
     /// Without it, no run is durable.
@@ -31,7 +31,7 @@ pub struct Options {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Life {
+pub enum Mode {
     /// Keeps its state on disk, and comes back by itself.
     Daemon(Joining),
     /// Is started by `run` or `dev`, which clear its files away.

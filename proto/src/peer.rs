@@ -32,13 +32,13 @@ pub struct RunContext {
     pub epoch: Epoch,
     pub plan: PlanId,
     /// The run's choice among a group's nodes.
-    pub turn: u32,
+    pub rotation: u32,
     /// Nodes of the plan whose work goes to others.
     pub without: Vec<NodeId>,
     /// How often the run was redriven.
-    pub round: u32,
+    pub redrives: u32,
     /// The redrive that the ids of its calls name.
-    pub id_round: u32,
+    pub id_redrives: u32,
     pub durability: Durability,
     /// The largest value that the home can keep.
     pub max_value_bytes: u64,
@@ -61,14 +61,14 @@ pub struct RequestId {
 
 /// Why an op inside a `try` has no value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Halt {
+pub enum FailureToken {
     /// It failed, or one that it waits for did.
     Failed(Arc<Failure>),
-    /// An alarm has reached it, for this reason.
+    /// A cancellation has reached it, for this reason.
     Stopped(Arc<Failure>),
 }
 
-impl Halt {
+impl FailureToken {
     pub fn failure(&self) -> &Arc<Failure> {
         let (Self::Failed(failure) | Self::Stopped(failure)) = self;
         failure
@@ -88,12 +88,18 @@ pub enum Kept {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum MessageKind {
     /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
-    /// part of a `try`, `halt` says only that an alarm was sent.
-    Ended { context: RunContext, op: OpId, scope: Scope, halt: Option<Halt>, cause: Mark },
+    /// part of a `try`, `failure_token` says only that a cancellation was sent.
+    Ended {
+        context: RunContext,
+        op: OpId,
+        scope: Scope,
+        failure_token: Option<FailureToken>,
+        cause: Mark,
+    },
     /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the data.
     Raised { epoch: Epoch, finish: OpId, scope: Scope, failure: Arc<Failure> },
     /// From a `try`: stop the steps of the part with this `Finish`.
-    Alarm { context: RunContext, finish: OpId, scope: Scope, reason: Arc<Failure> },
+    CancelScope { context: RunContext, finish: OpId, scope: Scope, reason: Arc<Failure> },
     /// To the home: a step outside any `try` has failed. The message's value is the failure's data.
     Failed { epoch: Epoch, failure: Box<Failure> },
     /// To the home: this epoch cannot go on with that node.

@@ -156,7 +156,7 @@ def make(byte):
     return [found, data]
 def tamper(data: memoryview):
     paths = [path for path in glob.glob('/proc/self/fd/*') if os.path.isfile(path)]
-    # The desk is the instance's to write.
+    # The call ring is the instance's to write.
     paths = [path for path in paths if os.path.getsize(path) != 65 * 2048]
     ways = [lambda p: os.write(os.open(p, os.O_RDWR), b'x'), lambda p: os.chmod(p, 0o666),
             lambda p: mmap.mmap(int(os.path.basename(p)), 1), lambda p: os.truncate(p, 0)]

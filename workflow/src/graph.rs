@@ -305,7 +305,7 @@ impl Graph {
 
     /// Splits one of an op's scopes into the item of each `foreach` around it, and the iteration of
     /// each `loop`.
-    pub fn items_and_turns(&self, op: OpId, scope: &[u32]) -> (Scope, Scope) {
+    pub fn items_and_iterations(&self, op: OpId, scope: &[u32]) -> (Scope, Scope) {
         let (mut items, mut iterations) = (Scope::new(), Scope::new());
         for block in self.blocks_around(op) {
             match self.op(block).kind {

@@ -16,19 +16,19 @@ pub(crate) trait Controller: Send + Sync {
     fn lower(&self, bytes: u64) -> io::Result<()>;
     fn restore(&self) -> io::Result<()>;
     fn take_refused(&self) -> bool;
-    fn alarm(&self, bytes: u64) -> io::Result<Alarm>;
+    fn warning(&self, bytes: u64) -> io::Result<Warning>;
     fn oom_kills(&self) -> io::Result<u64>;
 }
 
 /// A warning that an instance's memory is near its lowered limit. It polls as readable once it has
 /// fired, and stays so. Removing the cgroup may fire it too.
-pub struct Alarm {
+pub struct Warning {
     pub(crate) fd: OwnedFd,
     /// The file that `fd` watches. It is kept open, since an epoll forgets a file that is closed.
     pub(crate) _watched: Option<ControlFile>,
 }
 
-impl AsFd for Alarm {
+impl AsFd for Warning {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }

@@ -16,6 +16,6 @@ mod v1;
 mod v2;
 
 pub use cgroup::Cgroup;
-pub use controller::Alarm;
+pub use controller::Warning;
 pub use memory::Memory;
 pub use parent::{Parent, sweep};

@@ -4,12 +4,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
 
-use crate::controller::{Alarm, Controller};
+use crate::controller::{Controller, Warning};
 use crate::file::failed;
 use crate::hierarchy::{Folders, Version};
 use crate::{v1, v2};
 
-/// The least room above usage, which gives an alarm time to fire before the limit is hit.
+/// The least room above usage, which gives a warning time to fire before the limit is hit.
 const HEADROOM_BYTES: u64 = 16 << 20;
 
 /// The memory cgroup of one instance. It keeps its files open; they fail once the cgroup is gone.
@@ -82,12 +82,12 @@ impl Memory {
         self.controller.take_refused()
     }
 
-    /// Makes an alarm that fires once usage passes `bytes` (v1) or the lowered limit is hit, even
+    /// Makes a warning that fires once usage passes `bytes` (v1) or the lowered limit is hit, even
     /// if that was before this call. Make one after each [`Memory::lower`].
     ///
     /// On v1 this blocks for some milliseconds, while the kernel waits for an RCU grace period.
-    pub fn alarm(&self, bytes: u64) -> io::Result<Alarm> {
-        self.controller.alarm(bytes)
+    pub fn warning(&self, bytes: u64) -> io::Result<Warning> {
+        self.controller.warning(bytes)
     }
 
     /// Returns true if the kernel has killed any of its processes for want of memory. This turns

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use rustix::event::{EventfdFlags, epoll, eventfd};
 
-use crate::controller::{Alarm, Controller, NOT_LOWERED};
+use crate::controller::{Controller, NOT_LOWERED, Warning};
 use crate::file::{ControlFile, set, set_if_present};
 
 pub(crate) fn limit_memory(dir: &Path, bytes: u64) -> io::Result<()> {
@@ -89,18 +89,18 @@ impl Controller for Memory {
         false
     }
 
-    fn alarm(&self, _bytes: u64) -> io::Result<Alarm> {
+    fn warning(&self, _bytes: u64) -> io::Result<Warning> {
         // A descriptor of its own, since a read is what makes one wait for the next change.
         let events = ControlFile::to_read(&self.dir, "memory.events")?;
         let hits = events.field("high")?;
         if hits > self.hits_before.load(SeqCst) {
             let fired = eventfd(1, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            return Ok(Alarm { fd: fired, _watched: None });
+            return Ok(Warning { fd: fired, _watched: None });
         }
         // The file is always readable, and tells of a change as priority data.
-        let alarm = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        epoll::add(&alarm, &events, epoll::EventData::new_u64(0), epoll::EventFlags::PRI)?;
-        Ok(Alarm { fd: alarm, _watched: Some(events) })
+        let warning = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        epoll::add(&warning, &events, epoll::EventData::new_u64(0), epoll::EventFlags::PRI)?;
+        Ok(Warning { fd: warning, _watched: Some(events) })
     }
 
     fn oom_kills(&self) -> io::Result<u64> {

@@ -8,11 +8,11 @@ use levada_engine::Time;
 use crate::call_time::CallTime;
 use crate::ids::InstanceId;
 
-const SPARE_IDLE_LIFE: Duration = Duration::from_secs(60);
+const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// A function's last instance stays longer, as a call would have to wait for the next.
-const LAST_IDLE_LIFE: Duration = Duration::from_secs(600);
+const LAST_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 /// The same for a function that no plan puts here. It may be standing in for a lost node.
-const UNPLANNED_IDLE_LIFE: Duration = Duration::from_secs(2);
+const UNPLANNED_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A call may be this late only because the cores are busy, which more instances would make worse.
 const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
@@ -91,13 +91,13 @@ impl<C> Pool<C> {
 
     /// Returns an instance that has been idle for long enough to stop.
     pub fn expired(&self, now: Time) -> Option<InstanceId> {
-        let life = match self.min_instances {
-            None => UNPLANNED_IDLE_LIFE,
-            Some(_) if self.size() == 1 => LAST_IDLE_LIFE,
-            Some(_) => SPARE_IDLE_LIFE,
+        let timeout = match self.min_instances {
+            None => UNPLANNED_IDLE_TIMEOUT,
+            Some(_) if self.size() == 1 => LAST_IDLE_TIMEOUT,
+            Some(_) => SPARE_IDLE_TIMEOUT,
         };
         let &(since, instance) = self.idle.first()?;
-        (self.has_spare() && now >= since + life).then_some(instance)
+        (self.has_spare() && now >= since + timeout).then_some(instance)
     }
 
     pub fn begin_start(&mut self) {

@@ -82,7 +82,7 @@ pub struct Call {
     pub id: CallId,
     pub run: RunId,
     /// The redrive that its `call_id` names.
-    pub id_round: u32,
+    pub id_redrives: u32,
     /// The `call_id` that it keeps from before that redrive, without the run's id.
     pub former_id: Option<Arc<str>>,
     pub plan: PlanId,
@@ -106,7 +106,7 @@ impl Call {
             }
             write!(f, "{}.{step}", self.run)?;
             self.place.scope.iter().try_for_each(|entry| write!(f, ".{entry}"))?;
-            if self.id_round > 0 { write!(f, "~{}", self.id_round) } else { Ok(()) }
+            if self.id_redrives > 0 { write!(f, "~{}", self.id_redrives) } else { Ok(()) }
         })
     }
 

@@ -1,12 +1,12 @@
 //! Opens the bodies of blocks, and takes their values.
 
 use levada_proto::Value;
-use levada_proto::peer::Halt;
+use levada_proto::peer::FailureToken;
 use levada_workflow::{BodyId, OpKind};
 
 use crate::decide::bad_expression;
 use crate::routes::Routes;
-use crate::state::{Block, Engine, Fan, Run};
+use crate::state::{Block, Engine, Foreach, Run};
 use crate::types::{End, Place};
 
 /// How many items of a `foreach` with no `concurrency` are under way at once.
@@ -18,16 +18,16 @@ const MAX_OPEN_ITEMS: u32 = 4096;
 const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
 
 impl Run {
-    pub fn next_turn(&mut self, block: &Place) -> Option<(u32, End)> {
-        if let Block::Loop(turn, end) = self.block(block)? {
-            Some((*turn, end.clone()))
+    pub fn next_iteration(&mut self, block: &Place) -> Option<(u32, End)> {
+        if let Block::Loop(iteration, end) = self.block(block)? {
+            Some((*iteration, end.clone()))
         } else {
             None
         }
     }
 
-    fn fan(&mut self, block: &Place) -> Option<&mut Fan> {
-        if let Block::Foreach(fan) = self.block(block)? { Some(fan) } else { None }
+    fn foreach(&mut self, block: &Place) -> Option<&mut Foreach> {
+        if let Block::Foreach(foreach) = self.block(block)? { Some(foreach) } else { None }
     }
 }
 
@@ -65,10 +65,10 @@ impl Engine {
             (OpKind::Foreach { .. }, Some(item)) if is_under_way => {
                 self.end_item(routes, block, item, end)
             }
-            (OpKind::Loop { .. }, Some(turn)) if is_under_way => {
+            (OpKind::Loop { .. }, Some(iteration)) if is_under_way => {
                 run.ready.push(block.clone(), self.cause);
-                self.rotation.extend(run.ready.schedule().then_some(block.epoch));
-                self.keep_block(&block, Block::Loop(turn + 1, end));
+                self.run_queue.extend(run.ready.schedule().then_some(block.epoch));
+                self.keep_block(&block, Block::Loop(iteration + 1, end));
             }
             (OpKind::Switch(_), _) => self.end_op(routes, block, end),
             // The block began before this node restarted.
@@ -77,21 +77,22 @@ impl Engine {
     }
 
     pub(crate) fn begin_foreach(&mut self, routes: &Routes, block: Place, items: Value) {
-        let fan = Fan { items, results: Vec::new(), open: 0, halted: 0, halt: None };
-        self.keep_block(&block, Block::Foreach(fan));
+        let foreach =
+            Foreach { items, results: Vec::new(), open: 0, failed: 0, failure_token: None };
+        self.keep_block(&block, Block::Foreach(foreach));
         self.slide_window(routes, block);
     }
 
-    pub(crate) fn begin_turn(
+    pub(crate) fn begin_iteration(
         &mut self,
         routes: &Routes,
         block: Place,
         body: BodyId,
-        turn: u32,
+        iteration: u32,
         state: Value,
     ) {
-        self.keep_block(&block, Block::Loop(turn, Ok(Value::Null)));
-        self.open_body(routes, &block, body, Some(turn), state);
+        self.keep_block(&block, Block::Loop(iteration, Ok(Value::Null)));
+        self.open_body(routes, &block, body, Some(iteration), state);
     }
 
     pub(crate) fn keep_block(&mut self, place: &Place, block: Block) {
@@ -102,16 +103,19 @@ impl Engine {
 
     fn end_item(&mut self, routes: &Routes, block: Place, item: u32, end: End) {
         let run = self.runs.get_mut(&block.epoch).expect("the block is under way");
-        let fan = run.fan(&block).expect("the block is under way");
+        let foreach = run.foreach(&block).expect("the block is under way");
         match end {
-            Ok(value) => fan.results[item as usize] = value,
-            Err(halt) => {
-                fan.halted += 1;
-                fan.halt =
-                    fan.halt.take().filter(|first| matches!(first, Halt::Failed(_))).or(Some(halt));
+            Ok(value) => foreach.results[item as usize] = value,
+            Err(failure_token) => {
+                foreach.failed += 1;
+                foreach.failure_token = foreach
+                    .failure_token
+                    .take()
+                    .filter(|first| matches!(first, FailureToken::Failed(_)))
+                    .or(Some(failure_token));
             }
         }
-        fan.open -= 1;
+        foreach.open -= 1;
         run.open_items -= 1;
         self.open_items -= 1;
         self.slide_window(routes, block);
@@ -124,32 +128,34 @@ impl Engine {
         };
         while let Some(run) = self.runs.get_mut(&block.epoch) {
             let is_catching_up = run.is_catching_up();
-            let alarm = run.alarm(&block).filter(|_| !is_catching_up);
+            let cancellation = run.cancellation(&block).filter(|_| !is_catching_up);
             let crowded =
                 run.open_items >= MAX_OPEN_ITEMS || self.open_items >= MAX_OPEN_ITEMS_IN_ALL;
             let window = concurrency.unwrap_or(DEFAULT_WINDOW);
-            let fan = run.fan(&block).expect("the block is under way");
-            fan.halt = fan.halt.take().or(alarm.map(Halt::Stopped));
-            // Halted items keep their places, so a replay opens all that may have been open before.
-            let has_room = fan.open + fan.halted < window
-                && (fan.open == 0 || !crowded)
-                && (fan.halt.is_none() || is_catching_up);
-            let Value::List(items) = &fan.items else { unreachable!("`decide` checked it") };
-            let index = fan.results.len();
+            let foreach = run.foreach(&block).expect("the block is under way");
+            foreach.failure_token =
+                foreach.failure_token.take().or(cancellation.map(FailureToken::Stopped));
+            // Failed items keep their places, so a replay opens all that may have been open before.
+            let has_room = foreach.open + foreach.failed < window
+                && (foreach.open == 0 || !crowded)
+                && (foreach.failure_token.is_none() || is_catching_up);
+            let Value::List(items) = &foreach.items else { unreachable!("`decide` checked it") };
+            let index = foreach.results.len();
             match items.get(index).filter(|_| has_room).cloned() {
                 Some(item) => {
-                    fan.results.push(Value::Null);
-                    fan.open += 1;
+                    foreach.results.push(Value::Null);
+                    foreach.open += 1;
                     run.open_items += 1;
                     self.open_items += 1;
                     self.open_body(routes, &block, body, Some(index as u32), item);
                 }
-                None if fan.open > 0 => return,
+                None if foreach.open > 0 => return,
                 None => {
-                    let (results, halt) = (std::mem::take(&mut fan.results), fan.halt.take());
-                    return match halt.map_or_else(
+                    let (results, failure_token) =
+                        (std::mem::take(&mut foreach.results), foreach.failure_token.take());
+                    return match failure_token.map_or_else(
                         || Value::list(results).within_limits().map(Ok),
-                        |halt| Ok(Err(halt)),
+                        |failure_token| Ok(Err(failure_token)),
                     ) {
                         Ok(end) => self.end_op(routes, block, end),
                         Err(error) => self.fail_step(routes, block, bad_expression(error)),

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::{Halt, RunContext};
+use levada_proto::peer::{FailureToken, RunContext};
 use levada_proto::{Durability, Failure, FailureKind, OpId, Value};
 use levada_workflow::Retry;
 
 use crate::actions::{Action, Call};
-use crate::alarms::placed;
+use crate::failures::locate;
 use crate::routes::Routes;
 use crate::state::{Engine, OpenCall, Stage, Timer, settings};
 use crate::types::{CallId, Lineage, Outcome};
@@ -22,13 +22,14 @@ impl Engine {
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
         let queued = OpenCall::new(place.clone(), kept, Stage::Queued);
         let id = self.open_call(OpenCall { attempt, former_id: former_id.clone(), ..queued });
-        let RunContext { run, round, id_round, plan, span, .. } = self.runs[&place.epoch].context;
-        let lineage = Lineage { after: self.cause, span, redrives: round };
+        let RunContext { run, redrives, id_redrives, plan, span, .. } =
+            self.runs[&place.epoch].context;
+        let lineage = Lineage { after: self.cause, span, redrives };
         let lease = self.lease_from(place.epoch.home);
         self.actions.push_back(Action::Call(Call {
             id,
             run,
-            id_round,
+            id_redrives,
             former_id,
             plan,
             function,
@@ -60,8 +61,8 @@ impl Engine {
         self.cause = call.place.mark();
         let run = &self.runs[&call.place.epoch];
         let (routes, durability) = (run.routes.clone(), run.context.durability);
-        if let Some(halt) = call.halt.clone() {
-            return self.end_op(&routes, call.place, Err(halt));
+        if let Some(failure_token) = call.failure_token.clone() {
+            return self.end_op(&routes, call.place, Err(failure_token));
         }
         let mut failure = match outcome {
             _ if call.is_stopping() => timed_out(&routes, call.place.op),
@@ -111,31 +112,33 @@ impl Engine {
             return self.actions.push_back(Action::CancelCall(id));
         }
         failure.attempts = attempt;
-        let (failure, place) = (placed(routes, place, failure).into(), place.clone());
-        self.stop_call(routes, id, Halt::Failed(Arc::clone(&failure)));
+        let (failure, place) = (locate(routes, place, failure).into(), place.clone());
+        self.stop_call(routes, id, FailureToken::Failed(Arc::clone(&failure)));
         self.raise(routes, &place, failure);
     }
 
-    /// Its op ends with `halt` once nothing is running for it, unless it has its value already.
-    pub(crate) fn stop_call(&mut self, routes: &Routes, id: CallId, halt: Halt) {
-        let Some(call) = self.calls.get_mut(&id).filter(|call| call.halt.is_none()) else { return };
+    /// Its op ends with `failure_token` once nothing is running for it, unless it has its value already.
+    pub(crate) fn stop_call(&mut self, routes: &Routes, id: CallId, failure_token: FailureToken) {
+        let Some(call) = self.calls.get_mut(&id).filter(|call| call.failure_token.is_none()) else {
+            return;
+        };
         match call.stage {
             Stage::Queued | Stage::Running { .. } => {
-                call.halt = Some(halt);
+                call.failure_token = Some(failure_token);
                 self.move_on(id, Stage::Stopping);
                 self.actions.push_back(Action::CancelCall(id));
             }
             Stage::BackingOff { .. } => {
                 let place = call.place.clone();
                 self.close_call(id);
-                self.end_op(routes, place, Err(halt));
+                self.end_op(routes, place, Err(failure_token));
             }
             Stage::Waiting => {
-                call.halt = Some(halt);
+                call.failure_token = Some(failure_token);
                 let epoch = call.place.epoch;
                 self.withdraw(epoch, id);
             }
-            Stage::Stopping => call.halt = Some(halt),
+            Stage::Stopping => call.failure_token = Some(failure_token),
             Stage::Recalling | Stage::Recording => {}
         }
     }

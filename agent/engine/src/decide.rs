@@ -9,7 +9,7 @@ use levada_workflow::{
 
 use crate::types::{End, Wait};
 
-const MAX_TURNS: u32 = 1_000_000_000;
+const MAX_ITERATIONS: u32 = 1_000_000_000;
 
 /// What an op does, once its expressions have their values.
 pub(crate) enum Move {
@@ -18,7 +18,7 @@ pub(crate) enum Move {
     Wait(Wait),
     Enter(BodyId),
     FanOut(Value),
-    Turn(BodyId, u32, Value),
+    Iterate(BodyId, u32, Value),
     Try,
     Leave(End),
     Raise(Box<Failure>),
@@ -32,12 +32,12 @@ pub(crate) struct Surroundings {
     pub scheduled_at: Option<u64>,
     pub scope: Scope,
     /// A loop's next turn with its state, unless that is the first.
-    pub turn: Option<(u32, End)>,
+    pub iteration: Option<(u32, End)>,
 }
 
 pub(crate) fn decide(
     kind: &OpKind,
-    Surroundings { run, scheduled_at, scope, turn }: &Surroundings,
+    Surroundings { run, scheduled_at, scope, iteration }: &Surroundings,
     value_of: &dyn Fn(OpId) -> Value,
     slice: &TimeSlice,
 ) -> Decision {
@@ -94,15 +94,15 @@ pub(crate) fn decide(
             Ok(Move::End(Ok(Value::Null)))
         }
         OpKind::Loop { first, condition, body } => {
-            let (turn, state) = match turn.clone() {
+            let (iteration, state) = match iteration.clone() {
                 None => (0, evaluate(first)?),
-                Some((turn, Ok(state))) => (turn, state),
-                Some((_, halt)) => return Ok(Move::End(halt)),
+                Some((iteration, Ok(state))) => (iteration, state),
+                Some((_, failure_token)) => return Ok(Move::End(failure_token)),
             };
             match holds("while", evaluate_at(condition, &state)?)? {
                 false => Ok(Move::End(Ok(state))),
-                true if turn < MAX_TURNS => Ok(Move::Turn(*body, turn, state)),
-                true => Err(bad_expression(format!("a loop may make {MAX_TURNS} turns"))),
+                true if iteration < MAX_ITERATIONS => Ok(Move::Iterate(*body, iteration, state)),
+                true => Err(bad_expression(format!("a loop may make {MAX_ITERATIONS} iterations"))),
             }
         }
         OpKind::Try(_) => Ok(Move::Try),

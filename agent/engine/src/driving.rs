@@ -32,8 +32,9 @@ impl Engine {
         let epoch = self.next_epoch;
         self.next_epoch.serial += 1;
         let is_out = |node: &NodeId| {
-            let is_shunned = self.shunned.get(node).is_some_and(|until| now < *until);
-            *node != epoch.home && (!self.links.is_up(*node) || is_shunned || avoid.contains(node))
+            let is_suspended = self.suspended.get(node).is_some_and(|until| now < *until);
+            *node != epoch.home
+                && (!self.links.is_up(*node) || is_suspended || avoid.contains(node))
         };
         let placed = self.plans.get_mut(&plan).expect("the caller has added it");
         let without = placed.nodes.iter().copied().filter(is_out).collect();
@@ -41,10 +42,10 @@ impl Engine {
             run,
             epoch,
             plan,
-            turn: placed.next_turn(),
+            rotation: placed.next_rotation(),
             without,
-            round: start.round,
-            id_round: start.id_round,
+            redrives: start.redrives,
+            id_redrives: start.id_redrives,
             durability: start.durability,
             max_value_bytes: start.max_value_bytes,
             replays: start.replays,

@@ -75,7 +75,7 @@ impl Engine {
             self.drop_run(epoch);
         }
         // An epoch that this node has given up by itself keeps its records for the home's abort.
-        self.behind.retain(|epoch| !self.liveness.is_past(epoch));
+        self.outboxes.retain(|epoch| !self.liveness.is_past(epoch));
     }
 
     pub(crate) fn owe_beat(&mut self, node: NodeId) {

@@ -44,8 +44,8 @@ pub struct Start {
     pub input: Value,
     /// Nodes to do without, besides those that are known to be out of reach.
     pub avoid: Vec<NodeId>,
-    pub round: u32,
-    pub id_round: u32,
+    pub redrives: u32,
+    pub id_redrives: u32,
     pub durability: Durability,
     pub max_value_bytes: u64,
     pub replays: bool,

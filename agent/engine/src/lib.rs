@@ -3,7 +3,7 @@
 //! Every node has an engine, and none directs another. `routes` says which ops are this node's and
 //! who must hear of their ends, `frame` counts ends, `steps` runs the ops that become ready,
 //! `blocks` opens bodies, `calls` times and retries functions, `waits` leaves the home to wait, and
-//! `records` and `behind` have it keep values. `alarms` stops the steps around a failure, `tries` handles
+//! `records` and `write_behind` have it keep values. `failures` stops the steps around a failure, `tries` handles
 //! it, `ending` and `closing` clear away a run that failed, `losses` finds those that a lost node or link
 //! has broken, and `leases` keeps such a node from beginning calls.
 //!
@@ -12,8 +12,6 @@
 #![forbid(unsafe_code)]
 
 mod actions;
-mod alarms;
-mod behind;
 mod blocks;
 mod calls;
 mod closing;
@@ -22,6 +20,7 @@ mod driving;
 mod ending;
 mod evaluation;
 mod events;
+mod failures;
 mod leases;
 mod losses;
 mod messages;
@@ -35,6 +34,7 @@ mod steps;
 mod tries;
 mod types;
 mod waits;
+mod write_behind;
 
 pub use actions::{Action, Call, Notice};
 pub use blocks::DEFAULT_WINDOW;

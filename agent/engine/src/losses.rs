@@ -14,7 +14,7 @@ use crate::state::{Engine, Stage, Timer};
 use crate::types::Time;
 
 /// How long new runs keep off a node that another could not reach, or that is leaving.
-const SHUN: Duration = Duration::from_secs(5);
+const SUSPENSION: Duration = Duration::from_secs(5);
 const LEAVE_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Engine {
@@ -40,7 +40,7 @@ impl Engine {
     }
 
     pub(crate) fn let_go(&mut self, node: NodeId) {
-        self.shunned.insert(node, self.now + SHUN);
+        self.suspended.insert(node, self.now + SUSPENSION);
         let with_it = self.runs_where(|run| {
             run.context.epoch.home == self.node() && run.routes.nodes.contains(&node)
         });
@@ -71,7 +71,7 @@ impl Engine {
 
     pub(crate) fn node_back(&mut self, node: NodeId) {
         self.links.set_up(node, true);
-        self.shunned.remove(&node);
+        self.suspended.remove(&node);
         self.owe_beat(node);
         self.review_closings(node);
         // It may have begun those after it had found this node again, and not know that they are lost.
@@ -99,7 +99,7 @@ impl Engine {
             self.abandon_run(epoch);
             self.tell(epoch.home, MessageKind::Stuck { epoch, node });
         } else if self.runs.contains_key(&epoch) {
-            self.shunned.insert(node, self.now + SHUN);
+            self.suspended.insert(node, self.now + SUSPENSION);
             self.abort(epoch, Notice::Broken(Some(node)));
         } else {
             // It may have succeeded meanwhile, with nodes still awaiting what was to come from there.

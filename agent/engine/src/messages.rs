@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, Message, MessageKind, RunContext};
+use levada_proto::peer::{FailureToken, Message, MessageKind, RunContext};
 use levada_proto::{Failure, NodeId, Value};
 
 use crate::actions::{Action, Notice};
@@ -26,12 +26,14 @@ impl Engine {
 
     pub(crate) fn receive(&mut self, from: NodeId, kind: MessageKind, value: Value) {
         match kind {
-            MessageKind::Ended { context, op, scope, halt, cause } => {
+            MessageKind::Ended { context, op, scope, failure_token, cause } => {
                 self.cause = cause;
                 let epoch = context.epoch;
-                let end = match halt {
+                let end = match failure_token {
                     None => Ok(value),
-                    Some(Halt::Failed(failure)) => Err(Halt::Failed(with_data(failure, value))),
+                    Some(FailureToken::Failed(failure)) => {
+                        Err(FailureToken::Failed(with_data(failure, value)))
+                    }
                     Some(stopped) => Err(stopped),
                 };
                 if let Some(routes) = self.join_run(context) {
@@ -41,10 +43,10 @@ impl Engine {
             MessageKind::Raised { epoch, finish, scope, failure } => {
                 self.hear_of_failure(Place { epoch, op: finish, scope }, with_data(failure, value))
             }
-            MessageKind::Alarm { context, finish, scope, reason } => {
+            MessageKind::CancelScope { context, finish, scope, reason } => {
                 let epoch = context.epoch;
                 if let Some(routes) = self.join_run(context) {
-                    self.hear_alarm(&routes, Place { epoch, op: finish, scope }, reason);
+                    self.hear_cancellation(&routes, Place { epoch, op: finish, scope }, reason);
                 }
             }
             MessageKind::Failed { epoch, mut failure } => {
@@ -60,7 +62,7 @@ impl Engine {
                 self.hear_finished(from, Place { epoch, op, scope }, kept, value)
             }
             MessageKind::Succeeded { epochs } => {
-                epochs.into_iter().for_each(|epoch| self.behind.forget(epoch))
+                epochs.into_iter().for_each(|epoch| self.outboxes.forget(epoch))
             }
             MessageKind::Renew { asked_at } => self.grant_lease(from, asked_at),
             MessageKind::Renewed { asked_at, first } => self.extend_lease(asked_at, first),

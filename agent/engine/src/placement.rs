@@ -4,29 +4,31 @@ use levada_proto::{Group, NodeId, OpId};
 use levada_workflow::{BodyId, Graph, OpKind};
 use rustc_hash::FxHashMap;
 
-/// The bodies inside a spread `foreach` have one lane for each of its nodes; others have one lane.
+/// The bodies inside a spread `foreach` have one partition for each of its nodes; others have one partition.
 #[derive(Clone, Copy)]
-pub(crate) struct Lanes {
+pub(crate) struct Partitions {
     pub count: usize,
-    /// The entry of a scope that picks the lane.
+    /// The entry of a scope that picks the partition.
     pub depth: usize,
 }
 
 pub(crate) struct Placement {
-    /// By op, and then by lane.
+    /// By op, and then by partition.
     pub owners: Vec<Vec<NodeId>>,
     /// By body.
-    pub lanes: Vec<Lanes>,
+    pub partitions: Vec<Partitions>,
 }
 
 impl Placement {
-    pub fn new(graph: &Graph, groups: &[Group], home: NodeId, turn: usize) -> Self {
+    pub fn new(graph: &Graph, groups: &[Group], home: NodeId, rotation: usize) -> Self {
         let by_step: FxHashMap<&str, &Group> = groups
             .iter()
             .flat_map(|group| group.steps.iter().map(move |step| (&**step, group)))
             .collect();
         let group_of = |call: OpId| by_step.get(&*graph.op(call).label).copied();
-        let node_of = |group: &Group, lane: usize| group.nodes[(turn + lane) % group.nodes.len()];
+        let node_of = |group: &Group, partition: usize| {
+            group.nodes[(rotation + partition) % group.nodes.len()]
+        };
         let anchors = graph.anchors();
         let spread_at = |block: OpId| {
             let call = anchors[block.index()]?;
@@ -53,14 +55,14 @@ impl Placement {
                 let is_end = matches!(op.kind, OpKind::Start | OpKind::Finish(_));
                 let with_block = is_end && graph.body(op.body).owner == Some(block);
                 (0..group.nodes.len())
-                    .map(|lane| node_of(group, if with_block { 0 } else { lane }))
+                    .map(|partition| node_of(group, if with_block { 0 } else { partition }))
                     .collect()
             }
         });
-        let lanes = spreads.iter().map(|spread| match spread {
-            Some((_, group, depth)) => Lanes { count: group.nodes.len(), depth: *depth },
-            None => Lanes { count: 1, depth: 0 },
+        let partitions = spreads.iter().map(|spread| match spread {
+            Some((_, group, depth)) => Partitions { count: group.nodes.len(), depth: *depth },
+            None => Partitions { count: 1, depth: 0 },
         });
-        Self { owners: owners.collect(), lanes: lanes.collect() }
+        Self { owners: owners.collect(), partitions: partitions.collect() }
     }
 }

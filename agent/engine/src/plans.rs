@@ -20,8 +20,8 @@ pub(crate) struct Placed {
     groups: Vec<Group>,
     pub nodes: BTreeSet<NodeId>,
     /// Runs take turns over a group's nodes.
-    turns: u32,
-    last_turn: u32,
+    rotations: u32,
+    last_rotation: u32,
     /// By home, turn and missing nodes.
     routes: FxHashMap<(NodeId, u32, Vec<NodeId>), Arc<Routes>>,
 }
@@ -29,18 +29,18 @@ pub(crate) struct Placed {
 impl Placed {
     pub fn new(workflow: Arc<Workflow>, plan: &Plan) -> Self {
         let (groups, nodes) = (plan.groups.clone(), plan.nodes().collect());
-        let turns = groups.iter().map(|group| group.nodes.len() as u32).fold(1, u32::max);
-        Self { workflow, groups, nodes, turns, last_turn: 0, routes: FxHashMap::default() }
+        let rotations = groups.iter().map(|group| group.nodes.len() as u32).fold(1, u32::max);
+        Self { workflow, groups, nodes, rotations, last_rotation: 0, routes: FxHashMap::default() }
     }
 
-    pub fn next_turn(&mut self) -> u32 {
-        self.last_turn = (self.last_turn + 1) % self.turns;
-        self.last_turn
+    pub fn next_rotation(&mut self) -> u32 {
+        self.last_rotation = (self.last_rotation + 1) % self.rotations;
+        self.last_rotation
     }
 
     pub fn routes(&mut self, context: &RunContext, here: NodeId) -> Arc<Routes> {
-        let (home, turn) = (context.epoch.home, context.turn);
-        let key = (home, turn, context.without.clone());
+        let (home, rotation) = (context.epoch.home, context.rotation);
+        let key = (home, rotation, context.without.clone());
         if let Some(routes) = self.routes.get(&key) {
             return routes.clone();
         }
@@ -48,7 +48,7 @@ impl Placed {
             self.routes.clear();
         }
         let groups = self.groups_without(&context.without, home);
-        let placement = Placement::new(&self.workflow.graph, &groups, home, turn as usize);
+        let placement = Placement::new(&self.workflow.graph, &groups, home, rotation as usize);
         let routes = Arc::new(Routes::new(self.workflow.clone(), &placement, here));
         self.routes.entry(key).or_insert(routes).clone()
     }

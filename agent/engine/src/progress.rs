@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use levada_proto::peer::Halt;
+use levada_proto::peer::FailureToken;
 use levada_proto::value::Entries;
 use levada_proto::{Failure, FailureKind, Value};
 use levada_workflow::{BodyId, Try};
@@ -23,7 +23,7 @@ const PARTS: [(Part, &str); 3] =
 #[derive(Clone)]
 pub struct Progress {
     /// The redrive in which this was written.
-    pub round: u32,
+    pub redrives: u32,
     /// Its entry in the scopes inside, whose steps have other records and call ids when it changes.
     pub generation: u32,
     /// False in a record that only sets the generation for when the block begins anew.
@@ -42,11 +42,11 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub fn new(round: u32, generation: u32) -> Self {
+    pub fn new(redrives: u32, generation: u32) -> Self {
         let (part, held) = (Part::Try, Ok(Value::Null));
         let (failure, error, caught) = (None, None, None);
         Self {
-            round,
+            redrives,
             generation,
             has_begun: true,
             part,
@@ -68,12 +68,16 @@ impl Progress {
 
     /// Goes on to the next part, or gives the block's end.
     pub(crate) fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
-        let end = self.failure.take().map_or(end, |failure| Err(Halt::Failed(failure)));
-        self.begins_anew &=
-            !is_stopping && end.as_ref().err().is_none_or(|halt| halt.failure().is_deliberate);
-        self.error = end.as_ref().err().map(|halt| halt.failure().clone()).or(self.error.take());
+        let end = self.failure.take().map_or(end, |failure| Err(FailureToken::Failed(failure)));
+        self.begins_anew &= !is_stopping
+            && end.as_ref().err().is_none_or(|failure_token| failure_token.failure().is_deliberate);
+        self.error = end
+            .as_ref()
+            .err()
+            .map(|failure_token| failure_token.failure().clone())
+            .or(self.error.take());
         match (self.part, end) {
-            (Part::Try, Err(Halt::Failed(_))) if block.catch.is_some() && !is_stopping => {
+            (Part::Try, Err(FailureToken::Failed(_))) if block.catch.is_some() && !is_stopping => {
                 (self.part, self.caught) = (Part::Catch, self.error.clone());
             }
             (Part::Try | Part::Catch, end) if block.finally.is_some() => {
@@ -86,20 +90,23 @@ impl Progress {
     }
 
     /// Whether a part that is over has failed by anything but a `fail` step.
-    pub fn has_met_a_mishap(&self) -> bool {
-        let mut failures = self.caught.iter().chain(self.held.as_ref().err().map(Halt::failure));
+    pub fn has_unintended_failure(&self) -> bool {
+        let mut failures =
+            self.caught.iter().chain(self.held.as_ref().err().map(FailureToken::failure));
         failures.any(|failure| !failure.is_deliberate)
     }
 
     fn end_block(&mut self, end: End) -> Option<End> {
         match end {
             Err(_) if self.begins_anew => {
-                *self = Self::new(self.round, self.generation + 1);
+                *self = Self::new(self.redrives, self.generation + 1);
                 None
             }
-            Err(Halt::Failed(failure)) if failure.is_deliberate && self.has_met_a_mishap() => {
+            Err(FailureToken::Failed(failure))
+                if failure.is_deliberate && self.has_unintended_failure() =>
+            {
                 let failure = Failure { is_deliberate: false, ..Arc::unwrap_or_clone(failure) };
-                Some(Err(Halt::Failed(failure.into())))
+                Some(Err(FailureToken::Failed(failure.into())))
             }
             end => Some(end),
         }
@@ -111,7 +118,7 @@ impl Progress {
         if self.part == Part::Finally {
             return Some(self.held.clone());
         }
-        let failure = self.failure.as_ref().or(end.as_ref().err().map(Halt::failure));
+        let failure = self.failure.as_ref().or(end.as_ref().err().map(FailureToken::failure));
         let has_failed = failure.is_some_and(|failure| failure.kind != FailureKind::Cancelled);
         self.leave_part(Try { finally: block.finally.filter(|_| has_failed), ..block }, end, false)
     }
@@ -122,7 +129,7 @@ impl Progress {
             *failure = why.clone();
         }
         if self.part == Part::Finally {
-            (self.error, self.held) = (Some(why.clone()), Err(Halt::Failed(why)));
+            (self.error, self.held) = (Some(why.clone()), Err(FailureToken::Failed(why)));
         }
     }
 
@@ -140,11 +147,11 @@ impl Progress {
         };
         let held = match self.held {
             Ok(_) => "value",
-            Err(Halt::Failed(_)) => "failed",
-            Err(Halt::Stopped(_)) => "stopped",
+            Err(FailureToken::Failed(_)) => "failed",
+            Err(FailureToken::Stopped(_)) => "stopped",
         };
         Value::record([
-            ("round", Value::Int(self.round.into())),
+            ("round", Value::Int(self.redrives.into())),
             ("has_begun", Value::Bool(self.has_begun)),
             ("generation", Value::Int(self.generation.into())),
             ("part", PARTS[self.part as usize].1.into()),
@@ -166,14 +173,14 @@ impl Progress {
         };
         let held = match text("held")? {
             "value" => Ok(record.field("value")?.clone()),
-            "failed" => Err(Halt::Failed(failure("error")?)),
-            _ => Err(Halt::Stopped(failure("error")?)),
+            "failed" => Err(FailureToken::Failed(failure("error")?)),
+            _ => Err(FailureToken::Stopped(failure("error")?)),
         };
         let part = PARTS.into_iter().find(|(_, name)| text("part") == Some(name))?.0;
         // Format 1 has no `caught`. Until a `catch` has failed, `error` is the same.
         let caught = failure("caught").or(failure("error").filter(|_| held.is_ok()));
         Some(Self {
-            round: record.field("round")?.as_number()?,
+            redrives: record.field("round")?.as_number()?,
             generation: record.field("generation")?.as_number()?,
             has_begun: !matches!(record.field("has_begun"), Some(Value::Bool(false))),
             part,

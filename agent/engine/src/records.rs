@@ -5,7 +5,7 @@
 use std::fmt::Write;
 
 use levada_proto::limits::INLINE_BYTES;
-use levada_proto::peer::{Halt, MessageKind, RequestId};
+use levada_proto::peer::{FailureToken, MessageKind, RequestId};
 use levada_proto::{Epoch, Failure, OpId, Value};
 use levada_workflow::{Graph, OpKind};
 
@@ -33,12 +33,14 @@ impl Engine {
     /// if the call is on record itself.
     pub(crate) fn recall(&mut self, place: Place, arguments: Outcome) {
         let Place { op, scope, .. } = place.clone();
-        let (arguments, halt) = match arguments {
+        let (arguments, failure_token) = match arguments {
             Ok(arguments) => (arguments, None),
-            Err(failure) => (Value::Null, Some(Halt::Failed(failure.into()))),
+            Err(failure) => (Value::Null, Some(FailureToken::Failed(failure.into()))),
         };
-        let request =
-            self.await_home(OpenCall { halt, ..OpenCall::new(place, arguments, Stage::Recalling) });
+        let request = self.await_home(OpenCall {
+            failure_token,
+            ..OpenCall::new(place, arguments, Stage::Recalling)
+        });
         self.tell(request.epoch.home, MessageKind::Recall { request, op, scope });
     }
 
@@ -94,11 +96,15 @@ impl Engine {
             }
             Ok(Recall::Missing(_)) if !was_recall => self.end_op(&routes, place, Ok(call.kept)),
             Ok(Recall::Missing(former_id)) => {
-                match (self.runs[&place.epoch].alarm(&place), &call.halt) {
-                    (Some(reason), _) => self.end_op(&routes, place, Err(Halt::Stopped(reason))),
-                    (None, Some(halt)) => {
-                        self.fail_step(&routes, place, Box::new(Failure::clone(halt.failure())))
+                match (self.runs[&place.epoch].cancellation(&place), &call.failure_token) {
+                    (Some(reason), _) => {
+                        self.end_op(&routes, place, Err(FailureToken::Stopped(reason)))
                     }
+                    (None, Some(failure_token)) => self.fail_step(
+                        &routes,
+                        place,
+                        Box::new(Failure::clone(failure_token.failure())),
+                    ),
                     (None, None) => self.begin_call(&routes, OpenCall { former_id, ..call }),
                 }
             }

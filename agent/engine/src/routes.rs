@@ -9,23 +9,23 @@ use std::sync::Arc;
 use levada_proto::{NodeId, OpId};
 use levada_workflow::{BodyId, Graph, Link, Workflow};
 
-use crate::placement::{Lanes, Placement};
+use crate::placement::{Partitions, Placement};
 
 pub(crate) struct Routes {
     pub workflow: Arc<Workflow>,
     /// Every node that takes part.
     pub nodes: BTreeSet<NodeId>,
-    /// By op, and then by lane.
+    /// By op, and then by partition.
     ops: Vec<Vec<Route>>,
-    /// For each body and lane, how many of its ops' ends this node sees.
-    bodies: Vec<(Lanes, Vec<u32>)>,
+    /// For each body and partition, how many of its ops' ends this node sees.
+    bodies: Vec<(Partitions, Vec<u32>)>,
 }
 
 #[derive(Default)]
 pub(crate) struct Route {
     pub owner: NodeId,
     /// The other nodes that hear of its end, and whether each needs its value.
-    pub hearers: BTreeMap<NodeId, bool>,
+    pub subscribers: BTreeMap<NodeId, bool>,
     /// All its readers, and whether the value is pushed for that one's sake.
     pub edges: Vec<(OpId, bool)>,
     /// This node's ops of the same body that wait for it.
@@ -47,55 +47,56 @@ impl Routes {
         let (graph, owners) = (&workflow.graph, &placement.owners);
         let route = |&owner| Route { owner, ..Route::default() };
         let mut ops: Vec<Vec<Route>> =
-            owners.iter().map(|lanes| lanes.iter().map(route).collect()).collect();
-        // Whoever has ops in a part of a `try` hears of its alarm, and keeps that until its `Finish`.
+            owners.iter().map(|partitions| partitions.iter().map(route).collect()).collect();
+        // Whoever has ops in a part of a `try` hears of its cancellation, and keeps that until its `Finish`.
         for (op, _) in graph.ops() {
             for finish in graph.guards(op).map(|guard| graph.body(guard).finish()) {
-                for (lane, &node) in owners[op.index()].iter().enumerate() {
-                    let route = &mut ops[finish.index()][lane % owners[finish.index()].len()];
-                    route.hearers.extend((route.owner != node).then_some((node, false)));
+                for (partition, &node) in owners[op.index()].iter().enumerate() {
+                    let route = &mut ops[finish.index()][partition % owners[finish.index()].len()];
+                    route.subscribers.extend((route.owner != node).then_some((node, false)));
                 }
             }
         }
         for (from, to, link) in links(graph) {
             let (block, is_data) = (graph.enclosing(to, graph.op(from).body), link == Link::Data);
-            for (lane, &reader) in owners[to.index()].iter().enumerate() {
-                // `from` and `block` share a body, which has this lane or only one.
-                let outer = lane % owners[from.index()].len();
+            for (partition, &reader) in owners[to.index()].iter().enumerate() {
+                // `from` and `block` share a body, which has this partition or only one.
+                let outer = partition % owners[from.index()].len();
                 let mut hear = |op: OpId, with_value: bool| {
                     let remote = owners[op.index()][outer] != reader;
-                    let wanted =
-                        remote.then(|| ops[op.index()][outer].hearers.entry(reader).or_default());
+                    let wanted = remote
+                        .then(|| ops[op.index()][outer].subscribers.entry(reader).or_default());
                     wanted.is_some_and(|wanted| with_value && !std::mem::replace(wanted, true))
                 };
                 if block != to {
                     hear(block, false);
                 }
                 let pushed = hear(from, is_data);
-                let counts = is_data && (pushed || lane == outer);
+                let counts = is_data && (pushed || partition == outer);
                 ops[from.index()][outer].edges.extend(counts.then_some((to, pushed)));
                 if reader != here {
                     continue;
                 }
                 let is_new_reader = if block == to {
                     ops[from.index()][outer].successors.push(to);
-                    ops[to.index()][lane].waits += 1;
-                    ops[to.index()][lane].reads.extend(is_data.then_some(from));
+                    ops[to.index()][partition].waits += 1;
+                    ops[to.index()][partition].reads.extend(is_data.then_some(from));
                     is_data
                 } else {
-                    ops[to.index()][lane].captures.push(from);
+                    ops[to.index()][partition].captures.push(from);
                     ops[block.index()][outer].keeps.insert(from)
                 };
                 ops[from.index()][outer].readers += u32::from(is_new_reader);
             }
         }
-        let bodies = graph.bodies().iter().zip(&placement.lanes).map(|(body, &lanes)| {
-            let seen = |op: &OpId, lane: usize| {
-                owners[op.index()][lane] == here
-                    || ops[op.index()][lane].hearers.contains_key(&here)
+        let bodies = graph.bodies().iter().zip(&placement.partitions).map(|(body, &partitions)| {
+            let seen = |op: &OpId, partition: usize| {
+                owners[op.index()][partition] == here
+                    || ops[op.index()][partition].subscribers.contains_key(&here)
             };
-            let ends_seen = |lane| body.ops.iter().filter(|op| seen(op, lane)).count() as u32;
-            (lanes, (0..lanes.count).map(ends_seen).collect())
+            let ends_seen =
+                |partition| body.ops.iter().filter(|op| seen(op, partition)).count() as u32;
+            (partitions, (0..partitions.count).map(ends_seen).collect())
         });
         let (bodies, nodes) = (bodies.collect(), owners.iter().flatten().copied().collect());
         Self { nodes, ops, bodies, workflow }
@@ -106,17 +107,17 @@ impl Routes {
     }
 
     pub fn of(&self, op: OpId, scope: &[u32]) -> &Route {
-        &self.ops[op.index()][self.lane(self.graph().op(op).body, scope)]
+        &self.ops[op.index()][self.partition(self.graph().op(op).body, scope)]
     }
 
     pub fn ends_seen(&self, body: BodyId, scope: &[u32]) -> u32 {
-        self.bodies[body.0 as usize].1[self.lane(body, scope)]
+        self.bodies[body.0 as usize].1[self.partition(body, scope)]
     }
 
-    fn lane(&self, body: BodyId, scope: &[u32]) -> usize {
+    fn partition(&self, body: BodyId, scope: &[u32]) -> usize {
         match self.bodies[body.0 as usize].0 {
-            Lanes { count: 1, .. } => 0,
-            Lanes { count, depth } => scope[depth] as usize % count,
+            Partitions { count: 1, .. } => 0,
+            Partitions { count, depth } => scope[depth] as usize % count,
         }
     }
 }

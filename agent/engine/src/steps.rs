@@ -1,6 +1,6 @@
 //! Runs an op that is ready, and tells the nodes that wait for it when it ends.
 
-use levada_proto::peer::{Halt, Message, MessageKind};
+use levada_proto::peer::{FailureToken, Message, MessageKind};
 use levada_proto::{Epoch, Value};
 use levada_workflow::{OpKind, TimeSlice};
 
@@ -15,10 +15,10 @@ impl Engine {
     /// Runs one op that is ready, or returns false if none is. Runs take turns, so that one with
     /// many ops holds up no other. An op takes about a millisecond at most.
     pub fn advance(&mut self) -> bool {
-        while let Some(epoch) = self.rotation.pop_front() {
+        while let Some(epoch) = self.run_queue.pop_front() {
             let Some(run) = self.runs.get_mut(&epoch) else { continue };
             let Some((place, cause)) = run.ready.pop() else { continue };
-            self.rotation.extend(run.ready.schedule().then_some(epoch));
+            self.run_queue.extend(run.ready.schedule().then_some(epoch));
             self.cause = cause;
             self.run_op(place, None);
             return true;
@@ -36,7 +36,7 @@ impl Engine {
         if let Some(run) = self.runs.get_mut(&place.epoch)
             && run.ready.end_evaluation(&waiter)
         {
-            self.rotation.extend(run.ready.schedule().then_some(place.epoch));
+            self.run_queue.extend(run.ready.schedule().then_some(place.epoch));
             self.cause = cause;
             self.run_op(place, Some(decision));
         }
@@ -50,12 +50,14 @@ impl Engine {
             return;
         }
         let kind = &routes.graph().op(place.op).kind;
-        let turn = matches!(kind, OpKind::Loop { .. }).then(|| run.next_turn(&place)).flatten();
-        let halted = halted(run, &routes, &place, turn.as_ref().map_or(0, |turn| turn.0));
-        let Some(decided) = halted.or(evaluated).or_else(|| {
+        let iteration =
+            matches!(kind, OpKind::Loop { .. }).then(|| run.next_iteration(&place)).flatten();
+        let skipped =
+            skip(run, &routes, &place, iteration.as_ref().map_or(0, |iteration| iteration.0));
+        let Some(decided) = skipped.or(evaluated).or_else(|| {
             let (id, scheduled_at) = (run.context.run, run.context.scheduled_at);
             let surroundings =
-                Surroundings { run: id, scheduled_at, scope: place.scope.clone(), turn };
+                Surroundings { run: id, scheduled_at, scope: place.scope.clone(), iteration };
             let value_of = |op| run.value(op, &place.scope);
             let quick = TimeSlice::try_short(|slice| decide(kind, &surroundings, &value_of, slice));
             if quick.is_none()
@@ -70,7 +72,7 @@ impl Engine {
         }) else {
             return;
         };
-        if !matches!(decided, Ok(Move::Turn(..))) {
+        if !matches!(decided, Ok(Move::Iterate(..))) {
             run.finish_reading(&routes, &place);
         }
         match decided {
@@ -85,7 +87,9 @@ impl Engine {
             Ok(Move::Wait(wait)) => self.begin_wait(place, wait),
             Ok(Move::Enter(body)) => self.open_body(&routes, &place, body, None, Value::Null),
             Ok(Move::FanOut(items)) => self.begin_foreach(&routes, place, items),
-            Ok(Move::Turn(body, turn, state)) => self.begin_turn(&routes, place, body, turn, state),
+            Ok(Move::Iterate(body, iteration, state)) => {
+                self.begin_iteration(&routes, place, body, iteration, state)
+            }
             Ok(Move::Try) => self.begin_try(&routes, place),
             Ok(Move::Leave(end)) => self.leave_body(&routes, place, end),
             Ok(Move::Raise(failure)) => self.fail_op(&routes, place, failure.into()),
@@ -98,17 +102,22 @@ impl Engine {
         let (route, epoch) = (routes.of(place.op, &place.scope), place.epoch);
         let Some(Run { context, .. }) = self.runs.get(&epoch) else { return };
         let plan = context.plan;
-        for (&node, &needs_value) in &route.hearers {
+        for (&node, &needs_value) in &route.subscribers {
             let Some(sequence) = self.links.sequence(node) else {
                 return self.get_stuck(epoch, node);
             };
-            let (scope, halt, cause) =
+            let (scope, failure_token, cause) =
                 (place.scope.clone(), end.as_ref().err().cloned(), self.cause);
-            let kind =
-                MessageKind::Ended { context: context.clone(), op: place.op, scope, halt, cause };
+            let kind = MessageKind::Ended {
+                context: context.clone(),
+                op: place.op,
+                scope,
+                failure_token,
+                cause,
+            };
             let value = match &end {
                 Ok(value) if needs_value => value.clone(),
-                Err(Halt::Failed(failure)) => failure.data.clone(),
+                Err(FailureToken::Failed(failure)) => failure.data.clone(),
                 _ => Value::Null,
             };
             self.actions.push_back(Action::Send(node, Message { sequence, kind, value }));
@@ -125,7 +134,7 @@ impl Engine {
     pub(crate) fn observe_end(&mut self, routes: &Routes, place: Place, end: End) {
         let Some(run) = self.runs.get_mut(&place.epoch) else { return };
         run.record_end(routes, &place, end, self.cause);
-        self.rotation.extend(run.ready.schedule().then_some(place.epoch));
+        self.run_queue.extend(run.ready.schedule().then_some(place.epoch));
         self.forget_if_done(place.epoch);
     }
 
@@ -139,20 +148,22 @@ impl Engine {
 }
 
 /// What an op inside a `try` does, if it must not run.
-fn halted(run: &mut Run, routes: &Routes, place: &Place, turn: u32) -> Option<Decision> {
+fn skip(run: &mut Run, routes: &Routes, place: &Place, iteration: u32) -> Option<Decision> {
     let graph = routes.graph();
     graph.guards(place.op).next()?;
     let kind = &graph.op(place.op).kind;
     // What only computes goes on, since a `finally` may read it.
     let is_pure = matches!(kind, OpKind::Compute(_) | OpKind::Finish(_));
-    let heeds_alarm = !is_pure && (!run.is_catching_up() || turn >= MAX_RECORDS);
-    let halt = run.slot(place.op, &place.scope).halt.take();
-    if let Some(halt) = halt.or_else(|| run.alarm(place).filter(|_| heeds_alarm).map(Halt::Stopped))
+    let is_cancellable = !is_pure && (!run.is_catching_up() || iteration >= MAX_RECORDS);
+    let failure_token = run.slot(place.op, &place.scope).failure_token.take();
+    if let Some(failure_token) = failure_token
+        .or_else(|| run.cancellation(place).filter(|_| is_cancellable).map(FailureToken::Stopped))
     {
         let then = if matches!(kind, OpKind::Finish(_)) { Move::Leave } else { Move::End };
-        return Some(Ok(then(Err(halt))));
+        return Some(Ok(then(Err(failure_token))));
     }
     let mut captures = routes.of(place.op, &place.scope).captures.iter();
-    let lacking = captures.find(|captured| run.slot(**captured, &place.scope).halt.is_some())?;
+    let lacking =
+        captures.find(|captured| run.slot(**captured, &place.scope).failure_token.is_some())?;
     Some(Err(bad_expression(format!("`{}` has no value", graph.op(*lacking).label))))
 }

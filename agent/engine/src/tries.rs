@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, RunContext};
+use levada_proto::peer::{FailureToken, RunContext};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Scope, Value};
 use levada_workflow::{OpKind, Try};
 
-use crate::alarms::placed;
+use crate::failures::locate;
 use crate::progress::{Part, Progress};
 use crate::routes::Routes;
 use crate::state::{Attempt, Block, Body, Engine, Run};
@@ -20,10 +20,10 @@ impl Run {
 
 impl Engine {
     pub(crate) fn begin_try(&mut self, routes: &Routes, block: Place) {
-        let RunContext { replays: awaits_home, round, .. } = self.runs[&block.epoch].context;
-        // So that a replay under an alarm can tell whether its `finally` is due.
+        let RunContext { replays: awaits_home, redrives, .. } = self.runs[&block.epoch].context;
+        // So that a replay under a cancellation can tell whether its `finally` is due.
         let is_unrecorded = has_finally(routes, &block);
-        let progress = Progress::new(round, 0);
+        let progress = Progress::new(redrives, 0);
         let attempt = Attempt { progress, is_unrecorded, awaits_home, body: Body::Closed };
         self.keep_block(&block, Block::Try(attempt));
         if awaits_home {
@@ -42,7 +42,7 @@ impl Engine {
         answer: Result<Recall, Box<Failure>>,
     ) {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
-        let (round, alarm) = (run.context.round, run.alarm(&block));
+        let (redrives, cancellation) = (run.context.redrives, run.cancellation(&block));
         let Some(attempt) = run.attempt(&block) else { return };
         attempt.awaits_home = false;
         match answer {
@@ -56,15 +56,15 @@ impl Engine {
                     return self.fail_run(block.epoch, Failure::new(FailureKind::Crashed, message));
                 };
                 attempt.is_unrecorded &= !progress.has_begun;
-                attempt.progress = Progress { round, has_begun: true, ..progress };
+                attempt.progress = Progress { redrives, has_begun: true, ..progress };
             }
             Err(refusal) => {
-                attempt.progress.replace_values(placed(routes, &block, refusal).into());
+                attempt.progress.replace_values(locate(routes, &block, refusal).into());
                 attempt.is_unrecorded = true;
             }
         }
-        match alarm.filter(|_| was_recall && attempt.is_unrecorded) {
-            Some(reason) => self.end_op(routes, block, Err(Halt::Stopped(reason))),
+        match cancellation.filter(|_| was_recall && attempt.is_unrecorded) {
+            Some(reason) => self.end_op(routes, block, Err(FailureToken::Stopped(reason))),
             None => self.advance_try(routes, block),
         }
     }
@@ -108,11 +108,12 @@ impl Engine {
         };
         let body = std::mem::replace(&mut attempt.body, Body::Ended(end));
         let failure = attempt.progress.failure.as_deref();
-        let alarm = failure.filter(|_| matches!(body, Body::Open { is_alarmed: true })).map(reason);
+        let cancellation =
+            failure.filter(|_| matches!(body, Body::Open { is_cancelled: true })).map(reason);
         self.end_op(
             routes,
             finish,
-            alarm.map_or(Ok(Value::Null), |reason| Err(Halt::Stopped(reason))),
+            cancellation.map_or(Ok(Value::Null), |reason| Err(FailureToken::Stopped(reason))),
         );
         self.advance_try(routes, block);
     }
@@ -123,7 +124,7 @@ impl Engine {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
         let RunContext { durability, max_value_bytes, .. } = run.context;
         let (is_outer, is_stopping) =
-            (graph.outer_try() == Some(block.op), run.alarm(&block).is_some());
+            (graph.outer_try() == Some(block.op), run.cancellation(&block).is_some());
         let unwind = run.unwind.clone().filter(|_| is_outer);
         let Some(attempt) = run.attempt(&block).filter(|attempt| !attempt.awaits_home) else {
             return;
@@ -136,7 +137,7 @@ impl Engine {
             let next = if is_outer {
                 // The home would refuse such an output too, but only after `on_failure` was due.
                 let keep = |output| match too_large("the run's result", &output, max_value_bytes) {
-                    Some(failure) => Err(Halt::Failed(failure.into())),
+                    Some(failure) => Err(FailureToken::Failed(failure.into())),
                     None => Ok(output),
                 };
                 progress.leave_outer_part(parts, end.clone().and_then(keep))
@@ -144,7 +145,9 @@ impl Engine {
                 progress.leave_part(parts, end.clone(), is_stopping)
             };
             match next {
-                Some(Err(Halt::Failed(failure))) => return self.fail_op(routes, block, failure),
+                Some(Err(FailureToken::Failed(failure))) => {
+                    return self.fail_op(routes, block, failure);
+                }
                 Some(end) => return self.end_op(routes, block, end),
                 None => (*body, *is_unrecorded) = (Body::Closed, true),
             }
@@ -155,14 +158,15 @@ impl Engine {
             return self.record(block, record);
         }
         let (part, entry) = (progress.body(parts).unwrap_or(parts.body), progress.generation);
-        let before = std::mem::replace(body, Body::Open { is_alarmed: progress.failure.is_some() });
-        let is_new = !matches!(before, Body::Open { is_alarmed: true });
-        let alarm = progress.failure.as_deref().filter(|_| is_new).map(reason);
+        let before =
+            std::mem::replace(body, Body::Open { is_cancelled: progress.failure.is_some() });
+        let is_new = !matches!(before, Body::Open { is_cancelled: true });
+        let cancellation = progress.failure.as_deref().filter(|_| is_new).map(reason);
         let error = progress.error.as_ref().map_or(Value::Null, |error| error.to_value());
-        if let Some(reason) = alarm {
+        if let Some(reason) = cancellation {
             let scope = block.scope.iter().copied().chain([entry]).collect();
             let finish = Place { epoch: block.epoch, op: graph.body(part).finish(), scope };
-            self.send_alarm(routes, finish, reason);
+            self.cancel_scope(routes, finish, reason);
         }
         if matches!(before, Body::Closed) {
             self.open_body(routes, &block, part, Some(entry), error);

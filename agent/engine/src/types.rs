@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use levada_proto::peer::Halt;
+use levada_proto::peer::FailureToken;
 use levada_proto::{Epoch, Failure, FailureKind, Mark, OpId, Scope, Span, Value};
 
 /// Since any fixed moment.
@@ -14,7 +14,7 @@ pub type Time = Duration;
 pub type Outcome = Result<Value, Box<Failure>>;
 
 /// How an op ends.
-pub(crate) type End = Result<Value, Halt>;
+pub(crate) type End = Result<Value, FailureToken>;
 
 /// A run ends when its home keeps this many of its values and deadlines.
 pub const MAX_RECORDS: u32 = 1_000_000;

@@ -7,7 +7,7 @@ use levada_proto::{Durability, RunId};
 use crate::history::{Counts, History};
 use crate::home::Home;
 use crate::host::{Host, Target};
-use crate::lifecycle::{Beginning, Life};
+use crate::lifecycle::{Beginning, RunTask};
 use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::request::Request;
@@ -23,7 +23,7 @@ impl<H: Host> Home<H> {
     }
 
     /// A new run, or the one that began with the request's key. Neither may be acknowledged before
-    /// [`Run::secure`].
+    /// [`Run::wait_until_durable`].
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
         let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
             request;
@@ -55,8 +55,8 @@ impl<H: Host> Home<H> {
             trace,
             created_at: now,
             driven_at: now,
-            round: 0,
-            id_round: Some(0),
+            redrives: 0,
+            id_redrives: Some(0),
             ran_before: 0,
             takes_latest: false,
             is_key_only: false,
@@ -64,7 +64,7 @@ impl<H: Host> Home<H> {
         };
         let run = history.begin(id, head);
         drop(history);
-        Life::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
+        RunTask::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
         Ok(run)
     }
 

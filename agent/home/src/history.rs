@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use crate::by_version::ByVersion;
 use crate::pacing::PAGE;
 use crate::record::{Head, Micros, Status};
-use crate::retention::{Place, Rank, Retention, Shelf};
+use crate::retention::{Place, Rank, Retention, RetentionQueue};
 use crate::run::{Run, State};
 
 /// Each run on disk also takes some memory.
@@ -42,12 +42,12 @@ pub(crate) struct History {
     by_version: ByVersion,
     /// By workflow.
     active: FxHashMap<Arc<str>, Counts>,
-    on_disk: Shelf,
+    on_disk: RetentionQueue,
     /// Large runs have as much room again, so that they and the others do not push each other out.
-    large_on_disk: Shelf,
-    in_memory: Shelf,
+    large_on_disk: RetentionQueue,
+    in_memory: RetentionQueue,
     /// For `key_only`, which goes by age alone.
-    for_keys: Shelf,
+    for_keys: RetentionQueue,
     large_bytes: u64,
     node: NodeId,
     /// Yet to be cleared from the journal, each with the head that stays for its key.
@@ -65,13 +65,13 @@ impl History {
             by_version: ByVersion::default(),
             children: BTreeMap::new(),
             active: FxHashMap::default(),
-            on_disk: Shelf::new(retention, DISK_FLOOR_BYTES),
-            large_on_disk: Shelf::new(retention, 0),
-            in_memory: Shelf::new(
+            on_disk: RetentionQueue::new(retention, DISK_FLOOR_BYTES),
+            large_on_disk: RetentionQueue::new(retention, 0),
+            in_memory: RetentionQueue::new(
                 Retention { bytes: MEMORY_BYTES, ..retention },
                 MEMORY_BYTES / MEMORY_RUNS,
             ),
-            for_keys: Shelf::new(Retention { bytes: u64::MAX, ..retention }, 0),
+            for_keys: RetentionQueue::new(Retention { bytes: u64::MAX, ..retention }, 0),
             large_bytes: (retention.bytes / LARGE_SHARE).max(DISK_FLOOR_BYTES),
             node,
             forgotten: VecDeque::new(),
@@ -94,7 +94,7 @@ impl History {
                 self.last_created.max(if id.home == node { head.created_at } else { 0 });
             match head.ended {
                 None if id.home == node => unended.push(self.begin(id, head)),
-                _ => self.shelve(Run { id, head, state: State::OnDisk }, journal.bytes_of(id)),
+                _ => self.add_ended(Run { id, head, state: State::OnDisk }, journal.bytes_of(id)),
             }
         }
         let is_known = |id: &RunId| self.runs.contains_key(id) || self.key_only.contains_key(id);
@@ -194,15 +194,15 @@ impl History {
     }
 
     /// Keeps a run that is not under way here.
-    pub fn shelve(&mut self, run: Run, bytes: u64) {
+    pub fn add_ended(&mut self, run: Run, bytes: u64) {
         self.remove(run.id);
-        let shelf = match run.head.durability {
+        let queue = match run.head.durability {
             _ if self.is_key_only(&run) => &mut self.for_keys,
             Durability::None => &mut self.in_memory,
             _ if bytes > self.large_bytes => &mut self.large_on_disk,
             _ => &mut self.on_disk,
         };
-        shelf.add(place(run.id, &run.head), bytes);
+        queue.add(place(run.id, &run.head), bytes);
         self.insert(run);
     }
 
@@ -224,8 +224,8 @@ impl History {
         }
         if !matches!(state, State::Live(_)) {
             let Self { on_disk, large_on_disk, in_memory, for_keys, .. } = self;
-            for shelf in [on_disk, large_on_disk, in_memory, for_keys] {
-                shelf.remove(place(id, &head));
+            for queue in [on_disk, large_on_disk, in_memory, for_keys] {
+                queue.remove(place(id, &head));
             }
         } else if let Some(counts) = self.active.get_mut(&head.workflow) {
             counts.under_way -= 1;
@@ -250,8 +250,8 @@ impl History {
 
     /// Forgets up to a [`PAGE`] of the runs that are past the limit on age. Returns true if more may be.
     pub fn expire(&mut self, now: Micros) -> bool {
-        let shelves = [&self.on_disk, &self.large_on_disk, &self.in_memory, &self.for_keys];
-        let old = shelves.into_iter().flat_map(|shelf| shelf.over_age(now));
+        let queues = [&self.on_disk, &self.large_on_disk, &self.in_memory, &self.for_keys];
+        let old = queues.into_iter().flat_map(|queue| queue.over_age(now));
         let old: Vec<RunId> = old.take(PAGE).collect();
         old.iter().for_each(|id| self.forget(*id, false));
         old.len() == PAGE
@@ -288,7 +288,7 @@ impl History {
         let is_on_disk = head.durability != Durability::None || id.home != self.node;
         let stays = (keeps_key && head.key.is_some()).then_some(Head { is_key_only: true, ..head });
         if let Some(head) = stays.clone() {
-            self.shelve(Run { id, head, state: State::OnDisk }, 0);
+            self.add_ended(Run { id, head, state: State::OnDisk }, 0);
         }
         self.forgotten.extend(is_on_disk.then_some((id, stays)));
     }

@@ -39,7 +39,7 @@ pub struct Home<H: Host> {
     pub(crate) options: Options,
     pub(crate) history: Mutex<History>,
     pub(crate) recent: Mutex<Recent>,
-    pub(crate) load_turns: Semaphore,
+    pub(crate) load_permits: Semaphore,
     pub(crate) disk: Disk,
     /// Held while bundles are opened.
     pub(crate) opening: tokio::sync::Mutex<()>,

@@ -36,7 +36,11 @@ pub trait Host: Send + Sync + 'static {
     ) -> impl Future<Output = Result<Target<Self::Version>, String>> + Send;
 
     /// Puts bytes from the journal in the store.
-    fn stow(&self, version: &Self::Version, bytes: Bytes) -> impl Future<Output = Blob> + Send;
+    fn store_bytes(
+        &self,
+        version: &Self::Version,
+        bytes: Bytes,
+    ) -> impl Future<Output = Blob> + Send;
 
     /// Begins an epoch on a plan of that version.
     fn start(&self, version: &Self::Version, start: Start, notices: Notices);

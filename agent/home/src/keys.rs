@@ -59,7 +59,7 @@ impl<H: Host> Home<H> {
         for run in runs {
             consume_budget().await;
             // A refused redrive leaves the run as it was.
-            if run.secure().await.is_ok() || run.head.round > 0 {
+            if run.wait_until_durable().await.is_ok() || run.head.redrives > 0 {
                 heads.push((run.id, run.head));
             }
         }
@@ -77,7 +77,7 @@ impl<H: Host> Home<H> {
             });
             futures_util::future::try_join_all(commits.collect::<Vec<_>>()).await?;
             for (id, head) in page {
-                self.history.lock().shelve(Run { id, head, state: State::OnDisk }, 0);
+                self.history.lock().add_ended(Run { id, head, state: State::OnDisk }, 0);
             }
             yield_now().await;
         }

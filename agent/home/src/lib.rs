@@ -1,8 +1,8 @@
 //! A run at its home, the agent that accepted it: from its acceptance, through recoveries, to the
 //! day that it is forgotten.
 //!
-//! Each run under way has a task, its `life`, which drives the engine and writes the journal.
-//! `history` knows every run that is kept, and `shelf` which to forget first. A run's signals queue in
+//! Each run under way has a task, its `task`, which drives the engine and writes the journal.
+//! `history` knows every run that is kept, and `queue` which to forget first. A run's signals queue in
 //! its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk` makes room for
 //! them. All that touches the machine is behind [`Host`], so that the simulation runs this very code.
 //!

@@ -18,7 +18,7 @@ use crate::record::{Key, Micros};
 
 /// Stored as JSON, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Letter {
+pub(crate) struct QueuedSignal {
     pub name: Arc<str>,
     pub key: Option<Key>,
     pub sent_at: Micros,
@@ -33,13 +33,13 @@ pub(crate) struct Letter {
     pub payload: Value,
 }
 
-impl Letter {
+impl QueuedSignal {
     /// None if nothing of it need be kept.
     fn taken(&self, step: &str, is_for_good: bool) -> Option<Self> {
-        let letter = Self { taken_by: Some(step.to_owned()), ..self.clone() };
+        let queued = Self { taken_by: Some(step.to_owned()), ..self.clone() };
         match is_for_good {
-            true => self.key.is_some().then_some(Self { is_spent: true, bytes: 0, ..letter }),
-            false => Some(letter),
+            true => self.key.is_some().then_some(Self { is_spent: true, bytes: 0, ..queued }),
+            false => Some(queued),
         }
     }
 }
@@ -49,7 +49,7 @@ type Moves = FxHashMap<String, String>;
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
-    pub letters: BTreeMap<u64, Letter>,
+    pub letters: BTreeMap<u64, QueuedSignal>,
     /// Those not yet taken, by name.
     queues: FxHashMap<Arc<str>, VecDeque<u64>>,
     /// By name and key.
@@ -81,8 +81,8 @@ impl Mailbox {
     /// The first of that name, if it was sent in time, with its payload unless that is on disk.
     pub fn first(&self, name: &str, deadline: Micros) -> Option<(u64, Value)> {
         let number = *self.queues.get(name)?.front()?;
-        let letter = &self.letters[&number];
-        (letter.sent_at <= deadline).then(|| (number, letter.payload.clone()))
+        let queued = &self.letters[&number];
+        (queued.sent_at <= deadline).then(|| (number, queued.payload.clone()))
     }
 
     /// For this epoch. It must be the first of its name.
@@ -99,34 +99,34 @@ impl Mailbox {
 
     /// What marks it on disk as taken by this step.
     pub fn taking(&self, number: u64, step: &str, is_for_good: bool) -> Vec<Change> {
-        let letter = match self.letters[&number].taken(step, is_for_good) {
-            Some(letter) => put_letter(number, &letter),
+        let queued = match self.letters[&number].taken(step, is_for_good) {
+            Some(queued) => put_letter(number, &queued),
             None => Change::Clear(Slot::Signal(number)),
         };
         let payload = is_for_good.then_some(Change::Clear(Slot::SignalPayload(number)));
-        [letter].into_iter().chain(payload).collect()
+        [queued].into_iter().chain(payload).collect()
     }
 
     /// The same here, once that is committed. It must be the first of its name.
     pub fn note_taken(&mut self, number: u64, step: &str, is_for_good: bool) {
         self.dequeue(number);
-        let letter = self.letters.remove(&number).expect("it was in a queue");
-        self.bytes -= letter.bytes;
-        if let Some(letter) = letter.taken(step, is_for_good) {
-            self.bytes += letter.bytes;
-            self.letters.insert(number, letter);
+        let queued = self.letters.remove(&number).expect("it was in a queue");
+        self.bytes -= queued.bytes;
+        if let Some(queued) = queued.taken(step, is_for_good) {
+            self.bytes += queued.bytes;
+            self.letters.insert(number, queued);
         }
     }
 
     /// Puts back the signals of waits whose records are not among `moves`. Load it anew once these
     /// are committed.
     pub fn changes_for_recovery(&self, moves: &Moves) -> Vec<Change> {
-        let is_free = |letter: &Letter| {
-            !letter.is_spent && letter.taken_by.as_deref().is_some_and(|by| !moves.contains_key(by))
+        let is_free = |queued: &QueuedSignal| {
+            !queued.is_spent && queued.taken_by.as_deref().is_some_and(|by| !moves.contains_key(by))
         };
-        let free = self.letters.iter().filter(|(_, letter)| is_free(letter));
-        free.map(|(number, letter)| {
-            put_letter(*number, &Letter { taken_by: None, ..letter.clone() })
+        let free = self.letters.iter().filter(|(_, queued)| is_free(queued));
+        free.map(|(number, queued)| {
+            put_letter(*number, &QueuedSignal { taken_by: None, ..queued.clone() })
         })
         .collect()
     }
@@ -134,15 +134,15 @@ impl Mailbox {
     /// Forgets the signals of waits that will be done again, so that their keys can bring new ones.
     /// With `frees_all`, it also forgets the spent signals of format 1, which do not name their wait.
     pub fn changes_for_redrive(&self, moves: &Moves, frees_all: bool) -> Vec<Change> {
-        let changes = self.letters.iter().flat_map(|(&number, letter)| {
+        let changes = self.letters.iter().flat_map(|(&number, queued)| {
             let forget = [Slot::Signal(number), Slot::SignalPayload(number)].map(Change::Clear);
-            match letter.taken_by.as_deref().map(|by| (by, moves.get(by))) {
+            match queued.taken_by.as_deref().map(|by| (by, moves.get(by))) {
                 Some((by, Some(to))) if by != to => {
-                    let moved = Letter { taken_by: Some(to.clone()), ..letter.clone() };
+                    let moved = QueuedSignal { taken_by: Some(to.clone()), ..queued.clone() };
                     vec![put_letter(number, &moved)]
                 }
                 Some((_, None)) => forget.into(),
-                None if letter.is_spent && frees_all => forget.into(),
+                None if queued.is_spent && frees_all => forget.into(),
                 _ => Vec::new(),
             }
         });
@@ -153,15 +153,15 @@ impl Mailbox {
         self.is_closed = true;
     }
 
-    pub fn insert(&mut self, number: u64, letter: Letter) {
-        if let Some(key) = &letter.key {
-            self.digests.insert((letter.name.clone(), key.text.clone()), key.digest);
+    pub fn insert(&mut self, number: u64, queued: QueuedSignal) {
+        if let Some(key) = &queued.key {
+            self.digests.insert((queued.name.clone(), key.text.clone()), key.digest);
         }
-        if !letter.is_spent && letter.taken_by.is_none() {
-            self.queues.entry(letter.name.clone()).or_default().push_back(number);
+        if !queued.is_spent && queued.taken_by.is_none() {
+            self.queues.entry(queued.name.clone()).or_default().push_back(number);
         }
-        (self.bytes, self.next_number) = (self.bytes + letter.bytes, number + 1);
-        self.letters.insert(number, letter);
+        (self.bytes, self.next_number) = (self.bytes + queued.bytes, number + 1);
+        self.letters.insert(number, queued);
     }
 
     fn dequeue(&mut self, number: u64) {
@@ -178,23 +178,23 @@ impl Mailbox {
 
 /// By a signal's name, what wakes those who wait for it.
 #[derive(Default)]
-pub(crate) struct Bells(parking_lot::Mutex<FxHashMap<Arc<str>, Weak<Notify>>>);
+pub(crate) struct SignalWakers(parking_lot::Mutex<FxHashMap<Arc<str>, Weak<Notify>>>);
 
-impl Bells {
+impl SignalWakers {
     pub fn of(&self, name: &str) -> Arc<Notify> {
-        let mut bells = self.0.lock();
-        if bells.len() == bells.capacity() {
-            bells.retain(|_, bell| bell.strong_count() > 0);
+        let mut wakers = self.0.lock();
+        if wakers.len() == wakers.capacity() {
+            wakers.retain(|_, waker| waker.strong_count() > 0);
         }
-        let bell = bells.get(name).and_then(Weak::upgrade).unwrap_or_default();
-        bells.insert(name.into(), Arc::downgrade(&bell));
-        bell
+        let waker = wakers.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        wakers.insert(name.into(), Arc::downgrade(&waker));
+        waker
     }
 }
 
-pub(crate) fn put_letter(number: u64, letter: &Letter) -> Change {
+pub(crate) fn put_letter(number: u64, queued: &QueuedSignal) -> Change {
     Change::Put(
         Slot::Signal(number),
-        vec![serde_json::to_vec(letter).expect("it is plain data").into()],
+        vec![serde_json::to_vec(queued).expect("it is plain data").into()],
     )
 }

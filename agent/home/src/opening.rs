@@ -14,7 +14,7 @@ use crate::disk_health::Disk;
 use crate::history::History;
 use crate::home::{Home, Options};
 use crate::host::Host;
-use crate::lifecycle::{Beginning, Life};
+use crate::lifecycle::{Beginning, RunTask};
 use crate::record::Head;
 
 /// Values pass through memory on their way from the journal to the store.
@@ -36,7 +36,7 @@ impl<H: Host> Home<H> {
             unended = history.restore(heads, &opened.journal);
             journal = Some(opened.journal);
         }
-        let (history, load_turns) = (history.into(), Semaphore::new(LOADS_AT_ONCE));
+        let (history, load_permits) = (history.into(), Semaphore::new(LOADS_AT_ONCE));
         let home = Arc::new(Self {
             host,
             journal,
@@ -47,15 +47,15 @@ impl<H: Host> Home<H> {
             options,
             history,
             recent: Mutex::default(),
-            load_turns,
+            load_permits,
         });
         for run in unended {
             // Its parent was not durable, or not yet. One that is redriven has none waiting for it.
-            let parent = run.head.parent.as_ref().filter(|_| run.head.round == 0);
+            let parent = run.head.parent.as_ref().filter(|_| run.head.redrives == 0);
             if parent.is_some_and(|parent| !home.is_under_way(parent.run)) {
                 run.cancel(false);
             }
-            Life::begin(&home, run, Beginning::Recovered);
+            RunTask::begin(&home, run, Beginning::Recovered);
         }
         home.host.spawn(home.clone().keep_house());
         Ok(home)

@@ -79,7 +79,7 @@ pub(crate) fn unbundle(bytes: Bytes) -> io::Result<Vec<Change>> {
 
 pub async fn read_value<F: Future<Output = Blob>>(
     bytes: Bytes,
-    stow: impl Fn(Bytes) -> F,
+    store_bytes: impl Fn(Bytes) -> F,
 ) -> io::Result<Value> {
     let has_short_line = bytes.iter().take(LARGE_BYTES as usize).any(|byte| *byte == b'\n');
     let cost = if has_short_line { 0 } else { bytes.len() as u64 };
@@ -88,7 +88,7 @@ pub async fn read_value<F: Future<Output = Blob>>(
     let mut blobs = Vec::with_capacity(pieces.len());
     for piece in pieces {
         tokio::task::coop::consume_budget().await;
-        blobs.push(stow(piece).await);
+        blobs.push(store_bytes(piece).await);
     }
     let value = blocking_if_large(cost, move || {
         let part =

@@ -97,9 +97,11 @@ impl<H: Host> Home<H> {
             return Ok(None);
         };
         let read = async || {
-            let _turn = self.load_turns.acquire().await;
+            let _permit = self.load_permits.acquire().await;
             let Some(bytes) = journal.read(id, slot.clone()).await? else { return Ok(None) };
-            payload::read_value(bytes, |piece| self.host.stow(version, piece)).await.map(Some)
+            payload::read_value(bytes, |piece| self.host.store_bytes(version, piece))
+                .await
+                .map(Some)
         };
         // It may be only descriptors or memory that are short.
         let mut delays = retry_delays().take(READ_RETRIES);
@@ -127,8 +129,8 @@ impl<H: Host> Home<H> {
             (State::InMemory(end), _) => return Ok(Some(end.clone())),
             (State::OnDisk, journal) => journal.as_ref().ok_or(io::ErrorKind::NotFound)?,
         };
-        let (key, now) = ((run.id, run.head.round), self.host.clock());
-        let _turn = self.load_turns.acquire().await;
+        let (key, now) = ((run.id, run.head.redrives), self.host.clock());
+        let _permit = self.load_permits.acquire().await;
         if let Some((_, end, used_at)) =
             self.recent.lock().0.iter_mut().find(|recent| recent.0 == key)
         {
@@ -138,7 +140,7 @@ impl<H: Host> Home<H> {
         let Some(bytes) = journal.read(run.id, Slot::End).await.map_err(io::Error::other)? else {
             return match self.find(run.id) {
                 None => Err(io::ErrorKind::NotFound.into()),
-                Some(now) if now.head.round != run.head.round => Ok(None),
+                Some(now) if now.head.redrives != run.head.redrives => Ok(None),
                 Some(_) => Err(io::Error::other("the journal has lost its result")),
             };
         };

@@ -7,7 +7,7 @@ use levada_proto::RunId;
 
 use crate::record::{End, Micros};
 
-const RECENT_LIFE: Micros = 5_000_000;
+const RECENT_LIFETIME: Micros = 5_000_000;
 
 /// Large ends that were read lately, since a client asks for their blobs one by one.
 #[derive(Default)]
@@ -15,6 +15,6 @@ pub(crate) struct Recent(pub VecDeque<((RunId, u32), Arc<End>, Micros)>);
 
 impl Recent {
     pub fn expire(&mut self, now: Micros) {
-        self.0.retain(|(_, _, used_at)| now.abs_diff(*used_at) < RECENT_LIFE);
+        self.0.retain(|(_, _, used_at)| now.abs_diff(*used_at) < RECENT_LIFETIME);
     }
 }

@@ -37,10 +37,11 @@ pub struct Head {
     /// When it was accepted, or last redriven. Its timeout counts from here.
     pub driven_at: Micros,
     /// How often it was redriven.
-    pub round: u32,
-    /// Read it with [`Head::id_round`].
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) id_round: Option<u32>,
+    #[serde(rename = "round")]
+    pub redrives: u32,
+    /// Read it with [`Head::id_redrives`].
+    #[serde(default, rename = "id_round", skip_serializing_if = "Option::is_none")]
+    pub(crate) id_redrives: Option<u32>,
     /// How long it had run before its last redrive.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ran_before: Micros,
@@ -60,13 +61,17 @@ fn is_default<T: Default + PartialEq>(field: &T) -> bool {
 impl Head {
     /// Whether it was accepted, or last redriven, by a release that wrote format 1.
     pub(crate) fn is_format_1(&self) -> bool {
-        self.id_round.is_none()
+        self.id_redrives.is_none()
     }
 
     /// The redrive that the ids of its calls and the names of its children end in. In format 1, only
     /// `run` durability gave a redrive new ids.
-    pub(crate) fn id_round(&self) -> u32 {
-        self.id_round.unwrap_or(if self.durability == Durability::Step { 0 } else { self.round })
+    pub(crate) fn id_redrives(&self) -> u32 {
+        self.id_redrives.unwrap_or(if self.durability == Durability::Step {
+            0
+        } else {
+            self.redrives
+        })
     }
 
     /// How long it had run at that time, without the time from each end to its redrive.
@@ -81,7 +86,7 @@ impl Head {
 
     /// Each redrive has its own.
     pub fn span(&self, id: RunId) -> Option<Span> {
-        self.trace.map(|above| above.below((id, self.round)))
+        self.trace.map(|above| above.below((id, self.redrives)))
     }
 }
 

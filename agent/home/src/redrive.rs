@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use crate::home::Home;
 use crate::host::{Host, Target};
-use crate::lifecycle::{Beginning, Life, Prepared};
+use crate::lifecycle::{Beginning, Prepared, RunTask};
 use crate::mailbox::Mailbox;
 use crate::payload;
 use crate::record::{Head, Status};
@@ -28,7 +28,7 @@ pub struct Preview {
 }
 
 impl<H: Host> Home<H> {
-    /// It may not be acknowledged before [`Run::secure`].
+    /// It may not be acknowledged before [`Run::wait_until_durable`].
     pub async fn redrive(self: &Arc<Self>, id: RunId, how: &Redrive) -> Result<Run, Refusal> {
         self.check_parent(id)?;
         self.drive_again(id, how).await
@@ -52,13 +52,13 @@ impl<H: Host> Home<H> {
         let mut history = self.history.lock();
         // Another redrive may have come first.
         let now = &history.get(id).ok_or(Refusal::Unknown)?.head;
-        if now.ended.is_none() || now.round != prepared.before.round {
+        if now.ended.is_none() || now.redrives != prepared.before.redrives {
             return Err(Refusal::NotFailed);
         }
         self.check_room(&history, &head.workflow, head.durability)?;
         let run = history.begin(id, head);
         drop(history);
-        Life::begin(self, run.clone(), Beginning::Redriven(Box::new(prepared)));
+        RunTask::begin(self, run.clone(), Beginning::Redriven(Box::new(prepared)));
         Ok(run)
     }
 
@@ -86,7 +86,7 @@ impl<H: Host> Home<H> {
 
         let unreadable = |failure: Box<Failure>| match self.find(id) {
             None => Refusal::Unknown,
-            Some(now) if now.head.round != before.round => Refusal::NotFailed,
+            Some(now) if now.head.redrives != before.redrives => Refusal::NotFailed,
             Some(_) => Refusal::Unreadable(failure.message),
         };
         self.open_bundles(id).await.map_err(|error| Refusal::Disk(error.to_string()))?;
@@ -102,10 +102,10 @@ impl<H: Host> Home<H> {
         let frees_all = before.durability == Durability::Run || drops_a_wait;
         changes.extend(mailbox.changes_for_redrive(&wait_moves, frees_all));
 
-        let round = before.round + 1;
+        let redrives = before.redrives + 1;
         let mut head = Head {
-            round,
-            id_round: Some(round),
+            redrives,
+            id_redrives: Some(redrives),
             ran_before: before.duration().unwrap_or_default().as_micros() as u64,
             takes_latest: how.takes_latest,
             ended: None,

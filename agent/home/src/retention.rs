@@ -21,7 +21,7 @@ pub struct Retention {
     pub bytes: u64,
 }
 
-/// A run's place on a shelf.
+/// A run's place on a retention queue.
 #[derive(Clone, Copy)]
 pub(crate) struct Place<'a> {
     pub workflow: &'a Arc<str>,
@@ -38,7 +38,7 @@ pub(crate) struct Rank {
     pub id: RunId,
 }
 
-pub(crate) struct Shelf {
+pub(crate) struct RetentionQueue {
     retention: Retention,
     /// What a run counts for at least. This bounds their number.
     floor_bytes: u64,
@@ -60,7 +60,7 @@ impl Row {
     }
 }
 
-impl Shelf {
+impl RetentionQueue {
     pub fn new(retention: Retention, floor_bytes: u64) -> Self {
         Self { retention, floor_bytes, bytes: 0, by_workflow: BTreeMap::new() }
     }
@@ -86,7 +86,7 @@ impl Shelf {
         }
     }
 
-    /// The next run to forget, if the shelf is too full. Room is made in the workflow that takes the
+    /// The next run to forget, if the retention queue is too full. Room is made in the workflow that takes the
     /// most, so that a busy one costs no other its history, and there successes go first.
     pub fn over_size(&self, now: Micros) -> Option<RunId> {
         let all = (self.bytes > self.retention.bytes).then(|| self.by_workflow.values())?;
@@ -100,7 +100,7 @@ impl Shelf {
         success.or_else(failure).map(|(_, id)| id)
     }
 
-    /// The same for a shelf of large runs, where each workflow's last success and last failure stay.
+    /// The same for a retention queue of large runs, where each workflow's last success and last failure stay.
     pub fn over_size_but_the_last(&self) -> Option<RunId> {
         let all = (self.bytes > self.retention.bytes).then(|| self.by_workflow.values())?;
         let rows = all.flat_map(|rows| rows.iter().zip([false, true]));
@@ -147,14 +147,14 @@ mod tests {
 
     /// Each run ends at the microsecond of its serial.
     struct Rig {
-        shelf: Shelf,
+        queue: RetentionQueue,
         runs: Vec<(Arc<str>, bool)>,
     }
 
     impl Rig {
         fn new() -> Self {
             let retention = Retention { age: Duration::from_secs(3600), bytes: 100 };
-            Self { shelf: Shelf::new(retention, 10), runs: Vec::new() }
+            Self { queue: RetentionQueue::new(retention, 10), runs: Vec::new() }
         }
 
         fn place(runs: &[(Arc<str>, bool)], serial: u64) -> Place<'_> {
@@ -166,14 +166,14 @@ mod tests {
         fn add(&mut self, count: usize, workflow: &str, has_failed: bool, bytes: u64) {
             for _ in 0..count {
                 self.runs.push((workflow.into(), has_failed));
-                self.shelf.add(Self::place(&self.runs, self.runs.len() as u64 - 1), bytes);
+                self.queue.add(Self::place(&self.runs, self.runs.len() as u64 - 1), bytes);
             }
         }
 
-        fn forgotten(&mut self, next: impl Fn(&Shelf) -> Option<RunId>) -> Vec<u64> {
+        fn forgotten(&mut self, next: impl Fn(&RetentionQueue) -> Option<RunId>) -> Vec<u64> {
             let forget = || {
-                let serial = next(&self.shelf)?.serial;
-                self.shelf.remove(Self::place(&self.runs, serial));
+                let serial = next(&self.queue)?.serial;
+                self.queue.remove(Self::place(&self.runs, serial));
                 Some(serial)
             };
             std::iter::from_fn(forget).collect()
@@ -185,8 +185,8 @@ mod tests {
         let mut rig = Rig::new();
         rig.add(1, "quiet", false, 1);
         rig.add(12, "busy", false, 1);
-        assert_eq!(rig.forgotten(|shelf| shelf.over_size(13)), [1, 2, 3]);
-        assert_eq!(Vec::from_iter(rig.shelf.over_age(3_600_000_004).map(|id| id.serial)), [4, 0]);
+        assert_eq!(rig.forgotten(|queue| queue.over_size(13)), [1, 2, 3]);
+        assert_eq!(Vec::from_iter(rig.queue.over_age(3_600_000_004).map(|id| id.serial)), [4, 0]);
     }
 
     #[test]
@@ -194,9 +194,9 @@ mod tests {
         let mut rig = Rig::new();
         rig.add(10, "app", true, 1);
         rig.add(3, "app", false, 1);
-        assert_eq!(rig.forgotten(|shelf| shelf.over_size(13)), [10, 11, 0]);
+        assert_eq!(rig.forgotten(|queue| queue.over_size(13)), [10, 11, 0]);
         rig.add(1, "app", true, 1);
-        assert_eq!(rig.forgotten(|shelf| shelf.over_size(2 * GRACE)), [12]);
+        assert_eq!(rig.forgotten(|queue| queue.over_size(2 * GRACE)), [12]);
     }
 
     #[test]
@@ -205,6 +205,6 @@ mod tests {
         rig.add(2, "video", true, 1000);
         rig.add(2, "video", false, 1000);
         rig.add(1, "other", false, 1000);
-        assert_eq!(rig.forgotten(Shelf::over_size_but_the_last), [2, 0]);
+        assert_eq!(rig.forgotten(RetentionQueue::over_size_but_the_last), [2, 0]);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use levada_proto::RunId;
 use tokio::sync::{Mutex, Notify, SetOnce};
 
-use crate::mailbox::{Bells, Mailbox};
+use crate::mailbox::{Mailbox, SignalWakers};
 use crate::record::{End, Head, Status};
 use crate::refusal::Refusal;
 
@@ -20,12 +20,12 @@ pub struct Run {
 
 impl Run {
     /// Returns once the run may be acknowledged: it is as safe as its durability says.
-    pub async fn secure(&self) -> Result<(), Refusal> {
+    pub async fn wait_until_durable(&self) -> Result<(), Refusal> {
         let State::Live(live) = &self.state else { return Ok(()) };
-        live.secure_now.notify_one();
+        live.write_now.notify_one();
         tokio::select! {
             biased;
-            secured = live.secured.wait() => secured.clone(),
+            durable = live.durable.wait() => durable.clone(),
             why = live.unwritable.wait() => Err(Refusal::Unsecured(self.id, why.clone())),
         }
     }
@@ -63,18 +63,18 @@ pub(crate) enum State {
 /// Between a run's task and those who wait for it.
 #[derive(Default)]
 pub(crate) struct Live {
-    pub secured: SetOnce<Result<(), Refusal>>,
+    pub durable: SetOnce<Result<(), Refusal>>,
     /// Why a run that is written late could not be. It may yet be secured.
     pub unwritable: SetOnce<String>,
     /// An error if it was refused.
     pub end: SetOnce<Result<Arc<End>, Refusal>>,
     pub has_started: AtomicBool,
-    pub secure_now: Notify,
+    pub write_now: Notify,
     pub cancelled: SetOnce<()>,
     /// Cancelled, and not to wait for any `finally`.
     pub forced: SetOnce<()>,
     /// Its sleeps, waits and children that are under way.
     pub waits: AtomicU32,
     pub mailbox: Mutex<Mailbox>,
-    pub bells: Bells,
+    pub wakers: SignalWakers,
 }

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::home::Home;
 use crate::host::Host;
-use crate::mailbox::{Letter, put_letter};
+use crate::mailbox::{QueuedSignal, put_letter};
 use crate::payload;
 use crate::refusal::{MAX_BYTES, MAX_SIGNALS, Refusal};
 use crate::request::Signal;
@@ -20,7 +20,7 @@ impl<H: Host> Home<H> {
     pub async fn signal(self: &Arc<Self>, run: Run, signal: Signal) -> Result<(), Refusal> {
         let (home, (done, outcome)) = (self.clone(), oneshot::channel());
         let State::Live(live) = run.state.clone() else { return Err(Refusal::Ended) };
-        run.secure().await?;
+        run.wait_until_durable().await?;
         self.host.spawn(async move { _ = done.send(home.post(&run, &live, signal).await) });
         outcome.await.unwrap_or_else(|_| Err(Refusal::Disk("the agent is stopping".into())))
     }
@@ -45,15 +45,16 @@ impl<H: Host> Home<H> {
         }
         let sent_at = self.host.clock();
         let (is_spent, taken_by) = (false, None);
-        let letter = Letter { name, key, sent_at, bytes, is_spent, taken_by, payload: Value::Null };
+        let queued =
+            QueuedSignal { name, key, sent_at, bytes, is_spent, taken_by, payload: Value::Null };
         if journal.is_some() {
             let put =
                 payload::put_value(Slot::SignalPayload(number), std::mem::take(&mut payload)).await;
-            self.commit(run.id, &[put_letter(number, &letter), put]).await.map_err(unwritten)?;
+            self.commit(run.id, &[put_letter(number, &queued), put]).await.map_err(unwritten)?;
         }
-        let bell = live.bells.of(&letter.name);
-        mailbox.insert(number, Letter { payload, ..letter });
-        bell.notify_waiters();
+        let waker = live.wakers.of(&queued.name);
+        mailbox.insert(number, QueuedSignal { payload, ..queued });
+        waker.notify_waiters();
         Ok(())
     }
 }

@@ -21,7 +21,7 @@ use crate::version::LoadedVersion;
 
 const FILE: &str = "requirements.txt";
 const INSTALLER_BYTES: u64 = 4 << 30;
-const UNUSED_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+const MAX_UNUSED_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 /// The node's variables and files that say where packages come from.
 const SETTINGS: [&str; 6] = ["PIP_", "UV_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"];
@@ -43,7 +43,7 @@ impl Packages {
                 .and_then(|metadata| metadata.modified())
                 .ok()
                 .and_then(|at| at.elapsed().ok());
-            if entry.file_name().to_string_lossy().starts_with('.') || age > Some(UNUSED_LIFE) {
+            if entry.file_name().to_string_lossy().starts_with('.') || age > Some(MAX_UNUSED_AGE) {
                 // Renamed first, so that half of it is never taken for the whole.
                 let doomed = dir.join(format!(".{}", levada_system::random_hex(8)));
                 _ = fs::rename(entry.path(), &doomed).and_then(|()| fs::remove_dir_all(doomed));

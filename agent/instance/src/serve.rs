@@ -107,7 +107,7 @@ impl Instance {
         self.report(Report::Started { took: progress.launch_time + began.elapsed() });
         let mut pipeline = Pipeline::new(self, launched, output, connection.ring(), calls);
         // How many of the next calls had already ended when the memory was last found in order.
-        let mut checked_ahead = 0;
+        let mut already_checked = 0;
         loop {
             let (call, slot) = match pipeline.pop() {
                 Some(next) => next,
@@ -132,10 +132,10 @@ impl Instance {
                 self.report(Report::LeaseExpired(call.id));
                 continue;
             };
-            if checked_ahead > 0 {
-                checked_ahead -= 1;
+            if already_checked > 0 {
+                already_checked -= 1;
             } else {
-                checked_ahead = pipeline.answered();
+                already_checked = pipeline.answered();
                 if progress.memory.has_hit_lowered_limit() {
                     // It may have swallowed the error, so neither its answer nor its state is trusted.
                     return Ok(Ending::Reported(Report::HitLoweredLimit));

@@ -16,13 +16,13 @@ pub type Key = (RunId, Slot);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Location {
-    pub lies: Lies,
+    pub lies: Medium,
     pub length: u64,
     pub checksum: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lies {
+pub enum Medium {
     Inline {
         segment: u32,
         offset: u32,
@@ -43,13 +43,13 @@ impl Location {
     /// Its segment, and its share of that.
     fn footprint(self) -> (u32, u64) {
         match self.lies {
-            Lies::Inline { segment, .. } => (segment, ENTRY_BYTES + self.length),
-            Lies::Apart { segment, .. } => (segment, ENTRY_BYTES),
+            Medium::Inline { segment, .. } => (segment, ENTRY_BYTES + self.length),
+            Medium::Apart { segment, .. } => (segment, ENTRY_BYTES),
         }
     }
 
     pub fn file(self) -> Option<u64> {
-        if let Lies::Apart { file, .. } = self.lies { Some(file) } else { None }
+        if let Medium::Apart { file, .. } = self.lies { Some(file) } else { None }
     }
 }
 
@@ -81,8 +81,10 @@ impl Index {
         let (run, kept, mut rest) = (entry.run(), entry.payload_file(), None);
         let gone: Vec<Location> = match entry {
             Entry::Put { run, slot, length, checksum, file } => {
-                let lies = file
-                    .map_or(Lies::Inline { segment, offset }, |file| Lies::Apart { segment, file });
+                let lies = file.map_or(Medium::Inline { segment, offset }, |file| Medium::Apart {
+                    segment,
+                    file,
+                });
                 let location = Location { lies, length, checksum };
                 *self.live.entry(segment).or_default() += location.footprint().1;
                 self.live_bytes += location.footprint().1;

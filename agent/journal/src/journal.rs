@@ -13,7 +13,7 @@ use tokio::task::coop::consume_budget;
 use crate::batch::Entry;
 use crate::errors::copy_of;
 use crate::files::{Files, Name};
-use crate::index::{Lies, Location};
+use crate::index::{Location, Medium};
 use crate::replay::{self, OpenError};
 use crate::shared::{Options, Shared};
 use crate::slot::{Change, Slot};
@@ -29,7 +29,7 @@ pub struct Journal<F> {
     /// Unbounded, since each sender waits for its commit.
     commits: mpsc::UnboundedSender<Commit>,
     next_payload: AtomicU64,
-    payload_turns: Semaphore,
+    payload_permits: Semaphore,
 }
 
 impl<F: Files> Journal<F> {
@@ -40,9 +40,9 @@ impl<F: Files> Journal<F> {
             (std::mem::take(&mut found.index).into(), std::mem::take(&mut found.heads));
         let shared = Arc::new(Shared { files, options, index, trouble: watch::Sender::default() });
         let (commits, queue) = mpsc::unbounded_channel();
-        let (next_payload, payload_turns) =
+        let (next_payload, payload_permits) =
             (found.next_payload.into(), Semaphore::new(PAYLOADS_AT_ONCE));
-        let journal = Self { shared: shared.clone(), commits, next_payload, payload_turns };
+        let journal = Self { shared: shared.clone(), commits, next_payload, payload_permits };
         let writer = Writer::new(shared, queue, &found);
         Ok((Opened { journal, heads: heads.into_iter().collect() }, writer))
     }
@@ -202,7 +202,7 @@ impl<F: Files> Journal<F> {
 
     /// Gives its checksum.
     async fn write_payload(&self, name: Name, pieces: Vec<Blob>) -> io::Result<u32> {
-        let (files, _turn) = (&self.shared.files, self.payload_turns.acquire().await);
+        let (files, _permit) = (&self.shared.files, self.payload_permits.acquire().await);
         let (file, mut offset) = (files.create(name).await?, 0);
         let (mut checksum, mut chunk) = (crc32fast::Hasher::new(), Vec::new());
         let mut flush = async |chunk: Vec<u8>| {
@@ -228,8 +228,8 @@ impl<F: Files> Journal<F> {
 
     async fn read_at(&self, Location { lies, length, checksum }: Location) -> io::Result<Bytes> {
         let (name, offset) = match lies {
-            Lies::Inline { segment, offset } => (Name::Segment(segment), offset.into()),
-            Lies::Apart { file, .. } => (Name::Payload(file), 0),
+            Medium::Inline { segment, offset } => (Name::Segment(segment), offset.into()),
+            Medium::Apart { file, .. } => (Name::Payload(file), 0),
         };
         let bytes = self.shared.files.read(name, offset, length).await?;
         let mut found = crc32fast::Hasher::new();

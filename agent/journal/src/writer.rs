@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use crate::batch::{Batch, Entry, Position};
 use crate::errors::{copy_of, lacks_room};
 use crate::files::{Files, Name};
-use crate::index::{Key, Lies};
+use crate::index::{Key, Medium};
 use crate::replay::Found;
 use crate::shared::Shared;
 
@@ -231,7 +231,7 @@ impl<F: Files> Writer<F> {
             let Some(key) = moving.keys.pop() else { return Ok(self.oldest + 1) };
             let Some(location) = index.get(&key) else { continue };
             let payload = match location.lies {
-                Lies::Inline { segment, offset } if segment == self.oldest => {
+                Medium::Inline { segment, offset } if segment == self.oldest => {
                     let payload = moving
                         .bytes
                         .get(offset as usize..)
@@ -240,7 +240,7 @@ impl<F: Files> Writer<F> {
                         io::Error::other(format!("{} was cut short", Name::Segment(segment)))
                     })?
                 }
-                Lies::Apart { segment, .. } if segment == self.oldest => &[],
+                Medium::Apart { segment, .. } if segment == self.oldest => &[],
                 _ => continue,
             };
             // With its first checksum, so that damage is not made to look sound.

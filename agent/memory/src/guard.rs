@@ -53,10 +53,10 @@ impl Guard {
         Ok(())
     }
 
-    /// Listens to a cgroup's alarm once, as it stays readable.
-    pub fn listen(&self, alarm: impl AsFd, cgroup: u64) -> io::Result<()> {
+    /// Listens to a cgroup's warning once, as it stays readable.
+    pub fn listen(&self, warning: impl AsFd, cgroup: u64) -> io::Result<()> {
         let once = EventFlags::IN | EventFlags::ONESHOT;
-        Ok(epoll::add(&self.epoll, alarm, EventData::new_u64(cgroup), once)?)
+        Ok(epoll::add(&self.epoll, warning, EventData::new_u64(cgroup), once)?)
     }
 
     fn send(&self, addition: Addition) {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use levada_cgroup::Alarm;
+use levada_cgroup::Warning;
 use levada_store::Quota;
 use parking_lot::Mutex;
 use prometheus::IntGauge;
@@ -49,7 +49,7 @@ pub struct InstanceMemory {
     /// None without a cgroup.
     limit: Option<Arc<Limit>>,
     /// Tells the guard that the instance is near its lowered limit.
-    alarm: Mutex<Option<Alarm>>,
+    warning: Mutex<Option<Warning>>,
     is_lowering: AtomicBool,
     last_reading: Mutex<Option<(Instant, u64)>>,
     /// The latest peak, and the highest.
@@ -64,9 +64,9 @@ impl InstanceMemory {
     ) -> Self {
         let limit =
             source.cgroup().map(|it| Arc::new(Limit::new(it.clone(), reclaimer.quota.clone())));
-        let (gauges, (alarm, is_lowering, last_reading)) =
+        let (gauges, (warning, is_lowering, last_reading)) =
             ((function.gauges)(source.name()), Default::default());
-        Self { reclaimer, function, source, limit, alarm, is_lowering, last_reading, gauges }
+        Self { reclaimer, function, source, limit, warning, is_lowering, last_reading, gauges }
     }
 
     /// Returns the peak since this was last asked.
@@ -145,7 +145,7 @@ impl InstanceMemory {
             && !self.is_lowering.swap(true, Ordering::Acquire)
         {
             let memory = self.clone();
-            // Setting an alarm can take the kernel many milliseconds.
+            // Setting a warning can take the kernel many milliseconds.
             tokio::task::spawn_blocking(move || {
                 if memory.lower(wanted).is_none() {
                     memory.restore();
@@ -161,9 +161,9 @@ impl InstanceMemory {
         guard.add(limit);
         self.source.warn_at(Some(wanted.warning_bytes));
         limit.lower(wanted, self.reclaimable(Some(wanted))).then_some(())?;
-        let alarm = limit.cgroup.alarm(wanted.warning_bytes).ok()?;
-        guard.listen(&alarm, limit.cgroup.id()).ok()?;
-        *self.alarm.lock() = Some(alarm);
+        let warning = limit.cgroup.warning(wanted.warning_bytes).ok()?;
+        guard.listen(&warning, limit.cgroup.id()).ok()?;
+        *self.warning.lock() = Some(warning);
         Some(())
     }
 

@@ -16,7 +16,7 @@ use crate::shard::{Inbox, Input, Request, Shard};
 /// How long the shard may work before sockets and other tasks get their turn.
 const TIME_SLICE: Duration = Duration::from_micros(500);
 /// How often other tasks get a turn before a timeout is believed.
-const TURNS_BEFORE_A_TIMEOUT: u32 = 3;
+const YIELDS_BEFORE_A_TIMEOUT: u32 = 3;
 /// The shard gets a timer at least this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -73,7 +73,7 @@ impl Driver {
     async fn fire_timer(&mut self) {
         // If this thread was held up, answers that came in time may still be in their sockets.
         if self.shard.has_timeout_due(self.now()) {
-            for _ in 0..TURNS_BEFORE_A_TIMEOUT {
+            for _ in 0..YIELDS_BEFORE_A_TIMEOUT {
                 yield_now().await;
                 while let Ok(request) = self.inbox.try_recv() {
                     self.take(request, self.now());

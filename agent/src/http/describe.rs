@@ -48,7 +48,7 @@ impl RunSummary {
             status: run.status().name().into(),
             created_at: Time::from_micros(head.created_at),
             ended_at: head.ended.map(|ended| Time::from_micros(ended.at)),
-            redrives: head.round,
+            redrives: head.redrives,
             duration_seconds: head.duration().as_ref().map(Duration::as_secs_f64),
         }
     }
@@ -112,7 +112,7 @@ pub(super) fn run(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let parent = json!(head.parent.as_ref().map(|parent| parent.run.to_string()));
     let ended_at = json!(ended.map(|ended| time(ended.at).to_string()));
     let (redrives, duration) =
-        (head.round, json!(ended.map(|ended| head.duration_at(ended.at).as_secs_f64())));
+        (head.redrives, json!(ended.map(|ended| head.duration_at(ended.at).as_secs_f64())));
     let before = format!(
         "{{\"id\":\"{id}\",\"workflow\":\"{workflow}\",\"version\":\"{version}\",\"key\":{key},\
          \"parent\":{parent},\"status\":\"{status}\",\"output\":"

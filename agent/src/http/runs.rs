@@ -88,7 +88,7 @@ impl Wait {
 pub(super) async fn acknowledge(runs: &Runs, run: Run, wait: Wait) -> Result<Response, Problem> {
     let (run, end) = wait_for(runs, run, wait).await?;
     if end.is_none() {
-        run.secure().await.map_err(refused)?;
+        run.wait_until_durable().await.map_err(refused)?;
     }
     let status =
         if end.is_some() && wait != Wait::No { StatusCode::OK } else { StatusCode::ACCEPTED };
@@ -98,7 +98,7 @@ pub(super) async fn acknowledge(runs: &Runs, run: Run, wait: Wait) -> Result<Res
 
 /// Answers a sender that may not see the run's result, however soon it has one.
 pub(super) async fn acknowledge_without_result(run: Run) -> Result<Response, Problem> {
-    run.secure().await.map_err(refused)?;
+    run.wait_until_durable().await.map_err(refused)?;
     Ok((StatusCode::ACCEPTED, describe::run(&run, None)).into_response())
 }
 

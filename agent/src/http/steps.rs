@@ -68,8 +68,12 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub fn new(Source { step, items, turns, attempt }: Source, redrive: u32, node: &str) -> Self {
-        let (items, turns) = (items.into_vec(), turns.into_vec());
+    pub fn new(
+        Source { step, items, iterations, attempt }: Source,
+        redrive: u32,
+        node: &str,
+    ) -> Self {
+        let (items, turns) = (items.into_vec(), iterations.into_vec());
         Self { step: step.into_owned(), items, turns, attempt, redrive, node: node.to_owned() }
     }
 }

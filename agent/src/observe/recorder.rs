@@ -72,7 +72,7 @@ impl Recorder {
     /// Writes and sends what is still in memory.
     pub async fn finish(self: Arc<Self>) {
         blocking(move || {
-            self.step_log.tend();
+            self.step_log.maintain();
             self.traces.finish();
         })
         .await
@@ -154,7 +154,7 @@ impl Recorder {
             }
             if self.step_log.needs_tending() {
                 let step_log = self.step_log.clone();
-                blocking(move || step_log.tend()).await;
+                blocking(move || step_log.maintain()).await;
             }
         }
     }
@@ -165,6 +165,6 @@ fn micros(duration: Duration) -> Micros {
 }
 
 fn source<'a>(workflow: &'a Workflow, place: &Place, attempt: u32) -> Source<'a> {
-    let (items, turns) = workflow.graph.items_and_turns(place.op, &place.scope);
-    Source { step: workflow.graph.op(place.op).label.as_str().into(), items, turns, attempt }
+    let (items, iterations) = workflow.graph.items_and_iterations(place.op, &place.scope);
+    Source { step: workflow.graph.op(place.op).label.as_str().into(), items, iterations, attempt }
 }

@@ -93,7 +93,7 @@ impl Traces {
             KeyValue::new("levada.attempt", i64::from(step.source.attempt)),
             KeyValue::new("levada.redrive", i64::from(step.redrive)),
             KeyValue::new("levada.items", list(&step.source.items)),
-            KeyValue::new("levada.turns", list(&step.source.turns)),
+            KeyValue::new("levada.turns", list(&step.source.iterations)),
             KeyValue::new("levada.queue_seconds", seconds(step.queue)),
             KeyValue::new("levada.cold_start_seconds", seconds(step.cold_start)),
             KeyValue::new("levada.input_bytes", step.input_bytes as i64),

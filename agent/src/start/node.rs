@@ -18,7 +18,7 @@ use quinn::Endpoint;
 use crate::cluster::{Saved, next_boot};
 use crate::error::Error;
 use crate::host::{self, Allowance, Budget};
-use crate::options::{Life, Options, RunSettings};
+use crate::options::{Mode, Options, RunSettings};
 
 /// What is settled about this node before any of its parts starts.
 pub(super) struct Node {
@@ -47,7 +47,7 @@ impl Node {
     /// Locks the data folder, binds the ports, and joins the cluster if that is yet to be done.
     pub async fn open(options: Options) -> Result<(Self, TcpListener), Error> {
         let Options {
-            life,
+            mode,
             data_dir,
             kept_dir,
             listen,
@@ -63,9 +63,9 @@ impl Node {
         let listen = tcp.local_addr()?;
         let address = |controller| link::advertised(listen, advertise, Some(controller));
         let (capacity, budget) = allowance.divide()?;
-        let (membership, saved) = match life {
-            Life::Local(membership) => (membership, None),
-            Life::Daemon(joining) => {
+        let (membership, saved) = match mode {
+            Mode::Local(membership) => (membership, None),
+            Mode::Daemon(joining) => {
                 // This comes first, so that a node that can run nothing never becomes a member.
                 Runtime::connect(runtime.clone()).await?;
                 let saved = Saved(data_dir.clone());

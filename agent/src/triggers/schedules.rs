@@ -177,7 +177,7 @@ impl Schedules {
             ..NewRun::new(schedule.input.clone(), self.recorder.traces.begin(None))
         };
         match self.admission.admit(&deployment.workflow, run) {
-            Ok(run) => run.secure().await.is_ok(),
+            Ok(run) => run.wait_until_durable().await.is_ok(),
             Err(Rejection::Refused(Refusal::KeyElsewhere(_) | Refusal::KeyOnly(..))) => true,
             Err(_) => false,
         }

@@ -14,7 +14,7 @@ pub struct Source<'a> {
     /// Of each `foreach` around it.
     pub items: Scope,
     /// Of each `loop` around it.
-    pub turns: Scope,
+    pub iterations: Scope,
     pub attempt: u32,
 }
 
@@ -52,9 +52,9 @@ impl Step<'_> {
 
     pub fn into_owned(self) -> Step<'static> {
         let own = |text: Cow<str>| text.into_owned().into();
-        let Source { step, items, turns, attempt } = self.source;
+        let Source { step, items, iterations, attempt } = self.source;
         Step {
-            source: Source { step: own(step), items, turns, attempt },
+            source: Source { step: own(step), items, iterations, attempt },
             work: match self.work {
                 Work::Call { function } => Work::Call { function: own(function) },
                 Work::Sleep => Work::Sleep,

@@ -7,6 +7,7 @@
 
 #![forbid(unsafe_code)]
 
+mod budgets;
 mod critical;
 mod entry;
 mod losses;
@@ -14,7 +15,6 @@ mod ring;
 mod run_clock;
 mod run_set;
 mod segment;
-mod tally;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -22,6 +22,7 @@ use std::ops::ControlFlow;
 use std::path::Path;
 use std::time::Duration;
 
+use budgets::{Budget, RunBudgets};
 pub use critical::critical_path;
 pub use entry::{Error, Line, Micros, Outcome, Source, Step, Work};
 use levada_proto::RunId;
@@ -32,7 +33,6 @@ use ring::Ring;
 pub use run_clock::RunClock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tally::{Room, Tally};
 
 /// Of one run on one node, so that it cannot push out the records of all others.
 pub const MAX_STEPS: u64 = 100_000;
@@ -55,24 +55,24 @@ pub struct Limits {
 }
 
 pub struct StepLog {
-    steps: Shelf,
-    lines: Shelf,
-    late_failures: Mutex<Tally>,
+    steps: Entries,
+    lines: Entries,
+    late_failures: Mutex<RunBudgets>,
 }
 
 /// The entries of one kind.
-struct Shelf {
+struct Entries {
     in_memory: Ring,
     on_disk: Option<Ring>,
-    tally: Mutex<Tally>,
+    budgets: Mutex<RunBudgets>,
 }
 
-impl Shelf {
+impl Entries {
     fn open(dir: Option<&Path>, name: &str, bytes: u64, age: Duration) -> io::Result<Self> {
         Ok(Self {
             in_memory: Ring::in_memory(bytes.min(MEMORY_BYTES), age),
             on_disk: dir.map(|dir| Ring::on_disk(dir.join(name), bytes, age)).transpose()?,
-            tally: Mutex::default(),
+            budgets: Mutex::default(),
         })
     }
 
@@ -106,8 +106,8 @@ impl StepLog {
     /// Without a folder, all is kept in memory. A size of 0 keeps nothing.
     pub fn open(dir: Option<&Path>, limits: &Limits) -> io::Result<Self> {
         Ok(Self {
-            steps: Shelf::open(dir, "steps", limits.steps_bytes, limits.age)?,
-            lines: Shelf::open(dir, "logs", limits.logs_bytes, limits.age)?,
+            steps: Entries::open(dir, "steps", limits.steps_bytes, limits.age)?,
+            lines: Entries::open(dir, "logs", limits.logs_bytes, limits.age)?,
             late_failures: Mutex::default(),
         })
     }
@@ -121,13 +121,13 @@ impl StepLog {
     }
 
     pub fn add_step(&self, run: RunId, is_durable: bool, step: &Step) {
-        let room = self.steps.tally.lock().spend(run, 1, MAX_STEPS);
-        if room == Room::JustSpent {
+        let budget = self.steps.budgets.lock().spend(run, 1, MAX_STEPS);
+        if budget == Budget::JustSpent {
             self.steps.append(run, is_durable, &None::<Step>);
         }
-        if room == Room::Left
+        if budget == Budget::Left
             || matches!(step.outcome, Outcome::Failed(_))
-                && self.late_failures.lock().spend(run, 1, MAX_LATE_FAILURES) == Room::Left
+                && self.late_failures.lock().spend(run, 1, MAX_LATE_FAILURES) == Budget::Left
         {
             self.steps.append(run, is_durable, &Some(step));
         }
@@ -136,18 +136,18 @@ impl StepLog {
     /// False if the run has no room for more.
     pub fn add_line(&self, run: RunId, is_durable: bool, line: &Line) -> bool {
         let bytes = line.text.len() as u64 + LINE_OVERHEAD_BYTES;
-        let room = self.lines.tally.lock().spend(run, bytes, MAX_LOG_BYTES);
-        match room {
-            Room::Left => self.lines.append(run, is_durable, line),
-            Room::JustSpent => {
+        let budget = self.lines.budgets.lock().spend(run, bytes, MAX_LOG_BYTES);
+        match budget {
+            Budget::Left => self.lines.append(run, is_durable, line),
+            Budget::JustSpent => {
                 self.lines.append(run, is_durable, &Line { text: TOO_MUCH.into(), ..line.clone() })
             }
-            Room::Spent => {}
+            Budget::Spent => {}
         }
-        if room != Room::Left {
+        if budget != Budget::Left {
             self.lines.ring(is_durable).note_loss(run, Loss::RunLimit);
         }
-        room == Room::Left
+        budget == Budget::Left
     }
 
     /// Notes that lines of the run were dropped because an instance printed too quickly.
@@ -182,8 +182,8 @@ impl StepLog {
     }
 
     /// Writes what is new, and deletes what is old. Blocks.
-    pub fn tend(&self) {
-        self.rings().for_each(Ring::tend);
+    pub fn maintain(&self) {
+        self.rings().for_each(Ring::maintain);
     }
 
     fn rings(&self) -> impl Iterator<Item = &Ring> {

@@ -189,13 +189,15 @@ impl Ring {
 
     pub fn needs_tending(&self) -> bool {
         let state = self.state.lock();
-        let has_news = |last: &Segment| last.held.is_some() && (last.written as u64) < last.length;
+        let has_unwritten =
+            |last: &Segment| last.held.is_some() && (last.written as u64) < last.length;
         state.unwritten > 0
             || !state.dropped.is_empty()
             || self.dir.is_some() && state.losses.is_unsaved
             || state.segments.front().is_some_and(|first| self.has_expired(first))
-            || (state.segments.back())
-                .is_some_and(|last| self.is_stale(last) || self.dir.is_some() && has_news(last))
+            || (state.segments.back()).is_some_and(|last| {
+                self.is_stale(last) || self.dir.is_some() && has_unwritten(last)
+            })
     }
 
     fn has_expired(&self, segment: &Segment) -> bool {
@@ -209,7 +211,7 @@ impl Ring {
     }
 
     /// Blocks.
-    pub fn tend(&self) {
+    pub fn maintain(&self) {
         let mut is_failing = self.is_failing.lock();
         let (dropped, held): (_, Vec<u64>) = {
             let state = &mut *self.state.lock();
@@ -247,11 +249,12 @@ impl Ring {
 
     /// An open segment is tried again after a failure, but a closed one is not held for ever.
     fn write(&self, dir: &Path, number: u64) -> io::Result<()> {
-        let news = |segment: &mut Segment| {
+        let unwritten = |segment: &mut Segment| {
             let tail = segment.held.as_ref()?[segment.written..].to_vec();
             Some((segment.written, tail, segment.closed_at.is_some()))
         };
-        let Some((offset, tail, is_closed)) = self.state.lock().find(number).and_then(news) else {
+        let Some((offset, tail, is_closed)) = self.state.lock().find(number).and_then(unwritten)
+        else {
             return Ok(());
         };
         let path = file(dir, number);

@@ -20,7 +20,7 @@ fn source() -> Source<'static> {
     Source {
         step: "count".into(),
         items: [3].as_slice().into(),
-        turns: Default::default(),
+        iterations: Default::default(),
         attempt: 1,
     }
 }
@@ -97,7 +97,7 @@ fn a_reader_goes_on_from_its_position_across_segments_and_a_restart() {
                 position = last;
             }
         }
-        step_log.tend();
+        step_log.maintain();
         assert!(!step_log.needs_tending());
     }
     seen.extend(printed(&open(&dir, 1 << 20, DAY), 1, position).0);
@@ -111,7 +111,7 @@ fn the_oldest_give_way_by_size_and_by_age() {
     let step_log = open(&dir, 100_000, DAY);
     for serial in 0..3000 {
         print(&step_log, serial, true, &"x".repeat(100));
-        _ = (serial % 100 == 99).then(|| step_log.tend());
+        _ = (serial % 100 == 99).then(|| step_log.maintain());
     }
     let bytes: u64 = files(&dir).iter().map(|file| file.metadata().unwrap().len()).sum();
     assert!((80_000..=100_000).contains(&bytes), "{bytes}");
@@ -119,7 +119,7 @@ fn the_oldest_give_way_by_size_and_by_age() {
 
     let step_log = open(&dir, 100_000, Duration::ZERO);
     assert!(step_log.needs_tending());
-    step_log.tend();
+    step_log.maintain();
     assert_eq!((files(&dir).len(), all_printed(&step_log, 2999).len()), (0, 0));
 }
 
@@ -129,7 +129,7 @@ fn a_run_that_is_not_durable_touches_no_disk_and_a_size_of_zero_keeps_nothing() 
     for (bytes, is_durable, kept) in [(1 << 20, false, 1), (0, true, 0)] {
         let step_log = open(&dir, bytes, DAY);
         print(&step_log, 1, is_durable, "hello");
-        step_log.tend();
+        step_log.maintain();
         assert_eq!((all_printed(&step_log, 1).len(), files(&dir).len()), (kept, 0));
     }
 }
@@ -139,7 +139,7 @@ fn damage_anywhere_loses_what_follows_and_invents_nothing() {
     let (dir, lines) = (TempDir::new().unwrap(), ["one", "two", "three"].map(String::from));
     let step_log = open(&dir, 1 << 20, DAY);
     lines.iter().for_each(|line| print(&step_log, 1, true, line));
-    step_log.tend();
+    step_log.maintain();
     let file = files(&dir).pop().unwrap();
     let whole = fs::read(&file).unwrap();
     for at in 0..whole.len() {
@@ -233,13 +233,13 @@ fn exactly_the_runs_that_gave_way_say_so_also_after_a_restart() {
         }
         print(&step_log, 0, is_durable, "late");
         check(&step_log);
-        step_log.tend();
+        step_log.maintain();
         if is_durable {
             // With a smaller size, segments are dropped that this start has never read.
             check(&open(&dir, 10_000, DAY));
-            open(&dir, 10_000, DAY).tend();
+            open(&dir, 10_000, DAY).maintain();
             check(&open(&dir, 10_000, DAY));
-            open(&dir, 10_000, Duration::ZERO).tend();
+            open(&dir, 10_000, Duration::ZERO).maintain();
             assert_eq!(losses(&open(&dir, 10_000, DAY), 2998), [Loss::Retention]);
         }
     }
@@ -251,12 +251,12 @@ fn lines_that_the_disk_refuses_are_reported() {
     let step_log = open(&dir, 8000, DAY);
     fs::write(dir.path().join("logs"), "a file in the folder's place").unwrap();
     print(&step_log, 1, true, &"x".repeat(2000));
-    step_log.tend();
+    step_log.maintain();
     assert_eq!((all_printed(&step_log, 1).len(), losses(&step_log, 1)), (0, vec![Loss::Disk]));
 
     fs::remove_file(dir.path().join("logs")).unwrap();
     assert!(step_log.needs_tending());
-    step_log.tend();
+    step_log.maintain();
     assert_eq!(losses(&open(&dir, 8000, DAY), 1), [Loss::Disk]);
 }
 
@@ -265,7 +265,7 @@ fn the_list_of_losses_is_bounded_and_admits_what_it_has_forgotten() {
     let dir = TempDir::new().unwrap();
     let (step_log, last) = (open(&dir, 1 << 20, DAY), 3 * losses::MAX_BLOCKS as u64 * 64);
     (0..=last).step_by(64).for_each(|serial| step_log.note_rate_limit(run(serial), true));
-    step_log.tend();
+    step_log.maintain();
     let file = dir.path().join("logs/dropped");
     assert!(file.metadata().unwrap().len() < 8 * losses::MAX_BLOCKS as u64);
     let step_log = open(&dir, 1 << 20, DAY);
@@ -299,7 +299,7 @@ fn segments_of_format_1_open_whole_as_redrive_0() {
         (Step { redrive: 1, ..old_step.clone() }, Line { redrive: 1, ..old_line.clone() });
     step_log.add_step(run(2), true, &new_step);
     step_log.add_line(run(2), true, &new_line);
-    step_log.tend();
+    step_log.maintain();
 
     let (step_log, mut lines) = (open(&dir, 1 << 20, DAY), Vec::new());
     step_log.lines(run(2), Position::default(), |_, line| {

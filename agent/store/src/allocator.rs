@@ -19,7 +19,7 @@ const KEPT_FREE_BYTES: u64 = 1 << 30;
 const KEPT_FREE_SHARE: u64 = 20;
 
 /// How long an unused buffer keeps its memory.
-pub(crate) const IDLE_LIFE: Duration = Duration::from_secs(5);
+pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Tier {
@@ -100,7 +100,7 @@ impl Allocator {
 
     /// Frees the buffers that have been idle for too long, or with None all idle ones.
     pub fn free_idle_at(&self, now: Option<Instant>) {
-        let has_expired = |idle: &Idle| now.is_none_or(|now| now >= idle.since + IDLE_LIFE);
+        let has_expired = |idle: &Idle| now.is_none_or(|now| now >= idle.since + IDLE_TIMEOUT);
         self.free_idle(&mut self.state.lock(), has_expired);
     }
 

@@ -9,7 +9,7 @@ use levada_proto::Blob;
 use prometheus::IntGauge;
 
 use super::*;
-use crate::allocator::{Allocator, IDLE_LIFE};
+use crate::allocator::{Allocator, IDLE_TIMEOUT};
 
 const MIB: usize = 1 << 20;
 
@@ -140,7 +140,7 @@ fn a_buffer_gives_its_pages_or_blocks_back_though_an_instance_has_it_open() {
         };
         assert_eq!((live_mib(&store), allocated()), ([6, 6], [6, 6]));
         drop(loans);
-        allocator(&store).free_idle_at(Some(Instant::now() + IDLE_LIFE));
+        allocator(&store).free_idle_at(Some(Instant::now() + IDLE_TIMEOUT));
         until(|| allocated() == [0, 0]).await;
     });
 }

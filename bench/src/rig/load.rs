@@ -27,7 +27,7 @@ pub fn measure(api: &Api, workload: Workload) -> Result<Summary> {
 }
 
 /// A connection, and the run that it is waiting for.
-struct Lane {
+struct Client {
     connection: Connection,
     seed: u8,
     began: Instant,
@@ -38,26 +38,26 @@ pub struct Load {
     /// One for each seed, written beforehand to keep formatting out of the timings.
     requests: Vec<(u8, Vec<u8>)>,
     sent_count: usize,
-    lanes: Vec<Lane>,
+    clients: Vec<Client>,
 }
 
 impl Load {
     pub fn connect(api: &Api, workload: Workload) -> Result<Self> {
         let request = |seed| (seed, api.invocation(workload.workflow, &workload.input(seed)));
-        let lane = |_| Ok(Lane { connection: api.connect()?, seed: 0, began: Instant::now() });
+        let client = |_| Ok(Client { connection: api.connect()?, seed: 0, began: Instant::now() });
         Ok(Self {
             workload,
             requests: SEEDS.map(request).collect(),
             sent_count: 0,
-            lanes: (0..workload.in_flight).map(lane).collect::<Result<_>>()?,
+            clients: (0..workload.in_flight).map(client).collect::<Result<_>>()?,
         })
     }
 
     /// Each connection sends again when it has an answer, until both the time and the count are reached.
     pub fn drive(&mut self, duration: Duration, fewest_runs: usize) -> Result<Samples> {
-        let mut poller = Poller::of(self.lanes.iter().map(|lane| &lane.connection))?;
+        let mut poller = Poller::of(self.clients.iter().map(|client| &client.connection))?;
         let mut latencies_s = Vec::new();
-        let mut waiting = self.lanes.len();
+        let mut waiting = self.clients.len();
 
         let opened = Instant::now();
         for index in 0..waiting {
@@ -80,8 +80,8 @@ impl Load {
     /// At a fixed rate, however slow the answers. A run's time counts from when it was due.
     pub fn pace(&mut self, duration: Duration, runs_per_second: f64) -> Result<Samples> {
         rustix::thread::set_current_timer_slack(Some(NonZero::<u64>::MIN))?;
-        let mut poller = Poller::of(self.lanes.iter().map(|lane| &lane.connection))?;
-        let mut free = Vec::from_iter(0..self.lanes.len());
+        let mut poller = Poller::of(self.clients.iter().map(|client| &client.connection))?;
+        let mut free = Vec::from_iter(0..self.clients.len());
         let runs = (duration.as_secs_f64() * runs_per_second).ceil() as usize;
         let (mut latencies_s, mut sent) = (Vec::with_capacity(runs), 0);
 
@@ -111,17 +111,17 @@ impl Load {
     fn send(&mut self, index: usize, began: Instant) -> Result<()> {
         let (seed, request) = &self.requests[self.sent_count % self.requests.len()];
         self.sent_count += 1;
-        let lane = &mut self.lanes[index];
-        (lane.seed, lane.began) = (*seed, began);
-        lane.connection.send(request)
+        let client = &mut self.clients[index];
+        (client.seed, client.began) = (*seed, began);
+        client.connection.send(request)
     }
 
     /// The run's latency, once its whole answer is in and is right.
     fn receive(&mut self, index: usize) -> Result<Option<Duration>> {
-        let lane = &mut self.lanes[index];
-        let Some(response) = lane.connection.receive()? else { return Ok(None) };
-        let latency = lane.began.elapsed();
-        self.workload.check(lane.seed, response.success()?)?;
+        let client = &mut self.clients[index];
+        let Some(response) = client.connection.receive()? else { return Ok(None) };
+        let latency = client.began.elapsed();
+        self.workload.check(client.seed, response.success()?)?;
         Ok(Some(latency))
     }
 }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use agent::Agent;
 use anyhow::{Context, Result};
 use janitor::Janitor;
-use levada_agent::Life;
+use levada_agent::Mode;
 use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
 use levada_runtime::Kind;
 use levada_system::stored;
@@ -102,7 +102,7 @@ impl LocalCluster {
             controller.enrol(arguments.nodes, token).await?.into_iter().map(|membership| {
                 let (node, name) = (membership.node.0, membership.name.clone());
                 let options = levada_agent::Options {
-                    life: Life::Local(membership),
+                    mode: Mode::Local(membership),
                     data_dir: work_dir.join(node.to_string()),
                     kept_dir: match keeps {
                         Keeps::Nothing => None,

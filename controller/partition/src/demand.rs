@@ -45,12 +45,12 @@ impl Demand {
 
     /// One node's part, when runs take turns over `nodes`, or if `spread` each run uses them all.
     pub fn share(&self, shape: &Shape, nodes: usize, spread: bool) -> Self {
-        let (nodes, lanes) = (nodes as f64, if spread { nodes as f64 } else { 1.0 });
+        let (nodes, partitions) = (nodes as f64, if spread { nodes as f64 } else { 1.0 });
         let (load, work, stored_bytes) =
-            (self.load / nodes, self.work / lanes, self.stored_bytes / lanes);
+            (self.load / nodes, self.work / partitions, self.stored_bytes / partitions);
         let mut share = Self { load, work, stored_bytes, ..Self::default() };
         for (function, (burst, wanted)) in &self.functions {
-            share.add_function(shape, *function, (burst / lanes, wanted / nodes));
+            share.add_function(shape, *function, (burst / partitions, wanted / nodes));
         }
         share
     }

@@ -15,7 +15,7 @@ pub(crate) fn layout(shape: &Shape) -> Layout {
     steps.sort_by_cached_key(|step| hash(shape.steps[*step].label));
     let mut layout = Layout::new(shape);
     let mut settled: BTreeMap<usize, usize> = BTreeMap::new();
-    for (step, turn) in steps.into_iter().zip(usize::from(hash(&shape.workflow.name)[0])..) {
+    for (step, rotation) in steps.into_iter().zip(usize::from(hash(&shape.workflow.name)[0])..) {
         let function = shape.steps[step].function;
         let settings = shape.function(function);
         let rivals = shape.contention.rivals(function);
@@ -23,8 +23,8 @@ pub(crate) fn layout(shape: &Shape) -> Layout {
             let too_small = shape.nodes[*node].capacity.memory_bytes < settings.memory_bytes;
             (too_small, rivals.iter().filter(|rival| settled.get(rival) == Some(node)).count())
         };
-        let in_turn = (turn..turn + shape.nodes.len()).map(|node| node % shape.nodes.len());
-        let node = settled.get(&function).copied().or_else(|| in_turn.min_by_key(drawbacks));
+        let rotated = (rotation..rotation + shape.nodes.len()).map(|node| node % shape.nodes.len());
+        let node = settled.get(&function).copied().or_else(|| rotated.min_by_key(drawbacks));
         let node = node.expect("there is a node");
         if !rivals.is_empty() {
             settled.insert(function, node);

@@ -75,8 +75,10 @@ pub(crate) fn along_critical_path(shape: &Shape) -> Merged {
     };
     merger.spread_heavy_blocks();
     merger.unite_blocks();
-    let lanes = |step: usize| merger.merged.clumps[merger.clump_of[step]].spread.map_or(1, |s| s.1);
-    let spans: Vec<f64> = steps.map(|step| shape.span(step, merger.widest, lanes(step))).collect();
+    let partitions =
+        |step: usize| merger.merged.clumps[merger.clump_of[step]].spread.map_or(1, |s| s.1);
+    let spans: Vec<f64> =
+        steps.map(|step| shape.span(step, merger.widest, partitions(step))).collect();
     loop {
         let (seconds, mut path) = shape.critical_path(&spans, &merger.edge_seconds);
         merger.merged.path_seconds = seconds;
@@ -122,7 +124,9 @@ impl Merger<'_> {
             && !blocks.is_empty()
         {
             for (block, steps) in blocks {
-                if let Some(lanes) = self.lanes_worth_having(block, depth as usize, &steps) {
+                if let Some(partitions) =
+                    self.partitions_worth_having(block, depth as usize, &steps)
+                {
                     for pair in steps.windows(2) {
                         self.merge(
                             self.clump_of[pair[0]],
@@ -130,14 +134,14 @@ impl Merger<'_> {
                             Verdict::OneForeach,
                         );
                     }
-                    self.merged.clumps[self.clump_of[steps[0]]].spread = Some((depth, lanes));
+                    self.merged.clumps[self.clump_of[steps[0]]].spread = Some((depth, partitions));
                 }
             }
             depth += 1;
         }
     }
 
-    fn lanes_worth_having(&self, block: OpId, depth: usize, steps: &[usize]) -> Option<usize> {
+    fn partitions_worth_having(&self, block: OpId, depth: usize, steps: &[usize]) -> Option<usize> {
         let (shape, graph) = (self.shape, &self.shape.workflow.graph);
         let mut demand = Demand::default();
         for step in steps {
@@ -154,12 +158,13 @@ impl Merger<'_> {
         let borders = shape.edges.iter().filter(|edge| shape.crosses(edge, block));
         let moving =
             borders.map(|edge| edge.seconds - HOP_SECONDS).sum::<f64>() + 2.0 * HOP_SECONDS;
-        let span =
-            |lanes| steps.iter().map(|step| shape.span(*step, self.widest, lanes)).sum::<f64>();
+        let span = |partitions| {
+            steps.iter().map(|step| shape.span(*step, self.widest, partitions)).sum::<f64>()
+        };
         let most = demand.node_limit(shape).min(items);
-        let lanes = (2..=most).find(|lanes| span(*lanes) <= span(most) * 1.05)?;
-        let saved = span(1) - span(lanes) - moving;
-        (saved > span(1) * WORTH_SPREADING.0 && saved > WORTH_SPREADING.1).then_some(lanes)
+        let partitions = (2..=most).find(|partitions| span(*partitions) <= span(most) * 1.05)?;
+        let saved = span(1) - span(partitions) - moving;
+        (saved > span(1) * WORTH_SPREADING.0 && saved > WORTH_SPREADING.1).then_some(partitions)
     }
 
     fn try_merge(&mut self, one: usize, other: usize, why: Verdict) -> bool {

@@ -102,7 +102,7 @@ pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout 
     let mut taken = vec![Demand::default(); shape.nodes.len()];
     while let Some(clump) = clumps.pop() {
         let Clump { steps, demand, spread } = &clump;
-        let count = spread.map_or(1, |(_, lanes)| lanes).max(demand.nodes_needed(shape));
+        let count = spread.map_or(1, |(_, partitions)| partitions).max(demand.nodes_needed(shape));
         let share = demand.share(shape, count, spread.is_some());
         let pulls = pulls(shape, steps, &layout, warm, merged.path_seconds);
         let score = |index: usize| {

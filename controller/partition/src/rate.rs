@@ -56,10 +56,10 @@ pub(crate) fn demands(shape: &Shape, layout: &Layout) -> Vec<Demand> {
         let Some((from, to)) = layout.part(from).zip(layout.part(to)).filter(|_| from != to) else {
             continue;
         };
-        let lanes = if from.spread.is_some() { from.nodes.len() as f64 } else { 1.0 };
+        let partitions = if from.spread.is_some() { from.nodes.len() as f64 } else { 1.0 };
         for node in from.nodes.iter().filter(|node| to.nodes.contains(node)) {
             if counted.insert((*node, edge.from)) {
-                taken[*node].stored_bytes += edge.bytes / lanes;
+                taken[*node].stored_bytes += edge.bytes / partitions;
             }
         }
     }
@@ -70,10 +70,10 @@ pub(crate) fn critical_path(shape: &Shape, layout: &Layout, taken: &[Demand]) ->
     let part = |step: usize| layout.part(step).expect("only whole layouts are rated");
     let step_seconds = (0..shape.steps.len()).map(|step| {
         let Part { nodes, spread, .. } = part(step);
-        let lanes = if spread.is_some() { nodes.len() } else { 1 };
+        let partitions = if spread.is_some() { nodes.len() } else { 1 };
         let on = |index: &usize| {
             let node = &shape.nodes[*index];
-            shape.span(step, node, lanes)
+            shape.span(step, node, partitions)
                 * ((node.busy + taken[*index].load) / node.width()).max(1.0)
         };
         nodes.iter().map(on).sum::<f64>() / nodes.len() as f64
@@ -90,16 +90,17 @@ pub(crate) fn critical_path(shape: &Shape, layout: &Layout, taken: &[Demand]) ->
         });
         // How often both ends are on one node.
         let together = match (parts, spread_border) {
-            (_, Some(lanes)) => 1.0 / lanes as f64,
+            (_, Some(partitions)) => 1.0 / partitions as f64,
             ([None, None], _) => 1.0,
             ([Some(part), None] | [None, Some(part)], _) => {
                 part.nodes.iter().map(|node| shape.homes[*node]).sum::<f64>()
                     / part.nodes.len() as f64
             }
             ([Some(a), Some(b)], _) => {
-                let turns = a.nodes.len().max(b.nodes.len());
-                let turns_together = a.nodes.iter().cycle().zip(b.nodes.iter().cycle()).take(turns);
-                turns_together.filter(|(a, b)| a == b).count() as f64 / turns as f64
+                let rotations = a.nodes.len().max(b.nodes.len());
+                let rotations_together =
+                    a.nodes.iter().cycle().zip(b.nodes.iter().cycle()).take(rotations);
+                rotations_together.filter(|(a, b)| a == b).count() as f64 / rotations as f64
             }
         };
         edge.seconds * (1.0 - together).max(0.0)

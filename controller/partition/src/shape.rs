@@ -119,24 +119,24 @@ impl<'a> Shape<'a> {
         [self.vertices[from].anchor, self.vertices[to].anchor]
     }
 
-    /// Whether an edge would leave or reach the lanes of this `foreach`, if that were spread.
+    /// Whether an edge would leave or reach the partitions of this `foreach`, if that were spread.
     pub fn crosses(&self, edge: &Edge, block: OpId) -> bool {
         let graph = &self.workflow.graph;
-        let in_a_lane = |vertex: usize| {
+        let is_partitioned = |vertex: usize| {
             let op = self.vertices[vertex].op;
             let is_end = matches!(graph.op(op).kind, OpKind::Start | OpKind::Finish(_));
             graph.blocks_around(op).skip(is_end.into()).any(|around| around == block)
         };
-        in_a_lane(edge.from) != in_a_lane(edge.to)
+        is_partitioned(edge.from) != is_partitioned(edge.to)
     }
 
     /// How long a step's calls take in one run, on this many nodes like that one.
-    pub fn span(&self, step: usize, node: &Node, lanes: usize) -> f64 {
+    pub fn span(&self, step: usize, node: &Node, partitions: usize) -> f64 {
         let Step { seconds, calls, window, function, .. } = self.steps[step];
         let function = self.function(function);
         let allowed = function.max_instances.map_or(f64::MAX, f64::from).min(node.free_slots());
         let at_once =
-            ((node.width() / function.cpu).clamp(1.0, allowed) * lanes as f64).min(window);
+            ((node.width() / function.cpu).clamp(1.0, allowed) * partitions as f64).min(window);
         seconds * (calls / at_once).max(calls.min(1.0))
     }
 

@@ -28,8 +28,8 @@ from ._channel import (
     pack_numbers,
 )
 from ._decode import Reader, parse_json
-from ._ring import CallRing
 from ._encode import encode
+from ._ring import CallRing
 from ._scratch import Scratch
 
 TYPE_CHECKING = False

@@ -25,7 +25,7 @@ _TOOK, _FRAME = 2, 14
 _put_seconds = Struct("<f").pack_into
 _FRAME_BYTES = _SLOT_BYTES - _FRAME
 # Two that poll on one core each get half of it, even though they yield. So it leaves the agent's.
-_STEP_ASIDE_SECONDS = 0.002
+_YIELD_SECONDS = 0.002
 _FIONREAD = 0x541B
 _NOTHING = bytes(4)
 
@@ -41,8 +41,8 @@ class CallRing:
         )
         self._slot = 0
         self._began = 0.0
-        self._steps_aside_at = 0.0
-        self._is_halted = False
+        self._yields_at = 0.0
+        self._is_paused = False
         """Calls that were pipelined are skipped, until one comes that was not."""
         self._patience = Patience()
         self._unread = bytearray(_NOTHING)
@@ -68,10 +68,10 @@ class CallRing:
             self._enter_fence()
             self._leave_fence()
             order, begin_by, length = _POSTING.unpack_from(memory, slot + 1)
-            if now < begin_by and (order == _NOW or (order == _PIPELINED and not self._is_halted)):
-                self._is_halted = False
+            if now < begin_by and (order == _NOW or (order == _PIPELINED and not self._is_paused)):
+                self._is_paused = False
                 return memory[slot + _FRAME : slot + _FRAME + BODY + length]
-            self._is_halted = order != _ON_SOCKET
+            self._is_paused = order != _ON_SOCKET
             if order == _ON_SOCKET:
                 return b""
             self._skip()
@@ -83,7 +83,7 @@ class CallRing:
         except OSError:  # The function has closed it.
             self._unread[0] = 1
         if self._unread != _NOTHING or len(frame) > _FRAME_BYTES:
-            self._is_halted = True
+            self._is_paused = True
             return False
         memory, slot = self._memory, self._slot
         memory[slot + _FRAME : slot + _FRAME + len(frame)] = frame
@@ -114,8 +114,8 @@ class CallRing:
         now = monotonic()
         until = now + SPIN_SECONDS
         if now > patience.polls_from:
-            if now > self._steps_aside_at:
-                self._steps_aside_at = now + _STEP_ASIDE_SECONDS
+            if now > self._yields_at:
+                self._yields_at = now + _YIELD_SECONDS
                 _process.leave_core(memory[_AGENT_CORE])
             while now < until and memory[slot] != _POSTED:
                 sched_yield()

@@ -90,7 +90,7 @@ fn nonsense_in_a_slot_ends_that_instance_alone() {
     let python = "
 import levada
 def work(frame):
-    if frame and levada._running._desk.answer(bytes(frame)):
+    if frame and levada._running._ring.answer(bytes(frame)):
         __import__('time').sleep(60)
     return 'well'
 ";

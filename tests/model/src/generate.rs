@@ -133,7 +133,8 @@ impl Generator {
         inner.push((format!("{id}_state"), Type::List));
         let around = self.around;
         self.around.repetition = true;
-        let kind = Kind::Loop { turns: self.rng.u64(..4), steps: self.sequence(&mut inner, depth) };
+        let kind =
+            Kind::Loop { iterations: self.rng.u64(..4), steps: self.sequence(&mut inner, depth) };
         self.around = around;
         kind
     }

@@ -84,14 +84,16 @@ impl Interpreter {
                 self.note_call(id, ended);
                 call("digest", *salt, &self.term(data))
             }
-            Kind::Loop { turns, steps } => (0..*turns).try_fold(json!([0, 0]), |state, turn| {
-                self.note("a second turn", turn == 1);
-                self.names.insert(format!("{id}_state"), state);
-                self.scope.push(turn as u32);
-                let value = self.sequence(steps, ended);
-                self.scope.pop();
-                Some(json!([turn + 1, value?]))
-            })?,
+            Kind::Loop { iterations, steps } => {
+                (0..*iterations).try_fold(json!([0, 0]), |state, iteration| {
+                    self.note("a second turn", iteration == 1);
+                    self.names.insert(format!("{id}_state"), state);
+                    self.scope.push(iteration as u32);
+                    let value = self.sequence(steps, ended);
+                    self.scope.pop();
+                    Some(json!([iteration + 1, value?]))
+                })?
+            }
             Kind::Try { steps, catch, finally } => {
                 let mut value = self.part(steps, ended);
                 if let (None, Some(steps)) = (&value, catch) {

@@ -83,7 +83,7 @@ enum Kind {
     },
     /// Its state is `<id>_state`: the turn, and the value of the turn before.
     Loop {
-        turns: u64,
+        iterations: u64,
         steps: Vec<Step>,
     },
     /// A `finally` begins with a call `<id>_cleanup`, which is told in `undoes` whether there is an error.

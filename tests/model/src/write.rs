@@ -45,11 +45,11 @@ fn step(Step { id, kind }: &Step) -> Value {
         Kind::Child { salt, data } => {
             json!({"workflow": "child", "with": {"salt": salt, "data": term(data)}})
         }
-        Kind::Loop { turns, steps: inner } => {
+        Kind::Loop { iterations, steps: inner } => {
             let (state, last) = (format!("{id}_state"), &inner[inner.len() - 1].id);
             let next = json!({"value": format!("${{ [{state}[0] + 1, {last}] }}")});
             let body: Value = inner.iter().map(step).chain([next]).collect();
-            json!({"loop": [0, 0], "as": state, "while": format!("${{ {state}[0] < {turns} }}"), "steps": body})
+            json!({"loop": [0, 0], "as": state, "while": format!("${{ {state}[0] < {iterations} }}"), "steps": body})
         }
         Kind::Try { steps: inner, catch, finally } => {
             let parts =

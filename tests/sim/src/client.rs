@@ -80,7 +80,7 @@ impl Client {
         };
         self.send_signals(home, &run).await?;
         if !is_awaited || timeout(world.delay(13), run.wait()).await.is_err() {
-            run.secure().await?;
+            run.wait_until_durable().await?;
             self.note_acknowledged(&run);
             if world.misfortune("cancels", 15) {
                 world.watch.lock().ending.insert(run.id);
@@ -101,7 +101,7 @@ impl Client {
             return Ok(true);
         }
         let again = home.redrive(run.id, &self.choose_redrive(&run, &end)).await?;
-        again.secure().await?;
+        again.wait_until_durable().await?;
         world.count("redrives");
         self.note_acknowledged(&again);
         Ok(false)
@@ -159,14 +159,14 @@ impl Client {
             .lock()
             .unlucky
             .iter()
-            .any(|(id, round)| *id == run.id && *round < run.head.round);
+            .any(|(id, round)| *id == run.id && *round < run.head.redrives);
         was_unlucky && op.is_some_and(|(op, _)| is_in_a_catch(graph, op))
     }
 
     /// Under `step` durability it runs once in each redrive that fails, and in no other.
     fn check_on_failure(&self, run: &Run, end: &End) {
         let versions = &self.world.versions;
-        let has_run = self.world.outside.lock().has_called(run.id, run.head.round, ON_FAILURE);
+        let has_run = self.world.outside.lock().has_called(run.id, run.head.redrives, ON_FAILURE);
         if versions.has_on_failure && versions.durability() == Durability::Step {
             assert_eq!(has_run, end.ended.status == Status::Failed, "`on_failure` after {end:?}");
         }
@@ -176,8 +176,8 @@ impl Client {
     /// the same keys, since the client cannot know which of them the run needs anew.
     async fn send_signals(&mut self, home: &Arc<Home<Machine>>, run: &Run) -> Result<(), Refusal> {
         let (world, version) = (self.world.clone(), self.version(run));
-        if self.signalled.0 != Some((run.id, run.head.round)) {
-            self.signalled = (Some((run.id, run.head.round)), 0);
+        if self.signalled.0 != Some((run.id, run.head.redrives)) {
+            self.signalled = (Some((run.id, run.head.redrives)), 0);
         }
         let names = &version.case().signals;
         while let Some(name) = names.get(self.signalled.1) {
@@ -213,7 +213,7 @@ impl Client {
     fn note_acknowledged(&mut self, run: &Run) {
         if self.world.versions.durability() != Durability::None {
             assert_eq!(self.run.unwrap_or(run.id), run.id, "a key has begun two runs");
-            assert!(run.head.round >= self.round, "an acknowledged redrive is lost");
+            assert!(run.head.redrives >= self.round, "an acknowledged redrive is lost");
             let started = self.world.started.lock();
             let mut own = started.iter().filter(|(key, _)| **key == self.number.to_string());
             assert!(
@@ -221,15 +221,15 @@ impl Client {
                 "two runs with one key have made calls"
             );
         }
-        if (self.run, self.round) != (Some(run.id), run.head.round) {
-            (self.run, self.round, self.end) = (Some(run.id), run.head.round, None);
+        if (self.run, self.round) != (Some(run.id), run.head.redrives) {
+            (self.run, self.round, self.end) = (Some(run.id), run.head.redrives, None);
         }
     }
 
     /// False if it ended by bad luck.
     fn is_final(&self, run: &Run, end: &End) -> bool {
         let (version, world) = (self.version(run), &self.world);
-        let was_unlucky = world.watch.lock().unlucky.contains(&(run.id, run.head.round));
+        let was_unlucky = world.watch.lock().unlucky.contains(&(run.id, run.head.redrives));
         match (end.failure.as_ref().map(|failure| failure.kind), &version.case().output) {
             (None, Some(expected)) => {
                 let output = serde_json::from_str(&end.value.text).unwrap();

@@ -28,7 +28,7 @@ pub use places::{call_key, cleanups_around};
 pub use plans::random_groups;
 
 /// How often each kind of trouble was met.
-pub type Tally = BTreeMap<&'static str, u64>;
+pub type Counters = BTreeMap<&'static str, u64>;
 
 /// With a clock that jumps to the next timer.
 pub fn in_virtual_time<T>(work: impl Future<Output = T>) -> T {
@@ -38,11 +38,11 @@ pub fn in_virtual_time<T>(work: impl Future<Output = T>) -> T {
 }
 
 /// Panics with a seed that fails.
-pub fn run(seeds: Range<u64>) -> Tally {
+pub fn run(seeds: Range<u64>) -> Counters {
     let tallies = levada_model::check_seeds(seeds, |seed| in_virtual_time(world::play(seed)));
-    let mut tally = Tally::new();
+    let mut counters = Counters::new();
     for (what, count) in tallies.into_iter().flatten() {
-        *tally.entry(what).or_default() += count;
+        *counters.entry(what).or_default() += count;
     }
-    tally
+    counters
 }

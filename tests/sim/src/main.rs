@@ -8,8 +8,8 @@ fn main() -> ExitCode {
         return ExitCode::from(2);
     };
     let seeds = levada_model::seeds(0..count);
-    let tally = levada_sim::run(seeds.clone());
+    let counters = levada_sim::run(seeds.clone());
     println!("{} seeds passed, with", seeds.count());
-    tally.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
+    counters.iter().for_each(|(what, count)| println!("{count:>12} {what}"));
     ExitCode::SUCCESS
 }

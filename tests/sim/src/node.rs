@@ -207,7 +207,7 @@ impl Agent {
             Notice::Finished { value: None, .. } => "values left out",
             Notice::Broken(Some(_)) => "epochs stuck",
             Notice::Broken(None) => "epochs broken",
-            Notice::Await { is_withdrawn: true, .. } => "waits replayed under an alarm",
+            Notice::Await { is_withdrawn: true, .. } => "waits replayed in a cancelled scope",
             Notice::Withdraw(_) => "waits withdrawn",
             _ => return,
         })
@@ -261,7 +261,7 @@ impl Host for Machine {
         Ok(if workflow == "child" { &versions.child } else { &versions.edited }.target())
     }
 
-    async fn stow(&self, _: &Arc<Version>, bytes: Bytes) -> Blob {
+    async fn store_bytes(&self, _: &Arc<Version>, bytes: Bytes) -> Blob {
         Blob::Heap(bytes)
     }
 

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinError, JoinHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Tally;
+use crate::Counters;
 use crate::client::Client;
 use crate::disk::{Disk, Health};
 use crate::instances::Watch;
@@ -51,11 +51,11 @@ pub(crate) struct World {
     is_replay: bool,
     origin: Instant,
     clock_ahead: AtomicU64,
-    tally: Mutex<Tally>,
+    counters: Mutex<Counters>,
     tasks: mpsc::UnboundedSender<JoinHandle<()>>,
 }
 
-pub(crate) async fn play(seed: u64) -> Tally {
+pub(crate) async fn play(seed: u64) -> Counters {
     let nodes = 1 + (seed % 5) as u16;
     let versions = Versions::new(seed, nodes);
     let mut outside = Outside::new(versions.durability());
@@ -81,7 +81,7 @@ pub(crate) async fn play(seed: u64) -> Tally {
         is_replay: std::env::var_os("SEED").is_some(),
         origin: Instant::now(),
         clock_ahead: 0.into(),
-        tally: Mutex::default(),
+        counters: Mutex::default(),
         tasks,
     });
     tokio::select! {
@@ -89,7 +89,7 @@ pub(crate) async fn play(seed: u64) -> Tally {
         panic = first_panic(spawned) => std::panic::resume_unwind(panic.into_panic()),
         () = world.story() => {}
     }
-    std::mem::take(&mut world.tally.lock())
+    std::mem::take(&mut world.counters.lock())
 }
 
 async fn first_panic(mut spawned: mpsc::UnboundedReceiver<JoinHandle<()>>) -> JoinError {
@@ -300,7 +300,7 @@ impl World {
     }
 
     pub fn count(&self, what: &'static str) {
-        *self.tally.lock().entry(what).or_default() += 1;
+        *self.counters.lock().entry(what).or_default() += 1;
     }
 
     /// A panic in it fails the seed.

@@ -1,8 +1,8 @@
 #[test]
 fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_model::seeds(0..2000);
-    let tally = levada_sim::run(seeds);
-    assert!(levada_model::has_few_seeds() || tally.len() == 24, "it met only {tally:#?}");
+    let counters = levada_sim::run(seeds);
+    assert!(levada_model::has_few_seeds() || counters.len() == 24, "it met only {counters:#?}");
 }
 
 #[test]

@@ -45,7 +45,7 @@ impl Host for Script {
         unreachable!("no run has a child")
     }
 
-    async fn stow(&self, _: &Workflow, bytes: Bytes) -> Blob {
+    async fn store_bytes(&self, _: &Workflow, bytes: Bytes) -> Blob {
         Blob::Heap(bytes)
     }
 

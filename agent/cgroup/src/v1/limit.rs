@@ -83,7 +83,7 @@ impl Limit {
     }
 
     /// Wakes the page faults that wait for memory, unless the limit has been lowered again. In that
-    /// case they set off the new limit's alarm.
+    /// case they set off the new limit's warning.
     pub fn wake_faults(&self) {
         if let Ok(_not_lowering) = self.lowering.try_read()
             && !self.is_lowered()

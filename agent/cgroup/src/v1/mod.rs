@@ -13,7 +13,7 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use self::limit::Limit;
 use self::waker::Waker;
-use crate::controller::{Alarm, Controller};
+use crate::controller::{Controller, Warning};
 use crate::file::{ControlFile, set, set_if_present};
 
 pub(crate) fn limit_memory(dir: &Path, bytes: u64) -> io::Result<()> {
@@ -83,12 +83,12 @@ impl Controller for Memory {
         self.limit.take_refused()
     }
 
-    fn alarm(&self, bytes: u64) -> io::Result<Alarm> {
-        let alarm = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+    fn warning(&self, bytes: u64) -> io::Result<Warning> {
+        let warning = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let events = ControlFile::to_write(&self.dir, "cgroup.event_control")?;
         let watch = |name, argument: &str| {
             let file = ControlFile::to_read(&self.dir, name)?;
-            events.set(format!("{} {} {argument}", alarm.as_raw_fd(), file.as_fd().as_raw_fd()))
+            events.set(format!("{} {} {argument}", warning.as_raw_fd(), file.as_fd().as_raw_fd()))
         };
         watch("memory.oom_control", "")?;
         // A refused system call raises no OOM event, but it does try to reclaim first.
@@ -97,9 +97,9 @@ impl Controller for Memory {
 
         // The kernel tells only of what happens from now on.
         if self.limit.was_hit() || self.usage()? >= bytes {
-            rustix::io::write(&alarm, &1u64.to_ne_bytes())?;
+            rustix::io::write(&warning, &1u64.to_ne_bytes())?;
         }
-        Ok(Alarm { fd: alarm, _watched: None })
+        Ok(Warning { fd: warning, _watched: None })
     }
 
     fn oom_kills(&self) -> io::Result<u64> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::peer::Halt;
+use levada_proto::peer::FailureToken;
 use levada_proto::{Mark, OpId, Value};
 use levada_workflow::OpKind;
 
@@ -21,14 +21,22 @@ pub(crate) struct OpenCall {
     pub former_id: Option<Arc<str>>,
     /// Once it has been told to stop: how it will end. While its record is looked for: how it will
     /// end if there is none, because its arguments cannot be computed.
-    pub halt: Option<Halt>,
+    pub failure_token: Option<FailureToken>,
     /// The step whose end let it begin.
     pub after: Mark,
 }
 
 impl OpenCall {
     pub fn new(place: Place, kept: Value, stage: Stage) -> Self {
-        Self { place, kept, attempt: 1, stage, former_id: None, halt: None, after: Mark::default() }
+        Self {
+            place,
+            kept,
+            attempt: 1,
+            stage,
+            former_id: None,
+            failure_token: None,
+            after: Mark::default(),
+        }
     }
 
     pub(crate) fn time_running(&self, routes: &Routes, now: Time) -> Duration {

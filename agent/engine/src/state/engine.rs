@@ -11,7 +11,7 @@ use super::frame::Run;
 use super::leases::Leases;
 use super::links::Links;
 use super::liveness::Liveness;
-use super::outboxes::Behind;
+use super::outboxes::Outboxes;
 use crate::actions::Action;
 use crate::plans::Placed;
 use crate::types::{CallId, Time};
@@ -37,18 +37,18 @@ pub struct Engine {
     pub(crate) calls: FxHashMap<CallId, OpenCall>,
     /// The sum of the runs' own counts.
     pub(crate) open_items: u32,
-    pub(crate) behind: Behind,
+    pub(crate) outboxes: Outboxes,
     pub(crate) closings: Closings,
     pub(crate) leases: Leases,
     pub(crate) links: Links,
     pub(crate) liveness: Liveness,
     /// Nodes that are connected, but get no new work until then.
-    pub(crate) shunned: BTreeMap<NodeId, Time>,
+    pub(crate) suspended: BTreeMap<NodeId, Time>,
     /// Set once this node is leaving.
     pub(crate) released_by: Option<BTreeSet<NodeId>>,
     pub(crate) timers: BTreeSet<(Time, Timer)>,
     /// The runs with ops that are ready, in the order of their turns.
-    pub(crate) rotation: VecDeque<Epoch>,
+    pub(crate) run_queue: VecDeque<Epoch>,
     /// The call or wait whose end led to what the engine is doing now. It decides nothing.
     pub(crate) cause: Mark,
     pub(crate) actions: VecDeque<Action>,
@@ -67,15 +67,15 @@ impl Engine {
             own: FxHashMap::default(),
             calls: FxHashMap::default(),
             open_items: 0,
-            behind: Behind::default(),
+            outboxes: Outboxes::default(),
             closings: Closings::default(),
             leases: Leases::default(),
             links: Links::new(boot),
             liveness: Liveness::default(),
-            shunned: BTreeMap::new(),
+            suspended: BTreeMap::new(),
             released_by: None,
             timers: BTreeSet::new(),
-            rotation: VecDeque::new(),
+            run_queue: VecDeque::new(),
             cause: Mark::default(),
             actions: VecDeque::new(),
             jitter: fastrand::Rng::with_seed(boot ^ u64::from(node.0)),
@@ -88,7 +88,7 @@ impl Engine {
         let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
         let others = self.own.len() + self.open_items as usize + self.liveness.tombstones();
         let timers = self.timers.len() - self.leases.count();
-        frames + self.calls.len() + self.behind.count() + self.closings.count() + timers + others
+        frames + self.calls.len() + self.outboxes.count() + self.closings.count() + timers + others
     }
 
     pub(crate) fn node(&self) -> NodeId {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, RunContext};
+use levada_proto::peer::{FailureToken, RunContext};
 use levada_proto::{Durability, Failure, Mark, NodeId, OpId, Scope, Value};
 use levada_workflow::{BodyId, OpKind};
 use rustc_hash::FxHashMap;
@@ -19,7 +19,7 @@ pub(crate) struct Run {
     pub routes: Arc<Routes>,
     frames: FxHashMap<(BodyId, Scope), Frame>,
     pub ready: Ready,
-    /// By scope, so that an alarm finds its own at once.
+    /// By scope, so that a cancellation finds its own at once.
     pub calls: BTreeSet<(Scope, CallId)>,
     /// Those of them that the home is waiting out.
     pub waits: u32,
@@ -36,11 +36,11 @@ pub(crate) struct Run {
 struct Frame {
     /// One for each op of the body.
     slots: Box<[Slot]>,
-    /// The frame is dropped when this reaches zero, and no alarm is on its way.
+    /// The frame is dropped when this reaches zero, and no cancellation is on its way.
     ends_to_see: u32,
     /// For a part of a `try`: why its steps must stop.
-    alarm: Option<Arc<Failure>>,
-    is_alarm_sent: bool,
+    cancellation: Option<Arc<Failure>>,
+    is_cancellation_sent: bool,
 }
 
 #[derive(Default)]
@@ -50,7 +50,7 @@ pub(crate) struct Slot {
     ended: bool,
     value: Value,
     /// Why it has no value. Until it has ended, why it will not run.
-    pub halt: Option<Halt>,
+    pub failure_token: Option<FailureToken>,
     /// Ops of inner bodies that would be ready, had this value arrived.
     parked: Vec<Place>,
     pub block: Option<Box<Block>>,
@@ -97,28 +97,28 @@ impl Run {
         self.frames.get_mut(&key)?.slots[position].block.as_deref_mut()
     }
 
-    /// Why the op must stop, if an alarm has reached it. None does through a `finally`.
-    pub fn alarm(&self, Place { op, scope, .. }: &Place) -> Option<Arc<Failure>> {
+    /// Why the op must stop, if a cancellation has reached it. None does through a `finally`.
+    pub fn cancellation(&self, Place { op, scope, .. }: &Place) -> Option<Arc<Failure>> {
         let graph = self.routes.graph();
         for guard in graph.guards(*op).map(|guard| graph.body(guard)) {
             let frame = self.frames.get(&self.key(guard.start(), scope));
-            let alarm = frame.and_then(|frame| frame.alarm.clone());
-            if alarm.is_some() || guard.is_finally {
-                return alarm;
+            let cancellation = frame.and_then(|frame| frame.cancellation.clone());
+            if cancellation.is_some() || guard.is_finally {
+                return cancellation;
             }
         }
         None
     }
 
-    pub fn set_alarm(&mut self, finish: &Place, reason: Arc<Failure>) {
+    pub fn set_cancellation(&mut self, finish: &Place, reason: Arc<Failure>) {
         let frame = self.frame(finish.op, &finish.scope);
-        frame.alarm = Some(reason);
+        frame.cancellation = Some(reason);
         if frame.ends_to_see == 0 {
             self.frames.remove(&self.key(finish.op, &finish.scope));
         }
     }
 
-    /// A replay must get to the `finally` blocks that are due. So there an alarm stops only what is
+    /// A replay must get to the `finally` blocks that are due. So there a cancellation stops only what is
     /// not on record.
     pub fn is_catching_up(&self) -> bool {
         self.context.replays && self.routes.graph().outer_try().is_some()
@@ -159,8 +159,8 @@ impl Run {
         if std::mem::replace(&mut slot.ended, true) {
             return;
         }
-        (slot.block, slot.halt) = (None, end.as_ref().err().cloned());
-        let halt = slot.halt.clone();
+        (slot.block, slot.failure_token) = (None, end.as_ref().err().cloned());
+        let failure_token = slot.failure_token.clone();
         if slot.readers > 0 {
             slot.value = end.unwrap_or_default();
         }
@@ -170,18 +170,20 @@ impl Run {
         }
         for &op in &route.successors {
             let slot = &mut frame.slots[position(op)];
-            if halt.is_some() && !matches!(slot.halt, Some(Halt::Failed(_))) {
-                slot.halt.clone_from(&halt);
+            if failure_token.is_some()
+                && !matches!(slot.failure_token, Some(FailureToken::Failed(_)))
+            {
+                slot.failure_token.clone_from(&failure_token);
             }
             slot.waits -= 1;
             if slot.waits == 0 {
                 self.ready.push(Place { op, ..place.clone() }, cause);
             }
         }
-        frame.is_alarm_sent |=
-            halt.is_some() && matches!(routes.graph().op(place.op).kind, OpKind::Finish(_));
+        frame.is_cancellation_sent |= failure_token.is_some()
+            && matches!(routes.graph().op(place.op).kind, OpKind::Finish(_));
         frame.ends_to_see -= 1;
-        if frame.ends_to_see == 0 && (!frame.is_alarm_sent || frame.alarm.is_some()) {
+        if frame.ends_to_see == 0 && (!frame.is_cancellation_sent || frame.cancellation.is_some()) {
             self.frames.remove(&self.key(place.op, &place.scope));
         }
     }
@@ -205,7 +207,12 @@ impl Frame {
             Slot { waits: route.waits, readers: route.readers, ..Slot::default() }
         });
         let ends_to_see = routes.ends_seen(*body, scope);
-        Self { slots: slots.collect(), ends_to_see, alarm: None, is_alarm_sent: false }
+        Self {
+            slots: slots.collect(),
+            ends_to_see,
+            cancellation: None,
+            is_cancellation_sent: false,
+        }
     }
 }
 

@@ -10,13 +10,13 @@ use rustc_hash::FxHashMap;
 const FIRST_BYTES: i64 = 1 << 20;
 
 #[derive(Default)]
-pub(crate) struct Behind {
+pub(crate) struct Outboxes {
     pub epochs: FxHashMap<Epoch, Outbox>,
     /// By node, the epochs of this home whose success it has yet to hear of.
     pub succeeded: BTreeMap<NodeId, Vec<Epoch>>,
 }
 
-impl Behind {
+impl Outboxes {
     pub fn count(&self) -> usize {
         self.epochs.len() + self.succeeded.len()
     }

@@ -28,7 +28,7 @@ fn with_key(key: &str, head: Head) -> Head {
 /// The run ends at the microsecond of its serial.
 fn end(history: &mut History, serial: u64, head: Head, status: Status) {
     let head = Head { ended: Some(Ended { status, at: serial }), ..head };
-    history.shelve(Run { id: id(serial), head, state: State::OnDisk }, 1);
+    history.add_ended(Run { id: id(serial), head, state: State::OnDisk }, 1);
 }
 
 #[test]

@@ -10,8 +10,8 @@ use levada_system::blocking_if_large;
 use tokio::task::coop::consume_budget;
 use tokio::time::sleep;
 
-use super::step_request::{Done, Errand};
-use super::task::{Life, cancelled};
+use super::step_request::{Done, StepRequest};
+use super::task::{RunTask, cancelled};
 use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::record::{End, Key, Parent, Status};
@@ -25,7 +25,7 @@ fn failed(why: impl ToString) -> Box<Failure> {
     Failure::new(FailureKind::Failed, why.to_string())
 }
 
-impl<H: Host> Life<H> {
+impl<H: Host> RunTask<H> {
     /// Also those of epochs that took another path. None outlives its parent.
     pub(super) async fn stop_children(&self) {
         let live = self.home.children(self.id, |child| child.head.ended.is_none()).await;
@@ -37,9 +37,9 @@ impl<H: Host> Life<H> {
     /// The name by which a step finds its child. `number` counts the children that recoveries have
     /// left behind.
     pub(super) fn child_name(&self, step: &str, number: u32) -> String {
-        match (self.head.id_round(), number) {
-            (round, 0) => format!("{step}~{round}"),
-            (round, number) => format!("{step}~{round}+{number}"),
+        match (self.head.id_redrives(), number) {
+            (redrives, 0) => format!("{step}~{redrives}"),
+            (redrives, number) => format!("{step}~{redrives}+{number}"),
         }
     }
 
@@ -54,15 +54,15 @@ impl<H: Host> Life<H> {
     }
 }
 
-impl<H: Host> Errand<'_, H> {
+impl<H: Host> StepRequest<'_, H> {
     pub async fn child(&self, workflow: &str, input: Value) -> Done<Outcome> {
-        let check = |output| self.life.check_size("its value", &output).map(|()| output);
+        let check = |output| self.task.check_size("its value", &output).map(|()| output);
         let outcome = self.run_child(workflow, input).await.and_then(check);
         // Its own record may be forgotten before this run ends.
-        match (&outcome, self.life.head.durability) {
+        match (&outcome, self.task.head.durability) {
             (Ok(output), Durability::Step) => self.record(&self.step, output, Vec::new()).await?,
             (Ok(output), Durability::Run) => {
-                self.life.record_behind(self.step.clone(), Some(output.clone()))
+                self.task.record_behind(self.step.clone(), Some(output.clone()))
             }
             _ => {}
         }
@@ -70,11 +70,11 @@ impl<H: Host> Errand<'_, H> {
     }
 
     async fn run_child(&self, workflow: &str, input: Value) -> Outcome {
-        let life = self.life;
+        let task = self.task;
         // With no records, each epoch does all its steps again.
-        let number = if life.journal().is_none() { self.breaks } else { 0 };
+        let number = if task.journal().is_none() { self.breaks } else { 0 };
         let name = self.former_id().await?;
-        let name = name.unwrap_or_else(|| life.child_name(&self.step, number).into());
+        let name = name.unwrap_or_else(|| task.child_name(&self.step, number).into());
         let key = Key::new(name, &input).await.map_err(failed)?;
         for delay in retry_delays() {
             let found = match self.find_or_start(workflow, &key, &input).await? {
@@ -84,7 +84,7 @@ impl<H: Host> Errand<'_, H> {
             match found {
                 Ok((child, end)) => return self.outcome_of(&child, end).await,
                 // Waiting runs do not count against a full agent, so room will come, unless they fill it.
-                Err(Refusal::Full) if life.home.is_full_of_waiting(workflow) => {
+                Err(Refusal::Full) if task.home.is_full_of_waiting(workflow) => {
                     return Err(failed(format!("`{workflow}` cannot start: {}", Refusal::Full)));
                 }
                 Err(refusal @ (Refusal::NoVersion(_) | Refusal::Unreadable(_))) => {
@@ -102,7 +102,7 @@ impl<H: Host> Errand<'_, H> {
         key: &Key,
         input: &Value,
     ) -> Done<Result<Run, Refusal>> {
-        let Life { home, id, head, .. } = self.life;
+        let RunTask { home, id, head, .. } = self.task;
         let known = home.history.lock().child(*id, &key.text).cloned();
         let is_unwanted = self.withdrawn.initialized();
         if let Some(child) = known {
@@ -113,7 +113,7 @@ impl<H: Host> Errand<'_, H> {
                     || ended.status == Status::Failed && ended.at <= head.driven_at
             });
             if !is_same {
-                self.until_over(self.life.stop_child(&child)).await?;
+                self.until_over(self.task.stop_child(&child)).await?;
             } else if !is_stale || is_unwanted {
                 return Ok(Ok(child));
             } else if child.head.durability != Durability::None {
@@ -135,14 +135,14 @@ impl<H: Host> Errand<'_, H> {
     /// To its end, even if that takes cancelling it. It goes on if only the epoch ends.
     async fn follow(&self, child: Run) -> Done<Result<(Run, Arc<End>), Refusal>> {
         if self.while_wanted(child.wait()).await.is_err() {
-            self.until_over(self.life.stop_child(&child)).await?;
+            self.until_over(self.task.stop_child(&child)).await?;
         }
         if let Err(refusal) = child.wait().await {
             return Ok(Err(refusal));
         }
         let unread =
             |why| failed(format!("the result of its child run {} cannot be read: {why}", child.id));
-        let end = self.life.home.end_of(&child).await.map_err(unread)?;
+        let end = self.task.home.end_of(&child).await.map_err(unread)?;
         Ok(end.map(|end| (child, end)).ok_or(Refusal::Unknown))
     }
 
@@ -161,7 +161,7 @@ impl<H: Host> Errand<'_, H> {
             consume_budget().await;
             // An end's bytes are on the heap, so this neither blocks nor copies.
             let bytes = blob.contents().map_err(failed)?;
-            stored.push(self.life.home.host.stow(self.version, bytes).await);
+            stored.push(self.task.home.host.store_bytes(self.version, bytes).await);
         }
         let value = blocking_if_large(end.bytes(), move || {
             let pointers = end.value.blobs.iter().map(|(pointer, _)| pointer.clone());

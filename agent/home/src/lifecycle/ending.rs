@@ -1,4 +1,4 @@
-//! Writes a run's end, and shelves it.
+//! Writes a run's end, and adds it to the history.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use levada_journal::{Change, Slot};
 use levada_system::blocking_if_large;
 use tokio::time::sleep;
 
-use super::task::{Life, cancelled};
+use super::task::{RunTask, cancelled};
 use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::payload;
@@ -17,7 +17,7 @@ use crate::run::{Run, State};
 /// When an end has failed to be written this often, its workflow takes no new runs until it is.
 const TRIES_BEFORE_REFUSING: u32 = 4;
 
-impl<H: Host> Life<H> {
+impl<H: Host> RunTask<H> {
     pub(super) async fn finish(&self, outcome: Outcome, version: Option<&H::Version>) {
         self.live.mailbox.lock().await.close();
         self.stop_children().await;
@@ -42,10 +42,10 @@ impl<H: Host> Life<H> {
         let head = Head { ended: Some(end.ended), ..self.head.clone() };
         self.set_behind(false);
         let mut history = self.home.history.lock();
-        history.shelve(Run { id: self.id, head, state }, bytes);
+        history.add_ended(Run { id: self.id, head, state }, bytes);
         history.make_room(now);
         _ = self.live.end.set(Ok(end));
-        _ = self.live.secured.set(Ok(()));
+        _ = self.live.durable.set(Ok(()));
     }
 
     /// Waits for room on the disk. A cancel is the way out for an output or an input that the disk will never hold.

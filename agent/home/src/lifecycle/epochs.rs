@@ -15,8 +15,8 @@ use levada_proto::{Failure, NodeId, Value};
 use tokio::sync::{SetOnce, mpsc};
 use tokio::time::{Instant, sleep_until};
 
-use super::step_request::{Done, Errand};
-use super::task::Life;
+use super::step_request::{Done, StepRequest};
+use super::task::RunTask;
 use crate::host::Host;
 
 /// Links that break together are not all noticed at once, but a flapping one must not make a run spin.
@@ -24,7 +24,7 @@ const PAUSE_STEP: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// Each gives its answer for the engine.
-type Errands<'a> = FuturesUnordered<BoxFuture<'a, Done<Event>>>;
+type StepRequests<'a> = FuturesUnordered<BoxFuture<'a, Done<Event>>>;
 
 enum Ending {
     Ended(Outcome),
@@ -33,19 +33,19 @@ enum Ending {
 
 /// One epoch, as its home sees it.
 struct Epoch<'a, H: Host> {
-    life: &'a Life<H>,
+    task: &'a RunTask<H>,
     version: &'a H::Version,
     /// How many have broken before it, since the run was last loaded.
     breaks: u32,
     over: &'a SetOnce<()>,
-    errands: Errands<'a>,
+    step_requests: StepRequests<'a>,
     /// From when the engine has the epoch, until its last notice.
     notices: Option<mpsc::UnboundedReceiver<Notice>>,
     /// What withdraws each wait that is under way, by the engine's number for it.
     waits: BTreeMap<u64, Arc<SetOnce<()>>>,
 }
 
-impl<H: Host> Life<H> {
+impl<H: Host> RunTask<H> {
     /// `replays` is given if the records are known to be fit for the first epoch.
     pub(super) async fn drive(
         &self,
@@ -56,9 +56,16 @@ impl<H: Host> Life<H> {
         let (mut avoid, mut unwind) = (Vec::new(), None);
         for breaks in 0.. {
             let over = SetOnce::new();
-            let (errands, waits) = Default::default();
-            let mut epoch =
-                Epoch { life: self, version, breaks, over: &over, errands, notices: None, waits };
+            let (step_requests, waits) = Default::default();
+            let mut epoch = Epoch {
+                task: self,
+                version,
+                breaks,
+                over: &over,
+                step_requests,
+                notices: None,
+                waits,
+            };
             let work = async {
                 let replays = match replays.take() {
                     Some(replays) => replays,
@@ -75,8 +82,8 @@ impl<H: Host> Life<H> {
                     run: self.id,
                     input: input.clone(),
                     avoid: avoid.clone(),
-                    round: self.head.round,
-                    id_round: self.head.id_round(),
+                    redrives: self.head.redrives,
+                    id_redrives: self.head.id_redrives(),
                     durability: self.head.durability,
                     max_value_bytes: self.home.options.max_value_bytes,
                     replays,
@@ -87,7 +94,7 @@ impl<H: Host> Life<H> {
                 epoch.run(start, &mut unwind).await
             };
             let ending = self.unless_stopped(work).await;
-            if epoch.notices.is_some() || !epoch.errands.is_empty() {
+            if epoch.notices.is_some() || !epoch.step_requests.is_empty() {
                 Box::pin(epoch.close()).await;
             }
             match ending? {
@@ -101,23 +108,23 @@ impl<H: Host> Life<H> {
 
 impl<'a, H: Host> Epoch<'a, H> {
     async fn run(&mut self, start: Start, unwind: &mut Option<Box<Failure>>) -> Done<Ending> {
-        let (life, host) = (self.life, &self.life.home.host);
+        let (task, host) = (self.task, &self.task.home.host);
         let (sender, notices) = mpsc::unbounded_channel();
         self.notices = Some(notices);
         host.start(self.version, start, sender);
-        if life.backlog.is_collecting() {
-            host.tell(Event::Collect(life.id));
+        if task.backlog.is_collecting() {
+            host.tell(Event::Collect(task.id));
         }
-        life.live.has_started.store(true, Ordering::Relaxed);
-        let mut stopped = pin!(life.stopped());
+        task.live.has_started.store(true, Ordering::Relaxed);
+        let mut stopped = pin!(task.stopped());
         loop {
             let notice = tokio::select! {
                 biased;
-                failure = &mut stopped, if life.head.has_handlers && unwind.is_none() => {
-                    host.tell(Event::Unwind(life.id, unwind.insert(failure).clone()));
+                failure = &mut stopped, if task.head.has_handlers && unwind.is_none() => {
+                    host.tell(Event::Unwind(task.id, unwind.insert(failure).clone()));
                     continue;
                 }
-                Some(answer) = self.errands.next() => {
+                Some(answer) = self.step_requests.next() => {
                     let answer = answer?;
                     if let Event::Awaited(request, _) | Event::AwaitedBefore(request, _) = &answer {
                         self.waits.remove(&request.call);
@@ -143,13 +150,13 @@ impl<'a, H: Host> Epoch<'a, H> {
     /// record that this one's readers may have seen.
     async fn close(&mut self) {
         if self.notices.is_some() {
-            self.life.home.host.tell(Event::Stop(self.life.id));
+            self.task.home.host.tell(Event::Stop(self.task.id));
         }
         _ = self.over.set(());
         while self.notices.is_some() {
             tokio::select! {
                 biased;
-                Some(_) = self.errands.next() => {}
+                Some(_) = self.step_requests.next() => {}
                 notice = next_notice(&mut self.notices) => {
                     if matches!(notice, Notice::Finished { .. } | Notice::Record { .. }) {
                         self.take(notice);
@@ -157,37 +164,38 @@ impl<'a, H: Host> Epoch<'a, H> {
                 }
             }
         }
-        while self.errands.next().await.is_some() {}
+        while self.step_requests.next().await.is_some() {}
     }
 
     fn take(&mut self, request: Notice) {
-        let Self { life, version, breaks, over, .. } = *self;
-        let errand = |step| Errand { life, version, step, breaks, over, withdrawn: Arc::default() };
+        let Self { task, version, breaks, over, .. } = *self;
+        let step_request =
+            |step| StepRequest { task, version, step, breaks, over, withdrawn: Arc::default() };
         match request {
-            Notice::Finished { step, value } => life.record_behind(step, value),
+            Notice::Finished { step, value } => task.record_behind(step, value),
             Notice::Record { request, step, value } => {
-                let errand = errand(step);
-                self.errands.push(Box::pin(async move {
-                    if let Err(refusal) = life.check_size("its value", &value) {
+                let step_request = step_request(step);
+                self.step_requests.push(Box::pin(async move {
+                    if let Err(refusal) = task.check_size("its value", &value) {
                         return Ok(Event::Recorded(request, Some(refusal)));
                     }
-                    errand.record_step(&value).await.map(|()| Event::Recorded(request, None))
+                    step_request.record_step(&value).await.map(|()| Event::Recorded(request, None))
                 }));
             }
             Notice::Recall { request, step } => {
-                let errand = errand(step);
-                self.errands.push(Box::pin(async move {
-                    Ok(Event::Recalled(request, errand.recall_step().await?))
+                let step_request = step_request(step);
+                self.step_requests.push(Box::pin(async move {
+                    Ok(Event::Recalled(request, step_request.recall_step().await?))
                 }));
             }
             Notice::Await { request, step, wait, is_withdrawn, .. } => {
-                let errand = errand(step);
-                _ = is_withdrawn.then(|| errand.withdrawn.set(()));
-                self.waits.insert(request.call, errand.withdrawn.clone());
-                self.errands.push(Box::pin(async move {
-                    Ok(match errand.earlier_value(&wait).await? {
+                let step_request = step_request(step);
+                _ = is_withdrawn.then(|| step_request.withdrawn.set(()));
+                self.waits.insert(request.call, step_request.withdrawn.clone());
+                self.step_requests.push(Box::pin(async move {
+                    Ok(match step_request.earlier_value(&wait).await? {
                         Some(value) => Event::AwaitedBefore(request, value),
-                        None => Event::Awaited(request, errand.wait(wait).await?),
+                        None => Event::Awaited(request, step_request.wait(wait).await?),
                     })
                 }));
             }

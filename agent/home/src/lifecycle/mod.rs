@@ -11,4 +11,4 @@ mod task;
 mod waits;
 mod write_behind;
 
-pub(crate) use task::{Beginning, Life, Prepared};
+pub(crate) use task::{Beginning, Prepared, RunTask};

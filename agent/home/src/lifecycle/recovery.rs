@@ -9,14 +9,14 @@ use levada_proto::{Durability, Failure, FailureKind, Value};
 use tokio::time::sleep;
 
 use super::step_request::Done;
-use super::task::Life;
+use super::task::RunTask;
 use crate::host::Host;
 use crate::mailbox::Mailbox;
 use crate::pacing::retry_delays;
 use crate::replay::{Replay, Rewrite, Subject};
 use crate::run::Run;
 
-impl<H: Host> Life<H> {
+impl<H: Host> RunTask<H> {
     /// Returns whether any record is left. It waits for room on the disk.
     pub(super) async fn recover(&self, version: &H::Version, input: &Value) -> Done<bool> {
         if self.journal().is_none() {

@@ -9,14 +9,14 @@ use levada_proto::{Failure, Value};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use super::task::{Life, cancelled, overfull};
+use super::task::{RunTask, cancelled, overfull};
 use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::payload;
 use crate::replay::{OVERFLOW, id_key, omitted_key};
 
-pub(super) struct Errand<'a, H: Host> {
-    pub life: &'a Life<H>,
+pub(super) struct StepRequest<'a, H: Host> {
+    pub task: &'a RunTask<H>,
     pub version: &'a H::Version,
     /// With its scope.
     pub step: String,
@@ -29,12 +29,12 @@ pub(super) struct Errand<'a, H: Host> {
 
 pub(super) type Done<T> = Result<T, Box<Failure>>;
 
-impl<H: Host> Errand<'_, H> {
+impl<H: Host> StepRequest<'_, H> {
     pub async fn recall(&self, key: &str) -> Done<Option<Value>> {
-        if self.life.journal().is_none() {
+        if self.task.journal().is_none() {
             return Ok(None);
         }
-        self.life.home.read_value(self.life.id, self.version, Slot::Step(key.into())).await
+        self.task.home.read_value(self.task.id, self.version, Slot::Step(key.into())).await
     }
 
     /// For a call or a `try`.
@@ -54,26 +54,26 @@ impl<H: Host> Errand<'_, H> {
 
     /// Records the move of a `try`, or under `step` durability the value of a call.
     pub async fn record_step(&self, value: &Value) -> Done<()> {
-        if self.life.is_by_step() {
+        if self.task.is_by_step() {
             return self.record(&self.step, value, Vec::new()).await;
         }
-        let Some(key) = self.life.backlog.key_for_move(&self.step) else { return Ok(()) };
+        let Some(key) = self.task.backlog.key_for_move(&self.step) else { return Ok(()) };
         self.write(key, value, Vec::new()).await?;
         if key == OVERFLOW {
-            self.life.backlog.note_overflow();
+            self.task.backlog.note_overflow();
         }
         Ok(())
     }
 
     /// For a record that the run cannot do without. `also` goes in the same commit.
     pub async fn record(&self, key: &str, value: &Value, also: Vec<Change>) -> Done<()> {
-        if self.life.journal().is_none() {
+        if self.task.journal().is_none() {
             return Ok(());
         }
         // Past the limit the run is stopped, and its `finally` blocks may write as many again.
-        match self.life.records.fetch_add(1, Ordering::Relaxed) {
+        match self.task.records.fetch_add(1, Ordering::Relaxed) {
             ..MAX_RECORDS => {}
-            count if count < 2 * MAX_RECORDS => _ = self.life.is_overfull.set(()),
+            count if count < 2 * MAX_RECORDS => _ = self.task.is_overfull.set(()),
             _ => return Err(overfull()),
         }
         self.write(key, value, also).await
@@ -82,13 +82,13 @@ impl<H: Host> Errand<'_, H> {
     /// Returns once no crash can leave the run without it. It waits for room on the disk for as long
     /// as the epoch lasts.
     async fn write(&self, key: &str, value: &Value, mut changes: Vec<Change>) -> Done<()> {
-        let life = self.life;
-        if changes.is_empty() && life.backlog.defer(key, value) {
+        let task = self.task;
+        if changes.is_empty() && task.backlog.defer(key, value) {
             return Ok(());
         }
         changes.push(payload::put_value(Slot::Step(key.into()), value.clone()).await);
         for delay in retry_delays() {
-            if life.write_input().await.is_ok() && life.commit(&changes).await.is_ok() {
+            if task.write_input().await.is_ok() && task.commit(&changes).await.is_ok() {
                 break;
             }
             if timeout(delay, self.over.wait()).await.is_ok() {

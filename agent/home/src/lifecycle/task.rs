@@ -25,7 +25,7 @@ pub(crate) enum Beginning<H: Host> {
     Recovered,
 }
 
-pub(crate) struct Life<H: Host> {
+pub(crate) struct RunTask<H: Host> {
     pub(super) home: Arc<Home<H>>,
     pub(super) id: RunId,
     pub(super) head: Head,
@@ -40,10 +40,10 @@ pub(crate) struct Life<H: Host> {
     pub(super) is_in_doubt: AtomicBool,
 }
 
-impl<H: Host> Life<H> {
+impl<H: Host> RunTask<H> {
     pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
         let State::Live(live) = state else { unreachable!("it has just begun") };
-        let life = Self {
+        let task = Self {
             home: home.clone(),
             id,
             head,
@@ -54,7 +54,7 @@ impl<H: Host> Life<H> {
             is_behind: false.into(),
             is_in_doubt: false.into(),
         };
-        home.host.spawn(life.run(beginning));
+        home.host.spawn(task.run(beginning));
     }
 
     async fn run(self, mut beginning: Beginning<H>) {
@@ -63,7 +63,7 @@ impl<H: Host> Life<H> {
         }
         match &beginning {
             Beginning::New { input, writes_late: true, .. } => self.backlog.hold_input(input),
-            _ => _ = self.live.secured.set(Ok(())),
+            _ => _ = self.live.durable.set(Ok(())),
         }
         let (version, input, replays, _charge) = match beginning {
             Beginning::New { version, input, charge, .. } => {
@@ -121,7 +121,7 @@ impl<H: Host> Life<H> {
         match beginning {
             Beginning::Redriven(prepared) => {
                 let run = Run { id: self.id, head: prepared.before, state: State::OnDisk };
-                history.shelve(run, self.bytes_on_disk())
+                history.add_ended(run, self.bytes_on_disk())
             }
             _ => {
                 history.remove(self.id);
@@ -129,7 +129,7 @@ impl<H: Host> Life<H> {
                 history.forgotten.extend((!lacks_room(error)).then_some((self.id, None)));
             }
         }
-        _ = self.live.secured.set(Err(refusal.clone()));
+        _ = self.live.durable.set(Err(refusal.clone()));
         _ = self.live.end.set(Err(refusal));
     }
 

@@ -8,21 +8,21 @@ use levada_journal::Slot;
 use levada_proto::{Failure, FailureKind, Value};
 use tokio::time::sleep;
 
-use super::step_request::{Done, Errand};
-use super::task::{Life, cancelled};
+use super::step_request::{Done, StepRequest};
+use super::task::{RunTask, cancelled};
 use crate::host::Host;
 use crate::record::Micros;
 use crate::replay::deadline_key;
 
 /// Counts a run as waiting while it has any of these.
-struct Waiting<'a, H: Host>(&'a Life<H>);
+struct Waiting<'a, H: Host>(&'a RunTask<H>);
 
 impl<'a, H: Host> Waiting<'a, H> {
-    fn begin(life: &'a Life<H>) -> Self {
-        if life.live.waits.fetch_add(1, Ordering::Relaxed) == 0 {
-            life.home.history.lock().count_waiting(&life.head.workflow, 1);
+    fn begin(task: &'a RunTask<H>) -> Self {
+        if task.live.waits.fetch_add(1, Ordering::Relaxed) == 0 {
+            task.home.history.lock().count_waiting(&task.head.workflow, 1);
         }
-        Self(life)
+        Self(task)
     }
 }
 
@@ -34,7 +34,7 @@ impl<H: Host> Drop for Waiting<'_, H> {
     }
 }
 
-impl<H: Host> Errand<'_, H> {
+impl<H: Host> StepRequest<'_, H> {
     /// The value of a step that is on record, or of a sleep that had ended before the last redrive.
     pub async fn earlier_value(&self, wait: &Wait) -> Done<Option<Value>> {
         if !matches!(wait, Wait::Sleep(_)) {
@@ -42,12 +42,12 @@ impl<H: Host> Errand<'_, H> {
         }
         let deadline = self.recall(&deadline_key(&self.step, 0)).await?;
         let deadline: Option<Micros> = deadline.and_then(|deadline| deadline.as_number());
-        Ok(deadline.filter(|deadline| *deadline < self.life.head.driven_at).map(|_| Value::Null))
+        Ok(deadline.filter(|deadline| *deadline < self.task.head.driven_at).map(|_| Value::Null))
     }
 
     /// The outer error is the run's, and the inner one the step's.
     pub async fn wait(&self, wait: Wait) -> Done<Outcome> {
-        let _waiting = Waiting::begin(self.life);
+        let _waiting = Waiting::begin(self.task);
         match wait {
             Wait::Sleep(length) => {
                 // A redrive does not sleep again, so its round does not count.
@@ -63,14 +63,14 @@ impl<H: Host> Errand<'_, H> {
 
     async fn signal(&self, name: &str, timeout: Option<Duration>) -> Done<Outcome> {
         let deadline = match timeout {
-            Some(timeout) => self.deadline(timeout, self.life.head.round).await?,
+            Some(timeout) => self.deadline(timeout, self.task.head.redrives).await?,
             None => Some(Micros::MAX),
         };
         let Some(deadline) = deadline else { return Ok(Err(cancelled())) };
-        let bell = self.life.live.bells.of(name);
+        let waker = self.task.live.wakers.of(name);
         while !self.withdrawn.initialized() && !self.over.initialized() {
-            let is_late = self.life.home.host.clock() > deadline;
-            let new_mail = bell.notified();
+            let is_late = self.task.home.host.clock() > deadline;
+            let new_signal = waker.notified();
             if let Some(payload) = self.take(name, deadline).await? {
                 return Ok(Ok(payload));
             }
@@ -82,7 +82,7 @@ impl<H: Host> Errand<'_, H> {
             let change = async {
                 tokio::select! {
                     biased;
-                    () = new_mail => {}
+                    () = new_signal => {}
                     () = self.until(deadline.saturating_add(1)), if timeout.is_some() => {}
                 }
             };
@@ -92,39 +92,39 @@ impl<H: Host> Errand<'_, H> {
     }
 
     async fn take(&self, name: &str, deadline: Micros) -> Done<Option<Value>> {
-        let (life, mut mailbox) = (self.life, self.life.live.mailbox.lock().await);
+        let (task, mut mailbox) = (self.task, self.task.live.mailbox.lock().await);
         let lost =
             |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
-        mailbox.load(life.journal(), life.id).await.map_err(lost)?;
+        mailbox.load(task.journal(), task.id).await.map_err(lost)?;
         let Some((number, kept)) = mailbox.first(name, deadline) else { return Ok(None) };
-        if life.journal().is_none() {
+        if task.journal().is_none() {
             mailbox.take(number);
             return Ok(Some(kept));
         }
-        let payload = life.home.read_value(life.id, self.version, Slot::SignalPayload(number));
-        let (payload, is_for_good) = (payload.await?.unwrap_or_default(), life.is_by_step());
+        let payload = task.home.read_value(task.id, self.version, Slot::SignalPayload(number));
+        let (payload, is_for_good) = (payload.await?.unwrap_or_default(), task.is_by_step());
         self.record(&self.step, &payload, mailbox.taking(number, &self.step, is_for_good)).await?;
         mailbox.note_taken(number, &self.step, is_for_good);
         Ok(Some(payload))
     }
 
     /// It is set once in a round. None if it was not, and is not wanted.
-    async fn deadline(&self, length: Duration, round: u32) -> Done<Option<Micros>> {
-        let key = deadline_key(&self.step, round);
+    async fn deadline(&self, length: Duration, redrives: u32) -> Done<Option<Micros>> {
+        let key = deadline_key(&self.step, redrives);
         if let Some(deadline) = self.recall(&key).await?.and_then(|value| value.as_number()) {
             return Ok(Some(deadline));
         }
         if self.withdrawn.initialized() {
             return Ok(None);
         }
-        let deadline = self.life.home.host.clock() + length.as_micros() as Micros;
+        let deadline = self.task.home.host.clock() + length.as_micros() as Micros;
         self.record(&key, &Value::Int(deadline as i64), Vec::new()).await.map(|()| Some(deadline))
     }
 
     /// By the calendar, which may be set while a timer runs.
     async fn until(&self, deadline: Micros) {
         const LOOK_AGAIN: Duration = Duration::from_secs(60);
-        while let left @ 1.. = deadline.saturating_sub(self.life.home.host.clock()) {
+        while let left @ 1.. = deadline.saturating_sub(self.task.home.host.clock()) {
             sleep(Duration::from_micros(left).min(LOOK_AGAIN)).await;
         }
     }

@@ -14,7 +14,7 @@ use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::backlog::{BATCH_BYTES, puts};
-use super::task::Life;
+use super::task::RunTask;
 use crate::host::Host;
 use crate::pacing::{LAST_RETRY, retry_delays};
 use crate::payload;
@@ -26,7 +26,7 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How often a batch is tried before the run goes on without it.
 const LAST_TRIES: usize = 3;
 
-impl<H: Host> Life<H> {
+impl<H: Host> RunTask<H> {
     /// Queues the record of a finished call, unless the disk is too far behind or the run has too many.
     pub(super) fn record_behind(&self, step: String, value: Option<Value>) {
         let (mut state, limit) = (self.backlog.state.lock(), self.home.options.max_value_bytes);
@@ -55,7 +55,7 @@ impl<H: Host> Life<H> {
                 biased;
                 () = over.wait() => return,
                 () = sleep_until(first_write_at) => break,
-                () = self.live.secure_now.notified() => drop(Box::pin(self.write_input()).await),
+                () = self.live.write_now.notified() => drop(Box::pin(self.write_input()).await),
             }
         }
         self.backlog.state.lock().is_collecting = true;
@@ -101,7 +101,7 @@ impl<H: Host> Life<H> {
             Ok(()) => {
                 let mut state = self.backlog.state.lock();
                 (state.input, state.with_input) = (None, Vec::new());
-                _ = self.live.secured.set(Ok(()));
+                _ = self.live.durable.set(Ok(()));
             }
             Err(error) => _ = self.live.unwritable.set(error.to_string()),
         }

@@ -10,31 +10,31 @@ use super::layout::ops_in;
 use super::steps::MAX_IDS;
 use super::subject::Read;
 use super::survey::{Match, match_items};
-use super::walk::{Purpose, Site, Walk};
+use super::walk::{Position, Purpose, Walk};
 use crate::host::Host;
 
-impl Site {
+impl Position {
     /// Returns the site of an item or a turn. `earlier` is its number in the survey.
     fn inside(&self, entry: u32, earlier: Option<u32>) -> Self {
-        let mut site = self.clone();
-        site.scope.push(entry);
-        site.path = site.path.zip(earlier).map(|(mut path, entry)| {
+        let mut position = self.clone();
+        position.scope.push(entry);
+        position.path = position.path.zip(earlier).map(|(mut path, entry)| {
             path.push(entry);
             path
         });
-        site
+        position
     }
 }
 
 impl<H: Host> Walk<'_, H> {
-    pub async fn switch(&mut self, cases: &[Case], site: &Site) -> Read<Option<Value>> {
+    pub async fn switch(&mut self, cases: &[Case], position: &Position) -> Read<Option<Value>> {
         for Case { when, body } in cases {
             let holds = match when {
-                Some(when) => self.holds(when, site, &Value::Null).await,
+                Some(when) => self.holds(when, position, &Value::Null).await,
                 None => Some(true),
             };
             match holds {
-                Some(true) => return self.body(*body, site, Value::Null).await,
+                Some(true) => return self.body(*body, position, Value::Null).await,
                 Some(false) => {}
                 None => return Ok(None),
             }
@@ -48,25 +48,26 @@ impl<H: Host> Walk<'_, H> {
         list: &Formula,
         concurrency: Option<u32>,
         body: BodyId,
-        site: &Site,
+        position: &Position,
     ) -> Read<Option<Value>> {
-        let Some(Value::List(items)) = self.evaluate(list, site, &Value::Null, true).await else {
+        let Some(Value::List(items)) = self.evaluate(list, position, &Value::Null, true).await
+        else {
             return Ok(None);
         };
-        let earlier = self.earlier_items(op, site, &items).await;
+        let earlier = self.earlier_items(op, position, &items).await;
         let (mut results, mut unfinished) = (Vec::new(), 0);
         for (item, index) in items.iter().zip(0..) {
             self.pacer.pace().await;
             let found = earlier.as_ref().map_or(Match::Same(index), |all| all[index as usize]);
-            let mut site = site.inside(index, found.index());
-            site.is_replacement |= matches!(found, Match::Replaces(_));
+            let mut position = position.inside(index, found.index());
+            position.is_replacement |= matches!(found, Match::Replaces(_));
             // An item with no record matters only if it may have been under way.
             let may_have_begun = unfinished == 0
                 || unfinished < concurrency.unwrap_or(DEFAULT_WINDOW) && self.interrupted < MAX_IDS;
-            let value = match self.has_records(body, &site)
+            let value = match self.has_records(body, &position)
                 || may_have_begun && !self.has_idled_too_long()
             {
-                true => self.body(body, &site, item.clone()).await?,
+                true => self.body(body, &position, item.clone()).await?,
                 false => None,
             };
             unfinished += u32::from(value.is_none());
@@ -80,25 +81,26 @@ impl<H: Host> Walk<'_, H> {
         first: &Formula,
         condition: &Formula,
         body: BodyId,
-        site: &Site,
+        position: &Position,
     ) -> Read<Option<Value>> {
-        let (mut next, mut turn) = (self.evaluate(first, site, &Value::Null, false).await, 0);
+        let (mut next, mut iteration) =
+            (self.evaluate(first, position, &Value::Null, false).await, 0);
         while let Some(state) = next {
-            let inner = site.inside(turn, Some(turn));
-            next = match self.holds(condition, site, &state).await {
+            let inner = position.inside(iteration, Some(iteration));
+            next = match self.holds(condition, position, &state).await {
                 Some(false) => return Ok(Some(state)),
                 Some(true) if self.has_records(body, &inner) || !self.has_idled_too_long() => {
                     self.body(body, &inner, state).await?
                 }
                 _ => None,
             };
-            turn += 1;
+            iteration += 1;
         }
         Ok(None)
     }
 
-    async fn holds(&self, condition: &Formula, site: &Site, state: &Value) -> Option<bool> {
-        let value = self.evaluate(condition, site, state, true).await?;
+    async fn holds(&self, condition: &Formula, position: &Position, state: &Value) -> Option<bool> {
+        let value = self.evaluate(condition, position, state, true).await?;
         if let Value::Bool(holds) = value { Some(holds) } else { None }
     }
 
@@ -106,10 +108,10 @@ impl<H: Host> Walk<'_, H> {
     async fn earlier_items(
         &mut self,
         op: OpId,
-        site: &Site,
+        position: &Position,
         items: &[Value],
     ) -> Option<Vec<Match>> {
-        let address = self.address(op, site)?;
+        let address = self.address(op, position)?;
         let mut digests = Vec::with_capacity(items.len());
         for item in items {
             self.pacer.pace().await;
@@ -124,13 +126,14 @@ impl<H: Host> Walk<'_, H> {
         Some(blocking_if_large(cost, move || match_items(&digests, &earlier)).await)
     }
 
-    fn has_records(&mut self, body: BodyId, site: &Site) -> bool {
+    fn has_records(&mut self, body: BodyId, position: &Position) -> bool {
         if let Some(earlier) = self.earlier() {
-            return site.path.as_ref().is_some_and(|path| earlier.paths.contains(path));
+            return position.path.as_ref().is_some_and(|path| earlier.paths.contains(path));
         }
-        let has_some = self.stored.inside(&site.scope, ops_in(self.graph, body)).next().is_some();
+        let has_some =
+            self.stored.inside(&position.scope, ops_in(self.graph, body)).next().is_some();
         if has_some && matches!(self.purpose, Purpose::Survey) {
-            self.survey.paths.extend(site.path.clone());
+            self.survey.paths.extend(position.path.clone());
         }
         has_some
     }

@@ -30,15 +30,15 @@ pub(super) fn orders(graph: &Graph) -> Vec<Arc<[OpId]>> {
 /// By op, whether its value decides which steps run, or whether a handler ends well. A walk that
 /// compares no arguments reads no other value.
 pub(super) fn steering(graph: &Graph) -> Vec<bool> {
-    let mut steers = vec![false; graph.ops().len()];
+    let mut decides = vec![false; graph.ops().len()];
     let is_handler = |body: BodyId| {
         let block = graph.body(body).owner.map(|block| &graph.op(block).kind);
         matches!(block, Some(OpKind::Try(parts)) if parts.body != body)
     };
-    for id in (0..steers.len() as u32).rev().map(OpId) {
+    for id in (0..decides.len() as u32).rev().map(OpId) {
         let op = graph.op(id);
         let gives_a_steering_value = |block: OpId| {
-            steers[block.index()] || matches!(graph.op(block).kind, OpKind::Loop { .. })
+            decides[block.index()] || matches!(graph.op(block).kind, OpKind::Loop { .. })
         };
         let is_evaluated = match op.kind {
             OpKind::Switch(_) | OpKind::Foreach { .. } | OpKind::Loop { .. } => true,
@@ -46,19 +46,19 @@ pub(super) fn steering(graph: &Graph) -> Vec<bool> {
                 let block = graph.body(op.body).owner;
                 let ends_block = matches!(op.kind, OpKind::Finish(_))
                     && block.is_some_and(gives_a_steering_value);
-                steers[id.index()] |= ends_block || graph.guards(id).any(is_handler);
-                steers[id.index()]
+                decides[id.index()] |= ends_block || graph.guards(id).any(is_handler);
+                decides[id.index()]
             }
             _ => false,
         };
         let formulas = op.kind.formulas().into_iter().filter(|_| is_evaluated);
         for source in formulas.flat_map(|formula| formula.sources()) {
             if let Source::Op(read) = source {
-                steers[read.index()] = true;
+                decides[read.index()] = true;
             }
         }
     }
-    steers
+    decides
 }
 
 /// By op, a name that its step is likely to have in another version too. The label of a step with no

@@ -35,9 +35,10 @@ impl<H: Host> Subject<'_, H> {
                 (Kind::Deadline, _) => Content::Stored(key.clone()),
                 // Ids stay through a recovery, but not those of calls that a handler may have undone.
                 (Kind::Value, OpKind::Try(_)) => {
-                    let Progress { round, generation, part, .. } = self.read_progress(key).await?.0;
+                    let Progress { redrives, generation, part, .. } =
+                        self.read_progress(key).await?.0;
                     let next = generation + u32::from(part != Part::Try);
-                    Content::New(tries::anew(round, next).to_record())
+                    Content::New(tries::anew(redrives, next).to_record())
                 }
                 _ => continue,
             };

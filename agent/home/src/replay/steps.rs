@@ -9,17 +9,17 @@ use super::digest::Digest;
 use super::stored::{Content, KEY_COST, deadline_key, id_key, omitted_key};
 use super::subject::Read;
 use super::survey::{Past, Seen, Step};
-use super::walk::{Omitted, Purpose, Site, State, Walk};
+use super::walk::{Omitted, Position, Purpose, State, Walk};
 use crate::host::Host;
 
 /// The most interrupted steps that keep their ids through a redrive: more than a run has under way.
 pub(super) const MAX_IDS: usize = 100_000;
 
 impl<H: Host> Walk<'_, H> {
-    pub async fn step(&mut self, op: OpId, site: &Site) -> Read<State> {
-        let key = step_key(self.graph, op, &site.scope);
+    pub async fn step(&mut self, op: OpId, position: &Position) -> Read<State> {
+        let key = step_key(self.graph, op, &position.scope);
         let past = match self.compares() {
-            true => self.compare(op, site, &key).await,
+            true => self.compare(op, position, &key).await,
             false => self.stored_past(op, &key),
         };
         let has_record = past.value.is_some() || past.omitted.is_some();
@@ -91,13 +91,13 @@ impl<H: Host> Walk<'_, H> {
             return Past { value, ..Past::default() };
         }
         let head = self.subject.head;
-        let usual_id = match (kind, head.id_round()) {
+        let usual_id = match (kind, head.id_redrives()) {
             _ if matches!(self.purpose, Purpose::Recovery) => None,
             // Format 1 has no records under `run`, so the step may have finished, and been undone.
             _ if head.is_format_1() && head.durability == Durability::Run => None,
             (OpKind::Wait { .. }, _) => None,
             (OpKind::Call(_), 0) => Some(key.to_owned()),
-            (_, round) => Some(format!("{key}~{round}")),
+            (_, redrives) => Some(format!("{key}~{redrives}")),
         };
         let id = if_stored(id_key(key)).map(Content::Stored);
         let id = id.or(usual_id.map(|id| Content::New(id.as_str().into())));
@@ -105,59 +105,62 @@ impl<H: Host> Walk<'_, H> {
     }
 
     /// Takes note of the step in a survey, or finds it in one.
-    async fn compare(&mut self, op: OpId, site: &Site, key: &str) -> Past {
-        let digest = self.digest_of(op, site).await;
-        let found = self.address(op, site).zip(digest).and_then(|(address, digest)| {
+    async fn compare(&mut self, op: OpId, position: &Position, key: &str) -> Past {
+        let digest = self.digest_of(op, position).await;
+        let found = self.address(op, position).zip(digest).and_then(|(address, digest)| {
             let Some(earlier) = self.earlier() else {
                 let past = self.stored_past(op, key);
-                let (what, sealed_by) =
-                    (Step { digest, past: past.clone() }, site.sealed_by.clone());
-                self.survey.steps.insert(address, Seen { what, sealed_by });
+                let (what, handled_by) =
+                    (Step { digest, past: past.clone() }, position.handled_by.clone());
+                self.survey.steps.insert(address, Seen { what, handled_by });
                 return Some(past);
             };
             let seen = earlier.steps.get(&address)?;
-            (seen.what.digest == digest && seen.sealed_by == site.sealed_by)
+            (seen.what.digest == digest && seen.handled_by == position.handled_by)
                 .then(|| seen.what.past.clone())
         });
         let past = found.unwrap_or_default();
         if !matches!(self.graph.op(op).kind, OpKind::Sleep(_)) {
-            self.sign(op, site, (digest, past.value.is_some()));
+            self.sign(op, position, (digest, past.value.is_some()));
         }
         past
     }
 
     /// None if its arguments cannot be computed.
-    async fn digest_of(&self, op: OpId, site: &Site) -> Option<Digest> {
+    async fn digest_of(&self, op: OpId, position: &Position) -> Option<Digest> {
         let workflow = H::workflow(self.subject.version);
         let (keyword, target, given) = match &self.graph.op(op).kind {
             OpKind::Call(call) => {
-                let arguments = self.arguments(op, &call.arguments, site).await?;
+                let arguments = self.arguments(op, &call.arguments, position).await?;
                 ("call", &*workflow.functions[call.function].name, arguments)
             }
-            OpKind::Child { workflow, input } => {
-                ("workflow", &**workflow, self.evaluate(input, site, &Value::Null, false).await?)
-            }
+            OpKind::Child { workflow, input } => (
+                "workflow",
+                &**workflow,
+                self.evaluate(input, position, &Value::Null, false).await?,
+            ),
             // A signal is for its item, though no argument says so.
-            OpKind::Wait { .. } if site.is_replacement => return None,
+            OpKind::Wait { .. } if position.is_replacement => return None,
             OpKind::Wait { signal, .. } => {
-                ("wait", "", self.evaluate(signal, site, &Value::Null, false).await?)
+                ("wait", "", self.evaluate(signal, position, &Value::Null, false).await?)
             }
             OpKind::Sleep(length) => {
-                ("sleep", "", self.evaluate(length, site, &Value::Null, false).await?)
+                ("sleep", "", self.evaluate(length, position, &Value::Null, false).await?)
             }
             _ => return None,
         };
         self.digests.of(Value::list(vec![keyword.into(), target.into(), given])).await
     }
 
-    async fn arguments(&self, op: OpId, formula: &Formula, site: &Site) -> Option<Value> {
+    async fn arguments(&self, op: OpId, formula: &Formula, position: &Position) -> Option<Value> {
         if self.reads_omitted(op) {
             // They cannot be computed, but are the same if they are made alike from the same values.
             let read =
-                formula.sources().iter().map(|source| self.read(*source, site, &Value::Null));
+                formula.sources().iter().map(|source| self.read(*source, position, &Value::Null));
             return Some(Value::list(read.chain([formula.form().as_str().into()]).collect()));
         }
-        let Value::Map(arguments) = self.evaluate(formula, site, &Value::Null, true).await? else {
+        let Value::Map(arguments) = self.evaluate(formula, position, &Value::Null, true).await?
+        else {
             return None;
         };
         // They are passed by name, so their order does not count.

@@ -24,8 +24,8 @@ pub(crate) const OVERFLOW: &str = "!overflow";
 /// About what sorting one key costs, as so many bytes copied.
 pub(super) const KEY_COST: u64 = 1 << 10;
 
-pub(crate) fn deadline_key(step: &str, round: u32) -> String {
-    format!("{step}~{round}")
+pub(crate) fn deadline_key(step: &str, redrives: u32) -> String {
+    format!("{step}~{redrives}")
 }
 
 pub(crate) fn omitted_key(step: &str) -> String {

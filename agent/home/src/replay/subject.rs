@@ -46,10 +46,10 @@ impl<H: Host> Subject<'_, H> {
         let progress = progress.await.ok_or_else(|| unreadable(key))?;
         // In format 1, a redrive began a handled block anew in this generation, and wrote nothing of that.
         let has_begun_anew = self.head.is_format_1()
-            && progress.round < self.head.round
+            && progress.redrives < self.head.redrives
             && progress.part != Part::Try;
         Ok(match has_begun_anew {
-            true => (Progress::new(self.head.round, progress.round + 1), true),
+            true => (Progress::new(self.head.redrives, progress.redrives + 1), true),
             false => (progress, false),
         })
     }

@@ -26,7 +26,7 @@ pub(super) struct Survey {
 pub(super) struct Seen<T> {
     pub what: T,
     /// The innermost `try` around it whose handler has begun. Its work is good only inside that.
-    pub sealed_by: Option<Arc<str>>,
+    pub handled_by: Option<Arc<str>>,
 }
 
 pub(super) struct Step {

@@ -16,13 +16,13 @@ use super::layout::ops_in;
 use super::stored::Content;
 use super::subject::Read;
 use super::survey::Seen;
-use super::walk::{Site, Walk};
+use super::walk::{Position, Walk};
 use crate::host::Host;
 use crate::replay::survey;
 
 /// The record of a block that will begin anew.
-pub(super) fn anew(round: u32, generation: u32) -> Progress {
-    Progress { has_begun: false, ..Progress::new(round, generation) }
+pub(super) fn anew(redrives: u32, generation: u32) -> Progress {
+    Progress { has_begun: false, ..Progress::new(redrives, generation) }
 }
 
 /// What the walk has found of a block.
@@ -44,42 +44,48 @@ struct Walked {
 }
 
 impl<H: Host> Walk<'_, H> {
-    pub async fn attempt(&mut self, op: OpId, parts: Try, site: &Site) -> Read<Option<Value>> {
-        let key = step_key(self.graph, op, &site.scope);
+    pub async fn attempt(
+        &mut self,
+        op: OpId,
+        parts: Try,
+        position: &Position,
+    ) -> Read<Option<Value>> {
+        let key = step_key(self.graph, op, &position.scope);
         let is_outer = self.graph.outer_try() == Some(op);
         let ends_with_body = parts.finally.is_none() || is_outer;
-        let Some(mut found) = self.find_try(op, site, &key).await? else {
-            let value = self.body(parts.body, &site.in_part(0), Value::Null).await?;
+        let Some(mut found) = self.find_try(op, position, &key).await? else {
+            let value = self.body(parts.body, &position.in_part(0), Value::Null).await?;
             return Ok(self.leave_try(value.filter(|_| ends_with_body)));
         };
         self.idle_ops = 0;
-        let Progress { round, generation, .. } = found.progress;
+        let Progress { redrives, generation, .. } = found.progress;
         if found.is_old && is_outer {
             // `on_failure` changes nothing of what a redrive keeps.
-            (found.progress, found.is_changed) = (Progress::new(round, generation), true);
+            (found.progress, found.is_changed) = (Progress::new(redrives, generation), true);
         }
         found.is_changed |= found.is_old && found.progress.failure.take().is_some();
-        let (inner, wanted_before) = (site.in_part(generation), self.wanted.len());
+        let (inner, wanted_before) = (position.in_part(generation), self.wanted.len());
         let walked = match found.progress.part {
             Part::Try => {
                 let value = self.body(parts.body, &inner, Value::Null).await?;
                 Some(value.filter(|_| ends_with_body))
             }
             _ => {
-                let inner = Site { sealed_by: self.names.get(op.index()).cloned(), ..inner };
+                let inner = Position { handled_by: self.names.get(op.index()).cloned(), ..inner };
                 self.handled(op, parts, &inner, &mut found).await?
             }
         };
         let Some(value) = walked else {
             self.wanted.truncate(wanted_before);
-            self.wanted.push((key, Content::New(anew(self.round(), generation + 1).to_record())));
-            self.interrupted += usize::from(found.progress.has_met_a_mishap());
+            self.wanted
+                .push((key, Content::New(anew(self.redrives(), generation + 1).to_record())));
+            self.interrupted += usize::from(found.progress.has_unintended_failure());
             return Ok(None);
         };
         let Found { mut progress, mut is_changed, is_old, signature } = found;
         if is_old && value.is_none() && progress.part != Part::Try {
             // So that a recovery does not judge its handlers again, when they have gone further.
-            (progress.round, is_changed) = (self.round(), true);
+            (progress.redrives, is_changed) = (self.redrives(), true);
         }
         let content = match is_changed {
             true => Content::New(progress.to_record()),
@@ -87,9 +93,11 @@ impl<H: Host> Walk<'_, H> {
         };
         self.wanted.push((key, content));
         let value = value.filter(|_| progress.failure.is_none());
-        if let Some(address) = self.address(op, site).filter(|_| self.earlier().is_none()) {
+        if let Some(address) = self.address(op, position).filter(|_| self.earlier().is_none()) {
             let what = survey::Try { progress, signature: signature.unwrap_or(0) };
-            self.survey.tries.insert(address, Seen { what, sealed_by: site.sealed_by.clone() });
+            self.survey
+                .tries
+                .insert(address, Seen { what, handled_by: position.handled_by.clone() });
         }
         Ok(self.leave_try(value))
     }
@@ -106,7 +114,7 @@ impl<H: Host> Walk<'_, H> {
         &mut self,
         op: OpId,
         parts: Try,
-        site: &Site,
+        position: &Position,
         found: &mut Found,
     ) -> Read<Option<Option<Value>>> {
         let progress = &mut found.progress;
@@ -115,8 +123,8 @@ impl<H: Host> Walk<'_, H> {
         let lacks_a_part =
             progress.caught.is_some() && catch.is_none() || !is_in_catch && parts.finally.is_none();
         let (wanted_before, signature_before) = (self.wanted.len(), self.signature);
-        let mut value = self.settled_part(parts.body, site, Value::Null).await?;
-        self.sign(op, site, ("try", value.is_some()));
+        let mut value = self.settled_part(parts.body, position, Value::Null).await?;
+        self.sign(op, position, ("try", value.is_some()));
         let of_body = wanted_before..self.wanted.len();
 
         // Once the `finally` has run, a `catch` may still undo things, but may not give the block a value.
@@ -130,13 +138,13 @@ impl<H: Host> Walk<'_, H> {
         if let Some(catch) = catch {
             let error = value_of(&progress.caught);
             Walked { value, is_cut_short: is_catch_cut_short } = match is_catch_open {
-                true => self.open_part(catch, site, error).await?,
+                true => self.open_part(catch, position, error).await?,
                 false => Walked {
-                    value: self.settled_part(catch, site, error).await?,
+                    value: self.settled_part(catch, position, error).await?,
                     is_cut_short: false,
                 },
             };
-            self.sign(op, site, ("catch", value.is_some()));
+            self.sign(op, position, ("catch", value.is_some()));
         }
         let signature = self.signature.wrapping_sub(signature_before);
         let differs = match found.signature.replace(signature) {
@@ -157,7 +165,7 @@ impl<H: Host> Walk<'_, H> {
 
         // The `finally` has records before its turn if a redrive has gone back to the `catch`.
         let cleanup = match parts.finally {
-            Some(finally) => self.open_part(finally, site, value_of(&progress.error)).await?,
+            Some(finally) => self.open_part(finally, position, value_of(&progress.error)).await?,
             None => Walked { value: Some(Value::Null), is_cut_short: false },
         };
         let is_cleanup_cut_short = !is_in_catch && cleanup.is_cut_short;
@@ -182,28 +190,30 @@ impl<H: Host> Walk<'_, H> {
         Ok(Some(value.filter(|_| has_ended)))
     }
 
-    async fn open_part(&mut self, part: BodyId, site: &Site, error: Value) -> Read<Walked> {
+    async fn open_part(&mut self, part: BodyId, position: &Position, error: Value) -> Read<Walked> {
         let mishaps = |walk: &Self| walk.interrupted + walk.failed_expressions.load(Relaxed);
         let before = mishaps(self);
-        let value = self.body(part, site, error).await?;
+        let value = self.body(part, position, error).await?;
         Ok(Walked { is_cut_short: value.is_none() && mishaps(self) > before, value })
     }
 
-    async fn find_try(&self, op: OpId, site: &Site, key: &str) -> Read<Option<Found>> {
+    async fn find_try(&self, op: OpId, position: &Position, key: &str) -> Read<Option<Found>> {
         if let Some(earlier) = self.earlier() {
-            let seen = self.address(op, site).and_then(|address| earlier.tries.get(&address));
-            return Ok(seen.filter(|seen| seen.sealed_by == site.sealed_by).map(|seen| Found {
-                progress: seen.what.progress.clone(),
-                is_changed: true,
-                is_old: false,
-                signature: Some(seen.what.signature),
+            let seen = self.address(op, position).and_then(|address| earlier.tries.get(&address));
+            return Ok(seen.filter(|seen| seen.handled_by == position.handled_by).map(|seen| {
+                Found {
+                    progress: seen.what.progress.clone(),
+                    is_changed: true,
+                    is_old: false,
+                    signature: Some(seen.what.signature),
+                }
             }));
         }
         if !self.stored.has(key) {
             return Ok(None);
         }
         let (progress, is_changed) = self.subject.read_progress(key).await?;
-        let is_old = progress.round < self.round() && !site.is_settled;
+        let is_old = progress.redrives < self.redrives() && !position.is_settled;
         Ok(Some(Found { progress, is_changed, is_old, signature: None }))
     }
 
@@ -211,24 +221,26 @@ impl<H: Host> Walk<'_, H> {
     async fn settled_part(
         &mut self,
         part: BodyId,
-        site: &Site,
+        position: &Position,
         start: Value,
     ) -> Read<Option<Value>> {
         if self.compares() {
-            return self.body(part, &Site { is_settled: true, ..site.clone() }, start).await;
+            return self
+                .body(part, &Position { is_settled: true, ..position.clone() }, start)
+                .await;
         }
-        for record in self.stored.inside(&site.scope, ops_in(self.graph, part)) {
+        for record in self.stored.inside(&position.scope, ops_in(self.graph, part)) {
             self.wanted.push((record.key.clone(), Content::Stored(record.key.clone())));
         }
         Ok(None)
     }
 }
 
-impl Site {
+impl Position {
     fn in_part(&self, generation: u32) -> Self {
-        let mut site = self.clone();
-        site.scope.push(generation);
-        site
+        let mut position = self.clone();
+        position.scope.push(generation);
+        position
     }
 }
 

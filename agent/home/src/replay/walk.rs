@@ -45,14 +45,14 @@ pub(super) enum State {
 
 /// Where in the run a body is.
 #[derive(Clone)]
-pub(super) struct Site {
+pub(super) struct Position {
     pub scope: Scope,
     /// Its items and turns as a survey numbers them. None inside an item that is new.
     pub path: Option<Scope>,
     /// It is in an item that has taken the place of one with another value.
     pub is_replacement: bool,
     /// The innermost `try` around it whose handler has begun. A survey's steps match only inside the same.
-    pub sealed_by: Option<Arc<str>>,
+    pub handled_by: Option<Arc<str>>,
     /// It is in a part of a `try` that is over, so none of it will be done again.
     pub is_settled: bool,
 }
@@ -79,7 +79,7 @@ pub(super) struct Walk<'a, H: Host> {
     /// By op. Empty unless the walk compares arguments.
     pub names: Vec<Arc<str>>,
     pub pacer: Pacer,
-    steers: Vec<bool>,
+    decides: Vec<bool>,
     orders: Vec<Arc<[OpId]>>,
 }
 
@@ -103,15 +103,16 @@ impl<'a, H: Host> Walk<'a, H> {
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
             pacer: Pacer::new(),
-            steers: layout::steering(graph),
+            decides: layout::steering(graph),
             orders: layout::orders(graph),
         }
     }
 
     pub async fn finish(mut self) -> Read<(Vec<(String, Content)>, Survey)> {
         let (scope, path) = (Scope::new(), Some(Scope::new()));
-        let site = Site { scope, path, is_replacement: false, sealed_by: None, is_settled: false };
-        self.body(BodyId::ROOT, &site, self.subject.input.clone()).await?;
+        let position =
+            Position { scope, path, is_replacement: false, handled_by: None, is_settled: false };
+        self.body(BodyId::ROOT, &position, self.subject.input.clone()).await?;
         Ok((self.wanted, self.survey))
     }
 
@@ -119,7 +120,7 @@ impl<'a, H: Host> Walk<'a, H> {
     pub fn body<'b>(
         &'b mut self,
         body: BodyId,
-        site: &'b Site,
+        position: &'b Position,
         start: Value,
     ) -> BoxFuture<'b, Read<Option<Value>>> {
         Box::pin(async move {
@@ -129,7 +130,7 @@ impl<'a, H: Host> Walk<'a, H> {
                 self.pacer.pace().await;
                 self.idle_ops += 1;
                 if self.graph.predecessors(op).all(|(before, _)| self.is_finished(before)) {
-                    self.states[op.index()] = self.op(op, site).await?;
+                    self.states[op.index()] = self.op(op, position).await?;
                 }
             }
             self.settle_omitted(omitted_before);
@@ -140,28 +141,28 @@ impl<'a, H: Host> Walk<'a, H> {
         })
     }
 
-    async fn op(&mut self, op: OpId, site: &Site) -> Read<State> {
+    async fn op(&mut self, op: OpId, position: &Position) -> Read<State> {
         if self.is_done_again(op) {
-            self.sign(op, site, "again");
+            self.sign(op, position, "again");
             return Ok(State::Unfinished);
         }
         let value = match &self.graph.op(op).kind {
             OpKind::Call(_) | OpKind::Sleep(_) | OpKind::Wait { .. } | OpKind::Child { .. } => {
-                return self.step(op, site).await;
+                return self.step(op, position).await;
             }
             OpKind::Compute(formula) | OpKind::Finish(formula) if self.needs_value(op) => {
-                self.evaluate(formula, site, &Value::Null, false).await
+                self.evaluate(formula, position, &Value::Null, false).await
             }
             OpKind::Start | OpKind::Compute(_) | OpKind::Finish(_) => Some(Value::Null),
             OpKind::Fail(_) | OpKind::Raise(_) => None,
-            OpKind::Switch(cases) => self.switch(cases, site).await?,
+            OpKind::Switch(cases) => self.switch(cases, position).await?,
             OpKind::Foreach { list, concurrency, body } => {
-                self.foreach(op, list, *concurrency, *body, site).await?
+                self.foreach(op, list, *concurrency, *body, position).await?
             }
             OpKind::Loop { first, condition, body } => {
-                self.repeat(first, condition, *body, site).await?
+                self.repeat(first, condition, *body, position).await?
             }
-            OpKind::Try(parts) => self.attempt(op, *parts, site).await?,
+            OpKind::Try(parts) => self.attempt(op, *parts, position).await?,
         };
         Ok(value.map_or(State::Unfinished, State::Done))
     }
@@ -170,7 +171,7 @@ impl<'a, H: Host> Walk<'a, H> {
     pub async fn evaluate(
         &self,
         formula: &Formula,
-        site: &Site,
+        position: &Position,
         state: &Value,
         unpacks: bool,
     ) -> Option<Value> {
@@ -179,13 +180,13 @@ impl<'a, H: Host> Walk<'a, H> {
             false => Some(value),
         };
         let quick = TimeSlice::try_short(|slice| {
-            let read = |source| self.read(source, site, state);
+            let read = |source| self.read(source, position, state);
             unpack(formula.evaluate_within(&read, slice).ok()?, slice)
         });
         let value = match quick {
             Some(value) => value,
             None => {
-                let evaluate = formula.bind(&|source| self.read(source, site, state));
+                let evaluate = formula.bind(&|source| self.read(source, position, state));
                 blocking(move || unpack(evaluate().ok()?, &TimeSlice::unlimited())).await
             }
         };
@@ -193,10 +194,10 @@ impl<'a, H: Host> Walk<'a, H> {
         value
     }
 
-    pub fn read(&self, source: Source, site: &Site, state: &Value) -> Value {
+    pub fn read(&self, source: Source, position: &Position, state: &Value) -> Value {
         match source {
             Source::Op(op) => self.value_of(op),
-            Source::Index(depth) => Value::Int(site.scope[depth].into()),
+            Source::Index(depth) => Value::Int(position.scope[depth].into()),
             Source::State => state.clone(),
             Source::Run => run_value(self.subject.id, self.subject.head.scheduled_at),
             Source::Null => Value::Null,
@@ -234,7 +235,7 @@ impl<'a, H: Host> Walk<'a, H> {
     }
 
     pub fn needs_value(&self, op: OpId) -> bool {
-        self.compares() || self.steers[op.index()]
+        self.compares() || self.decides[op.index()]
     }
 
     pub fn earlier(&self) -> Option<&'a Survey> {
@@ -242,21 +243,21 @@ impl<'a, H: Host> Walk<'a, H> {
     }
 
     /// The redrive of the epoch that this walk is for.
-    pub fn round(&self) -> u32 {
-        self.subject.head.round + u32::from(!matches!(self.purpose, Purpose::Recovery))
+    pub fn redrives(&self) -> u32 {
+        self.subject.head.redrives + u32::from(!matches!(self.purpose, Purpose::Recovery))
     }
 
     /// None unless the walk compares arguments, and the site has a counterpart in a survey.
-    pub fn address(&self, op: OpId, site: &Site) -> Option<Address> {
-        Some((self.names.get(op.index())?.clone(), site.path.clone()?))
+    pub fn address(&self, op: OpId, position: &Position) -> Option<Address> {
+        Some((self.names.get(op.index())?.clone(), position.path.clone()?))
     }
 
     /// Adds to the signature what has been met of a step.
-    pub fn sign(&mut self, op: OpId, site: &Site, what: impl std::hash::Hash) {
+    pub fn sign(&mut self, op: OpId, position: &Position, what: impl std::hash::Hash) {
         use std::hash::BuildHasher;
         let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::new();
         self.signature =
-            self.signature.wrapping_add(hasher.hash_one((self.address(op, site), what)));
+            self.signature.wrapping_add(hasher.hash_one((self.address(op, position), what)));
     }
 
     pub fn has_idled_too_long(&self) -> bool {

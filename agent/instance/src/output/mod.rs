@@ -204,9 +204,9 @@ impl Stream {
         if let Some(Author { run, place, attempt, redrive }) = &state.author
             && sink.step_log.keeps_lines()
         {
-            let (items, turns) = workflow.graph.items_and_turns(place.op, &place.scope);
+            let (items, iterations) = workflow.graph.items_and_iterations(place.op, &place.scope);
             let step = workflow.graph.op(place.op).label.as_str().into();
-            let source = Source { step, items, turns, attempt: *attempt };
+            let source = Source { step, items, iterations, attempt: *attempt };
             let (at, is_durable) =
                 (levada_system::wall_clock(), workflow.durability != Durability::None);
             let mut line = Line { source, at, text: "".into(), redrive: *redrive };

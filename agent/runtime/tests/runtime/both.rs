@@ -8,7 +8,7 @@ use levada_rig::Containerd;
 use levada_runtime::{Exit, Runtime, sweep};
 use tokio::io::AsyncReadExt;
 
-use crate::site::{HANG, Site, assert_says, listen, read_to_end};
+use crate::fixture::{Fixture, HANG, assert_says, listen, read_to_end};
 
 macro_rules! for_both_runtimes {
     ($($test:ident),* $(,)?) => {$(
@@ -17,13 +17,13 @@ macro_rules! for_both_runtimes {
 
             #[tokio::test]
             async fn process() {
-                $test(&Site::for_processes().await).await;
+                $test(&Fixture::for_processes().await).await;
             }
 
             #[tokio::test]
             async fn container() {
                 let Some(rig) = Containerd::start() else { return };
-                $test(&Site::for_containers(&rig, "test").await).await;
+                $test(&Fixture::for_containers(&rig, "test").await).await;
                 assert_eq!(rig.leftovers(), [""; 0]);
             }
         }
@@ -32,9 +32,9 @@ macro_rules! for_both_runtimes {
 
 for_both_runtimes!(reports_output_and_exit, ends_with_its_children, reaches_socket_and_tmpdir);
 
-async fn reports_output_and_exit(site: &Site) {
+async fn reports_output_and_exit(fixture: &Fixture) {
     let script = "print('out'); print('err', sys.stdin.read(), file=sys.stderr); sys.exit(3)";
-    let (exit, output) = site.run("fails", script).await;
+    let (exit, output) = fixture.run("fails", script).await;
     let mut words: Vec<_> = output.split_whitespace().collect();
     words.sort();
     assert_eq!((exit, words), (Exit::Code(3), vec!["err", "out"]));
@@ -43,22 +43,22 @@ async fn reports_output_and_exit(site: &Site) {
     let script = "import ctypes, resource
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 ctypes.string_at(0)";
-    let (exit, output) = site.run("crashes", script).await;
+    let (exit, output) = fixture.run("crashes", script).await;
     assert_eq!(exit.to_string(), "was killed by signal 11 (SIGSEGV)", "{output}");
 }
 
-async fn ends_with_its_children(site: &Site) {
+async fn ends_with_its_children(fixture: &Fixture) {
     let child = "subprocess.Popen(['sleep', '600'])";
     let script = format!("signal.signal(signal.SIGTERM, signal.SIG_IGN); {child}; {HANG}");
-    let (mut sandbox, output) = site.bring_up("hangs", &script).await;
+    let (mut sandbox, output) = fixture.bring_up("hangs", &script).await;
     assert_eq!(sandbox.exited().now_or_never(), None);
     sandbox.remove().await;
     assert_eq!(read_to_end(output).await, "");
 
-    assert_eq!(site.run("leaves-a-child", child).await, (Exit::Code(0), String::new()));
+    assert_eq!(fixture.run("leaves-a-child", child).await, (Exit::Code(0), String::new()));
 }
 
-async fn reaches_socket_and_tmpdir(site: &Site) {
+async fn reaches_socket_and_tmpdir(fixture: &Fixture) {
     let script = "link = socket.socket(socket.AF_UNIX)
 link.connect(os.environ['LEVADA_SOCKET'])
 link.sendall(b'hello')
@@ -66,10 +66,10 @@ open(os.environ['TMPDIR'] + '/note', 'w').write('kept')";
     for (n, dir) in
         ["short".into(), "dépôt à part ".repeat(10), "100% sure".into()].iter().enumerate()
     {
-        let (mut launch, _) = site.launch(&format!("talks--{n}-"), script);
-        launch.instance_dir = site.dir.path().join(dir);
+        let (mut launch, _) = fixture.launch(&format!("talks--{n}-"), script);
+        launch.instance_dir = fixture.dir.path().join(dir);
         let listener = listen(&launch.instance_dir);
-        assert_eq!(site.finish(&launch).await, (Exit::Code(0), String::new()));
+        assert_eq!(fixture.finish(&launch).await, (Exit::Code(0), String::new()));
 
         let mut heard = String::new();
         listener.accept().await.unwrap().0.read_to_string(&mut heard).await.unwrap();
@@ -95,29 +95,30 @@ async fn a_process_inherits_all_but_the_token() {
     if has_environment("both::a_process_inherits_all_but_the_token", &vars) {
         let script =
             "print(os.getenv('LEVADA_TOKEN'), os.getenv('COLOUR'), os.getpgrp() == os.getpid())";
-        assert_eq!(Site::for_processes().await.run("env", script).await.1, "None green True\n");
+        assert_eq!(Fixture::for_processes().await.run("env", script).await.1, "None green True\n");
     }
 }
 
 #[tokio::test]
 async fn a_missing_python_is_explained() {
     if has_environment("both::a_missing_python_is_explained", &[("PATH", "/nonexistent")]) {
-        let site = Site::for_processes().await;
-        let error = site.runtime.start(&site.launch("none", "").0).await.err().unwrap();
+        let fixture = Fixture::for_processes().await;
+        let error = fixture.runtime.start(&fixture.launch("none", "").0).await.err().unwrap();
         assert_says(error, &["`python3` on PATH", "install Python"]);
     }
 }
 
 #[tokio::test]
 async fn every_future_can_be_spawned() {
-    let site = Site::for_processes().await;
+    let fixture = Fixture::for_processes().await;
     let spawned = tokio::spawn(async move {
-        let runtime = Runtime::connect(site.options.clone()).await.unwrap();
-        let (mut launch, _listener) = site.launch("spawned", "");
-        launch.folder = runtime.stage(&launch.folder, &site.dir.path().join("copy")).await.unwrap();
+        let runtime = Runtime::connect(fixture.options.clone()).await.unwrap();
+        let (mut launch, _listener) = fixture.launch("spawned", "");
+        launch.folder =
+            runtime.stage(&launch.folder, &fixture.dir.path().join("copy")).await.unwrap();
         assert_eq!(launch.folder, launch.sdk_dir);
-        assert_eq!(site.finish(&launch).await.0, Exit::Code(0));
-        sweep(&site.options).await.unwrap();
+        assert_eq!(fixture.finish(&launch).await.0, Exit::Code(0));
+        sweep(&fixture.options).await.unwrap();
     });
     spawned.await.unwrap();
 }

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use levada_runtime::{Exit, Options, process_cgroups, sweep};
 use rustix::fs::{XattrFlags, setxattr};
 
-use crate::site::{HANG, Site, assert_says, cgroup_of, is_v1, read_to_end};
+use crate::fixture::{Fixture, HANG, assert_says, cgroup_of, is_v1, read_to_end};
 
 const DAEMON: &str = "subprocess.Popen(['sleep', '600'], start_new_session=True)";
 /// Set when a test runs again, in the surroundings that it names.
@@ -17,10 +17,10 @@ const AGAIN: &str = "LEVADA_TEST_AGAIN";
 
 #[tokio::test]
 async fn the_limits_are_set_below_our_own_cgroup() {
-    let Some(site) = Site::with_cgroups().await else { return };
-    let (mut launch, _listener) = site.launch("limited", HANG);
+    let Some(fixture) = Fixture::with_cgroups().await else { return };
+    let (mut launch, _listener) = fixture.launch("limited", HANG);
     launch.cpu = 0.5;
-    let (sandbox, _output) = site.runtime.start(&launch).await.unwrap();
+    let (sandbox, _output) = fixture.runtime.start(&launch).await.unwrap();
     let [memory, cpu] = ["memory", "cpu"].map(|it| cgroup_of(sandbox.pid().unwrap(), it));
     let own = cgroup_of(std::process::id(), "memory");
     let origin = own.parent().filter(|_| own.ends_with("levada-self")).unwrap_or(&own);
@@ -40,28 +40,28 @@ async fn the_limits_are_set_below_our_own_cgroup() {
 
 #[tokio::test]
 async fn running_out_of_memory_is_told_from_other_ends() {
-    let Some(site) = Site::with_cgroups().await else { return };
+    let Some(fixture) = Fixture::with_cgroups().await else { return };
     let outgrow = "b'x' * (256 << 20)";
-    assert_eq!(site.run("outgrows", outgrow).await.0, Exit::OutOfMemory);
+    assert_eq!(fixture.run("outgrows", outgrow).await.0, Exit::OutOfMemory);
     let script = format!("sys.exit(-subprocess.call(['python3', '-c', {outgrow:?}]))");
-    assert_eq!(site.run("loses-a-child", &script).await.0, Exit::Code(9));
-    assert_eq!(site.run("killed", "os.kill(os.getpid(), 9)").await.0, Exit::Signal(9));
+    assert_eq!(fixture.run("loses-a-child", &script).await.0, Exit::Code(9));
+    assert_eq!(fixture.run("killed", "os.kill(os.getpid(), 9)").await.0, Exit::Signal(9));
 }
 
 #[tokio::test]
 async fn a_child_that_left_the_group_is_killed() {
-    let Some(site) = Site::with_cgroups().await else { return };
-    let (sandbox, output) = site.bring_up("removed", &format!("{DAEMON}; {HANG}")).await;
+    let Some(fixture) = Fixture::with_cgroups().await else { return };
+    let (sandbox, output) = fixture.bring_up("removed", &format!("{DAEMON}; {HANG}")).await;
     sandbox.remove().await;
     assert_eq!(read_to_end(output).await, "");
-    assert_eq!(site.run("ends", DAEMON).await, (Exit::Code(0), String::new()));
+    assert_eq!(fixture.run("ends", DAEMON).await, (Exit::Code(0), String::new()));
 }
 
 #[tokio::test]
 async fn sweep_takes_one_owner_and_spares_another() {
-    let Some(dead) = Site::with_cgroups().await else { return };
+    let Some(dead) = Fixture::with_cgroups().await else { return };
     let owner = format!("{}-2", dead.options.owner);
-    let live = Site::new(Options { owner, ..dead.options.clone() }).await;
+    let live = Fixture::new(Options { owner, ..dead.options.clone() }).await;
     let (mut spared, _output) = live.bring_up("one", HANG).await;
     let (abandoned, output) = dead.bring_up("one", &format!("{DAEMON}; {HANG}")).await;
     let dirs = ["memory", "cpu"].map(|it| cgroup_of(abandoned.pid().unwrap(), it));
@@ -76,17 +76,17 @@ async fn sweep_takes_one_owner_and_spares_another() {
 
 #[tokio::test]
 async fn a_failed_start_leaves_no_cgroup() {
-    let Some(site) = Site::with_cgroups().await else { return };
-    let (sandbox, _output) = site.bring_up("finds-the-parent", HANG).await;
+    let Some(fixture) = Fixture::with_cgroups().await else { return };
+    let (sandbox, _output) = fixture.bring_up("finds-the-parent", HANG).await;
     let parent = cgroup_of(sandbox.pid().unwrap(), "memory").parent().unwrap().to_owned();
     sandbox.remove().await;
 
-    let (mut launch, _listener) = site.launch("fails", "");
+    let (mut launch, _listener) = fixture.launch("fails", "");
     launch.folder = "/nonexistent".into();
-    assert_says(site.runtime.start(&launch).await.err().unwrap(), &["/nonexistent"]);
+    assert_says(fixture.runtime.start(&launch).await.err().unwrap(), &["/nonexistent"]);
     assert_says(process_cgroups().unwrap(), &["`memory`", parent.to_str().unwrap()]);
     let names = fs::read_dir(parent).unwrap().map(|entry| entry.unwrap().file_name());
-    let failed = format!("{}.fails", site.options.owner);
+    let failed = format!("{}.fails", fixture.options.owner);
     assert_eq!(names.filter(|name| name.to_string_lossy().contains(&failed)).count(), 0);
 }
 
@@ -98,11 +98,11 @@ fn passes_again(mut command: Command, surroundings: &str) {
 
 async fn runs_without_a_cgroup(reason: &str) {
     assert_says(process_cgroups().unwrap_err(), &[reason]);
-    let site = Site::for_processes().await;
-    let (sandbox, _output) = site.bring_up("free", &format!("b'x' * (160 << 20); {HANG}")).await;
+    let fixture = Fixture::for_processes().await;
+    let (sandbox, _output) = fixture.bring_up("free", &format!("b'x' * (160 << 20); {HANG}")).await;
     assert!(sandbox.memory().is_none() && sandbox.pid().is_some());
     sandbox.remove().await;
-    sweep(&site.options).await.unwrap();
+    sweep(&fixture.options).await.unwrap();
 }
 
 #[tokio::test]
@@ -124,8 +124,8 @@ async fn on_v2_a_delegated_unit_is_divided_and_a_login_is_left_alone() {
         Ok("login.scope") => return runs_without_a_cgroup("Delegate=yes").await,
         Ok(_) => {
             // The second finds itself moved already, as another agent would.
-            for site in [Site::for_processes().await, Site::for_processes().await] {
-                assert_eq!(site.run("big", "b'x' * (256 << 20)").await.0, Exit::OutOfMemory);
+            for fixture in [Fixture::for_processes().await, Fixture::for_processes().await] {
+                assert_eq!(fixture.run("big", "b'x' * (256 << 20)").await.0, Exit::OutOfMemory);
             }
             return;
         }
@@ -134,13 +134,13 @@ async fn on_v2_a_delegated_unit_is_divided_and_a_login_is_left_alone() {
     if is_v1() {
         return;
     }
-    let Some(site) = Site::with_cgroups().await else { return };
-    let (sandbox, _output) = site.bring_up("finds-the-parent", HANG).await;
+    let Some(fixture) = Fixture::with_cgroups().await else { return };
+    let (sandbox, _output) = fixture.bring_up("finds-the-parent", HANG).await;
     let beside = cgroup_of(sandbox.pid().unwrap(), "memory");
     sandbox.remove().await;
 
     for (unit, is_delegated) in [("login.scope", false), ("delegated.service", true)] {
-        let dir = beside.with_file_name(format!("levada.{}.{unit}", site.options.owner));
+        let dir = beside.with_file_name(format!("levada.{}.{unit}", fixture.options.owner));
         fs::create_dir(&dir).unwrap();
         if is_delegated {
             setxattr(&dir, "user.delegate", b"1", XattrFlags::empty()).unwrap();
@@ -154,5 +154,5 @@ async fn on_v2_a_delegated_unit_is_divided_and_a_login_is_left_alone() {
         let children: Vec<_> = children.map(|it| it.file_name()).collect();
         assert_eq!(children, Vec::from_iter(is_delegated.then_some("levada-self")));
     }
-    sweep(&site.options).await.unwrap();
+    sweep(&fixture.options).await.unwrap();
 }

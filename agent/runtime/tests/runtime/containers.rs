@@ -12,12 +12,12 @@ use futures_util::future::join_all;
 use levada_rig::Containerd;
 use levada_runtime::{Exit, Kind, Options, Runtime, sweep};
 
-use crate::site::{HANG, Site, assert_says, read_to_end};
+use crate::fixture::{Fixture, HANG, assert_says, read_to_end};
 
 #[tokio::test]
 async fn a_container_is_confined() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
     let script = "import ctypes, errno, threading
 status = dict(line.split(':') for line in open('/proc/self/status'))
 print('ids', os.getuid(), os.getgid(), os.getpid())
@@ -35,22 +35,22 @@ env /tmp /usr/bin:/bin HOME LANG LEVADA_SOCKET PATH SCRIPT TMPDIR
 unshare -1 EPERM
 threads work
 ";
-    assert_eq!(site.run("looks-around", script).await, (Exit::Code(0), expected.into()));
+    assert_eq!(fixture.run("looks-around", script).await, (Exit::Code(0), expected.into()));
 }
 
 #[tokio::test]
 async fn running_out_of_memory_is_told_from_other_ends() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
     let outgrow = "b'x' * (256 << 20)";
-    let (exit, _) = site.run("outgrows", outgrow).await;
+    let (exit, _) = fixture.run("outgrows", outgrow).await;
     assert_eq!((exit, exit.to_string().as_str()), (Exit::OutOfMemory, "ran out of memory"));
-    assert_eq!(site.run("fits", "b'x' * (64 << 20)").await.0, Exit::Code(0));
+    assert_eq!(fixture.run("fits", "b'x' * (64 << 20)").await.0, Exit::Code(0));
 
     let script = format!("sys.exit(-subprocess.call(['python3', '-c', {outgrow:?}]))");
-    assert_eq!(site.run("loses-a-child", &script).await.0, Exit::Code(9));
+    assert_eq!(fixture.run("loses-a-child", &script).await.0, Exit::Code(9));
 
-    let (mut killed, _output) = site.bring_up("killed", HANG).await;
+    let (mut killed, _output) = fixture.bring_up("killed", HANG).await;
     rig.ctr(&["tasks", "kill", "--signal", "KILL", rig.ctr(&["tasks", "list", "--quiet"]).trim()]);
     assert_eq!(killed.exited().await, Exit::Signal(9));
     killed.remove().await;
@@ -74,10 +74,10 @@ async fn an_absent_containerd_is_explained() {
 #[tokio::test]
 async fn a_failed_start_leaves_nothing() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
-    let (mut launch, _listener) = site.launch("no-python", "");
+    let fixture = Fixture::for_containers(&rig, "test").await;
+    let (mut launch, _listener) = fixture.launch("no-python", "");
     launch.env.push(("PATH".into(), "/nonexistent".into()));
-    let error = site.runtime.start(&launch).await.err().unwrap();
+    let error = fixture.runtime.start(&launch).await.err().unwrap();
     assert_says(error, &[rig.image(), "executable file not found"]);
     assert_eq!([rig.leftovers(), rig.traces()].concat(), [""; 0]);
     assert_eq!(fs::read_dir(&launch.instance_dir).unwrap().count(), 1, "only the socket");
@@ -86,8 +86,8 @@ async fn a_failed_start_leaves_nothing() {
 #[tokio::test]
 async fn sweep_takes_one_owner_and_spares_another() {
     let Some(rig) = Containerd::start() else { return };
-    let dead = Site::for_containers(&rig, "cluster").await;
-    let live = Site::for_containers(&rig, "cluster-2").await;
+    let dead = Fixture::for_containers(&rig, "cluster").await;
+    let live = Fixture::for_containers(&rig, "cluster-2").await;
     sweep(&dead.options).await.unwrap();
 
     let (mut spared, _output) = live.bring_up("one", HANG).await;
@@ -107,16 +107,17 @@ async fn sweep_takes_one_owner_and_spares_another() {
 #[tokio::test]
 async fn sweep_clears_starts_that_were_cut_short() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
     // Ever later, until a start gets through: so the cuts fall first in the pull, and in the
     // second round in each step of making a container.
     for round in ["pull", "run"] {
         for n in 0.. {
             let patience = Duration::from_millis(5).mul_f64(1.5f64.powi(n));
-            let launches = [0, 1].map(|twin| site.launch(&format!("{round}-{n}-{twin}"), HANG).0);
-            let starts = join_all(launches.iter().map(|launch| site.runtime.start(launch)));
+            let launches =
+                [0, 1].map(|twin| fixture.launch(&format!("{round}-{n}-{twin}"), HANG).0);
+            let starts = join_all(launches.iter().map(|launch| fixture.runtime.start(launch)));
             let finished = tokio::time::timeout(patience, starts).await;
-            sweep(&site.options).await.unwrap();
+            sweep(&fixture.options).await.unwrap();
             assert_eq!([rig.leftovers(), rig.traces()].concat(), [""; 0], "cut after {patience:?}");
             if let Ok(results) = finished {
                 results.into_iter().for_each(|result| drop(result.unwrap()));
@@ -130,8 +131,8 @@ async fn sweep_clears_starts_that_were_cut_short() {
 #[tokio::test]
 async fn sweep_clears_a_cgroup_that_has_no_task() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
-    assert_eq!(site.run("pulls", "").await.0, Exit::Code(0));
+    let fixture = Fixture::for_containers(&rig, "test").await;
+    assert_eq!(fixture.run("pulls", "").await.0, Exit::Code(0));
     let id = format!("levada-half-made-{:016x}", fastrand::u64(..));
     rig.ctr(&["containers", "create", "--label", "levada.owner=test", rig.image(), &id]);
     let hierarchies = ["/sys/fs/cgroup/pids", "/sys/fs/cgroup"].map(Path::new);
@@ -140,7 +141,7 @@ async fn sweep_clears_a_cgroup_that_has_no_task() {
     let mut member = Command::new("sleep").arg("30").spawn().unwrap();
     fs::write(cgroup.join("cgroup.procs"), member.id().to_string()).unwrap();
 
-    let swept = sweep(&site.options).await;
+    let swept = sweep(&fixture.options).await;
     let signal = member.wait().unwrap().signal();
     let was_left = fs::remove_dir(cgroup).is_ok();
     swept.unwrap();
@@ -150,9 +151,9 @@ async fn sweep_clears_a_cgroup_that_has_no_task() {
 #[tokio::test]
 async fn cgroups_go_with_the_container_or_the_rig() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
-    let (removed, _) = site.bring_up("removed", HANG).await;
-    let (_abandoned, output) = site.bring_up("abandoned", HANG).await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
+    let (removed, _) = fixture.bring_up("removed", HANG).await;
+    let (_abandoned, output) = fixture.bring_up("abandoned", HANG).await;
     let tasks = rig.ctr(&["tasks", "list"]);
     let [of_removed, of_abandoned] = ["-removed-", "-abandoned-"].map(|name| {
         let task = tasks.lines().find(|line| line.contains(name)).unwrap();

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use levada_rig::Containerd;
 use levada_runtime::{Exit, Kind, Options, sweep};
 
-use crate::site::Site;
+use crate::fixture::Fixture;
 
 const OWNER: &str = "killed";
 const IS_AGENT: &str = "LEVADA_TEST_AGENT";
@@ -53,13 +53,13 @@ impl Agent {
     }
 
     async fn play() {
-        let site = Site::new(Options::from_env(Kind::Containerd, OWNER.into())).await;
-        let launch = |n| site.launch(&format!("n{n}"), "time.sleep(600)").0;
+        let fixture = Fixture::new(Options::from_env(Kind::Containerd, OWNER.into())).await;
+        let launch = |n| fixture.launch(&format!("n{n}"), "time.sleep(600)").0;
         let launches: Vec<_> = (0..CONTAINERS_AT_ONCE).map(launch).collect();
         // The first parse is slow, and would take up moments in which containerd does nothing.
         "warm".parse::<oci_client::Reference>().unwrap();
         eprintln!("start");
-        let started = join_all(launches.iter().map(|launch| site.runtime.start(launch))).await;
+        let started = join_all(launches.iter().map(|launch| fixture.runtime.start(launch))).await;
         eprintln!("remove");
         join_all(started.into_iter().map(|started| started.unwrap().0.remove())).await;
         eprintln!("done");
@@ -74,20 +74,25 @@ impl Drop for Agent {
 }
 
 /// `None` if there is no rig, or if this process was the agent.
-async fn set_up() -> Option<(Containerd, Site)> {
+async fn set_up() -> Option<(Containerd, Fixture)> {
     if env::var_os(IS_AGENT).is_some() {
         Agent::play().await;
         return None;
     }
     let rig = Containerd::start()?;
-    let site = Site::for_containers(&rig, OWNER).await;
-    assert_eq!(site.run("pulls", "").await.0, Exit::Code(0));
-    Some((rig, site))
+    let fixture = Fixture::for_containers(&rig, OWNER).await;
+    assert_eq!(fixture.run("pulls", "").await.0, Exit::Code(0));
+    Some((rig, fixture))
 }
 
 /// `count` moments, spread over the time that this host takes from one phase to the next.
-fn moments(rig: &Containerd, site: &Site, [from, to]: [&str; 2], count: u32) -> Vec<Duration> {
-    let mut agent = Agent::run_until(from, rig, site.dir.path());
+fn moments(
+    rig: &Containerd,
+    fixture: &Fixture,
+    [from, to]: [&str; 2],
+    count: u32,
+) -> Vec<Duration> {
+    let mut agent = Agent::run_until(from, rig, fixture.dir.path());
     let began = Instant::now();
     agent.wait_for(to);
     let length = began.elapsed();
@@ -96,12 +101,12 @@ fn moments(rig: &Containerd, site: &Site, [from, to]: [&str; 2], count: u32) -> 
 }
 
 async fn kill_and_sweep(phases: [&str; 2], count: u32) {
-    let Some((rig, site)) = set_up().await else { return };
-    for moment in moments(&rig, &site, phases, count) {
-        let agent = Agent::run_until(phases[0], &rig, site.dir.path());
+    let Some((rig, fixture)) = set_up().await else { return };
+    for moment in moments(&rig, &fixture, phases, count) {
+        let agent = Agent::run_until(phases[0], &rig, fixture.dir.path());
         thread::sleep(moment);
         drop(agent);
-        sweep(&site.options).await.unwrap();
+        sweep(&fixture.options).await.unwrap();
         assert_eq!([rig.leftovers(), rig.traces()].concat(), [""; 0], "killed after {moment:?}");
     }
 }
@@ -118,9 +123,9 @@ async fn while_it_removes_containers() {
 
 #[tokio::test]
 async fn and_the_sweep_comes_late_with_the_folders_gone() {
-    let Some((rig, site)) = set_up().await else { return };
-    let folders = site.dir.path().join("agents");
-    for moment in moments(&rig, &site, ["start", "remove"], 12) {
+    let Some((rig, fixture)) = set_up().await else { return };
+    let folders = fixture.dir.path().join("agents");
+    for moment in moments(&rig, &fixture, ["start", "remove"], 12) {
         let _agent = Agent::run_until("start", &rig, &folders);
         thread::sleep(moment);
     }
@@ -128,6 +133,6 @@ async fn and_the_sweep_comes_late_with_the_folders_gone() {
     // containerd gives up on a shim after two waits of five seconds.
     thread::sleep(Duration::from_secs(11));
     assert_ne!(rig.traces(), [""; 0]);
-    sweep(&site.options).await.unwrap();
+    sweep(&fixture.options).await.unwrap();
     assert_eq!([rig.leftovers(), rig.traces()].concat(), [""; 0]);
 }

@@ -3,10 +3,10 @@
 mod both;
 mod cgroups;
 mod containers;
+mod fixture;
 mod images;
 mod kills;
 mod memory;
 mod outages;
 mod rig;
-mod site;
 mod staging;

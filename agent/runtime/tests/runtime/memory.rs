@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use levada_cgroup::{Alarm, Memory};
+use levada_cgroup::{Memory, Warning};
 use levada_rig::Containerd;
 use levada_runtime::{Exit, Sandbox};
 use rustix::event::{PollFd, PollFlags, poll};
@@ -15,7 +15,7 @@ use tokio::io::{AsyncBufReadExt, BufReader, Lines};
 use tokio::net::unix::pipe;
 use tokio::time::timeout;
 
-use crate::site::{Site, cgroup_of, is_v1};
+use crate::fixture::{Fixture, cgroup_of, is_v1};
 
 const MIB: u64 = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -26,8 +26,8 @@ macro_rules! for_both_runtimes {
         $(mod $test {
             #[tokio::test]
             async fn process() {
-                let Some(site) = super::Site::with_cgroups().await else { return };
-                super::$test(&site).await;
+                let Some(fixture) = super::Fixture::with_cgroups().await else { return };
+                super::$test(&fixture).await;
             }
         })*
 
@@ -35,8 +35,8 @@ macro_rules! for_both_runtimes {
         #[tokio::test]
         async fn all_in_containers() {
             let Some(rig) = Containerd::start() else { return };
-            let site = Site::for_containers(&rig, "test").await;
-            $($test(&site).await;)*
+            let fixture = Fixture::for_containers(&rig, "test").await;
+            $($test(&fixture).await;)*
         }
     };
 }
@@ -45,7 +45,7 @@ for_both_runtimes!(
     peaks_are_measured,
     page_faults_wait_for_restore,
     a_refused_system_call_is_seen,
-    a_late_alarm_rings,
+    a_late_warning_fires,
     the_full_limit_kills_again,
 );
 
@@ -57,7 +57,7 @@ struct Puppet {
 }
 
 impl Puppet {
-    async fn start(site: &Site, name: &str, statements: &[&str]) -> Puppet {
+    async fn start(fixture: &Fixture, name: &str, statements: &[&str]) -> Puppet {
         let script = format!(
             "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 print('up', flush=True)
@@ -67,7 +67,7 @@ for statement in {statements:?}:
     except OSError: print('refused', flush=True)
 time.sleep(600)"
         );
-        let (sandbox, output) = site.bring_up(name, &script).await;
+        let (sandbox, output) = fixture.bring_up(name, &script).await;
         Puppet { memory: sandbox.memory().unwrap(), sandbox, lines: BufReader::new(output).lines() }
     }
 
@@ -93,10 +93,10 @@ time.sleep(600)"
     }
 }
 
-fn rings(alarm: &Alarm, within: Duration) -> bool {
-    let mut alarms = [PollFd::new(alarm, PollFlags::IN)];
+fn fires(warning: &Warning, within: Duration) -> bool {
+    let mut warnings = [PollFd::new(warning, PollFlags::IN)];
     // Another test's child may end meanwhile.
-    retry_on_intr(|| poll(&mut alarms, Some(&within.try_into().unwrap()))).unwrap() == 1
+    retry_on_intr(|| poll(&mut warnings, Some(&within.try_into().unwrap()))).unwrap() == 1
 }
 
 fn can_reset_peak() -> bool {
@@ -105,9 +105,9 @@ fn can_reset_peak() -> bool {
     is_v1() || numbers >= vec![6, 12]
 }
 
-async fn peaks_are_measured(site: &Site) {
+async fn peaks_are_measured(fixture: &Fixture) {
     let mut puppet =
-        Puppet::start(site, "peaks", &["b'x' * (80 << 20)", "b'x' * (20 << 20)"]).await;
+        Puppet::start(fixture, "peaks", &["b'x' * (80 << 20)", "b'x' * (20 << 20)"]).await;
     let dir = cgroup_of(puppet.sandbox.pid().unwrap(), "memory");
     assert_eq!(puppet.memory.id(), fs::metadata(dir).unwrap().ino());
     for mib in [80, if can_reset_peak() { 20 } else { 80 }] {
@@ -119,14 +119,14 @@ async fn peaks_are_measured(site: &Site) {
     assert!(puppet.memory.usage().is_err());
 }
 
-async fn page_faults_wait_for_restore(site: &Site) {
-    let mut puppet = Puppet::start(site, "faults", &["b'x' * (90 << 20)"; 3]).await;
+async fn page_faults_wait_for_restore(fixture: &Fixture) {
+    let mut puppet = Puppet::start(fixture, "faults", &["b'x' * (90 << 20)"; 3]).await;
     for _ in 0..2 {
         let limit = puppet.lower();
-        let alarm = puppet.memory.alarm(limit - 8 * MIB).unwrap();
-        assert!(!rings(&alarm, MOMENT));
+        let warning = puppet.memory.warning(limit - 8 * MIB).unwrap();
+        assert!(!fires(&warning, MOMENT));
         puppet.go();
-        assert!(rings(&alarm, PATIENCE));
+        assert!(fires(&warning, PATIENCE));
         assert_eq!(puppet.says(MOMENT).await, None);
         assert!(puppet.memory.usage().unwrap() < limit + 16 * MIB);
 
@@ -144,17 +144,17 @@ async fn page_faults_wait_for_restore(site: &Site) {
     puppet.sandbox.remove().await;
 }
 
-async fn a_refused_system_call_is_seen(site: &Site) {
+async fn a_refused_system_call_is_seen(fixture: &Fixture) {
     let allocate = "os.posix_fallocate(os.memfd_create('big'), 0, 64 << 20)";
-    let mut puppet = Puppet::start(site, "call", &["b'x' * (4 << 20)", allocate]).await;
+    let mut puppet = Puppet::start(fixture, "call", &["b'x' * (4 << 20)", allocate]).await;
     puppet.lower();
     // Out of reach, so that only hitting the limit rings it.
-    let alarm = puppet.memory.alarm(120 * MIB).unwrap();
+    let warning = puppet.memory.warning(120 * MIB).unwrap();
     puppet.step().await;
     assert!(!puppet.memory.take_refused());
 
     puppet.go();
-    assert!(rings(&alarm, PATIENCE));
+    assert!(fires(&warning, PATIENCE));
     if is_v1() {
         assert_eq!(puppet.says(PATIENCE).await.unwrap(), "refused");
         puppet.memory.restore().unwrap();
@@ -166,21 +166,21 @@ async fn a_refused_system_call_is_seen(site: &Site) {
     puppet.sandbox.remove().await;
 }
 
-async fn a_late_alarm_rings(site: &Site) {
-    let puppet = Puppet::start(site, "late", &["b'x' * (90 << 20)"]).await;
+async fn a_late_warning_fires(fixture: &Fixture) {
+    let puppet = Puppet::start(fixture, "late", &["b'x' * (90 << 20)"]).await;
     puppet.lower();
-    let early = puppet.memory.alarm(120 * MIB).unwrap();
+    let early = puppet.memory.warning(120 * MIB).unwrap();
     puppet.go();
-    assert!(rings(&early, PATIENCE));
-    assert!(rings(&puppet.memory.alarm(120 * MIB).unwrap(), Duration::ZERO));
+    assert!(fires(&early, PATIENCE));
+    assert!(fires(&puppet.memory.warning(120 * MIB).unwrap(), Duration::ZERO));
     // It is still held up, which must not keep it from being removed.
     puppet.sandbox.remove().await;
     assert!(puppet.memory.usage().is_err());
 }
 
-async fn the_full_limit_kills_again(site: &Site) {
+async fn the_full_limit_kills_again(fixture: &Fixture) {
     let statements = ["b'x' * (90 << 20)", "b'x' * (256 << 20)"];
-    let mut puppet = Puppet::start(site, "kills", &statements).await;
+    let mut puppet = Puppet::start(fixture, "kills", &statements).await;
     let memory = &puppet.memory;
     thread::scope(|scope| {
         scope.spawn(|| (0..200).for_each(|_| memory.lower(64 * MIB).unwrap()));

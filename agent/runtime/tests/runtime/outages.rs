@@ -7,13 +7,13 @@ use levada_rig::Containerd;
 use levada_runtime::Error;
 use tokio::time::sleep;
 
-use crate::site::{HANG, Site};
+use crate::fixture::{Fixture, HANG};
 
 /// Starts two containers and removes them. False if containerd went away during a start.
-async fn come_and_go(site: &Site, name: &str) -> bool {
+async fn come_and_go(fixture: &Fixture, name: &str) -> bool {
     let one = async |_| {
-        let (launch, _listener) = site.launch(&format!("{name}-{}", fastrand::u32(..)), HANG);
-        match site.runtime.start(&launch).await {
+        let (launch, _listener) = fixture.launch(&format!("{name}-{}", fastrand::u32(..)), HANG);
+        match fixture.runtime.start(&launch).await {
             Ok((sandbox, _)) => sandbox.remove().await,
             Err(Error::Away { .. }) => return false,
             Err(error) => panic!("{name}: {error}"),
@@ -45,24 +45,24 @@ async fn assert_clears(rig: &Containerd, moment: Duration) {
 async fn a_restart_during_a_pull_a_start_or_a_removal_leaves_nothing() {
     const MOMENTS: u32 = 8;
     let Some(mut rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
     // Ever later, until the pull gets through.
     for n in 0.. {
         let (name, moment) = (format!("pull-{n}"), Duration::from_millis(30) * 3u32.pow(n));
         let pulled;
-        (pulled, rig) = tokio::join!(come_and_go(&site, &name), restart_after(rig, moment));
+        (pulled, rig) = tokio::join!(come_and_go(&fixture, &name), restart_after(rig, moment));
         assert_clears(&rig, moment).await;
         if pulled {
             break;
         }
     }
-    while !come_and_go(&site, "reconnects").await {}
+    while !come_and_go(&fixture, "reconnects").await {}
     let began = Instant::now();
-    assert!(come_and_go(&site, "timed").await);
+    assert!(come_and_go(&fixture, "timed").await);
     let length = began.elapsed();
     for n in 0..MOMENTS {
         let (name, moment) = (format!("run-{n}"), length * n / MOMENTS);
-        (_, rig) = tokio::join!(come_and_go(&site, &name), restart_after(rig, moment));
+        (_, rig) = tokio::join!(come_and_go(&fixture, &name), restart_after(rig, moment));
         assert_clears(&rig, moment).await;
     }
 }
@@ -70,11 +70,11 @@ async fn a_restart_during_a_pull_a_start_or_a_removal_leaves_nothing() {
 #[tokio::test]
 async fn half_a_snapshot_fails_no_pull_and_no_start() {
     let Some(rig) = Containerd::start() else { return };
-    let site = Site::for_containers(&rig, "test").await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
     rig.leave_half_a_snapshot();
-    let (launch, _listener) = site.launch("first", HANG);
-    let (first, _) = site.runtime.start(&launch).await.unwrap();
+    let (launch, _listener) = fixture.launch("first", HANG);
+    let (first, _) = fixture.runtime.start(&launch).await.unwrap();
     rig.leave_half_a_snapshot();
-    assert!(come_and_go(&site, "next").await);
+    assert!(come_and_go(&fixture, "next").await);
     first.remove().await;
 }

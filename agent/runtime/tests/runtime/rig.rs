@@ -7,15 +7,15 @@ use std::{env, fs, thread};
 
 use levada_rig::Containerd;
 
-use crate::site::{HANG, Site};
+use crate::fixture::{Fixture, HANG};
 
 const IS_VICTIM: &str = "LEVADA_TEST_VICTIM";
 
 /// Prints the cgroups of a container, and waits to be killed.
 async fn play_victim() {
     let rig = Containerd::start().unwrap();
-    let site = Site::for_containers(&rig, "test").await;
-    let _running = site.bring_up("abandoned", HANG).await;
+    let fixture = Fixture::for_containers(&rig, "test").await;
+    let _running = fixture.bring_up("abandoned", HANG).await;
     let traces = rig.traces();
     let cgroups = traces.iter().filter_map(|trace| trace.strip_prefix("cgroup "));
     eprintln!("{}", cgroups.collect::<Vec<_>>().join("\t"));

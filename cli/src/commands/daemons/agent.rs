@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ArgMatches;
-use levada_agent::{Allowance, Joining, Life, RunSettings, TraceSettings};
+use levada_agent::{Allowance, Joining, Mode, RunSettings, TraceSettings};
 use levada_workflow::{parse_duration, parse_size};
 use serde::Deserialize;
 
@@ -113,7 +113,7 @@ pub fn execute(arguments: &Arguments, flags: &ArgMatches) -> Result<()> {
     let data_dir = std::path::absolute(required("data-dir", given.data_dir)?)?;
     let runtime = given.runtime.unwrap_or(Runtime::Containerd);
     let options = levada_agent::Options {
-        life: Life::Daemon(Joining { token: given.join, name: given.name }),
+        mode: Mode::Daemon(Joining { token: given.join, name: given.name }),
         kept_dir: Some(data_dir.clone()),
         data_dir,
         listen: listen(given.listen)?,

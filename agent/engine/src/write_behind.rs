@@ -35,7 +35,7 @@ impl Engine {
     ) {
         let context = &self.runs[epoch].context;
         let (outbox, bytes) =
-            (self.behind.epochs.entry(*epoch).or_default(), value.weight().total_bytes());
+            (self.outboxes.epochs.entry(*epoch).or_default(), value.weight().total_bytes());
         outbox.balance += BYTES_A_CALL + (took.as_secs_f64() * BYTES_A_SECOND) as i64;
         let (left, fits) = (outbox.balance - bytes as i64, bytes <= context.max_value_bytes);
         let (kept, value) = if !(fits && left >= 0) && routes.graph().sole_reader(*op).is_some() {
@@ -64,7 +64,7 @@ impl Engine {
 
     pub(crate) fn hear_collect(&mut self, epoch: Epoch) {
         if epoch.home == self.node() || self.liveness.admits(epoch, self.links.is_up(epoch.home)) {
-            self.behind.epochs.entry(epoch).or_default().is_collected = true;
+            self.outboxes.epochs.entry(epoch).or_default().is_collected = true;
             self.send_records(epoch);
         }
     }
@@ -72,11 +72,11 @@ impl Engine {
     /// Sends the last records of an aborted epoch. Returns how many it has had in all.
     pub(crate) fn hand_over_records(&mut self, epoch: Epoch) -> u64 {
         self.send_records(epoch);
-        self.behind.epochs.remove(&epoch).map_or(0, |outbox| outbox.sent)
+        self.outboxes.epochs.remove(&epoch).map_or(0, |outbox| outbox.sent)
     }
 
     fn send_records(&mut self, epoch: Epoch) {
-        let Some(outbox) = self.behind.epochs.get_mut(&epoch) else { return };
+        let Some(outbox) = self.outboxes.epochs.get_mut(&epoch) else { return };
         outbox.sent += outbox.held.len() as u64;
         for Record { plan, op, scope, kept, value } in std::mem::take(&mut outbox.held) {
             self.send(epoch.home, MessageKind::Finished { epoch, plan, op, scope, kept }, value);
@@ -97,17 +97,17 @@ impl Engine {
 
     /// At the home: lets the nodes of an epoch that has succeeded drop its records.
     pub(crate) fn release_records(&mut self, epoch: Epoch, routes: &Routes) {
-        self.behind.forget(epoch);
+        self.outboxes.forget(epoch);
         for &node in routes.nodes.iter().filter(|node| **node != epoch.home) {
-            if self.behind.succeeded.is_empty() {
+            if self.outboxes.succeeded.is_empty() {
                 self.timers.insert((self.now + SUCCESS_DELAY, Timer::Successes));
             }
-            self.behind.succeeded.entry(node).or_default().push(epoch);
+            self.outboxes.succeeded.entry(node).or_default().push(epoch);
         }
     }
 
     pub(crate) fn send_successes(&mut self) {
-        for (node, epochs) in std::mem::take(&mut self.behind.succeeded) {
+        for (node, epochs) in std::mem::take(&mut self.outboxes.succeeded) {
             self.tell(node, MessageKind::Succeeded { epochs });
         }
     }

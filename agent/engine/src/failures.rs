@@ -1,12 +1,12 @@
 //! A failure inside a `try`.
 //!
-//! The op ends with a halt in place of a value, and so does each op that waits for it, up to the
+//! The op ends with a failure token in place of a value, and so does each op that waits for it, up to the
 //! `Finish` of that part of the `try`. So every op still ends once, and no count goes wrong. To hurry
-//! that, the `try` is told at once, and sends an alarm to each node with ops in the part.
+//! that, the `try` is told at once, and sends a cancellation to each node with ops in the part.
 
 use std::sync::Arc;
 
-use levada_proto::peer::{Halt, MessageKind};
+use levada_proto::peer::{FailureToken, MessageKind};
 use levada_proto::{Failure, Scope, Value};
 use levada_workflow::OpKind;
 
@@ -15,17 +15,17 @@ use crate::state::Engine;
 use crate::types::{CallId, Place};
 
 /// Says in a failure where it happened.
-pub(crate) fn placed(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {
+pub(crate) fn locate(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {
     let graph = routes.graph();
     failure.step = Some(graph.op(place.op).label.clone());
-    failure.items = graph.items_and_turns(place.op, &place.scope).0;
+    failure.items = graph.items_and_iterations(place.op, &place.scope).0;
     failure.shorten();
     failure
 }
 
 impl Engine {
     pub(crate) fn fail_step(&mut self, routes: &Routes, place: Place, failure: Box<Failure>) {
-        let failure = placed(routes, &place, failure);
+        let failure = locate(routes, &place, failure);
         self.fail_op(routes, place, failure.into());
     }
 
@@ -34,10 +34,10 @@ impl Engine {
             return self.fail_run(place.epoch, Box::new(Arc::unwrap_or_clone(failure)));
         }
         self.raise(routes, &place, failure.clone());
-        let halt = Err(Halt::Failed(failure));
+        let failure_token = Err(FailureToken::Failed(failure));
         match routes.graph().op(place.op).kind {
-            OpKind::Finish(_) => self.leave_body(routes, place, halt),
-            _ => self.end_op(routes, place, halt),
+            OpKind::Finish(_) => self.leave_body(routes, place, failure_token),
+            _ => self.end_op(routes, place, failure_token),
         }
     }
 
@@ -53,8 +53,8 @@ impl Engine {
     }
 
     /// At the `try`'s node.
-    pub(crate) fn send_alarm(&mut self, routes: &Routes, finish: Place, reason: Arc<Failure>) {
-        for &node in routes.of(finish.op, &finish.scope).hearers.keys() {
+    pub(crate) fn cancel_scope(&mut self, routes: &Routes, finish: Place, reason: Arc<Failure>) {
+        for &node in routes.of(finish.op, &finish.scope).subscribers.keys() {
             let Some(run) = self.runs.get(&finish.epoch) else { return };
             if !self.links.is_up(node) {
                 return self.get_stuck(finish.epoch, node);
@@ -63,22 +63,28 @@ impl Engine {
                 (run.context.clone(), finish.scope.clone(), reason.clone());
             self.send(
                 node,
-                MessageKind::Alarm { context, finish: finish.op, scope, reason },
+                MessageKind::CancelScope { context, finish: finish.op, scope, reason },
                 Value::Null,
             );
         }
-        self.hear_alarm(routes, finish, reason);
+        self.hear_cancellation(routes, finish, reason);
     }
 
-    pub(crate) fn hear_alarm(&mut self, routes: &Routes, finish: Place, reason: Arc<Failure>) {
+    pub(crate) fn hear_cancellation(
+        &mut self,
+        routes: &Routes,
+        finish: Place,
+        reason: Arc<Failure>,
+    ) {
         let Some(run) = self.runs.get_mut(&finish.epoch) else { return };
-        run.set_alarm(&finish, reason);
+        run.set_cancellation(&finish, reason);
         let from_here = run.calls.range((finish.scope.clone(), CallId(0))..);
         let inside = from_here.take_while(|(scope, _)| scope.starts_with(&finish.scope));
-        let stopped: Vec<_> =
-            inside.filter_map(|(_, id)| Some((*id, run.alarm(&self.calls[id].place)?))).collect();
+        let stopped: Vec<_> = inside
+            .filter_map(|(_, id)| Some((*id, run.cancellation(&self.calls[id].place)?)))
+            .collect();
         for (id, reason) in stopped {
-            self.stop_call(routes, id, Halt::Stopped(reason));
+            self.stop_call(routes, id, FailureToken::Stopped(reason));
         }
         self.forget_if_done(finish.epoch);
     }

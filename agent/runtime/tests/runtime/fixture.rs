@@ -16,27 +16,27 @@ use tokio::net::unix::pipe;
 const BOOT: &str = "import os, signal, socket, subprocess, sys, time\nexec(os.environ['SCRIPT'])\n";
 pub const HANG: &str = "print('up', flush=True); time.sleep(600)";
 
-pub struct Site {
+pub struct Fixture {
     pub options: Options,
     pub runtime: Runtime,
     pub dir: TempDir,
 }
 
-impl Site {
-    pub async fn for_processes() -> Site {
+impl Fixture {
+    pub async fn for_processes() -> Fixture {
         // Tests share a cgroup, and one's sweep must not take another's instances.
         let owner = format!("test-{:x}", fastrand::u64(..));
-        Site::new(Options::from_env(Kind::Process, owner)).await
+        Fixture::new(Options::from_env(Kind::Process, owner)).await
     }
 
     /// For processes; `None`, after `skip`, where they get no cgroups.
-    pub async fn with_cgroups() -> Option<Site> {
+    pub async fn with_cgroups() -> Option<Fixture> {
         process_cgroups().inspect_err(|why| levada_rig::skip(why)).ok()?;
-        Some(Site::for_processes().await)
+        Some(Fixture::for_processes().await)
     }
 
-    pub async fn for_containers(rig: &Containerd, owner: &str) -> Site {
-        Site::new(Options {
+    pub async fn for_containers(rig: &Containerd, owner: &str) -> Fixture {
+        Fixture::new(Options {
             kind: Kind::Containerd,
             owner: owner.into(),
             containerd_address: rig.address().into(),
@@ -45,12 +45,12 @@ impl Site {
         .await
     }
 
-    pub async fn new(options: Options) -> Site {
+    pub async fn new(options: Options) -> Fixture {
         let dir = TempDir::new().unwrap();
         let sdk = dir.path().join("sdk");
         write(&sdk.join("boot.py"), BOOT, 0o644);
         set_mode(&sdk, 0o755);
-        Site { runtime: Runtime::connect(options.clone()).await.unwrap(), options, dir }
+        Fixture { runtime: Runtime::connect(options.clone()).await.unwrap(), options, dir }
     }
 
     /// An instance that will run `script`.

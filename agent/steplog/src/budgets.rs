@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 const GENERATION: usize = 3500;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Room {
+pub(crate) enum Budget {
     Left,
     /// This is the first that does not fit.
     JustSpent,
@@ -16,13 +16,13 @@ pub(crate) enum Room {
 }
 
 #[derive(Default)]
-pub(crate) struct Tally {
+pub(crate) struct RunBudgets {
     young: FxHashMap<RunId, u64>,
     old: FxHashMap<RunId, u64>,
 }
 
-impl Tally {
-    pub fn spend(&mut self, run: RunId, amount: u64, limit: u64) -> Room {
+impl RunBudgets {
+    pub fn spend(&mut self, run: RunId, amount: u64, limit: u64) -> Budget {
         if self.young.len() == GENERATION {
             std::mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
@@ -30,9 +30,9 @@ impl Tally {
         let spent = self.young.entry(run).or_insert_with(|| *self.old.get(&run).unwrap_or(&0));
         let before = std::mem::replace(spent, *spent + amount);
         match (before <= limit, *spent <= limit) {
-            (_, true) => Room::Left,
-            (true, _) => Room::JustSpent,
-            _ => Room::Spent,
+            (_, true) => Budget::Left,
+            (true, _) => Budget::JustSpent,
+            _ => Budget::Spent,
         }
     }
 }
