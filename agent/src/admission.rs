@@ -1,5 +1,5 @@
-//! The one way in for new runs, whether a request, a webhook or a schedule asks for one. Only a child
-//! run does not pass here: it belongs to a run that was admitted.
+//! The one way in for new runs, whether a request, a webhook or a schedule asks for one. Only a
+//! child run does not pass here: it belongs to a run that was admitted.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::home::{Home, target};
 use crate::version::{Closed, Deployed, ServingView, Version};
 
-/// The handovers of keys that are complete here, by workflow and `Coordinator::since`.
+/// The handovers of keys that are complete here, each as its workflow and `Coordinator::since`.
 pub(crate) type Handovers = watch::Sender<BTreeSet<(String, u64)>>;
 
 pub(crate) struct Admission {
@@ -26,13 +26,13 @@ pub(crate) struct Admission {
 pub(crate) struct NewRun {
     pub input: Value,
     pub key: Option<Key>,
-    /// The firing that it is for, in seconds since 1970.
+    /// The instant of the schedule's firing that starts the run, in seconds since 1970.
     pub scheduled_at: Option<u64>,
-    /// The span above its own, if it is traced.
+    /// The parent of the run's span, if the run is traced.
     pub trace: Option<Span>,
-    /// True if nothing will be acknowledged before its end.
+    /// True if the client waits for the run's end, so that nothing is acknowledged before then.
     pub is_awaited: bool,
-    /// The input's share of the node's memory, which is dropped with it.
+    /// The input's share of the node's memory budget, which is released with the input.
     pub charge: Box<dyn Send + Sync>,
 }
 
@@ -64,8 +64,8 @@ pub(crate) enum Rejection {
 }
 
 impl Admission {
-    /// Starts a run of the active version, or finds the one that began with its key. It never waits,
-    /// so nothing can change between its checks and the run's start.
+    /// Starts a run of the active version, or finds the one that began with its key. It never
+    /// waits, so nothing can change between its checks and the run's start.
     pub fn admit(&self, workflow: &str, run: NewRun) -> Result<Run, Rejection> {
         let NewRun { input, key, scheduled_at, trace, is_awaited, charge } = run;
         let target = target(self.active(workflow)?.version);
@@ -85,7 +85,8 @@ impl Admission {
         })?)
     }
 
-    /// Says whether a run would be admitted now, so that a refusal need not wait for a large input.
+    /// Checks whether a run would be admitted now, so that a refusal need not wait for a large
+    /// input.
     pub fn precheck(&self, workflow: &str) -> Result<Arc<Version>, Rejection> {
         let version = self.active(workflow)?.version;
         self.home.has_room(workflow, version.workflow.durability)?;
@@ -108,7 +109,7 @@ impl Admission {
         }
     }
 
-    /// Checks that this node is the workflow's coordinator, and has the keys of the one before.
+    /// Checks that this node is the workflow's coordinator, and has the former coordinator's keys.
     pub fn check_coordinator(&self, workflow: &str) -> Result<(), Rejection> {
         let has_keys = |since| self.handovers.borrow().contains(&(workflow.to_owned(), since));
         match self.cluster.borrow().coordinators.get(workflow) {

@@ -27,7 +27,7 @@ impl ControllerHandle {
         self.0.borrow().iter().for_each(|connection| connection.close(0u32.into(), b""));
     }
 
-    /// Fetches a version's pack, and waits for the controller if that is away.
+    /// Fetches a version's pack. Waits for the controller if it is not connected.
     pub async fn fetch_pack(&self, version: &str) -> io::Result<Vec<u8>> {
         _ = self.0.subscribe().wait_for(Option::is_some).await;
         let mut answer = self.ask(&Request::Pack(version.to_owned()), Bytes::new()).await?;

@@ -1,4 +1,4 @@
-//! What this host lets an agent do, and how to let it do the rest.
+//! Checks what this host lets an agent do, and says how to enable the rest.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -6,7 +6,7 @@ use std::path::Path;
 use levada_net::link;
 use levada_runtime::{Kind, Options, Runtime};
 
-/// The oldest that the tests run on.
+/// The oldest kernel that the tests run on.
 const OLDEST_KERNEL: [u32; 2] = [6, 1];
 const OLDEST_PYTHON: [u32; 2] = [3, 9];
 const BTF: &str = "/sys/kernel/btf/vmlinux";
@@ -17,7 +17,7 @@ pub const SET_THE_CLOCK: &str =
 pub struct Finding {
     /// What works, or why it does not and what happens then.
     pub detail: String,
-    /// None if all is well.
+    /// How to mend the problem. None if all is well.
     pub remedy: Option<String>,
 }
 

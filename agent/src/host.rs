@@ -5,29 +5,32 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
-/// Functions often wait rather than compute, so a node holds more instances than it has cores.
+/// The default number of instances for each core. Functions often wait rather than compute.
 const SLOTS_A_CORE: u32 = 8;
 const MIN_SLOTS: u32 = 64;
 
 /// The store's floor by default, and the reserve, are each one part in this many of the memory.
 const SHARE: u64 = 16;
 
-/// A buffer may be a mapping too, and Linux allows a process 65,530 by default.
+/// The most buffers in the store. Each may be a mapping, and Linux allows a process 65,530 of those
+/// by default.
 const MAX_BUFFERS: u64 = 16_384;
 
-/// The agent's priority. It weighs as much as 28 ordinary processes: about the instances that a core can have.
+/// The agent's nice value. It weighs as much as 28 ordinary processes: about the instances that a
+/// core can have.
 const NICE: i32 = -15;
 
-/// What the operator allows. The machine decides the rest.
+/// The resources that the operator allows the agent. The machine decides what is left unset.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Allowance {
     pub slots: Option<u32>,
     pub memory_bytes: Option<u64>,
     pub store_floor_bytes: Option<u64>,
     pub spill_limit_bytes: Option<u64>,
-    /// `s3://BUCKET/PREFIX`
+    /// The remote store's URL, as `s3://BUCKET/PREFIX`.
     pub remote_store: Option<String>,
-    /// After how many calls of a function its instances' limits are lowered. 0 is never.
+    /// The number of a function's calls after which its instances' limits are lowered. 0 means
+    /// never.
     pub reclaim_after: Option<u32>,
     pub no_probes: bool,
 }
@@ -37,7 +40,7 @@ pub(crate) struct Budget {
     /// What the `memory` of all instances may add up to.
     pub instance_bytes: u64,
     pub floor_bytes: u64,
-    /// Covers a function that grows, until the store has spilled.
+    /// The memory that covers a growing function until the store has spilled.
     pub reserve_bytes: u64,
 }
 
@@ -57,8 +60,8 @@ impl Allowance {
     }
 }
 
-/// Lets this thread take requests and answer peers while every instance computes. It needs
-/// privileges, and leaves a priority that the operator has chosen.
+/// Raises this thread's priority, so that it takes requests and answers peers while every instance
+/// computes. It needs privileges, and keeps a priority that the operator has chosen.
 #[allow(unsafe_code)]
 pub(crate) fn raise_priority() {
     use rustix::process::{getpriority_process, setpriority_process};
@@ -66,7 +69,7 @@ pub(crate) fn raise_priority() {
     let is_ordinary = unsafe { libc::sched_getscheduler(0) } == libc::SCHED_OTHER;
     if is_ordinary && getpriority_process(None) == Ok(0) && setpriority_process(None, NICE).is_ok()
     {
-        // So that no child inherits it.
+        // With this flag, no child inherits the priority.
         let policy = libc::SCHED_OTHER | libc::SCHED_RESET_ON_FORK;
         // SAFETY: the parameter outlives the call, which only reads it.
         unsafe { libc::sched_setscheduler(0, policy, &libc::sched_param { sched_priority: 0 }) };

@@ -22,7 +22,8 @@ pub(crate) struct Folder {
     syncs: IntCounter,
 }
 
-/// Opens the journal. Its writer gets a thread and a ring to itself, so that neither runs nor spills hold up a commit.
+/// Opens the journal. Its writer gets a thread and a ring to itself, so that neither runs nor
+/// spills hold up a commit.
 pub(crate) async fn open(
     kept_dir: &Path,
     salvage: bool,
@@ -88,9 +89,10 @@ impl Files for Folder {
         self.disk.sync_data(file).await.map_err(stored::at("write to", &self.path))
     }
 
-    /// Blocks the writer's thread. Through the ring, each of the two calls would wake three others.
+    /// Writes and syncs with plain calls, which block the writer's thread. Through the io_uring,
+    /// each of the two would wake three other threads.
     async fn write_and_sync(&self, file: &Arc<File>, offset: u64, bytes: Bytes) -> io::Result<()> {
-        // So that a spare segment gets made, however many commits wait.
+        // Yielding lets a spare segment be made, however many commits wait.
         tokio::task::yield_now().await;
         self.syncs.inc();
         let written = file.write_all_at(&bytes, offset).and_then(|()| file.sync_data());

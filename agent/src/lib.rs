@@ -1,8 +1,8 @@
 //! The agent: runs its share of each workflow on one node, and serves the HTTP API.
 //!
-//! A run comes in by `http` or `triggers`, and passes `admission` to its `home`. The `driver` gives it
-//! to the shard, and carries out the shard's effects on instances and `peers`. `cluster` follows the
-//! controller, `observe` keeps metrics and records, and `start` joins these parts up.
+//! A run comes in by `http` or `triggers`, and passes `admission` to its `home`. The `driver` gives
+//! it to the shard, and carries out the shard's effects on instances and `peers`. `cluster` follows
+//! the controller, `observe` keeps metrics and records, and `start` joins these parts up.
 //!
 //! Everything on a run's path happens on one thread, since waking another costs as much as a hop.
 //!

@@ -21,20 +21,20 @@ pub struct Options {
     pub kept_dir: Option<PathBuf>,
     /// The address for both HTTP and QUIC.
     pub listen: SocketAddr,
-    /// Where others reach it, if `listen` does not say.
+    /// The address at which others reach this agent, if `listen` does not say.
     pub advertise: Option<IpAddr>,
     pub allowance: Allowance,
     pub runs: RunSettings,
     pub certificate: Option<OwnCertificate>,
-    /// A daemon's `owner` is made unique to its node.
+    /// The runtime's options. A daemon replaces their `owner` with one that is unique to its node.
     pub runtime: levada_runtime::Options,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Mode {
-    /// Keeps its state on disk, and comes back by itself.
+    /// A daemon, which keeps its state on disk and rejoins by itself after a restart.
     Daemon(Joining),
-    /// Is started by `run` or `dev`, which clear its files away.
+    /// An agent that `run` or `dev` starts. They also clear its files away.
     Local(Membership),
 }
 

@@ -14,14 +14,15 @@ use parking_lot::Mutex;
 
 use crate::peers::Peers;
 
-/// Calls start a little after their tokens are due, and not all equally late.
+/// The factor that widens the spacing of tokens. Calls start a little after their tokens are due,
+/// and not all equally late.
 const MARGIN: f64 = 1.02;
 
 pub(crate) struct Rates {
     node: NodeId,
     cluster: ClusterView,
     peers: Peers,
-    /// By workflow and function, when the next token is due.
+    /// When the next token is due, by workflow and function.
     next_tokens: Mutex<HashMap<(String, String), Instant>>,
 }
 
@@ -30,7 +31,7 @@ impl Rates {
         Self { node, cluster, peers, next_tokens: Mutex::default() }
     }
 
-    /// Returns when one call of the function may begin.
+    /// Waits until one call of the function may begin.
     pub async fn acquire(&self, workflow: &str, function: &Function) {
         let (spacing, function) = (function.spacing.unwrap_or_default(), &function.name);
         let cluster = self.cluster.borrow().clone();

@@ -17,7 +17,7 @@ use crate::controller::ControllerHandle;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 
-/// By name: its revision, and its sealed value.
+/// Each secret's revision and sealed value, by its name.
 type Kept = BTreeMap<String, (u64, String)>;
 
 pub(crate) struct SecretCache {

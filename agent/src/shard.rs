@@ -15,7 +15,7 @@ type Query = Box<dyn FnOnce(&Shard, Time) + Send>;
 
 pub(crate) enum Request {
     Input(Input),
-    /// Begin an epoch, and send its notices there.
+    /// Begin an epoch, and send its notices to this channel.
     Start(Arc<Version>, Start, Notices),
     Warm(Deployed, WarmReply),
     /// Look at the shard, once the effects of all earlier requests have been carried out.
@@ -24,7 +24,8 @@ pub(crate) enum Request {
 
 pub(crate) type Inbox = mpsc::UnboundedReceiver<Request>;
 
-/// The channel needs no bound: its senders are on the driver's thread or wait for an answer.
+/// Sends requests to the shard. The channel needs no bound: its senders are on the driver's thread
+/// or wait for an answer.
 #[derive(Clone)]
 pub(crate) struct ShardHandle(mpsc::UnboundedSender<Request>);
 
@@ -46,14 +47,15 @@ impl ShardHandle {
         _ = self.0.send(Request::Start(version, start, notices));
     }
 
-    /// Returns when the functions that a plan puts here have loaded, or one has failed to.
+    /// Loads the functions that a plan puts here. Returns when all have loaded, or one has failed
+    /// to.
     pub async fn warm(&self, deployed: Deployed) -> Result<(), String> {
         let (reply, answer) = oneshot::channel();
         _ = self.0.send(Request::Warm(deployed, reply));
         answer.await.unwrap_or_else(|_| Err(Closed::Stopping.to_string()))
     }
 
-    /// Runs `look` on the shard. Returns None if that has stopped.
+    /// Runs `look` on the shard. Returns None if the shard has stopped.
     pub async fn query<T: Send + 'static>(
         &self,
         look: impl FnOnce(&Shard, Time) -> T + Send + 'static,

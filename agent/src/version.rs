@@ -11,7 +11,7 @@ use crate::observe::VersionMetrics;
 
 /// One version of a workflow, ready to run here. Its plans share its instances and buffers.
 pub(crate) struct Version {
-    /// Unique in this process.
+    /// A number that no other version in this process has.
     pub number: u32,
     pub workflow: Arc<Workflow>,
     pub loaded: Arc<LoadedVersion>,

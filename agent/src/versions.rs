@@ -49,7 +49,7 @@ type Request = (String, oneshot::Sender<Result<Arc<Version>, String>>);
 pub(crate) struct VersionsHandle(mpsc::UnboundedSender<Request>);
 
 impl VersionsHandle {
-    /// Returns a version. It waits out whatever trouble may pass, such as a full disk.
+    /// Loads a version. It waits out trouble that may pass, such as a full disk.
     pub async fn load(&self, id: &str) -> Result<Arc<Version>, String> {
         let (reply, answer) = oneshot::channel();
         _ = self.0.send((id.to_owned(), reply));
@@ -63,7 +63,7 @@ impl VersionsHandle {
 
 pub(crate) struct Versions {
     loader: Arc<Loader>,
-    /// By id.
+    /// The state of each version's load, by the version's id.
     loads: BTreeMap<String, Load>,
     tasks: JoinSet<(String, io::Result<Version>)>,
     last_number: u32,
@@ -78,9 +78,10 @@ pub(crate) struct Loader {
     pub store: Store,
     pub metrics: Arc<Metrics>,
     pub controller: ControllerHandle,
-    /// Holds packs, and outlives this process.
+    /// The folder of packs, which outlives this process.
     pub packs_dir: PathBuf,
-    /// Holds unpacked folders. Functions may have written to these, so each start makes them afresh.
+    /// The folder of unpacked versions. Functions may have written to them, so each start makes
+    /// them afresh.
     pub folders_dir: PathBuf,
 }
 
@@ -104,8 +105,8 @@ impl Versions {
         self.handle.clone()
     }
 
-    /// Returns how far a version is, and begins to load it if that is yet to be done.
-    /// One that is not deployed is known by its pack alone.
+    /// Returns the state of a version's load, and begins the load if there is none. A version that
+    /// is not deployed is known by its pack alone.
     pub fn get(&mut self, id: &str, deployed: Option<&cluster::Version>) -> Load {
         let load = self.loads.entry(id.to_owned()).or_insert_with(|| {
             self.last_number += 1;
@@ -117,7 +118,7 @@ impl Versions {
         load.clone()
     }
 
-    /// Returns when a load has ended, or one is asked for.
+    /// Waits until a load ends, or one is requested.
     pub async fn progress(&mut self) {
         let (id, loaded) = tokio::select! {
             Some(Ok(ended)) = self.tasks.join_next() => ended,
@@ -197,7 +198,8 @@ impl Loader {
     ) -> io::Result<Version> {
         let own_folder = self.folders_dir.join(&id);
         let (source, folder) = match deployed.and_then(|version| version.folder) {
-            // Its file may have been edited since, and every agent must compile the same graph.
+            // The folder's `levada.yaml` may have been edited since, and every agent must compile
+            // the same graph.
             Some(folder) => {
                 let source = self.controller.fetch_pack(&id).await?;
                 let staged = self.runtime.stage(&folder, &own_folder).await;

@@ -10,7 +10,7 @@ use crate::{ClusterView, Problem};
 
 const HOOKS: &str = "/v1/hooks/";
 
-/// On a request whose token may see the runs of this workflow alone.
+/// A request's extension, which says that its token may see only this workflow's runs.
 #[derive(Clone)]
 pub struct OnlyWorkflow(pub String);
 

@@ -32,7 +32,7 @@ use serde::Serialize;
 
 pub type ClusterView = tokio::sync::watch::Receiver<Arc<Cluster>>;
 
-/// A path's variables. Unlike axum's own refusal, the error becomes a `Problem`.
+/// The variables in a request's path. Unlike axum's own rejection, the error becomes a `Problem`.
 pub type Segments<T> = Result<Path<T>, PathRejection>;
 
 /// Adds the shared routes to a daemon's own, and puts all but the health routes behind a token.

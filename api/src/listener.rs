@@ -22,13 +22,15 @@ use tokio_util::sync::CancellationToken;
 use tower_http::timeout::RequestBodyTimeout;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// For a request's whole head, from the end of the last answer; and for any progress in a body.
+/// The time limit for a request's whole head, counted from the end of the last answer, and for any
+/// progress in a body.
 const PATIENCE: Duration = Duration::from_secs(60);
 const MAX_HEAD_BYTES: usize = 32 << 10;
-/// More than the runs that may be under way, since each may have a client waiting.
+/// The most open connections. It exceeds the runs under way, as each may have a client waiting.
 const MAX_CONNECTIONS: u64 = 16_384;
 
-/// Once `closing` is cancelled it takes no more requests, and returns when the last is answered.
+/// Serves the routes. Once `closing` is cancelled, takes no more requests, and returns when the
+/// last is answered.
 pub async fn serve(
     mut tcp: TcpListener,
     credentials: Arc<Credentials>,
@@ -37,7 +39,7 @@ pub async fn serve(
 ) {
     let (tls, seats) = (TlsAcceptor::from(Arc::new(credentials.for_https())), max_connections());
     let room = Arc::new(Semaphore::new(seats));
-    // Once, or each request would prepare the routes again.
+    // Prepare the routes once, or each request would do it again.
     let routes = routes.with_state(());
     let mut accept =
         async || (room.clone().acquire_owned().await, Listener::accept(&mut tcp).await.0);
@@ -57,19 +59,20 @@ pub async fn serve(
     _ = room.acquire_many(seats as u32).await;
 }
 
-/// Clients must not take the descriptors that instances and the store need.
+/// Returns the limit on connections, which leaves instances and the store their descriptors.
 fn max_connections() -> usize {
     (raise_open_files() / 4).min(MAX_CONNECTIONS) as usize
 }
 
-/// Raises the limit on open files as far as it goes, and gives it.
+/// Raises the limit on open files as far as it goes, and returns the new limit.
 pub fn raise_open_files() -> u64 {
     let maximum = getrlimit(Resource::Nofile).maximum;
     _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
-/// Only the client is ever timed, so a request may wait for its run as long as it likes.
+/// Serves one connection. Only the client is ever timed, so a request may wait for its run as long
+/// as it likes.
 async fn answer(
     stream: impl AsyncRead + AsyncWrite + Send + 'static,
     routes: Router,
@@ -98,7 +101,7 @@ mod tests {
 
     const SHORT: Duration = Duration::from_millis(100);
 
-    /// What a client has been sent by the time it is let go, if it sends this and then stalls.
+    /// Sends a request and then stalls. Returns what the server has sent by the time it hangs up.
     async fn sent_after(request: &str) -> String {
         let routes = Router::new()
             .route("/", post(async |_: Bytes| "read"))

@@ -65,7 +65,7 @@ impl IntoResponse for Problem {
     }
 }
 
-/// axum's own refusals of a request.
+/// Converts axum's own rejections of a request to problems.
 macro_rules! from_rejections {
     ($($rejection:ty),*) => {$(
         impl From<$rejection> for Problem {

@@ -29,18 +29,19 @@ impl Content {
     }
 }
 
+/// The description of one route, for the OpenAPI document.
 #[derive(Clone, Default)]
 pub struct Operation {
     pub(crate) method: Method,
     pub(crate) path: &'static str,
-    /// What a generated client calls it.
+    /// The operation's name in a generated client.
     pub(crate) id: &'static str,
     pub(crate) summary: &'static str,
     pub(crate) query: Option<Describe>,
-    /// Each with what it is for.
+    /// The request headers that it reads, each with its description.
     pub(crate) headers: Vec<(&'static str, &'static str)>,
     pub(crate) takes: Vec<Content>,
-    /// Any other status comes with a problem.
+    /// The statuses of its answers, each with its content. Any other status comes with a problem.
     pub(crate) answers: Vec<(u16, Option<Content>)>,
     pub(crate) needs_no_bearer: bool,
 }
@@ -82,7 +83,7 @@ impl Operation {
         self
     }
 
-    /// 200, as JSON.
+    /// Adds an answer with the status 200 and `T` as JSON.
     pub fn gives<T: JsonSchema>(self) -> Self {
         self.answers(200, Content::json::<T>())
     }

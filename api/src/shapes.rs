@@ -17,7 +17,7 @@ impl Time {
         Self(humantime::format_rfc3339_seconds(at).to_string())
     }
 
-    /// Since 1970.
+    /// Converts microseconds since 1970 to a time.
     pub fn from_micros(at: u64) -> Self {
         Self(humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_micros(at)).to_string())
     }

@@ -11,7 +11,7 @@ use serde::Serialize;
 use crate::shapes::{self, Time};
 use crate::{ClusterView, Operation, Problem, Routes, Segments, json_response};
 
-/// The controller sees a change only as often as Prometheus scrapes.
+/// How often Prometheus is told to scrape. The controller sees a change only that often.
 const SCRAPE_INTERVAL: &str = "2s";
 
 pub(crate) fn routes(cluster: ClusterView) -> Routes {

@@ -10,7 +10,7 @@ use levada_workflow::pack::Pack;
 use crate::commands::Usage;
 use crate::progress::say;
 
-/// With its pack, if it had to be imported.
+/// Loads a folder's workflow. Also returns its pack if the folder had to be imported.
 pub fn load(dir: &Path) -> Result<(Workflow, Option<Pack>)> {
     if !levada_import::is_faasflow(dir) {
         return Ok((Workflow::load(dir)?, None));

@@ -28,8 +28,8 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    // The allocator does without huge pages, which would add half to an idle agent's size. But it has
-    // forbidden them to the whole process, and functions would inherit that.
+    // The allocator does without huge pages, which would add half to an idle agent's size. But it
+    // has forbidden them to the whole process, and functions would inherit that.
     _ = rustix::thread::disable_transparent_huge_pages(false);
     panics::end_process_on_panic();
     let matches = Arguments::command().get_matches();
@@ -37,9 +37,9 @@ fn main() -> ExitCode {
         Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let (_, flags) = matches.subcommand().expect("clap requires a command");
     match command {
-        // Their options say how.
+        // The daemons start logging themselves, as their options say.
         Command::Agent(_) | Command::Controller(_) => {}
-        // It says only what its own functions do, and what goes wrong.
+        // `run` logs only what its functions print, and what goes wrong.
         Command::Run(_) => logging::start(Format::Text, Level::Warn),
         _ => logging::start(Format::Text, Level::Info),
     }

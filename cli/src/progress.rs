@@ -9,13 +9,13 @@ use std::time::Duration;
 use anyhow::Context;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-/// A run that ends sooner shows nothing.
+/// How long work goes on before its progress is shown.
 const QUIET_TIME: Duration = Duration::from_millis(500);
 const REFRESH: Duration = Duration::from_millis(200);
 
 static TERMINAL: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// Unlike `eprintln!`, this does not panic when nobody is listening.
+/// Prints a line on stderr. Unlike `eprintln!`, this does not panic when nobody is listening.
 pub fn say(message: impl Display) {
     write(format!("{message}\n").as_bytes());
 }
@@ -48,7 +48,8 @@ async fn show(mut describe: impl AsyncFnMut() -> String) -> Infallible {
     }
 }
 
-/// Spells out what a terminal would obey, since a function may repeat a stranger's text.
+/// Escapes the control characters that a terminal would obey, since a function may repeat a
+/// stranger's text.
 pub fn inert(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {

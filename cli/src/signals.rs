@@ -4,7 +4,7 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// With the signal's number.
+/// The error of a command that a signal has stopped, with the signal's number.
 #[derive(Debug, thiserror::Error)]
 #[error("interrupted")]
 pub struct Interrupted(pub i32);

@@ -16,7 +16,8 @@ pub(crate) struct Authority {
     pub root: Vec<u8>,
     pub root_pem: String,
     key_pem: String,
-    /// The controller's own. It outlives restarts so that agents notice them at once.
+    /// The controller's own private key. It outlives restarts, so that agents notice a restart at
+    /// once.
     pub controller_key_pem: String,
 }
 
@@ -37,7 +38,7 @@ impl Authority {
         Pin::of(&self.root)
     }
 
-    /// A certificate for a member's P-256 key. The address is for curl and Prometheus.
+    /// Issues a certificate for a member's P-256 key. It names the address for curl and Prometheus.
     pub fn issue(
         &self,
         name: &str,
@@ -58,7 +59,8 @@ impl Authority {
     }
 }
 
-/// Stored roots were made from these, so the name in them cannot change.
+/// Returns the root certificate's parameters. Stored roots were made from these, so the name in
+/// them cannot change.
 fn root_params() -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, "Levada cluster");

@@ -50,8 +50,8 @@ impl Controller {
         self.secrets.set(name, value).await
     }
 
-    /// Makes `node-0` and so on the only members, and `token` an admin token. They take no runs
-    /// until `open`.
+    /// Makes `node-0` and so on the only members, and `token` an admin token. The nodes take no
+    /// runs until `open` is called.
     pub async fn enrol(&self, count: u16, token: &str) -> Result<Vec<Membership>, Error> {
         let keys = (0..count)
             .map(|_| KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256))
@@ -116,7 +116,7 @@ impl Controller {
             .await;
     }
 
-    /// Has the agents take runs, once no plan needs a node that an earlier start had.
+    /// Lets the agents take runs, once no plan needs a node that only an earlier start had.
     pub async fn open(&self) -> Result<(), Error> {
         let fit = self.cluster.wait_for(|cluster, _| {
             let mut nodes = cluster.in_stage(Stage::Active).flat_map(|active| active.plan.nodes());

@@ -1,5 +1,5 @@
-//! Each workflow's coordinator, the one agent that takes its idempotency keys. It changes only when that
-//! node is drained or removed: one that is merely down may have keys that no other knows.
+//! Each workflow's coordinator, the one agent that takes its idempotency keys. It changes only when
+//! that node is drained or removed: one that is merely down may have keys that no other knows.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -9,7 +9,8 @@ use levada_proto::cluster::{Cluster, Coordinator, Stage};
 
 use crate::sessions::{Sessions, is_connected};
 
-/// Returns the coordinators as they should be now. A deleted workflow keeps its coordinator, as its runs are kept too.
+/// Returns the coordinators as they should be now. A deleted workflow keeps its coordinator, as its
+/// runs are kept too.
 pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String, Coordinator> {
     let mut coordinators = cluster.coordinators.clone();
     let active = cluster.in_stage(Stage::Active).map(|deployment| &deployment.workflow);
@@ -59,6 +60,7 @@ pub(crate) fn to_hand_on(cluster: &Cluster, node: NodeId) -> impl Iterator<Item 
         .map(|(workflow, _)| workflow)
 }
 
+/// Picks the working node that coordinates the fewest workflows, and prefers one in this plan.
 fn choose(
     cluster: &Cluster,
     coordinators: &BTreeMap<String, Coordinator>,

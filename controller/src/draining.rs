@@ -1,4 +1,4 @@
-//! Draining a node, and removing it without losing runs unasked.
+//! Drains a node, and removes it. That loses runs only if the operator allows it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -118,7 +118,7 @@ impl Drainer {
         Ok(())
     }
 
-    /// Has a node hand its keys on if it is up, so that the runs which it loses do not start again.
+    /// Has a node hand its keys on if it is up, so that the runs lost with it do not start again.
     async fn save_keys(&self, name: &str) -> Result<(), Error> {
         let node = self.set_draining(name, true).await?;
         let is_done = |cluster: &Cluster, _: &Sessions| {

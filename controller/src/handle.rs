@@ -19,7 +19,7 @@ pub(crate) struct ClusterHandle {
 }
 
 impl ClusterHandle {
-    /// Returns the cluster's description as it stands.
+    /// Returns the cluster's current description.
     pub fn current(&self) -> Arc<Cluster> {
         self.ledger.cluster()
     }
@@ -41,7 +41,7 @@ impl ClusterHandle {
         Ok(result)
     }
 
-    /// Calls `look` after each change and each report, until it finds something.
+    /// Calls `look` now and after each change or report, until it returns a value.
     pub async fn wait_for<T>(&self, look: impl Fn(&Cluster, &Sessions) -> Option<T>) -> T {
         let (mut cluster, mut sessions) = (self.ledger.view(), self.sessions.subscribe());
         loop {

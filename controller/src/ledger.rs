@@ -1,4 +1,4 @@
-//! The one way to change the controller's state: on disk first, and then for all to see.
+//! The one way to change the controller's state. A change is saved first, and then announced.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -12,11 +12,13 @@ use tokio::sync::{Mutex, watch};
 use crate::error::Error;
 use crate::state::State;
 
-/// Returns the folder of large plans. It lies among the packs, so that a backup of those has it too.
+/// Returns the folder of large plans. It lies among the packs, so that a backup of those has it
+/// too.
 pub(crate) fn plans_dir(file: &Path) -> PathBuf {
     file.with_file_name("packs").join("plans")
 }
 
+/// Owns the controller's state, and applies one change to it at a time.
 pub(crate) struct Ledger {
     /// Where the state is saved. With `None` it is only in memory.
     file: Option<PathBuf>,
@@ -58,7 +60,7 @@ impl Ledger {
         next.cluster.revision += 1;
         let result = change(&mut next)?;
         if let Some(file) = self.file.clone() {
-            // A failed save may leave a plan that is named by this revision, so none is used twice.
+            // Use up the revision even if the save fails, since that may leave a plan named by it.
             current.cluster.revision += 1;
             let save = move || {
                 plans::save(&plans_dir(&file), &next.cluster, || stored::save(&file, &next))?;

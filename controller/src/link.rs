@@ -26,10 +26,11 @@ use crate::secrets::Secrets;
 use crate::sessions::Session;
 
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-/// The most of a greeting that is read. It is small, since anyone may send one.
+/// The most bytes of a greeting that are read. It is small, since anyone may send a greeting.
 const MAX_GREETING_BYTES: u64 = 4096;
-/// The time over which announcing a change is spread, for each pair of agents. Every agent is told of
-/// every other, so the cost grows with the square of their number. Later changes join the first.
+/// The time over which the announcement of a change is spread, for each pair of agents. Every agent
+/// is told of every other, so the cost grows with the square of their number. Changes made
+/// meanwhile go out together with the first.
 const ANNOUNCING: Duration = Duration::from_micros(4);
 
 /// Accepts the agents' connections and serves them.
@@ -73,7 +74,8 @@ impl Links {
             Some(_) => timeout(GREETING_TIMEOUT, link::read_frame(&mut receive)).await??,
             None => LastKnown::default(),
         };
-        // Its certificate will name that address, and clients would take it for the controller.
+        // A node's certificate names the address that it claims. With the controller's address,
+        // clients would take the node for the controller.
         let (claimed, seen) =
             (greeting.address.ip(), connection.remote_address().ip().to_canonical());
         let is_ours = self.cluster.current().controller.is_some_and(|own| own.ip() == claimed);
@@ -83,7 +85,8 @@ impl Links {
                     Err(format!("{claimed} is the controller's address; give the node its own"))
                 }
                 false => match self.members.welcome(greeting, known, &connection).await {
-                    // A member stops when it is refused, but tries again when the connection breaks.
+                    // A member stops when it is refused, but tries again when the connection
+                    // breaks.
                     Err(Error::Io(error)) if member.is_some() => {
                         tracing::error!("cannot take a node back: {error}");
                         return Err(error);
@@ -109,7 +112,7 @@ impl Links {
             broken = self.hear_all(node, receive) => broken,
             broken = self.answer_all(&connection) => broken,
         };
-        // Only an agent that said goodbye is surely gone. Another is judged by its silence.
+        // Only an agent that said goodbye is surely gone. Any other is judged by its silence.
         if let Some(ConnectionError::ApplicationClosed(_)) = connection.close_reason() {
             tracing::debug!("node {} said goodbye", node.0);
             let is_this = |known: &Connection| known.stable_id() == connection.stable_id();
@@ -156,6 +159,7 @@ impl Links {
         }
     }
 
+    /// Answers each of the agent's requests in a task of its own.
     async fn answer_all(self: &Arc<Self>, connection: &Connection) -> io::Result<Infallible> {
         loop {
             let (send, receive) = connection.accept_bi().await?;
@@ -199,9 +203,10 @@ impl Links {
     }
 }
 
-/// Sleeps until a whole number of periods has passed since `began`, which differs by connection.
+/// Sleeps until a whole number of periods has passed since `began`. That time differs by
+/// connection, which spreads the messages out.
 async fn sleep_to_next_period(began: Instant, period: Duration) {
-    // A timer would take longer than that.
+    // A timer cannot wait for less than a millisecond.
     if period > Duration::from_millis(1) {
         let passed = began.elapsed().as_nanos() % period.as_nanos();
         tokio::time::sleep(period - Duration::from_nanos(passed as u64)).await;

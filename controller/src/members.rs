@@ -22,7 +22,8 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    /// Admits a newcomer, or notes where a member now is. The caller has checked a member's name.
+    /// Admits a newcomer, or updates a member's address and capacity. The caller has checked that a
+    /// member's certificate names it.
     pub async fn welcome(
         &self,
         Greeting { claim, address, capacity }: Greeting,
@@ -39,7 +40,8 @@ impl Members {
         };
         let node = match claim {
             Claim::Newcomer { token, name, exact, public_key } => {
-                // Just after a start, members may be about to tell of ids that a backup lacks.
+                // Just after a start, wait for the members: they may know of ids that a backup
+                // lacks.
                 self.cluster
                     .wait_for(|cluster, sessions| {
                         let mut up = cluster.members.iter().filter(|member| member.up);
@@ -79,13 +81,14 @@ impl Members {
         self.cluster.ledger.read(issue).await
     }
 
-    /// Ticks whenever a third of a certificate's life has passed.
+    /// Returns a timer that ticks whenever a third of a certificate's lifetime has passed.
     pub fn renewals(&self) -> Interval {
         let period = self.certificate_lifetime / 3;
         tokio::time::interval_at(tokio::time::Instant::now() + period, period)
     }
 
-    /// Checks a connecting member's key, and merges what it knows. Saves only if that changes the state.
+    /// Checks a connecting member's key, and merges what it knows. Saves only if that changes the
+    /// state.
     async fn learn_from(&self, member: &Member, key: &str, known: &LastKnown) -> Result<(), Error> {
         let learn = |state: &mut State| {
             let sessions = self.cluster.sessions.borrow();

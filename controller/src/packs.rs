@@ -21,7 +21,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 pub(crate) struct Packs {
     dir: PathBuf,
-    /// Held for reading while a pack is on disk but not yet in the state.
+    /// A lock that is held for reading while a pack is on disk but not yet in the state.
     adding: RwLock<()>,
     /// The `levada.yaml` of each version that has a folder instead of a pack.
     sources: Mutex<HashMap<String, Arc<str>>>,
@@ -39,7 +39,7 @@ pub(crate) struct Upload {
 
 impl Packs {
     pub fn open(dir: PathBuf) -> io::Result<Self> {
-        // Made now, so that a backup always finds it.
+        // Create the folder now, so that a backup always finds it.
         fs::create_dir_all(&dir).map_err(stored::at("create", &dir))?;
         Ok(Self {
             dir,
@@ -122,7 +122,8 @@ impl Packs {
         .await
     }
 
-    /// Keeps one copy of each version in memory, without its text, which planning does not need.
+    /// Returns the one shared copy of a version's workflow. It lacks its text, which planning does
+    /// not need.
     fn share(&self, version: &str, mut workflow: Workflow) -> Arc<Workflow> {
         let mut compiled = self.compiled.lock();
         compiled.retain(|_, workflow| workflow.strong_count() > 0);

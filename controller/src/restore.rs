@@ -1,8 +1,9 @@
-//! Catching up after a restore from a backup.
+//! Brings the controller's state up to date after a restore from a backup.
 //!
-//! An agent sends what it last knew of the cluster whenever it connects, and hears nothing until the
-//! controller has merged that. So no coordinator is ever told that it keeps keys which it has handed on.
-//! Members, removals and coordinators are merged. Workflows, secrets and tokens stay as the backup has them.
+//! An agent sends what it last knew of the cluster whenever it connects, and hears nothing until
+//! the controller has merged that. So no coordinator is ever told that it keeps keys which it has
+//! handed on. Members, removals and coordinators are merged. Workflows, secrets and tokens stay as
+//! the backup has them.
 
 use std::path::Path;
 use std::time::SystemTime;
@@ -65,7 +66,7 @@ impl State {
             return Err(Error::IdTaken(other.name.clone()));
         }
         let mut changed = false;
-        // Plans are named by revisions, so none may come again, even if this machine's clock is slow.
+        // Revisions name plans, so none may be used twice, even if this machine's clock is slow.
         if known.revision > self.cluster.revision {
             self.cluster.revision = known.revision.saturating_add(REVISION_GAP).min(u64::MAX / 2);
             changed = true;
@@ -95,6 +96,7 @@ impl State {
                 .any(|(workflow, coordinator)| self.is_later(workflow, coordinator))
     }
 
+    /// Returns true if the node is neither a member nor known to have been removed.
     fn is_stranger(&self, node: NodeId) -> bool {
         self.cluster.member(node).is_none() && !self.cluster.removed.contains(&node)
     }
@@ -125,7 +127,8 @@ impl State {
         changed
     }
 
-    /// Takes the later coordinator of each workflow, and notes any other node that has acted as one.
+    /// Takes the later coordinator of each workflow, and notes any other node that has acted as
+    /// one.
     fn merge_coordinators(&mut self, node: NodeId, known: &LastKnown) -> bool {
         let mut changed = false;
         for (workflow, theirs) in &known.coordinators {
@@ -141,7 +144,8 @@ impl State {
                 let coordinator = Coordinator { chosen_at: SystemTime::now(), ..*theirs };
                 self.cluster.coordinators.insert(workflow.clone(), coordinator);
                 changed = true;
-                // The coordinator that is replaced has taken keys if it has connected since the restore.
+                // The coordinator that is replaced has taken keys if it has connected since the
+                // restore.
                 let replaced = ours.map(|ours| ours.node).filter(|id| *id != node);
                 (coordinator, replaced.filter(|id| !self.cluster.awaited.contains(id)))
             } else {
@@ -157,7 +161,8 @@ impl State {
         changed
     }
 
-    /// Starts the next handover to each coordinator that has former coordinators, and none under way.
+    /// Starts a handover from the next former coordinator of each workflow, unless one is under
+    /// way.
     pub(crate) fn begin_handovers(&mut self) {
         let Self { cluster, former_coordinators, .. } = self;
         former_coordinators.retain(|workflow, nodes| {

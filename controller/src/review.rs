@@ -19,7 +19,8 @@ use crate::versions::Versions;
 const INTERVAL: Duration = Duration::from_millis(250);
 /// How long a node may be silent before it is down, and is planned around.
 const DOWN_AFTER: Duration = Duration::from_secs(5);
-/// How long a silent node may still have runs on a retired plan, which others must keep for it.
+/// How long a node may be silent before it is given up. Until then it may still have runs on a
+/// retired plan, which the other nodes must keep for it.
 const GONE_AFTER: Duration = Duration::from_secs(30);
 
 pub(crate) struct Reviewer {
@@ -89,7 +90,7 @@ impl Reviewer {
                 edits.insert(member.id, (up, capacity));
             }
         }
-        // As one change, since every agent is sent each.
+        // Apply them as one change, since each change is sent to every agent.
         if !edits.is_empty() {
             let apply = |cluster: &mut Cluster| {
                 for member in &mut cluster.members {

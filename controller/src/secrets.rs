@@ -22,7 +22,8 @@ const MAX_SECRET_BYTES: usize = 64 << 10;
 /// How long a node may take to say which of its runs need a secret. It must unpack their versions.
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
-/// Loads or makes the key that seals secrets. It has a file of its own, so that a copy of the state gives no secret away.
+/// Loads or makes the key that seals secrets. It has a file of its own, so that a copy of the state
+/// gives no secret away.
 pub(crate) fn sealer(data_dir: Option<&Path>, state: &State) -> io::Result<Sealer> {
     let new_key = levada_system::random_hex(32);
     let Some(path) = data_dir.map(|dir| dir.join("secrets-key.json")) else {

@@ -16,9 +16,9 @@ pub(crate) type Sessions = BTreeMap<NodeId, Session>;
 pub(crate) struct Session {
     /// The agent's connection, or `None` until it has connected to this controller.
     pub connection: Option<Connection>,
-    /// Its latest report.
+    /// The agent's latest report.
     pub report: Report,
-    /// When that came.
+    /// When the latest report came, or the session began if none has.
     pub heard: Instant,
 }
 

@@ -46,7 +46,7 @@ pub struct Options {
     /// True for `run` and `dev`, which start their agents themselves.
     pub is_local: bool,
     pub listen: SocketAddr,
-    /// Where others reach it, if `listen` does not say.
+    /// The address at which others reach the controller, if `listen` does not say.
     pub advertise: Option<IpAddr>,
     /// The first admin token. Only the first start uses it.
     pub admin_token: Option<String>,
@@ -58,7 +58,7 @@ pub struct Options {
 #[derive(Clone, Copy)]
 pub struct Tuning {
     pub certificate_lifetime: Duration,
-    /// After a new plan, how long a regression must wait for the next.
+    /// How long after a new plan a regression must wait for the next plan.
     pub cooling_off: Duration,
 }
 
@@ -155,12 +155,12 @@ impl Controller {
     }
 }
 
-/// Makes a stored state fit for this start.
+/// Prepares a stored state for this start of the controller.
 fn resume(state: &mut State, address: SocketAddr, is_restored: bool) {
     state.migrate();
     state.cluster.controller = Some(address);
-    // Agents may have seen revisions that were never saved, or that this backup lacks. Plans are
-    // named by them, so none may come again.
+    // Agents may have seen revisions that were never saved, or that this backup lacks. Revisions
+    // name plans, so none may be used twice.
     let by_clock = (UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) << 20;
     state.cluster.revision = by_clock.max(state.cluster.revision + REVISION_GAP);
     if is_restored {
@@ -169,7 +169,7 @@ fn resume(state: &mut State, address: SocketAddr, is_restored: bool) {
     }
     state.cluster.measuring_problem = None;
     state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
-    // Agents have run on meanwhile. Each is taken for alive until it has had time to say so.
+    // Agents have kept running meanwhile. Each counts as up until it has had time to report.
     state.cluster.members.iter_mut().for_each(|member| member.up = true);
 }
 

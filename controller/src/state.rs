@@ -25,9 +25,9 @@ pub(crate) struct State {
     pub keys: BTreeMap<NodeId, String>,
     /// The next node's id. Ids are never used again, so a removed node's certificate names nobody.
     pub next_node: u16,
-    /// By workflow, the versions that `rollback` goes back through. The last is the active one.
+    /// Each workflow's versions, which `rollback` goes back through. The last is the active one.
     pub versions: BTreeMap<String, Vec<Version>>,
-    /// The secrets' values, by name.
+    /// The secrets' sealed values, by name.
     pub sealed: BTreeMap<String, String>,
     /// The nodes that have finished draining, with the runs that they kept then. They accept no
     /// more, so this stays true while they are down.
@@ -36,11 +36,11 @@ pub(crate) struct State {
     /// The revision at which the controller last found that it had been restored from a backup.
     #[serde(default)]
     pub restored_at: u64,
-    /// By workflow, former coordinators whose keys the present coordinator has yet to fetch. Only a restore
-    /// leaves any.
+    /// Each workflow's former coordinators whose keys the present coordinator has yet to fetch.
+    /// Only a restore leaves any.
     #[serde(default, rename = "former_keepers")]
     pub former_coordinators: BTreeMap<String, BTreeSet<NodeId>>,
-    /// False in files that were written before `Cluster::removed` existed.
+    /// True if `Cluster::removed` is filled in. Files written before that field existed lack it.
     #[serde(default)]
     pub lists_removed: bool,
 }
@@ -101,7 +101,7 @@ impl State {
         exact: bool,
         key: String,
     ) -> Result<NodeId, Error> {
-        // It joined before, and did not hear the answer.
+        // The node has joined before, and did not hear the answer.
         if let Some((node, _)) = self.keys.iter().find(|(_, known)| **known == key) {
             return Ok(*node);
         }
@@ -111,7 +111,8 @@ impl State {
         Ok(id)
     }
 
-    /// Adds a member under the id that it has. If its name is taken and not `exact`, adds a number to it.
+    /// Adds a member under the id that it has. If its name is taken and not `exact`, adds a number
+    /// to it.
     pub fn insert_member(&mut self, mut member: Member, exact: bool) -> Result<(), Error> {
         let (members, wanted) = (&mut self.cluster.members, member.name.clone());
         let is_plain = wanted.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));

@@ -18,7 +18,7 @@ use crate::state::State;
 
 /// How many versions of a workflow are kept, the active one included.
 const KEPT_VERSIONS: usize = 10;
-/// How often a deploy starts over because a node went down under it.
+/// How many times a deploy is tried if nodes go down during it.
 const ATTEMPTS: usize = 3;
 
 pub(crate) struct Versions {
@@ -43,7 +43,7 @@ impl Versions {
             )));
         }
         let mut locked = self.planner.lock(name).await;
-        // Written even if it is active, so that deploying again replaces a damaged pack.
+        // Write the pack even if it is active, so that deploying again replaces a damaged one.
         let adding = self.packs.add(&id, pack).await?;
         if self.cluster.current().active(name).is_some_and(|active| active.version.id == id) {
             return Ok(false);
@@ -96,7 +96,8 @@ impl Versions {
         Ok(())
     }
 
-    /// Plans a version and rolls it out. `edit_history` runs before it joins the workflow's history.
+    /// Plans a version and rolls it out. `edit_history` changes the workflow's history just before
+    /// the version is added to it.
     async fn switch(
         &self,
         locked: &mut Locked,
@@ -117,7 +118,8 @@ impl Versions {
             let nodes = self.planner.nodes_for(&workflow.name)?;
             let (graph, known) = (workflow.clone(), known.clone());
             let current = self.cluster.current().active(&workflow.name).cloned();
-            // Most deploys change code and not the graph, so what is known of its steps carries over.
+            // Most deploys change code and not the graph, so what is known of its steps carries
+            // over.
             let plan = blocking(move || match known {
                 Some(known) => Partitioner::new(&graph, &known, &nodes)
                     .best(current.as_ref().map(|d| &*d.plan)),

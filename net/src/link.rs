@@ -26,20 +26,24 @@ const PROTOCOL: &[u8] = b"levada/2";
 
 const MAX_FRAME_BYTES: usize = 64 << 20;
 
-/// Enough for jumbo frames and loopback; path discovery finds what a link really carries.
+/// The largest datagram, which is enough for jumbo frames and loopback. Path discovery finds what a
+/// link really carries.
 const MAX_DATAGRAM_BYTES: u16 = 6500;
 
-/// The kernel caps this at its own maximum. Small buffers drop packets in a bulk transfer.
+/// The size of the UDP socket's buffers, which the kernel caps at its own maximum. Small buffers
+/// drop packets in a bulk transfer.
 pub const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 
-/// QUIC waits ever longer between its own tries, so a caller does better to start over.
+/// How long one attempt to connect may take. QUIC waits ever longer between its own tries, so a
+/// caller does better to start over.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// After this long a party is lost, and its work goes to others.
+/// How long a party may be silent before it counts as lost, and its work goes to others.
 const SILENCE: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_millis(400);
 
-/// Passed on to one party at once. Each that is allowed takes a little memory, used or not.
+/// The most requests that are under way to one party. Each allowed one takes a little memory, used
+/// or not.
 const MAX_REQUESTS: u32 = 2048;
 
 /// Binds one port for both HTTP and QUIC. Port 0 stands for any that is free for both.
@@ -57,15 +61,16 @@ pub fn bind(address: SocketAddr) -> io::Result<(TcpListener, UdpSocket)> {
     })
 }
 
-/// Where others reach a listener: the given address, else its own, else the one from which this
-/// host reaches `toward` or the world.
+/// Returns the address at which others reach a listener: the given one, else its own, else the one
+/// from which this host reaches `toward` or the world.
 pub fn advertised(
     listener: SocketAddr,
     given: Option<IpAddr>,
     toward: Option<SocketAddr>,
 ) -> io::Result<SocketAddr> {
     let by_route = || {
-        // These are set aside for documentation, and connecting a UDP socket sends nothing.
+        // These addresses are reserved for documentation, and connecting a UDP socket sends
+        // nothing.
         let world = match listener {
             SocketAddr::V4(_) => (Ipv4Addr::new(192, 0, 2, 1), 9).into(),
             SocketAddr::V6(_) => (Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1), 9).into(),
@@ -84,7 +89,7 @@ pub fn advertised(
     Ok(SocketAddr::new(ip.to_canonical(), listener.port()))
 }
 
-/// An endpoint that dials only holders of a certificate from the same root.
+/// Makes an endpoint that dials only holders of a certificate from the same root.
 pub fn endpoint(
     socket: UdpSocket,
     credentials: &Arc<Credentials>,
@@ -99,8 +104,8 @@ pub fn endpoint(
     let state = quinn::udp::UdpSocketState::new((&socket).into())?;
     state.set_recv_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
     state.set_send_buffer_size((&socket).into(), SOCKET_BUFFER_BYTES)?;
-    // With the same keys after a restart, it resets its old connections instead of letting them
-    // time out.
+    // With the same keys after a restart, the endpoint resets its old connections instead of
+    // letting them time out.
     let (id_key, reset_key) = credentials.secret.split_first_chunk().expect("it is 32 bytes");
     let mut config =
         EndpointConfig::new(Arc::new(ring::hmac::Key::new(ring::hmac::HMAC_SHA256, reset_key)));
@@ -112,7 +117,7 @@ pub fn endpoint(
     Ok(endpoint)
 }
 
-/// For one who has no certificate yet, to dial the controller of the cluster with this pin.
+/// Makes an endpoint with no certificate, for dialling the controller of the cluster with this pin.
 pub fn newcomer_endpoint(controller: SocketAddr, pin: Pin) -> io::Result<Endpoint> {
     let any: IpAddr = if controller.is_ipv4() {
         Ipv4Addr::UNSPECIFIED.into()
@@ -133,7 +138,7 @@ fn client_config(mut tls: rustls::ClientConfig) -> io::Result<quinn::ClientConfi
     Ok(client)
 }
 
-/// quinn's defaults suit the internet; these suit one network.
+/// Returns transport settings for one local network. quinn's defaults suit the internet.
 fn transport() -> io::Result<Arc<TransportConfig>> {
     let mut discovery = MtuDiscoveryConfig::default();
     discovery.upper_bound(MAX_DATAGRAM_BYTES);
@@ -156,14 +161,15 @@ pub async fn connect(endpoint: &Endpoint, to: SocketAddr, name: &str) -> io::Res
     tokio::time::timeout(CONNECT_TIMEOUT, connecting).await.map_err(no_answer)?.map_err(explain)
 }
 
-/// Warns, once, if the caller is of a release with another protocol.
+/// Accepts a connection. Warns, once, if the caller runs a release with another protocol.
 pub async fn accept(incoming: quinn::Incoming) -> io::Result<Connection> {
     let from = incoming.remote_address();
     let accepted = incoming.await.map_err(explain);
     accepted.inspect_err(|error| warn_of_other_release(from, error))
 }
 
-/// Such a party tries again several times a second, so each is named only once.
+/// Warns if `error` says that the party runs another protocol. Such a party tries again several
+/// times a second, so each is named only once.
 pub fn warn_of_other_release(party: SocketAddr, error: &io::Error) {
     static NAMED: Mutex<BTreeSet<SocketAddr>> = Mutex::new(BTreeSet::new());
     const MOST_NAMED: usize = 1000;
@@ -189,7 +195,7 @@ fn explain(error: ConnectionError) -> io::Error {
     io::Error::new(io::ErrorKind::Unsupported, message)
 }
 
-/// Whether the other side's certificate was issued to this node.
+/// True if the other side's certificate was issued to `node`.
 pub fn is_node(connection: &Connection, node: NodeId) -> bool {
     certificate(connection).is_some_and(|own| tls::check_name(&own, &tls::node_name(node)).is_ok())
 }

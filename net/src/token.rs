@@ -9,6 +9,7 @@ use crate::tls::Pin;
 
 const PREFIX: &str = "lv1";
 
+/// Makes a new token. A join token also has the controller's address.
 pub fn mint(pin: Pin, controller: Option<SocketAddr>) -> String {
     let address = controller.map(|address| format!(".{}", hex::encode(address.to_string())));
     format!("{PREFIX}.{}.{pin}{}", random_hex(24), address.unwrap_or_default())

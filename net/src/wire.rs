@@ -15,7 +15,7 @@ use levada_proto::{Blob, Failure, FailureKind, PlanId, Value};
 
 /// Where large parts go.
 pub trait Destination {
-    /// Reads a part. The stream is past it even if there is no room, which the inner error explains.
+    /// Reads a part. The part is consumed even if there is no room, which the inner error explains.
     fn receive(
         &self,
         stream: &mut (impl AsyncRead + Send + Unpin),
@@ -27,19 +27,19 @@ pub trait Destination {
 struct Outline {
     sequence: Sequence,
     kind: MessageKind,
-    /// Each part's kind, offset and contents. None stands for null.
+    /// Each part's kind, offset and contents. An empty list stands for null.
     parts: Vec<(PartKind, u32, Contents)>,
 }
 
 #[derive(Serialize, Deserialize)]
 enum Contents {
-    /// This many bytes, in their turn after the head.
+    /// This many bytes follow the head, in the order of the parts.
     Follow(u64),
-    /// Those of an earlier part.
+    /// The same bytes as the earlier part with this index.
     Repeat(u32),
 }
 
-/// Appends the head, and returns the bytes that must follow it.
+/// Appends a message's head, and returns the bytes that must follow it.
 pub fn put_head(
     out: &mut Vec<u8>,
     Message { sequence, kind, value }: Message,
@@ -63,8 +63,8 @@ pub fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the message that stands for one whose value cannot be moved.
-/// Only its own run need fail, and not for a mere record.
+/// Makes the message that replaces one whose value cannot be moved. It fails only the value's own
+/// run, and not even that if the value was just for a record.
 pub fn without_value(sequence: Sequence, mut kind: MessageKind, why: String) -> Message {
     if let MessageKind::Finished { kept, .. } = &mut kind {
         *kept = Kept::Lost;

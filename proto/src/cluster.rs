@@ -12,16 +12,17 @@ use crate::{NodeId, PlanId, SharedPlan, Token};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cluster {
-    /// Tells its metrics from another cluster's.
+    /// The cluster's id, which tells its metrics from another cluster's.
     pub id: String,
-    /// Rises with each change.
+    /// A number that rises with each change.
     pub revision: u64,
     pub controller: Option<SocketAddr>,
     /// Agents take no runs while this is set.
     pub closed: bool,
-    /// In the order of their ids.
+    /// The members, in the order of their ids.
     pub members: Vec<Member>,
-    /// The nodes that were removed, and may not come back. Agents keep this for a restored controller.
+    /// The nodes that were removed, and may not come back. Agents keep this for a restored
+    /// controller.
     #[serde(default)]
     pub removed: BTreeSet<NodeId>,
     /// The members that have not connected since the controller was restored from a backup. Any of
@@ -30,10 +31,10 @@ pub struct Cluster {
     pub awaited: BTreeSet<NodeId>,
     pub tokens: Vec<Token>,
     pub deployments: Vec<Arc<Deployment>>,
-    /// By workflow.
+    /// Each workflow's coordinator, by the workflow's name.
     #[serde(rename = "keepers")]
     pub coordinators: BTreeMap<String, Coordinator>,
-    /// By name. An agent asks for the value of one that it needs.
+    /// The secrets by name, without their values. An agent asks for a value when it needs it.
     pub secrets: BTreeMap<String, Secret>,
     /// Why the controller has no measurements.
     pub measuring_problem: Option<String>,
@@ -71,7 +72,7 @@ impl Cluster {
 pub struct Member {
     pub id: NodeId,
     pub name: String,
-    /// Both the HTTP and the QUIC address.
+    /// The node's address, for both HTTP and QUIC.
     pub address: SocketAddr,
     pub capacity: Capacity,
     pub up: bool,
@@ -94,7 +95,7 @@ impl Member {
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Secret {
-    /// The cluster's, when it was last set.
+    /// The cluster's revision when the secret was last set.
     pub revision: u64,
     pub set_at: SystemTime,
 }
@@ -103,9 +104,9 @@ pub struct Secret {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Coordinator {
     pub node: NodeId,
-    /// The coordinator before, until `node` has its keys.
+    /// The former coordinator, until `node` has its keys.
     pub from: Option<NodeId>,
-    /// The revision from which this holds.
+    /// The cluster's revision from which `node` is the coordinator.
     pub since: u64,
     pub chosen_at: SystemTime,
 }
@@ -113,12 +114,12 @@ pub struct Coordinator {
 /// What a node can hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capacity {
-    /// Instances.
+    /// The most instances that the node holds.
     pub slots: u32,
     pub cores: u32,
-    /// For the `memory` of its instances.
+    /// The node's memory, against which the `memory` of its instances is counted.
     pub memory_bytes: u64,
-    /// For values in the store.
+    /// The memory that the store may use for values.
     pub quota_bytes: u64,
 }
 
@@ -130,7 +131,7 @@ pub struct Deployment {
     pub workflow: String,
     pub version: Version,
     pub plan: SharedPlan,
-    /// Counts the plans of this version, from 1.
+    /// The number of this plan among those of its version, from 1.
     pub revision: u32,
     pub reason: String,
     pub made_at: SystemTime,
@@ -139,6 +140,7 @@ pub struct Deployment {
     pub warm: Option<BTreeMap<String, u32>>,
 }
 
+/// One version of a workflow's code.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Version {
     /// The hash of its pack, or of its `levada.yaml` if it has a `folder`.
@@ -158,7 +160,7 @@ pub enum Stage {
     Retired,
 }
 
-/// Plain HTTP on loopback, and TLS elsewhere.
+/// Returns `http` for a loopback address, and `https` for any other.
 pub fn scheme(address: SocketAddr) -> &'static str {
     if address.ip().to_canonical().is_loopback() { "http" } else { "https" }
 }

@@ -27,15 +27,18 @@ pub struct Greeting {
     pub capacity: Capacity,
 }
 
+/// Who an agent says that it is.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Claim {
-    /// Shown by its certificate.
+    /// A member, as its certificate proves.
     Member(NodeId),
-    /// If `exact` is false and the name is taken, the controller adds a number to it.
+    /// A node that asks to join. If `exact` is false and the name is taken, the controller adds a
+    /// number to it.
     Newcomer { token: String, name: String, exact: bool, public_key: Vec<u8> },
 }
 
-/// What a member last knew of the cluster. A controller that was restored from a backup learns from it.
+/// What a member last knew of the cluster. A controller that was restored from a backup learns from
+/// it.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct LastKnown {
     /// The member's own name.
@@ -94,16 +97,17 @@ pub enum ToAgent {
     Certificate(Vec<u8>),
 }
 
+/// What an agent tells the controller of its state.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    /// Of the newest `Cluster` that is in force here.
+    /// The revision of the newest `Cluster` that is in force here.
     pub revision: u64,
-    /// Why that is not on disk.
+    /// The error, if that `Cluster` could not be saved to disk.
     pub unsaved: Option<String>,
     pub capacity: Capacity,
-    /// It has loaded what is deployed, and looked for its peers.
+    /// True once the agent has loaded what is deployed, and looked for its peers.
     pub booted: bool,
-    /// It is finishing its work, and takes no new runs.
+    /// True if the agent is finishing its work, and takes no new runs.
     pub leaving: bool,
     /// The deployments being prepared that are ready here, or why they never will be.
     pub prepared: Vec<(PlanId, Result<(), String>)>,
@@ -113,7 +117,7 @@ pub struct Report {
     pub draining: bool,
     /// The runs whose home is this node. They are counted only while it is draining.
     pub runs: KeptRuns,
-    /// The keys that it has taken over, by workflow and `Coordinator::since`.
+    /// The handovers of keys that are complete here, each as its workflow and `Coordinator::since`.
     pub handed: Vec<(String, u64)>,
 }
 
@@ -174,6 +178,7 @@ pub enum Question {
     RunsWithSecret(String),
 }
 
+/// What an agent asks the controller.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Request {
     /// Answered with the bytes of that version's pack, or of its `levada.yaml` if it has a folder.
@@ -200,12 +205,12 @@ pub const MEASURED: [&str; 10] = [
     "peer_transfer_seconds_total",
 ];
 
-/// A gauge, unlike the others.
+/// The name of the series of a function's highest memory peak, which is a gauge.
 pub const HIGHEST_MEMORY: &str = "function_memory_highest_bytes";
 
 pub type Sample = (Series, f64);
 
-/// A label that the series lacks is empty.
+/// The name and labels of one series. A label that the series lacks is empty.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Series {
     pub name: String,

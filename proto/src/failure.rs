@@ -44,14 +44,15 @@ pub struct Failure {
     /// The exception's class and then its bases, or the `type` of a `fail` step.
     pub types: Vec<String>,
     pub message: String,
-    /// Travels as the value of the message that carries the failure.
+    /// The failure's data. It travels as the value of the message that carries the failure.
     #[serde(skip)]
     pub data: Value,
     pub step: Option<String>,
     pub items: Scope,
     pub attempts: u32,
     pub trace: Option<String>,
-    /// Whether a `fail` step raised it, and no mishap in a `try` that it has left led to that.
+    /// True if a `fail` step raised it, and no unintended failure in a `try` that it has left led
+    /// to that.
     #[serde(default)]
     pub is_deliberate: bool,
 }
@@ -80,7 +81,7 @@ impl Failure {
         }
     }
 
-    /// What expressions see as `error`.
+    /// Returns the value that expressions see as `error`.
     pub fn to_value(&self) -> Value {
         let text = |text: Option<&String>| text.map_or(Value::Null, |text| text.as_str().into());
         let items = self.items.iter().map(|item| Value::Int((*item).into()));
@@ -96,7 +97,8 @@ impl Failure {
         ])
     }
 
-    /// The reverse, but for an exception's base classes.
+    /// Reverses [`Self::to_value`], except that an exception's base classes and `is_deliberate` are
+    /// lost.
     pub fn from_value(value: &Value) -> Option<Box<Self>> {
         let text = |key| Some(value.field(key)?.as_text()?.to_owned());
         let Value::List(items) = value.field("items")?.unpacked().ok()? else { return None };

@@ -23,15 +23,15 @@ impl OpId {
     }
 }
 
-/// An entry for each block around a step, outermost first: a `foreach`'s item, a `loop`'s turn, or a
-/// `try`'s generation, which rises when it begins anew.
+/// A step's position in the blocks around it, outermost first: a `foreach`'s item, a `loop`'s
+/// iteration, or a `try`'s generation, which rises when it begins anew.
 pub type Scope = SmallVec<[u32; 4]>;
 
 /// Names a run and its home, the agent that accepted it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RunId {
     pub home: NodeId,
-    /// Differs each time the home starts, so that ids are never used again.
+    /// The home's boot number. It differs at each start, so that ids are never used again.
     pub boot: u64,
     pub serial: u64,
 }

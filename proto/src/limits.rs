@@ -12,7 +12,7 @@ pub const VALUE_DEPTH: u32 = 100;
 /// The most pieces of bytes in one value.
 pub const VALUE_PARTS: usize = 1 << 20;
 
-/// The most in a run's input, files included.
+/// The most bytes in a run's input, files included.
 pub const INPUT_BYTES: usize = 1 << 30;
 
 /// The most JSON in a run's input. Parsed, it takes many times the memory.

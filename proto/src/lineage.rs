@@ -1,4 +1,4 @@
-//! What led to a step, for those who watch: its cause in the run, and its place in a trace.
+//! What led to a step, for timelines and traces: its cause in the run, and its place in a trace.
 
 use std::hash::{BuildHasher, Hash};
 
@@ -17,7 +17,7 @@ impl Mark {
     }
 }
 
-/// A span of an OpenTelemetry trace. With an id of 0, the place above the trace's root.
+/// A span of an OpenTelemetry trace. An id of 0 stands for the parent of the trace's root.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Span {
     #[serde(with = "hex")]
@@ -26,7 +26,7 @@ pub struct Span {
 }
 
 impl Span {
-    /// The child for this name, which is the same whoever asks.
+    /// Returns the child span with this name. Every node derives the same id for it.
     pub fn below(self, name: impl Hash) -> Self {
         Self { id: FxBuildHasher.hash_one((self.trace, self.id, name)).max(1), ..self }
     }

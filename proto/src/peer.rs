@@ -12,16 +12,16 @@ use crate::{Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope
 pub struct Message {
     pub sequence: Sequence,
     pub kind: MessageKind,
-    /// Null unless the receiver reads it.
+    /// The value that the message carries. It is null unless the receiver reads it.
     pub value: Value,
 }
 
-/// Counts the messages from one node to another.
+/// A message's sequence number among those from one node to another.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Sequence {
     /// The sender's boot, and how often it has lost the receiver since.
     pub link: (u64, u32),
-    /// From 0 on each link.
+    /// The message's number, from 0 on each link.
     pub serial: u64,
 }
 
@@ -31,26 +31,26 @@ pub struct RunContext {
     pub run: RunId,
     pub epoch: Epoch,
     pub plan: PlanId,
-    /// The run's choice among a group's nodes.
+    /// The number that picks the run's node from each group's nodes.
     pub rotation: u32,
     /// Nodes of the plan whose work goes to others.
     pub without: Vec<NodeId>,
     /// How often the run was redriven.
     pub redrives: u32,
-    /// The redrive that the ids of its calls name.
+    /// The number of the redrive that its calls' ids name.
     pub id_redrives: u32,
     pub durability: Durability,
     /// The largest value that the home can keep.
     pub max_value_bytes: u64,
-    /// The home may have records of its steps.
+    /// True if the home may have records of the run's steps.
     pub replays: bool,
-    /// In seconds since 1970.
+    /// The instant of the schedule's firing that started the run, in seconds since 1970.
     pub scheduled_at: Option<u64>,
-    /// The run's own, if it is traced.
+    /// The run's own span, if it is traced.
     pub span: Option<Span>,
 }
 
-/// Names a call to its run's home.
+/// Identifies a call in a request to its run's home.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct RequestId {
     pub epoch: Epoch,
@@ -62,9 +62,9 @@ pub struct RequestId {
 /// Why an op inside a `try` has no value.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum FailureToken {
-    /// It failed, or one that it waits for did.
+    /// The op failed, or one that it waits for did.
     Failed(Arc<Failure>),
-    /// A cancellation has reached it, for this reason.
+    /// A cancellation has reached the op, for this reason.
     Stopped(Arc<Failure>),
 }
 
@@ -75,9 +75,10 @@ impl FailureToken {
     }
 }
 
-/// What a record that is written behind the run holds of its call's value.
+/// How much of a call's value is in its record, when the run does not wait for that record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kept {
+    /// The whole value.
     Whole,
     /// Only that the call has finished. That is enough once its one reader is on record too.
     Omitted,
@@ -87,8 +88,8 @@ pub enum Kept {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum MessageKind {
-    /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of a
-    /// part of a `try`, `failure_token` says only that a cancellation was sent.
+    /// An op has ended. The message's value is its own, or its failure's data. For the `Finish` of
+    /// a part of a `try`, `failure_token` says only that a cancellation was sent.
     Ended {
         context: RunContext,
         op: OpId,
@@ -96,7 +97,8 @@ pub enum MessageKind {
         failure_token: Option<FailureToken>,
         cause: Mark,
     },
-    /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the data.
+    /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the
+    /// data.
     Raised { epoch: Epoch, finish: OpId, scope: Scope, failure: Arc<Failure> },
     /// From a `try`: stop the steps of the part with this `Finish`.
     CancelScope { context: RunContext, finish: OpId, scope: Scope, reason: Arc<Failure> },
@@ -104,7 +106,8 @@ pub enum MessageKind {
     Failed { epoch: Epoch, failure: Box<Failure> },
     /// To the home: this epoch cannot go on with that node.
     Stuck { epoch: Epoch, node: NodeId },
-    /// To a home: messages between the sender and `other` may have been lost, in its epochs up to this.
+    /// To a home: messages between the sender and `other` may have been lost, in the home's epochs
+    /// up to `upto`.
     Cut { other: NodeId, upto: Epoch },
     /// From the home: stop this epoch's calls, hand over its records and drop its state. With
     /// `is_awaited`, the answer waits until the calls inside `try` blocks have stopped.
@@ -119,17 +122,19 @@ pub enum MessageKind {
     Succeeded { epochs: Vec<Epoch> },
     /// To a home: asks for a lease, which will count from this time of the sender's.
     Renew { asked_at: Duration },
-    /// The lease is for no epoch before `first`: those broke when the home lost the receiver.
+    /// Answers `Renew`. The lease covers no epoch before `first`: those broke when the home lost
+    /// the receiver.
     Renewed { asked_at: Duration, first: Epoch },
     /// From a home: of its epochs before `next`, only these serials are live. Newer `beat`s win.
     Live { beat: u64, next: Epoch, serials: Vec<u64> },
-    /// To the home: put the message's value on disk as this call's.
+    /// To the home: put the message's value on disk as this call's record.
     Record { request: RequestId, op: OpId, scope: Scope },
-    /// Or why it never will be.
+    /// Answers `Record`: the value is on disk, or `refusal` says why it never will be.
     Recorded { request: RequestId, refusal: Option<Box<Failure>> },
-    /// To the home: has this call a record?
+    /// To the home: asks whether this call has a record.
     Recall { request: RequestId, op: OpId, scope: Scope },
-    /// If so, it is the message's value. If not, the call may keep its id of an earlier redrive.
+    /// Answers `Recall`. If `found`, the record is the message's value. If not, the call may keep
+    /// its id from before a redrive, `former_id`.
     Recalled { request: RequestId, found: bool, former_id: Option<Arc<str>> },
     /// The sender is stopping, and should be given no new work.
     Leaving,
@@ -138,7 +143,7 @@ pub enum MessageKind {
 }
 
 impl MessageKind {
-    /// Whether it is sent by the clock, however many runs there are.
+    /// True if this kind is sent on a timer, however many runs there are.
     pub fn is_upkeep(&self) -> bool {
         matches!(
             self,
@@ -146,7 +151,7 @@ impl MessageKind {
         )
     }
 
-    /// For news with a value that steps will read.
+    /// Returns the epoch and the plan of a message whose value steps will read.
     pub fn reader(&self) -> Option<(Epoch, PlanId)> {
         match self {
             Self::Ended { context, .. } => Some((context.epoch, context.plan)),

@@ -8,7 +8,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::NodeId;
 
-/// A plan of more than about this many bytes is stored and sent apart from the cluster's description.
+/// A plan of more than about this many bytes is stored and sent apart from the cluster's
+/// description.
 const MAX_INLINE_BYTES: usize = 2048;
 
 /// Where the calls of one workflow version run, and why.

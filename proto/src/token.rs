@@ -11,7 +11,7 @@ use subtle::ConstantTimeEq;
 pub struct Token {
     hash: [u8; 32],
     pub role: Role,
-    /// The only one that it may start, or signal.
+    /// The only workflow that the token may start or signal, if it is limited to one.
     pub workflow: Option<String>,
     pub expires_at: Option<SystemTime>,
 }

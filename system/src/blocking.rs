@@ -1,6 +1,6 @@
 //! Keeps slow work off a thread that serves runs.
 
-/// Parsing this much takes about a millisecond. Anything larger goes to another thread.
+/// The most bytes that are worked on in place. Parsing this much takes about a millisecond.
 pub const LARGE_BYTES: u64 = 128 << 10;
 
 /// Runs blocking work on another thread. A panic there is a panic here.
@@ -13,7 +13,7 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'stat
     }
 }
 
-/// Runs work on that many bytes: here if they are few, and else on another thread.
+/// Runs work on this thread if `bytes` is small, and else on another thread.
 pub async fn blocking_if_large<T: Send + 'static>(
     bytes: u64,
     work: impl FnOnce() -> T + Send + 'static,

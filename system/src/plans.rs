@@ -30,7 +30,7 @@ pub fn save(
     }
     save_description()?;
     let files = fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    // A file that stays is tried again at the next save.
+    // If a file cannot be removed, the next save tries again.
     files.filter(|path| !in_use.contains(path)).for_each(|path| _ = fs::remove_file(path));
     Ok(())
 }
@@ -41,7 +41,7 @@ pub fn load(dir: &Path, cluster: &mut Cluster) {
         let path = path(dir, deployment);
         match stored::load::<Plan>(&path) {
             Ok(Some(plan)) => Arc::make_mut(deployment).plan = plan.into(),
-            // Removed, so that the next save writes it again.
+            // The file is removed, so that the next save writes it again.
             _ => _ = fs::remove_file(path),
         }
     }

@@ -6,14 +6,15 @@ use ring::hkdf::{HKDF_SHA256, Salt};
 pub struct Sealer(LessSafeKey);
 
 impl Sealer {
-    /// `key` must be random, not a password.
+    /// Makes a sealer. `key` must be random, not a password.
     pub fn new(key: &[u8]) -> Self {
         let root = Salt::new(HKDF_SHA256, b"levada secrets 1").extract(key);
         let derived = root.expand(&[], &CHACHA20_POLY1305).expect("a key is short enough");
         Self(LessSafeKey::new(UnboundKey::from(derived)))
     }
 
-    /// In hex, its nonce first. It opens only under the same name.
+    /// Encrypts a text, and returns it in hex with its nonce first. It opens only under the same
+    /// name.
     pub fn seal(&self, name: &str, text: &str) -> String {
         let (mut nonce, mut bytes) = ([0; NONCE_LEN], text.as_bytes().to_vec());
         getrandom::fill(&mut nonce).expect("Linux always has random bytes");

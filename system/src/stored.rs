@@ -9,10 +9,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-/// Of every file here. Raise it, and migrate in `load`, when `serde`'s defaults cannot cover a change.
+/// The format number of every file here. Raise it, and migrate in `load`, when `serde`'s defaults
+/// cannot cover a change.
 const FORMAT: u32 = 1;
 
-/// Marks a data folder.
+/// The name of the lock file, which also marks a data folder.
 pub const LOCK_FILE: &str = "levada.lock";
 
 #[derive(Serialize, Deserialize)]
@@ -53,7 +54,8 @@ pub fn save(path: &Path, contents: &impl Serialize) -> io::Result<()> {
     replace(path, &serde_json::to_vec(&Envelope { format: FORMAT, contents })?)
 }
 
-/// After a crash the file is the old one or the new one. Only its owner can read it.
+/// Replaces a file atomically: after a crash it is the old one or the new one. Only its owner can
+/// read it.
 pub fn replace(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let write = || {
         let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;

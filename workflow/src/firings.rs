@@ -18,7 +18,8 @@ pub struct Firings {
 }
 
 impl Firings {
-    /// Follows Vixie cron, in which a field whose first character is `*` counts as a wildcard.
+    /// Parses a cron expression. As in Vixie cron, a field that begins with `*` counts as a
+    /// wildcard.
     pub(crate) fn parse(text: &str, zone: TimeZone) -> Result<Self, CronError> {
         // Fields are counted from the end, because the first one, for seconds, is optional.
         let is_starred =
@@ -45,7 +46,8 @@ impl Firings {
         self.next_in_first_pass(instant).into_iter().chain(repeat).min().map(Timestamp::as_second)
     }
 
-    /// Takes a repeated local time at its first pass, and a skipped one at the end of the gap.
+    /// Returns the next firing. A repeated local time counts at its first pass, and a skipped one
+    /// at the end of the gap.
     fn next_in_first_pass(&self, instant: Timestamp) -> Option<Timestamp> {
         let mut local = self.zone.to_datetime(instant);
         loop {

@@ -1,8 +1,8 @@
 //! A compiled workflow.
 //!
 //! Steps become ops in bodies. The workflow, each `foreach` and `loop`, each case of a `switch` and
-//! each part of a `try` is one body: a DAG from a `Start` to a `Finish`, in which every op ends exactly
-//! once each time the body is opened. `steps` and `parallel` leave only edges behind.
+//! each part of a `try` is one body: a DAG from a `Start` to a `Finish`, in which every op ends
+//! exactly once each time the body is opened. `steps` and `parallel` leave only edges behind.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -21,7 +21,7 @@ pub struct Graph {
     pub(crate) dag: DiGraph<Op, Link>,
     pub(crate) bodies: Vec<Body>,
     pub(crate) outer_try: Option<OpId>,
-    /// By a step's label, the ops that were made while it was lowered.
+    /// The ops that were made while each step was lowered, by the step's label.
     pub(crate) steps: HashMap<String, Range<OpId>>,
 }
 
@@ -191,7 +191,7 @@ pub struct Formula {
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
     Op(OpId),
-    /// The entry of the scope at this index.
+    /// The scope's entry at this index, which is the index of a `foreach` item.
     Index(usize),
     /// A loop's state, as its `while` sees it.
     State,
@@ -202,7 +202,8 @@ pub enum Source {
 }
 
 impl Formula {
-    /// Computes its value, however long that takes. An error is a sentence for the workflow's author.
+    /// Computes its value, however long that takes. An error is a sentence for the workflow's
+    /// author.
     pub fn evaluate(&self, read: &dyn Fn(Source) -> Value) -> Result<Value, String> {
         self.evaluate_within(read, &TimeSlice::unlimited())
     }

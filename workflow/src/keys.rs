@@ -12,6 +12,7 @@ pub(crate) struct Key {
     pub is_required: bool,
 }
 
+/// The type of a key's value.
 #[derive(Clone, Copy)]
 pub(crate) enum Shape {
     Any,

@@ -45,7 +45,8 @@ pub const FILE_NAME: &str = "levada.yaml";
 
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
-/// The parser's stack. CEL's parser recurses with large frames, up to the depth that `expr` allows.
+/// The size of the parser's stack. CEL's parser recurses with large frames, up to the depth that
+/// `expr` allows.
 const PARSER_STACK_BYTES: usize = 128 << 20;
 
 /// A checked and compiled workflow.

@@ -27,7 +27,7 @@ impl Invalid {
 
     fn new<'a>(message: &str, place: impl Into<Element<'a>>, help: Option<&str>) -> Self {
         let help = help.map(|help| Level::HELP.message(shorten(help, MESSAGE_CHARS)));
-        // Whoever prints this says "error".
+        // The message has no "error" prefix, since whoever prints it adds one.
         let title = Level::ERROR.no_name().primary_title(shorten(message, MESSAGE_CHARS));
         Self(Renderer::plain().render(&[title.element(place).elements(help)]))
     }

@@ -95,7 +95,7 @@ impl Name {
     }
 }
 
-/// One move from a block to something inside it.
+/// One move from a block to something inside it. A list of them is a step's place in the file.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Descent {
     InOrder(usize),
@@ -132,7 +132,8 @@ struct Checker<'a> {
     all_variables: Vec<&'a str>,
     place: Vec<Descent>,
     variables: Vec<&'a str>,
-    /// Who waits for whom in each `parallel` around the place, by the length of its own place.
+    /// For each `parallel` around the current place, which children wait for which. The key is the
+    /// length of that `parallel`'s own place.
     waits: HashMap<usize, DiGraph<(), Span>>,
     orders: Orders,
 }

@@ -17,7 +17,8 @@ pub struct Outline<'a> {
 
 pub struct Vertex<'a> {
     pub label: &'a str,
-    /// A step's keyword; `input`, `output` or `on_failure`; or `join`, where the branches of a block meet.
+    /// A step's keyword; `input`, `output` or `on_failure`; or `join`, where the branches of a
+    /// block meet.
     pub kind: &'static str,
     /// The function or workflow that it calls.
     pub target: Option<&'a str>,
@@ -29,9 +30,9 @@ struct Drawing<'a> {
     workflow: &'a Workflow,
     outline: Outline<'a>,
     vertex_of: HashMap<OpId, usize>,
-    /// By block, the ops with which its bodies end.
+    /// The ops with which each block's bodies end.
     last_ops: HashMap<OpId, Vec<OpId>>,
-    /// By block, the vertex that stands for its end.
+    /// The vertex that stands for each block's end.
     ends: HashMap<OpId, usize>,
 }
 
@@ -48,7 +49,7 @@ impl<'a> Drawing<'a> {
     fn draw(&mut self, id: OpId) {
         let graph = &self.workflow.graph;
         let (op, before) = (graph.op(id), graph.predecessors(id).map(|(op, _)| op));
-        // The `try` around a whole workflow is not its author's.
+        // The `try` around a whole workflow is not drawn, since its author did not write it.
         let owner = graph.body(op.body).owner;
         let is_on_failure = owner == graph.outer_try && graph.body(op.body).is_finally;
         let (kind, target) = match (&op.kind, owner) {

@@ -21,7 +21,7 @@ pub struct Schedule {
     pub overlap: Overlap,
 }
 
-/// Which missed firings still start a run, once its coordinator is back.
+/// Which missed firings still start a run, once the workflow's coordinator is back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Missed {
     Skip,

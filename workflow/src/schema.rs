@@ -7,7 +7,7 @@ use crate::keys::{self, Key, Shape};
 pub fn json_schema() -> Value {
     let kinds = keys::STEP_KINDS.iter().map(|own| record(own.iter().chain(keys::ANY_STEP)));
     let mut schema = json!({
-        // The latest that all editors know.
+        // This is the latest draft that all editors know.
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A Levada workflow",
     });

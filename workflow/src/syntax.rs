@@ -170,7 +170,7 @@ struct StepReader<'a> {
     /// How many steps with no id have had each label.
     labels: RefCell<HashMap<String, u32>>,
     has_finally: Cell<bool>,
-    /// Whether there is a `sleep` or a `wait`.
+    /// True if the file has a `sleep` or a `wait`.
     waits: Cell<bool>,
 }
 

@@ -53,13 +53,14 @@ fn apt_get() -> Command {
     command
 }
 
-/// While this lives, Debian's packages do not start their services.
+/// A guard that keeps Debian's packages from starting their services.
 struct ServiceHold;
 
 impl ServiceHold {
     const POLICY: &str = "/usr/sbin/policy-rc.d";
 
-    /// `None` if the host has a policy of its own, which is not ours to replace.
+    /// Places the hold. Returns `None` if the host has a policy of its own, which is not ours to
+    /// replace.
     fn place() -> Result<Option<Self>> {
         let opened = OpenOptions::new().write(true).create_new(true).mode(0o755).open(Self::POLICY);
         let mut file = match opened {
@@ -67,7 +68,7 @@ impl ServiceHold {
             opened => opened.with_context(|| format!("could not create {}", Self::POLICY))?,
         };
         let hold = Self;
-        // Tied to this process, so that a file left by Ctrl-C forbids nothing.
+        // The policy is tied to this process, so that a file left by Ctrl-C forbids nothing.
         let pid = std::process::id();
         write!(file, "#!/bin/sh\ngrep -qsx xtask /proc/{pid}/comm && exit 101\nexit 0\n")?;
         Ok(Some(hold))

@@ -22,13 +22,13 @@ pub fn run(options: &[OsString]) -> Result<()> {
         .context("could not start levada-bench")
 }
 
-/// With the debug builds, whose times mean nothing.
+/// Checks the benchmarks' results with the debug builds, whose times mean nothing.
 pub fn check_results(workspace: &Workspace) -> Result<()> {
     let mut run = workspace.command(workspace.release().with_file_name("debug/levada-bench"));
     run.arg("--quick").env("PATH", ensure_peers(workspace)?).run()
 }
 
-/// Returns a `PATH` that has them.
+/// Installs the systems that Levada is compared with, and returns a `PATH` that has them.
 pub fn ensure_peers(workspace: &Workspace) -> Result<OsString> {
     let mut path = Venv::ensure(workspace, "bench", python::OLDEST_FOR_TOOLS)?.search_path()?;
     conda::S3_SERVER.add(workspace, &mut path)?;

@@ -33,11 +33,11 @@ pub fn run_all() -> Result<()> {
                 vm::ensure_guest(workspace)?;
                 bench::ensure_peers(workspace)?;
             }
-            // Not on the PATH, so that the other tests use pip.
+            // uv stays off the PATH, so that the other tests use pip.
             Venv::ensure(workspace, "uv", python::OLDEST_FOR_TOOLS).map(|uv| uv.program("uv"))
         });
         checks.cargo(CLIPPY).run()?;
-        // Their toolchain takes minutes to set up, and few changes touch them.
+        // The probes' toolchain takes minutes to set up, and few changes touch them.
         if is_ci {
             probes::lint()?;
             probes::check()?;
@@ -127,7 +127,7 @@ impl Checks {
     }
 }
 
-/// rustup's minimal profile, usual in containers, has neither of these.
+/// Installs rustfmt and clippy. rustup's minimal profile, usual in containers, has neither.
 fn ensure_cargo_tools(workspace: &Workspace) -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !workspace.cargo().args([subcommand, "--version"]).succeeds() {
@@ -164,7 +164,7 @@ pub fn ensure_test_programs() -> Result<()> {
     Ok(())
 }
 
-/// One entry for each run of mypy: workflow folders may use the same module names.
+/// Returns one folder for each run of mypy, since workflow folders may use the same module names.
 fn python_sources(root: &Path) -> Result<Vec<PathBuf>> {
     let mut sources: Vec<PathBuf> =
         ["sdk/python", "bench/peers", "bench/plots", "workflow/import/python"]

@@ -9,11 +9,11 @@ use anyhow::{Context, Result, ensure};
 pub trait Run {
     /// Shows the command on stderr.
     fn announce(&mut self) -> &mut Self;
-    /// Runs it to its end, and fails if it did.
+    /// Runs the command to its end, and fails if it did.
     fn run(&mut self) -> Result<()>;
-    /// As `run`, for set-up work, whose output belongs on stderr.
+    /// Runs the command with its output on stderr, where that of set-up work belongs.
     fn run_aside(&mut self) -> Result<()>;
-    /// Tries it in silence.
+    /// Runs the command silently, and returns true if it succeeded.
     fn succeeds(&mut self) -> bool;
 }
 

@@ -17,7 +17,7 @@ pub const S3_SERVER: Program = Program { name: "minio", package: "minio-server" 
 pub const TEMPORAL: Program = Program { name: "temporal", package: "temporalio-cli=1.7.0" };
 
 impl Program {
-    /// Installs it if need be, and puts it on that search path.
+    /// Installs the program if it is missing, and adds it to that search path.
     pub fn add(&self, workspace: &Workspace, path: &mut OsString) -> Result<()> {
         let Self { name, package } = self;
         let prefix = workspace.tools().join(name);

@@ -50,7 +50,7 @@ fn targets(root: &Path) -> Result<Vec<String>> {
     Ok(files(&root.join("fuzz/targets"))?.iter().filter_map(name).collect())
 }
 
-/// Valid inputs, for the formats that chance would take long to find.
+/// Returns valid inputs, for the formats that chance would take long to find.
 fn seeds(workspace: &Workspace, target: &str) -> Result<Vec<Vec<u8>>> {
     match target {
         "workflow" => workflow_seeds(&workspace.root().join("workflow/tests/language")),
@@ -59,7 +59,7 @@ fn seeds(workspace: &Workspace, target: &str) -> Result<Vec<Vec<u8>>> {
     }
 }
 
-/// The cases of the language's own tests.
+/// Returns the cases of the language's own tests.
 fn workflow_seeds(tests: &Path) -> Result<Vec<Vec<u8>>> {
     let mut seeds = Vec::new();
     for file in files(&tests.join("mistakes"))?.into_iter().chain([tests.join("graphs.txt")]) {

@@ -107,7 +107,7 @@ fn simulate(count: &[OsString]) -> Result<()> {
         .run()
 }
 
-/// Builds a package and gives the path of its binary, which has the same name.
+/// Builds a package and returns the path of its binary, which has the same name.
 fn build_release(workspace: &Workspace, protoc: &Protoc, package: &str) -> Result<PathBuf> {
     let mut cargo = workspace.cargo();
     cargo.args(["build", "--release", "--locked", "--package", package]);

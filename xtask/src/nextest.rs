@@ -13,7 +13,8 @@ use crate::workspace::Workspace;
 const VERSION: &str = "0.9.132";
 const SLOTS_A_CORE: usize = 2;
 
-/// Returns the command that runs the workspace's tests. Installs nextest if it is missing or too old.
+/// Returns the command that runs the workspace's tests. Installs nextest if it is missing or too
+/// old.
 pub fn command(workspace: &Workspace) -> Result<Command> {
     let prefix = workspace.tools().join(format!("nextest-{VERSION}"));
     let own = prefix.join("bin/cargo-nextest");

@@ -10,7 +10,8 @@ use anyhow::{Context, Result, ensure};
 use crate::command::{Run, on_path};
 use crate::workspace::Workspace;
 
-/// Another compiler or linker gives other bytes. The linker uses the compiler's own LLVM.
+/// The pinned Rust version. Another compiler or linker gives other bytes. The linker uses the
+/// compiler's own LLVM.
 const RUST: &str = "1.95.0";
 const LLVM: &str = "22";
 const LINKER: &str = "0.13.0";

@@ -14,13 +14,14 @@ use crate::workspace::Workspace;
 
 const PACKAGES: [&str; 2] = ["protobuf-compiler", "libprotobuf-dev"];
 
-/// Debian ships the well-known types apart from the compiler, so `--version` proves too little.
+/// A file that `protoc` must be able to compile. Debian ships the well-known types apart from the
+/// compiler, so `--version` proves too little.
 const PROBE: &str = r#"syntax = "proto3";
 import "google/protobuf/any.proto";
 message Probe { optional google.protobuf.Any value = 1; }
 "#;
 
-/// The module adds the well-known types to the include path by itself.
+/// A script that runs PyPI's `protoc`, which adds the well-known types to the include path itself.
 const WRAPPER: &str = r#"#!/bin/sh
 exec "$(dirname "$0")/python3" -m grpc_tools.protoc "$@"
 "#;

@@ -71,7 +71,7 @@ impl Venv {
         self.folder.join("bin").join(name)
     }
 
-    /// `PATH` with this environment first.
+    /// Returns `PATH` with this environment first.
     pub fn search_path(&self) -> Result<OsString> {
         let rest = env::var_os("PATH").unwrap_or_default();
         Ok(env::join_paths([self.folder.join("bin")].into_iter().chain(env::split_paths(&rest)))?)

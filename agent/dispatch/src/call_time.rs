@@ -1,14 +1,14 @@
-//! How long a function's calls take, told apart from the times that they only waited for a core.
+//! Estimates how long a function's calls take, discounting the times that they waited for a core.
 
 use std::time::Duration;
 
-/// In the recent average, one call counts as at most this many usual ones, and this much more.
+/// The cap on one call in the recent average: this many times the average, plus this duration.
 const LATE_CALL: (u32, Duration) = (3, Duration::from_micros(50));
-/// Late calls come in clusters, but these do not lift the recent average so far.
+/// A recent average above this means slow calls. A cluster of late calls does not lift it so far.
 const BEYOND_NOISE: Duration = Duration::from_millis(1);
 /// After this much work, earlier calls count half.
 const HALF_LIFE: Duration = Duration::from_millis(300);
-/// The recent average counts as this many calls of the long run, so that a short one decides little.
+/// The weight of the recent average in `mean`, in calls, so that a short long run decides little.
 const RECENT_WEIGHT: u32 = 200;
 
 #[derive(Default)]
@@ -17,10 +17,10 @@ pub(crate) struct CallTime {
     long_run: LongRun,
 }
 
-/// The calls since the recent average was last beyond noise.
+/// Totals of the calls since the recent average was last above `BEYOND_NOISE`.
 #[derive(Default)]
 struct LongRun {
-    /// Their time without the longest, which may have been a stall.
+    /// The calls' total time without the longest, which may have been a stall.
     work: Duration,
     longest: Duration,
     calls: u32,

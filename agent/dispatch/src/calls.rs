@@ -16,11 +16,12 @@ pub(crate) struct Entry<V> {
     pub version: Arc<V>,
     /// The instance that was last chosen for it. The call may since be back in a queue.
     pub instance: Option<InstanceId>,
-    /// True if it was cancelled while its instance had it. It stays until that has let go of it.
+    /// True if it was cancelled while an instance had it. The entry stays until the instance lets
+    /// go.
     pub is_cancelled: bool,
-    /// How many instances died just before they got it.
+    /// The number of instances that died just before they got the call.
     pub missed_deliveries: u32,
-    /// When it was submitted, and later when an instance last took it.
+    /// When the call was submitted, and later when an instance last took it.
     pub since: Time,
     pub began_at: Option<Time>,
     queued_at: Time,
@@ -39,7 +40,7 @@ pub struct CallRecord<V> {
     /// When its function began to run, if it has.
     pub began_at: Option<Time>,
     pub until: Time,
-    /// How long its instance had it, if that answered.
+    /// How long its instance had the call. None if the instance did not answer.
     pub answered_after: Option<Duration>,
     pub peak_bytes: Option<u64>,
 }
@@ -75,7 +76,8 @@ impl<V: Version> Entry<V> {
         self.counted_until = self.counted_until.max(start.end);
     }
 
-    /// Tells a timeout from other cancels, as the engine stops a call in the same way for both.
+    /// Returns the failure of a cancelled call: a timeout if its time is up. The engine stops a
+    /// call in the same way for a timeout as for any other cancellation.
     pub fn why_cancelled(&self, now: Time) -> Box<Failure> {
         let timeout = self.call.timeout;
         match self.began_at.filter(|at| now - *at >= timeout) {

@@ -19,6 +19,7 @@ use crate::rate::RateLimiter;
 use crate::scaler::{Order, Resources, Scaler};
 use crate::warming::Warming;
 
+/// Queues calls, gives them to instances, and tells the engine how they ended.
 pub struct Dispatcher<V> {
     /// The one table of calls. Queues elsewhere hold only ids.
     calls: FxHashMap<CallId, Entry<V>>,
@@ -28,7 +29,7 @@ pub struct Dispatcher<V> {
     awaiting_lease: Vec<CallId>,
     rate_limiters: FxHashMap<PoolId, RateLimiter>,
     scaler: Scaler<CallId>,
-    /// By number.
+    /// The versions that have pools, by their number.
     versions: FxHashMap<u32, Arc<V>>,
     /// For each instance that is not gone, the time that its start took. Empty until it is ready.
     starts: FxHashMap<InstanceId, Range<Time>>,
@@ -71,7 +72,8 @@ impl<V: Version> Dispatcher<V> {
         }
     }
 
-    /// Stops the instances of all other versions. Their calls get no outcome, as they are not at fault.
+    /// Stops the instances of all other versions. Their calls get no outcome, as they are not at
+    /// fault.
     pub fn retain_versions(&mut self, is_wanted: impl Fn(u32) -> bool, now: Time) {
         self.follow_orders(now);
         for (_, version) in self.versions.extract_if(|number, _| !is_wanted(*number)) {
@@ -85,8 +87,8 @@ impl<V: Version> Dispatcher<V> {
         }
     }
 
-    /// Sets how many instances stay when idle. With None, no plan puts the function on this node, and
-    /// its instances stay only for a moment.
+    /// Sets how many instances stay when idle. With None, no plan puts the function on this node,
+    /// and its instances stay only for a moment.
     pub fn set_min_instances(
         &mut self,
         version: &V,
@@ -97,8 +99,8 @@ impl<V: Version> Dispatcher<V> {
         self.scaler.set_min_instances(PoolId::of(version, function), count, now);
     }
 
-    /// Starts that many instances of each function as far as there is room, and at least one.
-    /// `Effect::Warmed` follows.
+    /// Starts the wanted number of instances of each function as far as there is room, and at least
+    /// one. `Effect::Warmed` follows.
     pub fn warm(&mut self, plan: PlanId, version: &V, wanted: &[(usize, u32)], now: Time) {
         if !self.versions.contains_key(&version.number()) {
             let closed = Err("the agent is stopping".to_owned());
@@ -116,7 +118,7 @@ impl<V: Version> Dispatcher<V> {
         self.scaler.in_use(PoolId::of(version, function), now)
     }
 
-    /// Takes a call of a version that has been added.
+    /// Queues a call. Its version must have been added.
     pub fn submit(&mut self, version: &Arc<V>, call: Call, now: Time) {
         let id = call.id;
         self.calls.insert(id, Entry::new(version, call, now));
@@ -135,7 +137,7 @@ impl<V: Version> Dispatcher<V> {
         }
     }
 
-    /// Answers `Effect::RequestRateToken`.
+    /// Delivers the call that waits for a rate token. This answers `Effect::RequestRateToken`.
     pub fn rate_token_granted(&mut self, pool: PoolId, now: Time) {
         let limiter = self.rate_limiters.get_mut(&pool);
         if let Some((instance, call)) = limiter.and_then(|limiter| limiter.take_token(now)) {
@@ -235,13 +237,15 @@ impl<V: Version> Dispatcher<V> {
         }
     }
 
-    /// Returns the instance that was reserved for the call.
+    /// Removes a call from its pool's rate limiter, and returns the instance that was reserved for
+    /// it.
     fn leave_rate_limiter(&mut self, pool: PoolId, call: CallId, now: Time) -> Option<InstanceId> {
         let reserved = self.rate_limiters.get_mut(&pool)?.remove(call);
         self.admit(pool, now);
         reserved
     }
 
+    /// Turns the scaler's pending orders into effects and events.
     fn follow_orders(&mut self, now: Time) {
         while let Some(order) = self.scaler.poll_order() {
             match order {
@@ -280,7 +284,7 @@ impl<V: Version> Dispatcher<V> {
         true
     }
 
-    /// If the instance has just died, its report puts the call back in the queue.
+    /// Gives a call to an instance. If the instance has just died, its report requeues the call.
     fn deliver(&mut self, id: InstanceId, call: CallId) {
         let Some(entry) = self.calls.get_mut(&call) else { return };
         entry.instance = Some(id);

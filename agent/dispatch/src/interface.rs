@@ -9,11 +9,12 @@ use levada_proto::{Failure, OpId, PlanId};
 use crate::calls::CallRecord;
 use crate::ids::{InstanceId, PoolId};
 
-/// The most calls that an instance holds, the running one among them.
+/// The most calls that an instance holds, including the running one.
 pub const PIPELINE_DEPTH: usize = 32;
 /// An instance gives back pipelined calls that have waited this long in it.
 pub const PIPELINE_PATIENCE: Duration = Duration::from_millis(2);
 
+/// What the dispatcher asks its caller to do or to record.
 pub enum Effect<V> {
     /// Start an instance of that function. Its last report must be `Gone`.
     StartInstance { id: InstanceId, version: Arc<V>, function: usize },
@@ -31,13 +32,13 @@ pub enum Effect<V> {
     CallTaken { version: Arc<V>, op: OpId, queued_for: Duration },
     /// For the metrics: a call hit its lowered memory limit, and runs again.
     CallRepeated { version: Arc<V>, function: usize },
-    /// For the metrics and the step log.
+    /// For the metrics and the step log: a call has ended.
     CallEnded(CallRecord<V>, Outcome),
 }
 
 /// What an instance's supervisor tells the dispatcher.
 pub enum Report {
-    /// It has loaded its function, and takes calls.
+    /// The instance has loaded its function, and takes calls.
     Started {
         took: Duration,
     },
@@ -51,16 +52,16 @@ pub enum Report {
         /// The call's time by the instance's own clock, if it tells that.
         took: Option<Duration>,
     },
-    /// It has not begun this call, because the call's lease has run out.
+    /// The instance has not begun this call, because the call's lease has run out.
     LeaseExpired(CallId),
-    /// It has not begun these pipelined calls, and never will.
+    /// The instance has not begun these pipelined calls, and never will.
     GivenBack(Vec<CallId>),
-    /// It has died. There is no failure if that was before it got its call.
+    /// The instance has died. The failure is None if it died before it got its call.
     Lost(Option<Box<Failure>>),
-    /// Its call was refused memory that had been reclaimed, and must run again.
+    /// The instance's call was refused memory that had been reclaimed, and must run again.
     HitLoweredLimit,
-    /// A secret has changed, so another instance must take its call.
+    /// A secret has changed, so another instance must take the call.
     Outdated,
-    /// Nothing of it is left, and its slot is free.
+    /// Nothing of the instance is left, and its slot is free.
     Gone,
 }

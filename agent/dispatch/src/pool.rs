@@ -9,14 +9,16 @@ use crate::call_time::CallTime;
 use crate::ids::InstanceId;
 
 const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
-/// A function's last instance stays longer, as a call would have to wait for the next.
+/// The idle timeout of a function's last instance. It is longer, as the next call would have to
+/// wait for a start.
 const LAST_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
-/// The same for a function that no plan puts here. It may be standing in for a lost node.
+/// The idle timeout for a function that no plan puts here. Its instances may be standing in for a
+/// lost node.
 const UNPLANNED_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// A call may be this late only because the cores are busy, which more instances would make worse.
+/// How late a call may be only because the cores are busy, which more instances would make worse.
 const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
-/// A call that is overdue by this much has more than that to blame.
+/// A call that is overdue by this much is slow, and not just waiting for a core.
 const SURELY_SLOW: Duration = Duration::from_millis(200);
 /// The agent's own work for a call, which bounds how many instances it can keep busy.
 const AGENT_SECONDS_A_CALL: f64 = 10e-6;
@@ -37,16 +39,17 @@ pub(crate) struct Pool<C> {
     /// How many instances a new plan is waiting for.
     pub warming: u32,
     pub queue: BTreeSet<C>,
-    /// Idle instances, with when each became so, oldest first. The newest is used first, so the others age out.
+    /// Idle instances, with when each became idle, oldest first. The newest is used first, so the
+    /// others age out.
     pub idle: Vec<(Time, InstanceId)>,
     /// Busy instances, with when each began its call.
     pub busy: BTreeSet<(Time, InstanceId)>,
     pub starting: u32,
     pub stopping: u32,
-    /// The quickest start so far: others were slowed by what else ran.
+    /// The duration of the quickest start so far. Slower ones were held up by other work.
     pub start_time: Option<Duration>,
     pub call_time: CallTime,
-    /// All answers up to this time are in. A call that seems to run past it may have ended.
+    /// The time up to which all answers are in. A call that seems to run past it may have ended.
     pub heard_up_to: Time,
     /// How long slow calls have been queued since the last start was asked for.
     waited: Duration,
@@ -80,7 +83,7 @@ impl<C> Pool<C> {
         (self.idle.len() + self.busy.len()) as u32 + self.starting
     }
 
-    /// Whether something waits for it, so that it may take the room of idle instances.
+    /// True if a call or a new plan waits for this pool, so that it may evict idle instances.
     pub fn has_demand(&self) -> bool {
         !self.queue.is_empty() || self.warming > 0 && self.start_time.is_none() && self.size() == 0
     }
@@ -105,6 +108,7 @@ impl<C> Pool<C> {
         (self.waited, self.queued_since) = (Duration::ZERO, None);
     }
 
+    /// Adds to the time for which slow calls have been queued with no instance starting.
     pub fn note_queue(&mut self, now: Time) {
         self.waited += self.queued_since.map_or(Duration::ZERO, |since| now.saturating_sub(since));
         let is_slow = self.call_time.recent() > Some(WAIT_FOR_A_CORE);
@@ -126,6 +130,7 @@ impl<C> Pool<C> {
         self.call_time.note(took);
     }
 
+    /// True if the pool should start another instance now.
     pub fn wants_another(&self, now: Time) -> bool {
         if self.size() + self.stopping >= self.settings.max_instances {
             return false;
@@ -138,10 +143,10 @@ impl<C> Pool<C> {
             && (self.size() < self.min_instances.unwrap_or(0) || self.waiting_is_slower(now))
     }
 
-    /// Whether some call would still be queued by the time that a new instance had started.
+    /// True if some call would still be queued by the time that a new instance had started.
     fn waiting_is_slower(&self, now: Time) -> bool {
         let Some(start) = self.start_time.filter(|_| !self.queue.is_empty()) else { return false };
-        // No one burst may be worth a start, but bursts come again.
+        // A single burst may not be worth a start, but repeated bursts add up to one.
         if self.waited >= start {
             return true;
         }
@@ -150,7 +155,8 @@ impl<C> Pool<C> {
         // If even the newest call is overdue, calls have become slower than the average says.
         let newest = self.busy.last().map_or(now, |began| began.0);
         let overdue = self.heard_up_to.saturating_sub(newest + WAIT_FOR_A_CORE);
-        // Or they have only lost their cores, so a pool of quick calls at most doubles at once.
+        // Or the calls have only lost their cores, so a pool of quick calls at most doubles at
+        // once.
         let is_quick = self.call_time.recent().is_some_and(|usual| usual < WAIT_FOR_A_CORE);
         let is_doubling =
             is_quick && overdue < SURELY_SLOW && self.starting as usize >= self.busy.len();

@@ -19,7 +19,7 @@ pub(crate) struct RateLimiter {
     admitted: Option<CallId>,
     /// The instance that waits with the admitted call for a token.
     reserved: Option<InstanceId>,
-    /// True while a token is asked for. It goes to whichever call is admitted when it comes.
+    /// True while a token is requested. The token goes to whichever call is admitted when it comes.
     has_requested: bool,
     /// No call is admitted before this time.
     closed_until: Time,
@@ -31,7 +31,8 @@ impl RateLimiter {
         Self { spacing, waiting, admitted, reserved, has_requested, closed_until }
     }
 
-    /// Adds a call. One that was admitted has lost its instance, and waits again.
+    /// Adds a call to the queue. If it was the admitted one, it has lost its instance and waits
+    /// again.
     pub fn push(&mut self, call: CallId) {
         self.remove(call);
         self.waiting.insert(call);
@@ -63,7 +64,8 @@ impl RateLimiter {
         !std::mem::replace(&mut self.has_requested, true)
     }
 
-    /// Returns the call that the token lets go, with its instance. With none, the token is lost.
+    /// Spends a token on the admitted call, and returns the call with its instance. If no call has
+    /// an instance yet, the token is lost.
     pub fn take_token(&mut self, now: Time) -> Option<(InstanceId, CallId)> {
         self.has_requested = false;
         let going = self.reserved.take().zip(self.admitted)?;

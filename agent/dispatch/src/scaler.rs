@@ -21,15 +21,16 @@ pub struct Resources {
     pub memory_bytes: u64,
 }
 
+/// What the scaler tells the dispatcher to do.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Order<C> {
     Start(InstanceId, PoolId),
     Run(InstanceId, C),
-    /// Give it this call behind those that it has.
+    /// Give the instance this call, behind those that it has.
     Pipeline(InstanceId, C),
     /// A pipelined call is now first in its instance.
     Begin(C),
-    /// Have it give back the pipelined calls that it has not begun.
+    /// Have the instance give back the pipelined calls that it has not begun.
     Withdraw(InstanceId),
     Stop(InstanceId),
 }
@@ -43,7 +44,7 @@ struct Instance<C> {
 enum State<C> {
     Starting,
     Idle,
-    /// `call` is None once it has been cancelled.
+    /// Running a call. `call` is None once the call has been cancelled.
     Busy {
         since: Time,
         call: Option<C>,
@@ -67,7 +68,7 @@ pub(crate) struct Scaler<C> {
     /// Pools that want another instance.
     growing: BTreeSet<PoolId>,
     stopping: u32,
-    /// Instances whose call was cancelled, with when it began and when their grace ends.
+    /// Instances whose call was cancelled, with when the call began and when its grace period ends.
     graces: Vec<(InstanceId, Time, Time)>,
     last_instance: u64,
     wake_at: Option<Time>,
@@ -115,7 +116,8 @@ impl<C: Copy + Ord> Scaler<C> {
         self.serve(id, now);
     }
 
-    /// Stops its instances, those of cancelled calls after their grace, and returns the calls that it had.
+    /// Stops a pool's instances, and returns the calls that the pool had. An instance whose call
+    /// was cancelled stops after its grace period.
     pub fn close_pool(&mut self, id: PoolId) -> Vec<C> {
         self.pool(id).settings.max_instances = 0;
         let mut calls = self.empty_queue(id);
@@ -138,7 +140,8 @@ impl<C: Copy + Ord> Scaler<C> {
         self.serve(id, now);
     }
 
-    /// Forgets a call, which was last given to `instance`. Returns true if that may still run it.
+    /// Forgets a call that was last given to `instance`. Returns true if the instance may still run
+    /// it.
     pub fn cancel(
         &mut self,
         pool: PoolId,
@@ -178,7 +181,8 @@ impl<C: Copy + Ord> Scaler<C> {
         self.serve(pool, now);
     }
 
-    /// Returns the calls that fail with it: all that are queued, unless another instance is up.
+    /// Notes a failed start. Returns the calls that fail with it: all queued ones, unless another
+    /// instance is up.
     pub fn start_failed(&mut self, id: InstanceId, now: Time) -> Vec<C> {
         let Some(&Instance { pool: pool_id, state: State::Starting }) = self.instances.get(&id)
         else {
@@ -190,7 +194,7 @@ impl<C: Copy + Ord> Scaler<C> {
         if pool.size() == pool.starting { self.empty_queue(pool_id) } else { Vec::new() }
     }
 
-    /// Returns the call that it answered, unless that was cancelled.
+    /// Notes an instance's answer. Returns the answered call, unless it was cancelled.
     pub fn answered(&mut self, id: InstanceId, took: Option<Duration>, now: Time) -> Option<C> {
         let &Instance { pool, state: State::Busy { since, .. } } = self.instances.get(&id)? else {
             return None;
@@ -199,7 +203,8 @@ impl<C: Copy + Ord> Scaler<C> {
         self.released(id, now)
     }
 
-    /// Notes that an instance is done with its call, begun or not. Returns as `answered` does.
+    /// Notes that an instance is done with its call, begun or not. Returns the call, unless it was
+    /// cancelled.
     pub fn released(&mut self, id: InstanceId, now: Time) -> Option<C> {
         let &Instance { pool, state: State::Busy { .. } } = self.instances.get(&id)? else {
             return None;
@@ -209,7 +214,7 @@ impl<C: Copy + Ord> Scaler<C> {
         if self.pool(pool).settings.max_instances == 0 {
             self.stop(id);
         }
-        // Before its next call, so that a busy function cannot keep the node to itself.
+        // Other pools grow first, so that a busy function cannot keep the node to itself.
         self.grow_pools(now);
         self.serve(pool, now);
         call
@@ -218,7 +223,7 @@ impl<C: Copy + Ord> Scaler<C> {
     /// Notes that an instance has died. Returns the call that it was running.
     pub fn lost(&mut self, id: InstanceId, now: Time) -> Option<C> {
         if let Instance { pool, state: State::Idle } = *self.instances.get(&id)? {
-            // With no call to blame, its replacement would die too.
+            // It died with no call to blame, so its replacement would die too.
             self.pool(pool).note_failed_start(now);
         }
         self.stop(id)
@@ -256,7 +261,7 @@ impl<C: Copy + Ord> Scaler<C> {
             if !matches!(state, Some(State::Busy { since, call: None }) if since == began) {
                 continue;
             }
-            // It may have gone on to a pipelined call, or else is about to give those back.
+            // The instance may have gone on to a pipelined call, or is about to give those back.
             let deadline = if self.has_pipelined(id) {
                 deadline.max(now + PIPELINE_PATIENCE)
             } else {
@@ -277,7 +282,7 @@ impl<C: Copy + Ord> Scaler<C> {
         }
     }
 
-    /// Notes that it has been told of every call that had ended by `time`.
+    /// Notes that every call that had ended by `time` has been reported.
     pub fn heard_up_to(&mut self, time: Time, now: Time) {
         self.pools.values_mut().for_each(|pool| pool.heard_up_to = time);
         let waiting = self.pools.iter().filter(|(_, pool)| !pool.queue.is_empty());
@@ -308,7 +313,8 @@ impl<C: Copy + Ord> Scaler<C> {
         }
     }
 
-    /// Starts instances for the pools that want one, the smallest first, and makes room where that is fair.
+    /// Starts instances for the pools that want one, the smallest first, and makes room where that
+    /// is fair.
     fn grow_pools(&mut self, now: Time) {
         while !self.growing.is_empty() {
             self.growing
@@ -322,7 +328,8 @@ impl<C: Copy + Ord> Scaler<C> {
             let fits = self.used.slots < self.capacity.slots
                 && self.used.memory_bytes.saturating_add(memory_bytes)
                     <= self.capacity.memory_bytes;
-            // `memory` is a ceiling that a function may never reach, so alone it always gets to try.
+            // `memory` is a ceiling that a function may never reach, so an empty node always tries
+            // it.
             if fits || self.used.slots == 0 {
                 self.start(id);
                 continue;

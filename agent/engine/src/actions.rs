@@ -10,15 +10,16 @@ use levada_proto::{Failure, NodeId, OpId, PlanId, RunId, Value};
 use crate::evaluation::Evaluation;
 use crate::types::{CallId, Lease, Lineage, Outcome, Place, Time, Wait};
 
+/// Something that the engine asks its caller to do.
 #[derive(Debug)]
 pub enum Action {
     Call(Call),
-    /// `CallEnded` must follow once it has stopped, with any outcome.
+    /// Stops a call. `Event::CallEnded` must follow once the call has stopped, with any outcome.
     CancelCall(CallId),
     /// Calls that were waiting for their lease may now begin.
     LeaseExtended,
     Send(NodeId, Message),
-    /// A value is on its way to a reader. `pushed` if that takes a message.
+    /// Reports that a value is on its way to a reader. `pushed` is true if that takes a message.
     Passed {
         plan: PlanId,
         from: OpId,
@@ -26,9 +27,9 @@ pub enum Action {
         value: Value,
         pushed: bool,
     },
-    /// Run this on another thread, and answer with `Event::Evaluated`.
+    /// Asks to run the evaluation on another thread, and to answer with `Event::Evaluated`.
     Evaluate(Box<Evaluation>),
-    /// Only at the run's home.
+    /// Tells the run's task something. It occurs only at the run's home.
     Notice(RunId, Notice),
 }
 
@@ -36,54 +37,61 @@ pub enum Action {
 #[derive(Debug)]
 pub enum Notice {
     Ended(Outcome),
-    /// This epoch is over, and another must begin, without that node if one is to blame.
+    /// This epoch is over, and another must begin, without the given node if one is to blame.
     Broken(Option<NodeId>),
-    /// This epoch is over, and another must begin with this as its `unwind`.
+    /// This epoch is over, and another must begin with this failure as its `unwind`.
     Unwind(Box<Failure>),
     /// Answers `Event::Stop`.
     Stopped,
-    /// A call has finished, and nobody waits for its record. None if its value is left out.
+    /// A call has finished, and nobody waits for its record. `value` is None if the value is left
+    /// out.
     Finished {
         step: String,
         value: Option<Value>,
     },
-    /// No reader gets the value until it is on disk. `step` is unique within the run.
+    /// Asks to record a step's value, which no reader gets until it is on disk. `step` is unique
+    /// within the run.
     Record {
         request: RequestId,
         step: String,
         value: Value,
     },
+    /// Asks for a step's record. `Event::Recalled` answers.
     Recall {
         request: RequestId,
         step: String,
     },
+    /// Asks the home to carry out a sleep, a wait for a signal, or a child run.
     Await {
         request: RequestId,
         step: String,
         wait: Wait,
         place: Place,
         lineage: Lineage,
-        /// From the first: only what it has got already is wanted.
+        /// True if the wait is withdrawn from the start, so only a result that exists already is
+        /// wanted.
         is_withdrawn: bool,
     },
-    /// That wait should end as soon as it can. It is still answered.
+    /// Asks to end a wait as soon as possible. The wait is still answered.
     Withdraw(RequestId),
 }
 
 impl Notice {
-    /// Whether it is the last of its epoch. No node then begins another call of that.
+    /// True if this is the last notice of its epoch. No node then begins another call of that
+    /// epoch.
     pub fn is_last(&self) -> bool {
         matches!(self, Self::Ended(_) | Self::Broken(_) | Self::Unwind(_) | Self::Stopped)
     }
 }
 
+/// One attempt at calling a function.
 #[derive(Debug)]
 pub struct Call {
     pub id: CallId,
     pub run: RunId,
-    /// The redrive that its `call_id` names.
+    /// The number of the redrive that the `call_id` names.
     pub id_redrives: u32,
-    /// The `call_id` that it keeps from before that redrive, without the run's id.
+    /// The `call_id` that the call keeps from before that redrive, without the run's id.
     pub former_id: Option<Arc<str>>,
     pub plan: PlanId,
     /// An index into the workflow's functions.
@@ -92,13 +100,14 @@ pub struct Call {
     pub attempt: u32,
     pub timeout: Duration,
     pub arguments: Value,
-    /// None if its run's home is this node.
+    /// The lease under which the call may begin. None if the run's home is this node.
     pub lease: Option<Lease>,
     pub lineage: Lineage,
 }
 
 impl Call {
-    /// What its function may give other systems as an idempotency key. `step` is its op's label.
+    /// Returns the id that the function may give other systems as an idempotency key. `step` is the
+    /// op's label.
     pub fn call_id(&self, step: &str) -> impl Display {
         fmt::from_fn(move |f| {
             if let Some(former) = &self.former_id {
@@ -110,7 +119,8 @@ impl Call {
         })
     }
 
-    /// No function may begin it unless this holds. If not, it waits for `Action::LeaseExtended`.
+    /// True if a function may begin the call now. If not, the call must wait for
+    /// `Action::LeaseExtended`.
     pub fn may_begin(&self, now: Time) -> bool {
         self.lease.as_ref().is_none_or(|lease| now < lease.until())
     }

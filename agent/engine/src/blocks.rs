@@ -14,10 +14,11 @@ pub const DEFAULT_WINDOW: u32 = 1024;
 /// Past this many open items in a run on one node, each `foreach` goes one item at a time. Without
 /// it, nested windows would multiply.
 const MAX_OPEN_ITEMS: u32 = 4096;
-/// The same, over all runs.
+/// Like `MAX_OPEN_ITEMS`, but counted over all runs.
 const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
 
 impl Run {
+    /// Returns the number of a loop's next iteration, and how the previous one ended.
     pub fn next_iteration(&mut self, block: &Place) -> Option<(u32, End)> {
         if let Block::Loop(iteration, end) = self.block(block)? {
             Some((*iteration, end.clone()))
@@ -32,7 +33,8 @@ impl Run {
 }
 
 impl Engine {
-    /// `entry` is what the block adds to the scope.
+    /// Opens a body of `block` by ending the body's `Start` with `value`. `entry` is what the block
+    /// adds to the scope.
     pub(crate) fn open_body(
         &mut self,
         routes: &Routes,
@@ -46,11 +48,12 @@ impl Engine {
         self.end_op(routes, Place { epoch: block.epoch, op, scope }, Ok(value));
     }
 
-    /// A body's `Finish` is on the node of the block that opened it.
+    /// Passes a body's end to the block that opened it. The body's `Finish` is on that block's
+    /// node.
     pub(crate) fn leave_body(&mut self, routes: &Routes, finish: Place, end: End) {
         let graph = routes.graph();
         let Some(owner) = graph.body(graph.op(finish.op).body).owner else {
-            return self.succeed(finish.epoch, end.expect("only an op inside a `try` is halted"));
+            return self.succeed(finish.epoch, end.expect("failure tokens stay inside a `try`"));
         };
         let mut block = Place { op: owner, ..finish.clone() };
         let kind = &graph.op(owner).kind;
@@ -95,6 +98,7 @@ impl Engine {
         self.open_body(routes, &block, body, Some(iteration), state);
     }
 
+    /// Stores the state of a block that is under way.
     pub(crate) fn keep_block(&mut self, place: &Place, block: Block) {
         if let Some(run) = self.runs.get_mut(&place.epoch) {
             run.slot(place.op, &place.scope).block = Some(Box::new(block));

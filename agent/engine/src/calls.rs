@@ -14,7 +14,7 @@ use crate::state::{Engine, OpenCall, Stage, Timer, settings};
 use crate::types::{CallId, Lineage, Outcome};
 
 impl Engine {
-    /// `call.kept` is its arguments.
+    /// Begins one attempt of a call, with `call.kept` as its arguments.
     pub(crate) fn begin_call(&mut self, routes: &Routes, call: OpenCall) {
         let OpenCall { place, kept: arguments, attempt, former_id, .. } = call;
         let &levada_workflow::Call { function, timeout, ref retry, .. } =
@@ -106,7 +106,8 @@ impl Engine {
             self.actions.push_back(Action::CancelCall(id));
             return self.call_ended(id, Err(failure));
         }
-        // No handler may run beside it, so it is waited for. Its siblings can stop at once.
+        // No handler may run beside the call, so its op ends only once it has stopped. Its siblings
+        // can stop at once.
         if covers(&settings(routes, place.op).retry, attempt, &failure) {
             self.move_on(id, Stage::Stopping);
             return self.actions.push_back(Action::CancelCall(id));
@@ -117,7 +118,8 @@ impl Engine {
         self.raise(routes, &place, failure);
     }
 
-    /// Its op ends with `failure_token` once nothing is running for it, unless it has its value already.
+    /// Stops a call. Its op ends with `failure_token` once nothing is running for it, unless it has
+    /// its value already.
     pub(crate) fn stop_call(&mut self, routes: &Routes, id: CallId, failure_token: FailureToken) {
         let Some(call) = self.calls.get_mut(&id).filter(|call| call.failure_token.is_none()) else {
             return;
@@ -143,6 +145,7 @@ impl Engine {
         }
     }
 
+    /// Moves a call to another stage, and removes its timeout if it was running.
     fn move_on(&mut self, id: CallId, stage: Stage) {
         let before = self.calls.get_mut(&id).map(|call| std::mem::replace(&mut call.stage, stage));
         if let Some(Stage::Running { until }) = before {
@@ -150,7 +153,7 @@ impl Engine {
         }
     }
 
-    /// For a call whose epoch is over.
+    /// Cancels a call whose epoch is over.
     pub(crate) fn cancel_call(&mut self, routes: &Routes, id: CallId) {
         let Some(OpenCall { stage, place, .. }) = self.close_call(id) else { return };
         match stage {
@@ -190,13 +193,15 @@ fn timed_out(routes: &Routes, op: OpId) -> Box<Failure> {
     Failure::new(FailureKind::Timeout, message)
 }
 
+/// True if the retry policy allows another attempt after this failure.
 fn covers(retry: &Retry, attempts_made: u32, failure: &Failure) -> bool {
     let matches = |name: &String| name == failure.kind.name() || failure.types.contains(name);
     attempts_made < retry.attempts
         && retry.errors.as_ref().is_none_or(|names| names.iter().any(matches))
 }
 
-/// From the doubled delay to half as much again, by `chance`.
+/// Returns the delay before the next attempt. It doubles with each attempt, and `chance` (0 to 1)
+/// adds up to half as much again, within `max_backoff`.
 fn backoff(retry: &Retry, attempts_made: u32, chance: f64) -> Duration {
     let doubled = retry.backoff.saturating_mul(2u32.saturating_pow(attempts_made - 1));
     let delay = doubled.min(retry.max_backoff);

@@ -11,7 +11,8 @@ use crate::state::{Closing, Engine, Run, Timer};
 use crate::types::CallId;
 
 impl Engine {
-    /// At the home. It does nothing if the epoch is over already.
+    /// Aborts one of this home's epochs, and emits `notice` once it has closed. Does nothing if the
+    /// epoch is over already.
     pub(crate) fn abort(&mut self, epoch: Epoch, notice: Notice) {
         self.hand_over_records(epoch);
         let Some(mut run) = self.drop_run(epoch) else { return };
@@ -46,7 +47,7 @@ impl Engine {
         }
     }
 
-    /// A call has ended that the engine had given up.
+    /// Handles the end of a call that the engine had given up.
     pub(crate) fn call_stopped(&mut self, call: CallId) {
         let Some(epoch) = self.closings.stopping.remove(&call) else { return };
         let left = self.closings.stopping_by_epoch.get_mut(&epoch).expect("the call was counted");
@@ -61,7 +62,7 @@ impl Engine {
         }
     }
 
-    /// After the link to a node has gone down or come back.
+    /// Updates the closing epochs that use `node`, after its link has gone down or come back.
     pub(crate) fn review_closings(&mut self, node: NodeId) {
         for epoch in Vec::from_iter(self.closings.epochs()) {
             let closing = self.closings.own.get_mut(&epoch).expect("each closes by itself");
@@ -74,7 +75,8 @@ impl Engine {
         }
     }
 
-    /// At the home, where a closing epoch still takes records.
+    /// Returns the state of a live or closing epoch. The home still takes records for a closing
+    /// one.
     pub(crate) fn run_or_closing(&mut self, epoch: Epoch) -> Option<&mut Run> {
         let closing = self.closings.own.get_mut(&epoch).map(|closing| &mut closing.run);
         self.runs.get_mut(&epoch).or(closing)

@@ -31,7 +31,7 @@ pub(crate) struct Surroundings {
     pub run: RunId,
     pub scheduled_at: Option<u64>,
     pub scope: Scope,
-    /// A loop's next turn with its state, unless that is the first.
+    /// The number and state of a loop's next iteration. None before the first.
     pub iteration: Option<(u32, End)>,
 }
 
@@ -121,7 +121,7 @@ pub(crate) fn decide(
     }
 }
 
-/// What expressions see as `run`.
+/// Returns the value that expressions see as `run`.
 pub fn run_value(id: RunId, scheduled_at: Option<u64>) -> Value {
     Value::record([
         ("id", id.to_string().as_str().into()),
@@ -140,7 +140,8 @@ pub(crate) fn bad_expression(message: impl ToString) -> Box<Failure> {
     Failure::new(FailureKind::Expression, message.to_string())
 }
 
-/// What a `fail` step raises: a message, or a map of `type`, `message` and `data`.
+/// Builds the failure that a `fail` step raises, from a message or a map of `type`, `message` and
+/// `data`.
 fn raised(value: Value) -> Box<Failure> {
     let text = |value: &Value| match value.unpacked() {
         Ok(Value::Text(text)) => Some(text.to_string()),

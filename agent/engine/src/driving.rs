@@ -17,7 +17,8 @@ impl Engine {
         self.plans.insert(id, Placed::new(workflow, plan));
     }
 
-    /// For when no home should have a run on it any more.
+    /// Forgets a plan, on which no home should have a run any more. Any epoch still on it is broken
+    /// off.
     pub fn forget_plan(&mut self, id: PlanId) {
         self.plans.remove(&id);
         for epoch in self.runs_where(|run| run.context.plan == id) {
@@ -25,7 +26,8 @@ impl Engine {
         }
     }
 
-    /// At the run's home, which has added the plan, and has no live epoch of this run.
+    /// Begins an epoch of a run whose home is this node. The plan must have been added, and the run
+    /// must have no live epoch.
     pub fn start_run(&mut self, plan: PlanId, start: Start, now: Time) {
         (self.now, self.cause) = (now, Mark::default());
         let Start { run, input, avoid, unwind, .. } = start;

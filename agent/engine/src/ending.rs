@@ -1,4 +1,5 @@
-//! The end of an epoch. A failure outside any `try` goes to the home, which stops the epoch on every node.
+//! The end of an epoch. A failure outside any `try` goes to the home, which stops the epoch on
+//! every node.
 
 use std::time::Duration;
 
@@ -8,25 +9,26 @@ use levada_proto::{Epoch, Failure, NodeId, Value};
 use crate::actions::{Action, Notice};
 use crate::state::{Engine, Run, Timer};
 
-/// How long after an abort the home says which epochs are live, so that peers can forget the rest.
+/// How long after an abort the home sends a beat: the list of its live epochs, so that peers can
+/// forget the rest.
 const BEAT_DELAY: Duration = Duration::from_secs(1);
 
 impl Engine {
-    /// Only at the home.
+    /// Ends an epoch with the run's output. Called only at the home.
     pub(crate) fn succeed(&mut self, epoch: Epoch, output: Value) {
         let Some(run) = self.drop_run(epoch) else { return };
         if run.writes_behind() {
             self.release_records(epoch, &run.routes);
         }
         if run.is_collected {
-            // A `Collect` that comes after the news of success would leave state behind.
+            // A `Collect` that comes after the `Succeeded` message would leave state behind.
             run.routes.nodes.iter().for_each(|node| self.owe_beat(*node));
         }
         self.actions.push_back(Action::Notice(run.context.run, Notice::Ended(Ok(output))));
     }
 
-    /// For a failure that has passed by the `try` blocks, such as that of a value which cannot be
-    /// moved. The handlers that are due then run in another epoch.
+    /// Fails an epoch for a failure that has bypassed the `try` blocks, such as that of a value
+    /// which cannot be moved. The handlers that are due then run in another epoch.
     pub(crate) fn fail_epoch(&mut self, epoch: Epoch, failure: Box<Failure>) {
         let has_handlers = |run: &Run| run.routes.graph().outer_try().is_some();
         match self.runs.get(&epoch).filter(|_| epoch.home == self.node()) {
@@ -52,6 +54,7 @@ impl Engine {
         self.liveness.bury(epoch, self.links.is_up(epoch.home));
     }
 
+    /// Sends the list of this home's live epochs to each node that is owed one.
     pub(crate) fn send_beat(&mut self) {
         let live = self.own.values().copied().chain(self.closings.epochs());
         let mut serials: Vec<u64> = live.map(|epoch| epoch.serial).collect();
@@ -70,6 +73,7 @@ impl Engine {
         self.drop_those_over();
     }
 
+    /// Drops the epochs of other homes that are known to be over.
     pub(crate) fn drop_those_over(&mut self) {
         for epoch in self.runs_where(|run| self.liveness.is_over(run.context.epoch)) {
             self.drop_run(epoch);
@@ -78,6 +82,7 @@ impl Engine {
         self.outboxes.retain(|epoch| !self.liveness.is_past(epoch));
     }
 
+    /// Schedules a beat, the list of this home's live epochs, for `node`.
     pub(crate) fn owe_beat(&mut self, node: NodeId) {
         if node != self.node() && self.liveness.owe_beat(node) {
             self.timers.insert((self.now + BEAT_DELAY, Timer::Beat));

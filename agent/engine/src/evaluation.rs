@@ -12,12 +12,12 @@ use crate::decide::{Decision, Surroundings, decide};
 use crate::routes::Routes;
 use crate::types::Place;
 
-/// Work for another thread. A run has the expressions of one op there at a time, on each node.
+/// Work for another thread. Each node evaluates at most one op of a run in this way at a time.
 pub struct Evaluation(Work);
 
 enum Work {
     Decide(Box<Op>),
-    /// Parse the record of a `try`, which the home has found.
+    /// Parses the record of a `try`, which the home has found.
     Unpack(RequestId, Value),
 }
 
@@ -41,7 +41,7 @@ pub(crate) struct Origin {
     pub place: Place,
     /// The step whose end made the op ready.
     pub cause: Mark,
-    /// The run's state holds this for as long as it waits for the result.
+    /// A token that the run's state keeps alive for as long as it waits for the result.
     pub waiter: Weak<()>,
 }
 

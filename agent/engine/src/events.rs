@@ -10,22 +10,25 @@ use crate::types::{CallId, Outcome, Recall};
 pub enum Event {
     /// An instance has taken the call, so its timeout begins.
     CallStarted(CallId),
-    /// Through no fault of its own it must start again, so its timeout stops.
+    /// The call must start again through no fault of its own, so its timeout stops.
     CallRequeued(CallId),
     CallEnded(CallId, Outcome),
     Message(NodeId, Message),
-    /// Messages to and from it may have been lost. Every node counts as lost at first.
+    /// The link to the node is down, and messages to and from it may have been lost. Every node
+    /// counts as lost at first.
     NodeLost(NodeId),
     NodeBack(NodeId),
-    /// Ends the epoch of a run whose home is here, with `Notice::Stopped` unless it is ending already.
+    /// Ends the epoch of a run whose home is here, with `Notice::Stopped` unless it is ending
+    /// already.
     Stop(RunId),
-    /// Asks for a `Notice::Finished` for each finished call of its epoch, from now on as they come.
+    /// Asks for a `Notice::Finished` for each finished call of the run's epoch: those so far, and
+    /// later ones as they come.
     Collect(RunId),
-    /// Ends one with this failure, after its `finally` blocks.
+    /// Ends a run whose home is here with this failure, after its `finally` blocks.
     Unwind(RunId, Box<Failure>),
     /// Answers `Notice::Await`.
     Awaited(RequestId, Outcome),
-    /// The same, for a step that had ended before this epoch.
+    /// Answers `Notice::Await` for a step that had ended before this epoch.
     AwaitedBefore(RequestId, Value),
     /// Answers `Notice::Record`, perhaps with why the value cannot be kept.
     Recorded(RequestId, Option<Box<Failure>>),
@@ -37,7 +40,7 @@ pub enum Event {
     Timer,
 }
 
-/// Begins an epoch of a run.
+/// What the engine needs to begin an epoch of a run.
 #[derive(Debug)]
 pub struct Start {
     pub run: RunId,
@@ -48,9 +51,10 @@ pub struct Start {
     pub id_redrives: u32,
     pub durability: Durability,
     pub max_value_bytes: u64,
+    /// True if the run may have records, so that the home is asked before each call.
     pub replays: bool,
     pub scheduled_at: Option<u64>,
     pub span: Option<Span>,
-    /// As if `Event::Unwind` came first.
+    /// A failure to end the run with, as if `Event::Unwind` came first.
     pub unwind: Option<Box<Failure>>,
 }

@@ -1,8 +1,9 @@
 //! A failure inside a `try`.
 //!
-//! The op ends with a failure token in place of a value, and so does each op that waits for it, up to the
-//! `Finish` of that part of the `try`. So every op still ends once, and no count goes wrong. To hurry
-//! that, the `try` is told at once, and sends a cancellation to each node with ops in the part.
+//! The op ends with a failure token in place of a value, and so does each op that waits for it, up
+//! to the `Finish` of that part of the `try`. So every op still ends once, and no count goes wrong.
+//! To hurry that, the `try` is told at once, and sends a cancellation to each node with ops in the
+//! part.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ use crate::routes::Routes;
 use crate::state::Engine;
 use crate::types::{CallId, Place};
 
-/// Says in a failure where it happened.
+/// Adds to a failure the step and the items at which it happened.
 pub(crate) fn locate(routes: &Routes, place: &Place, mut failure: Box<Failure>) -> Box<Failure> {
     let graph = routes.graph();
     failure.step = Some(graph.op(place.op).label.clone());
@@ -41,7 +42,7 @@ impl Engine {
         }
     }
 
-    /// Tells the nearest `try`. If this is lost, so is the epoch.
+    /// Reports a failure to the nearest `try`. If the message is lost, so is the epoch.
     pub(crate) fn raise(&mut self, routes: &Routes, place: &Place, failure: Arc<Failure>) {
         let graph = routes.graph();
         let Some(part) = graph.guards(place.op).next().map(|guard| graph.body(guard)) else {
@@ -52,7 +53,7 @@ impl Engine {
         self.send(owner, MessageKind::Raised { epoch: place.epoch, finish, scope, failure }, data);
     }
 
-    /// At the `try`'s node.
+    /// Cancels a part of a `try` on each node with ops in that part. Called at the `try`'s node.
     pub(crate) fn cancel_scope(&mut self, routes: &Routes, finish: Place, reason: Arc<Failure>) {
         for &node in routes.of(finish.op, &finish.scope).subscribers.keys() {
             let Some(run) = self.runs.get(&finish.epoch) else { return };

@@ -15,16 +15,18 @@ use crate::actions::Action;
 use crate::state::{Engine, Held, Timer};
 use crate::types::{Lease, Time};
 
-/// Shorter than the silence after which a node is lost, so that such a loss needs no further wait.
+/// The length of a lease. It is shorter than the silence after which a node is lost, so that such a
+/// loss needs no further wait.
 pub const LEASE: Duration = Duration::from_secs(2);
-/// Allows for clocks that run at different rates, and for an instance's last step to its function.
+/// How much sooner the holder ends its lease. This allows for clocks that run at different rates,
+/// and for the time from an instance's check to its function.
 const MARGIN: Duration = Duration::from_millis(100);
 const RENEWAL: Duration = Duration::from_millis(400);
 /// A lease that no call has used for this long is left to run out.
 const IDLE: Duration = Duration::from_secs(10);
 
 impl Engine {
-    /// The lease for a new call. None if its home is this node.
+    /// Returns the lease for a new call, or None if `home` is this node.
     pub(crate) fn lease_from(&mut self, home: NodeId) -> Option<Lease> {
         if home == self.node() {
             return None;
@@ -65,7 +67,7 @@ impl Engine {
     }
 
     pub(crate) fn extend_lease(&mut self, asked_at: Time, first: Epoch) {
-        // This node may have heard of such an epoch late, from a third one.
+        // This node may have heard of an epoch before `first` late, from a third node.
         if self.liveness.rule_out_before(first) {
             self.drop_those_over();
         }
@@ -77,7 +79,8 @@ impl Engine {
         }
     }
 
-    /// For a node that is lost. No later lease between the two is good for the work of the earlier ones.
+    /// Ends the leases between this node and a lost one. No later lease between the two is good for
+    /// the work of the earlier ones.
     pub(crate) fn end_leases(&mut self, node: NodeId) {
         self.leases.first_serials.insert(node, self.next_epoch.serial);
         if let Some(held) = self.leases.held.remove(&node) {

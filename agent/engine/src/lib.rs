@@ -1,11 +1,12 @@
 //! Runs workflows on one node of a cluster: events in, actions out, with no I/O, clock or thread.
 //!
 //! Every node has an engine, and none directs another. `routes` says which ops are this node's and
-//! who must hear of their ends, `frame` counts ends, `steps` runs the ops that become ready,
-//! `blocks` opens bodies, `calls` times and retries functions, `waits` leaves the home to wait, and
-//! `records` and `write_behind` have it keep values. `failures` stops the steps around a failure, `tries` handles
-//! it, `ending` and `closing` clear away a run that failed, `losses` finds those that a lost node or link
-//! has broken, and `leases` keeps such a node from beginning calls.
+//! who must hear of their ends, `state` counts ends, `steps` runs the ops that become ready,
+//! `blocks` opens bodies, `calls` times and retries functions, `waits` hands waits to the home, and
+//! `records` and `write_behind` have the home keep values. `failures` stops the steps around a
+//! failure, `tries` handles the failure, `ending` and `closing` clear away a run that failed,
+//! `losses` finds those that a lost node or link has broken, and `leases` keeps such a node from
+//! beginning calls.
 //!
 //! This crate is internal to Levada and promises no stable API.
 

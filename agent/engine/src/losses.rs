@@ -1,7 +1,8 @@
 //! Nodes that are lost, cut off or leaving.
 //!
 //! A message is lost only with its link, whose ends both notice. A node may have forgotten the run
-//! by then, so it tells each home which link broke, and the home breaks off every epoch that used it.
+//! by then, so it tells each home which link broke, and the home breaks off every epoch that used
+//! it.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -27,7 +28,8 @@ impl Engine {
         }
     }
 
-    /// After `leave`: it has no call, and no other home that it can reach has a run that needs it.
+    /// True if this node may stop after `leave`: it has no call, and no other home that it can
+    /// reach has a run that needs it.
     pub fn is_released(&self) -> bool {
         let by_all = |nodes: &BTreeSet<_>| self.links.up().iter().all(|node| nodes.contains(node));
         self.released_by.as_ref().is_some_and(by_all)
@@ -39,6 +41,7 @@ impl Engine {
         self.timers.insert((self.now + LEAVE_INTERVAL, Timer::Leave));
     }
 
+    /// Keeps new runs off a node that is leaving, and releases it once no run here needs it.
     pub(crate) fn let_go(&mut self, node: NodeId) {
         self.suspended.insert(node, self.now + SUSPENSION);
         let with_it = self.runs_where(|run| {
@@ -74,12 +77,14 @@ impl Engine {
         self.suspended.remove(&node);
         self.owe_beat(node);
         self.review_closings(node);
-        // It may have begun those after it had found this node again, and not know that they are lost.
+        // That home may have begun the given-up epochs after it had found this node again, and not
+        // know that they are lost.
         if let Some(upto) = self.liveness.given_up(node) {
             self.tell(node, MessageKind::Cut { other: node, upto });
         }
     }
 
+    /// Aborts this home's epochs, up to `upto`, that use both ends of a broken link.
     pub(crate) fn hear_of_cut(&mut self, ends: [NodeId; 2], upto: Epoch) {
         let node = self.node();
         let broken = self.runs_where(|run| {
@@ -93,7 +98,7 @@ impl Engine {
         }
     }
 
-    /// `node` cannot be reached from where the epoch has got to, or cannot do its part.
+    /// Breaks off an epoch because `node` cannot be reached from here, or cannot do its part.
     pub(crate) fn get_stuck(&mut self, epoch: Epoch, node: NodeId) {
         if epoch.home != self.node() {
             self.abandon_run(epoch);
@@ -102,7 +107,8 @@ impl Engine {
             self.suspended.insert(node, self.now + SUSPENSION);
             self.abort(epoch, Notice::Broken(Some(node)));
         } else {
-            // It may have succeeded meanwhile, with nodes still awaiting what was to come from there.
+            // The epoch may have succeeded meanwhile, with nodes still awaiting messages from the
+            // stuck one.
             self.owe_beat_to_all();
         }
     }

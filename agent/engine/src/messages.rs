@@ -11,7 +11,8 @@ use crate::state::{Engine, Run};
 use crate::types::{Place, Recall};
 
 impl Engine {
-    /// MessageKind for this node itself is taken at once, and that for a lost node is dropped.
+    /// Sends a message. One for this node itself is handled at once, and one for a lost node is
+    /// dropped.
     pub(crate) fn send(&mut self, to: NodeId, kind: MessageKind, value: Value) {
         if to == self.node() {
             self.receive(to, kind, value);
@@ -20,6 +21,7 @@ impl Engine {
         }
     }
 
+    /// Sends a message that has no value.
     pub(crate) fn tell(&mut self, to: NodeId, kind: MessageKind) {
         self.send(to, kind, Value::Null);
     }
@@ -87,8 +89,8 @@ impl Engine {
         }
     }
 
-    /// The epoch's routes, with state made for it if this is the first that is heard of it.
-    /// None if it is over.
+    /// Returns the epoch's routes, and creates its state if the epoch is new to this node. Returns
+    /// None if the epoch is over, or its plan is unknown here.
     fn join_run(&mut self, context: RunContext) -> Option<Arc<Routes>> {
         let (epoch, node) = (context.epoch, self.node());
         if let Some(run) = self.runs.get(&epoch) {
@@ -107,7 +109,7 @@ impl Engine {
     }
 }
 
-/// A failure's data travels as its message's value.
+/// Puts a failure's data back in, which has travelled as the message's value.
 fn with_data(failure: Arc<Failure>, data: Value) -> Arc<Failure> {
     Arc::new(Failure { data, ..Arc::unwrap_or_clone(failure) })
 }

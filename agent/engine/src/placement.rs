@@ -1,21 +1,23 @@
-//! The node of each op in one epoch. Every node works this out alike, from the plan and the run context.
+//! The node of each op in one epoch. Every node works this out alike, from the plan and the run
+//! context.
 
 use levada_proto::{Group, NodeId, OpId};
 use levada_workflow::{BodyId, Graph, OpKind};
 use rustc_hash::FxHashMap;
 
-/// The bodies inside a spread `foreach` have one partition for each of its nodes; others have one partition.
+/// How a body is divided among nodes. The bodies inside a spread `foreach` have one partition for
+/// each of its nodes; others have one partition.
 #[derive(Clone, Copy)]
 pub(crate) struct Partitions {
     pub count: usize,
-    /// The entry of a scope that picks the partition.
+    /// The index of the scope's entry that picks the partition.
     pub depth: usize,
 }
 
 pub(crate) struct Placement {
-    /// By op, and then by partition.
+    /// The node that runs each op, indexed by op and then by partition.
     pub owners: Vec<Vec<NodeId>>,
-    /// By body.
+    /// The partitions of each body.
     pub partitions: Vec<Partitions>,
 }
 

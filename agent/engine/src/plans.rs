@@ -19,10 +19,10 @@ pub(crate) struct Placed {
     workflow: Arc<Workflow>,
     groups: Vec<Group>,
     pub nodes: BTreeSet<NodeId>,
-    /// Runs take turns over a group's nodes.
+    /// The number of rotations. Successive runs rotate over a group's nodes.
     rotations: u32,
     last_rotation: u32,
-    /// By home, turn and missing nodes.
+    /// The cached routes, by home, rotation and missing nodes.
     routes: FxHashMap<(NodeId, u32, Vec<NodeId>), Arc<Routes>>,
 }
 
@@ -53,7 +53,8 @@ impl Placed {
         self.routes.entry(key).or_insert(routes).clone()
     }
 
-    /// A group that has lost all its nodes goes to another of the plan's, or failing that to the home.
+    /// Returns the groups without the `missing` nodes. A group that has lost all its nodes goes to
+    /// another node of the plan, or failing that to the home.
     fn groups_without(&self, missing: &[NodeId], home: NodeId) -> Vec<Group> {
         let is_left = |node: &NodeId| !missing.contains(node);
         let mut stand_ins = self.nodes.iter().copied().filter(is_left).cycle();

@@ -1,5 +1,5 @@
-//! How far a `try` has got. In a durable run this is on record before anything acts on it, so a replay
-//! does not go back into a part whose handler has begun.
+//! How far a `try` has got. In a durable run this is on record before anything acts on it, so a
+//! replay does not go back into a part whose handler has begun.
 
 use std::sync::Arc;
 
@@ -20,22 +20,25 @@ pub enum Part {
 const PARTS: [(Part, &str); 3] =
     [(Part::Try, "try"), (Part::Catch, "catch"), (Part::Finally, "finally")];
 
+/// How far a `try` block has got, as its record stores it.
 #[derive(Clone)]
 pub struct Progress {
     /// The redrive in which this was written.
     pub redrives: u32,
-    /// Its entry in the scopes inside, whose steps have other records and call ids when it changes.
+    /// The block's entry in the scopes inside it. When it changes, the steps inside get new records
+    /// and call ids.
     pub generation: u32,
     /// False in a record that only sets the generation for when the block begins anew.
     pub has_begun: bool,
     pub part: Part,
-    /// The first in that part.
+    /// The first failure in the current part.
     pub failure: Option<Arc<Failure>>,
-    /// What that part sees as `error`.
+    /// What the current part sees as `error`.
     pub error: Option<Arc<Failure>>,
-    /// What its `catch` saw as `error`, if that has begun.
+    /// What the `catch` saw as `error`, if that has begun.
     pub caught: Option<Arc<Failure>>,
-    /// A redrive is finishing its handlers. If they run to their end and the block fails, it begins anew.
+    /// True while a redrive is finishing the block's handlers. If they run to their end and the
+    /// block fails, it begins anew.
     pub begins_anew: bool,
     /// How the block will end if its `finally` succeeds.
     pub held: End,
@@ -66,7 +69,7 @@ impl Progress {
         }
     }
 
-    /// Goes on to the next part, or gives the block's end.
+    /// Goes on to the next part, or returns the block's end.
     pub(crate) fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
         let end = self.failure.take().map_or(end, |failure| Err(FailureToken::Failed(failure)));
         self.begins_anew &= !is_stopping
@@ -89,7 +92,7 @@ impl Progress {
         None
     }
 
-    /// Whether a part that is over has failed by anything but a `fail` step.
+    /// True if a part that is over has failed by anything but a `fail` step.
     pub fn has_unintended_failure(&self) -> bool {
         let mut failures =
             self.caught.iter().chain(self.held.as_ref().err().map(FailureToken::failure));
@@ -112,8 +115,8 @@ impl Progress {
         }
     }
 
-    /// The same for the `try` around a whole workflow. Its `finally` is `on_failure`, which follows
-    /// only a failure and cannot change the result.
+    /// Like `leave_part`, for the `try` around a whole workflow. Its `finally` is `on_failure`,
+    /// which follows only a failure and cannot change the result.
     pub(crate) fn leave_outer_part(&mut self, block: Try, end: End) -> Option<End> {
         if self.part == Part::Finally {
             return Some(self.held.clone());
@@ -123,7 +126,7 @@ impl Progress {
         self.leave_part(Try { finally: block.finally.filter(|_| has_failed), ..block }, end, false)
     }
 
-    /// For when they are too large to record.
+    /// Replaces the failures and the held value with `why`, when they are too large to record.
     pub(crate) fn replace_values(&mut self, why: Arc<Failure>) {
         for failure in self.failure.iter_mut().chain(&mut self.error).chain(&mut self.caught) {
             *failure = why.clone();
@@ -133,7 +136,7 @@ impl Progress {
         }
     }
 
-    /// This is stored, so a new field needs a default.
+    /// Returns the progress as a record. Records are stored, so a new field needs a default.
     pub fn to_record(&self) -> Value {
         let error = |failure: &Option<Arc<Failure>>| {
             let Some(Value::Map(fields)) = failure.as_ref().map(|failure| failure.to_value())

@@ -14,8 +14,8 @@ use crate::evaluation::Evaluation;
 use crate::state::{Engine, OpenCall, Stage};
 use crate::types::{CallId, Outcome, Place, Recall};
 
-/// Names a step's record within its run. It goes by the step's label, and not by its op, which
-/// another release may number otherwise.
+/// Returns the key of a step's record within its run. The key uses the step's label, and not its
+/// op, which another release may number otherwise.
 pub fn step_key(graph: &Graph, op: OpId, scope: &[u32]) -> String {
     let mut key = graph.op(op).label.clone();
     scope.iter().for_each(|entry| _ = write!(key, ".{entry}"));
@@ -23,14 +23,15 @@ pub fn step_key(graph: &Graph, op: OpId, scope: &[u32]) -> String {
 }
 
 impl Engine {
+    /// Sends a value to the home to be recorded. The op goes on when the home has answered.
     pub(crate) fn record(&mut self, place: Place, value: Value) {
         let Place { op, scope, .. } = place.clone();
         let request = self.await_home(OpenCall::new(place, value.clone(), Stage::Recording));
         self.send(request.epoch.home, MessageKind::Record { request, op, scope }, value);
     }
 
-    /// Arguments may fail for want of a value that was left out of its record. That is no failure
-    /// if the call is on record itself.
+    /// Asks the home for a step's record. `arguments` may have failed for want of a value that was
+    /// left out of its record. That is no failure if the call is on record itself.
     pub(crate) fn recall(&mut self, place: Place, arguments: Outcome) {
         let Place { op, scope, .. } = place.clone();
         let (arguments, failure_token) = match arguments {
@@ -44,7 +45,8 @@ impl Engine {
         self.tell(request.epoch.home, MessageKind::Recall { request, op, scope });
     }
 
-    /// Only at the home, which takes no record from an epoch that has closed.
+    /// Passes a step's request to the run's task, as a notice. Called only at the home, which takes
+    /// no record from an epoch that has closed.
     pub(crate) fn ask_home(
         &mut self,
         request: RequestId,
@@ -63,7 +65,8 @@ impl Engine {
         }
     }
 
-    /// Takes the answer to a recall, or to a record. A record that was written is answered `Missing`.
+    /// Takes the answer to a recall, or to a record. A record that was written is answered
+    /// `Missing`.
     pub(crate) fn hear_home(&mut self, request: RequestId, answer: Result<Recall, Box<Failure>>) {
         let id = CallId(request.call);
         // Since a restart, the id may be another call's.
@@ -90,7 +93,7 @@ impl Engine {
         match answer {
             Err(refusal) => self.fail_step(&routes, place, refusal),
             Ok(Recall::Found(value)) => {
-                // A value on record is that of an earlier execution, which then is the cause.
+                // A recorded value comes from an earlier execution, which then is the cause.
                 self.cause = place.mark();
                 self.end_op(&routes, place, Ok(value))
             }

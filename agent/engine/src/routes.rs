@@ -15,30 +15,33 @@ pub(crate) struct Routes {
     pub workflow: Arc<Workflow>,
     /// Every node that takes part.
     pub nodes: BTreeSet<NodeId>,
-    /// By op, and then by partition.
+    /// The route of each op, indexed by op and then by partition.
     ops: Vec<Vec<Route>>,
     /// For each body and partition, how many of its ops' ends this node sees.
     bodies: Vec<(Partitions, Vec<u32>)>,
 }
 
+/// Where one op runs, whom its end concerns, and what it waits for.
 #[derive(Default)]
 pub(crate) struct Route {
     pub owner: NodeId,
-    /// The other nodes that hear of its end, and whether each needs its value.
+    /// The other nodes that hear of the op's end, and whether each needs its value.
     pub subscribers: BTreeMap<NodeId, bool>,
-    /// All its readers, and whether the value is pushed for that one's sake.
+    /// All the op's readers, each with whether the value is sent to another node for that reader's
+    /// sake.
     pub edges: Vec<(OpId, bool)>,
-    /// This node's ops of the same body that wait for it.
+    /// This node's ops of the same body that wait for the op.
     pub successors: Vec<OpId>,
-    /// How many ops of its own body it waits for.
+    /// The number of ops in the same body that the op waits for.
     pub waits: u32,
-    /// The ops of its own body that it reads.
+    /// The ops in the same body that the op reads.
     pub reads: Vec<OpId>,
-    /// The ops of bodies around its own that it reads.
+    /// The ops in enclosing bodies that the op reads.
     pub captures: Vec<OpId>,
-    /// How many of this node's ops, and blocks with such ops inside, read it.
+    /// The number of this node's ops, and blocks with such ops inside, that read the op.
     pub readers: u32,
-    /// For a block: the values that this node keeps for ops inside, until the block has ended.
+    /// The values that this node keeps for the ops inside, until the block has ended. Empty unless
+    /// the op is a block.
     pub keeps: BTreeSet<OpId>,
 }
 
@@ -48,7 +51,8 @@ impl Routes {
         let route = |&owner| Route { owner, ..Route::default() };
         let mut ops: Vec<Vec<Route>> =
             owners.iter().map(|partitions| partitions.iter().map(route).collect()).collect();
-        // Whoever has ops in a part of a `try` hears of its cancellation, and keeps that until its `Finish`.
+        // Each node with ops in a part of a `try` hears of the part's cancellation, and keeps it
+        // until the part's `Finish`.
         for (op, _) in graph.ops() {
             for finish in graph.guards(op).map(|guard| graph.body(guard).finish()) {
                 for (partition, &node) in owners[op.index()].iter().enumerate() {
@@ -122,8 +126,8 @@ impl Routes {
     }
 }
 
-/// The graph's edges, and one to its `Finish` from each op that nothing in its body waits for:
-/// when a body has ended, so has every op in it.
+/// Returns the graph's edges, plus one to a body's `Finish` from each op that nothing in that body
+/// waits for. So when a body has ended, so has every op in it.
 fn links(graph: &Graph) -> Vec<(OpId, OpId, Link)> {
     let mut links = Vec::new();
     let mut awaited = vec![false; graph.ops().len()];

@@ -12,8 +12,8 @@ use crate::state::{Engine, OpenCall, Run, Stage};
 use crate::types::{End, MAX_RECORDS, Place, Recall};
 
 impl Engine {
-    /// Runs one op that is ready, or returns false if none is. Runs take turns, so that one with
-    /// many ops holds up no other. An op takes about a millisecond at most.
+    /// Runs one op that is ready, or returns false if none is. Runs are served round-robin, so that
+    /// one with many ops holds up no other. An op takes about a millisecond at most.
     pub fn advance(&mut self) -> bool {
         while let Some(epoch) = self.run_queue.pop_front() {
             let Some(run) = self.runs.get_mut(&epoch) else { continue };
@@ -42,7 +42,8 @@ impl Engine {
         }
     }
 
-    /// Runs an op, with what another thread has `evaluated` for it. A loop is run before each turn.
+    /// Runs an op. `evaluated` is its decision, if another thread has made that. A loop's op is run
+    /// before each iteration.
     fn run_op(&mut self, place: Place, evaluated: Option<Decision>) {
         let Some(run) = self.runs.get_mut(&place.epoch) else { return };
         let routes = run.routes.clone();
@@ -147,12 +148,12 @@ impl Engine {
     }
 }
 
-/// What an op inside a `try` does, if it must not run.
+/// Returns what an op inside a `try` does instead of running, or None if it may run.
 fn skip(run: &mut Run, routes: &Routes, place: &Place, iteration: u32) -> Option<Decision> {
     let graph = routes.graph();
     graph.guards(place.op).next()?;
     let kind = &graph.op(place.op).kind;
-    // What only computes goes on, since a `finally` may read it.
+    // An op that only computes goes on, since a `finally` may read it.
     let is_pure = matches!(kind, OpKind::Compute(_) | OpKind::Finish(_));
     let is_cancellable = !is_pure && (!run.is_catching_up() || iteration >= MAX_RECORDS);
     let failure_token = run.slot(place.op, &place.scope).failure_token.take();

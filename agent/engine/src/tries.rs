@@ -1,4 +1,5 @@
-//! A `try` at its node: it opens one part after another, and stops a part in which a step has failed.
+//! A `try` at its node: it opens one part after another, and stops a part in which a step has
+//! failed.
 
 use std::sync::Arc;
 
@@ -21,7 +22,8 @@ impl Run {
 impl Engine {
     pub(crate) fn begin_try(&mut self, routes: &Routes, block: Place) {
         let RunContext { replays: awaits_home, redrives, .. } = self.runs[&block.epoch].context;
-        // So that a replay under a cancellation can tell whether its `finally` is due.
+        // Record the block's start, so that a replay under a cancellation can tell whether its
+        // `finally` is due.
         let is_unrecorded = has_finally(routes, &block);
         let progress = Progress::new(redrives, 0);
         let attempt = Attempt { progress, is_unrecorded, awaits_home, body: Body::Closed };
@@ -33,7 +35,7 @@ impl Engine {
         }
     }
 
-    /// The home has taken its record, or has looked for one.
+    /// Resumes a `try` after the home has written its record, or has looked for one.
     pub(crate) fn resume_try(
         &mut self,
         routes: &Routes,
@@ -69,7 +71,8 @@ impl Engine {
         }
     }
 
-    /// This may come late, when the part has ended.
+    /// Tells a `try` of a failure in one of its parts. The report may come late, when the part has
+    /// ended.
     pub(crate) fn hear_of_failure(&mut self, finish: Place, failure: Arc<Failure>) {
         let Some(run) = self.runs.get_mut(&finish.epoch) else { return };
         let routes = run.routes.clone();
@@ -84,13 +87,13 @@ impl Engine {
             && attempt.progress.failure.is_none()
         {
             attempt.progress.failure = Some(failure);
-            // Without that, a crash now is as if nothing had failed.
+            // Unless the part holds a `finally`, a crash now is as if nothing had failed.
             attempt.is_unrecorded = routes.graph().body(part).holds_finally;
             self.advance_try(&routes, block);
         }
     }
 
-    /// Only at the home.
+    /// Ends a run with `failure`, after its handlers. Called only at the home.
     pub(crate) fn unwind(&mut self, id: RunId, failure: Box<Failure>) {
         let Some(&epoch) = self.own.get(&id) else { return };
         let run = self.runs.get_mut(&epoch).expect("it is live");
@@ -185,7 +188,8 @@ fn parts_of(routes: &Routes, block: &Place) -> Try {
     parts
 }
 
-/// What a `finally` that this failure brings on, in other steps than its own, sees as `error`.
+/// Returns the reason for the cancellation that `failure` causes. A `finally` around the other,
+/// cancelled steps sees it as `error`.
 fn reason(failure: &Failure) -> Arc<Failure> {
     match &failure.step {
         Some(step) => Failure::new(FailureKind::Cancelled, format!("step `{step}` failed")).into(),

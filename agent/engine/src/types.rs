@@ -8,7 +8,7 @@ use std::time::Duration;
 use levada_proto::peer::FailureToken;
 use levada_proto::{Epoch, Failure, FailureKind, Mark, OpId, Scope, Span, Value};
 
-/// Since any fixed moment.
+/// A point in time, measured from any fixed moment.
 pub type Time = Duration;
 
 pub type Outcome = Result<Value, Box<Failure>>;
@@ -16,7 +16,7 @@ pub type Outcome = Result<Value, Box<Failure>>;
 /// How an op ends.
 pub(crate) type End = Result<Value, FailureToken>;
 
-/// A run ends when its home keeps this many of its values and deadlines.
+/// The most values and deadlines that a home keeps of one run. A run that reaches this ends.
 pub const MAX_RECORDS: u32 = 1_000_000;
 
 /// One attempt of one call.
@@ -40,16 +40,16 @@ impl Place {
 /// What led to a call or a wait, for its record.
 #[derive(Clone, Copy, Debug)]
 pub struct Lineage {
-    /// The step whose end let it begin.
+    /// The step whose end let the call or wait begin.
     pub after: Mark,
-    /// Its run's, if that is traced.
+    /// The run's span, if the run is traced.
     pub span: Option<Span>,
-    /// How often its run had been redriven.
+    /// The number of times that the run had been redriven.
     pub redrives: u32,
 }
 
-/// Why a home cannot keep this value. An agent that ran out of memory over it would do so again at
-/// each recovery.
+/// Returns a failure if the value is too large for a home to keep. An agent that ran out of memory
+/// over it would do so again at each recovery.
 pub fn too_large(what: &str, value: &Value, limit: u64) -> Option<Box<Failure>> {
     let bytes = Some(value.weight().total_bytes()).filter(|bytes| *bytes > limit)?;
     let (has, most) = (bytes >> 20, limit >> 20);
@@ -65,16 +65,18 @@ pub enum Wait {
     Child { workflow: Arc<str>, input: Value },
 }
 
-/// What the home has of a step.
+/// The home's answer when asked for a step's record.
 #[derive(Debug)]
 pub enum Recall {
-    /// Null if the value was left out.
+    /// The recorded value, or null if the value was left out.
     Found(Value),
-    /// With the `call_id` that it keeps from before a redrive, without the run's id.
+    /// There is no record. Holds the `call_id`, if any, that the step keeps from before a redrive,
+    /// without the run's id.
     Missing(Option<Arc<str>>),
 }
 
-/// Until when the calls that carry this may begin. The engine extends or revokes it while they wait.
+/// The time until which the calls that carry this lease may begin. The engine extends or revokes it
+/// while they wait.
 #[derive(Clone, Debug, Default)]
 pub struct Lease(pub(crate) Arc<AtomicU64>);
 

@@ -1,4 +1,5 @@
-//! Steps that hold no instance. They run at the home, which keeps the deadlines, signals and children.
+//! Steps that hold no instance. They run at the home, which keeps the deadlines, signals and
+//! children.
 
 use levada_proto::peer::{FailureToken, RequestId};
 use levada_proto::{Epoch, Value};

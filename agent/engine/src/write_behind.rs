@@ -1,4 +1,5 @@
-//! `run` durability: the records of finished calls go to the home behind the run, and no step waits.
+//! `run` durability: the records of finished calls go to the home behind the run, and no step
+//! waits.
 //!
 //! Each node holds its records until the home collects them, which it does when the run has lasted
 //! a while or its epoch is aborted. So a short run that succeeds sends and writes none.
@@ -14,13 +15,14 @@ use crate::routes::Routes;
 use crate::state::{Engine, Record, Timer};
 use crate::types::Place;
 
-/// A call earns the right to have this much written for each second that it took: about what a
-/// modest disk writes in that time.
+/// The bytes that a call earns the right to write for each second that it took: about what a modest
+/// disk writes in that time.
 const BYTES_A_SECOND: f64 = 100e6;
 const BYTES_A_CALL: i64 = 4 << 10;
-/// How far past that it may go for values without which later records would be of no use.
+/// How far an epoch may overdraw what it has earned, for values without which later records would
+/// be of no use.
 const OVERDRAFT_BYTES: i64 = 1 << 30;
-/// Other nodes hear of the epochs that have succeeded in one message, this often at most.
+/// How long the home gathers succeeded epochs, to tell each other node of them in one message.
 const SUCCESS_DELAY: Duration = Duration::from_millis(50);
 
 impl Engine {
@@ -52,7 +54,7 @@ impl Engine {
         }
     }
 
-    /// At the home: has every node send the run's records, from now on.
+    /// Asks every node to send the run's records, from now on. Called at the home.
     pub(crate) fn collect(&mut self, run: RunId) {
         let Some(&epoch) = self.own.get(&run) else { return };
         let run = self.runs.get_mut(&epoch).expect("it is live");
@@ -69,7 +71,8 @@ impl Engine {
         }
     }
 
-    /// Sends the last records of an aborted epoch. Returns how many it has had in all.
+    /// Sends the last records of an aborted epoch. Returns how many this node has sent for it in
+    /// all.
     pub(crate) fn hand_over_records(&mut self, epoch: Epoch) -> u64 {
         self.send_records(epoch);
         self.outboxes.epochs.remove(&epoch).map_or(0, |outbox| outbox.sent)
@@ -83,7 +86,7 @@ impl Engine {
         }
     }
 
-    /// At the home.
+    /// Handles the record of a finished call that a node has sent. Called at the home.
     pub(crate) fn hear_finished(&mut self, from: NodeId, place: Place, kept: Kept, value: Value) {
         let Some(run) = self.run_or_closing(place.epoch) else { return };
         *run.records_heard.entry(from).or_default() += 1;
@@ -95,7 +98,7 @@ impl Engine {
         self.close_if_done(place.epoch);
     }
 
-    /// At the home: lets the nodes of an epoch that has succeeded drop its records.
+    /// Lets the nodes of an epoch that has succeeded drop its records. Called at the home.
     pub(crate) fn release_records(&mut self, epoch: Epoch, routes: &Routes) {
         self.outboxes.forget(epoch);
         for &node in routes.nodes.iter().filter(|node| **node != epoch.home) {

@@ -13,17 +13,18 @@ use crate::refusal::Refusal;
 use crate::request::Request;
 use crate::run::Run;
 
-/// Runs that wait cost only memory, so with them there may be this many times `max_runs`.
+/// The limit on all runs under way, as a multiple of `max_runs`. It is higher because waiting runs
+/// cost only memory.
 const WAITING_FACTOR: usize = 10;
 
 impl<H: Host> Home<H> {
-    /// Whether a new run would be taken now.
+    /// Checks whether a new run would be accepted now.
     pub fn has_room(&self, workflow: &str, durability: Durability) -> Result<(), Refusal> {
         self.check_room(&self.history.lock(), workflow, durability)
     }
 
-    /// A new run, or the one that began with the request's key. Neither may be acknowledged before
-    /// [`Run::wait_until_durable`].
+    /// Starts a new run, or returns the one that began with the request's key. Neither may be
+    /// acknowledged before [`Run::wait_until_durable`].
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
         let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
             request;

@@ -1,5 +1,5 @@
-//! Records that are written behind a run go to the journal in bundles, so that a million quick calls
-//! cost it a few thousand slots. A bundle is opened only if the run is recovered or redriven.
+//! Records that are written behind a run go to the journal in bundles, so that a million quick
+//! calls cost it a few thousand slots. A bundle is opened only if the run is recovered or redriven.
 
 use std::io;
 
@@ -10,7 +10,7 @@ use crate::home::Home;
 use crate::host::Host;
 use crate::payload;
 
-/// No step's key begins so.
+/// The start of each bundle's key. No step's key begins with it.
 const PREFIX: &str = "!bundle";
 
 pub(crate) fn slot(number: u32) -> Slot {
@@ -27,7 +27,7 @@ impl<H: Host> Home<H> {
         if bundles.is_empty() {
             return Ok(());
         }
-        // Or a second redrive could write records again that the first has dropped.
+        // Without the lock, a second redrive could write records again that the first has dropped.
         let _opening = self.opening.lock().await;
         for bundle in bundles {
             let read = journal.read(id, bundle.clone()).await;

@@ -35,6 +35,7 @@ impl Runs {
     }
 }
 
+/// True if the run is unfinished or can be redriven.
 fn may_run(head: &Head) -> bool {
     head.ended.is_none_or(|ended| {
         ended.status != Status::Succeeded && head.durability != Durability::None
@@ -59,7 +60,7 @@ impl ByVersion {
         }
     }
 
-    /// Whether a run is under way that a restart would lose.
+    /// True if a run is under way that a restart would lose.
     pub fn has_volatile(&self) -> bool {
         self.0.values().any(|runs| !runs.volatile.is_empty())
     }

@@ -1,5 +1,5 @@
-//! The home's writes to a disk that may be full. It makes room from its own history, and refuses new
-//! runs when it cannot.
+//! The home's writes to a disk that may be full. It makes room from its own history, and refuses
+//! new runs when it cannot.
 
 use std::io;
 use std::sync::Arc;
@@ -23,12 +23,12 @@ const HOUSEKEEPING: Duration = Duration::from_secs(1);
 const COMPACTION: Duration = Duration::from_secs(1);
 
 impl<H: Host> Home<H> {
-    /// Why no new durable run is taken.
+    /// Returns why new durable runs are refused, if they are.
     pub fn disk_trouble(&self) -> Option<String> {
         self.disk.trouble.lock().clone()
     }
 
-    /// As `Journal::commit`, after making room if there is none.
+    /// Commits like `Journal::commit`, but makes room and tries again if the disk is full.
     pub(crate) async fn commit(&self, id: RunId, changes: &[Change]) -> io::Result<()> {
         let Some(journal) = &self.journal else { return Ok(()) };
         loop {
@@ -52,6 +52,7 @@ impl<H: Host> Home<H> {
         }
     }
 
+    /// Refuses new runs of a workflow until the returned guard is dropped.
     pub(crate) fn refuse_for_now(
         &self,
         workflow: &Arc<str>,
@@ -63,7 +64,8 @@ impl<H: Host> Home<H> {
         Stuck { disk: &self.disk, workflow: workflow.clone(), id }
     }
 
-    /// Forgets runs on disk many at a time, so that this costs a run no sync.
+    /// Maintains the history and watches the disk, for ever. It clears runs from the disk many at a
+    /// time, so that this costs a run no sync.
     pub(crate) async fn keep_house(self: Arc<Self>) {
         loop {
             self.recent.lock().expire(self.host.clock());
@@ -84,8 +86,8 @@ impl<H: Host> Home<H> {
         }
     }
 
-    /// Makes room for `bytes` and for the log itself, unless that has been done since the caller saw
-    /// `clearances`. False if history has too little to give.
+    /// Makes room for `bytes` and for the log itself, unless that has been done since the caller
+    /// saw `clearances`. Returns false if history has too little to give.
     async fn free_disk(&self, journal: &Journal<H::Files>, bytes: u64, clearances: u64) -> bool {
         let _clearing = self.disk.clearing.lock().await;
         if self.disk.clearances.load(Relaxed) != clearances {
@@ -121,8 +123,8 @@ impl<H: Host> Home<H> {
         }
     }
 
-    /// Forgets runs that take `wanted` bytes of the disk, the oldest successes first. If all of them
-    /// together take less, it forgets none, and returns false.
+    /// Forgets runs that take `wanted` bytes of the disk, the oldest successes first. If all of
+    /// them together take less, it forgets none, and returns false.
     async fn evict(&self, journal: &Journal<H::Files>, wanted: u64) -> bool {
         if self.history.lock().disk_bytes() < wanted {
             return false;
@@ -148,7 +150,7 @@ impl<H: Host> Home<H> {
     }
 
     /// Forgets the runs that are past retention, and clears all forgotten runs from the journal.
-    /// Returns false if that failed, and is left for the next time.
+    /// Returns false if the clearing failed; it is then left for the next time.
     async fn clear_forgotten(&self) -> bool {
         let now = self.host.clock();
         while self.history.lock().expire(now) {

@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 
 #[derive(Default)]
 pub(crate) struct Disk {
-    /// Why no new run is taken.
+    /// Why new durable runs are refused, if they are.
     pub trouble: Mutex<Option<String>>,
-    /// The same by workflow, for each run whose end cannot be written.
+    /// The runs whose ends cannot be written, by workflow, each with the reason for refusing new
+    /// runs.
     pub stuck: Mutex<BTreeMap<Arc<str>, BTreeMap<RunId, String>>>,
     /// Held while runs are cleared from the journal.
     pub clearing: tokio::sync::Mutex<()>,
-    /// How often room has been made.
+    /// The number of times that room has been made.
     pub clearances: AtomicU64,
 }
 
@@ -27,7 +28,7 @@ impl Disk {
     }
 }
 
-/// While this is held, a workflow takes no new runs.
+/// A guard that keeps a workflow from taking new runs.
 pub(crate) struct Stuck<'a> {
     pub disk: &'a Disk,
     pub workflow: Arc<str>,

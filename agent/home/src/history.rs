@@ -15,18 +15,18 @@ use crate::record::{Head, Micros, Status};
 use crate::retention::{Place, Rank, Retention, RetentionQueue};
 use crate::run::{Run, State};
 
-/// Each run on disk also takes some memory.
+/// The least that a run on disk counts for, since it also takes some memory.
 const DISK_FLOOR_BYTES: u64 = 8 << 10;
 /// A run is large if it takes more than one part in this many of `Retention::bytes`.
 const LARGE_SHARE: u64 = 4;
-/// For runs whose durability is `none`.
+/// The memory for ended runs whose durability is `none`.
 const MEMORY_BYTES: u64 = 1 << 30;
 const MEMORY_RUNS: u64 = 10_000;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     pub under_way: usize,
-    /// Those of them with a sleep, a wait or a child under way.
+    /// The number of those runs with a sleep, a wait or a child under way.
     pub waiting: usize,
 }
 
@@ -35,22 +35,24 @@ pub(crate) struct History {
     /// Runs that are known only for their keys: those that have made room for others, and those of
     /// other homes whose keys were handed on to this node.
     key_only: BTreeMap<RunId, Run>,
-    /// By workflow and key.
+    /// The run that began with each idempotency key, by workflow and key.
     keys: BTreeMap<(Arc<str>, Arc<str>), RunId>,
-    /// By parent and step.
+    /// The child runs, by parent and child name, which begins with the step's key.
     children: BTreeMap<(RunId, Arc<str>), RunId>,
     by_version: ByVersion,
-    /// By workflow.
+    /// The counts of each workflow's runs under way.
     active: FxHashMap<Arc<str>, Counts>,
     on_disk: RetentionQueue,
-    /// Large runs have as much room again, so that they and the others do not push each other out.
+    /// The large runs on disk. They have as much room again, so that they and the others do not
+    /// push each other out.
     large_on_disk: RetentionQueue,
     in_memory: RetentionQueue,
-    /// For `key_only`, which goes by age alone.
+    /// The retention queue of `key_only`, which is limited by age alone.
     for_keys: RetentionQueue,
     large_bytes: u64,
     node: NodeId,
-    /// Yet to be cleared from the journal, each with the head that stays for its key.
+    /// The runs that are yet to be cleared from the journal, each with the head, if any, that stays
+    /// for its key.
     pub forgotten: VecDeque<(RunId, Option<Head>)>,
     last_serial: u64,
     last_created: Micros,
@@ -80,7 +82,8 @@ impl History {
         }
     }
 
-    /// Gives the runs that must go on.
+    /// Rebuilds the history from the journal's heads. Returns the unfinished runs, which must go
+    /// on.
     pub fn restore(
         &mut self,
         mut heads: Vec<(RunId, Head)>,
@@ -103,7 +106,8 @@ impl History {
         unended
     }
 
-    /// And a time of creation, which rises with it even if the clock does not.
+    /// Returns the next serial and a strictly increasing creation time, even if the clock goes
+    /// back.
     pub fn next_serial(&mut self, now: Micros) -> (u64, Micros) {
         (self.last_serial, self.last_created) =
             (self.last_serial + 1, now.max(self.last_created + 1));
@@ -118,8 +122,8 @@ impl History {
         self.get_even_key_only(*self.keys.get(&(workflow.clone(), key.clone()))?)
     }
 
-    /// Returns the runs of a workflow's keys in the order of the keys, also those that are kept only
-    /// for their keys.
+    /// Returns the runs of a workflow's keys in the order of the keys, also those that are kept
+    /// only for their keys.
     pub fn with_keys(
         &self,
         workflow: &Arc<str>,
@@ -236,7 +240,8 @@ impl History {
         Some(head)
     }
 
-    /// Forgets up to a [`PAGE`] of the runs that are past the limits on size. Returns true if more may be.
+    /// Forgets up to a [`PAGE`] of the runs that are past the limits on size. Returns true if there
+    /// may be more.
     pub fn make_room(&mut self, now: Micros) -> bool {
         for _ in 0..PAGE {
             let next = (self.on_disk.over_size(now))
@@ -248,7 +253,8 @@ impl History {
         true
     }
 
-    /// Forgets up to a [`PAGE`] of the runs that are past the limit on age. Returns true if more may be.
+    /// Forgets up to a [`PAGE`] of the runs that are past the limit on age. Returns true if there
+    /// may be more.
     pub fn expire(&mut self, now: Micros) -> bool {
         let queues = [&self.on_disk, &self.large_on_disk, &self.in_memory, &self.for_keys];
         let old = queues.into_iter().flat_map(|queue| queue.over_age(now));
@@ -262,7 +268,8 @@ impl History {
         self.on_disk.bytes() + self.large_on_disk.bytes()
     }
 
-    /// Returns the next [`PAGE`] of the ended runs on disk, in the order in which a full disk drops them.
+    /// Returns the next [`PAGE`] of the ended runs on disk, in the order in which a full disk drops
+    /// them.
     pub fn evictable(&self, after: Option<Rank>) -> Vec<Rank> {
         self.on_disk.ranked(after).merge(self.large_on_disk.ranked(after)).take(PAGE).collect()
     }
@@ -330,8 +337,8 @@ fn start_in<G>(group: G, from: Bound<Arc<str>>) -> Bound<(G, Arc<str>)> {
     }
 }
 
-/// Looks at one [`PAGE`] of `runs`, and adds those that are wanted to `found`, up to `limit` in all.
-/// Returns where the next page starts, if one is needed.
+/// Looks at one [`PAGE`] of `runs`, and adds those that are wanted to `found`, up to `limit` in
+/// all. Returns where the next page starts, if one is needed.
 pub(crate) fn read_page<'a, K: Clone + 'a>(
     runs: impl Iterator<Item = (&'a K, &'a Run)>,
     is_wanted: impl Fn(&Run) -> bool,

@@ -21,20 +21,22 @@ use crate::retention::Retention;
 pub struct Options {
     pub node: NodeId,
     pub boot: u64,
-    /// Under way at once, and not waiting.
+    /// The most runs that may be under way at once, not counting those that wait.
     pub max_runs: usize,
-    /// Of an output or a recorded value, which pass through memory whole.
+    /// The size limit of an output or a recorded value, since these pass through memory whole.
     pub max_value_bytes: u64,
-    /// Idempotency keys, each of which is kept for the whole of `retention.age`.
+    /// The most idempotency keys, each of which is kept for the whole of `retention.age`.
     pub max_keys: usize,
     pub retention: Retention,
-    /// How long other nodes may still hold leases from before this start. No run is recovered sooner.
+    /// How long other nodes may still hold leases from before this start. No run is recovered
+    /// sooner.
     pub former_leases: Duration,
 }
 
+/// The runs that this node has accepted, with their history and journal.
 pub struct Home<H: Host> {
     pub(crate) host: H,
-    /// Without one, every run's durability is `none`.
+    /// The journal. Without one, every run's durability is `none`.
     pub(crate) journal: Option<Journal<H::Files>>,
     pub(crate) options: Options,
     pub(crate) history: Mutex<History>,
@@ -53,7 +55,7 @@ impl<H: Host> Home<H> {
         self.history.lock().counts().under_way
     }
 
-    /// Whether stopping the agent now would cut a run off in the middle of its work, or lose it.
+    /// True if stopping the agent now would cut a run off in the middle of its work, or lose it.
     pub fn is_busy(&self) -> bool {
         let history = self.history.lock();
         let Counts { under_way, waiting } = history.counts();
@@ -76,7 +78,8 @@ impl<H: Host> Home<H> {
         self.history.lock().by_version().versions()
     }
 
-    /// Counts the unfinished and the redrivable runs of the wanted versions, without going through them.
+    /// Counts the unfinished and the redrivable runs of the wanted versions, without going through
+    /// them.
     pub fn kept_runs(&self, is_wanted_version: impl Fn(&str) -> bool) -> KeptRuns {
         self.history.lock().by_version().count(is_wanted_version)
     }

@@ -26,10 +26,11 @@ pub trait Host: Send + Sync + 'static {
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static);
 
-    /// An error says why it will never load.
+    /// Loads a version. An error says why it will never load.
     fn load(&self, version: &str) -> impl Future<Output = Result<Self::Version, String>> + Send;
 
-    /// What a new run of this workflow would run. An error says why there is nothing.
+    /// Returns the workflow's active version, which a new run would use. An error says why there is
+    /// none.
     fn active(
         &self,
         workflow: &str,
@@ -45,12 +46,14 @@ pub trait Host: Send + Sync + 'static {
     /// Begins an epoch on a plan of that version.
     fn start(&self, version: &Self::Version, start: Start, notices: Notices);
 
+    /// Passes an event to the engine.
     fn tell(&self, event: Event);
 
-    /// For the metrics: with no status as a run begins, and with one as it ends.
+    /// Counts a run in the metrics. `end` is None as the run begins, and its status and duration as
+    /// it ends.
     fn count(&self, version: &Self::Version, end: Option<(Status, Duration)>);
 
-    /// Hears of the end of a run that is traced.
+    /// Reports the end of a run that is traced.
     fn trace(&self, _id: RunId, _head: &Head, _end: &End) {}
 }
 

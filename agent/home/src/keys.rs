@@ -17,18 +17,19 @@ use crate::refusal::Refusal;
 use crate::run::{Run, State};
 
 impl<H: Host> Home<H> {
-    /// The run that began with this key, which may have another home.
+    /// Returns the run that began with this key. That run may have another home.
     pub fn with_key(&self, workflow: &Arc<str>, key: &Arc<str>) -> Option<RunId> {
         self.history.lock().with_key(workflow, key).map(|run| run.id)
     }
 
-    /// Returns when a schedule last fired, also by the keys that were handed on. Its keys must begin
-    /// with `prefix`, and sort by time.
+    /// Returns when a schedule last fired, also by the keys that were handed on. Its keys must
+    /// begin with `prefix`, and sort by time.
     pub fn last_scheduled(&self, workflow: &str, prefix: &str) -> Option<u64> {
         self.history.lock().last_scheduled(workflow, prefix)
     }
 
-    /// The same as `with_key`, for a request that repeats the key. None if the key is new.
+    /// Answers a request that repeats a key, with the key's first run or a refusal. Returns None if
+    /// the key is new.
     pub fn repeat(&self, workflow: &Arc<str>, key: &Key) -> Option<Result<Run, Refusal>> {
         self.first_with(&self.history.lock(), workflow, key)
     }
@@ -47,7 +48,8 @@ impl<H: Host> Home<H> {
         })
     }
 
-    /// For when this node takes no more keys of the workflow.
+    /// Returns the heads of a workflow's runs that have keys, for its next coordinator. Call it
+    /// once this node takes no more keys of the workflow.
     pub async fn hand_keys_on(&self, workflow: &str) -> Vec<(RunId, Head)> {
         let workflow = workflow.into();
         let runs = self

@@ -1,10 +1,11 @@
 //! A run at its home, the agent that accepted it: from its acceptance, through recoveries, to the
 //! day that it is forgotten.
 //!
-//! Each run under way has a task, its `task`, which drives the engine and writes the journal.
-//! `history` knows every run that is kept, and `queue` which to forget first. A run's signals queue in
-//! its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk` makes room for
-//! them. All that touches the machine is behind [`Host`], so that the simulation runs this very code.
+//! Each run under way has a task (`lifecycle`), which drives the engine and writes the journal.
+//! `history` knows every run that is kept, and `retention` which to forget first. A run's signals
+//! queue in its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk`
+//! makes room for them. All that touches the machine is behind [`Host`], so that the simulation
+//! runs this very code.
 //!
 //! This crate is internal to Levada and promises no stable API.
 

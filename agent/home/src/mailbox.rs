@@ -1,8 +1,8 @@
 //! A run's signals. Each is on disk before it is acknowledged, and is taken by one `wait`.
 //!
 //! The commit that records a wait's value marks its signal as taken by that step. Under `step`
-//! durability that is for good. Otherwise the signal stays until the run ends, and goes back into its
-//! queue if a recovery does the wait again.
+//! durability that is for good. Otherwise the signal stays until the run ends, and goes back into
+//! its queue if a recovery does the wait again.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -16,25 +16,25 @@ use tokio::sync::Notify;
 
 use crate::record::{Key, Micros};
 
-/// Stored as JSON, so a new field needs a default.
+/// A signal in a run's mailbox. It is stored as JSON, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct QueuedSignal {
     pub name: Arc<str>,
     pub key: Option<Key>,
     pub sent_at: Micros,
     pub bytes: u64,
-    /// It is kept only for its key.
+    /// True if the signal has been taken for good, and is kept only for its key.
     pub is_spent: bool,
-    /// The key of the `wait` that has taken it. Format 1 may not say for one that is spent.
+    /// The key of the `wait` that has taken the signal. Format 1 may lack this for a spent signal.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub taken_by: Option<String>,
-    /// Only if the run is not durable.
+    /// The payload, if the run is not durable. Otherwise the payload is on disk.
     #[serde(skip)]
     pub payload: Value,
 }
 
 impl QueuedSignal {
-    /// None if nothing of it need be kept.
+    /// Returns the signal as it is once `step` has taken it, or None if nothing of it need be kept.
     fn taken(&self, step: &str, is_for_good: bool) -> Option<Self> {
         let queued = Self { taken_by: Some(step.to_owned()), ..self.clone() };
         match is_for_good {
@@ -49,12 +49,13 @@ type Moves = FxHashMap<String, String>;
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
+    /// The run's signals, by number.
     pub letters: BTreeMap<u64, QueuedSignal>,
-    /// Those not yet taken, by name.
+    /// The numbers of the signals that are not yet taken, by name.
     queues: FxHashMap<Arc<str>, VecDeque<u64>>,
-    /// By name and key.
+    /// The digest of each payload that was sent with an idempotency key, by name and key.
     pub digests: FxHashMap<(Arc<str>, Arc<str>), [u8; 32]>,
-    /// In this epoch, of a run that is not durable.
+    /// The signals that have been taken in this epoch, if the run is not durable.
     taken: Vec<u64>,
     pub next_number: u64,
     pub bytes: u64,
@@ -78,26 +79,28 @@ impl Mailbox {
         Ok(())
     }
 
-    /// The first of that name, if it was sent in time, with its payload unless that is on disk.
+    /// Returns the number of the first queued signal of that name, if it was sent by `deadline`,
+    /// and its payload unless that is on disk.
     pub fn first(&self, name: &str, deadline: Micros) -> Option<(u64, Value)> {
         let number = *self.queues.get(name)?.front()?;
         let queued = &self.letters[&number];
         (queued.sent_at <= deadline).then(|| (number, queued.payload.clone()))
     }
 
-    /// For this epoch. It must be the first of its name.
+    /// Takes a signal for this epoch only. It must be the first of its name.
     pub fn take(&mut self, number: u64) {
         self.dequeue(number);
         self.taken.push(number);
     }
 
+    /// Puts the signals that the last epoch took back in their queues.
     pub fn begin_epoch(&mut self) {
         for number in std::mem::take(&mut self.taken).into_iter().rev() {
             self.queues.entry(self.letters[&number].name.clone()).or_default().push_front(number);
         }
     }
 
-    /// What marks it on disk as taken by this step.
+    /// Returns the changes that mark a signal on disk as taken by this step.
     pub fn taking(&self, number: u64, step: &str, is_for_good: bool) -> Vec<Change> {
         let queued = match self.letters[&number].taken(step, is_for_good) {
             Some(queued) => put_letter(number, &queued),
@@ -107,7 +110,8 @@ impl Mailbox {
         [queued].into_iter().chain(payload).collect()
     }
 
-    /// The same here, once that is committed. It must be the first of its name.
+    /// Marks a signal as taken in memory, once the changes of `taking` are committed. It must be
+    /// the first of its name.
     pub fn note_taken(&mut self, number: u64, step: &str, is_for_good: bool) {
         self.dequeue(number);
         let queued = self.letters.remove(&number).expect("it was in a queue");
@@ -118,8 +122,8 @@ impl Mailbox {
         }
     }
 
-    /// Puts back the signals of waits whose records are not among `moves`. Load it anew once these
-    /// are committed.
+    /// Returns the changes that put back the signals of waits whose records are not among `moves`.
+    /// Load the mailbox anew once they are committed.
     pub fn changes_for_recovery(&self, moves: &Moves) -> Vec<Change> {
         let is_free = |queued: &QueuedSignal| {
             !queued.is_spent && queued.taken_by.as_deref().is_some_and(|by| !moves.contains_key(by))
@@ -131,8 +135,9 @@ impl Mailbox {
         .collect()
     }
 
-    /// Forgets the signals of waits that will be done again, so that their keys can bring new ones.
-    /// With `frees_all`, it also forgets the spent signals of format 1, which do not name their wait.
+    /// Returns the changes that forget the signals of waits that will be done again, so that their
+    /// keys can bring new ones. With `frees_all`, they also forget the spent signals of format 1,
+    /// which do not name their wait.
     pub fn changes_for_redrive(&self, moves: &Moves, frees_all: bool) -> Vec<Change> {
         let changes = self.letters.iter().flat_map(|(&number, queued)| {
             let forget = [Slot::Signal(number), Slot::SignalPayload(number)].map(Change::Clear);
@@ -176,7 +181,7 @@ impl Mailbox {
     }
 }
 
-/// By a signal's name, what wakes those who wait for it.
+/// The wakers of the steps that wait for signals, by the signal's name.
 #[derive(Default)]
 pub(crate) struct SignalWakers(parking_lot::Mutex<FxHashMap<Arc<str>, Weak<Notify>>>);
 

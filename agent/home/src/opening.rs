@@ -17,11 +17,12 @@ use crate::host::Host;
 use crate::lifecycle::{Beginning, RunTask};
 use crate::record::Head;
 
-/// Values pass through memory on their way from the journal to the store.
+/// The most values that are loaded at once. Values pass through memory on their way from the
+/// journal to the store.
 const LOADS_AT_ONCE: usize = 4;
 
 impl<H: Host> Home<H> {
-    /// Runs that had not ended go on.
+    /// Opens a home over what the journal holds, and resumes the runs that had not ended.
     pub fn open(
         host: H,
         opened: Option<Opened<H::Files>>,
@@ -50,7 +51,8 @@ impl<H: Host> Home<H> {
             load_permits,
         });
         for run in unended {
-            // Its parent was not durable, or not yet. One that is redriven has none waiting for it.
+            // Cancel a child whose parent is gone: the parent was not durable, or not yet. A
+            // redriven child has no parent waiting for it.
             let parent = run.head.parent.as_ref().filter(|_| run.head.redrives == 0);
             if parent.is_some_and(|parent| !home.is_under_way(parent.run)) {
                 run.cancel(false);

@@ -18,12 +18,13 @@ use crate::record::{End, Ended, Head};
 /// About what describing one part costs, as so many bytes of JSON.
 const PART_COST: u64 = 32;
 
+/// The line of JSON that begins a slot.
 #[derive(Serialize, Deserialize)]
 struct Outline<T> {
     about: T,
-    /// Of the pieces that follow.
+    /// The lengths of the pieces that follow.
     lengths: Vec<usize>,
-    /// Each use, as an index into those.
+    /// The index of the piece for each use.
     uses: Vec<usize>,
 }
 
@@ -66,7 +67,7 @@ pub(crate) fn put_bundle<'a>(
     Change::Put(slot, pack(about, blobs))
 }
 
-/// What puts each record of a bundle in a slot of its own.
+/// Returns the changes that put each record of a bundle in a slot of its own.
 pub(crate) fn unbundle(bytes: Bytes) -> io::Result<Vec<Change>> {
     let (about, pieces, uses) = unpack::<AboutBundle>(bytes)?;
     let mut blobs = uses.into_iter().map(|index| Blob::Heap(pieces[index].clone()));
@@ -135,7 +136,8 @@ fn pack(about: impl Serialize, blobs: Vec<Blob>) -> Vec<Blob> {
     pieces
 }
 
-/// Every use that it gives is an index into the pieces.
+/// Splits a slot's bytes into its description, pieces and uses. Every use is a valid index into the
+/// pieces.
 fn unpack<T: DeserializeOwned>(mut bytes: Bytes) -> io::Result<(T, Vec<Bytes>, Vec<usize>)> {
     let misfit =
         || io::Error::new(io::ErrorKind::InvalidData, "the pieces of a record do not fit together");

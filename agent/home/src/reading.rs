@@ -26,7 +26,7 @@ pub struct Filter {
     pub status: Option<Status>,
     pub key: Option<String>,
     pub parent: Option<RunId>,
-    /// Only runs that come before this, by creation and then id.
+    /// Selects only the runs that come before this, by creation time and then id.
     pub before: Option<(Micros, RunId)>,
 }
 
@@ -86,7 +86,8 @@ impl<H: Host> Home<H> {
         self.read_value(id, version, Slot::Input).await?.ok_or_else(lost)
     }
 
-    /// Its bytes go into that version's part of the store.
+    /// Reads the value in a slot, if there is one. The value's bytes go into that version's part of
+    /// the store.
     pub(crate) async fn read_value(
         &self,
         id: RunId,
@@ -103,7 +104,7 @@ impl<H: Host> Home<H> {
                 .await
                 .map(Some)
         };
-        // It may be only descriptors or memory that are short.
+        // Retry, since the error may only be a shortage of descriptors or memory.
         let mut delays = retry_delays().take(READ_RETRIES);
         loop {
             let error: io::Error = match read().await {
@@ -121,8 +122,8 @@ impl<H: Host> Home<H> {
         }
     }
 
-    /// None while it is under way, as it is again if it has been redriven since it was looked up.
-    /// `NotFound` if it has been forgotten since.
+    /// Returns the run's end, or None while the run is under way, as it is again if it has been
+    /// redriven since it was looked up. Fails with `NotFound` if it has been forgotten since.
     pub async fn end_of(&self, run: &Run) -> io::Result<Option<Arc<End>>> {
         let journal = match (&run.state, &self.journal) {
             (State::Live(live), _) => return Ok(live.end.get().and_then(|end| end.clone().ok())),

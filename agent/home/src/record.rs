@@ -13,42 +13,43 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// Since 1970.
+/// A time in microseconds since 1970, or a duration in microseconds.
 pub type Micros = u64;
 
-/// Stored as JSON, so a new field needs a default.
+/// A run's metadata. It is stored as JSON, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Head {
     pub workflow: Arc<str>,
     pub version: Arc<str>,
     pub durability: Durability,
     pub timeout: Option<Duration>,
-    /// Whether it has a `finally` or an `on_failure`.
+    /// True if the workflow has a `finally` or an `on_failure`.
     #[serde(rename = "has_finally")]
     pub has_handlers: bool,
     pub key: Option<Arc<Key>>,
     pub parent: Option<Arc<Parent>>,
-    /// In seconds since 1970.
+    /// The time for which a schedule started the run, in seconds since 1970.
     pub scheduled_at: Option<u64>,
-    /// The span above its own, if it is traced.
+    /// The parent of the run's span, if the run is traced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace: Option<Span>,
     pub created_at: Micros,
-    /// When it was accepted, or last redriven. Its timeout counts from here.
+    /// When the run was accepted, or last redriven. Its timeout counts from here.
     pub driven_at: Micros,
-    /// How often it was redriven.
+    /// The number of times that the run was redriven.
     #[serde(rename = "round")]
     pub redrives: u32,
-    /// Read it with [`Head::id_redrives`].
+    /// The redrive that call ids name, or None in format 1. Read it with [`Head::id_redrives`].
     #[serde(default, rename = "id_round", skip_serializing_if = "Option::is_none")]
     pub(crate) id_redrives: Option<u32>,
-    /// How long it had run before its last redrive.
+    /// How long the run had lasted before its last redrive.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ran_before: Micros,
-    /// Its last redrive asked for the active version, which then holds for its children too.
+    /// True if the last redrive asked for the active version, which then holds for the run's
+    /// children too.
     #[serde(default, skip_serializing_if = "is_default")]
     pub takes_latest: bool,
-    /// History has dropped the run, and keeps this for its key.
+    /// True if history has dropped the run, and keeps this head only for its key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_key_only: bool,
     pub ended: Option<Ended>,
@@ -59,13 +60,13 @@ fn is_default<T: Default + PartialEq>(field: &T) -> bool {
 }
 
 impl Head {
-    /// Whether it was accepted, or last redriven, by a release that wrote format 1.
+    /// True if the run was accepted, or last redriven, by a release that wrote format 1.
     pub(crate) fn is_format_1(&self) -> bool {
         self.id_redrives.is_none()
     }
 
-    /// The redrive that the ids of its calls and the names of its children end in. In format 1, only
-    /// `run` durability gave a redrive new ids.
+    /// Returns the redrive that the ids of the run's calls and the names of its children end in. In
+    /// format 1, only `run` durability gave a redrive new ids.
     pub(crate) fn id_redrives(&self) -> u32 {
         self.id_redrives.unwrap_or(if self.durability == Durability::Step {
             0
@@ -74,32 +75,35 @@ impl Head {
         })
     }
 
-    /// How long it had run at that time, without the time from each end to its redrive.
+    /// Returns how long the run had lasted at `time`, without the time from each end to its
+    /// redrive.
     pub fn duration_at(&self, time: Micros) -> Duration {
         Duration::from_micros(self.ran_before + time.saturating_sub(self.driven_at))
     }
 
-    /// None until it has ended.
+    /// Returns how long the run took, or None until it has ended.
     pub fn duration(&self) -> Option<Duration> {
         self.ended.map(|ended| self.duration_at(ended.at))
     }
 
-    /// Each redrive has its own.
+    /// Returns the run's span, if it is traced. Each redrive has its own.
     pub fn span(&self, id: RunId) -> Option<Span> {
         self.trace.map(|above| above.below((id, self.redrives)))
     }
 }
 
+/// An idempotency key, with a digest of what was sent with it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key {
     pub text: Arc<str>,
-    /// Of the run's input.
+    /// The SHA-256 of the run's input, or of a signal's payload.
     #[serde(with = "hex")]
     pub digest: [u8; 32],
 }
 
 impl Key {
-    /// By the input's value, so that spacing and multipart boundaries do not count.
+    /// Makes a key. The digest is of the input's value, so that spacing and multipart boundaries do
+    /// not count.
     pub async fn new(text: Arc<str>, input: &Value) -> Result<Self, ValueError> {
         let (input, weight) = (input.clone(), input.weight());
         let digest = move || {
@@ -120,9 +124,9 @@ impl Key {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Parent {
     pub run: RunId,
-    /// Its text names the step.
+    /// The child's name, which identifies the step, and the digest of its input.
     pub key: Key,
-    /// 1 for the child of a run with no parent.
+    /// The depth of nesting: 1 for the child of a run with no parent.
     pub depth: u32,
 }
 
@@ -147,12 +151,13 @@ impl Status {
         ["queued", "running", "succeeded", "failed", "cancelled"][self as usize]
     }
 
-    /// As it reads after "the run".
+    /// Returns the status as words that follow "the run".
     pub(crate) fn as_verb(self) -> &'static str {
         ["is queued", "is running", "succeeded", "failed", "was cancelled"][self as usize]
     }
 }
 
+/// A run's result: its status, and its output or failure.
 #[derive(Debug)]
 pub struct End {
     pub ended: Ended,
@@ -169,7 +174,7 @@ impl Drop for End {
 }
 
 impl End {
-    /// Blocks, in proportion to the value's size.
+    /// Makes an end from an outcome. It blocks, in proportion to the value's size.
     pub(crate) fn new(outcome: Outcome, at: Micros) -> Self {
         let (original, failure) = match outcome {
             Ok(output) => (output, None),
@@ -190,7 +195,7 @@ impl End {
         }
     }
 
-    /// Its JSON, with no copy.
+    /// Returns the value's JSON text, without copying it.
     pub fn text(self: &Arc<Self>) -> Bytes {
         struct Text(Arc<End>);
         impl AsRef<[u8]> for Text {
@@ -209,7 +214,7 @@ impl End {
         Self { ended, failure, value, bytes }
     }
 
-    /// Returns about how much memory it takes.
+    /// Returns about how much memory the end takes.
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
     }

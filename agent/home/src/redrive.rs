@@ -18,7 +18,8 @@ use crate::replay::{Rewrite, StepCounts, Subject};
 use crate::request::Redrive;
 use crate::run::Run;
 
-/// For a version whose code must be fetched first.
+/// How long a redrive waits for its versions to load, since their code may have to be fetched
+/// first.
 const LOAD_PATIENCE: Duration = Duration::from_secs(30);
 
 /// What a redrive would do.
@@ -28,19 +29,21 @@ pub struct Preview {
 }
 
 impl<H: Host> Home<H> {
-    /// It may not be acknowledged before [`Run::wait_until_durable`].
+    /// Starts a failed or cancelled run again. This may not be acknowledged before
+    /// [`Run::wait_until_durable`].
     pub async fn redrive(self: &Arc<Self>, id: RunId, how: &Redrive) -> Result<Run, Refusal> {
         self.check_parent(id)?;
         self.drive_again(id, how).await
     }
 
-    /// Leaves the run as it is.
+    /// Returns what a redrive would do, and leaves the run as it is.
     pub async fn preview_redrive(&self, id: RunId, how: &Redrive) -> Result<Preview, Refusal> {
         self.check_parent(id)?;
         let (head, _, counts) = self.prepare_redrive(id, how).await?;
         Ok(Preview { version: head.version, counts })
     }
 
+    /// Redrives a run without checking whether its parent is under way.
     pub(crate) async fn drive_again(
         self: &Arc<Self>,
         id: RunId,
@@ -114,7 +117,7 @@ impl<H: Host> Home<H> {
         let version = latest.map_or(own, |latest| {
             (head.version, head.timeout) = (latest.version_id, latest.timeout);
             head.has_handlers = latest.has_handlers;
-            // What is on disk stays there.
+            // A run that is on disk stays durable, even if the new version is not.
             head.durability = match latest.durability {
                 Durability::None => Durability::Run,
                 durable => durable,
@@ -124,7 +127,7 @@ impl<H: Host> Home<H> {
         Ok((head, Prepared { before, version, input, records, changes }, counts))
     }
 
-    /// The run's own version, and the active one if that is wanted and is another.
+    /// Loads the run's own version, and the active one if that is wanted and differs.
     async fn load_versions(
         &self,
         head: &Head,

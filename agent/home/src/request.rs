@@ -12,17 +12,18 @@ pub struct Request<H: Host> {
     pub key: Option<Key>,
     pub parent: Option<Parent>,
     pub scheduled_at: Option<u64>,
-    /// The span above its own, if it is traced.
+    /// The parent of the run's span, if the run is traced.
     pub trace: Option<Span>,
     pub input: Value,
-    /// Nothing will be acknowledged before the run's end, so a short one need be written only then.
+    /// True if nothing will be acknowledged before the run's end, so a short run need be written
+    /// only then.
     pub is_awaited: bool,
-    /// Dropped with the input.
+    /// The input's share of the budget for request bodies. It is dropped with the input.
     pub charge: Box<dyn Send + Sync>,
 }
 
 impl<H: Host> Request<H> {
-    /// Of a run that no client waits for.
+    /// Makes the request for a run that no client waits for.
     pub fn new(target: Target<H::Version>, input: Value) -> Self {
         Self {
             target,
@@ -45,7 +46,7 @@ pub struct Signal {
 
 #[derive(Clone, Default)]
 pub struct Redrive {
-    /// Go on with the workflow's active version, and have child runs do so too.
+    /// True to go on with the workflow's active version, and have child runs do so too.
     pub takes_latest: bool,
     /// The step that is done again, with all that follows it.
     pub from: Option<String>,

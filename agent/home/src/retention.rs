@@ -40,7 +40,7 @@ pub(crate) struct Rank {
 
 pub(crate) struct RetentionQueue {
     retention: Retention,
-    /// What a run counts for at least. This bounds their number.
+    /// The least that a run counts for. This bounds the number of runs.
     floor_bytes: u64,
     bytes: u64,
     /// Each workflow's successes, and then its failures.
@@ -50,7 +50,7 @@ pub(crate) struct RetentionQueue {
 #[derive(Default)]
 struct Row {
     bytes: u64,
-    /// Their sizes, by when they ended.
+    /// The runs' sizes, ordered by when the runs ended.
     runs: BTreeMap<(Micros, RunId), u64>,
 }
 
@@ -74,7 +74,7 @@ impl RetentionQueue {
         self.bytes += bytes;
     }
 
-    /// Does nothing if it is not there.
+    /// Removes a run, if it is in the queue.
     pub fn remove(&mut self, Place { workflow, id, ended_at, has_failed }: Place) {
         let Some(rows) = self.by_workflow.get_mut(workflow) else { return };
         let row = &mut rows[usize::from(has_failed)];
@@ -86,8 +86,8 @@ impl RetentionQueue {
         }
     }
 
-    /// The next run to forget, if the retention queue is too full. Room is made in the workflow that takes the
-    /// most, so that a busy one costs no other its history, and there successes go first.
+    /// Returns the next run to forget, if the queue is too full. Room is made in the workflow that
+    /// takes the most, so that a busy one costs no other its history, and there successes go first.
     pub fn over_size(&self, now: Micros) -> Option<RunId> {
         let all = (self.bytes > self.retention.bytes).then(|| self.by_workflow.values())?;
         let [successes, failures] = all.max_by_key(|rows| rows[0].bytes + rows[1].bytes)?;
@@ -100,7 +100,8 @@ impl RetentionQueue {
         success.or_else(failure).map(|(_, id)| id)
     }
 
-    /// The same for a retention queue of large runs, where each workflow's last success and last failure stay.
+    /// Like `over_size`, for a queue of large runs, where each workflow's last success and last
+    /// failure stay.
     pub fn over_size_but_the_last(&self) -> Option<RunId> {
         let all = (self.bytes > self.retention.bytes).then(|| self.by_workflow.values())?;
         let rows = all.flat_map(|rows| rows.iter().zip([false, true]));
@@ -118,7 +119,7 @@ impl RetentionQueue {
         rows.flat_map(move |row| row.runs.keys().take_while(is_old)).map(|(_, id)| *id)
     }
 
-    /// What its runs count for, which is no less than they take.
+    /// Returns the bytes that the queue's runs count for, which is no less than they take.
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
@@ -145,7 +146,7 @@ mod tests {
 
     use super::*;
 
-    /// Each run ends at the microsecond of its serial.
+    /// A queue under test, in which each run ends at the microsecond of its serial.
     struct Rig {
         queue: RetentionQueue,
         runs: Vec<(Arc<str>, bool)>,

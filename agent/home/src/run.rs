@@ -30,13 +30,14 @@ impl Run {
         }
     }
 
-    /// Returns once it has ended, and its end may be acknowledged.
+    /// Returns once the run has ended, and its end may be acknowledged.
     pub async fn wait(&self) -> Result<(), Refusal> {
         let State::Live(live) = &self.state else { return Ok(()) };
         live.end.wait().await.clone().map(drop)
     }
 
-    /// It may yet end otherwise, as `wait` will show. `force` cuts its `finally` blocks short.
+    /// Asks the run to stop. It may yet end otherwise, as `wait` will show. `force` cuts its
+    /// `finally` blocks short.
     pub fn cancel(&self, force: bool) {
         if let State::Live(live) = &self.state {
             _ = live.cancelled.set(());
@@ -60,20 +61,20 @@ pub(crate) enum State {
     OnDisk,
 }
 
-/// Between a run's task and those who wait for it.
+/// The state that a run's task shares with those who wait for the run.
 #[derive(Default)]
 pub(crate) struct Live {
     pub durable: SetOnce<Result<(), Refusal>>,
-    /// Why a run that is written late could not be. It may yet be secured.
+    /// Why a run that is written late could not be written. It may yet become durable.
     pub unwritable: SetOnce<String>,
-    /// An error if it was refused.
+    /// The run's end, or an error if the run was refused.
     pub end: SetOnce<Result<Arc<End>, Refusal>>,
     pub has_started: AtomicBool,
     pub write_now: Notify,
     pub cancelled: SetOnce<()>,
-    /// Cancelled, and not to wait for any `finally`.
+    /// Set if the run is cancelled, and must not wait for any `finally`.
     pub forced: SetOnce<()>,
-    /// Its sleeps, waits and children that are under way.
+    /// The number of the run's sleeps, waits and children that are under way.
     pub waits: AtomicU32,
     pub mailbox: Mutex<Mailbox>,
     pub wakers: SignalWakers,

@@ -16,7 +16,8 @@ use crate::request::Signal;
 use crate::run::{Live, Run, State};
 
 impl<H: Host> Home<H> {
-    /// Returns once it may be acknowledged. If this is dropped, it is still sent whole or not at all.
+    /// Sends a signal to a run, and returns once the signal may be acknowledged. If this future is
+    /// dropped, the signal is still sent whole or not at all.
     pub async fn signal(self: &Arc<Self>, run: Run, signal: Signal) -> Result<(), Refusal> {
         let (home, (done, outcome)) = (self.clone(), oneshot::channel());
         let State::Live(live) = run.state.clone() else { return Err(Refusal::Ended) };

@@ -10,7 +10,7 @@ use levada_workflow::Workflow;
 pub(crate) struct CallContext<'a> {
     pub call: &'a Call,
     pub step: &'a str,
-    /// When the call times out, since 1970.
+    /// When the call times out, as the time since 1970.
     pub deadline: Duration,
 }
 
@@ -24,7 +24,8 @@ impl<'a> CallContext<'a> {
         }
     }
 
-    /// Appends it as JSON. Ids and the labels of calls are plain ASCII, so they need no escapes.
+    /// Appends the context as JSON. Ids and the labels of calls are plain ASCII, so they need no
+    /// escapes.
     pub fn put_json(&self, out: &mut Vec<u8>) {
         let Self { call: Call { run, attempt, .. }, step, .. } = self;
         let (deadline, id) = (self.deadline_seconds(), self.call_id());

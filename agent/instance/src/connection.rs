@@ -16,7 +16,7 @@ use crate::native::socket::Socket;
 use crate::native::stream::ClosedInBackground;
 use crate::output::Output;
 
-/// It must outlive the instance's processes.
+/// A connection to an instance. It must outlive the instance's processes.
 pub(crate) enum Connection {
     Native(Box<Native>),
     Lambda(Lambda),
@@ -29,7 +29,8 @@ pub(crate) struct Native {
     init: serde_json::Value,
     /// The instance's ends of its call ring, until they are sent.
     ring_files: Vec<OwnedFd>,
-    /// The instance kills itself when this closes, which would hide how it really ended.
+    /// A pipe whose closing makes the instance kill itself. Closing it early would hide how the
+    /// instance really ended.
     lifeline: Option<io::PipeWriter>,
 }
 
@@ -51,7 +52,7 @@ impl Connection {
         }))
     }
 
-    /// Returns when the instance has loaded, or has failed to. `pid` is its first process.
+    /// Waits until the instance has loaded, or has failed to. `pid` is its first process.
     pub async fn open(
         &mut self,
         pid: Option<u32>,
@@ -78,7 +79,7 @@ impl Connection {
         self.session()?.ring.clone()
     }
 
-    /// Returns true if it must be told of freed buffers, which takes the socket.
+    /// True if the instance may have to be told of freed buffers, which needs the socket.
     pub fn has_buffers_to_forget(&self) -> bool {
         self.session().is_some_and(Session::may_have_freed)
     }
@@ -88,12 +89,13 @@ impl Connection {
         self.session()?.took
     }
 
-    /// Returns false if it answered in a slot, which it does only with nothing in its output's pipe.
+    /// True unless the instance answered in a slot, which it does only when its output pipe is
+    /// empty.
     pub fn may_have_printed(&self) -> bool {
         self.session().is_none_or(|session| !session.was_in_slot)
     }
 
-    /// Returns when an idle instance has hung up or spoken out of turn. Cancel-safe.
+    /// Waits until an idle instance hangs up or sends something unasked. Cancel-safe.
     pub async fn disturbed(&mut self) {
         if let Self::Native(native) = self
             && let Some(socket) = &mut native.socket
@@ -103,8 +105,8 @@ impl Connection {
         std::future::pending().await
     }
 
-    /// Sends the call, unless it is posted in a `slot`, and waits for its outcome. Returns None if the
-    /// instance skipped it. An error is the end of the instance.
+    /// Sends the call, unless it is posted in a `slot`, and waits for its outcome. Returns None if
+    /// the instance skipped it. An error means that the instance must end.
     pub async fn call(&mut self, call: &Call, slot: Option<Slot>) -> io::Result<Option<Outcome>> {
         match self {
             Self::Native(native) => {

@@ -26,7 +26,7 @@ pub struct InstanceContext {
     pub instances_dir: PathBuf,
 }
 
-/// An instance's tie to the shard that it serves.
+/// An instance's link to the shard that it serves.
 pub struct ShardLink {
     /// The moment from which the shard counts its time.
     pub origin: Instant,
@@ -34,6 +34,7 @@ pub struct ShardLink {
     pub report: Box<dyn Fn(InstanceId, Report) + Send + Sync>,
 }
 
+/// The source of the secrets that instances are given.
 pub trait Secrets: Send + Sync {
     /// Returns a number that changes when the secret is set. None if it is not set.
     fn revision(&self, name: &str) -> Option<u64>;

@@ -1,4 +1,4 @@
-//! Which instance this is, and what it is told to do.
+//! An instance's identity, and the commands that it gets.
 
 use std::sync::Arc;
 
@@ -30,7 +30,8 @@ pub(crate) enum Command {
 pub(crate) struct Inbox(pub mpsc::UnboundedReceiver<Command>);
 
 impl Inbox {
-    /// Waits for a call, when the instance has none that it could give back. Cancel-safe.
+    /// Waits for a call, and ignores `Withdraw`: the instance must have no pipelined calls.
+    /// Cancel-safe.
     pub async fn next_call(&mut self) -> Option<Arc<Call>> {
         loop {
             if let Command::Run(call) = self.0.recv().await? {
@@ -54,7 +55,7 @@ impl Instance {
         call.lease.is_none() || call.may_begin(self.shard.origin.elapsed())
     }
 
-    /// Returns something that changes when any of its function's secrets does.
+    /// Returns the current revisions of the function's secrets.
     pub fn secret_revisions(&self) -> Vec<Option<u64>> {
         self.function().secrets.iter().map(|name| self.context.secrets.revision(name)).collect()
     }

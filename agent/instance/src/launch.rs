@@ -20,20 +20,21 @@ use crate::native::ring::{self, CallRing};
 use crate::native::session::Session;
 use crate::output::{Output, Printer};
 
-/// The pause between starts that find containerd away.
+/// The pause between attempts to start while containerd is unreachable.
 const RELAUNCH_PAUSE: Duration = Duration::from_millis(250);
 
+/// What an instance was launched with, and its process if it has one.
 pub(crate) struct Launched {
     pub launch: Launch,
     pub mask: Mask,
-    /// The revisions that its secrets had.
+    /// The revisions of its secrets at the launch.
     pub revisions: Vec<Option<u64>>,
-    /// None for `exec`, which starts a process for each call.
+    /// The running instance. None for `exec`, which starts a process for each call.
     pub running: Option<(Connection, Sandbox, Output)>,
 }
 
 impl Instance {
-    /// Tries again while containerd is away, which is no fault of the calls that wait.
+    /// Repeats `attempt` while containerd is unreachable, which is no fault of the calls that wait.
     pub async fn retry_in_outage<T, F: Future<Output = io::Result<T>>>(
         &self,
         attempt: impl Fn() -> F,
@@ -49,7 +50,7 @@ impl Instance {
                 tracing::warn!("an instance of `{}` must wait: {away}", self.function().name);
             }
             let Err(error) = launched else { unreachable!("it has a cause") };
-            // With its socket, which a container that did start must not find again.
+            // This removes the socket too, which a container that did start must not find again.
             _ = tokio::fs::remove_dir_all(dir).await;
             if given_up.run_until_cancelled(tokio::time::sleep(RELAUNCH_PAUSE)).await.is_none() {
                 return Err(error);
@@ -70,7 +71,8 @@ impl Instance {
             secrets.push((name.clone(), context.secrets.value(name).await?));
         }
         let mask = Mask::new(secrets.iter().map(|(_, value)| value));
-        // containerd writes a container's variables to its disk, so the SDK gets them by its socket.
+        // containerd writes a container's variables to its disk, so the SDK gets them by its
+        // socket.
         if function.handler.is_none() {
             launch.env.append(&mut secrets);
         }
@@ -136,7 +138,7 @@ impl Instance {
     }
 
     fn listen(&self, dir: &Path, secrets: Vec<(String, String)>) -> io::Result<Connection> {
-        // It is bound through a descriptor, as a socket's path must be short.
+        // The socket is bound through a descriptor, as its path must be short.
         let opened = File::open(dir)?;
         let listener = UnixListener::bind(format!("/proc/self/fd/{}/socket", opened.as_raw_fd()))?;
         let (function, version) = (self.function(), &self.version);

@@ -1,5 +1,5 @@
-//! Supervises one instance of a function: starts its process or container, gives it calls, keeps what
-//! it prints, and reports to the dispatcher.
+//! Supervises one instance of a function: starts its process or container, gives it calls, keeps
+//! what it prints, and reports to the dispatcher.
 //!
 //! Each instance has a task, its `supervisor`. That goes through `launch`, and then `serve`s calls
 //! over a `connection` in the `native` or the `lambda` protocol, or runs each by `exec`.

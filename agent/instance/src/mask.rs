@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use levada_proto::Failure;
 
-/// To hide anything shorter would spoil more text than it saves.
+/// The shortest text that is hidden. Hiding shorter ones would spoil more text than it protects.
 const SHORTEST_HIDDEN: usize = 4;
 
 /// The texts to hide, longest first.
@@ -12,7 +12,7 @@ const SHORTEST_HIDDEN: usize = 4;
 pub(crate) struct Mask(Arc<[String]>);
 
 impl Mask {
-    /// Hides each line of each value, as logs pass line by line.
+    /// Makes a mask that hides each line of each value, as logs pass line by line.
     pub fn new<'a>(values: impl Iterator<Item = &'a String>) -> Self {
         let lines = values.flat_map(|value| value.lines()).map(str::trim);
         let mut hidden: Vec<String> =

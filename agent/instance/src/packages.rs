@@ -23,19 +23,20 @@ const FILE: &str = "requirements.txt";
 const INSTALLER_BYTES: u64 = 4 << 30;
 const MAX_UNUSED_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
 
-/// The node's variables and files that say where packages come from.
+/// The prefixes of the node's variables that say where packages come from. `SETTING_FILES` lists
+/// the files that do.
 const SETTINGS: [&str; 6] = ["PIP_", "UV_", "SSL_CERT_", "HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY"];
 const SETTING_FILES: [&str; 3] =
     ["/etc/pip.conf", "/etc/uv/uv.toml", "/etc/ssl/certs/ca-certificates.crt"];
 
 pub struct Packages {
     dir: PathBuf,
-    /// By key, a lock that is held during an install.
+    /// For each install's key, a lock that is held during the install.
     locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Packages {
-    /// Removes what has long been unused, and installs that were cut short.
+    /// Opens the cache, and removes what has long been unused and installs that were cut short.
     pub fn open(dir: PathBuf) -> Self {
         for entry in fs::read_dir(&dir).into_iter().flatten().flatten() {
             let age = entry
@@ -44,7 +45,7 @@ impl Packages {
                 .ok()
                 .and_then(|at| at.elapsed().ok());
             if entry.file_name().to_string_lossy().starts_with('.') || age > Some(MAX_UNUSED_AGE) {
-                // Renamed first, so that half of it is never taken for the whole.
+                // The folder is renamed first, so that half of it is never taken for the whole.
                 let doomed = dir.join(format!(".{}", levada_system::random_hex(8)));
                 _ = fs::rename(entry.path(), &doomed).and_then(|()| fs::remove_dir_all(doomed));
             }
@@ -212,7 +213,7 @@ async fn installer(
 async fn run(runtime: &Runtime, launch: &Launch, printer: Printer) -> io::Result<()> {
     let (mut sandbox, pipe) = runtime.start(launch).await.map_err(io::Error::other)?;
     let mut output = Output::forward(pipe, printer);
-    // In a task, so that the installer is removed if the wait for it is given up.
+    // A task waits, so that the installer is removed even if the caller gives up.
     let (wanted, given_up) = tokio::sync::oneshot::channel::<()>();
     let installing = tokio::spawn(async move {
         let exit = tokio::select! {
@@ -231,6 +232,7 @@ async fn run(runtime: &Runtime, launch: &Launch, printer: Printer) -> io::Result
     (exit == Exit::Code(0)).then_some(()).ok_or_else(failed)
 }
 
+/// Makes a finished install durable, and moves it into the cache.
 fn keep(made: &Path, installed: &Path) -> io::Result<()> {
     // A package's build could have left a link to any folder of the host.
     if !fs::symlink_metadata(made)?.is_dir() {

@@ -21,7 +21,7 @@ pub(crate) struct Pipeline<'a> {
     output: &'a Output,
     ring: Option<Arc<CallRing>>,
     inbox: Inbox,
-    /// The calls, with when each came. The first of them have an entry in `slots`.
+    /// The calls, with when each came. The first `slots.len()` of them are posted in the ring.
     calls: VecDeque<(Arc<Call>, Instant)>,
     slots: VecDeque<Slot>,
     frame: Vec<u8>,
@@ -46,7 +46,7 @@ impl<'a> Pipeline<'a> {
         Some(next)
     }
 
-    /// Waits for a call, when the pipeline is empty. Cancel-safe.
+    /// Waits for a call. The pipeline must be empty. Cancel-safe.
     pub async fn receive(&mut self) -> Option<Arc<Call>> {
         self.inbox.next_call().await
     }
@@ -58,7 +58,7 @@ impl<'a> Pipeline<'a> {
             .then(|| ring.post(order, call, &self.frame))
     }
 
-    /// Notes that the instance has skipped all that were posted.
+    /// Notes that the instance has skipped all posted calls.
     pub fn forget_slots(&mut self) {
         self.slots.clear();
         self.hold_output();
@@ -127,7 +127,8 @@ impl<'a> Pipeline<'a> {
         self.instance.report(Report::GivenBack(calls.collect()));
     }
 
-    /// Leaves output in its pipe while calls are pipelined, as it is not known which one is printing.
+    /// Leaves output in its pipe while calls are pipelined, as it is not known which one is
+    /// printing.
     fn hold_output(&self) {
         self.output.hold(!self.slots.is_empty());
     }
@@ -135,7 +136,7 @@ impl<'a> Pipeline<'a> {
 
 impl Drop for Pipeline<'_> {
     fn drop(&mut self) {
-        // They go to other instances, and this one may live a little longer.
+        // The calls go to other instances, and this one may live a little longer.
         if let Some(ring) = &self.ring {
             self.slots.iter().rev().for_each(|slot| _ = ring.withdraw(*slot));
         }

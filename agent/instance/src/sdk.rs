@@ -5,10 +5,10 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-/// Paths and contents, listed by `build.rs`.
+/// The SDK's files as paths and contents, listed by `build.rs`.
 const FILES: &[(&str, &[u8])] = include!(concat!(env!("OUT_DIR"), "/sdk_files.rs"));
 
-/// Writes it where any user can read it, as containers run as another user.
+/// Writes the SDK where any user can read it, as containers run as another user.
 pub fn unpack(dir: &Path) -> io::Result<()> {
     for folder in [dir, &dir.join("levada")] {
         fs::create_dir_all(folder)?;

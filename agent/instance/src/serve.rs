@@ -31,7 +31,8 @@ enum Ending {
 }
 
 impl Instance {
-    /// Returns when the instance has been removed. `stop` is dropped to end it at once.
+    /// Serves calls, and returns when the instance has been removed. Dropping the sender of `stop`
+    /// ends the instance at once.
     pub async fn serve(
         &self,
         launched: &Launched,
@@ -137,12 +138,13 @@ impl Instance {
             } else {
                 already_checked = pipeline.answered();
                 if progress.memory.has_hit_lowered_limit() {
-                    // It may have swallowed the error, so neither its answer nor its state is trusted.
+                    // The function may have swallowed the error, so neither its answer nor its
+                    // state is trusted.
                     return Ok(Ending::Reported(Report::HitLoweredLimit));
                 }
             }
             let (id, peak_bytes) = (call.id, Some(progress.memory.end_call()));
-            // First, so that its arguments' buffers are free for the next call.
+            // The call is dropped first, so that its arguments' buffers are free for the next one.
             drop(call);
             let outcome = outcome.map_err(|failure| launched.mask.failure(failure));
             self.report(Report::Answered {
@@ -192,7 +194,7 @@ impl Instance {
     }
 }
 
-/// What is still needed when serving is cut short.
+/// The state that is still needed when serving is cut short.
 struct Progress {
     memory: Arc<InstanceMemory>,
     pid: Option<u32>,

@@ -17,7 +17,8 @@ use crate::instance::{Command, Inbox, Instance};
 use crate::launch::Launched;
 use crate::version::LoadedVersion;
 
-/// A runtime that takes longer than this was pulling an image, which the next start will not do.
+/// The cap on a launch's reported time. A longer launch was pulling an image, which the next will
+/// not do.
 const USUAL_LAUNCH: Duration = Duration::from_millis(500);
 /// How long a stop waits for a launch to end. An agent that exits sooner leaves half a container.
 const LAUNCH_GRACE: Duration = Duration::from_secs(4);
@@ -81,7 +82,7 @@ impl Instance {
                 self.report(Report::StartFailed(Failure::new(FailureKind::Crashed, message)));
             }
             None => {
-                // A launch cannot be cut short cleanly, so it goes on, in the end with nobody waiting.
+                // A launch cannot be cut short cleanly, so it goes on, and is undone when it ends.
                 given_up.cancel();
                 let mut failure = while_loading(function, start_timed_out(function));
                 failure.message.extend(outage.get().map(|outage| format!(": {outage}")));

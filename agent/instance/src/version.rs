@@ -16,8 +16,8 @@ pub struct LoadedVersion {
     /// The instances' working directory.
     pub folder: PathBuf,
     pub buffers: BufferPool,
-    /// By function.
+    /// Each function's memory history, by the function's index.
     pub memory: Vec<Arc<FunctionMemory>>,
-    /// By image, where its requirements are installed.
+    /// For each image, the folder where the requirements are installed.
     pub packages: Mutex<BTreeMap<Option<String>, Arc<OnceCell<PathBuf>>>>,
 }

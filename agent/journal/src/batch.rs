@@ -2,8 +2,8 @@
 //!
 //! A batch is a header and entries, each in postcard and followed by its payload. The header is
 //! `LVJ`, the format's number, and six little-endian `u32`: the entries' length, their CRC-32, the
-//! oldest segment that is needed, the segment and length at which the log stood before this segment,
-//! and a CRC-32 of all that and of the batch's own place. Every format keeps that header.
+//! oldest segment that is needed, the segment and length at which the log stood before this
+//! segment, and a CRC-32 of all that and of the batch's own place. Every format keeps that header.
 
 use bytes::{Buf, BufMut, Bytes};
 use levada_proto::RunId;
@@ -21,10 +21,11 @@ pub struct Position {
     pub offset: u32,
 }
 
-/// Stored by number: add new kinds at the end.
+/// One change to a run's slots, as the log holds it. Variants are stored by number, so add new ones
+/// at the end.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Entry {
-    /// The payload follows, unless it has a file.
+    /// Sets a slot's bytes. The payload follows the entry, unless it has a file of its own.
     Put {
         run: RunId,
         slot: Slot,
@@ -40,7 +41,8 @@ pub enum Entry {
         run: RunId,
         slot: Slot,
     },
-    /// The bytes stay where they lie. If their segment is gone, compaction has put them again, later.
+    /// Renames a slot. The bytes stay where they lie. If their segment is gone, compaction has put
+    /// them again, later in the log.
     Move {
         run: RunId,
         from: Slot,
@@ -72,7 +74,7 @@ pub struct Header {
 }
 
 impl Header {
-    /// None unless a header was written at this very place.
+    /// Parses the header at `place`. Returns None unless a header was written at this very place.
     pub fn at(segment: &[u8], place: Position) -> Option<Self> {
         let header = segment.get(place.offset as usize..)?.get(..HEADER_BYTES)?;
         let (covered, mut seal) = header.split_at(HEADER_BYTES - 4);
@@ -86,7 +88,7 @@ impl Header {
         })
     }
 
-    /// The first at or after this place.
+    /// Finds the first header at or after `from`.
     pub fn find(segment: &[u8], from: Position) -> Option<(Position, Self)> {
         memchr::memmem::find_iter(segment.get(from.offset as usize..)?, MAGIC).find_map(|skipped| {
             let place = Position { offset: from.offset + skipped as u32, ..from };
@@ -94,7 +96,8 @@ impl Header {
         })
     }
 
-    /// Its entries, each with its payload's offset and bytes. None if they are not whole.
+    /// Returns the batch's entries, each with its payload's offset and bytes, or None if they are
+    /// not whole.
     pub fn entries(&self, segment: &Bytes, place: Position) -> Option<Vec<(Entry, u32, Bytes)>> {
         let start = place.offset as usize + HEADER_BYTES;
         let mut rest = segment.get(start..)?.get(..self.length as usize)?;
@@ -123,7 +126,7 @@ fn seal_of(covered: &[u8], place: Position) -> u32 {
 
 pub struct Batch {
     bytes: Vec<u8>,
-    /// With each payload's offset in the batch.
+    /// The entries, each with its payload's offset in the batch.
     pub entries: Vec<(Entry, u32)>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::io;
 
-/// Whether an error says that the disk is full.
+/// True if an error says that the disk is full.
 pub fn lacks_room(error: &io::Error) -> bool {
     matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }

@@ -7,7 +7,7 @@ use levada_proto::Blob;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Name {
-    /// From 1.
+    /// A segment of the log. Segments are numbered from 1.
     Segment(u32),
     Payload(u64),
 }
@@ -36,20 +36,21 @@ pub trait Done<T>: Future<Output = io::Result<T>> + Send {}
 
 impl<T, F: Future<Output = io::Result<T>> + Send> Done<T> for F {}
 
-/// A crash may undo any part of a write until `sync`, and any new or removed name until `sync_names`.
+/// The operations on the journal's folder. A crash may undo any part of a write until `sync`, and
+/// any new or removed name until `sync_names`.
 pub trait Files: Send + Sync + 'static {
     type File: Send + Sync;
 
     fn list(&self) -> impl Done<Vec<Name>>;
 
-    /// Empty, even if it was there.
+    /// Creates an empty file, replacing any of that name.
     fn create(&self, name: Name) -> impl Done<Self::File>;
 
     fn write(&self, file: &Self::File, offset: u64, bytes: Bytes) -> impl Done<()>;
 
     fn sync(&self, file: &Self::File) -> impl Done<()>;
 
-    /// For the writer alone, which waits for nothing else meanwhile.
+    /// Writes and then syncs. Only the writer calls this, and it waits for nothing else meanwhile.
     fn write_and_sync(&self, file: &Self::File, offset: u64, bytes: Bytes) -> impl Done<()> {
         async move {
             self.write(file, offset, bytes).await?;
@@ -57,17 +58,18 @@ pub trait Files: Send + Sync + 'static {
         }
     }
 
+    /// Syncs the folder, so that new and removed names survive a crash.
     fn sync_names(&self) -> impl Done<()>;
 
-    /// Fewer bytes if the file ends sooner.
+    /// Reads `length` bytes at `offset`, or fewer if the file ends sooner.
     fn read(&self, name: Name, offset: u64, length: u64) -> impl Done<Bytes>;
 
-    /// Cuts it to this length, and syncs it.
+    /// Cuts a file to this length, and syncs it.
     fn seal(&self, name: Name, length: u64) -> impl Done<()>;
 
-    /// No error if it is not there.
+    /// Removes a file. A missing file is no error.
     fn remove(&self, name: Name) -> impl Done<()>;
 
-    /// A piece of a value, from wherever the store has it.
+    /// Reads a piece of a value, from wherever the store has it.
     fn contents(&self, piece: Blob) -> impl Done<Bytes>;
 }

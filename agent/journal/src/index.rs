@@ -27,7 +27,7 @@ pub enum Medium {
         segment: u32,
         offset: u32,
     },
-    /// `segment` has its entry.
+    /// The payload has a file of its own, and `segment` holds its entry.
     Apart {
         segment: u32,
         file: u64,
@@ -35,12 +35,12 @@ pub enum Medium {
 }
 
 impl Location {
-    /// Returns what it counts for in its run's size.
+    /// Returns the bytes that the slot counts for in its run's size.
     fn bytes(self) -> u64 {
         ENTRY_BYTES + self.length
     }
 
-    /// Its segment, and its share of that.
+    /// Returns the slot's segment, and the bytes that the slot takes there.
     fn footprint(self) -> (u32, u64) {
         match self.lies {
             Medium::Inline { segment, .. } => (segment, ENTRY_BYTES + self.length),
@@ -56,7 +56,7 @@ impl Location {
 #[derive(Default)]
 pub struct Index {
     slots: BTreeMap<Key, Location>,
-    /// By segment.
+    /// The bytes that are still needed in each segment.
     live: BTreeMap<u32, u64>,
     pub live_bytes: u64,
     /// The size of all the slots of each run that has any.
@@ -68,8 +68,9 @@ impl Index {
         self.slots.get(key).copied()
     }
 
-    /// Applies an entry whose payload lies at `offset`, and adds the payload files that are no longer
-    /// needed to `unused`. If the entry clears more than a [`PAGE`], returns one that clears the rest.
+    /// Applies an entry whose payload lies at `offset`, and adds the payload files that are no
+    /// longer needed to `unused`. If the entry clears more than a [`PAGE`], returns one that clears
+    /// the rest.
     #[must_use]
     pub fn apply(
         &mut self,
@@ -169,7 +170,7 @@ mod tests {
         Entry::Put { run: id(serial), slot, length, checksum: 0, file: None }
     }
 
-    /// Returns how many pages it took.
+    /// Applies an entry whole, and returns how many pages that took.
     fn apply(index: &mut Index, entry: Entry) -> usize {
         let (mut rest, mut pages) = (Some(entry), 0);
         while let Some(entry) = rest {

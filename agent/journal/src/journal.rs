@@ -19,21 +19,23 @@ use crate::shared::{Options, Shared};
 use crate::slot::{Change, Slot};
 use crate::writer::{Commit, Writer};
 
-/// Files are checked and written this much at a time, so that other tasks get their turn.
+/// The bytes of a file that are checked or written at a time, so that other tasks can run in
+/// between.
 const CHUNK_BYTES: usize = 1 << 20;
-/// Each may need a piece of a value in memory.
+/// The most payload files that are written at once. Each may need a piece of a value in memory.
 const PAYLOADS_AT_ONCE: usize = 4;
 
+/// A handle for committing changes to runs' slots, and for reading them.
 pub struct Journal<F> {
     shared: Arc<Shared<F>>,
-    /// Unbounded, since each sender waits for its commit.
+    /// The writer's queue. It is unbounded, since each sender waits for its commit.
     commits: mpsc::UnboundedSender<Commit>,
     next_payload: AtomicU64,
     payload_permits: Semaphore,
 }
 
 impl<F: Files> Journal<F> {
-    /// The writer must be run for commits to end.
+    /// Replays the log and opens the journal. The caller must run the writer, or no commit ends.
     pub async fn open(files: F, options: Options) -> Result<(Opened<F>, Writer<F>), OpenError> {
         let mut found = replay::replay(&files, options.salvage).await?;
         let (index, heads) =
@@ -47,15 +49,15 @@ impl<F: Files> Journal<F> {
         Ok((Opened { journal, heads: heads.into_iter().collect() }, writer))
     }
 
-    /// Returns once all the changes are on disk. After an error they may yet show at the next start,
-    /// unless a later commit succeeds.
+    /// Commits changes to a run's slots atomically, and returns once they are on disk. After an
+    /// error they may yet show at the next start, unless a later commit succeeds.
     pub async fn commit(&self, run: RunId, changes: Vec<Change>) -> io::Result<()> {
         let entries = self.entries(run, changes).await?;
         self.send(entries, false).await
     }
 
-    /// Commits changes that clear runs, in their order and in as few batches as it can. These may use
-    /// the room that a full disk denies to other commits.
+    /// Commits changes that clear runs, in their order and in as few batches as it can. These may
+    /// use the room that a full disk denies to other commits.
     pub async fn forget(&self, clears: Vec<(RunId, Vec<Change>)>) -> io::Result<()> {
         let mut outcomes = Vec::with_capacity(clears.len());
         for (run, changes) in clears {
@@ -116,7 +118,7 @@ impl<F: Files> Journal<F> {
         let locate = || self.shared.index.read().get(&key);
         while let Some(location) = locate() {
             match self.read_at(location).await {
-                // It was moved or cleared meanwhile.
+                // The slot was moved or cleared meanwhile.
                 Err(_) if locate() != Some(location) => {}
                 read => return read.map(Some),
             }
@@ -124,7 +126,7 @@ impl<F: Files> Journal<F> {
         Ok(None)
     }
 
-    /// The size of all of a run's slots.
+    /// Returns the size of all of a run's slots.
     pub fn bytes_of(&self, run: RunId) -> u64 {
         self.shared.index.read().bytes_of(run)
     }
@@ -134,7 +136,8 @@ impl<F: Files> Journal<F> {
         self.slots_while(run, first, |_| true).await
     }
 
-    /// Lists a run's slots from `first` on, up to the first that is not wanted. It yields between pages.
+    /// Lists a run's slots from `first` on, up to the first that is not wanted. It yields between
+    /// pages.
     pub async fn slots_while(
         &self,
         run: RunId,
@@ -152,7 +155,7 @@ impl<F: Files> Journal<F> {
         }
     }
 
-    /// Those with any slot.
+    /// Returns the runs that have any slot.
     pub fn runs(&self) -> Vec<RunId> {
         self.shared.index.read().runs()
     }
@@ -161,7 +164,7 @@ impl<F: Files> Journal<F> {
         self.shared.options.segment_bytes.into()
     }
 
-    /// Why the next segment cannot be set aside.
+    /// Returns why the next segment cannot be set aside, if it cannot.
     pub fn trouble(&self) -> Option<io::Error> {
         self.shared.trouble.borrow().as_ref().map(copy_of)
     }
@@ -170,7 +173,7 @@ impl<F: Files> Journal<F> {
         _ = self.shared.trouble.subscribe().wait_for(|trouble| trouble.is_some() == is_there).await;
     }
 
-    /// Writes a file of a quarter of a segment, and removes it.
+    /// Tests for room on the disk: writes a file of a quarter of a segment, and removes it.
     pub async fn try_room(&self) -> io::Result<()> {
         let name = Name::Payload(self.next_payload.fetch_add(1, Ordering::Relaxed));
         let made = self.shared.make_zeros(name, self.shared.options.segment_bytes / 4).await;
@@ -200,7 +203,7 @@ impl<F: Files> Journal<F> {
         Ok((entry, Bytes::new()))
     }
 
-    /// Gives its checksum.
+    /// Writes and syncs a payload file, and returns its checksum.
     async fn write_payload(&self, name: Name, pieces: Vec<Blob>) -> io::Result<u32> {
         let (files, _permit) = (&self.shared.files, self.payload_permits.acquire().await);
         let (file, mut offset) = (files.create(name).await?, 0);
@@ -249,6 +252,6 @@ impl<F: Files> Journal<F> {
 
 pub struct Opened<F> {
     pub journal: Journal<F>,
-    /// In the order of their runs.
+    /// The head of each run, in the order of the runs' ids.
     pub heads: Vec<(RunId, Bytes)>,
 }

@@ -20,11 +20,12 @@ pub enum OpenError {
     Io(#[from] io::Error),
     #[error("a newer Levada wrote {0}")]
     Newer(Name),
-    /// Each is a sentence.
+    /// The journal is damaged. Each string is a sentence about one piece of damage.
     #[error("{}", .0.join(", and "))]
     Damaged(Vec<String>),
 }
 
+/// What a replay has found in the log.
 #[derive(Default)]
 pub struct Found {
     pub index: Index,
@@ -35,7 +36,7 @@ pub struct Found {
     pub end: Position,
     pub next_payload: u64,
     pub damage: Vec<String>,
-    /// As the last whole batch has it.
+    /// The oldest segment that is needed, according to the last whole batch.
     oldest: u32,
 }
 
@@ -100,8 +101,8 @@ pub async fn replay(files: &impl Files, salvage: bool) -> Result<Found, OpenErro
     Ok(found)
 }
 
-/// The segments that count, newest first, each with its length if a later one gives it. A segment
-/// is passed over if no write to it was acknowledged.
+/// Returns the segments that count, newest first, each with its length if a later one gives it. A
+/// segment is passed over if no write to it was acknowledged.
 async fn chain(
     files: &impl Files,
     segments: &BTreeSet<u32>,

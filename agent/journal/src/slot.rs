@@ -3,10 +3,11 @@
 use levada_proto::Blob;
 use serde::{Deserialize, Serialize};
 
-/// Stored by number: add new kinds at the end.
+/// The name of one piece of a run's data. Variants are stored by number, so add new ones at the
+/// end.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Slot {
-    /// Read at every start.
+    /// The run's metadata, which is read at every start.
     Head,
     End,
     Input,
@@ -17,9 +18,10 @@ pub enum Slot {
 
 #[derive(Clone)]
 pub enum Change {
-    /// The slot's bytes are these pieces, one after another.
+    /// Sets the slot's bytes to these pieces, one after another.
     Put(Slot, Vec<Blob>),
-    /// Gives the bytes of one slot to another, without copying them. It does nothing if there are none.
+    /// Gives the bytes of one slot to another, without copying them. It does nothing if there are
+    /// none.
     Move {
         from: Slot,
         to: Slot,
@@ -30,7 +32,7 @@ pub enum Change {
 }
 
 impl Change {
-    /// The size of what it brings with it.
+    /// Returns the size of the change's payload, in bytes.
     pub fn bytes(&self) -> u64 {
         let Self::Put(_, pieces) = self else { return 0 };
         pieces.iter().map(|piece| piece.len() as u64).sum()

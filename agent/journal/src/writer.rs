@@ -30,10 +30,11 @@ pub struct Writer<F> {
     queue: mpsc::UnboundedReceiver<Commit>,
     /// The end of the last batch that is surely on disk.
     end: Position,
-    /// The oldest segment that is needed, and the oldest that is on disk.
+    /// The oldest segment that is needed.
     oldest: u32,
+    /// The oldest segment that is on disk.
     first: u32,
-    /// Segments up to this one are damaged, and must be compacted.
+    /// The last segment that may be damaged. All up to it must be compacted.
     damaged: u32,
     moving: Option<Moving>,
     /// Payload files to remove once another batch is on disk.
@@ -63,7 +64,7 @@ impl<F: Files> Writer<F> {
         Self { shared, queue, end, oldest: first, first, damaged, moving: None, unused: Vec::new() }
     }
 
-    /// Returns when the journal is dropped.
+    /// Writes commits until the journal is dropped.
     pub async fn run(self) {
         let (spares, taken) = mpsc::channel(1);
         tokio::select! {
@@ -104,7 +105,7 @@ impl<F: Files> Writer<F> {
                 let bytes = entries.iter().map(|(_, payload)| payload.len()).sum::<usize>();
                 match self.shortage(batch.length() + bytes).filter(|_| !makes_room) {
                     Some(error) => {
-                        // No batch has named them, so they can go at once.
+                        // No batch has named these files, so they can go at once.
                         for number in Vec::from_iter(own_files) {
                             _ = self.shared.files.remove(Name::Payload(number)).await;
                         }
@@ -129,7 +130,8 @@ impl<F: Files> Writer<F> {
             }
             is_failing = written.is_err();
             if is_failing {
-                // The batch may be on disk all the same, until a later one says where the log stood.
+                // The batch may be on disk all the same, until a later one says where the log
+                // stood.
                 self.unused.extend(files);
                 self.moving = None;
             } else if let Err(error) = self.remove_unused().await {
@@ -174,7 +176,8 @@ impl<F: Files> Writer<F> {
             let mut rest = Some(entry);
             while let Some(entry) = rest {
                 rest = index.apply(entry, place.segment, place.offset + offset, &mut self.unused);
-                // A reader must not wait for the whole batch. It may see part of a commit that is on disk.
+                // A reader must not wait for the whole batch. It may see part of a commit that is
+                // on disk.
                 RwLockWriteGuard::bump(&mut index);
             }
         }
@@ -183,7 +186,8 @@ impl<F: Files> Writer<F> {
         Ok(())
     }
 
-    /// Why a batch of this length would take room that is kept for making more.
+    /// Returns an error if the disk is full and a batch of this length would take the room reserved
+    /// for commits that make room.
     fn shortage(&self, length: usize) -> Option<io::Error> {
         let segment_bytes = self.shared.options.segment_bytes;
         let room = (segment_bytes - segment_bytes / RESERVE_SHARE).saturating_sub(self.end.offset);
@@ -191,8 +195,9 @@ impl<F: Files> Writer<F> {
         trouble.as_ref().filter(|error| lacks_room(error) && length > room as usize).map(copy_of)
     }
 
-    /// Copying is put off until half of the log is dead, by when retention has emptied most segments.
-    /// On a full disk it begins when a segment's worth is dead, if there is room for the copies.
+    /// True if the oldest segment should be compacted now. Copying is put off until half of the log
+    /// is dead, by when retention has emptied most segments. On a full disk it begins when a
+    /// segment's worth is dead, if there is room for the copies.
     fn should_compact(&self) -> bool {
         let index = self.shared.index.read();
         let older = u64::from(self.end.segment.saturating_sub(self.oldest));
@@ -209,7 +214,8 @@ impl<F: Files> Writer<F> {
             || older > 0 && (!index.is_needed(self.oldest) || is_worth_copying)
     }
 
-    /// Adds some of the oldest segment's slots to the batch. Gives the oldest that is needed after it.
+    /// Adds some of the oldest segment's slots to the batch. Returns the oldest segment that is
+    /// needed once the batch is written.
     async fn compact(&mut self, batch: &mut Batch) -> io::Result<u32> {
         if !self.should_compact() {
             return Ok(self.oldest);
@@ -243,7 +249,7 @@ impl<F: Files> Writer<F> {
                 Medium::Apart { segment, .. } if segment == self.oldest => &[],
                 _ => continue,
             };
-            // With its first checksum, so that damage is not made to look sound.
+            // Keep the original checksum, so that damage is not made to look sound.
             let ((run, slot), file) = (key, location.file());
             batch.push(
                 Entry::Put {
@@ -262,7 +268,7 @@ impl<F: Files> Writer<F> {
 
     async fn remove_unused(&mut self) -> io::Result<()> {
         let files = &self.shared.files;
-        // In order, since a segment may clear what an earlier one holds.
+        // Remove segments oldest first, since a segment may clear what an earlier one holds.
         while self.first < self.oldest {
             files.remove(Name::Segment(self.first)).await?;
             files.sync_names().await?;
@@ -276,8 +282,8 @@ impl<F: Files> Writer<F> {
     }
 }
 
-/// A segment is filled with zeros beforehand: its room is then certain, and a sync has no metadata
-/// to write.
+/// Keeps a spare segment ready for the writer. A segment is filled with zeros beforehand: its room
+/// is then certain, and a sync has no metadata to write.
 async fn make_spares<F: Files>(
     shared: Arc<Shared<F>>,
     first: u32,

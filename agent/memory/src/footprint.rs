@@ -1,12 +1,13 @@
 //! What a function has used lately, and the limit that follows from it.
 
-/// A peak is remembered for at least this many times `reclaim_after` calls, and at most twice that.
+/// The length of a span, in multiples of `reclaim_after` calls. A peak is remembered for one to two
+/// spans.
 const MEMORY_SPAN: u64 = 5;
 
 /// A lowered limit is this much above the peak, with a quarter of the peak on top.
 const MARGIN_BYTES: u64 = 27 << 20;
 
-/// A smaller change to a limit is not worth making.
+/// The smallest change to a limit that is worth making.
 pub(crate) const STEP_BYTES: u64 = 16 << 20;
 
 #[derive(Default)]
@@ -16,10 +17,11 @@ pub(crate) struct Footprint {
     peaks: [u64; 2],
 }
 
+/// A lowered memory limit, with its warning level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Lowered {
     pub limit_bytes: u64,
-    /// The limit is raised again here, which leaves time to do so before it is reached.
+    /// The usage at which the limit is raised again, early enough to do so before it is reached.
     pub warning_bytes: u64,
 }
 
@@ -32,7 +34,8 @@ impl Footprint {
         self.peaks[0] = self.peaks[0].max(peak_bytes);
     }
 
-    /// Returns the limit for its instances, or None if they should have all of their `memory`.
+    /// Returns the limit for the function's instances, or None if they should have all their
+    /// `memory`.
     pub(crate) fn lowered(&self, memory_bytes: u64, reclaim_after: u32) -> Option<Lowered> {
         let peak = self.peaks[0].max(self.peaks[1]);
         let margin = MARGIN_BYTES + peak / 4;

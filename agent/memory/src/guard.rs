@@ -14,14 +14,14 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use crate::limit::Limit;
 
-/// These stand for the probes' events and for `Guard::wake`. All other keys are cgroups' ids.
+/// The epoll keys of the probes' events and of `Guard::wake`. All other keys are cgroups' ids.
 const PROBES: u64 = 0;
 const WAKE: u64 = u64::MAX;
 
 pub(crate) struct Guard {
     epoll: Arc<OwnedFd>,
     additions: mpsc::Sender<Addition>,
-    /// Has the thread take its additions.
+    /// An eventfd that makes the thread take its additions.
     wake: OwnedFd,
 }
 
@@ -42,7 +42,7 @@ impl Guard {
         Ok(Self { epoll, additions, wake })
     }
 
-    /// Has the guard know a limit. This must come before any warning of it is set.
+    /// Registers a limit. This must come before any warning is set for it.
     pub fn add(&self, limit: &Arc<Limit>) {
         self.send(Addition::Limit(limit.cgroup.id(), Arc::downgrade(limit)));
     }
@@ -53,7 +53,7 @@ impl Guard {
         Ok(())
     }
 
-    /// Listens to a cgroup's warning once, as it stays readable.
+    /// Listens for a cgroup's memory warning, only once, as the warning stays readable.
     pub fn listen(&self, warning: impl AsFd, cgroup: u64) -> io::Result<()> {
         let once = EventFlags::IN | EventFlags::ONESHOT;
         Ok(epoll::add(&self.epoll, warning, EventData::new_u64(cgroup), once)?)
@@ -76,7 +76,7 @@ fn watch(epoll: &OwnedFd, added: &mpsc::Receiver<Addition>) {
         while let Some(Event::Near { cgroup_id }) = probes.as_mut().and_then(Events::next) {
             growing.push(cgroup_id);
         }
-        // After the events, so that it knows the limit of each.
+        // Additions are read after the events, so that each event's limit is known.
         for addition in added.try_iter() {
             match addition {
                 Addition::Limit(cgroup, limit) => {
@@ -91,7 +91,8 @@ fn watch(epoll: &OwnedFd, added: &mpsc::Receiver<Addition>) {
     }
 }
 
-/// Gives this thread real-time priority. Where that is not allowed, more calls meet their lowered limit and wait or run again.
+/// Gives this thread real-time priority. Where that is not allowed, more calls meet their lowered
+/// limit and wait or run again.
 #[allow(unsafe_code)]
 fn run_first() {
     // SAFETY: zero is a valid `sched_param`, and the call only reads it, for this thread.

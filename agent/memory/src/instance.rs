@@ -14,7 +14,7 @@ use crate::guard::Guard;
 use crate::limit::Limit;
 use crate::source::Source;
 
-/// Without the probes a reading takes system calls, so quick calls share one.
+/// How long quick calls share one reading. Without the probes, a reading takes system calls.
 const SLOW_READING_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Returns the gauges of the latest and the highest peak, given the name of their source.
@@ -22,7 +22,7 @@ type PeakGauges = dyn Fn(&str) -> [IntGauge; 2] + Send + Sync;
 
 /// What the instances of one function of one version know of its memory.
 pub struct FunctionMemory {
-    /// Its `memory`.
+    /// The function's `memory` setting.
     full_bytes: u64,
     footprint: Mutex<Footprint>,
     gauges: Box<PeakGauges>,
@@ -38,21 +38,22 @@ impl FunctionMemory {
 pub(crate) struct Reclaimer {
     pub quota: Arc<Quota>,
     pub guard: Guard,
-    /// After how many calls of a function its limits are lowered.
+    /// The number of a function's calls after which its limits are lowered.
     pub after_calls: u32,
 }
 
+/// Measures one instance's memory, and lowers and restores its limit.
 pub struct InstanceMemory {
     reclaimer: Arc<Reclaimer>,
     function: Arc<FunctionMemory>,
     pub(crate) source: Source,
-    /// None without a cgroup.
+    /// The instance's limit. None without a cgroup.
     limit: Option<Arc<Limit>>,
     /// Tells the guard that the instance is near its lowered limit.
     warning: Mutex<Option<Warning>>,
     is_lowering: AtomicBool,
     last_reading: Mutex<Option<(Instant, u64)>>,
-    /// The latest peak, and the highest.
+    /// The gauges of the latest peak and of the highest.
     gauges: [IntGauge; 2],
 }
 
@@ -82,8 +83,8 @@ impl InstanceMemory {
         }
     }
 
-    /// Returns true if it was refused memory at a lowered limit. Its function then has all of its
-    /// `memory`, until that is forgotten like any other peak.
+    /// True if the instance was refused memory at a lowered limit. Its function then gets all of
+    /// its `memory`, until the refusal is forgotten like any other peak.
     pub fn has_hit_lowered_limit(&self) -> bool {
         let was_refused = self.source.cgroup().is_some_and(|cgroup| cgroup.take_refused());
         if was_refused {
@@ -102,7 +103,8 @@ impl InstanceMemory {
         peak
     }
 
-    /// Returns the peak of a call with which its instance has ended.
+    /// Records and returns a call's peak, without lowering the limit. An instance's last call uses
+    /// this.
     pub fn end_last_call(&self) -> u64 {
         let peak = self.read_peak();
         self.note_peak(peak);

@@ -15,7 +15,7 @@ use crate::footprint::Lowered;
 pub(crate) struct Limit {
     pub cgroup: Arc<Memory>,
     quota: Arc<Quota>,
-    /// What the store has of the instance's memory.
+    /// The part of the instance's memory that the store has been given.
     reclaimed_bytes: AtomicU64,
     /// The usage at which the limit should be raised again, or 0 while it is not lowered.
     warning_bytes: AtomicU64,
@@ -40,8 +40,8 @@ impl Limit {
         warning > 0 && self.cgroup.usage().is_ok_and(|usage| usage > warning)
     }
 
-    /// Lowers the limit, and gives the store `reclaimed_bytes` in all. One thread at a time may do so.
-    /// If this returns false, the caller must `restore`.
+    /// Lowers the limit, and gives the store `reclaimed_bytes` in all. One thread at a time may do
+    /// so. If this returns false, the caller must `restore`.
     pub fn lower(&self, wanted: Lowered, reclaimed_bytes: u64) -> bool {
         let restores = self.restores.load(SeqCst);
         if self.has_grown.load(SeqCst) || self.cgroup.lower(wanted.limit_bytes).is_err() {

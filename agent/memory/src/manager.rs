@@ -20,7 +20,7 @@ const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct MemoryManager {
     reclaimer: Arc<Reclaimer>,
-    /// Loaded for the first instance.
+    /// The probes, which are loaded for the first instance. None inside if they cannot be used.
     probes: OnceCell<Option<Probes>>,
     instances: Mutex<Vec<Weak<InstanceMemory>>>,
 }
@@ -41,7 +41,7 @@ impl MemoryManager {
         Ok(manager)
     }
 
-    /// Loads the probes if that is yet to be tried.
+    /// Loads the probes, unless that has been tried already.
     pub async fn load_probes(&self) {
         let load = async || {
             let loaded = blocking(Probes::load).await;
@@ -74,7 +74,7 @@ impl MemoryManager {
         memory
     }
 
-    /// Returns what all instances hold now.
+    /// Returns the memory that all instances use now.
     pub async fn used_bytes(&self) -> u64 {
         let instances = self.instances.lock().clone();
         let usage = |instance: &Weak<InstanceMemory>| instance.upgrade()?.source.usage();

@@ -29,7 +29,7 @@ pub struct Launch {
     pub env: Vec<(String, String)>,
     /// Variables that are set only where neither `env` nor the image sets them.
     pub default_env: Vec<(String, String)>,
-    /// What the instance sees at other paths: the host's path, and its own.
+    /// The paths that the instance sees elsewhere: each is the host's path, and the instance's.
     pub mounts: Vec<(PathBuf, PathBuf)>,
     /// The folder of installed Python packages.
     pub packages: Option<PathBuf>,
@@ -62,7 +62,8 @@ impl Launch {
     }
 }
 
-/// Returns the variables that make these packages found. `before` gives a variable's former value.
+/// Returns the variables that put these packages on the search paths. `before` gives a variable's
+/// former value.
 pub(crate) fn search_paths(
     packages: &str,
     before: impl Fn(&str) -> Option<String>,

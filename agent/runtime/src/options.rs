@@ -14,7 +14,7 @@ pub enum Kind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Options {
     pub kind: Kind,
-    /// Marks this cluster's containers and cgroups, for [`sweep`]; `[a-z0-9-]`.
+    /// The name that marks this cluster's containers and cgroups for [`sweep`]; `[a-z0-9-]`.
     pub owner: String,
     pub containerd_address: PathBuf,
     pub default_image: String,

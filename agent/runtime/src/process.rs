@@ -48,7 +48,7 @@ impl Processes {
         if let Some(cgroup) = cgroup {
             unless_forbidden(group.enter(cgroup), launch)?;
         }
-        // If it has died, that shows soon enough.
+        // Let the program start. The write fails if it has died, which shows soon enough.
         let _ = latch.map(|mut latch| latch.write_all(b"\n"));
         Ok((group, streams))
     }
@@ -153,7 +153,8 @@ impl Group {
     /// since what it allocates or starts until then stays outside.
     fn enter(&mut self, cgroup: Cgroup) -> io::Result<()> {
         let (Some(id), Some(pid)) = (self.id(), self.leader.pid()) else { return Ok(()) };
-        // Not the group: a child that is being forked would get the stop, and miss its end.
+        // Stop only the leader: a child that is being forked would get the stop, and miss the
+        // resume.
         kill_process(pid, Signal::STOP)?;
         let added = cgroup.add(id);
         kill_process(pid, Signal::CONT)?;
@@ -225,7 +226,7 @@ fn template_command(launch: &Launch) -> Option<Command> {
 
 /// Returns the command line, with the program's full path.
 pub(crate) fn command_line(launch: &Launch) -> Result<Vec<OsString>, Error> {
-    // On the agent's PATH, not on one that a workflow sets.
+    // Python is looked for on the agent's PATH, not on one that a workflow sets.
     let python = |script| {
         let python = find_on_path("python3").ok_or(Error::FindPython)?;
         Ok(vec![python.into(), launch.sdk_dir.join(script).into()])

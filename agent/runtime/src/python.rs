@@ -1,4 +1,4 @@
-//! The host's own programs.
+//! Finds the host's own programs, and runs its Python.
 
 use std::env;
 use std::ffi::OsStr;

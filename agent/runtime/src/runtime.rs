@@ -75,8 +75,8 @@ impl Runtime {
         }
     }
 
-    /// Starts an instance. The receiver gives its stderr, and its stdout unless that has a pipe of its
-    /// own, until it has ended.
+    /// Starts an instance. The receiver gives its stderr, and its stdout unless that has a pipe of
+    /// its own, until it has ended.
     ///
     /// An error leaves nothing behind once containerd answers, but dropping the future may leave
     /// work for [`sweep`].

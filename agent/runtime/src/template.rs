@@ -1,5 +1,6 @@
-//! Python processes that have loaded the SDK, and fork instances. `sdk/python/levada_template.py` is the
-//! other side. A template only saves time: without one, an instance starts as any process does.
+//! Python processes that have loaded the SDK, and fork instances. `sdk/python/levada_template.py`
+//! is the other side. A template only saves time: without one, an instance starts as any process
+//! does.
 
 use std::io::{self, IoSlice, PipeReader, PipeWriter};
 use std::mem::MaybeUninit;
@@ -28,7 +29,8 @@ pub(crate) const SCRIPT: &str = "levada_template.py";
 const MAX_TEMPLATES: usize = 16;
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// All that may change how Python starts, or which one `python3` is.
+/// The settings that select a template: all that may change how Python starts, or which one
+/// `python3` is.
 type Key = (PathBuf, Option<PathBuf>, [Vec<(String, String)>; 2]);
 
 /// The running templates, with the most recently used one last.
@@ -72,7 +74,7 @@ impl Templates {
 /// children.
 struct Template {
     socket: OwnedFd,
-    /// Locked from a request until its answer.
+    /// The template's state, which is locked from a request until its answer.
     state: Mutex<State>,
     /// Its output, which is never read. It is a pipe like an instance's, because Python fits its
     /// streams to the kind of file.
@@ -152,7 +154,7 @@ impl Template {
 /// A template's child, which stays a zombie until this is dropped.
 pub(crate) struct Fork {
     pid: Pid,
-    /// Readable once it has ended.
+    /// The process's pidfd, which is readable once it has ended.
     pidfd: pipe::Receiver,
     template: Arc<Template>,
 }
@@ -172,7 +174,7 @@ impl Fork {
     pub async fn exited(&self) -> Option<ExitStatus> {
         self.pidfd.readable().await.ok()?;
         let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).ok()?;
-        // The 52nd field, of which the second is a name that may hold anything.
+        // The exit status is the 52nd field. The second is a name that may hold any character.
         let status = stat.rsplit_once(')')?.1.split_whitespace().nth(49)?.parse().ok()?;
         self.pid().map(|_| ExitStatus::from_raw(status))
     }

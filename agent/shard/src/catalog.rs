@@ -32,7 +32,7 @@ impl<V: Version> Deployed<V> {
 /// A snapshot of all that is deployed and loaded. A change makes a new one.
 pub struct Catalog<V> {
     pub plans: BTreeMap<PlanId, Deployed<V>>,
-    /// By workflow, the deployment that takes its new runs.
+    /// For each workflow, the deployment that takes its new runs.
     pub active: BTreeMap<String, Deployed<V>>,
 }
 

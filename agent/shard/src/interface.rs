@@ -13,12 +13,12 @@ use crate::waits::WaitRecord;
 pub enum Input<V> {
     /// Begin an epoch of a run whose home is this node.
     Start(Arc<V>, Start),
-    /// From a run's home, a peer, or a thread that has done an evaluation.
+    /// An event for the engine, from a run's home, a peer, or a thread that has done an evaluation.
     Engine(Event),
     Instance(InstanceId, Report),
     /// Answers the dispatcher's `RequestRateToken`.
     RateToken(PoolId),
-    /// `next_deadline` has passed. It is also needed about once a second.
+    /// `next_deadline` has passed. The shard also needs this input about once a second.
     Timer,
     /// Every answer that an instance had sent by this time has come in.
     HeardUpTo(Time),
@@ -39,24 +39,25 @@ pub enum Effect<V> {
     Send(NodeId, Message),
     /// Run this on another thread, and answer with `Event::Evaluated`.
     Evaluate(Box<Evaluation>),
-    /// Tell the task of a run whose home is this node.
+    /// Pass this notice to the task of a run whose home is this node.
     Notice(RunId, Notice),
-    /// The plans that take no new runs, but still have some with their home here, are now these.
+    /// The new list of plans that take no new runs, but still have runs whose home is this node.
     Draining(Vec<PlanId>),
     /// For the metrics: a run of this version must begin another epoch.
     Recovering(Arc<V>),
-    /// For the metrics: a value is on its way to a reader. `pushed` if that is on another node.
+    /// For the metrics: a value is on its way to a reader. `pushed` is true if the reader is on
+    /// another node.
     Passed { version: Arc<V>, from: OpId, to: OpId, value: Value, pushed: bool },
-    /// For the step log.
+    /// For the step log: a `sleep`, `wait` or `workflow` step has ended.
     WaitEnded(WaitRecord<V>, Outcome),
 }
 
 /// What a shard holds now.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
-    /// Calls that are queued or running.
+    /// The number of calls that are queued or running.
     pub calls: usize,
-    /// The things that the engine remembers about runs.
+    /// The number of things that the engine remembers about runs.
     pub engine_entries: usize,
     /// The slots of its instances, and the `memory` that they have asked for.
     pub instances: Resources,

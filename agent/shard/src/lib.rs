@@ -1,5 +1,5 @@
-//! Everything that decides what a node does next for its runs, as one state machine: the engine, the
-//! dispatcher, the `plans` in force, and the `waits` under way.
+//! Everything that decides what a node does next for its runs, as one state machine: the engine,
+//! the dispatcher, the `plans` in force, and the `waits` under way.
 //!
 //! It has no I/O, clock or thread. A driver gives a [`Shard`] inputs and a time budget, and carries
 //! out its effects. The agent has one driver, and the simulation another.

@@ -36,6 +36,7 @@ impl<V: Version> Plans<V> {
         Self { node, catalog: Arc::default(), entries: BTreeMap::new() }
     }
 
+    /// Puts a catalog's plans in force, and forgets the others once they have no run here.
     pub fn adopt(
         &mut self,
         catalog: Arc<Catalog<V>>,
@@ -107,8 +108,8 @@ impl<V: Version> Plans<V> {
         self.entries.get(&plan).map(|entry| &entry.version)
     }
 
-    /// Chooses the plan for a new epoch. A version that is no longer active runs on this node alone,
-    /// as the others may have dropped it.
+    /// Chooses the plan for a new epoch. A version that is no longer active runs on this node
+    /// alone, as the others may have dropped it.
     pub fn begin_epoch(
         &mut self,
         version: &Arc<V>,
@@ -128,7 +129,7 @@ impl<V: Version> Plans<V> {
         id
     }
 
-    /// Returns true if that was the last epoch of a plan that takes no more.
+    /// Notes the end of an epoch. Returns true if it was the last of a plan that takes no new runs.
     pub fn end_epoch(&mut self, plan: PlanId) -> bool {
         self.entries.get_mut(&plan).is_some_and(|entry| {
             entry.home_runs -= 1;

@@ -12,6 +12,7 @@ use crate::interface::{Effect, Input, Load};
 use crate::plans::Plans;
 use crate::waits::{WaitRecord, Waits};
 
+/// The state machine that holds a node's engine, dispatcher and plans.
 pub struct Shard<V> {
     engine: Engine,
     dispatcher: Dispatcher<V>,
@@ -24,7 +25,7 @@ pub struct Shard<V> {
 }
 
 impl<V: Version> Shard<V> {
-    /// `boot` must be higher each time this node starts.
+    /// Makes a shard. `boot` must be higher each time this node starts.
     pub fn new(node: NodeId, boot: u64, capacity: Resources) -> Self {
         Self {
             engine: Engine::new(node, boot),
@@ -148,7 +149,8 @@ impl<V: Version> Shard<V> {
         self.waits.of_run(run)
     }
 
-    /// Takes one action of the engine, or gives it one event, or runs one op. False if none is ready.
+    /// Takes one action of the engine, gives it one event, or runs one op. Returns false if none is
+    /// ready.
     fn make_a_move(&mut self, now: Time) -> bool {
         if let Some(action) = self.engine.poll_action() {
             self.act(action, now);
@@ -160,7 +162,8 @@ impl<V: Version> Shard<V> {
         true
     }
 
-    /// The dispatcher's come first, so that a step is on record before its run's home hears of it.
+    /// Returns the next effect. The dispatcher's come first, so that a step is on record before its
+    /// run's home hears of it.
     fn poll_effect(&mut self, now: Time) -> Option<Effect<V>> {
         self.dispatcher.poll_effect(now).map(Effect::Dispatch).or_else(|| self.effects.pop_front())
     }

@@ -269,7 +269,7 @@ fn a_call_with_a_rate_waits_for_its_token_and_takes_no_instance_long_before() {
     let (limited, mut node) = (version(1, yaml), Node::new());
     (1..=3).for_each(|serial| node.start(&limited, serial));
     node.settle();
-    // The token that was asked for the first call goes to the second.
+    // The token that was requested for the first call goes to the second.
     node.give(Input::Engine(Event::Stop(run(1))));
     assert_eq!((node.token_requests.len(), node.delivered.len()), (1, 0));
     node.give(Input::RateToken(node.token_requests[0]));

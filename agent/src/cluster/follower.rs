@@ -1,5 +1,5 @@
-//! Decides what this node must do to match the cluster that the controller describes, and reports how
-//! far it has got. It has no I/O or clock.
+//! Decides what this node must do to match the cluster that the controller describes, and reports
+//! how far it has got. It has no I/O or clock.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::versions::Load;
 pub(super) struct Follower {
     node: NodeId,
     cluster: Arc<Cluster>,
-    /// Why `cluster` is not on disk.
+    /// The error, if `cluster` could not be saved to disk.
     unsaved: Option<String>,
     boot: Boot,
     /// For each new plan, whether it is ready here. None while that is being found out.
@@ -27,7 +27,7 @@ pub(super) struct Follower {
 enum Boot {
     /// Versions are loading, and are worth waiting for.
     Loading,
-    /// Those that have not loaded yet are waited for no longer.
+    /// The versions have loaded, or are no longer waited for.
     Loaded,
     Dialling,
     Done,
@@ -46,13 +46,14 @@ pub(super) enum Event {
     Prepared(PlanId, Result<(), String>),
 }
 
+/// What the reconciler must do now.
 pub(super) struct Decision<V> {
-    /// What to put in force.
+    /// The catalog to put in force.
     pub catalog: Catalog<V>,
     pub closed: Option<Closed>,
     /// True if peers may connect. They may then speak of any plan, so plans are loaded first.
     pub connects: bool,
-    /// True once: wait a little for connections to the peers that are up.
+    /// True once, when the start should wait a little for connections to the peers that are up.
     pub awaits_peers: bool,
     /// The new plans whose instances must now be warmed.
     pub prepare: Vec<Deployed<V>>,
@@ -88,7 +89,8 @@ impl Follower {
         }
     }
 
-    /// Says what to do now. `load` begins to load a version, or says how far that has got.
+    /// Decides what to do now. `load` begins to load a version, or says how far its loading has
+    /// got.
     pub fn decide<V>(&mut self, mut load: impl FnMut(&cluster::Version) -> Load<V>) -> Decision<V> {
         let cluster = self.cluster.clone();
         self.prepared.retain(|id, _| cluster.in_stage(Stage::Preparing).any(|new| new.id == *id));
@@ -123,7 +125,7 @@ impl Follower {
         Decision { catalog: loaded.into_iter().collect(), closed, connects, awaits_peers, prepare }
     }
 
-    /// Returns true if the plan's instances must now be warmed.
+    /// Marks a new plan as being prepared. Returns true if its instances must now be warmed.
     fn begin_preparing<V>(&mut self, Deployed { deployment, .. }: &Deployed<V>) -> bool {
         if !self.has_booted() || self.prepared.contains_key(&deployment.id) {
             return false;

@@ -56,7 +56,8 @@ impl Saved {
         blocking(move || plans::save(&dir, &cluster, || stored::save(&path, &cluster))).await
     }
 
-    /// Returns the node's key. It is saved before it is used, so that a join whose answer was lost can be made again.
+    /// Returns the node's key. It is saved before it is used, so that a join whose answer was lost
+    /// can be made again.
     fn key(&self) -> io::Result<KeyPair> {
         let path = self.0.join("key.json");
         if let Some(pem) = stored::load::<String>(&path)? {
@@ -68,7 +69,7 @@ impl Saved {
     }
 }
 
-/// Returns a number that is higher than at any earlier start, even if the clock has gone back.
+/// Returns a boot number that is higher than at any earlier start, even if the clock has gone back.
 pub(crate) fn next_boot(dir: Option<&Path>) -> io::Result<u64> {
     let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as u64;
     let Some(path) = dir.map(|dir| dir.join("boot.json")) else { return Ok(now) };
@@ -77,7 +78,8 @@ pub(crate) fn next_boot(dir: Option<&Path>) -> io::Result<u64> {
 }
 
 impl Joining {
-    /// Returns the saved membership, or joins. `address` gives this node's address as a controller there would reach it.
+    /// Returns the saved membership, or joins. `address` gives this node's address as a controller
+    /// there would reach it.
     pub(crate) async fn membership(
         self,
         saved: &Saved,
@@ -92,7 +94,7 @@ impl Joining {
                 Some((pin, _)) if pin != Pin::of(&membership.identity.root) => {
                     return Err(Error::OtherCluster);
                 }
-                // A token that is new to it may say that the controller has moved.
+                // A token that this node has not seen before may say that the controller has moved.
                 Some((_, controller)) if joined_with != membership.joined_with => {
                     (membership.controller, membership.joined_with) = (controller, joined_with);
                     saved.save_membership(membership.clone()).await?;

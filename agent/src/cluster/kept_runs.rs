@@ -12,7 +12,7 @@ pub(super) fn all(home: &Home) -> KeptRuns {
     home.kept_runs(|_| true)
 }
 
-/// Counts those of them whose version lists the secret.
+/// Counts the unfinished or redrivable runs whose version lists the secret.
 pub(super) async fn with_secret(home: &Home, versions: &VersionsHandle, secret: &str) -> KeptRuns {
     let mut listing = BTreeSet::new();
     for id in home.kept_versions() {

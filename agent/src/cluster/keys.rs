@@ -1,4 +1,4 @@
-//! When this node becomes a workflow's coordinator, it takes over the keys of the one before.
+//! Takes over the former coordinator's keys, when this node becomes a workflow's coordinator.
 
 use std::io;
 use std::sync::Arc;

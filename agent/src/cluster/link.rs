@@ -30,7 +30,7 @@ pub(crate) struct Link {
     pub reporter: Reporter,
     /// What the controller last said.
     pub cluster: watch::Sender<Option<Arc<Cluster>>>,
-    /// Before the controller has said anything, this is what was on disk.
+    /// The description in force. Until the controller has sent one, it is the one that was on disk.
     pub in_force: ClusterView,
     pub handle: ControllerHandle,
 }

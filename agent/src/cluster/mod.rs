@@ -1,5 +1,6 @@
-//! Follows the controller: `join` gets this node a certificate, and `link` keeps the connection. The
-//! `follower` decides how to make the cluster's description true here, and the `reconciler` does it.
+//! Follows the controller: `join` gets this node a certificate, and `link` keeps the connection.
+//! The `follower` decides how to make the cluster's description true here, and the `reconciler`
+//! does it.
 
 mod follower;
 mod join;

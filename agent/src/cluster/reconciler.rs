@@ -24,7 +24,8 @@ use crate::versions::Versions;
 const CONTROLLER_WAIT: Duration = Duration::from_millis(1500);
 /// How long a start or a new plan waits for connections to the other nodes.
 const PEER_WAIT: Duration = Duration::from_secs(4);
-/// How long a start waits for versions to load. One whose pack needs an absent controller never does.
+/// How long a start waits for versions to load. A version whose pack needs an absent controller
+/// never loads.
 const LOAD_WAIT: Duration = Duration::from_secs(10);
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -45,7 +46,8 @@ pub(crate) struct Reconciler {
 }
 
 impl Reconciler {
-    /// `has_saved_cluster` says that `in_force` began as what was on disk.
+    /// Follows the controller for ever. `has_saved_cluster` is true if `in_force` was read from
+    /// disk.
     pub async fn run(mut self, node: NodeId, has_saved_cluster: bool) -> Infallible {
         let patience = if has_saved_cluster { CONTROLLER_WAIT } else { Duration::MAX };
         _ = timeout(patience, self.described.wait_for(Option::is_some)).await.is_ok();

@@ -21,8 +21,8 @@ use crate::rates::Rates;
 use crate::shard::{Input, ShardHandle, WarmReply};
 use crate::version::Version;
 
-/// Each evaluation may take a core and hundreds of MiB. A run has one at a time, so this many runs
-/// of costly expressions delay no other's.
+/// The most evaluations that run at once. Each may take a core and hundreds of MiB. A run has one
+/// at a time, so up to this many runs with costly expressions do not delay each other.
 const EVALUATIONS_AT_ONCE: usize = 4;
 
 /// The parts of the agent that effects go to.
@@ -83,8 +83,8 @@ impl Effects {
         }
     }
 
-    /// Tells the shard once it has had all answers that were ready by `time`. The task waits in the
-    /// same queues as those.
+    /// Sends the shard `HeardUpTo(time)` after all answers that were ready by `time`. The task that
+    /// sends it waits in the same queues as those answers.
     pub(super) fn note_when_heard(&self, time: Time) {
         let shard = self.shard.clone();
         tokio::spawn(async move {
@@ -178,7 +178,7 @@ impl Effects {
 fn count_edge(version: Arc<Version>, edge: [OpId; 2], value: &Value, pushed: bool) {
     let bytes = value.weight().total_bytes();
     match value.any_stored().filter(|_| !pushed).and_then(Blob::stored_as::<StoredValue>) {
-        // Its tier is known only when it has been read, as it may yet be spilled.
+        // The value's tier is known only when it has been read, as it may yet be spilled.
         Some(stored) => {
             stored.on_release(move |tier| version.metrics.count_edge(edge, tier.name(), bytes))
         }

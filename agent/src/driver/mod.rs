@@ -13,9 +13,9 @@ use tokio::task::yield_now;
 
 use crate::shard::{Inbox, Input, Request, Shard};
 
-/// How long the shard may work before sockets and other tasks get their turn.
+/// How long the shard may work before sockets and other tasks get the thread.
 const TIME_SLICE: Duration = Duration::from_micros(500);
-/// How often other tasks get a turn before a timeout is believed.
+/// How many times the driver yields to other tasks before it lets a call time out.
 const YIELDS_BEFORE_A_TIMEOUT: u32 = 3;
 /// The shard gets a timer at least this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
@@ -85,14 +85,15 @@ impl Driver {
         self.effects.note_when_heard(now);
     }
 
-    /// Takes requests and lets the shard work, for one slice. Returns true if that was used up.
+    /// Takes requests and lets the shard work, for one time slice. Returns true if the slice was
+    /// used up.
     fn run_slice(&mut self, first: Option<Request>) -> bool {
         let mut now = self.now();
         let (deadline, mut next) = (now + TIME_SLICE, first);
         while let Some(request) = next {
             self.spin.note_event(now);
             self.take(request, now);
-            // A shard that is behind first takes all requests, so that new runs get their turn.
+            // A shard that is behind first takes all requests, so that new runs are not starved.
             if !self.is_behind {
                 self.work_until(deadline);
             }

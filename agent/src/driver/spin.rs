@@ -1,13 +1,13 @@
-//! Waking a sleeping core takes longer than a whole hop. So while events come in quick succession,
-//! the agent polls for the next one instead of sleeping.
+//! Decides when the agent polls for the next event instead of sleeping: while events come in quick
+//! succession. Waking a sleeping core takes longer than a whole hop.
 
 use std::time::{Duration, Instant};
 
 use levada_engine::Time;
 use levada_instance::POLL_WINDOW;
 
-/// To be off the core this long after yielding means that something is computing there. A sleeper
-/// would be woken ahead of that, so polling pauses.
+/// A yield that takes this long means that something else is computing on the core. A sleeping
+/// thread would be woken ahead of that work, so polling pauses.
 const CROWDED: Duration = Duration::from_millis(1);
 const PAUSE: Duration = Duration::from_millis(100);
 

@@ -11,7 +11,7 @@ pub(crate) struct InputBudget {
     used_bytes: AtomicU64,
 }
 
-/// One input's share, until it is dropped.
+/// One input's share of the budget, which is released when this is dropped.
 pub(super) struct Charge {
     budget: Arc<InputBudget>,
     bytes: AtomicU64,
@@ -29,7 +29,8 @@ impl InputBudget {
 }
 
 impl Charge {
-    /// Adds to the share, or returns false if that does not fit. A lone large input always fits.
+    /// Adds to the share, or returns false if the budget has no room. A lone large input always
+    /// fits.
     pub fn add(&self, bytes: u64) -> bool {
         let (own, used) =
             (self.bytes.load(Ordering::Relaxed), self.budget.used_bytes.load(Ordering::Relaxed));

@@ -20,14 +20,16 @@ use crate::triggers::Timetables;
 /// The header by which an agent says that the key's run has its home at the receiver.
 const REPEAT: &str = "levada-repeat";
 
+/// Where a request with an idempotency key is answered.
 pub(super) enum Route {
     New,
     Repeat(Arc<str>),
-    /// Another node answers. True if that is the home of the key's run, and false if the coordinator.
+    /// Another node answers. The flag is true for the home of the key's run, and false for the
+    /// coordinator.
     Elsewhere(NodeId, bool),
 }
 
-/// Says who answers for a key. Only the workflow's coordinator takes a new one.
+/// Decides which node answers for a key. Only the workflow's coordinator takes a new key.
 pub(super) fn route(
     admission: &Admission,
     workflow: &Arc<str>,

@@ -94,7 +94,8 @@ fn time(at: Micros) -> humantime::Rfc3339Timestamp {
     humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_micros(at))
 }
 
-/// Describes a run. It writes a `Run` by hand around the output, which is JSON already. Names and ids need no escapes.
+/// Describes a run. It writes a `Run` by hand around the output, which is JSON already. Names and
+/// ids need no escapes.
 pub(super) fn run(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let null = Bytes::from_static(b"null");
     let (output, blobs, error) = match end.map(|end| (end, &end.failure)) {
@@ -148,7 +149,7 @@ pub(super) fn error(failure: &Failure, data: &str) -> RunError {
     }
 }
 
-/// Answers with one of an end's blobs. Those are on the heap, so reading them cannot fail.
+/// Answers with one of the blobs of a run's output. They are on the heap, so reading cannot fail.
 pub(super) fn bytes(blob: &Blob) -> Response {
     ([(header::CONTENT_TYPE, "application/octet-stream")], blob.contents().unwrap_or_default())
         .into_response()

@@ -1,4 +1,4 @@
-//! A workflow as a picture shows it.
+//! A workflow's graph, for drawing: its steps, their nodes, and the bytes between them.
 
 use std::collections::HashMap;
 use std::sync::Arc;

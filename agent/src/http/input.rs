@@ -1,4 +1,4 @@
-//! A request's body as a run's input.
+//! Reads a request's body as a run's input.
 
 use std::collections::BTreeMap;
 use std::future::ready;
@@ -20,7 +20,7 @@ use levada_system::blocking_if_large;
 
 use super::budget::{Charge, InputBudget};
 
-/// About how many times its text a parsed value takes.
+/// The memory that a parsed value takes, roughly, as a multiple of its text's length.
 const PARSED_FACTOR: u64 = 8;
 
 /// Reads an input, and charges it to the budget. Without `buffers`, large bytes stay on the heap.
@@ -109,8 +109,8 @@ async fn parse(body: Bytes, charge: &Charge) -> Result<Value, Problem> {
     })
 }
 
-/// The part `input` is a JSON map. A part `NAME` sets `input.NAME` to its bytes, and parts
-/// `NAME[]` set it to a list of `{name, data}`.
+/// Reads a multipart form. The part `input` is a JSON map. A part `NAME` sets `input.NAME` to its
+/// bytes, and parts `NAME[]` set it to a list of `{name, data}`.
 async fn read_form(
     mut form: Multipart,
     buffers: Option<&BufferPool>,

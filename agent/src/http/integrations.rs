@@ -61,7 +61,7 @@ pub(super) struct Done {
     latency: f64,
 }
 
-/// Answers as FaaSFlow's gateway does.
+/// Runs a workflow, and answers as FaaSFlow's gateway does.
 pub(super) async fn gateway(
     State(starter): State<Arc<Starter>>,
     only: Option<Extension<OnlyWorkflow>>,
@@ -82,7 +82,7 @@ pub(super) async fn gateway(
         .borrow()
         .active(&workflow)
         .ok_or_else(|| views::unknown_workflow(&workflow))?;
-    // It becomes a request of its own, since it may be passed on to the workflow's coordinator.
+    // A new request is built, since it may be passed on to the workflow's coordinator.
     let mut request = Request::post(format!("/v1/workflows/{workflow}/invoke"));
     if let Some(caller) = headers.get("traceparent") {
         request = request.header("traceparent", caller);

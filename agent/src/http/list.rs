@@ -58,7 +58,7 @@ pub(super) async fn list(
     let before = cursor.map(|text| read_cursor(&text).ok_or_else(not_a_cursor)).transpose()?;
     let parent = parent.map(|id| id.parse()).transpose();
     let parent = parent.map_err(|()| Problem::bad_request("`parent` must be a run's id"))?;
-    // One more tells whether a page follows.
+    // One run more than the limit is listed, to tell whether a page follows.
     let filter = Filter { workflow, status, key, parent, before };
     let own = records.home.list(&filter, limit + 1).await;
     let own = Runs { runs: own.iter().map(RunSummary::of).collect(), ..Runs::default() };

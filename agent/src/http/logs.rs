@@ -1,4 +1,5 @@
-//! What a run's functions printed. Each node keeps its own lines, and a cursor has a place for each.
+//! What a run's functions printed. Each node keeps its own lines, and a cursor has a place for
+//! each.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
@@ -26,7 +27,7 @@ use super::steps::Attempt;
 
 const DEFAULT_LINES: usize = 1000;
 const MAX_LINES: usize = 10_000;
-/// Of the text in one node's part of a page.
+/// The most text in one node's part of a page.
 const PAGE_BYTES: usize = 1 << 20;
 
 type Cursor = BTreeMap<NodeId, Position>;
@@ -70,7 +71,7 @@ struct LogLine {
     text: String,
 }
 
-/// What one node is asked.
+/// The query for one node's lines.
 #[derive(Clone, Serialize, Deserialize)]
 struct Search {
     step: Option<String>,
@@ -179,7 +180,7 @@ fn merge(
         let attempt = Attempt::new(source, redrive, &member.name);
         lines.push(LogLine { at: Time::from_micros(at), attempt, text: text.into() });
         heads.extend(next_of(index, found));
-        // What that node has not sent yet may come before the others' next.
+        // Lines that this node has not sent yet may come before the other nodes' next lines.
         if found.lines.is_empty() && found.has_more {
             break;
         }

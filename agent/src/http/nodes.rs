@@ -37,8 +37,9 @@ pub(crate) struct Nodes {
 #[derive(Clone)]
 pub(super) struct FromPeer;
 
+/// The answers of all nodes to one question.
 pub(super) struct Gathered<T> {
-    /// In the order of the nodes' ids.
+    /// Each node's answer, in the order of the nodes' ids.
     pub answers: Vec<(Member, T)>,
     /// The names of the nodes that gave no answer.
     pub missing_nodes: Vec<String>,
@@ -112,7 +113,7 @@ pub(super) async fn to_home(
     }
 }
 
-/// Passes a request on to a node. `role` says, for an error, why it is that one.
+/// Passes a request on to a node. `role` says why that node was chosen, for an error message.
 pub(super) async fn to_agent(
     nodes: &Nodes,
     node: NodeId,

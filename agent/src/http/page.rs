@@ -4,7 +4,8 @@ use axum::Router;
 use axum::http::header;
 use axum::routing::get;
 
-/// Nothing comes from elsewhere, and no text can become markup or code.
+/// The content security policy: nothing comes from elsewhere, and no text can become markup or
+/// code.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
     connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
     require-trusted-types-for 'script'";

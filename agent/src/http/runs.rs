@@ -102,7 +102,7 @@ pub(super) async fn acknowledge_without_result(run: Run) -> Result<Response, Pro
     Ok((StatusCode::ACCEPTED, describe::run(&run, None)).into_response())
 }
 
-/// Waits, and returns the run with its end if it has one.
+/// Waits as long as `wait` says, and returns the run with its end if it has one.
 pub(super) async fn wait_for(
     runs: &Runs,
     mut run: Run,
@@ -118,7 +118,7 @@ pub(super) async fn wait_for(
             }
         }
         match runs.home.end_of(&run).await {
-            // It was redriven just now.
+            // The run was redriven just now.
             Ok(None) if run.head.ended.is_some() => {
                 run = find(&runs.home, &run.id.to_string(), None)?
             }

@@ -12,7 +12,7 @@ use crate::home::Home;
 use crate::observe::{Metrics, Recorder};
 use crate::shard::ShardHandle;
 
-/// For the routes that show, cancel and signal a run at its home.
+/// The state of the routes that show, cancel and signal a run at its home.
 pub(crate) struct Runs {
     pub home: Arc<Home>,
     pub inputs: Arc<InputBudget>,
@@ -20,7 +20,7 @@ pub(crate) struct Runs {
     pub closing: CancellationToken,
 }
 
-/// For the routes that start and redrive runs.
+/// The state of the routes that start and redrive runs.
 pub(crate) struct Starter {
     pub admission: Arc<Admission>,
     pub runs: Arc<Runs>,
@@ -28,7 +28,7 @@ pub(crate) struct Starter {
     pub recorder: Arc<Recorder>,
 }
 
-/// For the routes that gather runs, steps and logs from all nodes.
+/// The state of the routes that gather runs, steps and logs from all nodes.
 pub(crate) struct Records {
     pub home: Arc<Home>,
     pub nodes: Arc<Nodes>,
@@ -36,7 +36,7 @@ pub(crate) struct Records {
     pub shard: ShardHandle,
 }
 
-/// For the routes that say how nodes and workflows are doing.
+/// The state of the routes that say how nodes and workflows are doing.
 pub(crate) struct Gauges {
     pub admission: Arc<Admission>,
     pub nodes: Arc<Nodes>,

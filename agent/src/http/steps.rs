@@ -29,7 +29,8 @@ use super::state::Records;
 const DEFAULT_STEPS: usize = 10_000;
 const MAX_STEPS: usize = 100_000;
 
-/// Bounds how many timelines are made at once. Each needs all of its run's records in memory, however few are asked for.
+/// Bounds how many timelines are made at once. Each needs all of its run's records in memory,
+/// however few are asked for.
 static PERMITS: Semaphore = Semaphore::const_new(4);
 
 #[derive(Deserialize, JsonSchema)]
@@ -113,7 +114,7 @@ struct StepError {
     message: String,
 }
 
-/// What one node knows.
+/// The steps of a run that one node knows, and why any are missing.
 #[derive(Serialize, Deserialize)]
 struct Known {
     steps: Vec<steplog::Step<'static>>,
@@ -148,7 +149,8 @@ pub(super) async fn tell_peer(
 }
 
 async fn look(records: &Records, run: RunId) -> Known {
-    // Steps under way are read first, so that one that ends meanwhile is seen twice rather than never.
+    // Steps under way are read first, so that one that ends meanwhile is seen twice rather than
+    // never.
     let (recorder, describer) = (records.recorder.clone(), records.recorder.clone());
     let under_way = records.shard.query(move |shard, now| describer.under_way(shard, run, now));
     let mut under_way = under_way.await.unwrap_or_default();

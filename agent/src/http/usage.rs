@@ -74,7 +74,7 @@ async fn ask(gauges: &Gauges, node: NodeId) -> Option<(Load, f64)> {
     let asked_at = wall_clock();
     let Told { load, times: [came_at, left_at] } =
         gauges.nodes.ask_for(node, "/peer/usage".into()).await?;
-    // As NTP does it.
+    // The offset is estimated as NTP does it.
     let offset = ((came_at + left_at) as f64 - (asked_at + wall_clock()) as f64) / 2.0;
     Some((load, offset.round() / 1e6))
 }
@@ -97,7 +97,7 @@ pub(super) async fn ready(State(gauges): State<Arc<Gauges>>) -> Result<&'static 
     }
 }
 
-/// Measures this node, and sets the gauges that nothing else does.
+/// Measures this node, and sets the gauges that nothing else keeps current.
 async fn measure(gauges: &Gauges) -> Load {
     let (load, used_bytes) =
         tokio::join!(gauges.shard.query(|shard, _| shard.load()), gauges.memory.used_bytes());

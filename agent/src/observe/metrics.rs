@@ -18,9 +18,10 @@ use super::version::VersionMetrics;
 
 pub(crate) struct Metrics {
     registry: Registry,
-    /// By name. Only threads that may block take this lock, or the registry's.
+    /// Each workflow's series, by its name. Only threads that may block take this lock, or the
+    /// registry's.
     workflows: Mutex<BTreeMap<String, Registered>>,
-    /// By tier.
+    /// The bytes of live values in the store, indexed by tier.
     pub store_bytes: [IntGauge; 3],
     pub asked_bytes: IntGauge,
     pub used_bytes: IntGauge,

@@ -3,10 +3,11 @@
 use levada_proto::{Failure, FailureKind};
 use levada_steplog::Outcome;
 
-/// The most of a failure's message that is kept. The whole is in the run's error, if it fails by it.
+/// The most of a failure's message that is kept. If the failure ends the run, the run's error has
+/// all of it.
 const MESSAGE_BYTES: usize = 2 << 10;
 
-/// Returns the outcome, and the size of its value.
+/// Converts the engine's outcome to the step log's, and returns it with the size of its value.
 pub(super) fn outcome(outcome: &levada_engine::Outcome) -> (Outcome, u64) {
     match outcome {
         Ok(value) => (Outcome::Succeeded, value.weight().total_bytes()),

@@ -5,7 +5,8 @@ use std::time::Duration;
 use prometheus::Gauge;
 use tokio::time::{Instant, sleep_until};
 
-/// A pause is seen by how late a timer fires, so it may read up to this much too short.
+/// The timer's interval. A pause is seen by how late the timer fires, so it may read up to this
+/// much too short.
 const INTERVAL: Duration = Duration::from_millis(10);
 /// A pause is shown for at least this long, and at most twice that.
 const SHOWN_FOR: Duration = Duration::from_secs(60);

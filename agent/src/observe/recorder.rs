@@ -18,7 +18,8 @@ use super::outcome::outcome;
 use super::traces::{TraceSettings, Traces};
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
-/// A smaller difference between the two clocks comes from reading them one after the other.
+/// The smallest change of the wall clock that counts as a step. A smaller difference comes from
+/// reading the two clocks one after the other.
 const CLOCK_STEP: Micros = 50_000;
 
 pub(crate) struct Recorder {
@@ -26,7 +27,7 @@ pub(crate) struct Recorder {
     pub traces: Traces,
     /// The moment from which the shard counts its time.
     pub origin: Instant,
-    /// The same by the wall clock, which may have been set since.
+    /// `origin` by the wall clock. It is corrected when that clock is set.
     origin_at: AtomicU64,
 }
 

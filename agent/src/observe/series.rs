@@ -35,7 +35,7 @@ pub(super) struct WorkflowSeries {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Traffic {
     pub runs: f64,
-    /// From, to and bytes. An edge may be here several times.
+    /// Each edge's source step, target step and bytes. An edge may be listed several times.
     pub edges: Vec<(String, String, f64)>,
 }
 

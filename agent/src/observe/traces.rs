@@ -21,7 +21,8 @@ use opentelemetry_sdk::trace::{
 use serde::{Deserialize, Serialize};
 
 const HEADER: &str = "traceparent";
-/// Past this, spans are dropped, so that a collector that is down holds up no run.
+/// The most spans that wait to be sent. More are dropped, so that a collector that is down holds up
+/// no run.
 const MAX_WAITING_SPANS: usize = 16_384;
 const BATCH_DELAY: Duration = Duration::from_secs(1);
 const LAST_BATCH: Duration = Duration::from_secs(3);
@@ -30,7 +31,7 @@ const LAST_BATCH: Duration = Duration::from_secs(3);
 pub struct TraceSettings {
     /// The URL of an OTLP/HTTP collector. Without it nothing is traced.
     pub endpoint: Option<String>,
-    /// The share to trace, of the runs that come with no `traceparent`. By default all.
+    /// The share of runs to trace, among those that come with no `traceparent`. By default all.
     pub share: Option<f64>,
 }
 
@@ -57,7 +58,7 @@ impl Traces {
         Ok(Self { batches, share: share.unwrap_or(1.0) })
     }
 
-    /// Returns the span above a new run, if that is to be traced.
+    /// Returns the parent span of a new run, or None if the run is not to be traced.
     pub fn begin(&self, headers: Option<&HeaderMap>) -> Option<Span> {
         self.batches.as_ref()?;
         let header = headers.and_then(|headers| headers.get(HEADER)?.to_str().ok());
@@ -146,7 +147,7 @@ impl Traces {
         });
     }
 
-    /// Sends what is left. It blocks.
+    /// Sends the spans that are still waiting. Blocks.
     pub fn finish(&self) {
         self.batches.iter().for_each(|batches| _ = batches.shutdown_with_timeout(LAST_BATCH));
     }

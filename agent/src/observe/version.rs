@@ -13,9 +13,9 @@ use super::series::WorkflowSeries;
 pub(crate) struct VersionMetrics {
     series: Arc<WorkflowSeries>,
     workflow: Arc<Workflow>,
-    /// By op. Only steps that run on this node get series.
+    /// Each step's series, indexed by op. Only steps that run on this node get series.
     steps: Vec<OnceLock<StepMetrics>>,
-    /// By their two ends and their path.
+    /// Each edge's counter of bytes, by its two ends and its path.
     edges: Mutex<FxHashMap<([OpId; 2], &'static str), IntCounter>>,
     pub succeeded: IntCounter,
     pub failed: IntCounter,
@@ -78,7 +78,8 @@ impl VersionMetrics {
         self.series.skipped_firings.with_label_values(&[reason])
     }
 
-    /// Returns what finds a function's gauges of its latest and its highest peak, by their source.
+    /// Returns a closure that gives a function's gauges of its latest and its highest peak, given
+    /// the source of the measurements.
     pub fn memory_gauges(&self, function: usize) -> impl Fn(&str) -> [IntGauge; 2] + use<> {
         let (series, name) = (self.series.clone(), self.workflow.functions[function].name.clone());
         move |source| {

@@ -15,7 +15,7 @@ use crate::version::ServingView;
 pub(crate) struct LinkContext {
     pub node: NodeId,
     pub endpoint: Endpoint,
-    /// Says into which version's buffers a value from a peer goes.
+    /// The loaded versions, whose buffers take the values that peers send.
     pub serving: ServingView,
     pub shard: ShardHandle,
     pub metrics: Arc<Metrics>,

@@ -88,7 +88,7 @@ async fn dial(context: &LinkContext, peer: NodeId, address: SocketAddr) -> io::R
     let connection = link::connect(&context.endpoint, address, &tls::node_name(peer)).await?;
     let (mut send, mut receive) = connection.open_bi().await?;
     link::write_frame(&mut send, &context.node).await?;
-    // The peer answers once it knows this node for a member.
+    // The peer answers once it knows that this node is a member.
     link::read_frame::<NodeId>(&mut receive).await?;
     Ok(Channel { connection, send, receive })
 }

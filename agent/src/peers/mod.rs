@@ -50,7 +50,8 @@ impl Peers {
         peers
     }
 
-    /// Queues a message. With no connection it is dropped, and the engine is about to hear of the loss.
+    /// Queues a message. With no connection it is dropped, and the engine is about to hear of the
+    /// loss.
     pub fn send(&self, node: NodeId, message: Message) {
         if let Some(peer) =
             self.peers.borrow().get(&node).filter(|peer| peer.connection.borrow().is_some())
@@ -101,7 +102,7 @@ impl Peers {
         });
     }
 
-    /// Returns once there is a connection to each of these.
+    /// Waits until there is a connection to each of these nodes.
     pub async fn reach(self, nodes: Vec<NodeId>) {
         for node in nodes {
             let connection = self.peers.borrow().get(&node).map(|peer| peer.connection.clone());

@@ -49,7 +49,8 @@ pub(super) async fn answer_all(
             let stream = TokioIo::new(tokio::io::join(&mut receive, &mut send));
             _ = hyper::server::conn::http1::Builder::new().serve_connection(stream, routes).await;
             drop(send);
-            // A peer that is cut off while it is sending would not read a refusal.
+            // The rest is read, since a peer that is cut off while it sends would not read a
+            // refusal.
             _ = tokio::io::copy(&mut receive, &mut tokio::io::sink()).await;
         });
     }

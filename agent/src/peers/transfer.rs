@@ -13,7 +13,7 @@ use tokio::io::AsyncRead;
 
 use crate::version::ServingView;
 
-/// Returns true if it should have a stream of its own, so as not to hold up other messages.
+/// True if the message should have a stream of its own, so as not to hold up other messages.
 pub(super) fn is_bulky(message: &Message) -> bool {
     message.value.weight().total_bytes() > INLINE_BYTES as u64
 }

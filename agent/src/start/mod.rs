@@ -15,11 +15,11 @@ use crate::version::Closed;
 
 /// How long a daemon waits for its goodbyes to be sent.
 const GOODBYE: Duration = Duration::from_millis(200);
-/// How often a daemon that is stopping looks whether its work is done.
+/// How often a stopping daemon checks whether its work is done.
 const LEAVE_POLL: Duration = Duration::from_millis(50);
 
-/// Takes over this thread until `stop` returns, and then ends every instance. A daemon first finishes
-/// its work, unless `stop` returns again.
+/// Runs an agent on this thread until `stop` returns, and then ends every instance. A daemon first
+/// finishes its work, unless `stop` returns again.
 pub fn run(options: Options, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
         let start = async {
@@ -79,7 +79,8 @@ async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result
         refusal = link.keep() => Err(refusal),
         never = reconciler.run(node.id(), node.saved_cluster.is_some()) => match never {},
     };
-    // This comes before any wait, or the controller would take the end of the link's streams for a fault.
+    // This comes before any wait, or the controller would take the end of the link's streams for a
+    // fault.
     if is_daemon {
         controller.say_goodbye();
     }

@@ -23,9 +23,9 @@ use crate::options::{Mode, Options, RunSettings};
 /// What is settled about this node before any of its parts starts.
 pub(super) struct Node {
     pub membership: Membership,
-    /// Higher than at any earlier start.
+    /// The boot number, which is higher than at any earlier start.
     pub boot: u64,
-    /// Where others reach it.
+    /// The address at which others reach this node.
     pub address: SocketAddr,
     pub endpoint: Endpoint,
     pub credentials: Arc<Credentials>,
@@ -36,7 +36,7 @@ pub(super) struct Node {
     pub runtime: levada_runtime::Options,
     pub data_dir: PathBuf,
     pub kept_dir: Option<PathBuf>,
-    /// None unless it is a daemon.
+    /// The state files in the data folder. None unless this is a daemon.
     pub saved: Option<Saved>,
     /// What the controller last said before this start.
     pub saved_cluster: Option<Arc<Cluster>>,
@@ -108,7 +108,7 @@ impl Node {
         work_dir(&self.data_dir)
     }
 
-    /// Returns a folder for what the next start may use, if there is one.
+    /// Returns a folder for files that a later start may use again.
     pub fn cache_dir(&self, name: &str) -> PathBuf {
         self.kept_dir.as_ref().unwrap_or(&self.data_dir).join(name)
     }

@@ -1,4 +1,5 @@
-//! The second part of a start: builds each part of the agent, and gives it the handles that it needs.
+//! The second part of a start: builds each part of the agent, and gives it the handles that it
+//! needs.
 
 use std::net::TcpListener;
 use std::sync::Arc;
@@ -36,10 +37,11 @@ use crate::{host, http, journal};
 
 /// Inputs on the heap may take one part in this many of the node's memory.
 const INPUT_SHARE: u64 = 16;
-/// The same for one output or recorded value, of which a few may be on the heap at once.
+/// One output or recorded value may take one part in this many of the node's memory. A few of them
+/// may be on the heap at once.
 const KEPT_SHARE: u64 = 8;
 const MAX_KEPT_BYTES: u64 = 2 << 30;
-/// The same for idempotency keys, and about what each takes.
+/// Idempotency keys may take one part in this many of the node's memory, at about `KEY_BYTES` each.
 const KEYS_SHARE: u64 = 8;
 const KEY_BYTES: u64 = 1 << 10;
 
@@ -49,7 +51,7 @@ pub(super) struct Parts {
     pub reconciler: Reconciler,
     pub driver: JoinHandle<()>,
     pub http: JoinHandle<()>,
-    /// Has the HTTP server answer those who wait, and end.
+    /// Makes the HTTP server answer the clients that are waiting, and then end.
     pub closing: CancellationToken,
     pub store: Store,
     pub recorder: Arc<Recorder>,
@@ -255,7 +257,8 @@ impl<'a> Builder<'a> {
         Ok(Home::open(host, journal, options)?)
     }
 
-    /// Returns the peers, and the place for the routes that answer them, which need the peers in turn.
+    /// Starts the peers. Also returns the cell for the routes that answer them, which are built
+    /// later because they need the peers.
     fn peers(&self) -> (Peers, Arc<SetOnce<Router>>) {
         let routes = Arc::default();
         let peers = Peers::start(LinkContext {

@@ -1,4 +1,4 @@
-//! When a node is drained, each workflow's next coordinator goes on from its timetables.
+//! Hands timetables from a drained node to each workflow's next coordinator.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -11,11 +11,13 @@ use super::timetable::Timetable;
 use super::timetables::{Name, Timetables};
 use crate::peers::Peers;
 
-/// All schedules on this node wait while a former coordinator is asked about a run.
+/// How long a former coordinator may take to answer about a run. All schedules on this node wait
+/// meanwhile.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Timetables {
-    /// Fetches a workflow's timetables from its former coordinator, and returns once they are on disk.
+    /// Fetches a workflow's timetables from its former coordinator, and returns once they are on
+    /// disk.
     ///
     /// A table may list a firing whose run has already started there. That run's key, which is
     /// handed over too, keeps it from starting again.
@@ -39,7 +41,8 @@ impl Timetables {
     }
 }
 
-/// Asks the former coordinator that started a run. False if it does not answer, so that the schedule goes on.
+/// Asks the former coordinator whether a run that it started is under way. Returns false if it does
+/// not answer, so that the schedule goes on.
 pub(super) async fn is_under_way(peers: &Peers, run: RunId) -> bool {
     let answer = ask(peers, run.home, format!("/peer/under-way/{run}"));
     matches!(tokio::time::timeout(ANSWER_TIMEOUT, answer).await, Ok(Ok(true)))

@@ -1,7 +1,7 @@
 //! Fires the schedules of the workflows whose coordinator is this node.
 //!
-//! A firing's run has the firing's instant in its key. So if the agent crashes after it has started the
-//! run and before it has saved the timetable, the firing starts no second run.
+//! A firing's run has the firing's instant in its key. So if the agent crashes after it has started
+//! the run and before it has saved the timetable, the firing starts no second run.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -18,7 +18,7 @@ use crate::observe::Recorder;
 use crate::peers::Peers;
 use crate::version::{Deployed, Serving};
 
-/// What the keys of firings begin with. Clients cannot use such keys.
+/// The prefix of firings' idempotency keys. Clients cannot use such keys.
 pub(crate) const KEY_PREFIX: &str = "schedule:";
 
 /// How often the schedules are looked at while a firing waits. Otherwise it is once a second.
@@ -29,7 +29,7 @@ pub(crate) struct Schedules {
     timetables: Arc<Timetables>,
     peers: Peers,
     recorder: Arc<Recorder>,
-    /// By workflow, since when this node could fire.
+    /// For each workflow, the time since which this node has been able to fire its schedules.
     awake_since: BTreeMap<String, i64>,
     last_look: i64,
 }
@@ -57,7 +57,7 @@ impl Schedules {
         }
     }
 
-    /// Returns true if some firing is still waiting to start its run.
+    /// Fires what is due. Returns true if some firing is still waiting to start its run.
     async fn fire_due(&mut self) -> bool {
         let (Serving { catalog, closed }, cluster) =
             (self.admission.serving.borrow().clone(), self.admission.cluster.borrow().clone());
@@ -120,6 +120,7 @@ impl Schedules {
         });
     }
 
+    /// Makes the timetable of a schedule that has none on this node.
     fn first_table(
         &self,
         deployed: &Deployed,
@@ -134,9 +135,10 @@ impl Schedules {
             .last_scheduled(workflow, &key_prefix(schedule))
             .map(|last| last as i64);
         let seen = match self.awake_since.contains_key(workflow) {
-            // The version before has dealt with the firings up to then.
+            // The previous version has dealt with the firings up to the last look.
             true => self.last_look,
-            // So has the coordinator before, except perhaps for one that was just due.
+            // The former coordinator has dealt with earlier firings, except perhaps one that was
+            // just due.
             false => seconds(deployed_at).max(seconds(chosen_at) - 2),
         };
         Timetable { seen, last, ..Timetable::default() }

@@ -1,13 +1,14 @@
-//! Decides which firings of one schedule become runs, and which are skipped. It has no I/O or clock.
+//! Decides which firings of one schedule become runs, and which are skipped. It has no I/O or
+//! clock.
 
 use std::collections::VecDeque;
 
 use levada_workflow::{Missed, Overlap, Schedule};
 use serde::{Deserialize, Serialize};
 
-/// Further firings are skipped, except under `missed: all`.
+/// The most firings that are queued. Further ones are skipped, except under `missed: all`.
 const MAX_QUEUED: usize = 1000;
-/// A catch-up queues this many firings at a time, so that other schedules get their turn.
+/// A catch-up queues this many firings at a time, so that it does not hold up other schedules.
 const CATCH_UP_BATCH: usize = 100;
 /// A firing that is noticed later than this was missed, as when the machine was suspended.
 const LATE_SECONDS: i64 = 60;
@@ -15,7 +16,8 @@ const LATE_SECONDS: i64 = 60;
 /// How far one schedule has got. Instants are seconds since 1970.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Timetable {
-    /// The firings up to here are started, skipped or queued. In a catch-up it lags behind the clock.
+    /// The instant up to which all firings are started, skipped or queued. In a catch-up it lags
+    /// behind the clock.
     pub seen: i64,
     pub queue: VecDeque<i64>,
     /// The latest firing that became a run.
@@ -68,7 +70,8 @@ impl Timetable {
         self.queue_or_skip(schedule, missed_upto, now, is_running)
     }
 
-    /// Skips nothing: the firings that do not fit stay after `seen`, for a later batch.
+    /// Queues the next batch of a catch-up. It skips nothing: firings that do not fit stay after
+    /// `seen`, for a later batch.
     fn queue_batch(&mut self, schedule: &Schedule, now: i64) {
         let room = CATCH_UP_BATCH.saturating_sub(self.queue.len());
         for instant in schedule.firings.between(self.seen, now).take(room) {

@@ -11,13 +11,15 @@ use serde::Serialize;
 
 use super::timetable::Timetable;
 
-/// By `Name`, written as its three parts with spaces between them.
+/// Timetables by `Name`, which is written as its three parts with spaces between them.
 type Tables = BTreeMap<String, Timetable>;
 
+/// Identifies one schedule's timetable.
 #[derive(Clone, Copy)]
 pub(super) struct Name<'a> {
     pub workflow: &'a str,
-    /// `Coordinator::since`, so that a table from an earlier time as coordinator is not taken for the current one.
+    /// `Coordinator::since`, so that a table from an earlier time as coordinator is not taken for
+    /// the current one.
     pub since: u64,
     pub schedule: &'a str,
 }
@@ -35,7 +37,7 @@ impl<'a> Name<'a> {
 }
 
 pub(crate) struct Timetables {
-    /// None on a node that keeps nothing on disk, and so fires no schedule.
+    /// The file of the tables. None on a node that keeps nothing on disk, and so fires no schedule.
     file: Option<PathBuf>,
     tables: Mutex<Tables>,
     /// What the file holds. It is locked while the file is written.

@@ -10,7 +10,7 @@ const GENERATION: usize = 3500;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Budget {
     Left,
-    /// This is the first that does not fit.
+    /// This entry is the first that does not fit.
     JustSpent,
     Spent,
 }

@@ -5,15 +5,16 @@ use std::borrow::Cow;
 use levada_proto::{FailureKind, Mark, Scope};
 use serde::{Deserialize, Serialize};
 
+/// A time or a duration in microseconds.
 pub type Micros = u64;
 
 /// One attempt at one execution of a step.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Source<'a> {
     pub step: Cow<'a, str>,
-    /// Of each `foreach` around it.
+    /// The item's index in each enclosing `foreach`.
     pub items: Scope,
-    /// Of each `loop` around it.
+    /// The iteration of each enclosing `loop`.
     pub iterations: Scope,
     pub attempt: u32,
 }
@@ -25,9 +26,10 @@ pub struct Step<'a> {
     pub mark: Mark,
     /// The step whose end let this one begin.
     pub after: Mark,
-    /// Since 1970.
+    /// When the step was queued, in microseconds since 1970.
     pub queued_at: Micros,
-    /// These three follow one another, and add up to its whole time.
+    /// The time in the queue. `cold_start` and `run` follow it, and the three add up to the step's
+    /// whole time.
     pub queue: Micros,
     pub cold_start: Micros,
     pub run: Micros,
@@ -35,17 +37,17 @@ pub struct Step<'a> {
     pub input_bytes: u64,
     pub output_bytes: u64,
     pub outcome: Outcome,
-    /// How often its run had been redriven when it began.
+    /// The number of times that the run had been redriven when the step began.
     pub redrive: u32,
 }
 
 impl Step<'_> {
-    /// Names its execution within the run. All attempts at that have the same.
+    /// Returns what identifies the step's execution within the run. All its attempts share this.
     pub fn execution(&self) -> (u32, Mark) {
         (self.redrive, self.mark)
     }
 
-    /// Or how far it has got.
+    /// Returns when the step ended or, if it has not, the time that it has reached.
     pub fn ended_at(&self) -> Micros {
         self.queued_at + self.queue + self.cold_start + self.run
     }
@@ -115,9 +117,9 @@ pub struct Error {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Line<'a> {
     pub source: Source<'a>,
-    /// Since 1970.
+    /// When the line was printed, in microseconds since 1970.
     pub at: Micros,
     pub text: Cow<'a, str>,
-    /// How often its run had been redriven when the call began.
+    /// The number of times that the run had been redriven when the call began.
     pub redrive: u32,
 }

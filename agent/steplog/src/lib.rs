@@ -1,7 +1,7 @@
 //! What each run did and printed on one node.
 //!
-//! A run pays only for a copy into memory: nothing here is synced, and nothing is sent until someone
-//! asks. So a crash loses the last moment, and no promise rests on these records.
+//! A run pays only for a copy into memory: nothing here is synced, and nothing is sent until
+//! someone asks. So a crash loses the last moment, and no promise rests on these records.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -34,16 +34,18 @@ pub use run_clock::RunClock;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-/// Of one run on one node, so that it cannot push out the records of all others.
+/// The most steps that one node keeps of one run, so that it cannot push out the records of all
+/// others.
 pub const MAX_STEPS: u64 = 100_000;
-/// Failures past those: the one that ends a long run matters most.
+/// The most failed steps that are kept past `MAX_STEPS`, since the failure that ends a long run
+/// matters most.
 const MAX_LATE_FAILURES: u64 = 1000;
 pub const MAX_LOG_BYTES: u64 = 8 << 20;
 
 /// About what a line takes besides its text.
 const LINE_OVERHEAD_BYTES: u64 = 48;
 
-/// Of each kind, for runs that must not touch the disk.
+/// The memory for steps, and as much for lines, of runs that must not touch the disk.
 const MEMORY_BYTES: u64 = 4 << 20;
 
 const TOO_MUCH: &str = "(this run has printed its limit of 8 MiB here, so no more is kept)";
@@ -54,6 +56,7 @@ pub struct Limits {
     pub age: Duration,
 }
 
+/// The steps and printed lines of the runs on one node.
 pub struct StepLog {
     steps: Entries,
     lines: Entries,
@@ -88,7 +91,8 @@ impl Entries {
         self.on_disk.iter().chain([&self.in_memory])
     }
 
-    /// Returns why entries of the run are missing. A run is in one ring or the other.
+    /// Passes the run's entries after `after` to `take`, and returns why any are missing. A run is
+    /// in one ring or the other.
     fn read<T: DeserializeOwned>(
         &self,
         run: RunId,
@@ -103,7 +107,7 @@ impl Entries {
 }
 
 impl StepLog {
-    /// Without a folder, all is kept in memory. A size of 0 keeps nothing.
+    /// Opens the step log. Without a folder, all is kept in memory. A size of 0 keeps nothing.
     pub fn open(dir: Option<&Path>, limits: &Limits) -> io::Result<Self> {
         Ok(Self {
             steps: Entries::open(dir, "steps", limits.steps_bytes, limits.age)?,
@@ -133,7 +137,7 @@ impl StepLog {
         }
     }
 
-    /// False if the run has no room for more.
+    /// Adds a printed line. Returns false if the run has no room for more.
     pub fn add_line(&self, run: RunId, is_durable: bool, line: &Line) -> bool {
         let bytes = line.text.len() as u64 + LINE_OVERHEAD_BYTES;
         let budget = self.lines.budgets.lock().spend(run, bytes, MAX_LOG_BYTES);
@@ -167,7 +171,8 @@ impl StepLog {
         (steps, losses)
     }
 
-    /// Passes on lines in the order that they were printed, and returns why any are missing. Blocks.
+    /// Passes on lines in the order that they were printed, and returns why any are missing.
+    /// Blocks.
     pub fn lines(
         &self,
         run: RunId,
@@ -177,6 +182,7 @@ impl StepLog {
         self.lines.read(run, after, take)
     }
 
+    /// True if `maintain` has work to do.
     pub fn needs_tending(&self) -> bool {
         self.rings().any(Ring::needs_tending)
     }

@@ -14,19 +14,21 @@ use crate::run_set::{Block, RunSet};
 const FILE: &str = "dropped";
 const HEADER: &[u8] = b"levada dropped 1\n";
 
-/// For each reason. That is at least this many runs, and about a million if they are consecutive.
+/// The most blocks of runs that are remembered for each reason. That is at least this many runs,
+/// and about a million if they are consecutive.
 pub(crate) const MAX_BLOCKS: usize = 16_384;
 
-/// Why a node lacks some of a run's steps or lines. It is stored by position, so add only at the end.
+/// Why a node lacks some of a run's steps or lines. It is stored by position, so add only at the
+/// end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Loss {
     /// The run went past what a node keeps of one run.
     RunLimit,
     /// An instance printed too quickly.
     RateLimit,
-    /// They were the oldest, and past the node's limit on size or age.
+    /// The entries were the oldest, and past the node's limit on size or age.
     Retention,
-    /// The disk refused them, or was too far behind.
+    /// The disk refused the entries, or was too far behind.
     Disk,
     /// The node is set to keep none.
     Disabled,
@@ -72,7 +74,8 @@ impl Losses {
         self.is_unsaved = true;
     }
 
-    /// A damaged file is passed over, since it must not keep the agent from starting.
+    /// Loads the losses from `dir`. A damaged file is passed over, since it must not keep the agent
+    /// from starting.
     pub fn load(dir: &Path) -> io::Result<Self> {
         let path = dir.join(FILE);
         let bytes = match fs::read(&path) {

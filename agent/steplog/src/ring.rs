@@ -25,7 +25,7 @@ const SEGMENTS_AN_AGE: u32 = 8;
 /// While the disk is this many segments behind, new entries are dropped.
 const MAX_UNWRITTEN: usize = 64;
 
-/// Rises with each entry, also across restarts.
+/// An entry's place in a ring. It rises with each entry, also across restarts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Position {
     pub segment: u64,
@@ -37,34 +37,35 @@ pub(crate) struct Ring {
     max_bytes: u64,
     max_age: Duration,
     state: Mutex<State>,
-    /// Held while it is tended: whether the last write failed.
+    /// True if the last write failed. The lock is held throughout `maintain`.
     is_failing: Mutex<bool>,
 }
 
 #[derive(Default)]
 struct State {
-    /// Oldest first. Only the last can be open.
+    /// The segments, oldest first. Only the last can be open.
     segments: VecDeque<Segment>,
     bytes: u64,
     last_number: u64,
-    /// Closed, and not yet on disk.
+    /// The number of segments that are closed, and not yet on disk.
     unwritten: usize,
-    /// Their files are yet to be deleted.
+    /// The dropped segments whose files are yet to be deleted.
     dropped: Vec<u64>,
-    /// Those of `dropped` that were never read, so that their runs are not yet in `losses`.
+    /// The segments in `dropped` that were never read, so that their runs are not yet in `losses`.
     unread: Vec<u64>,
     losses: Losses,
 }
 
 struct Segment {
-    /// When it was opened, in microseconds since 1970. It names the file.
+    /// When the segment was opened, in microseconds since 1970. It names the file.
     number: u64,
     length: u64,
-    /// None once it is closed and on disk.
+    /// The segment's bytes. None once it is closed and on disk.
     held: Option<Arc<Vec<u8>>>,
     written: usize,
     closed_at: Option<SystemTime>,
-    /// None for one of an earlier start, until it is first read.
+    /// The runs with entries in the segment. None for a segment of an earlier start, until it is
+    /// first read.
     runs: Option<RunSet>,
 }
 
@@ -129,7 +130,7 @@ impl Ring {
         }
     }
 
-    /// Blocks.
+    /// Passes the run's entries after `after` to `take`, in order. Blocks.
     pub fn read<T: DeserializeOwned>(
         &self,
         run: RunId,
@@ -155,7 +156,8 @@ impl Ring {
         }
     }
 
-    /// None if it has been dropped meanwhile, or could not be written.
+    /// Reads a segment's file. Returns None if the segment has been dropped meanwhile, or could not
+    /// be written.
     fn load(&self, number: u64) -> Option<Arc<Vec<u8>>> {
         let bytes = fs::read(file(self.dir.as_ref()?, number)).ok()?;
         if self.state.lock().find(number)?.runs.is_none() {
@@ -175,7 +177,8 @@ impl Ring {
         self.state.lock().losses.of(run)
     }
 
-    /// Reads the dropped segments of an earlier start, to learn which runs have lost entries. Blocks.
+    /// Reads the dropped segments of an earlier start, to learn which runs have lost entries.
+    /// Blocks.
     fn note_unread(&self) {
         let Some(dir) = &self.dir else { return };
         let unread = self.state.lock().unread.clone();
@@ -210,7 +213,7 @@ impl Ring {
             && opened_at.elapsed().is_ok_and(|age| age > self.max_age / SEGMENTS_AN_AGE)
     }
 
-    /// Blocks.
+    /// Writes what is new, and deletes what is old. Blocks.
     pub fn maintain(&self) {
         let mut is_failing = self.is_failing.lock();
         let (dropped, held): (_, Vec<u64>) = {
@@ -224,7 +227,8 @@ impl Ring {
             (std::mem::take(&mut state.dropped), held)
         };
         let Some(dir) = &self.dir else { return };
-        // A loss is saved before its segment is deleted. On a full disk that fails, and is tried again.
+        // A loss is saved before its segment is deleted. On a full disk that fails, and is tried
+        // again.
         self.note_unread();
         self.save_losses(dir);
         dropped.into_iter().for_each(|number| _ = fs::remove_file(file(dir, number)));
@@ -247,7 +251,8 @@ impl Ring {
         }
     }
 
-    /// An open segment is tried again after a failure, but a closed one is not held for ever.
+    /// Writes a segment's new bytes to its file. An open segment is tried again after a failure,
+    /// but a closed one is not held for ever.
     fn write(&self, dir: &Path, number: u64) -> io::Result<()> {
         let unwritten = |segment: &mut Segment| {
             let tail = segment.held.as_ref()?[segment.written..].to_vec();

@@ -1,4 +1,5 @@
-//! A run's own clock, which starts at its acceptance and stands still until a failed run is redriven.
+//! A run's own clock, which starts at its acceptance and stands still from a failure to the
+//! redrive.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -9,7 +10,8 @@ use crate::{Micros, Step};
 pub struct RunClock(BTreeMap<u32, Micros>);
 
 impl RunClock {
-    /// The pause before a redrive is from the end of the last step before it to its own first step.
+    /// Builds the clock from a run's steps. The pause before a redrive is from the end of the last
+    /// step before it to its own first step.
     pub fn new<'a>(accepted_at: Micros, steps: impl Iterator<Item = &'a Step<'a>>) -> Self {
         let mut spans: BTreeMap<u32, Range<Micros>> = BTreeMap::new();
         for step in steps {

@@ -38,7 +38,8 @@ impl RunSet {
         other.0.iter().for_each(|(block, bits)| self.insert_bits(*block, *bits));
     }
 
-    /// Removes the older half of the blocks of the home that has most, and returns the last of those.
+    /// Removes the older half of the blocks of the home that has most, and returns the last of
+    /// those.
     pub fn remove_oldest(&mut self) -> Option<Block> {
         let largest = self.0.chunk_by(|a, b| a.0.home == b.0.home).max_by_key(|all| all.len())?;
         let (start, count) = (self.position(largest[0].0).ok()?, largest.len().div_ceil(2));

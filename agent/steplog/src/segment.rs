@@ -3,7 +3,8 @@
 //! An entry is a `u32` length, a CRC-32, and that many bytes of postcard: its run's id, and what is
 //! recorded. A segment ends at the first entry that is cut short or damaged.
 //!
-//! Format 2 added the number of the redrive at the end of each step and line. Format 1 is still read.
+//! Format 2 added the number of the redrive at the end of each step and line. Format 1 is still
+//! read.
 
 use levada_proto::RunId;
 use serde::Serialize;
@@ -11,8 +12,8 @@ use serde::de::DeserializeOwned;
 
 use crate::run_set::RunSet;
 
-/// Begins each segment, and ends in the format's number. A segment with an unknown header is skipped,
-/// so these bytes must never change.
+/// The header that begins each segment. It ends in the format's number. A segment with an unknown
+/// header is skipped, so these bytes must never change.
 pub(crate) const HEADER: &[u8] = b"levada chronicle 2\n";
 const HEADER_1: &[u8] = b"levada chronicle 1\n";
 
@@ -25,7 +26,7 @@ pub(crate) fn append(segment: &mut Vec<u8>, run: RunId, entry: &impl Serialize) 
     head[4..].copy_from_slice(&crc32fast::hash(body).to_le_bytes());
 }
 
-/// Each with the offset of its end.
+/// Returns a segment's entries, each as the offset of its end, its run and its bytes.
 pub(crate) fn entries(segment: &[u8]) -> impl Iterator<Item = (usize, RunId, &[u8])> {
     let mut rest =
         segment.strip_prefix(HEADER).or(segment.strip_prefix(HEADER_1)).unwrap_or_default();

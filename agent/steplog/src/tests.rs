@@ -51,7 +51,7 @@ fn losses(step_log: &StepLog, serial: u64) -> Vec<Loss> {
     Vec::from_iter(step_log.lines(run(serial), Position::default(), |_, _| ControlFlow::Break(())))
 }
 
-/// The segments of the logs.
+/// Returns the files of the logs' segments.
 fn files(dir: &TempDir) -> Vec<PathBuf> {
     let entries = fs::read_dir(dir.path().join("logs")).into_iter().flatten();
     entries.map(|entry| entry.unwrap().path()).filter(|path| !path.ends_with("dropped")).collect()

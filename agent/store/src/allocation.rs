@@ -10,9 +10,10 @@ use crate::allocator::{Allocator, Class, Tier};
 use crate::buffer::{Buffer, Writer};
 use crate::disk::read_blocking;
 
-/// A value that must be copied passes through the heap this much at a time.
+/// The size of the chunks in which a value passes through the heap, to or from the disk.
 pub(crate) const DISK_CHUNK_BYTES: usize = 1 << 20;
-/// The same from shared memory. The copy is made on the caller's thread, and stays in its cache.
+/// The size of the chunks that are copied from shared memory. The copy is made on the caller's
+/// thread, and stays in its cache.
 const MEMORY_CHUNK_BYTES: usize = 128 << 10;
 
 /// The sole use of a buffer, which goes back to the allocator when this is dropped.
@@ -20,7 +21,7 @@ pub(crate) struct Allocation {
     allocator: Arc<Allocator>,
     pub buffer: Arc<Buffer>,
     pub length: usize,
-    /// For shared memory: what it can be used for next, and how much of it has pages.
+    /// For shared memory, the buffer's class and how many of its bytes have pages. None on disk.
     reuse: Option<(Class, usize)>,
     loans: AtomicUsize,
 }
@@ -82,7 +83,7 @@ impl Allocation {
 
 #[expect(unsafe_code)]
 impl Allocation {
-    /// Returns None unless it is shared memory that the agent writes.
+    /// Returns the bytes, or None unless they are shared memory that the agent writes.
     fn bytes(&self) -> Option<&[u8]> {
         // SAFETY: a buffer has one allocation at a time, and `bytes_mut` borrows that mutably.
         unsafe { self.buffer.bytes(self.length) }

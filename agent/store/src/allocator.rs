@@ -61,7 +61,7 @@ struct State {
     /// Idle buffers, oldest first.
     idle: FxHashMap<Class, Vec<Idle>>,
     buffers: usize,
-    /// Pages that are allocated or promised, of idle buffers too.
+    /// The shared memory that is allocated or promised, including that of idle buffers.
     memory_bytes: u64,
     spilled_bytes: u64,
     last_buffer: u32,
@@ -126,8 +126,8 @@ impl Allocator {
         Ok(buffer)
     }
 
-    /// Returns a buffer of shared memory, and how much of it has pages already. The rest of `length`
-    /// is promised to it. None if that would go over the quota.
+    /// Returns a buffer of shared memory, and how much of it has pages already. The rest of
+    /// `length` is promised to it. None if that would go over the quota.
     pub fn take_in_memory(&self, class: Class, length: usize) -> Option<(Arc<Buffer>, usize)> {
         let (state, quota) = (&mut *self.state.lock(), self.options.quota.bytes());
         if let Some(list) = state.idle.get_mut(&class).filter(|_| state.memory_bytes <= quota)
@@ -155,7 +155,7 @@ impl Allocator {
         Some((buffer, filled))
     }
 
-    /// Takes a buffer back. One of shared memory has its class and filled length in `reuse`.
+    /// Takes a buffer back. For shared memory, `reuse` has its class and its filled length.
     pub fn give_back(&self, buffer: Arc<Buffer>, reuse: Option<(Class, usize)>) {
         let state = &mut *self.state.lock();
         match reuse {
@@ -182,7 +182,8 @@ impl Allocator {
         idle.retain(|_, list| !list.is_empty());
     }
 
-    /// Punches its pages out. Instances keep it mapped until their next call, so to close it frees nothing.
+    /// Frees a buffer's pages by punching a hole. Closing it would free nothing, as instances keep
+    /// it mapped until their next call.
     fn free(&self, buffer: &Buffer) {
         self.freed.fetch_add(1, Ordering::Relaxed);
         let (disk, file, capacity) =

@@ -12,13 +12,14 @@ use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 
 pub struct Buffer {
-    /// Never 0, and never used again.
+    /// The buffer's id, which is never 0 and never used again.
     pub id: u32,
     pub capacity: usize,
     pub(crate) file: Arc<File>,
     is_in_memory: bool,
-    /// Set only for shared memory that the agent writes. It reads other buffers through their files,
-    /// since an instance could change them at any time, and a file on disk could even shrink.
+    /// The agent's mapping, only of shared memory that it writes. It reads other buffers through
+    /// their files, since an instance could change them at any time, and a file on disk could even
+    /// shrink.
     map: Option<MmapRaw>,
 }
 
@@ -45,13 +46,14 @@ impl Buffer {
         Ok(Self { is_in_memory: true, map, ..Self::new(id, capacity, file)? })
     }
 
-    /// Makes a file that is empty until it is allocated. Having no name, it cannot outlive those who use it.
+    /// Makes a file that is empty until it is allocated. Having no name, it cannot outlive those
+    /// who use it.
     pub(crate) fn on_disk(id: u32, capacity: usize, dir: &Path) -> io::Result<Self> {
         Self::new(id, capacity, tempfile::tempfile_in(dir)?)
     }
 
     fn new(id: u32, capacity: usize, file: File) -> io::Result<Self> {
-        // So that another user cannot open a read-only descriptor again for writing.
+        // This keeps another user from reopening a read-only descriptor for writing.
         rustix::fs::fchmod(&file, Mode::RUSR)?;
         Ok(Self { id, capacity, file: Arc::new(file), is_in_memory: false, map: None })
     }
@@ -60,7 +62,7 @@ impl Buffer {
         self.is_in_memory
     }
 
-    /// Opens it for an instance. One that the agent has mapped is never writable.
+    /// Opens the buffer for an instance. A buffer that the agent has mapped is never writable.
     pub fn descriptor(&self, writable: bool) -> io::Result<OwnedFd> {
         if writable && self.map.is_none() {
             return Ok(self.file.try_clone()?.into());

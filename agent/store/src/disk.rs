@@ -17,12 +17,13 @@ pub struct Disk {
     ring: Option<mpsc::UnboundedSender<Job>>,
 }
 
-/// tokio-uring's futures are not `Send`, so they are made and run in tasks of their own.
+/// Starts one operation on the ring's thread. tokio-uring's futures are not `Send`, so they are
+/// made and run there, in tasks of their own.
 type Job = Box<dyn FnOnce() + Send>;
 
 impl Disk {
-    /// Starts an io_uring on a thread of its own: tokio-uring submits only when its thread has nothing else
-    /// to do, which on the agent's may be never. The thread ends with the last clone.
+    /// Starts an io_uring on a thread of its own: tokio-uring submits only when its thread has
+    /// nothing else to do, which on the agent's may be never. The thread ends with the last clone.
     pub fn start(name: &str) -> io::Result<Self> {
         let ((ring, jobs), (report, started)) =
             (mpsc::unbounded_channel(), std::sync::mpsc::channel());
@@ -46,7 +47,7 @@ impl Disk {
         self.fallocate(file, FallocateFlags::empty(), length).await
     }
 
-    /// Frees them, even where they are still mapped.
+    /// Frees the pages or blocks of the file's first bytes, even where they are still mapped.
     pub async fn punch(&self, file: &Arc<File>, length: u64) -> io::Result<()> {
         self.fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, length).await
     }

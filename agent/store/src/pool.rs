@@ -18,7 +18,7 @@ use crate::value::{StoredValue, Values};
 
 /// The largest value that may pass through the heap on its way to the remote store.
 const MAX_HEAP_BYTES: usize = 2 << 30;
-/// A larger copy goes to another thread.
+/// The largest copy that is made on the caller's thread.
 const QUICK_COPY_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
@@ -39,7 +39,8 @@ impl BufferPool {
         Self { id: values.next_serial(), values }
     }
 
-    /// Returns a buffer for an instance to write. With None, the instance sends the bytes instead.
+    /// Returns a buffer for an instance to write. If there is none, the instance sends the bytes
+    /// instead.
     pub async fn grant(&self, instance: u64, length: usize) -> Option<Loan> {
         let in_memory = match length {
             0 => return None,
@@ -53,7 +54,8 @@ impl BufferPool {
         Some(Loan::new(Arc::new(allocation)))
     }
 
-    /// Returns what an instance wrote at the start of a granted buffer. None if that is more than it holds.
+    /// Returns what an instance wrote at the start of a granted buffer. None if `length` is more
+    /// than the buffer holds.
     pub fn written(&self, loan @ Loan(allocation): &Loan, length: usize) -> Option<Blob> {
         match length {
             _ if length > allocation.length => None,
@@ -63,7 +65,8 @@ impl BufferPool {
         }
     }
 
-    /// Takes large bytes off the heap, so that they count, and need not be copied for each reader.
+    /// Moves large bytes from the heap to the store, so that they count against its quota and need
+    /// not be copied for each reader.
     pub async fn adopt(&self, bytes: Bytes) -> Result<Blob, String> {
         let length = bytes.len();
         if length <= INLINE_BYTES {
@@ -85,7 +88,8 @@ impl BufferPool {
         }
     }
 
-    /// Reads a value from a stream straight into its tier. The stream is past it even if none has room.
+    /// Reads a value from a stream straight into its tier. The value is consumed even if no tier
+    /// has room.
     pub async fn receive(
         &self,
         stream: &mut (impl AsyncRead + Unpin),
@@ -113,7 +117,7 @@ impl BufferPool {
         Ok(on_disk.map(|allocation| self.add(allocation)).map_err(|error| no_room(length, &error)))
     }
 
-    /// Opens a value for an instance, which gets a buffer only if that is this pool's own.
+    /// Opens a value for an instance, which gets a buffer only if the value belongs to this pool.
     pub async fn lend(&self, blob: &Blob) -> Result<Opened, String> {
         match blob.stored_as::<StoredValue>() {
             Some(value) if value.pool != self.id => {

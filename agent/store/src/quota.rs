@@ -7,11 +7,11 @@ use tokio::sync::Notify;
 
 pub struct Quota {
     floor_bytes: u64,
-    /// Buffers that calls have mapped cannot spill, so they are kept within memory that no
-    /// instance can call back.
+    /// The most shared memory that may be on loan. Buffers that calls have mapped cannot spill, so
+    /// they are kept within memory that no instance can take back.
     pub(crate) lendable_bytes: u64,
     reclaimed_bytes: AtomicU64,
-    /// Wakes the store, which may now be over it.
+    /// Wakes the store when the quota shrinks, as the store may now be over it.
     pub(crate) shrunk: Notify,
     /// The gauges of the quota, and of its reclaimed part.
     gauges: [IntGauge; 2],

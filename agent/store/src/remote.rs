@@ -15,13 +15,13 @@ use prometheus::IntGauge;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-/// Larger values go in parts of this size.
+/// The size of the parts in which a larger value is uploaded.
 const PART_BYTES: usize = 32 << 20;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Remote {
     s3: AmazonS3,
-    /// Where this node's objects lie, and no other's.
+    /// The prefix of this node's objects, which no other node uses.
     prefix: Path,
     boot: u64,
     last_object: AtomicU64,
@@ -31,8 +31,8 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// `url` is `s3://BUCKET/PREFIX`; the `AWS_` variables say the rest. Clears away what an earlier
-    /// start of this owner left.
+    /// Opens the remote store, and deletes what an earlier start of this owner left. `url` is
+    /// `s3://BUCKET/PREFIX`, and the `AWS_` variables say the rest.
     pub fn open(url: &str, owner: &str, boot: u64, live_bytes: IntGauge) -> io::Result<Arc<Self>> {
         let wrong =
             |why: String| io::Error::other(format!("cannot use the remote store {url}: {why}"));
@@ -40,7 +40,7 @@ impl Remote {
             .strip_prefix("s3://")
             .ok_or_else(|| wrong("write it like s3://bucket/prefix".into()))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
-        // With none, the library would ask a cloud's metadata address.
+        // Without credentials, the library would ask a cloud's metadata address.
         if !std::env::vars_os()
             .any(|(name, _)| name == "AWS_ACCESS_KEY_ID" || name == "AWS_WEB_IDENTITY_TOKEN_FILE")
         {
@@ -70,7 +70,8 @@ impl Remote {
         let name =
             format!("{:x}-{:x}", self.boot, self.last_object.fetch_add(1, Ordering::Relaxed));
         self.live_bytes.add(bytes.len() as i64);
-        // Made first, so that it is deleted even if the caller stops waiting.
+        // The `Object` is made first, so that the upload is deleted even if the caller stops
+        // waiting.
         let object = Object {
             remote: self.clone(),
             path: self.prefix.clone().join(name),

@@ -26,7 +26,7 @@ impl Store {
         BufferPool::new(self.0.clone())
     }
 
-    /// Waits a little for remote objects to be deleted. For when the agent stops.
+    /// Waits a little for remote objects to be deleted. The agent calls this when it stops.
     pub async fn finish(&self) {
         if let Some(remote) = &self.0.tiers.remote {
             remote.finish().await;

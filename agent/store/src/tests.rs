@@ -13,7 +13,7 @@ use crate::allocator::{Allocator, IDLE_TIMEOUT};
 
 const MIB: usize = 1 << 20;
 
-/// With a floor of 8 MiB, and room for 8 MiB on disk.
+/// Starts a store with a floor of 8 MiB, and room for 8 MiB on disk.
 fn store(disk: Disk) -> Store {
     let gauge = || IntGauge::new("any", "any").unwrap();
     Store::start(
@@ -33,7 +33,7 @@ fn allocator(store: &Store) -> &Allocator {
     &store.0.tiers.allocator
 }
 
-/// In memory and on disk.
+/// Returns the MiB of live values in memory and on disk.
 fn live_mib(store: &Store) -> [usize; 2] {
     [Tier::Memory, Tier::Disk].map(|tier| allocator(store).live_bytes(tier).get() as usize / MIB)
 }

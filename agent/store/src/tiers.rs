@@ -44,7 +44,8 @@ impl Tiers {
         }
     }
 
-    /// Copies the start of a buffer to the disk a chunk at a time, or else whole to the remote store.
+    /// Copies the start of a buffer to the disk a chunk at a time, or else whole to the remote
+    /// store.
     pub async fn spill(&self, loan: Loan, length: usize) -> Result<Location, String> {
         let on_disk = async {
             let (allocation, mut offset) = (Allocation::on_disk(&self.allocator, length).await?, 0);
@@ -63,7 +64,7 @@ impl Tiers {
         }
     }
 
-    /// `no_room` says why the other tiers could not take the bytes.
+    /// Puts bytes in the remote store. `no_room` says why the other tiers could not take them.
     async fn put_remote(
         &self,
         no_room: String,

@@ -16,7 +16,7 @@ use crate::tiers::{Location, Tiers};
 /// All the values in a store.
 pub(crate) struct Values {
     pub tiers: Tiers,
-    /// By length and serial.
+    /// The live values, by their length and serial.
     by_size: Mutex<BTreeMap<(usize, u64), Weak<StoredValue>>>,
     last_serial: AtomicU64,
 }
@@ -53,13 +53,13 @@ pub struct StoredValue {
 
 struct State {
     location: Location,
-    /// Where its latest reader found it.
+    /// The tier in which its latest reader found the value.
     read_from: Tier,
     on_release: Vec<Box<dyn FnOnce(Tier) + Send>>,
 }
 
 impl StoredValue {
-    /// Calls `tell` once nobody will read it again, with the tier from which it was last read.
+    /// Calls `tell` when the value is dropped, with the tier from which it was last read.
     pub fn on_release(&self, tell: impl FnOnce(Tier) + Send + 'static) {
         self.state.lock().on_release.push(Box::new(tell));
     }
@@ -70,7 +70,7 @@ impl StoredValue {
         state.location.clone()
     }
 
-    /// Moves it out of memory, unless it is on loan, so that nothing would be freed.
+    /// Moves the value out of memory. A value on loan stays, since moving it would free nothing.
     pub(crate) async fn spill(&self) -> Result<(), String> {
         let location = self.state.lock().location.clone();
         if let Location::Local(allocation) = location

@@ -24,7 +24,7 @@ impl ConnectionArguments {
         self.url.as_deref().filter(|url| !url.is_empty())
     }
 
-    /// False if a client would only guess at the default address.
+    /// Returns true if the user has named a cluster, and false if the default address is a guess.
     pub fn names_a_cluster(&self) -> bool {
         self.given_url().is_some()
             || token_from_env().is_some()
@@ -33,7 +33,7 @@ impl ConnectionArguments {
 
     pub fn client(self) -> Result<Client> {
         let (url, token) = (self.given_url(), token_from_env());
-        // With both given, a file that cannot be read should not be in the way.
+        // With both a URL and a token given, an unreadable file of logins is no error.
         let logins = Logins::read()
             .or_else(|error| url.and(token.as_ref()).map(|_| Logins::default()).ok_or(error))?;
         let url = url.or(logins.current()).unwrap_or(DEFAULT_URL);
@@ -58,7 +58,8 @@ pub fn token_from_env() -> Option<String> {
     Some(token.trim().to_owned()).filter(|token| !token.is_empty())
 }
 
-/// For a token that the operator chose, which says nothing of its cluster.
+/// Reads the pin of the root certificate in `LEVADA_CA`. A token that the operator chose needs
+/// that, since it holds no pin of its own.
 pub fn pin_from_env() -> Result<Option<Pin>, Usage> {
     let Some(path) = std::env::var_os("LEVADA_CA").filter(|path| !path.is_empty()) else {
         return Ok(None);

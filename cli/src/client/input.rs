@@ -26,7 +26,7 @@ pub struct InputArguments {
 
 pub struct Input {
     json: Bytes,
-    /// Each part's name, file name and contents. None if there is no `--file`.
+    /// Each part's name, file name and contents, or `None` if there is no `--file`.
     files: Option<Vec<(String, Option<String>, Bytes)>>,
 }
 
@@ -101,7 +101,7 @@ fn form(mut json: Entries, files: &[(String, PathBuf)]) -> Result<Input, Usage> 
     Ok(Input { json: json.text.into(), files: Some(parts) })
 }
 
-/// The files in a folder and below it, but not hidden ones.
+/// Lists the files in a folder and below it, except hidden ones.
 fn list(folder: &Path) -> Result<Vec<String>, Usage> {
     let visible =
         |entry: &walkdir::DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");

@@ -17,7 +17,7 @@ pub struct Logins {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Login {
     pub token: String,
-    /// Of the cluster's root certificate.
+    /// The pin of the cluster's root certificate.
     pub pin: Option<String>,
 }
 
@@ -44,7 +44,7 @@ impl Logins {
             .cloned()
     }
 
-    /// Returns the file's path.
+    /// Saves a login as the current one, and returns the file's path.
     pub fn save(url: &str, login: Login) -> Result<PathBuf> {
         let (path, url) = (path()?, url.trim_end_matches('/').to_owned());
         let mut logins = Self { current: Some(url.clone()), ..Self::read()? };

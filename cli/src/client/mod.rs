@@ -21,7 +21,7 @@ use serde_json::Value;
 use crate::commands::Usage;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// Well before a daemon closes the connection.
+/// How long an idle connection is kept. That ends well before a daemon closes it.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
@@ -56,7 +56,7 @@ impl Client {
         Ok(Self { http: http.redirect(redirect::Policy::none()).build()?, url, token })
     }
 
-    /// Calls a route under `/v1`, and gives its JSON, or null if there is none.
+    /// Calls a route under `/v1`, and returns its JSON, or null if there is none.
     pub async fn call(
         &self,
         method: Method,
@@ -84,7 +84,7 @@ impl Client {
 
     pub async fn check_token(&self) -> Result<()> {
         match self.send(self.http.get(self.url_of(&["v1", "nodes"]))).await? {
-            // It is known, though its role may not read.
+            // The token is valid, though its role may not read.
             response if response.status() == StatusCode::FORBIDDEN => Ok(()),
             response => self.checked(response).await.map(drop),
         }
@@ -152,7 +152,7 @@ impl Client {
         Ok(self.send(self.http.get(self.url_of(&["metrics"]))).await?.text().await?)
     }
 
-    /// The controller sends requests about runs on to an agent.
+    /// Sends a request about runs, and follows the controller's redirect to an agent.
     async fn at_an_agent(
         &self,
         url: Url,

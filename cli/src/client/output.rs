@@ -13,7 +13,7 @@ use serde_json::Value;
 use super::{Client, Run};
 use crate::progress::{inert, say};
 
-/// Leaves room within the 255 bytes of a file's name for a number.
+/// The longest name of a saved file. It leaves room for a number within the limit of 255 bytes.
 const MAX_NAME_BYTES: usize = 200;
 
 #[derive(clap::Args)]
@@ -24,7 +24,8 @@ pub struct OutputArguments {
 }
 
 impl OutputArguments {
-    /// Fails before the run rather than after it.
+    /// Checks that files can be saved, so that a bad folder fails before the run rather than after
+    /// it.
     pub fn prepare(&self) -> Result<()> {
         let Some(dir) = &self.save else { return Ok(()) };
         let probe = fs::create_dir_all(dir).and_then(|()| tempfile::tempfile_in(dir));
@@ -70,7 +71,7 @@ async fn save(client: &Client, run: &Run, dir: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Bytes are named by their place in the output, and those of a `{name, data}` by that name.
+/// Returns a file name for each blob: its place in the output, or the `name` of a `{name, data}`.
 /// No name leaves the folder or is given twice.
 fn file_names(output: &Value, pointers: &[String]) -> Vec<PathBuf> {
     let wanted: Vec<PathBuf> = pointers.iter().map(|pointer| file_name(output, pointer)).collect();

@@ -16,9 +16,9 @@ use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
 use crate::progress::say;
 use crate::signals::Signals;
 
-/// Folders are polled: unlike inotify, that sees through links and folders that are made anew.
+/// How often folders are polled. Unlike inotify, polling follows links and recreated folders.
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-/// A large folder is polled less often, so that it takes one part in this many of a core.
+/// The inverse of the share of a core that polling may take. A large folder is polled less often.
 const POLL_SHARE: u32 = 30;
 
 #[derive(clap::Args)]
@@ -38,10 +38,11 @@ pub struct Arguments {
 
 struct Watched {
     dir: PathBuf,
-    /// Of the workflow that was last deployed from it.
+    /// The name of the workflow that was last deployed from this folder.
     name: String,
-    /// As it was when a deploy was last tried, and at the last poll.
+    /// The folder as it was when a deploy was last tried.
     tried: Snapshot,
+    /// The folder as it was at the last poll.
     seen: Snapshot,
 }
 
@@ -130,7 +131,7 @@ async fn follow_changes(controller: &Controller, mut folders: Vec<Watched>) -> I
             let (now, dir) = blocking(move || (snapshot(&dir), dir)).await;
             polling += began.elapsed();
             let folder = &mut folders[index];
-            // An editor saves in several steps, so it waits until two polls agree.
+            // An editor saves in several steps, so wait until two polls agree.
             if std::mem::replace(&mut folder.seen, now) != folder.seen
                 || folder.seen == folder.tried
             {

@@ -12,7 +12,7 @@ use super::table::{items, table, text};
 use crate::client::ConnectionArguments;
 
 const PATIENCE: Duration = Duration::from_secs(10);
-/// Past this, timelines and merged logs mislead.
+/// The largest difference between nodes' clocks at which timelines and merged logs do not mislead.
 const MAX_CLOCK_SPREAD_SECONDS: f64 = 0.1;
 
 #[derive(clap::Args)]
@@ -114,7 +114,7 @@ fn peers(cluster: Option<&Result<Cluster>>) -> Finding {
 }
 
 impl Cluster {
-    /// If the port is taken by one of its own nodes.
+    /// Returns a good finding if one of the cluster's own nodes has taken the port.
     fn listener_at(&self, listen: SocketAddr) -> Option<Finding> {
         let is_here = |node: &&Value| {
             let address = node["url"]
@@ -130,7 +130,7 @@ impl Cluster {
         Some(Finding::good(format!("node {} listens at {listen}", text(&node["name"]))))
     }
 
-    /// None if there are not two to compare.
+    /// Compares the nodes' clocks. Returns `None` if there are fewer than two.
     fn clocks(&self) -> Option<Finding> {
         let offset = |node: &Value| node["clock_offset_seconds"].as_f64().unwrap_or(0.0);
         let mut nodes: Vec<_> = items(&self.usage["nodes"]).iter().collect();

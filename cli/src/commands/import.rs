@@ -39,7 +39,7 @@ pub fn execute(Arguments { source, out, time_scale, size_scale }: Arguments) -> 
         "{} is not empty; choose another folder",
         out.display()
     );
-    // So that an error leaves none of it.
+    // Unpack into a scratch folder first, so that an error leaves no files behind.
     let scratch = tempfile::tempdir_in(&out).with_context(cannot_write)?;
     Pack::unpack(&imported.pack.into_bytes(), scratch.path())?;
     for entry in fs::read_dir(&scratch)?.collect::<Result<Vec<_>, _>>()? {

@@ -145,12 +145,13 @@ fn block_on(command: impl Future<Output = Result<()>>) -> Result<()> {
     outcome
 }
 
-/// Prints what the command was asked for. A reader that has had enough, such as `head`, is no error.
+/// Prints what the command was asked for. A reader that has had enough, such as `head`, is no
+/// error.
 pub fn answer(text: impl Display) -> Result<()> {
     answer_in_part(text).map(drop)
 }
 
-/// Whether its reader is still there.
+/// Prints a part of the answer. Returns false if stdout's reader has gone.
 fn answer_in_part(text: impl Display) -> Result<bool> {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),

@@ -26,7 +26,7 @@ pub struct Arguments {
 pub async fn execute(Arguments { name, json, dot, connection }: Arguments) -> Result<()> {
     let client = connection.client()?;
     let mut plan = client.call(Method::GET, &["workflows", &name, "plan"], "").await?;
-    // Only the controller knows these, and the plan is worth showing without them.
+    // Only the controller knows the memory figures, and the plan is worth showing without them.
     let memory = ["workflows", &name, "memory"];
     if let Ok(Ok(mut memory)) =
         timeout(Duration::from_secs(2), client.call(Method::GET, &memory, "")).await
@@ -91,7 +91,7 @@ fn prose(name: &str, plan: &Value) -> Result<String> {
     Ok(out)
 }
 
-/// JSON's quoting suits DOT too.
+/// Renders a plan as DOT. Names are quoted as in JSON, which suits DOT too.
 fn graphviz(name: &str, plan: &Value) -> Result<String> {
     let mut out = format!("digraph {} {{\n  node [shape=box];\n", Value::from(name));
     let path = items(&plan["critical_path"]);

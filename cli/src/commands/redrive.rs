@@ -63,7 +63,7 @@ impl Preview {
     }
 }
 
-/// Such as `fetch, load (200)`.
+/// Lists steps with their counts, such as `fetch, load (200)`.
 fn list(counts: &BTreeMap<String, u64>) -> String {
     let named = counts.iter().take(NAMED_STEPS).map(|(step, count)| match count {
         1 => step.clone(),

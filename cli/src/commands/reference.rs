@@ -30,7 +30,7 @@ pub fn man_pages(dir: &Path) -> Result<()> {
         .with_context(|| format!("cannot write to {}", dir.display()))
 }
 
-/// Completions would offer the hidden ones too.
+/// Returns the command line without its hidden commands, which completions would offer too.
 fn public_commands() -> clap::Command {
     let all = crate::Arguments::command();
     let public = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();

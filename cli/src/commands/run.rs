@@ -51,7 +51,7 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
         failure = cluster.failure() => Err(failure),
         signal = signals.next() => Err(signal.into()),
     };
-    // First, so that the output comes after all that the functions printed.
+    // Stop first, so that the output comes after all that the functions printed.
     cluster.stop(&mut signals).await;
     super::answer(outcome?)
 }

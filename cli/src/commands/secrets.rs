@@ -13,7 +13,8 @@ use super::table::{ListArguments, text};
 use crate::client::ConnectionArguments;
 use crate::progress;
 
-/// Past the controller's limit, so that it can name that.
+/// The most that is read from stdin. It exceeds the controller's limit, so that the controller's
+/// error can name that limit.
 const MAX_READ_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Subcommand)]
@@ -77,7 +78,7 @@ fn read_value() -> io::Result<String> {
     Ok(value.strip_suffix("\r\n").or(value.strip_suffix('\n')).unwrap_or(value).to_owned())
 }
 
-/// For `run` and `dev`.
+/// Sets each missing secret of a workflow from the variable of its name, for `run` and `dev`.
 pub async fn set_from_environment(controller: &Controller, workflow: &Workflow) -> Result<()> {
     for name in workflow.functions.iter().flat_map(|function| &function.secrets) {
         if let Ok(value) = std::env::var(name)

@@ -12,7 +12,7 @@ const PARTS: [(&str, char); 3] =
     [("queue_seconds", '.'), ("cold_start_seconds", '~'), ("run_seconds", '#')];
 const MESSAGE_CHARS: usize = 60;
 
-/// `answer` is that of the route `steps`.
+/// Draws the timeline from an answer of the route `steps`.
 pub fn draw(answer: &Value) -> Result<String> {
     let steps = items(&answer["steps"]);
     let start = |step: &Value| step["start_seconds"].as_f64().unwrap_or(0.0);
@@ -54,7 +54,8 @@ pub fn dropped(answer: &Value) -> impl Iterator<Item = String> {
     items(&answer["dropped"]).iter().map(|why| format!("warning: {}", text(&why["message"])))
 }
 
-/// Of a step or of a line that it printed, such as `count[3] #2` or `count[3] (redrive 1)`.
+/// Returns the name of an attempt, from its record or from a line that it printed, such as
+/// `count[3] #2` or `count[3] (redrive 1)`.
 pub fn name(attempt: &Value) -> String {
     let mut name = text(&attempt["step"]);
     name.extend(items(&attempt["items"]).iter().map(|item| format!("[{item}]")));
@@ -88,7 +89,8 @@ fn state(step: &Value) -> String {
     }
 }
 
-/// All are shares of the whole width. However short a step is, it gets one character.
+/// Draws a step's bar from fractions of the whole width. The shortest step still gets one
+/// character.
 fn bar(start: f64, lengths: [f64; 3]) -> String {
     let column = |share: f64| (share * BAR_WIDTH).round() as usize;
     let parts = lengths.into_iter().zip(PARTS).filter(|(length, _)| *length > 0.0);

@@ -28,7 +28,7 @@ impl Agent {
             .stdout(leash)
             // On a terminal, what it prints must go above the line of progress.
             .stderr(if io::stderr().is_terminal() { Stdio::piped() } else { Stdio::inherit() })
-            // Out of Ctrl-C's way: the parent stops things in order.
+            // Its own process group keeps Ctrl-C from it, so that the parent stops things in order.
             .process_group(0)
             .kill_on_drop(true)
             .spawn()?;
@@ -62,7 +62,7 @@ async fn relay(stderr: ChildStderr) {
     }
 }
 
-/// The child's side.
+/// Runs the agent, in the child process.
 pub fn main() -> Result<()> {
     let mut options = String::new();
     io::stdin().read_line(&mut options)?;

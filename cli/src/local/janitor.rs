@@ -20,7 +20,7 @@ pub(super) struct Janitor {
 }
 
 impl Janitor {
-    /// Makes `work_dir`, once there is someone to remove it.
+    /// Starts the janitor, and only then makes `work_dir`, so that it is sure to be removed.
     pub fn start(work_dir: &Path, runtime: &Options) -> Result<Self> {
         let (theirs, leash) = io::pipe()?;
         let child = Command::new(std::env::current_exe()?)
@@ -37,7 +37,7 @@ impl Janitor {
         Ok(Self { child, leash })
     }
 
-    /// The janitor waits while this is open.
+    /// Returns a writer of the janitor's pipe. The janitor waits while any writer is open.
     pub fn leash(&self) -> io::Result<PipeWriter> {
         self.leash.try_clone()
     }
@@ -48,14 +48,14 @@ impl Janitor {
     }
 }
 
-/// The child's side.
+/// Runs the janitor, in the child process.
 pub async fn main(duties: &str) -> Result<()> {
-    // So that `pkill levada` does not stop it before its work is done.
+    // Catch signals, so that `pkill levada` does not stop the janitor before its work is done.
     let _caught = Signals::catch()?;
     let (work_dir, runtime): (PathBuf, Options) = serde_json::from_str(duties)?;
     io::copy(&mut io::stdin(), &mut io::sink())?;
     let swept = match levada_runtime::sweep(&runtime).await {
-        // The agents have said so, and have started nothing.
+        // The agents have reported this error already, and have started nothing.
         Err(levada_runtime::Error::Connect { .. }) => Ok(()),
         swept => swept,
     };

@@ -61,7 +61,7 @@ pub enum Keeps<'a> {
     Nothing,
     /// Its runs, until it stops.
     Runs,
-    /// All, from one start to the next.
+    /// Everything, in this folder, from one start to the next.
     In(&'a Path),
 }
 
@@ -72,7 +72,7 @@ pub struct LocalCluster {
 }
 
 impl LocalCluster {
-    /// The first agent listens on `listen`.
+    /// Starts the controller and the agents. The first agent listens on `listen`.
     pub async fn start(
         arguments: &ClusterArguments,
         listen: SocketAddr,
@@ -121,13 +121,13 @@ impl LocalCluster {
         Ok(Self { agents: agents.collect::<Result<_>>()?, controller, janitor })
     }
 
-    /// Returns if an agent ends by itself.
+    /// Waits until an agent ends by itself, and returns that as an error.
     pub async fn failure(&mut self) -> anyhow::Error {
         let ends = self.agents.iter_mut().map(|agent| Box::pin(agent.failure()));
         futures_util::future::select_all(ends).await.0
     }
 
-    /// Returns when nothing of the cluster is left. A signal makes it less patient.
+    /// Stops the cluster, and returns when nothing of it is left. A signal cuts each wait short.
     pub async fn stop(self, signals: &mut Signals) {
         let stopped = futures_util::future::join_all(self.agents.into_iter().map(Agent::stop));
         tokio::select! {
@@ -141,7 +141,7 @@ impl LocalCluster {
     }
 }
 
-/// The token of a `dev` that has a data folder, made at its first start.
+/// Returns the token of a `dev` that has a data folder. The first start makes it.
 pub fn kept_token(data_dir: &Path) -> Result<String> {
     let path = data_dir.join(ADMIN_TOKEN_FILE);
     let _lock = stored::lock(data_dir)?;
@@ -151,7 +151,7 @@ pub fn kept_token(data_dir: &Path) -> Result<String> {
     Ok(std::fs::read_to_string(&path).map_err(stored::at("read", &path))?.trim().to_owned())
 }
 
-/// Reads `--listen`.
+/// Parses `--listen`, which must be a loopback address.
 pub fn loopback(text: &str) -> Result<SocketAddr, String> {
     let mut addresses = std::net::ToSocketAddrs::to_socket_addrs(text)
         .map_err(|error| format!("{error}; write it like 127.0.0.1:7400"))?;

@@ -1,24 +1,24 @@
-//! What some steps ask of a node.
+//! The resources that a set of steps needs on a node.
 
 use std::collections::BTreeMap;
 
 use crate::Node;
 use crate::shape::{Shape, Step};
 
-/// So that noise around a whole number does not cost a slot.
+/// The amount taken off before rounding up, so that noise around a whole number costs no slot.
 const SLACK: f64 = 0.05;
 
 #[derive(Clone, Default)]
 pub(crate) struct Demand {
-    /// By function: its steps' `burst` and `wanted`.
+    /// The sums of `burst` and of `wanted` over each function's steps.
     functions: BTreeMap<usize, (f64, f64)>,
     pub instances: f64,
     pub memory_bytes: f64,
-    /// Busy instances, each weighted by its `cpu`.
+    /// The number of busy instances, each weighted by its `cpu`.
     pub load: f64,
-    /// Core-seconds in one run.
+    /// The core-seconds that one run takes.
     pub work: f64,
-    /// Large values of one run that pass between these steps.
+    /// The size of the large values that pass between these steps in one run.
     pub stored_bytes: f64,
 }
 
@@ -43,7 +43,8 @@ impl Demand {
         self.stored_bytes += other.stored_bytes;
     }
 
-    /// One node's part, when runs take turns over `nodes`, or if `spread` each run uses them all.
+    /// Returns one node's share of the demand. Runs rotate among `nodes`, or if `spread` is true,
+    /// each run uses them all.
     pub fn share(&self, shape: &Shape, nodes: usize, spread: bool) -> Self {
         let (nodes, partitions) = (nodes as f64, if spread { nodes as f64 } else { 1.0 });
         let (load, work, stored_bytes) =
@@ -55,7 +56,7 @@ impl Demand {
         share
     }
 
-    /// The instances and their memory, had `other` been added.
+    /// Returns the number of instances and their memory as they would be with `other` added.
     pub fn with(&self, shape: &Shape, other: &Self) -> (f64, f64) {
         other.functions.iter().fold((self.instances, self.memory_bytes), |sum, (function, more)| {
             let extra = self.extra_instances(shape, *function, *more);
@@ -63,7 +64,7 @@ impl Demand {
         })
     }
 
-    /// Pairs of a function here and one there that must not share a node.
+    /// Lists the pairs of a function here and one in `other` that must not share a node.
     pub fn rivalries<'a>(
         &'a self,
         shape: &'a Shape,
@@ -79,12 +80,12 @@ impl Demand {
         self.functions.keys().map(|function| shape.contention.rivals(*function).len()).sum()
     }
 
-    /// The most nodes that it may take, leaving some for its rivals.
+    /// Returns the most nodes that these steps may take, which leaves some for their rivals.
     pub fn node_limit(&self, shape: &Shape) -> usize {
         (shape.nodes.len() / (1 + self.rival_count(shape))).max(1)
     }
 
-    /// How many nodes it takes to carry its load.
+    /// Returns the number of nodes that it takes to carry this load.
     pub fn nodes_needed(&self, shape: &Shape) -> usize {
         let most = |of: fn(&Node) -> f64| shape.nodes.iter().map(of).fold(1.0, f64::max);
         let wanted = self.functions.values().map(|(_, wanted)| wanted).sum::<f64>();
@@ -96,7 +97,7 @@ impl Demand {
             .clamp(1, self.node_limit(shape))
     }
 
-    /// How far calls outnumber what `max_instances` allows.
+    /// Returns how far the wanted instances exceed `max_instances`, summed over the functions.
     pub fn backlog(&self, shape: &Shape) -> f64 {
         let backlogs = self.functions.iter().filter_map(|(function, (_, wanted))| {
             Some(excess(wanted - SLACK, shape.function(*function).max_instances?.into()))
@@ -112,7 +113,7 @@ impl Demand {
         *known = (known.0 + more.0, known.1 + more.1);
     }
 
-    /// Steps of one function share its instances.
+    /// Returns how many more instances a function needs for `more`. Its steps share its instances.
     fn extra_instances(&self, shape: &Shape, function: usize, more: (f64, f64)) -> f64 {
         let settings = shape.function(function);
         let instances = |(burst, wanted): (f64, f64)| {
@@ -126,7 +127,7 @@ impl Demand {
     }
 }
 
-/// How far these go past what the node has: 0 if they fit.
+/// Returns how far the instances, memory and stored bytes exceed the node's, or 0 if they fit.
 pub(crate) fn overflow(
     node: &Node,
     (instances, memory_bytes): (f64, f64),
@@ -137,7 +138,7 @@ pub(crate) fn overflow(
         + excess(stored_bytes, node.capacity.quota_bytes as f64)
 }
 
-/// The part of `amount` that is over the limit.
+/// Returns the fraction of `amount` that is over the limit.
 fn excess(amount: f64, limit: f64) -> f64 {
     if amount > limit { (amount - limit) / amount } else { 0.0 }
 }

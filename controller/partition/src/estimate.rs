@@ -1,4 +1,4 @@
-//! Measurements made up from what a workflow says of its steps.
+//! Measurements derived from the `estimate` of a workflow's steps.
 
 use levada_proto::OpId;
 use levada_workflow::{Estimate, Link, OpKind, Workflow};
@@ -6,11 +6,11 @@ use levada_workflow::{Estimate, Link, OpKind, Workflow};
 use crate::{Measurements, StepMeasurements};
 
 impl Measurements {
-    /// None if no step has an `estimate`.
+    /// Derives measurements from the steps' estimates. Returns `None` if no step has one.
     pub fn estimated(workflow: &Workflow) -> Option<Self> {
         let graph = &workflow.graph;
         let mut measured = Self::default();
-        // In a whole run: the size of each op's values, and when its last has ended.
+        // For each op, over a whole run: the size of its values, and when its last execution ends.
         let (mut bytes, mut ends) = (vec![0.0; graph.ops().len()], vec![0.0; graph.ops().len()]);
         for (id, op) in graph.ops() {
             let label = |op: OpId| graph.op(op).label.clone();

@@ -86,7 +86,7 @@ fn reason(shape: &Shape, verdict: Option<Verdict>) -> String {
     }
 }
 
-/// What could not be kept to.
+/// Returns a warning for each constraint that the layout breaks.
 pub(crate) fn warnings(shape: &Shape, layout: &Layout) -> Vec<String> {
     let mut warnings = Vec::new();
     for (node, taken) in shape.nodes.iter().zip(rate::demands(shape, layout)) {

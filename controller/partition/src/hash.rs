@@ -1,4 +1,4 @@
-//! The first plan, made before anything is known.
+//! The first plan, made before anything is measured.
 
 use std::collections::BTreeMap;
 

@@ -10,7 +10,7 @@ use levada_workflow::Function;
 pub struct Node {
     pub id: NodeId,
     pub capacity: Capacity,
-    /// Instances that other workflows keep busy there.
+    /// The number of instances that other workflows keep busy on the node.
     pub busy: f64,
 }
 

@@ -53,7 +53,7 @@ impl<'a> Partitioner<'a> {
         let merged = merge::along_critical_path(shape);
         let warm = current.map_or_else(Layout::default, |plan| Layout::of_plan(shape, plan));
         let rated = |choice, layout: Layout| {
-            // As `rate` would see it: sums of floats depend on their order.
+            // Go through a plan, as `rate` does, since sums of floats depend on their order.
             let layout = Layout::of_plan(shape, &layout.to_plan(shape, Strategy::Grouped));
             (rate::rate(shape, &layout), choice, layout)
         };

@@ -8,7 +8,7 @@ use crate::Node;
 use crate::demand::{Demand, overflow};
 use crate::shape::{HOP_SECONDS, Shape};
 
-/// Spreading a `foreach` must save this much of its time, and this long.
+/// The least that spreading a `foreach` must save: a fraction of its time, and seconds.
 const WORTH_SPREADING: (f64, f64) = (0.2, 0.002);
 
 /// A group that has no nodes yet.
@@ -16,10 +16,11 @@ const WORTH_SPREADING: (f64, f64) = (0.2, 0.002);
 pub(crate) struct Clump {
     pub steps: Vec<usize>,
     pub demand: Demand,
-    /// The depth of its `foreach`, and over how many nodes.
+    /// If the group is spread: the depth of its `foreach`, and the number of its partitions.
     pub spread: Option<(u32, usize)>,
 }
 
+/// Why the ends of an edge were merged (`Critical`, `OneForeach`) or kept apart (all others).
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Verdict {
     Critical,
@@ -32,9 +33,9 @@ pub(crate) enum Verdict {
 }
 
 pub(crate) struct Merged {
-    /// Those that were merged into others are empty.
+    /// The groups. One that was merged into another is empty.
     pub clumps: Vec<Clump>,
-    /// By edge. None if it was never on the critical path.
+    /// The verdict on each edge, or `None` if the edge was never considered.
     pub verdicts: Vec<Option<Verdict>>,
     pub path_seconds: f64,
 }
@@ -43,11 +44,11 @@ struct Merger<'a> {
     shape: &'a Shape<'a>,
     merged: Merged,
     clump_of: Vec<usize>,
-    /// Zero once its ends are together.
+    /// The time that each edge takes, which is zero once its ends are in one group.
     edge_seconds: Vec<f64>,
-    /// Edges between steps that have no verdict yet.
+    /// True for each edge between two steps that has no verdict yet.
     open: Vec<bool>,
-    /// Vertices whose value is already counted in their clump's `stored_bytes`.
+    /// True for each vertex whose value is already counted in its clump's `stored_bytes`.
     counted: Vec<bool>,
     widest: &'a Node,
 }
@@ -99,7 +100,7 @@ pub(crate) fn along_critical_path(shape: &Shape) -> Merged {
 }
 
 impl Merger<'_> {
-    /// The steps inside each `foreach` that has `depth` others around it.
+    /// Returns the steps inside each `foreach` that has `depth` others around it.
     fn blocks(&self, depth: usize) -> BTreeMap<OpId, Vec<usize>> {
         let mut blocks: BTreeMap<OpId, Vec<usize>> = BTreeMap::new();
         for (index, step) in self.shape.steps.iter().enumerate() {
@@ -141,6 +142,7 @@ impl Merger<'_> {
         }
     }
 
+    /// Returns how many partitions a `foreach` should have, or `None` if spreading does not pay.
     fn partitions_worth_having(&self, block: OpId, depth: usize, steps: &[usize]) -> Option<usize> {
         let (shape, graph) = (self.shape, &self.shape.workflow.graph);
         let mut demand = Demand::default();
@@ -151,7 +153,7 @@ impl Merger<'_> {
             }
             demand.add(shape, &clump.demand);
         }
-        // Only calls are counted, so its items are known from the calls directly inside it.
+        // Only calls are measured, so the number of items comes from the calls directly inside.
         let own = steps.iter().map(|step| &shape.steps[*step]);
         let own = own.filter(|step| graph.foreach_at(step.op, depth + 1).is_none());
         let items = own.map(|step| step.calls).reduce(f64::max).unwrap_or(f64::MAX).ceil() as usize;
@@ -180,6 +182,7 @@ impl Merger<'_> {
         refusal.is_none()
     }
 
+    /// Returns why two clumps must stay apart, or `None` if they may merge.
     fn refusal(&self, a: usize, b: usize) -> Option<Verdict> {
         let (shape, one, other) = (self.shape, &self.merged.clumps[a], &self.merged.clumps[b]);
         if one.spread.or(other.spread).is_some() {
@@ -235,7 +238,8 @@ impl Merger<'_> {
         }
     }
 
-    /// A value counts once, however many read it.
+    /// Returns the bytes that merging these edges adds to the store. A value counts once, however
+    /// many steps read it.
     fn newly_stored(&self, edges: &[usize]) -> f64 {
         let mut seen = BTreeSet::new();
         let edges = edges.iter().map(|edge| &self.shape.edges[*edge]);

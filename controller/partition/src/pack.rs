@@ -8,14 +8,14 @@ use crate::demand::{Demand, overflow};
 use crate::merge::{Clump, Merged};
 use crate::shape::Shape;
 
-/// What it is worth to a whole group to stay where it is, as a share of a run's time.
+/// The bonus for leaving a whole group on its nodes, as a fraction of a run's time.
 const STAYING: f64 = 0.05;
 
 /// A plan, with steps and nodes by index.
 #[derive(Default)]
 pub(crate) struct Layout {
     pub parts: Vec<Part>,
-    /// By step.
+    /// For each step, the index of its part in `parts`.
     pub part_of: Vec<Option<usize>>,
 }
 
@@ -39,7 +39,7 @@ impl Layout {
         Some(&self.parts[(*self.part_of.get(step)?)?])
     }
 
-    /// Leaves out the groups that no longer make sense for these steps and nodes.
+    /// Converts a plan to a layout, without the groups that no longer fit these steps and nodes.
     pub fn of_plan(shape: &Shape, plan: &Plan) -> Self {
         let by_label: BTreeMap<&str, usize> =
             shape.steps.iter().map(|step| step.label).zip(0..).collect();
@@ -70,7 +70,8 @@ impl Layout {
         (0..shape.steps.len()).all(|step| self.part(step).is_some())
     }
 
-    /// In the order of the workflow's file, so that equal layouts give equal plans.
+    /// Converts the layout to a plan. Its groups and steps are in the order of the workflow's file,
+    /// so that equal layouts give equal plans.
     pub fn to_plan(&self, shape: &Shape, strategy: Strategy) -> Plan {
         let groups = self.parts.iter().map(|part| {
             let steps = BTreeSet::from_iter(part.steps.iter().copied());
@@ -89,8 +90,8 @@ impl Layout {
     }
 }
 
-/// The most constrained groups choose first. Each takes the nodes that break the fewest limits,
-/// then those nearest its data and its warm instances, then the fullest.
+/// Puts each group on nodes, the most constrained group first. Each takes the nodes that break the
+/// fewest limits, then those nearest its data and its warm instances, then the fullest.
 pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout {
     let mut clumps: Vec<Clump> =
         merged.clumps.iter().filter(|c| !c.steps.is_empty()).cloned().collect();
@@ -138,7 +139,7 @@ pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout 
     layout
 }
 
-/// For a group that no node has room left for.
+/// Splits a group in two, because no node has room left for all of it.
 fn halves(shape: &Shape, steps: &[usize]) -> [Clump; 2] {
     let mut steps = steps.to_vec();
     steps.sort_unstable();
@@ -159,7 +160,7 @@ fn halves(shape: &Shape, steps: &[usize]) -> [Clump; 2] {
     })
 }
 
-/// What a node would save some steps, and the bytes that it would then have to store.
+/// The time that some steps would save on a node, and the bytes that it would then have to store.
 #[derive(Clone, Copy, Default)]
 struct Pull {
     seconds: f64,
@@ -181,7 +182,8 @@ fn pulls(
             pulls[*node].seconds += 1.0 / steps.len() as f64;
         }
     }
-    // A steep curve: it holds a group that is there whole, and only breaks ties for a part of one.
+    // The curve is steep: it keeps a whole group on its node, and only breaks ties for a part of
+    // one.
     pulls.iter_mut().for_each(|pull| pull.seconds = pull.seconds.powi(16) * STAYING * path_seconds);
     for &index in steps.iter().flat_map(|step| &shape.incident[*step]) {
         let (edge, ends) = (&shape.edges[index], shape.ends(index));

@@ -6,14 +6,14 @@ use crate::demand::{Demand, overflow};
 use crate::pack::{Layout, Part};
 use crate::shape::Shape;
 
-/// Lower is better, field by field.
+/// The cost of a layout. Lower is better, and the fields are compared in order.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Rating {
-    /// Pairs of functions that share a node and should not.
+    /// The number of pairs of functions that share a node and should not.
     pub rivalries: usize,
-    /// How far nodes are asked for more than they have, in tenths.
+    /// How far the worst node is asked for more than it has, in tenths.
     pub overflow: u32,
-    /// Of one run.
+    /// The estimated duration of one run.
     pub seconds: f64,
 }
 
@@ -39,7 +39,7 @@ pub(crate) fn rate(shape: &Shape, layout: &Layout) -> Rating {
     }
 }
 
-/// By node.
+/// Returns the layout's demand on each node.
 pub(crate) fn demands(shape: &Shape, layout: &Layout) -> Vec<Demand> {
     let mut taken = vec![Demand::default(); shape.nodes.len()];
     for Part { steps, nodes, spread } in &layout.parts {
@@ -88,7 +88,7 @@ pub(crate) fn critical_path(shape: &Shape, layout: &Layout, taken: &[Demand]) ->
                 .foreach_at(shape.steps[step].op, part(step).spread? as usize)?;
             shape.crosses(edge, block).then_some(part(step).nodes.len())
         });
-        // How often both ends are on one node.
+        // The fraction of cases in which both ends are on one node.
         let together = match (parts, spread_border) {
             (_, Some(partitions)) => 1.0 / partitions as f64,
             ([None, None], _) => 1.0,

@@ -7,11 +7,11 @@ use petgraph::graph::{DiGraph, NodeIndex};
 
 use crate::{Contention, Measurements, Node};
 
-/// A message between nodes, apart from its bytes.
+/// The latency of a message between nodes, without the time for its bytes.
 pub(crate) const HOP_SECONDS: f64 = 100e-6;
 const DEFAULT_BYTES_PER_SECOND: f64 = 500e6;
 
-/// Functions wait as well as compute, so a core carries somewhat more than one busy instance.
+/// The number of busy instances that one core carries. It is over one because functions also wait.
 const BUSY_A_CORE: f64 = 1.5;
 
 pub(crate) struct Shape<'a> {
@@ -21,7 +21,7 @@ pub(crate) struct Shape<'a> {
     pub steps: Vec<Step<'a>>,
     /// Each op, and the end of each block, in topological order.
     pub vertices: Vec<Vertex>,
-    /// Ordered by `to`.
+    /// The edges, ordered by `to`.
     pub edges: Vec<Edge>,
     /// For each step, the edges between it and another step or the home.
     pub incident: Vec<Vec<usize>>,
@@ -29,7 +29,7 @@ pub(crate) struct Shape<'a> {
     pub homes: Vec<f64>,
 }
 
-/// A `call`.
+/// A `call` step with its measurements.
 pub(crate) struct Step<'a> {
     pub op: OpId,
     pub label: &'a str,
@@ -38,20 +38,20 @@ pub(crate) struct Step<'a> {
     pub calls: f64,
     /// The most calls at once that `concurrency` allows.
     pub window: f64,
-    /// Instances in use while one run is under way.
+    /// The number of instances that one run uses while it is under way.
     pub burst: f64,
-    /// Instances in use on average, over all runs.
+    /// The average number of instances in use, over all runs.
     pub busy: f64,
-    /// The same, and up to as many again if calls have to queue.
+    /// The average number of instances wanted: `busy`, and up to as many again if calls queue.
     pub wanted: f64,
 }
 
 pub(crate) struct Vertex {
     pub op: OpId,
-    /// The step on whose node it runs. None for the home.
+    /// The step on whose node the op runs, or `None` for the run's home.
     pub anchor: Option<usize>,
     pub is_call: bool,
-    /// Its edges in.
+    /// The indexes of its incoming edges.
     pub edges: std::ops::Range<usize>,
 }
 
@@ -59,12 +59,12 @@ pub(crate) struct Edge {
     pub from: usize,
     pub to: usize,
     pub bytes: f64,
-    /// If its ends are on different nodes.
+    /// The time that the edge takes if its ends are on different nodes.
     pub seconds: f64,
 }
 
 impl Edge {
-    /// What it takes of the store.
+    /// Returns the bytes that the edge's value takes in the store, which is 0 for a small value.
     pub fn stored_bytes(&self) -> f64 {
         if self.bytes > INLINE_BYTES as f64 { self.bytes } else { 0.0 }
     }
@@ -75,7 +75,7 @@ impl Node {
         (f64::from(self.capacity.slots) - self.busy.floor()).max(1.0)
     }
 
-    /// The busy instances, at one `cpu` each, that it carries without slowing them.
+    /// Returns how many busy instances, at one `cpu` each, the node carries without slowing them.
     pub(crate) fn width(&self) -> f64 {
         f64::from(self.capacity.cores) * BUSY_A_CORE
     }
@@ -114,12 +114,14 @@ impl<'a> Shape<'a> {
         &self.workflow.functions[index]
     }
 
+    /// Returns the step on whose node each end of an edge runs, or `None` for the run's home.
     pub fn ends(&self, edge: usize) -> [Option<usize>; 2] {
         let Edge { from, to, .. } = self.edges[edge];
         [self.vertices[from].anchor, self.vertices[to].anchor]
     }
 
-    /// Whether an edge would leave or reach the partitions of this `foreach`, if that were spread.
+    /// Returns true if an edge would leave or enter the partitions of this `foreach`, were it
+    /// spread.
     pub fn crosses(&self, edge: &Edge, block: OpId) -> bool {
         let graph = &self.workflow.graph;
         let is_partitioned = |vertex: usize| {
@@ -130,7 +132,7 @@ impl<'a> Shape<'a> {
         is_partitioned(edge.from) != is_partitioned(edge.to)
     }
 
-    /// How long a step's calls take in one run, on this many nodes like that one.
+    /// Returns how long a step's calls take in one run, on `partitions` nodes like `node`.
     pub fn span(&self, step: usize, node: &Node, partitions: usize) -> f64 {
         let Step { seconds, calls, window, function, .. } = self.steps[step];
         let function = self.function(function);
@@ -140,7 +142,7 @@ impl<'a> Shape<'a> {
         seconds * (calls / at_once).max(calls.min(1.0))
     }
 
-    /// The longest path's length, and its edges from last to first.
+    /// Returns the longest path's length, and its edges from last to first.
     pub fn critical_path(&self, step_seconds: &[f64], edge_seconds: &[f64]) -> (f64, Vec<usize>) {
         let mut ends_at = Vec::with_capacity(self.vertices.len());
         let arrival =

@@ -25,7 +25,7 @@ fn nodes(slots: u32, quota_mib: u64) -> Vec<Node> {
     (0..3).map(|id| Node { id: NodeId(id), capacity, busy: 0.0 }).collect()
 }
 
-/// Steps of 5 ms, run one at a time through node 1.
+/// Returns measurements of steps of 5 ms, in runs that go one at a time through node 1.
 fn measured(a_to_b: u64, b_to_c: u64) -> Measurements {
     let step = StepMeasurements { seconds: 0.005, queue_seconds: 0.0, calls: 1.0 };
     let edges = [("a", "b", a_to_b), ("b", "c", b_to_c)];
@@ -39,7 +39,7 @@ fn measured(a_to_b: u64, b_to_c: u64) -> Measurements {
     }
 }
 
-/// Such as `ab@1 c@0`.
+/// Returns a short form of a plan, such as `ab@1 c@0`.
 fn sketch(plan: &Plan) -> String {
     let groups = plan.groups.iter().map(|group| {
         let nodes: String = group.nodes.iter().map(|node| node.0.to_string()).collect();

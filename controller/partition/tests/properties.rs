@@ -17,7 +17,7 @@ fn plans_are_whole_lawful_repeatable_and_no_worse_than_hash() {
     assert!(levada_model::has_few_seeds() || met.len() == 6, "the plans met only {met:?}");
 }
 
-/// Returns the notable things that it met.
+/// Checks one seed, and returns the notable cases that it met.
 fn check(seed: u64) -> Vec<&'static str> {
     let rng = &mut Rng::with_seed(seed);
     let avoid = ["", "", r#""avoid": "wrap","#, r#""avoid": ["wrap", "spread"],"#][rng.usize(..4)];
@@ -113,7 +113,7 @@ fn functions_by_node(workflow: &Workflow, plan: &Plan) -> BTreeMap<NodeId, BTree
     functions
 }
 
-/// The large values that pass straight from one call on this node to another.
+/// Returns the size of the large values that pass straight between two calls on this node.
 fn stored(workflow: &Workflow, measured: &Measurements, plan: &Plan, node: NodeId) -> f64 {
     let graph = &workflow.graph;
     let is_here = |op: &levada_workflow::Op| {

@@ -1,4 +1,4 @@
-//! Turns counters into what happened lately, and that into measurements.
+//! Computes how much the agents' counters have grown, and turns that growth into measurements.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,7 +15,7 @@ const ENOUGH_TRANSFERRED_BYTES: f64 = 16e6;
 #[derive(Default)]
 pub(crate) struct Growth(HashMap<(NodeId, Series), f64>);
 
-/// The counters as they last stood.
+/// Each node's counters at the last reading.
 #[derive(Default)]
 pub(super) struct Counters(HashMap<NodeId, HashMap<Series, f64>>);
 
@@ -33,7 +33,7 @@ impl Counters {
                 .iter()
                 .filter(|(series, _)| !series.workflow.is_empty() && series.name != HIGHEST_MEMORY)
             {
-                // A counter that has fallen began again with its agent.
+                // A counter that has fallen was reset by its agent's restart.
                 let growth =
                     value - before.get(series).filter(|before| **before <= value).unwrap_or(&0.0);
                 if growth > 0.0 {
@@ -49,6 +49,7 @@ impl Counters {
         grown
     }
 
+    /// Estimates the network's speed. Returns `None` until enough bytes have crossed it.
     pub fn bytes_per_second(&self) -> Option<f64> {
         let total = |name: &str| -> f64 {
             self.0

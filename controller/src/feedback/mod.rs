@@ -25,10 +25,11 @@ const WARN_AFTER: Duration = Duration::from_secs(3);
 /// What was measured since the last reading.
 pub(crate) struct Round {
     pub by_workflow: HashMap<String, Growth>,
-    /// The network's speed, if enough has crossed it.
+    /// The network's speed, or `None` until enough bytes have crossed it.
     pub bytes_per_second: Option<f64>,
 }
 
+/// The task that reads the agents' metrics.
 pub(crate) struct Meter {
     pub cluster: ClusterHandle,
     pub source: Source,

@@ -16,7 +16,7 @@ use crate::sessions::ask;
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Counters as they stand, by node.
+/// The current values of each node's counters.
 pub(super) type Readings = BTreeMap<NodeId, Vec<Sample>>;
 
 pub(crate) enum Source {
@@ -38,7 +38,8 @@ impl Source {
         Ok(Self::Prometheus { http: http.build().map_err(io::Error::other)?, query_url })
     }
 
-    /// Reads the counters of every node that is up. Fails if one is missing, as the rest would mislead.
+    /// Reads the counters of every node that is up. Fails if one is missing, as the rest would
+    /// mislead.
     pub(super) async fn read(
         &self,
         cluster: &Cluster,

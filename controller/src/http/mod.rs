@@ -1,4 +1,4 @@
-//! The routes that change the cluster. Agents pass these on to here.
+//! The routes that change the cluster. Agents forward such requests to the controller.
 
 mod redirect;
 mod respond;
@@ -117,7 +117,7 @@ async fn memory(
     let active = cluster.active(&name).ok_or_else(|| views::unknown_workflow(&name))?;
     let describe = |&Function { name: ref function, memory_bytes, .. }| {
         let peak_bytes = usage.peak_bytes(&name, function);
-        // Half as much again, as later inputs may be larger.
+        // Suggest 1.5 times the peak, as later inputs may be larger.
         let suggested_bytes = peak_bytes.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
         shapes::FunctionMemory { name: function.clone(), memory_bytes, peak_bytes, suggested_bytes }
     };

@@ -15,7 +15,7 @@ use crate::handle::ClusterHandle;
 /// Answers with a redirect, since the controller is in no run's path.
 pub(super) async fn to_an_agent(State(handle): State<ClusterHandle>, request: Request) -> Answer {
     let (head, body) = request.into_parts();
-    // A client that is cut off while it is sending never reads the answer.
+    // Read the whole body: a client that is cut off while it sends never reads the answer.
     body.into_data_stream().take_while(|chunk| std::future::ready(chunk.is_ok())).count().await;
     let cluster = handle.current();
     let takes_runs = |member: &&Member| {

@@ -8,15 +8,17 @@ use levada_proto::{Group, Plan};
 /// The ratio of two latencies that counts as a real difference, if it lasts two windows.
 const MARGIN: f64 = 1.25;
 
-/// How long a plan that was taken back is not tried again.
+/// How long a plan that was taken back may not be tried again.
 const BAN: Duration = Duration::from_secs(600);
 
+/// The mean latency and the rate of the runs in one window.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reading {
     pub seconds: f64,
     pub runs_per_second: f64,
 }
 
+/// Why a workflow gets a new plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
     Measured,
@@ -49,22 +51,26 @@ impl Reason {
 
 #[derive(Default)]
 pub(super) struct Judge {
-    /// Whether this version's own runs have been planned from.
+    /// True once a plan has been computed from this version's own runs.
     pub has_measured: bool,
     /// The current plan's usual latency.
     baseline: Option<f64>,
-    /// The window before, under the current plan.
+    /// The previous window's reading under the current plan.
     last: Option<Reading>,
-    /// While the current plan has no baseline: the one before it, and how that did at its end.
+    /// The previous plan, its last reading and why it was replaced. They are kept until the current
+    /// plan has a baseline.
     before: Option<(Plan, Reading, Reason)>,
+    /// The groups of the plan that was taken back, and when its ban ends.
     banned: Option<(Vec<Group>, Instant)>,
-    /// A plan that was taken back in vain, and so never will be again.
+    /// The groups of a plan that was taken back to no avail, and so is never taken back again.
     cleared: Option<Vec<Group>>,
+    /// The end of the cooling-off time, before which a regression gets no new plan.
     quiet_until: Option<Instant>,
 }
 
 impl Judge {
-    /// Takes a window's reading, and returns a plan to change to, if any. `propose` runs the partitioner.
+    /// Takes a window's reading, and returns a plan to change to, if any. `propose` runs the
+    /// partitioner.
     pub fn hear(
         &mut self,
         reading: Reading,
@@ -98,7 +104,7 @@ impl Judge {
                 return Some((propose(), Reason::Regression))
                     .filter(|(plan, _)| plan.groups != current.groups);
             }
-            // More runs a second explain a longer wait.
+            // A higher rate of runs would explain a higher latency.
             let is_worse = low > then.seconds * MARGIN
                 && reading.runs_per_second < then.runs_per_second * MARGIN;
             if !is_worse || earlier.groups == current.groups {
@@ -138,8 +144,9 @@ mod tests {
 
     use super::*;
 
-    /// Plans are known by one number. Each window gives the plan in force a latency, and has a
-    /// plan that the partitioner would propose. Returns each change with its window.
+    /// Runs a judge, and returns each change of plan with its window. A plan is known by one
+    /// number. `world` gives, for a window and the plan in force, the latency and the plan that the
+    /// partitioner would propose.
     fn changes(
         windows: u32,
         mut world: impl FnMut(u32, u16) -> (f64, u16),

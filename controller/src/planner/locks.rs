@@ -20,7 +20,7 @@ pub(crate) struct Planning {
     pub measured: Option<Arc<Measurements>>,
     pub(super) judge: Judge,
     pub(super) window: Window,
-    /// The nodes that were there when the plan was last checked.
+    /// The nodes that took work when the plan was last checked.
     pub(super) nodes: Vec<NodeId>,
     /// When to try again, after a new plan could not be rolled out.
     pub(super) retry_at: Option<Instant>,
@@ -41,7 +41,7 @@ impl Planning {
 #[derive(Default)]
 pub(super) struct Locks(parking_lot::Mutex<HashMap<String, Arc<Mutex<Planning>>>>);
 
-/// A workflow's lock, held.
+/// The guard of a workflow's lock.
 pub(crate) type Locked = OwnedMutexGuard<Planning>;
 
 impl Locks {

@@ -93,8 +93,8 @@ impl Planner {
         }
     }
 
-    /// Checks each plan that was made for other nodes than there are now. It needs no measurements,
-    /// so it works while they are down.
+    /// Checks each plan that was last checked against another set of nodes. This needs no
+    /// measurements, so it works while measuring is down.
     pub fn follow_nodes(self: &Arc<Self>) {
         let cluster = self.cluster.current();
         let working = cluster.members.iter().filter(|member| member.takes_work());
@@ -219,13 +219,15 @@ impl Planner {
             return Ok(workflow.clone());
         }
         planning.judge.has_measured = active.plan.explanation.estimated_seconds.is_some();
-        // The first rounds would count all that came before the start.
+        // Skip the first rounds, which would count all the runs from before this controller
+        // started.
         planning.window.opens_at =
             planning.judge.has_measured.then(|| Instant::now() + MAX_SETTLING / 3);
         Ok(planning.workflow.insert(self.packs.workflow(&active.version.id).await?).clone())
     }
 
-    /// Adds a round to the window, which stays shut while runs of the last plan are ending.
+    /// Adds a round to the window, and returns the window's growth and length once it is complete.
+    /// Rounds are left out while runs of the previous plan are ending.
     fn fill_window(
         &self,
         active: &Deployment,

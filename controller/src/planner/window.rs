@@ -1,25 +1,26 @@
-//! Collects rounds of measurements until they are enough to judge a plan by. It has no I/O or clock.
+//! Collects rounds of measurements until they are enough to judge a plan by. It has no I/O or
+//! clock.
 
 use std::time::{Duration, Instant};
 
 use crate::feedback::Growth;
 
-/// The least runs that a window holds.
+/// The minimum number of runs in a window.
 const MIN_RUNS: f64 = 20.0;
-/// The least time that a window covers, unless it is a version's first.
+/// The minimum length of a window, unless it is a version's first.
 const MIN_TIME: Duration = Duration::from_secs(4);
 
-/// How far behind an agent's metrics may be: a scrape's interval, and a little.
+/// How far behind an agent's metrics may be: the scrape interval and a margin.
 pub(super) const LAG: Duration = Duration::from_millis(2500);
 
 #[derive(Default)]
 pub(super) struct Window {
     growth: Growth,
-    /// When it began. `None` until the controller has seen the workflow at rest.
+    /// When the window began, or `None` until the controller has seen the workflow at rest.
     since: Option<Instant>,
-    /// When it had enough runs.
+    /// When the window first had enough runs.
     full_at: Option<Instant>,
-    /// Rounds before this time are left out, since they partly measure the last plan.
+    /// The time before which rounds are left out, since they partly measure the previous plan.
     pub opens_at: Option<Instant>,
 }
 
@@ -32,7 +33,8 @@ impl Window {
         Self { opens_at: Some(time), ..Self::default() }
     }
 
-    /// Adds a round. Once the window is complete, returns its growth and length, and begins the next.
+    /// Adds a round. Once the window is complete, returns its growth and length, and begins the
+    /// next.
     pub fn add(
         &mut self,
         growth: Growth,
@@ -49,7 +51,8 @@ impl Window {
             return None;
         }
         let time = self.since.map_or(plan_age, |since| now - since);
-        // Runs may stop at 20, so the first window waits until every agent's part of them is in.
+        // No more runs may come, so the first window waits until every agent has reported its part
+        // of these.
         let full_for = now - *self.full_at.get_or_insert(now);
         let is_complete = if is_first { full_for >= LAG } else { time >= MIN_TIME };
         is_complete.then(|| (std::mem::replace(self, Self::beginning_at(now)).growth, time))

@@ -12,7 +12,8 @@ use levada_workflow::Workflow;
 use crate::error::Error;
 use crate::sessions::Sessions;
 
-/// Time for fetching the code and waiting for slots, on top of the time that a function has to start.
+/// Time for fetching the code and waiting for slots, on top of the time that a function has to
+/// start.
 const SPARE_TIME: Duration = Duration::from_secs(60);
 
 /// How long a rollout may take before it gives way to a later change.
@@ -22,7 +23,7 @@ const GIVE_WAY_AFTER: Duration = Duration::from_secs(3);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Check {
     Handlers,
-    /// A handler that does not load fails the runs that call it.
+    /// No check. A handler that does not load fails the runs that call it.
     Nothing,
 }
 
@@ -46,7 +47,8 @@ pub(super) struct Rollout {
 }
 
 impl Rollout {
-    /// Adds the proposal to the cluster, for the agents to prepare. Its id is the cluster's revision.
+    /// Adds the proposal to the cluster, for the agents to prepare. Its id is the cluster's
+    /// revision.
     pub fn begin(cluster: &mut Cluster, proposal: Proposal<'_>, now: SystemTime) -> Self {
         let Proposal { workflow, version, plan, reason, check, measured } = proposal;
         let active = cluster.active(&workflow.name);
@@ -128,7 +130,7 @@ impl Rollout {
     }
 }
 
-/// Lets the workflow's runs end, and gives it no new ones.
+/// Retires the workflow's active deployment: its runs may end, and it gets no new ones.
 pub(crate) fn retire(cluster: &mut Cluster, workflow: &str) {
     let active = cluster
         .deployments

@@ -19,8 +19,9 @@ use crate::state::State;
 /// How often a rollout is polled while no agent reports.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Rolls a proposal out. The caller holds the workflow's lock, and `is_awaited` says whether another
-/// change wants it. `record` changes the state in the step in which the deployment becomes active.
+/// Rolls a proposal out. The caller holds the workflow's lock, and `is_awaited` says whether
+/// another change wants it. `record` changes the state in the step in which the deployment becomes
+/// active.
 pub(crate) async fn roll_out(
     handle: &ClusterHandle,
     proposal: Proposal<'_>,
@@ -50,7 +51,7 @@ pub(crate) async fn roll_out(
         refused => refused,
     };
     if outcome.is_err() {
-        // It need not be saved, since a restart drops it too.
+        // This need not be saved, since a restart also drops a deployment that is being prepared.
         handle.ledger.observe(|cluster| rollout.abandon(cluster)).await;
     }
     outcome

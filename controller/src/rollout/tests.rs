@@ -7,7 +7,7 @@ use levada_workflow::Workflow;
 use super::machine::{Check, Proposal, Rollout};
 use crate::sessions::{Session, Sessions};
 
-/// Three nodes, named n0 to n2.
+/// A cluster of three nodes, named n0 to n2.
 struct World {
     cluster: Cluster,
     sessions: Sessions,

@@ -27,16 +27,17 @@ use levada_proto::NodeId;
 
 pub const CONTROLLER_NAME: &str = "controller.levada";
 
-/// In every member's certificate.
+/// The name that every member's certificate has.
 pub const MEMBER_NAME: &str = "member.levada";
 
-/// Offered as a protocol by a client that will check the certificate against the cluster's pin.
+/// The ALPN name that a client offers if it will check the certificate against the cluster's pin.
 const PINNED: &[u8] = b"levada-pin";
 
-/// Since 1970. All certificates are valid from here, so a slow clock cannot make one too new.
+/// The time since 1970 from which all certificates are valid, so that a slow clock cannot make one
+/// too new.
 pub const VALID_FROM: Duration = Duration::from_secs(1_600_000_000);
 
-/// The name in a node's certificate.
+/// Returns the name in a node's certificate.
 pub fn node_name(node: NodeId) -> String {
     format!("node-{}.levada", node.0)
 }
@@ -46,13 +47,13 @@ pub fn crypto_provider() -> CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
 
-/// An identity in use, whose certificate can be renewed under its listeners.
+/// An identity in use. Its certificate can be renewed while its listeners run.
 #[derive(Debug)]
 pub struct Credentials {
     root: CertificateDer<'static>,
     current: RwLock<Arc<CertifiedKey>>,
     own: RwLock<Option<Own>>,
-    /// The same after a restart, and known to nobody else.
+    /// A secret derived from the key: the same after a restart, and known to nobody else.
     pub(crate) secret: [u8; 32],
 }
 
@@ -60,7 +61,7 @@ pub struct Credentials {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Admit {
     Members,
-    /// Also those with no certificate or an expired one, who come to join or to renew.
+    /// Members, and also those with no certificate or an expired one, who come to join or to renew.
     Applicants,
 }
 
@@ -149,7 +150,7 @@ impl ResolvesClientCert for Credentials {
     }
 }
 
-/// A time at which every certificate was valid.
+/// A clock that stands at a time at which every certificate was valid.
 #[derive(Debug)]
 struct LongAgo;
 
@@ -168,7 +169,7 @@ impl Pin {
         Self(*Sha256::digest(root).first_chunk().expect("a digest is longer"))
     }
 
-    /// Trusts only the holder of `name` in this cluster, whatever address it is reached at.
+    /// Returns a config that trusts only the holder of `name` in this cluster, at whatever address.
     pub fn client_config(self, name: &'static str) -> ClientConfig {
         let mut config = ClientConfig::builder_with_provider(crypto_provider().into())
             .with_protocol_versions(&[&rustls::version::TLS13])

@@ -17,7 +17,7 @@ use levada_system::{blocking, stored};
 
 const RELOAD_INTERVAL: Duration = Duration::from_secs(5);
 
-/// PEM files.
+/// The paths of the PEM files of the operator's certificate.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct OwnCertificate {
     pub chain: PathBuf,
@@ -27,12 +27,12 @@ pub struct OwnCertificate {
 #[derive(Debug)]
 pub(super) struct Own {
     certified: Arc<CertifiedKey>,
-    /// Stands for the name when a client gives none.
+    /// The address that stands for the server's name when a client gives none.
     address: IpAddr,
 }
 
 impl Own {
-    /// None where the cluster's certificate is the one that the client can check.
+    /// Returns the operator's certificate, or None if the client should get the cluster's.
     pub fn for_client(&self, hello: &ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         let is_pinned =
             hello.alpn().is_some_and(|mut offered| offered.any(|protocol| protocol == PINNED));
@@ -43,7 +43,8 @@ impl Own {
 }
 
 impl Credentials {
-    /// Shows it over HTTPS for the names that it holds, and follows its files as they are renewed.
+    /// Serves the operator's certificate over HTTPS for the names that it holds, and reloads its
+    /// files as they are renewed.
     pub fn show_also(
         self: &Arc<Self>,
         files: Option<OwnCertificate>,

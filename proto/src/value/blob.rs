@@ -9,11 +9,12 @@ use bytes::Bytes;
 use super::ValueError;
 
 /// Bytes that the store holds, in any of its tiers. They are released when the last `Blob` of them
-/// is dropped. An error is a sentence.
+/// is dropped.
 pub trait Stored: Any + Send + Sync {
     fn length(&self) -> usize;
 
-    /// Reads them all. It blocks, and the bytes that it returns never change.
+    /// Reads all the bytes, which never change afterwards. Blocks. An error is a sentence for
+    /// people.
     fn read(&self) -> Result<Bytes, String>;
 }
 
@@ -40,7 +41,7 @@ impl Blob {
         matches!(self, Self::Stored(_))
     }
 
-    /// The store's own handle, if it is a `T`.
+    /// Returns the store's own handle, if it is a `T`.
     pub fn stored_as<T: Stored>(&self) -> Option<Arc<T>> {
         match self {
             Self::Stored(stored) => (stored.clone() as Arc<dyn Any + Send + Sync>).downcast().ok(),
@@ -48,7 +49,8 @@ impl Blob {
         }
     }
 
-    /// Equal for clones, so that bytes which stand in many places can be copied once.
+    /// Returns a key that is equal for clones, so that bytes which stand in many places can be
+    /// copied once.
     pub fn identity(&self) -> (usize, usize) {
         match self {
             Self::Heap(bytes) => (bytes.as_ptr().addr(), bytes.len()),

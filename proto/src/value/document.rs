@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::{Blob, Value, ValueError, Weight, parse};
 use crate::limits;
 
-/// Stands in a document's text where something else belongs.
+/// The placeholder in a document's text for bytes or a large document.
 pub(super) const HOLE: &[u8] = b"\"\"";
 
 /// An offset in a document's text, and the bytes or the large document that belong there.
@@ -15,7 +15,8 @@ pub(super) type Hole = (u32, Value);
 /// and documents join into larger ones without being parsed.
 #[derive(Debug)]
 pub struct Document {
-    /// Dropped before `holes`, so that dropping never recurses through every layer's tree at once.
+    /// The parsed tree, once it is needed. It is dropped before `holes`, so that dropping never
+    /// recurses through every layer's tree at once.
     parsed: OnceLock<Result<Value, ValueError>>,
     pub(super) text: Blob,
     pub(super) holes: Vec<Hole>,
@@ -23,7 +24,7 @@ pub struct Document {
 }
 
 impl Document {
-    /// Checks the holes, but not the text.
+    /// Makes a value from JSON text and its holes. It checks the holes, but not the text.
     pub(super) fn assemble(text: Blob, mut holes: Vec<Hole>) -> Result<Value, ValueError> {
         let mut weight = Weight { stored: text.is_stored(), ..Weight::text(text.len()) };
         let mut free_from = 0;

@@ -1,5 +1,5 @@
-//! Frees large values on a thread of their own. To free a tree of a million items, or a GiB of pages,
-//! takes tens of milliseconds, and any thread may hold the last reference.
+//! Frees large values on a thread of their own. To free a tree of a million items, or a GiB of
+//! pages, takes tens of milliseconds, and any thread may hold the last reference.
 
 use std::sync::{LazyLock, mpsc};
 
@@ -8,7 +8,8 @@ const LARGE_BYTES: u64 = 1 << 20;
 
 type Garbage = Box<dyn Send>;
 
-/// If the thread cannot start, each send fails, and the sender drops its garbage itself.
+/// The queue of the thread that drops values. If the thread cannot start, each send fails, and the
+/// sender drops its garbage itself.
 static QUEUE: LazyLock<mpsc::Sender<Garbage>> = LazyLock::new(|| {
     let (sender, garbage) = mpsc::channel();
     let thread = std::thread::Builder::new().name("drops".into());

@@ -7,14 +7,16 @@ use serde::ser::{Error, Serialize, SerializeMap, SerializeSeq, Serializer};
 use super::{Blob, Value, ValueError};
 use crate::limits;
 
-/// Of all the pointers together. Each repeats the keys above it, so they can far outgrow the value.
+/// The most bytes in all of a value's pointers together. Each repeats the keys above it, so they
+/// can far outgrow the value.
 pub(super) const MAX_POINTER_BYTES: usize = 64 << 20;
 
 #[derive(Clone, Debug, Default)]
 pub struct Json {
-    /// Bytes show as `{"$blob": ID, "size": N}`, the id being their place in `blobs`.
+    /// The JSON text. Bytes show as `{"$blob": ID, "size": N}`, where the id is their index in
+    /// `blobs`.
     pub text: String,
-    /// Each with its JSON Pointer, which tells it from a user's map that looks the same.
+    /// The bytes, each with its JSON Pointer, which tells it from a user's map that looks the same.
     pub blobs: Vec<(String, Blob)>,
 }
 
@@ -29,7 +31,7 @@ impl Value {
 }
 
 impl Json {
-    /// The reverse of [`Value::to_json`].
+    /// Reverses [`Value::to_json`].
     pub fn to_value(&self) -> Result<Value, ValueError> {
         let mut blobs = &self.blobs[..];
         let value = put_blobs(&Value::from_json(self.text.as_bytes())?, "", &mut blobs);
@@ -37,7 +39,8 @@ impl Json {
     }
 }
 
-/// Takes from the front of `blobs` those that lie at or below `pointer`.
+/// Returns `value` with its bytes put back. It takes those at or below `pointer` from the front of
+/// `blobs`.
 fn put_blobs(value: &Value, pointer: &str, blobs: &mut &[(String, Blob)]) -> Value {
     let next = blobs.first().and_then(|(at, blob)| Some((at.strip_prefix(pointer)?, blob)));
     match (next, value) {
@@ -69,7 +72,8 @@ struct Found {
     pointer_bytes: usize,
 }
 
-/// Also checks the depth, which the weight of a document that is not yet parsed does not tell.
+/// Collects a value's bytes with their pointers. It also checks the depth, which the weight of an
+/// unparsed document does not tell.
 fn find_blobs(
     value: &Value,
     pointer: &mut String,

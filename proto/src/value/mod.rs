@@ -27,15 +27,15 @@ pub enum Value {
     Null,
     Bool(bool),
     Int(i64),
-    /// Only for numbers above `i64::MAX`.
+    /// An integer above `i64::MAX`.
     UInt(u64),
-    /// Always finite.
+    /// A float, which is always finite.
     Float(f64),
     Text(Arc<str>),
     Bytes(Blob),
     List(Arc<Weighed<Vec<Value>>>),
     Map(Arc<Weighed<Entries>>),
-    /// Not parsed until an expression looks inside it.
+    /// JSON text that is not parsed until an expression looks inside it.
     Packed(Arc<Document>),
 }
 
@@ -74,7 +74,8 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// What reading the whole value costs, for `blocking_if_large`. A stored part always counts as large.
+    /// Returns the cost of reading the whole value, for `blocking_if_large`. A stored part always
+    /// counts as large.
     pub fn reading_cost(self) -> u64 {
         if self.stored { u64::MAX } else { self.total_bytes() }
     }
@@ -98,6 +99,7 @@ impl Weight {
     }
 }
 
+/// A list's or a map's contents, with their weight.
 #[derive(Debug)]
 pub struct Weighed<T: Default + Send + 'static> {
     contents: T,
@@ -133,7 +135,7 @@ impl Value {
         Self::Map(Arc::new(Weighed { contents: entries, weight }))
     }
 
-    /// A map of Levada's own making.
+    /// Makes a map with fixed field names.
     pub fn record<const N: usize>(fields: [(&str, Value); N]) -> Self {
         Self::map(fields.into_iter().map(|(key, value)| (key.into(), value)).collect())
     }
@@ -150,7 +152,7 @@ impl Value {
         self.unpacked().ok()?.as_integer()?.try_into().ok()
     }
 
-    /// None unless the number fits a signed or an unsigned 64-bit integer.
+    /// Makes an integer, or returns None if it fits neither a signed nor an unsigned 64-bit one.
     pub fn integer(number: i128) -> Option<Self> {
         i64::try_from(number).map(Self::Int).or(u64::try_from(number).map(Self::UInt)).ok()
     }
@@ -198,7 +200,7 @@ impl Value {
         }
     }
 
-    /// Some part of it that lies in the store.
+    /// Returns some part of the value that lies in the store, if any does.
     pub fn any_stored(&self) -> Option<&Blob> {
         match self {
             _ if !self.weight().stored => None,
@@ -214,7 +216,8 @@ impl Value {
         }
     }
 
-    /// With those strings and bytes changed for which `change` gives something. Blocks.
+    /// Returns a copy in which each scalar or bytes is replaced by what `change` gives for it, if
+    /// anything. Blocks.
     pub fn replacing(
         &self,
         change: &mut impl FnMut(&Self) -> Option<Self>,
@@ -241,7 +244,7 @@ impl Value {
         }
     }
 
-    /// The value's type, as it reads in a sentence.
+    /// Returns the value's type, as it reads in a sentence.
     pub fn type_name(&self) -> &'static str {
         match self.unpacked() {
             Ok(Self::Null) => "null",

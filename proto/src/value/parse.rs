@@ -8,7 +8,8 @@ use serde::de::{DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use super::document::Hole;
 use super::{Entries, Value, ValueError};
 
-/// Of all the lists and maps in one text. Parsed, each takes up to a hundred times its length.
+/// The most items in all the lists and maps of one text. Parsed, each takes up to a hundred times
+/// its length.
 pub(super) const MAX_ITEMS: usize = 10_000_000;
 
 pub(super) fn parse(text: &[u8], holes: &[Hole]) -> Result<Value, ValueError> {
@@ -28,7 +29,8 @@ pub(super) fn parse(text: &[u8], holes: &[Hole]) -> Result<Value, ValueError> {
     value.within_limits()
 }
 
-/// Takes no memory. Each item follows a comma, or the bracket of a list or map that is not empty.
+/// Counts a text's items without allocating. Each item follows a comma, or the bracket of a list or
+/// map that is not empty.
 pub(super) fn count_items(text: &[u8]) -> usize {
     let (mut count, mut previous) = (0, b' ');
     let mut bytes = text.iter().copied().filter(|byte| !byte.is_ascii_whitespace());
@@ -45,7 +47,8 @@ pub(super) fn count_items(text: &[u8]) -> usize {
     count
 }
 
-/// serde_json rounds such an integer to a float, which would be a wrong result.
+/// Refuses integers that do not fit in 64 bits. serde_json rounds them to floats, which would be a
+/// wrong result.
 fn refuse_huge_integers(text: &[u8]) -> Result<(), ValueError> {
     static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r#"(?-u)"(?:[^"\\]|\\.)*"|-?[0-9][0-9.eE+-]*"#).expect("the pattern is valid")

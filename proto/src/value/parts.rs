@@ -4,12 +4,12 @@ use super::document::{Document, Hole, Writer};
 use super::{Blob, Value, ValueError};
 use crate::limits;
 
-/// A value travels, to an instance or a peer, as a list of parts: its JSON, and after each JSON
-/// part the parts that fill its holes.
+/// One piece of a value on its way to an instance or a peer. A value travels as a list of parts:
+/// its JSON, and after each JSON part the parts that fill its holes.
 #[derive(Clone, Debug)]
 pub struct Part {
     pub kind: PartKind,
-    /// The hole that this part fills, in the JSON part that it belongs to.
+    /// The offset of the hole that this part fills, in the JSON part that it belongs to.
     pub offset: u32,
     pub blob: Blob,
 }
@@ -21,7 +21,8 @@ pub enum PartKind {
 }
 
 impl Value {
-    /// Copies only small JSON; bytes and large documents are passed on as they are.
+    /// Splits the value into parts. It copies only small JSON; bytes and large documents are passed
+    /// on as they are.
     pub fn to_parts(&self) -> Vec<Part> {
         let mut parts = Vec::with_capacity(1);
         if let Value::Packed(document) = self {

@@ -16,7 +16,7 @@ pub(crate) struct Mapping {
 #[derive(Clone)]
 pub(crate) enum Place {
     Heap(Arc<Vec<u8>>),
-    /// Its first so many bytes.
+    /// A mapping, and how many of its first bytes are in use.
     Shared(Arc<Mapping>, usize),
 }
 
@@ -26,7 +26,8 @@ pub(crate) enum Place {
 #[derive(Clone)]
 pub struct Bytes(pub(crate) Place);
 
-/// Memory to write a result in, from [`Call::buffer`](crate::Call::buffer). As [`Bytes`] it passes on with no copy.
+/// Memory to write a result in, from [`Call::buffer`](crate::Call::buffer). As [`Bytes`] it passes
+/// on with no copy.
 pub struct Buffer(pub(crate) Place);
 
 impl Buffer {
@@ -43,8 +44,8 @@ impl Place {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Heap(bytes) => bytes,
-            // SAFETY: `length` is within the mapping, and the agent lets nobody write to a buffer while
-            // this instance reports that it holds it.
+            // SAFETY: `length` is within the mapping, and the agent lets nobody write to a buffer
+            // while this instance reports that it holds it.
             Self::Shared(mapping, length) => unsafe {
                 std::slice::from_raw_parts(mapping.memory.as_ptr(), *length)
             },

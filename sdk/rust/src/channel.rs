@@ -30,7 +30,7 @@ pub struct Channel {
     unread: Vec<u8>,
     pub descriptors: VecDeque<OwnedFd>,
     pub mappings: BTreeMap<u32, Arc<Mapping>>,
-    /// In this call.
+    /// The numbers of the buffers that the agent has granted during this call.
     pub granted: Vec<u32>,
     pub inline_bytes: usize,
 }
@@ -66,7 +66,8 @@ impl Channel {
         self.socket.write_all(&[&length.to_le_bytes()[..], &[kind], body].concat())
     }
 
-    /// The body of the next frame that is not about mappings.
+    /// Returns the body of the next frame, which must be of the wanted kind. Frames about mappings
+    /// are handled on the way.
     pub fn receive(&mut self, wanted: u8) -> io::Result<Vec<u8>> {
         loop {
             let header = self.read(5)?;
@@ -87,7 +88,7 @@ impl Channel {
         }
     }
 
-    /// Ordinary memory, if it is small or the agent has no room.
+    /// Allocates a shared buffer, or ordinary memory if it is small or the agent has no room.
     pub fn allocate(&mut self, length: usize) -> io::Result<Buffer> {
         if length > self.inline_bytes {
             self.send(ALLOC, &(length as u64).to_le_bytes())?;
@@ -104,7 +105,7 @@ impl Channel {
         Ok(Place::Shared(mapping.ok_or_else(misfit)?.clone(), length))
     }
 
-    /// The list of the buffers that something besides this channel refers to.
+    /// Encodes the list of the buffers that something besides this channel refers to.
     pub fn held(&self) -> Vec<u8> {
         let held: Vec<u32> = self
             .mappings

@@ -1,6 +1,6 @@
 use std::fmt;
 
-/// Fails a call, with the kind `exception`. `?` makes one of any other error.
+/// An error that fails a call, with the kind `exception`. `?` makes one of any other error.
 #[derive(Debug)]
 pub struct Error {
     pub(crate) class: String,
@@ -8,13 +8,13 @@ pub struct Error {
 }
 
 impl Error {
-    /// `class` is what `error.type` and the `errors` of a `retry` see.
+    /// Makes an error. `class` is what `error.type` and the `errors` of a `retry` see.
     pub fn new(class: impl Into<String>, message: impl fmt::Display) -> Self {
         Self { class: class.into(), message: message.to_string() }
     }
 }
 
-/// Its class is the bare name of its type.
+/// Converts any error. Its class is the bare name of its type.
 impl<E: std::error::Error> From<E> for Error {
     fn from(error: E) -> Self {
         let causes =

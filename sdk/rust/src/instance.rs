@@ -1,4 +1,4 @@
-//! The life of an instance: it answers calls, one at a time.
+//! An instance's main loop: it answers calls, one at a time.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -28,7 +28,7 @@ pub struct Context {
     pub run_id: String,
     pub step: String,
     pub attempt: u32,
-    /// The same for every attempt at this call, so it serves as an idempotency key.
+    /// The call's id. It is the same for every attempt, so it serves as an idempotency key.
     pub call_id: String,
     #[serde(skip)]
     pub node: String,
@@ -36,7 +36,7 @@ pub struct Context {
 }
 
 impl Context {
-    /// When this attempt times out.
+    /// Returns the time at which this attempt times out.
     pub fn deadline(&self) -> SystemTime {
         UNIX_EPOCH + Duration::from_secs_f64(self.deadline)
     }
@@ -47,7 +47,8 @@ impl Call<'_> {
         &self.context
     }
 
-    /// It is not cleared: it may hold what this function wrote in an earlier call.
+    /// Allocates a buffer for a result. It is not cleared: it may hold what this function wrote in
+    /// an earlier call.
     pub fn buffer(&mut self, length: usize) -> Result<Buffer, Error> {
         Ok(self.channel.allocate(length)?)
     }
@@ -147,7 +148,7 @@ fn panicked(payload: &(dyn std::any::Any + Send)) -> Error {
 }
 
 fn empty_tmp_dir() {
-    // Never the default folder, which is everybody's.
+    // Empty only `TMPDIR`, and never the default folder, which is everybody's.
     for entry in std::env::var_os("TMPDIR").into_iter().flat_map(fs::read_dir).flatten().flatten() {
         _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
     }

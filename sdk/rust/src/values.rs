@@ -1,7 +1,7 @@
 //! Values on the wire, and as serde sees them.
 //!
-//! There bytes are a map from a random mark to an index into a table of the call's. So they keep
-//! their place even on their way through a `serde_json::Value`.
+//! To serde, bytes are a map from a random mark to an index into the call's table of bytes. So they
+//! keep their place even on their way through a `serde_json::Value`.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ const HOLE: &[u8] = b"\"\"";
 const BYTES_PART: i32 = -1;
 
 thread_local! {
-    /// The mark and the table, during a call.
+    /// The current call's mark and table of bytes, or `None` between calls.
     static TABLE: RefCell<Option<(String, Vec<Bytes>)>> = const { RefCell::new(None) };
 }
 
@@ -57,7 +57,7 @@ impl<'de> Deserialize<'de> for Bytes {
     }
 }
 
-/// Takes a part and those that fill its holes. Gives its own hole's offset, and its JSON.
+/// Reads a part and those that fill its holes. Returns the offset of its own hole, and its JSON.
 pub fn read(body: &mut &[u8], channel: &Channel) -> io::Result<(usize, Vec<u8>)> {
     let (holes, offset, number) =
         (i32::from_le_bytes(take(body)?), take_u32(body)?, take_u32(body)?);
@@ -81,7 +81,8 @@ pub fn read(body: &mut &[u8], channel: &Channel) -> io::Result<(usize, Vec<u8>)>
     Ok((offset as usize, json))
 }
 
-/// Ends the call. Nothing else of it may be alive, or its buffers would look held.
+/// Ends the call, and encodes its result. None of the call's other values may be alive, or their
+/// buffers would look held.
 pub fn write(json: &[u8], channel: &mut Channel) -> io::Result<Vec<u8>> {
     let ((mark, table), mut text, mut fillings, mut copied) =
         (end_call(), Vec::new(), Vec::new(), 0);

@@ -12,7 +12,7 @@ enum Type {
 /// The names that an expression may use.
 type Sight = Vec<(String, Type)>;
 
-/// Steps, output and input.
+/// Generates a workflow's steps, output and input.
 pub(crate) fn workflow(seed: u64) -> (Vec<Step>, Option<Term>, serde_json::Value) {
     let rng = Rng::with_seed(seed);
     let mut generator =
@@ -41,15 +41,15 @@ struct Around {
 }
 
 impl Around {
-    /// In a `try`, a wait may or may not be stopped. It must not then take the signal of a later turn,
-    /// or hold up a handler that no signal was sent for.
+    /// Returns true if a wait may go in this `try`, where it may or may not be stopped. It must not
+    /// then take the signal of a later iteration, or hold up a handler that no signal was sent for.
     fn lets_a_try_wait(self) -> bool {
         self.attempt && !self.catch && !self.finally && !self.repetition
     }
 }
 
 impl Generator {
-    /// Adds to `sight` what later steps can see of the new one.
+    /// Generates a step, and adds to `sight` what later steps can see of it.
     fn step(&mut self, sight: &mut Sight, depth: u32) -> Step {
         self.steps_made += 1;
         let id = format!("s{}", self.steps_made);
@@ -147,7 +147,8 @@ impl Generator {
         };
         let steps = part(around.catch, around.finally);
         let mut catch = (parts < 4).then(|| part(true, around.finally));
-        // What a `finally` sees as `error` depends on timing, so none of its values may come from that.
+        // What a `finally` sees as `error` depends on timing, so none of its values may come from
+        // that.
         let finally = (parts > 1).then(|| part(false, true)).map(|mut steps| {
             steps.insert(0, Step { id: format!("{id}_cleanup"), kind: self.call("digest", sight) });
             steps
@@ -180,7 +181,7 @@ impl Generator {
         Term::List((0..self.rng.usize(..4)).map(|_| self.term(sight, depth)).collect())
     }
 
-    /// Leans towards recent names, so that values flow on to the output.
+    /// Picks a name in sight. It prefers recent ones, so that values flow on to the output.
     fn name(&mut self, sight: &Sight, of: Option<Type>) -> Option<String> {
         let fitting = sight.iter().rev().filter(|(_, gives)| of.is_none_or(|of| of == *gives));
         let fitting: Vec<_> = fitting.take(if self.rng.bool() { 3 } else { usize::MAX }).collect();

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::{Branch, CallKey, Case, Kind, PAYLOAD, Step, Term, written};
 
-/// The functions that random workflows call.
+/// Computes the result of one of the functions that random workflows call.
 pub fn call(function: &str, salt: u64, data: &Value) -> Value {
     let first = digest(salt, data);
     match function {
@@ -121,7 +121,8 @@ impl Interpreter {
         Some(value)
     }
 
-    /// The calls of a part that fails may or may not be made.
+    /// Interprets one part of a `try`. If it fails, its calls are not required, as they may not be
+    /// made.
     fn part(&mut self, steps: &[Step], ended: &mut Ended) -> Option<Value> {
         let before = (self.case.calls.clone(), ended.clone());
         let value = self.sequence(steps, ended);

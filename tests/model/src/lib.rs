@@ -18,7 +18,7 @@ use serde_json::Value;
 /// `model.py`: the same functions as [`call`], for real instances.
 pub const PYTHON: &str = include_str!("model.py");
 
-/// What random workflows start as a child. Its one call is `in_child`.
+/// The workflow that random workflows start as a child. Its one call is `in_child`.
 pub const CHILD: &str = "name: child
 functions: {digest: {handler: model.digest}}
 steps: [{id: in_child, call: digest, with: '${ input }'}]";
@@ -26,19 +26,22 @@ steps: [{id: in_child, call: digest, with: '${ input }'}]";
 /// The payload of every signal.
 pub const PAYLOAD: u64 = 11;
 
-/// The step id of a call or a child run, and its item or turn in each `foreach` and `loop`.
+/// The step id of a call or a child run, and its item or iteration in each `foreach` and `loop`.
 pub type CallKey = (String, Vec<u32>);
 
+/// A random workflow with its input, and what a run of it should do.
 pub struct Case {
     pub yaml: String,
     pub input: Value,
-    /// None if it fails.
+    /// The run's output, or `None` if it fails.
     pub output: Option<Value>,
-    /// The calls that a run that succeeds must make, each with those that must end before it starts.
+    /// The calls that a run that succeeds must make, each with those that must end before it
+    /// starts.
     pub calls: BTreeMap<CallKey, BTreeSet<CallKey>>,
-    /// Then it may make other calls too, in the steps that were stopped.
+    /// True if a `catch` runs. The run may then make other calls too, in the steps that were
+    /// stopped.
     pub catches: bool,
-    /// Those that must be sent.
+    /// The signals that must be sent.
     pub signals: Vec<String>,
     /// The awkward things that happened, so that a test can check that it met them.
     pub met: BTreeSet<&'static str>,
@@ -53,7 +56,8 @@ pub fn case(seed: u64) -> Case {
     interpret::workflow(yaml, &steps, output.as_ref(), input)
 }
 
-/// The same workflow after its author has changed or added a call, with the id of the step there.
+/// Returns the seed's workflow after its author has changed or added a call, and the id of the step
+/// there.
 pub fn edited_case(seed: u64) -> (Case, String) {
     let (mut steps, output, input) = generate::workflow(seed);
     let place = edit::edit(&mut steps, &mut fastrand::Rng::with_seed(!seed));
@@ -75,18 +79,20 @@ enum Kind {
     Value(Term),
     Fail,
     Sleep(u64),
-    /// With the indexes of the `foreach` blocks around it. With none, for a signal that never comes.
+    /// A wait, with the indexes of the `foreach` blocks around it. With `None`, its signal never
+    /// comes.
     Wait(Option<Vec<String>>),
     Child {
         salt: u64,
         data: Term,
     },
-    /// Its state is `<id>_state`: the turn, and the value of the turn before.
+    /// A loop, whose state is `<id>_state`: the iteration's number, and the previous one's value.
     Loop {
         iterations: u64,
         steps: Vec<Step>,
     },
-    /// A `finally` begins with a call `<id>_cleanup`, which is told in `undoes` whether there is an error.
+    /// A `try`. Its `finally` begins with a call `<id>_cleanup`, which is told in `undoes` whether
+    /// there is an error.
     Try {
         steps: Vec<Step>,
         catch: Option<Vec<Step>>,
@@ -94,10 +100,10 @@ enum Kind {
     },
     Raise,
     Steps(Vec<Step>),
-    /// In an order in which they could run.
+    /// A `parallel`, with its branches in an order in which they could run.
     Parallel(Vec<Branch>),
     Switch(Vec<(Option<Term>, Vec<Step>)>),
-    /// Its variables are `<id>_item` and `<id>_index`.
+    /// A `foreach`, whose variables are `<id>_item` and `<id>_index`.
     Foreach {
         list: Term,
         concurrency: Option<u32>,
@@ -107,9 +113,9 @@ enum Kind {
 
 struct Branch {
     step: Step,
-    /// Earlier branches.
+    /// The indexes of the earlier branches that it waits for.
     needs: Vec<usize>,
-    /// Branches are written in the order of this.
+    /// The key by which branches are sorted when they are written.
     rank: u32,
 }
 
@@ -123,7 +129,7 @@ enum Term {
     Leaves(String, u64),
 }
 
-/// A `parallel`'s branches as they are written.
+/// Returns a `parallel`'s branches in the order in which they are written.
 fn written(branches: &[Branch]) -> Vec<&Branch> {
     let mut sorted: Vec<&Branch> = branches.iter().collect();
     sorted.sort_by_key(|branch| branch.rank);

@@ -5,7 +5,8 @@ use std::panic::{RefUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::thread;
 
-/// Returns the seeds to check: the one in `SEED`, the first `SEEDS` of the usual ones, or all of those.
+/// Returns the seeds to check: the one in `SEED`, the first `SEEDS` of the usual ones, or all of
+/// those.
 pub fn seeds(usual: Range<u64>) -> Range<u64> {
     match (number_in("SEED"), number_in("SEEDS")) {
         (Some(seed), _) => seed..seed + 1,

@@ -34,7 +34,8 @@ pub struct Containerd {
 }
 
 impl Containerd {
-    /// `None`, after [`skip`], when this host cannot run one. Panics if it should and does not.
+    /// Starts a containerd. Returns `None`, after [`skip`], if this host cannot run one. Panics if
+    /// it should start and does not.
     pub fn start() -> Option<Containerd> {
         if !rustix::process::geteuid().is_root() {
             skip("containerd needs root");
@@ -74,7 +75,7 @@ impl Containerd {
         self.server.tell(name, &obeyed, self.dir.path()).expect("cannot signal containerd");
     }
 
-    /// For after it has ended. It finds its containers again.
+    /// Starts containerd again after it has ended. It finds its containers again.
     pub fn start_again(&mut self) {
         self.server.tell("START", BOOTED, self.dir.path()).expect("cannot start containerd again");
     }
@@ -83,7 +84,7 @@ impl Containerd {
         &self.address
     }
 
-    /// A Python image that is in the registry, and not yet in containerd.
+    /// Returns the name of a Python image that is in the registry, and not yet in containerd.
     pub fn image(&self) -> &str {
         &self.image
     }
@@ -95,7 +96,7 @@ impl Containerd {
         self.image = format!("{}/{}", self.registry.host, image::NAME);
     }
 
-    /// The tasks, containers, active snapshots and leases in the namespace `levada`.
+    /// Lists the tasks, containers, active snapshots and leases in the namespace `levada`.
     pub fn leftovers(&self) -> Vec<String> {
         let mut found = Vec::new();
         for kind in ["task", "container", "lease"] {
@@ -110,7 +111,8 @@ impl Containerd {
         found
     }
 
-    /// The shims, mounts and cgroups of its containers, even those that containerd has forgotten.
+    /// Lists the shims, mounts and cgroups of its containers, even those that containerd has
+    /// forgotten.
     ///
     /// A shim ends a moment after its task is deleted; `sweep` waits for that.
     pub fn traces(&self) -> Vec<String> {
@@ -128,7 +130,7 @@ impl Containerd {
         fs::create_dir_all(all.join(format!("{}/fs", last.unwrap_or(0) + 1))).unwrap();
     }
 
-    /// The paths that the registry has been asked for.
+    /// Lists the paths that the registry has been asked for.
     pub fn registry_requests(&self) -> Vec<String> {
         self.registry.requests().expect("cannot read the registry's log")
     }

@@ -19,7 +19,7 @@ use crate::registry::Registry;
 pub(crate) const NAME: &str = "python:test";
 const SCRIPT: &str = include_str!("image.sh");
 
-/// The folder for a registry to serve.
+/// Returns the folder for a registry to serve, and builds the image if it is missing.
 pub(crate) fn storage() -> anyhow::Result<PathBuf> {
     let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
     let target = env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into());

@@ -15,7 +15,7 @@ pub(crate) fn is_installed(name: &str) -> bool {
     env::split_paths(&env::var_os("PATH").unwrap_or_default()).any(|dir| dir.join(name).is_file())
 }
 
-/// Returns what it printed.
+/// Runs a command, and returns what it printed.
 pub(crate) fn run(command: &mut Command) -> anyhow::Result<String> {
     let output = command.output().with_context(|| format!("running {command:?}"))?;
     let stderr = String::from_utf8_lossy(&output.stderr);
@@ -28,7 +28,8 @@ pub(crate) fn run(command: &mut Command) -> anyhow::Result<String> {
 pub(crate) struct Server(Child);
 
 impl Server {
-    /// `shell` ends in `sh`. The script finds `dir` in `$1`, and writes `$1/log`.
+    /// Starts the script with `shell`, which must end in `sh`. The script finds `dir` in `$1`, and
+    /// its output goes to `$1/log`.
     pub(crate) fn start(mut shell: Command, script: &str, dir: &Path) -> anyhow::Result<Server> {
         let log = fs::File::options().create(true).append(true).open(dir.join("log"))?;
         shell.args(["-c", script, "levada-rig"]).arg(dir);

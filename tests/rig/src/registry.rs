@@ -19,11 +19,11 @@ wait
 rm -rf "$1"
 "#;
 
-/// `user`, with the password `sesame`.
+/// The password file. It has `user`, with the password `sesame`.
 const USERS: &str = "user:$2b$04$abcdefghijklmnopqrstuuinwY/tkBVrn3xrxQI/TgnMHhkvl85RW\n";
 
 pub(crate) struct Registry {
-    /// With the port.
+    /// The registry's host and port.
     pub(crate) host: String,
     _server: Server,
     dir: TempDir,
@@ -50,7 +50,7 @@ impl Registry {
         Ok(Registry { host: host.context("starting docker-registry")?, _server: server, dir })
     }
 
-    /// The path of each GET in the access log.
+    /// Lists the path of each GET in the access log.
     pub(crate) fn requests(&self) -> anyhow::Result<Vec<String>> {
         let log = fs::read_to_string(self.dir.path().join("log"))?;
         let path = |line: &str| Some(line.split_once("] \"GET ")?.1.split_once(' ')?.0.to_owned());

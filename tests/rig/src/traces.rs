@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The processes in the mount namespace of `shell`, but for it and containerd.
+/// Lists the processes in the mount namespace of `shell`, except that shell and containerd.
 pub(crate) fn processes(shell: u32) -> Vec<String> {
     let namespace = |process: &Path| fs::read_link(process.join("ns/mnt")).ok();
     let shell = PathBuf::from(format!("/proc/{shell}"));
@@ -20,7 +20,7 @@ pub(crate) fn processes(shell: u32) -> Vec<String> {
         .collect()
 }
 
-/// The mounts below `dir` that `shell` sees.
+/// Lists the mounts below `dir` that `shell` sees.
 pub(crate) fn mounts(shell: u32, dir: &Path) -> Vec<String> {
     let table = fs::read_to_string(format!("/proc/{shell}/mounts")).expect("cannot read mounts");
     let points = table.lines().filter_map(|line| line.split(' ').nth(1));
@@ -28,7 +28,7 @@ pub(crate) fn mounts(shell: u32, dir: &Path) -> Vec<String> {
     points.filter(below).map(|point| format!("mount {point}")).collect()
 }
 
-/// The cgroups of every container whose shim has written to containerd's log.
+/// Lists the cgroups of every container whose shim has written to containerd's log.
 pub(crate) fn cgroups(log: &str) -> Vec<String> {
     let bundles = log.split("/io.containerd.runtime.v2.task/levada/").skip(1);
     let ids: HashSet<_> =
@@ -43,7 +43,7 @@ pub(crate) fn cgroups(log: &str) -> Vec<String> {
     found
 }
 
-/// Folders only, and no links to them.
+/// Lists the folders in `dir`, without links to folders.
 fn children(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|dir| dir.path())

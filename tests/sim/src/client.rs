@@ -19,11 +19,11 @@ pub(crate) struct Client {
     node: NodeId,
     has_key: bool,
     run: Option<RunId>,
-    /// The latest that was acknowledged.
+    /// The run's number of redrives, as last acknowledged.
     round: u32,
-    /// What that round was said to have ended with.
+    /// How the run was said to have ended after that many redrives.
     end: Option<String>,
-    /// Which run and round has acknowledged how many signals.
+    /// The run and redrive that signals were sent to, and how many it has acknowledged.
     signalled: (Option<(RunId, u32)>, usize),
 }
 
@@ -42,7 +42,8 @@ impl Client {
         }
     }
 
-    /// Returns with the workflow's own result. Called again, it checks that this has stayed.
+    /// Returns once the run has the workflow's own result. A second call checks that it is still
+    /// there.
     pub async fn get_result(mut self) -> Self {
         loop {
             sleep(self.world.delay(11)).await;
@@ -107,7 +108,7 @@ impl Client {
         Ok(false)
     }
 
-    /// A run that has ended may be dropped from history, but only to make room on a full disk.
+    /// Checks that a missing run may be missing: it had ended, and made room on a full disk.
     fn check_gave_way(&self) {
         let has_ended = self.run.is_none_or(|run| self.world.watch.lock().ending.contains(&run));
         assert!(
@@ -142,8 +143,8 @@ impl Client {
         Redrive { takes_latest, from }
     }
 
-    /// Bad luck in an earlier redrive has led into a `catch` that can never finish. Only its user can
-    /// say that the run may go on without that.
+    /// Returns true if bad luck in an earlier redrive has led into a `catch` that can never finish.
+    /// Only the user can say that the run may go on without that.
     fn is_stuck_in_a_catch(&self, run: &Run, end: &End) -> bool {
         let version = self.version(run);
         let (graph, step) = (
@@ -163,7 +164,8 @@ impl Client {
         was_unlucky && op.is_some_and(|(op, _)| is_in_a_catch(graph, op))
     }
 
-    /// Under `step` durability it runs once in each redrive that fails, and in no other.
+    /// Checks that, under `step` durability, `on_failure` runs in each redrive that fails, and in
+    /// no other.
     fn check_on_failure(&self, run: &Run, end: &End) {
         let versions = &self.world.versions;
         let has_run = self.world.outside.lock().has_called(run.id, run.head.redrives, ON_FAILURE);
@@ -172,8 +174,9 @@ impl Client {
         }
     }
 
-    /// No more than the run needs, so it hangs if one is lost. After a redrive they are sent again with
-    /// the same keys, since the client cannot know which of them the run needs anew.
+    /// Sends only the signals that the run needs, so it hangs if one is lost. After a redrive they
+    /// are sent again with the same keys, since the client cannot know which of them the run needs
+    /// anew.
     async fn send_signals(&mut self, home: &Arc<Home<Machine>>, run: &Run) -> Result<(), Refusal> {
         let (world, version) = (self.world.clone(), self.version(run));
         if self.signalled.0 != Some((run.id, run.head.redrives)) {
@@ -226,7 +229,7 @@ impl Client {
         }
     }
 
-    /// False if it ended by bad luck.
+    /// Checks how a run ended. Returns false if it ended by bad luck.
     fn is_final(&self, run: &Run, end: &End) -> bool {
         let (version, world) = (self.version(run), &self.world);
         let was_unlucky = world.watch.lock().unlucky.contains(&(run.id, run.head.redrives));
@@ -234,7 +237,7 @@ impl Client {
             (None, Some(expected)) => {
                 let output = serde_json::from_str(&end.value.text).unwrap();
                 let output = world.outside.lock().check_success(run.id, version.case(), output);
-                // As text, so that the order of keys counts.
+                // Compare as text, so that the order of keys counts.
                 assert_eq!(output.to_string(), expected.to_string());
                 assert_eq!(end.ended.status, Status::Succeeded);
                 true

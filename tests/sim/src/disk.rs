@@ -1,4 +1,4 @@
-//! A folder that keeps no more than it has promised.
+//! A simulated folder, which is sure to keep only what was synced.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -10,7 +10,7 @@ use levada_journal::{Files, Name};
 use levada_proto::Blob;
 use parking_lot::Mutex;
 
-/// Far smaller than a real one, so that even headers tear.
+/// The size of a sector. It is far smaller than a real one, so that even headers tear.
 const SECTOR_BYTES: usize = 16;
 
 #[derive(Clone)]
@@ -83,7 +83,7 @@ impl Disk {
         self.0.lock().has_been_full
     }
 
-    /// Each name and sector that was not synced is kept or lost by chance.
+    /// Simulates a power cut: each name and sector that was not synced is kept or lost by chance.
     pub fn lose_power(&self) {
         let State { rng, names, synced_names, files, .. } = &mut *self.0.lock();
         let mut all: Vec<Name> = names.keys().chain(synced_names.keys()).copied().collect();

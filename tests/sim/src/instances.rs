@@ -1,5 +1,5 @@
-//! The instances of one node. Each begins a call if its lease holds, and has its effect on the outside
-//! world. They go on while their agent is frozen.
+//! The instances of one node. Each begins a call if its lease holds, and has its effect on the
+//! outside world. They go on while their agent is frozen.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -21,7 +21,7 @@ const QUICKEST_START: Duration = Duration::from_millis(80);
 /// A run, and a step with its scope.
 type Step = (RunId, String, Vec<u32>);
 
-/// Those that have been neither stopped nor lost.
+/// The instances that have been neither stopped nor lost.
 pub(crate) type Instances = BTreeMap<InstanceId, Instance>;
 
 pub(crate) struct Instance {
@@ -34,13 +34,14 @@ pub(crate) struct Instance {
 /// What is known of runs across the cluster.
 #[derive(Default)]
 pub(crate) struct Watch {
-    /// The epochs of which their homes have had the last notice.
+    /// The epochs whose last notice has reached their home.
     pub closed: BTreeSet<Epoch>,
     /// The runs that have had an outcome, or have been cancelled.
     pub ending: BTreeSet<RunId>,
     /// For each run, the last epoch that began.
     pub latest: BTreeMap<RunId, Epoch>,
-    /// By parent and step, with the parent's version and redrive.
+    /// The steps that await a child, by parent and step: each one's position, and the parent's
+    /// version and redrive.
     pub awaited: BTreeMap<(RunId, String), (Position, Arc<Version>, u32)>,
     /// The parent and the step of each child run.
     pub parents: BTreeMap<RunId, (RunId, String)>,

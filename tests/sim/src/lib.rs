@@ -1,8 +1,8 @@
 //! A whole cluster in one thread and in virtual time: the real shard, journal and recovery code, on
 //! disks and a network that fail as a seed says.
 //!
-//! `world` holds it all, `node` is one boot of an agent and `instances` runs its calls. `client` starts runs
-//! and checks what it is told, and `outside` checks what the calls did to the world.
+//! `world` holds it all, `node` is one boot of an agent and `instances` runs its calls. `client`
+//! starts runs and checks what it is told, and `outside` checks what the calls did to the world.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -30,14 +30,14 @@ pub use plans::random_groups;
 /// How often each kind of trouble was met.
 pub type Counters = BTreeMap<&'static str, u64>;
 
-/// With a clock that jumps to the next timer.
+/// Runs `work` with a clock that jumps to the next timer.
 pub fn in_virtual_time<T>(work: impl Future<Output = T>) -> T {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
     runtime.expect("it needs nothing of the system").block_on(work)
 }
 
-/// Panics with a seed that fails.
+/// Simulates each seed, and sums their counters. If a seed fails, panics and names it.
 pub fn run(seeds: Range<u64>) -> Counters {
     let tallies = levada_model::check_seeds(seeds, |seed| in_virtual_time(world::play(seed)));
     let mut counters = Counters::new();

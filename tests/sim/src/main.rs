@@ -1,4 +1,4 @@
-//! `cargo xtask sim [COUNT]`: that many seeds.
+//! `cargo xtask sim [COUNT]`: simulates that many seeds.
 
 use std::process::ExitCode;
 

@@ -17,9 +17,9 @@ type End = (NodeId, NodeId);
 #[derive(Default)]
 pub(crate) struct Network {
     connections: u64,
-    /// The one that works, by its lower end.
+    /// The working connection of each pair of nodes, by its lower end.
     open: BTreeMap<End, u64>,
-    /// The one that each end takes for working.
+    /// The connection that each end believes to work.
     believed: BTreeMap<End, u64>,
     pub cut: BTreeSet<End>,
 }

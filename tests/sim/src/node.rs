@@ -24,13 +24,14 @@ use crate::places::Position;
 use crate::versions::Version;
 use crate::world::World;
 
-/// The shard gets a timer at least this often.
+/// The longest time between two timer inputs to the shard.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
-/// Most of the model's lists and maps are larger.
+/// A limit on recorded values that most of the model's lists and maps exceed.
 const SMALL_VALUE_BYTES: u64 = 12;
 
-/// Small, so that a few runs fill several, and some values need files of their own.
+/// The size of a journal segment. It is small, so that a few runs fill several, and some values
+/// need files of their own.
 const SEGMENT_BYTES: u32 = 1536;
 
 pub(crate) const HISTORY_AGE: Duration = Duration::from_secs(24 * 3600);
@@ -44,10 +45,11 @@ pub(crate) struct Agent {
     pub shard: Mutex<Shard<Version>>,
     pub home: OnceLock<std::sync::Weak<Home<Machine>>>,
     pub crashed: SetOnce<()>,
-    /// Each input, and with a `Start` where its epoch's notices go.
+    /// The shard's inputs. A `Start` comes with the channel for its epoch's notices.
     inbox: mpsc::UnboundedSender<(Input<Version>, Option<Notices>)>,
 }
 
+/// The simulated agent as its home's `Host`.
 pub(crate) struct Machine(Arc<Agent>);
 
 impl Agent {

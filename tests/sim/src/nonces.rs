@@ -10,7 +10,7 @@ use serde_json::Value as Json;
 
 const STRIDE: u64 = 3 * 1009;
 
-/// Unparsed, as values come from instances.
+/// Converts JSON to a value that is unparsed, as values from instances are.
 pub fn value(json: &Json) -> Value {
     Value::from_parts(Value::from_json(json.to_string().as_bytes()).unwrap().to_parts()).unwrap()
 }
@@ -25,7 +25,7 @@ pub(crate) fn with_nonce(mut json: Json, execution: usize) -> Json {
     json
 }
 
-/// The plain value, and the indexes of the executions that it came from.
+/// Returns the plain value, and the indexes of the executions that it came from.
 pub(crate) fn without_nonces(mut json: Json) -> (Json, BTreeSet<usize>) {
     let mut executions = BTreeSet::new();
     each_number(&mut json, &mut |number| {

@@ -1,9 +1,9 @@
 //! The world outside the cluster, on which calls have their effects. It knows nothing of records.
 //!
-//! Each execution of a call replaces the effect of the one before it. A call builds on the effects of
-//! the calls that it follows, whether or not it reads their values. A call in a `catch`, or a cleanup
-//! that is told of an error, undoes the effects of its `try`. Other systems ignore a call whose id
-//! they have seen. The checks say what a user would call right in such a world.
+//! Each execution of a call replaces the effect of the one before it. A call builds on the effects
+//! of the calls that it follows, whether or not it reads their values. A call in a `catch`, or a
+//! cleanup that is told of an error, undoes the effects of its `try`. Other systems ignore a call
+//! whose id they have seen. The checks say what a user would call right in such a world.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -17,22 +17,22 @@ use crate::nonces::{with_nonce, without_nonces};
 use crate::places::{Part, Position};
 use crate::versions::ON_FAILURE;
 
-/// Under `run` durability, finished work is safe after this long without trouble. Most of that is
+/// The time without trouble after which finished work is safe under `run` durability. Most of it is
 /// for the simulation's slow messages and disks.
 const WRITING_TIME: Duration = Duration::from_secs(5);
 
 /// A call as it begins.
 pub(crate) struct Attempt {
-    /// The parent, for the call of a child run.
+    /// The call's run, or the parent for the call of a child run.
     pub run: RunId,
     pub round: u32,
     pub position: Position,
-    /// None for the call of a child run.
+    /// The call's id, or `None` for the call of a child run.
     pub id: Option<String>,
     pub function: String,
     pub arguments: Json,
     pub at: Duration,
-    /// It will fail, and if it is in a handler it must be made good.
+    /// True if the call will fail and, if it is in a handler, must be made good.
     pub is_owed: bool,
 }
 
@@ -40,20 +40,20 @@ struct Execution {
     attempt: Attempt,
     /// The executions whose values it was given.
     read: BTreeSet<usize>,
-    /// Those whose effects it found, of the calls that it follows.
+    /// For each call that it follows, the execution whose effect it found.
     found: BTreeMap<CallKey, Option<usize>>,
     is_undone: bool,
-    /// Its user has asked for it to be done again, or has changed something before it.
+    /// True if the user has asked for it to be done again, or has changed something before it.
     is_excused: bool,
     finished: Option<Finished>,
 }
 
-/// A later call has begun, which shows that this one had finished.
+/// The evidence that a call had finished: a later call has begun.
 #[derive(Clone, Copy)]
 struct Finished {
     at: Duration,
     round: u32,
-    /// Both are in one `try`, which a failure may yet make begin anew.
+    /// True if both calls are in one `try`, which a failure may yet make begin anew.
     is_in_open_try: bool,
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Outside {
     pub leaves_values_out: bool,
     pub troubles: Vec<Range<Duration>>,
     all: Vec<Execution>,
-    /// The execution whose effect stands.
+    /// Each call's latest execution, whose effect stands.
     latest: BTreeMap<(RunId, CallKey), usize>,
     by_id: BTreeMap<String, usize>,
 }
@@ -74,7 +74,7 @@ impl Outside {
         Self { durability, leaves_values_out: false, troubles, all, latest, by_id }
     }
 
-    /// `case` is the version that the run is on. Gives the call's value.
+    /// Checks and executes a call, and returns its value. `case` is the version that the run is on.
     pub fn execute(&mut self, attempt: Attempt, case: &Case) -> Json {
         let (index, run, key) = (self.all.len(), attempt.run, attempt.position.key.clone());
         let (arguments, read) = without_nonces(attempt.arguments.clone());
@@ -104,8 +104,8 @@ impl Outside {
         }
     }
 
-    /// Checks that one execution of the workflow could have left the world so, and given this output.
-    /// Returns the plain output.
+    /// Checks that one execution of the workflow could have left the world so, and given this
+    /// output. Returns the plain output.
     pub fn check_success(&self, run: RunId, case: &Case, output: Json) -> Json {
         let (output, read) = without_nonces(output);
         self.check_stand(run, &read, "the output");
@@ -122,7 +122,8 @@ impl Outside {
         output
     }
 
-    /// Under `step` durability, even readers whose work was lost saw one value for each call.
+    /// Checks that even readers whose work was lost saw one value for each call, as `step`
+    /// durability promises.
     pub fn check_all_readers(&self) {
         let mut chosen = BTreeMap::new();
         for index in self.all.iter().flat_map(|execution| &execution.read) {
@@ -177,7 +178,8 @@ impl Outside {
         }
     }
 
-    /// Another system would take this call for the earlier one with its id, and do nothing.
+    /// Checks that a call may reuse its id. Another system would take it for the earlier call with
+    /// that id, and do nothing.
     fn check_id(&self, new: &Execution) {
         let Some((id, &earlier)) =
             new.attempt.id.as_ref().and_then(|id| self.by_id.get_key_value(id))
@@ -197,8 +199,8 @@ impl Outside {
         }
     }
 
-    /// A `try` may not begin anew while a call of its handlers, such as a refund, stands failed. One
-    /// inside another `try` is that one's to clean up after.
+    /// Checks that no `try` begins anew while a call of its handlers, such as a refund, stands
+    /// failed. A `try` inside another is left for that one to clean up after.
     fn check_handlers_are_done(&self, Attempt { run, position, .. }: &Attempt) {
         let Some((block, Part::Try)) = position.tries.last() else { return };
         let standing =

@@ -32,7 +32,7 @@ impl Position {
     }
 }
 
-/// A step's id, and its item or turn in each `foreach` and `loop` around it.
+/// Returns a step's id, and its item or iteration in each `foreach` and `loop` around it.
 pub fn call_key(graph: &Graph, op: OpId, scope: &[u32]) -> CallKey {
     let counts = |block: &OpId| {
         matches!(graph.op(*block).kind, OpKind::Foreach { .. } | OpKind::Loop { .. })
@@ -42,7 +42,7 @@ pub fn call_key(graph: &Graph, op: OpId, scope: &[u32]) -> CallKey {
     (graph.op(op).label.clone(), entries.collect())
 }
 
-/// The first call, with its scope, of each `finally` that must follow this op.
+/// Returns the first call, with its scope, of each `finally` that must follow this op.
 pub fn cleanups_around<'a>(graph: &Graph, op: OpId, scope: &'a [u32]) -> Vec<(String, &'a [u32])> {
     let due = own_guards(graph, op)
         .filter(|(guard, _, parts)| parts.finally.is_some_and(|f| f != *guard));
@@ -52,15 +52,16 @@ pub fn cleanups_around<'a>(graph: &Graph, op: OpId, scope: &'a [u32]) -> Vec<(St
     due.map(cleanup).collect()
 }
 
-/// Whether a failure of this op would surely fail the run: each `catch` on its way raises again.
+/// Returns true if a failure of this op surely fails the run: each `catch` on its way raises again.
 pub(crate) fn fails_the_run(graph: &Graph, op: OpId) -> bool {
     own_guards(graph, op).all(|(guard, _, parts)| {
         guard != parts.body || parts.catch.is_none_or(|catch| raises(graph, catch))
     })
 }
 
-/// Whether a failed call in a handler can still be made good. It cannot where a `fail` step may cut it
-/// short in any case, or in a `catch` that would give its block a value after the `finally`.
+/// Returns true if a failed call in a handler can still be made good. It cannot where a `fail` step
+/// may cut it short in any case, or in a `catch` that would give its block a value after the
+/// `finally`.
 pub(crate) fn can_be_made_good(graph: &Graph, op: OpId) -> bool {
     own_guards(graph, op).filter(|(guard, _, parts)| *guard != parts.body).all(
         |(guard, _, parts)| {
@@ -85,7 +86,7 @@ pub(crate) fn is_in_a_catch(graph: &Graph, op: OpId) -> bool {
     own_guards(graph, op).any(|(guard, _, parts)| Some(guard) == parts.catch)
 }
 
-/// The parts around an op of the `try` blocks that its author wrote.
+/// Lists the parts around an op of the `try` blocks that its author wrote.
 fn own_guards(
     graph: &Graph,
     op: OpId,

@@ -3,7 +3,8 @@ use std::collections::BTreeMap;
 use levada_proto::{Group, NodeId, OpId};
 use levada_workflow::{Graph, OpKind};
 
-/// Some calls have several nodes, and some `foreach` blocks are spread.
+/// Returns a random plan's groups. Some calls get several nodes, and some `foreach` blocks are
+/// spread.
 pub fn random_groups(graph: &Graph, nodes: u16, seed: u64) -> Vec<Group> {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let spread_blocks: Vec<bool> = graph.ops().map(|_| rng.u32(..3) == 0).collect();

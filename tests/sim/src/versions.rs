@@ -18,23 +18,23 @@ use crate::random_groups;
 pub(crate) const ON_FAILURE: &str = "told";
 
 pub(crate) struct Version {
-    /// Its workflow's, as homes know it.
+    /// The workflow's name, as homes know it.
     name: Arc<str>,
     pub plan_id: PlanId,
     pub plan: Plan,
     pub workflow: Arc<Workflow>,
-    /// None for the child.
+    /// What the model expects of a run, or `None` for the child.
     pub case: Option<Case>,
 }
 
 pub(crate) struct Versions {
     pub first: Arc<Version>,
     pub edited: Arc<Version>,
-    /// The step at which they differ.
+    /// The step at which the first and the edited version differ.
     pub edited_step: String,
     pub child: Arc<Version>,
     pub has_on_failure: bool,
-    /// If so, the first version is retired, and each of its runs stays on its home.
+    /// True if the first version is retired, so that each of its runs stays on its home.
     is_first_retired: bool,
 }
 
@@ -77,7 +77,7 @@ impl Versions {
         }
     }
 
-    /// In the order of their plans' ids.
+    /// Returns the versions in the order of their plans' ids.
     pub fn all(&self) -> [&Arc<Version>; 3] {
         [&self.first, &self.edited, &self.child]
     }
@@ -106,7 +106,7 @@ impl Versions {
         Arc::new(self.all().map(deploy).into_iter().collect())
     }
 
-    /// A version's id is that of its plan.
+    /// Returns the version with this id, which is also that of its plan.
     pub fn with_id(&self, id: &str) -> &Arc<Version> {
         self.all()[id.parse::<usize>().unwrap()]
     }
@@ -166,7 +166,8 @@ impl Version {
         self.case.as_ref().expect("it is not the child")
     }
 
-    /// Tells the steps that a change at `step` may affect: all from the workflow's own step around it on.
+    /// Returns a test for the steps that a change at `step` may affect: the top-level step around
+    /// it, and all later ones.
     pub fn may_follow(&self, step: &str) -> impl Fn(&str) -> bool + use<> {
         // Steps are numbered as they are written, each before those inside it.
         let number =

@@ -22,19 +22,20 @@ use crate::node::{Agent, HISTORY_AGE};
 use crate::outside::Outside;
 use crate::versions::Versions;
 
-/// After this long, the others count a frozen node as lost.
+/// How long a node may be frozen before the others count it as lost.
 const SILENCE: Duration = Duration::from_secs(3);
-/// Longer than it takes to notice a fault, to restart, or to try a write again.
+/// How long a fault's effects may last: longer than it takes to notice it, to restart, or to try a
+/// write again.
 const AFTERMATH: Duration = Duration::from_secs(15);
-/// In virtual time, once the trouble is over.
+/// The virtual time that runs get to end, once the trouble is over.
 const PATIENCE: Duration = Duration::from_secs(600);
-/// Longer than any delay and the beat after it.
+/// The time that the cluster gets to settle: longer than any delay and the heartbeat after it.
 const SETTLING: Duration = Duration::from_secs(30);
 
 pub(crate) struct World {
     pub versions: Versions,
     pub nodes: u16,
-    /// One call in this many fails.
+    /// The odds of a failure: one call in this many fails.
     pub bad_luck: u32,
     /// Whether shards run out of time in the middle of their work, and pipeline their calls.
     pub is_slow: bool,
@@ -59,7 +60,8 @@ pub(crate) async fn play(seed: u64) -> Counters {
     let nodes = 1 + (seed % 5) as u16;
     let versions = Versions::new(seed, nodes);
     let mut outside = Outside::new(versions.durability());
-    // A `try` around the whole workflow would hold its output to the same small limit.
+    // Not with a `try` around the whole workflow, which would hold its output to the same small
+    // limit.
     outside.leaves_values_out = versions.durability() == Durability::Run
         && versions.first.workflow.graph.outer_try().is_none()
         && seed % 11 < 4;
@@ -136,7 +138,7 @@ impl World {
         let homes = || self.all_nodes().map(|node| self.agent(node)?.home.get()?.upgrade());
         let all_ended = async {
             while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0)) {
-                // Those that were never acknowledged get no signals.
+                // Cancel runs that wait, since those that were never acknowledged get no signals.
                 let waits = self.versions.first.case().yaml.contains("\"wait\"");
                 for home in homes().flatten().filter(|_| waits) {
                     home.list(&Filter::default(), usize::MAX)
@@ -183,6 +185,7 @@ impl World {
         }
     }
 
+    /// Injects one random fault.
     fn strike(self: &Arc<Self>) {
         let (node, other, lasts) = (self.any_node(), self.any_node(), self.delay(14));
         let kind = self.rng.lock().u32(..12);
@@ -214,7 +217,7 @@ impl World {
         }
     }
 
-    /// Its agent stops for a while, and its instances do not.
+    /// Freezes a node's agent for a while. Its instances go on.
     fn freeze(self: &Arc<Self>, node: NodeId, lasts: Duration) {
         let Some(agent) = self.agent(node).filter(|agent| !agent.is_frozen()) else { return };
         self.count("freezes");
@@ -268,7 +271,7 @@ impl World {
         self.origin.elapsed().as_micros() as Micros + self.clock_ahead.load(Ordering::Relaxed)
     }
 
-    /// Below 2 to this power milliseconds, and as often short as long.
+    /// Returns a random delay below 2 to this power milliseconds, which is as often short as long.
     pub fn delay(&self, power: u32) -> Duration {
         let rng = &mut *self.rng.lock();
         let bound = 1 << rng.u32(..=power);
@@ -283,7 +286,7 @@ impl World {
         self.rng.lock().u32(..one_in) == 0
     }
 
-    /// Never once the trouble is over.
+    /// Returns true by chance, and counts that. It never does once the trouble is over.
     pub fn misfortune(&self, what: &'static str, one_in: u32) -> bool {
         let strikes = self.is_troubled.load(Ordering::Relaxed) && self.chance(one_in);
         if strikes {
@@ -292,7 +295,7 @@ impl World {
         strikes
     }
 
-    /// Prints it when a single seed is played again.
+    /// Prints an event, but only when a single seed is replayed.
     pub fn tell_story(&self, what: std::fmt::Arguments) {
         if self.is_replay {
             eprintln!("{:9.3} {what}", self.now().as_secs_f64());
@@ -303,7 +306,7 @@ impl World {
         *self.counters.lock().entry(what).or_default() += 1;
     }
 
-    /// A panic in it fails the seed.
+    /// Spawns a task, in which a panic fails the seed.
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         _ = self.tasks.send(tokio::spawn(task));
     }

@@ -17,7 +17,7 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
 enum Term {
     Value(String),
     Boolean(String),
-    /// Of `and` or `or`, whose value in Python is one of their sides.
+    /// The truth of an `and` or an `or`. It has no value, which in Python is one of the two sides.
     Truth(String),
 }
 
@@ -40,7 +40,8 @@ impl Term {
     }
 }
 
-/// `read` is given each `ANYTHING.key` in two parts, and gives its CEL.
+/// Translates a condition to CEL. `read` gets the two parts of each `ANYTHING.key`, and returns its
+/// CEL.
 pub(crate) fn translate(
     python: &str,
     read: &mut dyn FnMut(&str, &str) -> Result<String>,
@@ -63,7 +64,7 @@ fn refusal(token: &str) -> anyhow::Error {
 }
 
 struct Parser<'a, 'b> {
-    /// The next is last.
+    /// The remaining tokens in reverse order, so that the next is last.
     tokens: &'b mut Vec<&'a str>,
     read: &'b mut dyn FnMut(&str, &str) -> Result<String>,
 }

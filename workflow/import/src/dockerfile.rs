@@ -7,7 +7,7 @@ pub(crate) const HOME: &str = "/proxy";
 
 #[derive(Default)]
 pub(crate) struct Dockerfile {
-    /// A path in the function's folder, and where it goes.
+    /// The `COPY` instructions: a path in the function's folder, and where it goes.
     pub copies: Vec<(PathBuf, PathBuf)>,
     pub env: Vec<(String, String)>,
     pub packages: Vec<String>,
@@ -58,7 +58,7 @@ impl Dockerfile {
             {
                 at.push(source.file_name()?);
             }
-            // The code is found in its own folder.
+            // Python files need no copy, since they are imported from the function's own folder.
             if !(at == Path::new(HOME).join(source)
                 && source.extension().is_some_and(|kind| kind == "py"))
             {

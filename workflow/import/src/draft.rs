@@ -11,7 +11,7 @@ use serde_json::{Map, Value, json};
 use crate::{Imported, Scales};
 
 const STAND_IN: &str = "stand_in";
-/// Leaves room for a number.
+/// The longest name that is made. It leaves room for a number.
 const MAX_NAME_BYTES: usize = 90;
 
 pub(crate) struct Draft {
@@ -20,7 +20,7 @@ pub(crate) struct Draft {
     pub functions: Map<String, Value>,
     pub steps: Vec<Value>,
     pub output: Map<String, Value>,
-    /// Each with whether it is executable.
+    /// The files by path, each with whether it is executable, and its contents.
     pub files: BTreeMap<PathBuf, (bool, Vec<u8>)>,
     pub warnings: Vec<String>,
     ids: BTreeSet<String>,
@@ -30,11 +30,11 @@ pub(crate) struct Draft {
 #[derive(Default)]
 pub(crate) struct StandIn {
     pub seconds: f64,
-    /// Keys and sizes.
+    /// The inputs that no step writes, and that the task makes up itself, as keys and sizes.
     pub makes_up: Vec<(String, f64)>,
     pub writes: Vec<(String, f64)>,
     pub reads: Vec<String>,
-    /// Keys and numbers of items.
+    /// The lists that it writes, as keys and numbers of items.
     pub lists: Vec<(String, u32)>,
     /// The ids of the steps that it reads from.
     pub after: Vec<String>,
@@ -55,7 +55,7 @@ impl Draft {
         }
     }
 
-    /// An identifier like that name, which nothing else has.
+    /// Returns a new, unique identifier that resembles `name`.
     pub fn id(&mut self, name: &str) -> String {
         let mut stem = word(name, '_');
         if is_reserved(&stem) || !stem.starts_with(|c: char| c.is_ascii_alphabetic()) {
@@ -65,7 +65,7 @@ impl Draft {
         if self.ids.insert(id.clone()) { id } else { self.id(&format!("x{id}")) }
     }
 
-    /// The step, but for its id.
+    /// Returns the step that runs a stand-in, without an id.
     pub fn stand_in(&mut self, task: StandIn) -> Result<Value> {
         self.functions
             .entry(STAND_IN)
@@ -137,7 +137,7 @@ pub(crate) fn estimate(seconds: f64, bytes: u64, calls: u32) -> Value {
     estimate
 }
 
-/// With `id`, and `needs` if there are any, before its other keys.
+/// Returns the step with `id`, and `needs` if there are any, before its other keys.
 pub(crate) fn named(id: &str, needs: &[&str], step: Value) -> Value {
     let head = [("id".to_owned(), json!(id)), ("needs".to_owned(), json!(needs))];
     let rest = if let Value::Object(entries) = step { entries } else { Map::new() };
@@ -148,7 +148,7 @@ pub(crate) fn expression(code: &str) -> Value {
     format!("${{ {code} }}").into()
 }
 
-/// Text that is not to be taken for an expression.
+/// Escapes text, so that it is not taken for an expression.
 pub(crate) fn literal(text: &str) -> String {
     text.replace("${", "$${")
 }
@@ -157,7 +157,7 @@ pub(crate) fn quoted(text: &str) -> String {
     json!(text).to_string()
 }
 
-/// `.key`, or with `maybe` `.?key`.
+/// Returns the CEL that selects a key: `.key`, or with `maybe` `.?key`.
 pub(crate) fn field(key: &str, maybe: bool) -> String {
     let is_plain = word(key, '_') == key
         && key.starts_with(|c: char| c.is_ascii_alphabetic())
@@ -166,7 +166,8 @@ pub(crate) fn field(key: &str, maybe: bool) -> String {
     if is_plain { format!(".{mark}{key}") } else { format!("[{mark}{}]", quoted(key)) }
 }
 
-/// The key as the last of these steps to write it left it, or else `otherwise`.
+/// Returns the CEL for a key's value from the last of these steps that wrote it, or else
+/// `otherwise`.
 pub(crate) fn latest<'a>(
     key: &str,
     writers: impl Iterator<Item = &'a str>,

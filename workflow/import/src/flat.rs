@@ -89,13 +89,13 @@ impl Node {
     }
 }
 
-/// In topological order.
+/// A node with its place in the DAG. These are kept in topological order.
 struct Placed {
     node: Node,
     id: String,
     parents: Vec<usize>,
     ancestors: BTreeSet<usize>,
-    /// The parent whose lists it goes through.
+    /// The parent whose lists this node iterates over.
     splitter: Option<usize>,
     is_optional: bool,
 }
@@ -219,7 +219,8 @@ impl Writer<'_> {
         ))
     }
 
-    /// Its value is the name of the node that goes on.
+    /// Returns the step for a virtual node. If that is a switch, its value names the node that goes
+    /// on.
     fn choice(&mut self, placed: &Placed) -> Result<Value> {
         let Some(next) = placed.node.next.as_ref().filter(|next| next.r#type == "switch") else {
             return Ok(json!({"value": null}));
@@ -243,7 +244,8 @@ impl Writer<'_> {
         Ok(json!({"switch": cases}))
     }
 
-    /// Functions put keys that they do not declare, so any of these may have written it.
+    /// Returns the CEL for a key's latest value from the nodes in `among`. Functions put keys that
+    /// they do not declare, so any of these may have written it.
     fn read(&mut self, key: &str, among: &BTreeSet<usize>, otherwise: String) -> String {
         self.exposed.insert(key.into());
         let all = among
@@ -344,7 +346,7 @@ impl Writer<'_> {
         let after: Vec<Value> = ancestors.map(|placed| expression(&placed.id)).collect();
         let mut with = json!({"input": expression("input"), "after": after});
         (!items.is_null()).then(|| with["items"] = items);
-        // Sizes are of all its items together.
+        // The declared sizes are those of all its items together.
         let bytes = node.outputs().filter_map(|(_, key)| key.size).sum::<f64>() / f64::from(calls);
         Ok(
             json!({"call": function, "with": with, "estimate": estimate(node.runtime.unwrap_or(0.0).max(0.0), bytes as u64, calls)}),

@@ -32,7 +32,7 @@ struct FunctionInfo {
 
 pub(crate) struct Folders {
     info: Info,
-    /// Those with a `main.py`, by name.
+    /// The folders that have a `main.py`, by name.
     found: BTreeMap<String, PathBuf>,
     /// The lines of `create_image.sh`, as words.
     builds: Vec<Vec<String>>,
@@ -70,7 +70,8 @@ impl Folders {
         !self.found.is_empty()
     }
 
-    /// Adds the function that runs this node's `main.py`, and gives its name. `declared` is what its `store` says.
+    /// Adds the function that runs this node's `main.py`, and returns its name. `declared` is what
+    /// its `store` says.
     pub fn add(
         &mut self,
         id: &str,
@@ -145,7 +146,7 @@ impl Folders {
         Ok(id.into())
     }
 
-    /// `exposed` are the keys that expressions read.
+    /// Adds the files that run the functions' code. `exposed` are the keys that expressions read.
     pub fn finish(&self, exposed: &BTreeSet<String>, draft: &mut Draft) {
         if !self.has_code() {
             return;

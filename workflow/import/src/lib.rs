@@ -1,8 +1,8 @@
 //! Turns FaaSFlow's folders and WfFormat traces into Levada's.
 //!
-//! `flat`, `tree` and `wfformat` read a definition and write its steps on a `draft`. Every step that
-//! stands for a function has the value `{put, packed}`: the keys that it wrote, as the Python in
-//! `python/` makes them. `folders` finds the functions' code, and `condition` translates Python.
+//! `flat`, `tree` and `wfformat` read a definition and write its steps on a `draft`. Every step
+//! that stands for a function has the value `{put, packed}`: the keys that it wrote, as the Python
+//! in `python/` makes them. `folders` finds the functions' code, and `condition` translates Python.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -54,7 +54,7 @@ pub fn is_faasflow(folder: &Path) -> bool {
     !folder.join(FILE_NAME).exists() && [FLAT, TREE].iter().any(|name| folder.join(name).is_file())
 }
 
-/// `source` is a FaaSFlow folder or a WfFormat file.
+/// Imports a FaaSFlow folder or a WfFormat file.
 pub fn import(source: &Path, scales: Scales) -> Result<Imported> {
     let whole =
         source.canonicalize().with_context(|| format!("cannot read {}", source.display()))?;

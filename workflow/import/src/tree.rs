@@ -44,7 +44,7 @@ type Keys = IndexMap<String, String>;
 /// What a node can read.
 #[derive(Clone, Default)]
 struct Sight {
-    /// Beside the run's own.
+    /// The keys that mappings add to the run's own input.
     input: Keys,
     local: Keys,
     /// The steps before it, whose other keys it may fetch too.
@@ -76,7 +76,7 @@ impl Sight {
         }
     }
 
-    /// What is new here since `before`, as the value of a block's last step.
+    /// Returns the keys that are new since `before`, and a block's last step, whose value has them.
     fn since(&self, before: &Self) -> (Vec<String>, Value) {
         let new: Vec<_> =
             self.local.iter().filter(|(key, code)| before.local.get(*key) != Some(code)).collect();
@@ -179,7 +179,7 @@ impl Writer<'_> {
                 sight.input.iter().map(|(key, code)| (literal(key), expression(code))).collect();
             json!({"call": function, "with": {"input": expression("input"), "after": after, "mapped": mapped}})
         } else {
-            // Nothing says how large its outputs are, or which are lists.
+            // Nothing says how large a function's outputs are, or which are lists.
             self.draft.stand_in(StandIn {
                 lists: outputs.iter().map(|name| (name.clone(), 1)).collect(),
                 ..StandIn::default()

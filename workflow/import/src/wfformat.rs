@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use crate::draft::{Draft, StandIn, expression, field, literal, named};
 
-/// A step's value goes whole to each node that reads it. With this much that a reader does not want, a
-/// `value` step picks its files out where they are.
+/// The unwanted bytes in a step's value from which a `value` step picks out a reader's files where
+/// they are. Otherwise the value goes whole to each node that reads it.
 const WORTH_PICKING_BYTES: f64 = 1e6;
 
 #[derive(Deserialize)]
@@ -77,12 +77,12 @@ impl Task {
         self.runtime_in_seconds.or(self.runtime)
     }
 
-    /// Others refer to it by the first, or failing that by the second.
+    /// Returns the task's id and name. Other tasks refer to it by the first, or else by the second.
     fn names(&self, has_ids: bool) -> [&Option<String>; 2] {
         if has_ids { [&self.id, &self.name] } else { [&self.name, &self.id] }
     }
 
-    /// With their sizes.
+    /// Returns the task's input or output files, with their sizes.
     fn files(&self, link: &str, sizes: &HashMap<String, f64>) -> Result<Vec<(String, f64)>> {
         let own = self
             .files
@@ -188,7 +188,7 @@ pub(crate) fn convert(text: &str, draft: &mut Draft) -> Result<()> {
     Ok(())
 }
 
-/// What each task is called, and edges from each to its parents.
+/// Returns each task's label, and a graph with edges from each task to its parents.
 fn link(tasks: &[Task], has_ids: bool) -> Result<(Vec<&str>, DiGraph<(), ()>)> {
     let mut known: HashMap<&str, BTreeSet<usize>> = HashMap::new();
     for rank in 0..2 {

@@ -24,7 +24,7 @@ pub(crate) struct Expression(Arc<Term>);
 enum Term {
     Constant(Value),
     Slot(usize),
-    /// The variable of a macro, by how many macros are around that one.
+    /// A macro's variable, identified by the number of macros around that macro.
     Local(usize),
     List(Vec<Term>),
     Map(Vec<(Term, Term)>),

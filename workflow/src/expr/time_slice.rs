@@ -4,19 +4,20 @@ use std::cell::Cell;
 
 use levada_proto::Value;
 
-/// About a millisecond. A unit is one term, one item of a list, or 32 bytes of text.
+/// The units in a short slice, which take about a millisecond. A unit is one term, one item of a
+/// list, or 32 bytes of text.
 const SHORT_UNITS: u64 = 20_000;
-/// Parsing or writing this much JSON takes as long as one unit.
+/// The bytes of JSON that can be parsed or written in the time of one unit.
 const JSON_BYTES_A_UNIT: u64 = 4;
 
 /// How much more work may be done on the calling thread. It never changes a result: work that
 /// outgrows a short slice is thrown away, and done again elsewhere with an unlimited one.
 pub struct TimeSlice {
-    /// None if there is no limit.
+    /// The units that are left, or `None` if there is no limit.
     units_left: Cell<Option<u64>>,
 }
 
-/// The slice is used up.
+/// The error of work that has used up its slice.
 #[derive(Debug, thiserror::Error)]
 #[error("it must be evaluated on another thread")]
 pub struct SliceExceeded;

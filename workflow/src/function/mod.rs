@@ -74,7 +74,7 @@ pub(crate) fn read_all(
         }
     }
     for (index, Function { avoid, .. }) in functions.iter_mut().enumerate() {
-        // `defaults` may have it avoid itself.
+        // `defaults` may have made a function avoid itself.
         avoid.retain(|other| *other != index);
         avoid.sort_unstable();
         avoid.dedup();

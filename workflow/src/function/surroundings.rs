@@ -8,7 +8,7 @@ use crate::mistake::{Mistake, Span};
 use crate::names::check_secret;
 use crate::yaml::{Entry, Node};
 
-// Settings are copied from `defaults` to each function.
+// These limits also bound memory, since settings are copied from `defaults` to each function.
 const MAX_ENV_BYTES: usize = 120 << 10;
 const MAX_VARIABLES: usize = 1000;
 const MAX_SECRETS: usize = 100;

@@ -9,7 +9,7 @@ use serde_saphyr::{Error, Location, MessageFormatter, Spanned, UserMessageFormat
 use super::{Entry, Kind, Node, pitfalls};
 use crate::mistake::{Mistake, Span};
 
-// These count an alias as all that it stands for.
+// These limits count an alias as all that it stands for.
 const MAX_NODES: usize = 500_000;
 const MAX_TEXT_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 90;

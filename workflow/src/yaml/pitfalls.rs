@@ -65,7 +65,7 @@ pub(super) fn check_scalars(source: &str, node: &mut Node) -> Result<(), Mistake
             // YAML 1.2 reads `010` as ten. One too large stays too large, and is refused later.
             node.kind = Kind::Integer(written.parse().unwrap_or(i128::MAX));
         }
-        // Only YAML 1.1 has these.
+        // Only YAML 1.1 has these prefixes, so such a scalar is text.
         Kind::Integer(_)
             if ["0b", "0B", "0O", "0X"]
                 .iter()

@@ -12,10 +12,11 @@ use petgraph::graphmap::DiGraphMap;
 
 use crate::workspace::Workspace;
 
-/// The crates in and below these folders may have no cycle of modules. Cargo forbids one of crates.
+/// The folders in and below which no crate may have a cycle of modules. Cargo forbids one of
+/// crates.
 const DAEMONS: [&str; 2] = ["agent", "controller"];
 
-/// These crates do no I/O, so they may not depend on `NETWORKING`.
+/// The crates that do no I/O, and so may not depend on `NETWORKING`.
 const PURE: [&str; 2] = ["levada-proto", "levada-engine"];
 const NETWORKING: [&str; 4] = ["quinn", "mio", "socket2", "rustls"];
 

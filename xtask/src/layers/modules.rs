@@ -29,7 +29,7 @@ impl Modules {
         let mut unread = vec![(Names::new(), vec![folder.join("lib.rs")])];
         while let Some((name, files)) = unread.pop() {
             let source = files.iter().find_map(|file| read(file).ok());
-            // One with a `#[path]` belongs to another crate.
+            // A module with no file here has a `#[path]`, and belongs to another crate.
             let Some(source) = source else { continue };
             let file = syn::parse_file(&source).with_context(|| files[0].display().to_string())?;
             for item in &file.items {
@@ -54,7 +54,8 @@ impl Modules {
         })
     }
 
-    /// Returns the module that defines what `path` names in module `at`. None if another crate does.
+    /// Returns the module that defines what `path` names in module `at`. None if another crate
+    /// does.
     fn owner(&self, mut at: Names, path: &[String]) -> Option<Names> {
         for (index, name) in path.iter().enumerate() {
             let child = [&at[..], std::slice::from_ref(name)].concat();

@@ -13,16 +13,17 @@ use super::suite::Suite;
 use crate::command::Run;
 use crate::workspace::Workspace;
 
-/// The image is sparse, so only what is written takes room.
+/// The image's size. It is sparse, so only what is written takes room.
 const SIZE: &str = "16G";
 
-/// Names another build of `levada` for the end-to-end tests, by a full path within the repository.
+/// The variable that names another build of `levada` for the end-to-end tests, by a full path
+/// within the repository.
 const OTHER_BINARY: &str = "LEVADA_TEST_BINARY";
 
-/// Each takes seconds under emulation.
+/// The guest's default for `JUMPS`. It is small, since each jump takes seconds under emulation.
 const EMULATED_JUMPS: &str = "6";
 
-/// Dropping it deletes the image.
+/// A disk image, which is deleted when this is dropped.
 pub struct Disk {
     folder: PathBuf,
 }
@@ -44,7 +45,8 @@ impl Disk {
         Self::build(parent, &paths, &script(workspace, suite, &mounts), Init::Shell)
     }
 
-    /// The guest sees each of `paths` below `/disk/host`, and runs `script`.
+    /// Builds a disk with which the guest sees each of `paths` below `/disk/host`, and runs
+    /// `script`.
     pub fn build(parent: &Path, paths: &[PathBuf], script: &str, init: Init) -> Result<Self> {
         let disk = Self { folder: parent.join("disk") };
         let _ = fs::remove_dir_all(&disk.folder);
@@ -75,7 +77,7 @@ impl Drop for Disk {
     }
 }
 
-/// The repository's files, committed or not, but for the ignored ones.
+/// Lists the repository's files, committed or not, except the ignored ones.
 fn sources(workspace: &Workspace) -> Result<Vec<PathBuf>> {
     let mut git = workspace.command("git");
     // Root may be testing another user's checkout, whose code it already runs.
@@ -108,7 +110,8 @@ fn mirror(from: &Path, to: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Puts `mounts` at the paths that were compiled into the binaries, and runs every binary.
+/// Returns a script that puts `mounts` at the paths that were compiled into the binaries, and runs
+/// every binary.
 fn script(workspace: &Workspace, suite: &Suite, mounts: &[PathBuf]) -> String {
     let mut lines = vec!["set -e".to_owned(), "status=0".to_owned()];
     for folder in mounts.iter().map(quote) {

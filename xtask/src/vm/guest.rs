@@ -56,7 +56,7 @@ impl Guest {
         self.folder.join("root.img")
     }
 
-    /// QEMU's packages with all that they depend on, unpacked.
+    /// Returns the folder in which QEMU's packages are unpacked, with all that they depend on.
     pub fn qemu_tree(&self) -> PathBuf {
         self.folder.join("qemu")
     }

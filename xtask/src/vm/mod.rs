@@ -63,7 +63,8 @@ pub fn run(workspace: &Workspace, kernels: &[Kernel], filters: &[String]) -> Res
     boot_each(workspace, kernels, |folder| Disk::for_suite(workspace, &suite, folder))
 }
 
-/// Runs a script as a service. It finds the packages in `$DIST`, and the rig's image in `$REGISTRY`.
+/// Runs a script as a service. It finds the packages in `$DIST`, and the rig's image in
+/// `$REGISTRY`.
 pub fn run_under_systemd(workspace: &Workspace, dist: &Path, script: &str) -> Result<()> {
     prepare(workspace, &[])?;
     let rig = workspace.target().join("rig");
@@ -86,7 +87,7 @@ fn prepare(workspace: &Workspace, filters: &[String]) -> Result<Suite> {
     Ok(suite)
 }
 
-/// The part of the set-up that needs no test binary.
+/// Builds the guest, which is the part of the set-up that needs no test binary.
 pub fn ensure_guest(workspace: &Workspace) -> Result<()> {
     let (folder, _lock) = lock_folder(workspace)?;
     Guest::ensure(&folder).map(drop)

@@ -17,17 +17,18 @@ use super::guest::Guest;
 const DEFAULT_LIMIT: Duration = Duration::from_secs(3600);
 const CONSOLE_TAIL_LINES: usize = 40;
 
-/// An oops panics, and a panic ends QEMU. A busy host can make the check of the timer fail.
+/// The kernel's command line. An oops panics, and a panic ends QEMU. The timer's check is off,
+/// since a busy host can make it fail.
 const KERNEL_OPTIONS: &str = "root=/dev/nvme0n1 rootwait rw init=/init console=ttyS0 \
     cgroup_no_v1=all oops=panic panic=-1 no_timer_check mitigations=off";
 
-/// How long one boot may take, with all its tests.
+/// Returns how long one boot may take, with all its tests.
 pub fn time_limit() -> Result<Duration> {
     let Ok(text) = env::var("LEVADA_VM_TIMEOUT") else { return Ok(DEFAULT_LIMIT) };
     Ok(Duration::from_secs(text.parse().context("LEVADA_VM_TIMEOUT is a number of seconds")?))
 }
 
-/// Leaves the kernel's messages in `folder`.
+/// Boots the guest and runs its tests. Leaves the kernel's messages in `folder`.
 pub fn boot(
     guest: &Guest,
     kernel: Kernel,
@@ -64,7 +65,7 @@ pub fn boot(
     bail!("{cause}; {} ends with:\n{tail}", console.display())
 }
 
-/// QEMU, on its own loader and libraries, with no devices yet.
+/// Returns the command for QEMU, on its own loader and libraries, with no devices yet.
 fn machine(tree: &Path) -> Command {
     let (early, late) = (tree.join("lib/x86_64-linux-gnu"), tree.join("usr/lib/x86_64-linux-gnu"));
     // The kernel ends QEMU when xtask ends, however that happens.
@@ -86,14 +87,16 @@ fn machine(tree: &Path) -> Command {
     qemu
 }
 
-/// Some virtual machines have the device, and no processor support behind it.
+/// Returns true if KVM can be used. Some virtual machines have the device, and no processor support
+/// behind it.
 fn has_kvm() -> bool {
     let processors = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     processors.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()
 }
 
-/// A snapshot, so that each boot finds the image as it was built.
+/// Returns the options of a drive. It is a snapshot, so that each boot finds the image as it was
+/// built.
 fn drive(id: &str, image: &Path) -> String {
     let file = image.to_string_lossy().replace(',', ",,");
     format!("id={id},file={file},format=raw,if=none,snapshot=on")

@@ -10,7 +10,7 @@ use crate::command::Run;
 use crate::protoc::Protoc;
 use crate::workspace::Workspace;
 
-/// The rig builds its image on first use, and this is the quickest test that uses it.
+/// The quickest test that uses the rig's image, which the rig builds on first use.
 const RIG_TEST: &str = "rig::a_killed_test_takes_its_rig_with_it";
 
 pub struct Suite {
@@ -64,14 +64,14 @@ impl Suite {
         self.chosen().map(|(_, names)| names.len()).sum()
     }
 
-    /// The programs that tests may start, such as `levada`.
+    /// Lists the programs that tests may start, such as `levada`.
     pub fn programs(&self) -> impl Iterator<Item = &Path> {
         let is_tested = |binary: &&Binary| self.chosen().any(|it| it.0.package == binary.package);
         let programs = self.binaries.iter().filter(|binary| !binary.holds_tests);
         programs.filter(is_tested).map(|binary| binary.path.as_path())
     }
 
-    /// The guest has no network to build it with.
+    /// Builds the rig's image on the host, since the guest has no network to build it with.
     pub fn ensure_rig_image(&self, workspace: &Workspace) -> Result<()> {
         let mut binaries = self.binaries.iter();
         let binary = binaries.find(|binary| binary.holds_tests && binary.target == "runtime");
@@ -101,7 +101,7 @@ impl Binary {
         })
     }
 
-    /// How the names of its default tests start. `None` if it is not for the guest at all.
+    /// Returns the prefix of its default tests' names, or `None` if it is not for the guest at all.
     fn default_prefix(&self) -> Option<&'static str> {
         match (self.package.as_str(), self.target.as_str()) {
             _ if !self.holds_tests => None,
@@ -111,7 +111,7 @@ impl Binary {
         }
     }
 
-    /// Without the ignored ones, which would count as chosen and never run.
+    /// Lists its tests, except the ignored ones, which would count as chosen and never run.
     fn tests(&self) -> Result<Vec<String>> {
         let list = |more: &[&str]| -> Result<Vec<String>> {
             let text = output(Command::new(&self.path).arg("--list").args(more))?;

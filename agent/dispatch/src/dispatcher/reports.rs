@@ -106,7 +106,7 @@ impl<V: Version> Dispatcher<V> {
         self.end(record, Err(failure));
     }
 
-    /// Queues a call again, through no fault of its own.
+    /// Queues a call again, without counting a failed attempt.
     fn requeue(&mut self, call: CallId, now: Time) {
         self.calls.entry(call).and_modify(|entry| entry.began_at = None);
         self.enqueue(call, now);

@@ -1,5 +1,5 @@
-//! Quick calls are pipelined: an instance gets several, and goes from one to the next without waiting
-//! for the agent. It gives them back if the one that it is running turns out slow.
+//! Quick calls are pipelined: an instance gets several, and goes from one to the next without
+//! waiting for the agent. It gives them back if the one that it is running turns out slow.
 
 use std::time::Duration;
 

@@ -112,7 +112,7 @@ impl Node {
             .collect()
     }
 
-    /// With one idle instance of pool 0, whose calls are known to take this long.
+    /// Makes a node with one idle instance of pool 0, whose calls are known to take this long.
     fn warmed(microseconds: u64) -> Self {
         let mut node = Self::new(64, u32::MAX);
         node.submit(0, 1, microseconds);

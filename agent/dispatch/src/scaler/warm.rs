@@ -6,7 +6,7 @@ use super::{EVICTABLE_AFTER, Instance, Scaler, State};
 use crate::ids::{InstanceId, PoolId};
 
 impl<C: Copy + Ord> Scaler<C> {
-    /// Asks for that many instances of each pool.
+    /// Asks for the given number of instances in each pool.
     pub fn warm(&mut self, pools: &[(PoolId, u32)], now: Time) {
         for &(id, count) in pools {
             self.pool(id).warming = count;
@@ -15,7 +15,8 @@ impl<C: Copy + Ord> Scaler<C> {
         self.grow_pools(now);
     }
 
-    /// Returns true once its handler is known to load, and it has what it asked for or all that fits.
+    /// Ends a pool's warming and returns true, once its handler is known to load and it has the
+    /// instances that it asked for, or all that fit.
     pub fn finish_warming(&mut self, id: PoolId) -> bool {
         let is_warm =
             self.pools.get(&id).is_none_or(|pool| pool.start_time.is_some() && pool.starting == 0);

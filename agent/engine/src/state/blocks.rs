@@ -6,26 +6,27 @@ use levada_proto::peer::FailureToken;
 use crate::progress::Progress;
 use crate::types::End;
 
-/// One that is under way.
+/// The state of a block that is under way.
 pub(crate) enum Block {
     Foreach(Foreach),
-    /// Its next turn, and how the one before ended.
+    /// The number of the loop's next iteration, and how the previous one ended.
     Loop(u32, End),
     Try(Attempt),
 }
 
-/// A window over a list.
+/// The state of a `foreach`: a sliding window over a list.
 pub(crate) struct Foreach {
-    /// A list, unpacked.
+    /// The list of items, unpacked.
     pub items: Value,
-    /// One for each item that has begun.
+    /// One result for each item that has begun.
     pub results: Vec<Value>,
     pub open: u32,
-    /// Items that had no value, and why.
+    /// The number of items that ended with no value. `failure_token` says why.
     pub failed: u32,
     pub failure_token: Option<FailureToken>,
 }
 
+/// The state of a `try` block.
 pub(crate) struct Attempt {
     pub progress: Progress,
     pub is_unrecorded: bool,
@@ -33,7 +34,7 @@ pub(crate) struct Attempt {
     pub body: Body,
 }
 
-/// That of the part which `progress` names.
+/// The state of the body of the part that `Attempt::progress` names.
 pub(crate) enum Body {
     Closed,
     Open { is_cancelled: bool },

@@ -13,16 +13,17 @@ use crate::types::{Place, Time};
 /// An op that waits for an instance, or for the home.
 pub(crate) struct OpenCall {
     pub place: Place,
-    /// Its arguments while another attempt may follow, and its value while that is being recorded.
+    /// The call's arguments while another attempt may follow, or its value while that is being
+    /// recorded.
     pub kept: Value,
     pub attempt: u32,
     pub stage: Stage,
-    /// The `call_id` that it keeps from before a redrive, without the run's id.
+    /// The `call_id` that the call keeps from before a redrive, without the run's id.
     pub former_id: Option<Arc<str>>,
-    /// Once it has been told to stop: how it will end. While its record is looked for: how it will
-    /// end if there is none, because its arguments cannot be computed.
+    /// How the call will end, once it has been told to stop. During a recall: how it will end if
+    /// there is no record, because its arguments cannot be computed.
     pub failure_token: Option<FailureToken>,
-    /// The step whose end let it begin.
+    /// The step whose end let the call begin.
     pub after: Mark,
 }
 
@@ -60,6 +61,7 @@ pub(crate) enum Stage {
     Waiting,
 }
 
+/// Returns the function, timeout and retry policy of a call op.
 pub(crate) fn settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {
     match &routes.graph().op(op).kind {
         OpKind::Call(call) => call,

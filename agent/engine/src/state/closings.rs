@@ -11,12 +11,13 @@ use crate::types::CallId;
 
 #[derive(Default)]
 pub(crate) struct Closings {
-    /// This home's epochs.
+    /// This home's epochs that are closing.
     pub own: BTreeMap<Epoch, Closing>,
     /// Other homes' epochs whose abort will be answered when their calls have stopped, each with
     /// its count of records.
     pub unanswered: BTreeMap<Epoch, u64>,
-    /// The calls inside `try` blocks that were cancelled with their epochs, and may still be running.
+    /// The calls inside `try` blocks that were cancelled with their epochs, and may still be
+    /// running.
     pub stopping: FxHashMap<CallId, Epoch>,
     pub stopping_by_epoch: FxHashMap<Epoch, u32>,
 }
@@ -40,18 +41,20 @@ impl Closings {
     }
 }
 
+/// An aborted epoch at its home, which waits for the other nodes to answer.
 pub(crate) struct Closing {
     pub run: Run,
     /// What the home will be told.
     pub notice: Notice,
     /// The other nodes, each with its count of records once it has answered.
     pub answers: BTreeMap<NodeId, Option<u64>>,
-    /// Those whose records may have been lost on the way.
+    /// The nodes whose records may have been lost on the way.
     pub lost: BTreeSet<NodeId>,
 }
 
 impl Closing {
-    /// Another epoch follows, and no handler of that may run beside a call that it cleans up after.
+    /// True if the epoch closes only once its cancelled calls have stopped. Another epoch then
+    /// follows, whose handlers must not run beside a call that they clean up after.
     pub(crate) fn awaits_calls(&self) -> bool {
         matches!(self.notice, Notice::Broken(_) | Notice::Unwind(_))
     }

@@ -26,8 +26,9 @@ pub(crate) enum Timer {
     Successes,
 }
 
+/// The state machine that runs this node's share of every run.
 pub struct Engine {
-    /// The next that begins here.
+    /// The next epoch to begin at this home.
     pub(crate) next_epoch: Epoch,
     pub(crate) next_call: u64,
     pub(crate) plans: FxHashMap<PlanId, Placed>,
@@ -35,19 +36,19 @@ pub struct Engine {
     /// The live epoch of each run whose home is here.
     pub(crate) own: FxHashMap<RunId, Epoch>,
     pub(crate) calls: FxHashMap<CallId, OpenCall>,
-    /// The sum of the runs' own counts.
+    /// The sum of `Run::open_items` over all runs.
     pub(crate) open_items: u32,
     pub(crate) outboxes: Outboxes,
     pub(crate) closings: Closings,
     pub(crate) leases: Leases,
     pub(crate) links: Links,
     pub(crate) liveness: Liveness,
-    /// Nodes that are connected, but get no new work until then.
+    /// Nodes that are connected, but get no new work until the given time.
     pub(crate) suspended: BTreeMap<NodeId, Time>,
-    /// Set once this node is leaving.
+    /// The homes that have released this node. None until it is leaving.
     pub(crate) released_by: Option<BTreeSet<NodeId>>,
     pub(crate) timers: BTreeSet<(Time, Timer)>,
-    /// The runs with ops that are ready, in the order of their turns.
+    /// The runs with ops that are ready, in round-robin order.
     pub(crate) run_queue: VecDeque<Epoch>,
     /// The call or wait whose end led to what the engine is doing now. It decides nothing.
     pub(crate) cause: Mark,
@@ -57,7 +58,7 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// `boot` must be higher each time this node starts.
+    /// Creates the engine of a node. `boot` must be higher each time this node starts.
     pub fn new(node: NodeId, boot: u64) -> Self {
         Self {
             next_epoch: Epoch { home: node, boot, serial: 0 },
@@ -83,7 +84,8 @@ impl Engine {
         }
     }
 
-    /// How many things the engine remembers about runs. Zero soon after the last has ended.
+    /// Returns how many things the engine remembers about runs. This is zero soon after the last
+    /// run has ended.
     pub fn live_entries(&self) -> usize {
         let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
         let others = self.own.len() + self.open_items as usize + self.liveness.tombstones();

@@ -13,43 +13,46 @@ use super::ready::Ready;
 use crate::routes::Routes;
 use crate::types::{CallId, End, Place};
 
-/// One epoch of it.
+/// This node's state for one epoch of a run.
 pub(crate) struct Run {
     pub context: RunContext,
     pub routes: Arc<Routes>,
     frames: FxHashMap<(BodyId, Scope), Frame>,
     pub ready: Ready,
-    /// By scope, so that a cancellation finds its own at once.
+    /// The open calls, sorted by scope so that a cancellation finds those in its scope at once.
     pub calls: BTreeSet<(Scope, CallId)>,
-    /// Those of them that the home is waiting out.
+    /// The number of open calls that are sleeps, waits or child runs, which the home carries out.
     pub waits: u32,
-    /// Only at the home: why the run is to end.
+    /// The failure with which the run is to end. Set only at the home.
     pub unwind: Option<Arc<Failure>>,
-    /// Items of this node's `foreach` blocks that have begun and not ended.
+    /// The number of items of this node's `foreach` blocks that have begun and not ended.
     pub open_items: u32,
-    /// Only at the home: whether it has asked the nodes for their records.
+    /// True once the home has asked the nodes for their records. Set only at the home.
     pub is_collected: bool,
-    /// Only at the home: how many of those each has sent.
+    /// The number of records that each node has sent. Kept only at the home.
     pub records_heard: BTreeMap<NodeId, u64>,
 }
 
+/// The state of one open body in one scope.
 struct Frame {
-    /// One for each op of the body.
+    /// One slot for each op of the body.
     slots: Box<[Slot]>,
-    /// The frame is dropped when this reaches zero, and no cancellation is on its way.
+    /// The number of ops' ends that this node has yet to see. The frame is dropped when this is
+    /// zero and no cancellation is on its way.
     ends_to_see: u32,
-    /// For a part of a `try`: why its steps must stop.
+    /// Why the body's steps must stop. Set only for a part of a `try`.
     cancellation: Option<Arc<Failure>>,
     is_cancellation_sent: bool,
 }
 
+/// The state of one op in a frame.
 #[derive(Default)]
 pub(crate) struct Slot {
     waits: u32,
     readers: u32,
     ended: bool,
     value: Value,
-    /// Why it has no value. Until it has ended, why it will not run.
+    /// Why the op has no value or, until it has ended, why it will not run.
     pub failure_token: Option<FailureToken>,
     /// Ops of inner bodies that would be ready, had this value arrived.
     parked: Vec<Place>,
@@ -85,19 +88,21 @@ impl Run {
         self.frames.len()
     }
 
-    /// `scope` may be that of an op further in.
+    /// Returns an op's slot, and creates its frame if needed. `scope` may be that of an op further
+    /// in.
     pub fn slot(&mut self, op: OpId, scope: &[u32]) -> &mut Slot {
         let position = self.routes.graph().op(op).position;
         &mut self.frame(op, scope).slots[position]
     }
 
-    /// None unless it is under way here.
+    /// Returns a block's state, or None unless the block is under way here.
     pub fn block(&mut self, Place { op, scope, .. }: &Place) -> Option<&mut Block> {
         let (key, position) = (self.key(*op, scope), self.routes.graph().op(*op).position);
         self.frames.get_mut(&key)?.slots[position].block.as_deref_mut()
     }
 
-    /// Why the op must stop, if a cancellation has reached it. None does through a `finally`.
+    /// Returns why the op must stop, if a cancellation has reached it. A cancellation from outside
+    /// a `finally` does not reach the ops inside.
     pub fn cancellation(&self, Place { op, scope, .. }: &Place) -> Option<Arc<Failure>> {
         let graph = self.routes.graph();
         for guard in graph.guards(*op).map(|guard| graph.body(guard)) {
@@ -118,20 +123,20 @@ impl Run {
         }
     }
 
-    /// A replay must get to the `finally` blocks that are due. So there a cancellation stops only what is
-    /// not on record.
+    /// True in a replay of a workflow with a `finally` or an `on_failure`. The replay must get to
+    /// the `finally` blocks that are due, so a cancellation stops only what is not on record.
     pub fn is_catching_up(&self) -> bool {
         self.context.replays && self.routes.graph().outer_try().is_some()
     }
 
-    /// The value of an op that has ended and still has readers here.
+    /// Returns the value of an op that has ended and still has readers here.
     pub fn value(&self, op: OpId, scope: &[u32]) -> Value {
         let frame = &self.frames[&self.key(op, scope)];
         frame.slots[self.routes.graph().op(op).position].value.clone()
     }
 
-    /// False if a value from an outer body is still on its way; `place` is then ready again when
-    /// that has come.
+    /// True if all values that the op reads from outer bodies have arrived. If one is still on its
+    /// way, `place` becomes ready again when it comes.
     pub fn has_captures(&mut self, routes: &Routes, place: &Place) -> bool {
         routes.of(place.op, &place.scope).captures.iter().all(|captured| {
             let slot = self.slot(*captured, &place.scope);

@@ -8,11 +8,11 @@ use crate::types::{Lease, Time};
 
 #[derive(Default)]
 pub(crate) struct Leases {
-    /// Those that this node keeps renewing, by home.
+    /// The leases that this node keeps renewing, by home.
     pub held: BTreeMap<NodeId, Held>,
-    /// When the last that this node gave to each other node runs out.
+    /// The time at which the latest lease granted to each other node runs out.
     pub granted: BTreeMap<NodeId, Time>,
-    /// By node, the serial of the first epoch that began here after that node was last lost.
+    /// For each node, the serial of the first epoch that began here after that node was last lost.
     pub first_serials: BTreeMap<NodeId, u64>,
 }
 
@@ -21,7 +21,7 @@ impl Leases {
         self.granted.get(&node).copied().unwrap_or_default()
     }
 
-    /// Each has a timer.
+    /// Returns the number of held leases, each of which has a timer.
     pub fn count(&self) -> usize {
         self.held.len()
     }
@@ -29,7 +29,8 @@ impl Leases {
 
 pub(crate) struct Held {
     pub lease: Lease,
-    /// An answer to a request from before this belongs to an earlier lease.
+    /// When the lease was first requested. An answer to an earlier request belongs to an earlier
+    /// lease.
     pub since: Time,
     pub used_at: Time,
     pub renews_at: Time,

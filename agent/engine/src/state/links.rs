@@ -15,9 +15,9 @@ struct Link {
     is_up: bool,
     losses: u32,
     sent: u64,
-    /// Every message before this one has been seen, or was given up by its sender.
+    /// The next message expected. Every earlier one has been seen, or was given up by its sender.
     awaited: Sequence,
-    /// Later serials that have been seen.
+    /// The serials after `awaited` that have been seen.
     early: BTreeSet<u64>,
 }
 
@@ -34,7 +34,7 @@ impl Links {
         self.by_node.iter().filter(|(_, link)| link.is_up).map(|(node, _)| *node).collect()
     }
 
-    /// False if it was so already.
+    /// Marks the link to a node as up or down. Returns false if it was so already.
     pub fn set_up(&mut self, node: NodeId, is_up: bool) -> bool {
         let link = self.by_node.entry(node).or_default();
         let changes = std::mem::replace(&mut link.is_up, is_up) != is_up;
@@ -44,13 +44,14 @@ impl Links {
         changes
     }
 
-    /// For the next message to a node that is up.
+    /// Returns the sequence number for the next message to a node, or None if its link is down.
     pub fn sequence(&mut self, to: NodeId) -> Option<Sequence> {
         let link = self.by_node.get_mut(&to).filter(|link| link.is_up)?;
         link.sent += 1;
         Some(Sequence { link: (self.boot, link.losses), serial: link.sent - 1 })
     }
 
+    /// Marks a message as seen. Returns false if it is a duplicate, or from an earlier connection.
     pub fn is_first_copy(&mut self, from: NodeId, sequence: Sequence) -> bool {
         let Link { awaited, early, .. } = self.by_node.entry(from).or_default();
         if sequence.link > awaited.link {

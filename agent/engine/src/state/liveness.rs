@@ -1,6 +1,6 @@
 //! Which epochs of other homes are over.
 //!
-//! A late message must not bring an aborted epoch back, so that leaves a tombstone. The home's
+//! A late message must not bring an aborted epoch back, so the abort leaves a tombstone. The home's
 //! next beat lists its live epochs, and then stands in for all of its tombstones.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,20 +16,22 @@ pub(crate) struct Liveness {
 
 #[derive(Default)]
 struct Home {
-    /// The latest of its epochs that this node has heard of.
+    /// The latest of the home's epochs that this node has heard of.
     latest: Option<Epoch>,
-    /// This one and those before were given up when the home was out of reach.
+    /// The latest epoch that was given up, with all before it, when the home was out of reach.
     given_up: Option<Epoch>,
-    /// The home has said that all before this one are over, as far as this node is concerned.
+    /// The first epoch that may be live. The home has said that all before it are over, as far as
+    /// this node is concerned.
     first: Option<Epoch>,
     tombstones: BTreeSet<Epoch>,
     beat: Option<Beat>,
 }
 
+/// A home's list of its live epochs.
 struct Beat {
     number: u64,
     next: Epoch,
-    /// Sorted.
+    /// The serials of the live epochs, sorted.
     serials: Vec<u64>,
 }
 
@@ -41,7 +43,7 @@ impl Beat {
 }
 
 impl Liveness {
-    /// Whether this node may take part in it.
+    /// Notes that the epoch has been heard of. Returns true if this node may take part in it.
     pub fn admits(&mut self, epoch: Epoch, home_is_up: bool) -> bool {
         let home = self.homes.entry(epoch.home).or_default();
         home.latest = home.latest.max(Some(epoch));
@@ -56,7 +58,7 @@ impl Liveness {
         self.is_past(epoch) || self.homes.get(&epoch.home).is_some_and(is_buried)
     }
 
-    /// Whether it is over, and its home will ask for nothing more of it.
+    /// True if the epoch is over, and its home will ask for nothing more of it.
     pub fn is_past(&self, epoch: Epoch) -> bool {
         self.homes.get(&epoch.home).is_some_and(|home| {
             Some(epoch) <= home.given_up
@@ -65,6 +67,7 @@ impl Liveness {
         })
     }
 
+    /// Leaves a tombstone for the epoch, unless it is known to be over already.
     pub fn bury(&mut self, epoch: Epoch, home_is_up: bool) {
         if self.admits(epoch, home_is_up) {
             self.homes.entry(epoch.home).or_default().tombstones.insert(epoch);
@@ -79,7 +82,7 @@ impl Liveness {
         }
     }
 
-    /// Returns whether that is news.
+    /// Counts the home's epochs before `first` as over. Returns true if that was not known yet.
     pub fn rule_out_before(&mut self, first: Epoch) -> bool {
         let known = &mut self.homes.entry(first.home).or_default().first;
         let is_first_copy = *known < Some(first);
@@ -87,7 +90,7 @@ impl Liveness {
         is_first_copy
     }
 
-    /// For each home that has given this node work.
+    /// Returns the latest epoch of each home that has given this node work.
     pub fn latest_epochs(&self) -> Vec<Epoch> {
         self.homes.values().filter_map(|home| home.latest).collect()
     }
@@ -110,12 +113,12 @@ impl Liveness {
         }
     }
 
-    /// True if no beat was due before.
+    /// Notes that a node is owed a beat. Returns true if no beat was due before.
     pub fn owe_beat(&mut self, node: NodeId) -> bool {
         self.owed.insert(node) && self.owed.len() == 1
     }
 
-    /// The beat's number, and who is to hear it.
+    /// Returns the next beat's number, and takes the nodes that are owed it.
     pub fn next_beat(&mut self) -> (u64, BTreeSet<NodeId>) {
         self.beats_sent += 1;
         (self.beats_sent, std::mem::take(&mut self.owed))

@@ -6,13 +6,13 @@ use levada_proto::peer::Kept;
 use levada_proto::{Epoch, NodeId, OpId, PlanId, Scope, Value};
 use rustc_hash::FxHashMap;
 
-/// What an epoch may write on each node before its calls have earned anything.
+/// The bytes that an epoch may write on each node before its calls have earned any.
 const FIRST_BYTES: i64 = 1 << 20;
 
 #[derive(Default)]
 pub(crate) struct Outboxes {
     pub epochs: FxHashMap<Epoch, Outbox>,
-    /// By node, the epochs of this home whose success it has yet to hear of.
+    /// For each node, the epochs of this home whose success that node has yet to hear of.
     pub succeeded: BTreeMap<NodeId, Vec<Epoch>>,
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Outbox {
     pub held: Vec<Record>,
     pub is_collected: bool,
     pub sent: u64,
-    /// Bytes that have been earned and not used.
+    /// The bytes that the epoch's calls have earned the right to write, and have not used.
     pub balance: i64,
 }
 

@@ -14,7 +14,7 @@ pub(crate) struct Ready {
     deferred: VecDeque<(Place, Mark)>,
     /// Set while another thread evaluates one of the run's ops.
     evaluation: Option<Arc<()>>,
-    /// Whether the run is in the engine's rotation.
+    /// True if the run is in `Engine::run_queue`.
     is_scheduled: bool,
 }
 
@@ -23,21 +23,21 @@ impl Ready {
         self.queue.push_back((place, cause));
     }
 
-    /// Takes the next op. The run has then left the rotation.
+    /// Takes the next op. The run has then left the run queue.
     pub fn pop(&mut self) -> Option<(Place, Mark)> {
         self.is_scheduled = false;
         let deferred = self.deferred.pop_front_if(|_| self.evaluation.is_none());
         deferred.or_else(|| self.queue.pop_front())
     }
 
-    /// Returns true if the caller must now add the run to the rotation.
+    /// Returns true if the caller must now add the run to the run queue.
     pub fn schedule(&mut self) -> bool {
         let has_work =
             !self.queue.is_empty() || self.evaluation.is_none() && !self.deferred.is_empty();
         has_work && !std::mem::replace(&mut self.is_scheduled, true)
     }
 
-    /// Returns what ties an evaluation to this run, or defers the op if one is under way.
+    /// Returns the token that ties an evaluation to this run, or defers the op if one is under way.
     pub fn begin_evaluation(&mut self, place: &Place, cause: Mark) -> Option<Weak<()>> {
         if self.evaluation.is_some() {
             self.deferred.push_back((place.clone(), cause));
@@ -46,7 +46,8 @@ impl Ready {
         Some(Arc::downgrade(self.evaluation.insert(Arc::default())))
     }
 
-    /// Returns false if the run was not waiting for that evaluation.
+    /// Ends the evaluation under way. Returns false if the run was not waiting for the one that
+    /// `waiter` belongs to.
     pub fn end_evaluation(&mut self, waiter: &Weak<()>) -> bool {
         self.evaluation.take_if(|own| Arc::as_ptr(own) == waiter.as_ptr()).is_some()
     }

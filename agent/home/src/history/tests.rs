@@ -25,7 +25,7 @@ fn with_key(key: &str, head: Head) -> Head {
     Head { key: Some(Arc::new(Key { text: key.into(), digest: [0; 32] })), ..head }
 }
 
-/// The run ends at the microsecond of its serial.
+/// Adds a run that ended at the microsecond of its serial.
 fn end(history: &mut History, serial: u64, head: Head, status: Status) {
     let head = Head { ended: Some(Ended { status, at: serial }), ..head };
     history.add_ended(Run { id: id(serial), head, state: State::OnDisk }, 1);

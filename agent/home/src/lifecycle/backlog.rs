@@ -11,9 +11,9 @@ use tokio::sync::Notify;
 use crate::replay::OVERFLOW;
 use crate::{bundles, payload};
 
-/// A batch ends with the record that takes it past this.
+/// The size of a batch. A batch ends with the record that takes it past this.
 pub(super) const BATCH_BYTES: u64 = 256 << 10;
-/// A larger record has a slot of its own.
+/// The size limit of a record in a bundle. A larger record has a slot of its own.
 const BUNDLED_BYTES: u64 = 16 << 10;
 /// About what a record takes besides its value.
 const RECORD_BYTES: u64 = 256;
@@ -23,7 +23,7 @@ type Record = (String, Value);
 #[derive(Default)]
 pub(super) struct Backlog {
     pub state: Mutex<State>,
-    /// Held while any of it is being written.
+    /// Held while any of the backlog is being written.
     pub writing: tokio::sync::Mutex<()>,
     pub has_more: Notify,
 }
@@ -31,7 +31,7 @@ pub(super) struct Backlog {
 #[derive(Default)]
 pub(super) struct State {
     pub input: Option<Value>,
-    /// Whether a write of the input has begun. Until then a crash leaves nothing of the run.
+    /// True once a write of the input has begun. Until then a crash leaves nothing of the run.
     pub may_be_on_disk: bool,
     /// Records that must be on disk whenever the input is.
     pub with_input: Vec<Record>,
@@ -49,7 +49,8 @@ impl Backlog {
         self.state.lock().input = Some(input.clone());
     }
 
-    /// True if the record need not be written now, as nothing of the run is on disk yet.
+    /// Holds a record back, to be written with the input, if nothing of the run is on disk yet.
+    /// Returns true if it did.
     pub fn defer(&self, key: &str, value: &Value) -> bool {
         let mut state = self.state.lock();
         let is_deferred = state.input.is_some() && !state.may_be_on_disk;
@@ -57,7 +58,7 @@ impl Backlog {
         is_deferred
     }
 
-    /// Returns whether it had yet to be written.
+    /// Drops the held input. Returns true if it had yet to be written.
     pub fn drop_input(&self) -> bool {
         self.state.lock().input.take().is_some()
     }
@@ -66,8 +67,9 @@ impl Backlog {
         self.state.lock().is_collecting
     }
 
-    /// The key under which to record the move of a `try`. A run with too many of them voids all its
-    /// records instead, once, since a missing move could make it keep what a handler has undone.
+    /// Returns the key under which to record a `try`'s move to its next part. A run with too many
+    /// records gets `OVERFLOW` instead, and None once that is written. This voids all its records,
+    /// since a missing move could make it keep what a handler has undone.
     pub fn key_for_move<'a>(&self, key: &'a str) -> Option<&'a str> {
         let mut state = self.state.lock();
         state.count = state.count.saturating_add(1);
@@ -82,7 +84,7 @@ impl Backlog {
         self.state.lock().has_overflowed = true;
     }
 
-    /// After a recovery that has left this many records.
+    /// Resets the count to the number of records that a recovery or a redrive has left.
     pub fn recount(&self, count: u32) {
         let mut state = self.state.lock();
         (state.count, state.has_overflowed) = (count, false);

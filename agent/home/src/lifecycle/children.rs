@@ -26,7 +26,8 @@ fn failed(why: impl ToString) -> Box<Failure> {
 }
 
 impl<H: Host> RunTask<H> {
-    /// Also those of epochs that took another path. None outlives its parent.
+    /// Stops the run's live children, also those of epochs that took another path. No child
+    /// outlives its parent.
     pub(super) async fn stop_children(&self) {
         let live = self.home.children(self.id, |child| child.head.ended.is_none()).await;
         if !live.is_empty() {
@@ -34,8 +35,8 @@ impl<H: Host> RunTask<H> {
         }
     }
 
-    /// The name by which a step finds its child. `number` counts the children that recoveries have
-    /// left behind.
+    /// Returns the name by which a step finds its child. `number` counts the children that
+    /// recoveries have left behind.
     pub(super) fn child_name(&self, step: &str, number: u32) -> String {
         match (self.head.id_redrives(), number) {
             (redrives, 0) => format!("{step}~{redrives}"),
@@ -58,7 +59,7 @@ impl<H: Host> StepRequest<'_, H> {
     pub async fn child(&self, workflow: &str, input: Value) -> Done<Outcome> {
         let check = |output| self.task.check_size("its value", &output).map(|()| output);
         let outcome = self.run_child(workflow, input).await.and_then(check);
-        // Its own record may be forgotten before this run ends.
+        // Record the output here, since history may forget the child before this run ends.
         match (&outcome, self.task.head.durability) {
             (Ok(output), Durability::Step) => self.record(&self.step, output, Vec::new()).await?,
             (Ok(output), Durability::Run) => {
@@ -83,7 +84,8 @@ impl<H: Host> StepRequest<'_, H> {
             };
             match found {
                 Ok((child, end)) => return self.outcome_of(&child, end).await,
-                // Waiting runs do not count against a full agent, so room will come, unless they fill it.
+                // Waiting runs do not count against a full agent, so room will come, unless they
+                // fill it.
                 Err(Refusal::Full) if task.home.is_full_of_waiting(workflow) => {
                     return Err(failed(format!("`{workflow}` cannot start: {}", Refusal::Full)));
                 }
@@ -107,7 +109,8 @@ impl<H: Host> StepRequest<'_, H> {
         let is_unwanted = self.withdrawn.initialized();
         if let Some(child) = known {
             let is_same = child.head.parent.as_ref().is_some_and(|parent| parent.key == *key);
-            // It failed before a redrive, or was cancelled with its step in an epoch that broke.
+            // A child is stale if it failed before a redrive, or was cancelled with its step in an
+            // epoch that broke.
             let is_stale = child.head.ended.is_some_and(|ended| {
                 ended.status == Status::Cancelled
                     || ended.status == Status::Failed && ended.at <= head.driven_at
@@ -132,7 +135,8 @@ impl<H: Host> StepRequest<'_, H> {
         Ok(home.accept(Request { parent, trace: head.span(*id), ..Request::new(target, input) }))
     }
 
-    /// To its end, even if that takes cancelling it. It goes on if only the epoch ends.
+    /// Waits for a child's end, and cancels the child if the step is withdrawn. The child goes on
+    /// if only the epoch ends.
     async fn follow(&self, child: Run) -> Done<Result<(Run, Arc<End>), Refusal>> {
         if self.while_wanted(child.wait()).await.is_err() {
             self.until_over(self.task.stop_child(&child)).await?;

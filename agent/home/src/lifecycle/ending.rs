@@ -14,7 +14,8 @@ use crate::payload;
 use crate::record::{End, Head, Status};
 use crate::run::{Run, State};
 
-/// When an end has failed to be written this often, its workflow takes no new runs until it is.
+/// When an end has failed to be written this often, its workflow takes no new runs until the end is
+/// written.
 const TRIES_BEFORE_REFUSING: u32 = 4;
 
 impl<H: Host> RunTask<H> {
@@ -48,7 +49,8 @@ impl<H: Host> RunTask<H> {
         _ = self.live.durable.set(Ok(()));
     }
 
-    /// Waits for room on the disk. A cancel is the way out for an output or an input that the disk will never hold.
+    /// Writes the run's end, waiting for room on the disk if needed. A cancel is the way out for an
+    /// output or an input that the disk will never hold.
     async fn write_end(&self, end: &mut Arc<End>) {
         let mut calls = match end.ended.status {
             Status::Succeeded => Vec::new(),
@@ -60,7 +62,8 @@ impl<H: Host> RunTask<H> {
             let Err(error) = self.commit(&self.end_changes(end, &calls).await).await else {
                 return;
             };
-            // So that a client who waits can at least be given the run's id.
+            // Try to write the input, so that a client who waits can at least be given the run's
+            // id.
             _ = self.write_input().await;
             if tries == TRIES_BEFORE_REFUSING {
                 tracing::error!("the end of run {} cannot be written: {error}", self.id);
@@ -85,7 +88,8 @@ impl<H: Host> RunTask<H> {
         }
     }
 
-    /// A run that did not succeed keeps its input, its records and its signals, for a redrive.
+    /// Returns the changes that record the run's end. A run that did not succeed keeps its input,
+    /// its records and its signals, for a redrive.
     async fn end_changes(&self, end: &Arc<End>, calls: &[Change]) -> Vec<Change> {
         let head = Head { ended: Some(end.ended), ..self.head.clone() };
         let mut changes = vec![payload::put_head(&head), payload::put_end(end).await];

@@ -1,5 +1,6 @@
-//! The one recovery: when an epoch breaks, the run starts over, and keeps only the values on record.
-//! To repeat just the lost step would be wrong, as it may not return what its earlier readers saw.
+//! The one recovery: when an epoch breaks, the run starts over, and keeps only the values on
+//! record. To repeat just the lost step would be wrong, as it may not return what its earlier
+//! readers saw.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -19,11 +20,12 @@ use super::step_request::{Done, StepRequest};
 use super::task::RunTask;
 use crate::host::Host;
 
-/// Links that break together are not all noticed at once, but a flapping one must not make a run spin.
+/// How much the pause before a recovery grows with each broken epoch. Links that break together are
+/// not all noticed at once, but a flapping one must not make a run spin.
 const PAUSE_STEP: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-/// Each gives its answer for the engine.
+/// The step requests under way, each of which yields its answer for the engine.
 type StepRequests<'a> = FuturesUnordered<BoxFuture<'a, Done<Event>>>;
 
 enum Ending {
@@ -35,18 +37,19 @@ enum Ending {
 struct Epoch<'a, H: Host> {
     task: &'a RunTask<H>,
     version: &'a H::Version,
-    /// How many have broken before it, since the run was last loaded.
+    /// The number of epochs that have broken before this one, since the run was last loaded.
     breaks: u32,
     over: &'a SetOnce<()>,
     step_requests: StepRequests<'a>,
-    /// From when the engine has the epoch, until its last notice.
+    /// The engine's notices. Set from when the engine has the epoch, until its last notice.
     notices: Option<mpsc::UnboundedReceiver<Notice>>,
-    /// What withdraws each wait that is under way, by the engine's number for it.
+    /// The flag that withdraws each wait that is under way, by the engine's number for it.
     waits: BTreeMap<u64, Arc<SetOnce<()>>>,
 }
 
 impl<H: Host> RunTask<H> {
-    /// `replays` is given if the records are known to be fit for the first epoch.
+    /// Runs epochs until one ends the run. `replays` says whether the first has records to use, or
+    /// is None if a recovery must check the records first.
     pub(super) async fn drive(
         &self,
         version: &H::Version,
@@ -146,8 +149,8 @@ impl<'a, H: Host> Epoch<'a, H> {
         }
     }
 
-    /// Stops the epoch if it is still live, and takes its last records. The next epoch must see every
-    /// record that this one's readers may have seen.
+    /// Stops the epoch if it is still live, and takes its last records. The next epoch must see
+    /// every record that this one's readers may have seen.
     async fn close(&mut self) {
         if self.notices.is_some() {
             self.task.home.host.tell(Event::Stop(self.task.id));
@@ -207,7 +210,7 @@ impl<'a, H: Host> Epoch<'a, H> {
     }
 }
 
-/// Takes the channel with the last one. Cancel-safe.
+/// Receives the next notice, and sets `notices` to None after the epoch's last. Cancel-safe.
 async fn next_notice(notices: &mut Option<mpsc::UnboundedReceiver<Notice>>) -> Notice {
     let Some(notice) = notices.as_mut().expect("the epoch is live").recv().await else {
         // The agent is stopping, and its next start will go on with the run.

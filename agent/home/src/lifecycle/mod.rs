@@ -1,5 +1,5 @@
-//! One run from its acceptance to its end, as a task. But for new signals, it alone writes the run's
-//! slots, and no commit to a slot can overtake a later one.
+//! One run from its acceptance to its end, as a task. Apart from new signals, that task alone
+//! writes the run's slots, and no commit to a slot can overtake a later one.
 
 mod backlog;
 mod children;

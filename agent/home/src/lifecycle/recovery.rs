@@ -17,7 +17,8 @@ use crate::replay::{Replay, Rewrite, Subject};
 use crate::run::Run;
 
 impl<H: Host> RunTask<H> {
-    /// Returns whether any record is left. It waits for room on the disk.
+    /// Deletes the records that the next epoch may not use, waiting for room on the disk if needed.
+    /// Returns true if any record is left.
     pub(super) async fn recover(&self, version: &H::Version, input: &Value) -> Done<bool> {
         if self.journal().is_none() {
             self.live.mailbox.lock().await.begin_epoch();
@@ -47,8 +48,9 @@ impl<H: Host> RunTask<H> {
         Ok(self.count_records(records))
     }
 
-    /// A child run is like a record: it is of no use if a step before its own is done again. Such a
-    /// step gets a new name for its child, and the children under its old names are returned.
+    /// Returns the children that the next epoch may not use, and gives their steps new names for
+    /// their children. A child run is like a record: it is of no use if a step before its own is
+    /// done again.
     async fn disown_children(&self, replay: &mut Replay) -> Vec<Run> {
         if self.head.durability != Durability::Run {
             return Vec::new();

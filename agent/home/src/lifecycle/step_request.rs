@@ -18,11 +18,11 @@ use crate::replay::{OVERFLOW, id_key, omitted_key};
 pub(super) struct StepRequest<'a, H: Host> {
     pub task: &'a RunTask<H>,
     pub version: &'a H::Version,
-    /// With its scope.
+    /// The step's key: its label and its scope.
     pub step: String,
     /// How many epochs have broken before this one, since the run was last loaded.
     pub breaks: u32,
-    /// The epoch's end.
+    /// Set when the epoch is over.
     pub over: &'a SetOnce<()>,
     pub withdrawn: Arc<SetOnce<()>>,
 }
@@ -37,7 +37,7 @@ impl<H: Host> StepRequest<'_, H> {
         self.task.home.read_value(self.task.id, self.version, Slot::Step(key.into())).await
     }
 
-    /// For a call or a `try`.
+    /// Looks up the record of a call or a `try`.
     pub async fn recall_step(&self) -> Done<Recall> {
         for key in [&self.step, &omitted_key(&self.step)] {
             if let Some(value) = self.recall(key).await? {
@@ -47,12 +47,13 @@ impl<H: Host> StepRequest<'_, H> {
         self.former_id().await.map(Recall::Missing)
     }
 
-    /// The `call_id`, or the name of the child run, that the step has in place of the usual one.
+    /// Returns the `call_id`, or the name of the child run, that the step has in place of the usual
+    /// one.
     pub async fn former_id(&self) -> Done<Option<Arc<str>>> {
         Ok(self.recall(&id_key(&self.step)).await?.and_then(|id| id.as_text().map(Arc::from)))
     }
 
-    /// Records the move of a `try`, or under `step` durability the value of a call.
+    /// Records a `try`'s move to its next part, or under `step` durability the value of a call.
     pub async fn record_step(&self, value: &Value) -> Done<()> {
         if self.task.is_by_step() {
             return self.record(&self.step, value, Vec::new()).await;
@@ -65,7 +66,7 @@ impl<H: Host> StepRequest<'_, H> {
         Ok(())
     }
 
-    /// For a record that the run cannot do without. `also` goes in the same commit.
+    /// Writes a record that the run cannot do without. `also` goes in the same commit.
     pub async fn record(&self, key: &str, value: &Value, also: Vec<Change>) -> Done<()> {
         if self.task.journal().is_none() {
             return Ok(());
@@ -79,8 +80,8 @@ impl<H: Host> StepRequest<'_, H> {
         self.write(key, value, also).await
     }
 
-    /// Returns once no crash can leave the run without it. It waits for room on the disk for as long
-    /// as the epoch lasts.
+    /// Writes a record, and returns once no crash can leave the run without it. Waits for room on
+    /// the disk for as long as the epoch lasts.
     async fn write(&self, key: &str, value: &Value, mut changes: Vec<Change>) -> Done<()> {
         let task = self.task;
         if changes.is_empty() && task.backlog.defer(key, value) {
@@ -98,7 +99,7 @@ impl<H: Host> StepRequest<'_, H> {
         Ok(())
     }
 
-    /// Drops the work when the step no longer wants it.
+    /// Awaits `work`, but drops it and fails if the step is withdrawn or the epoch ends.
     pub async fn while_wanted<T>(&self, work: impl Future<Output = T>) -> Done<T> {
         tokio::select! {
             biased;

@@ -19,12 +19,14 @@ use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::run::{Live, Run, State};
 
+/// How a run's task begins: with a new, a redriven or a recovered run.
 pub(crate) enum Beginning<H: Host> {
     New { version: H::Version, input: Value, writes_late: bool, charge: Box<dyn Send + Sync> },
     Redriven(Box<Prepared<H>>),
     Recovered,
 }
 
+/// The task that drives one run and writes it to the journal.
 pub(crate) struct RunTask<H: Host> {
     pub(super) home: Arc<Home<H>>,
     pub(super) id: RunId,
@@ -34,9 +36,9 @@ pub(crate) struct RunTask<H: Host> {
     pub(super) records: AtomicU32,
     pub(super) is_overfull: SetOnce<()>,
     pub(super) backlog: Backlog,
-    /// Whether it is counted in `Home::runs_behind`.
+    /// True if the run is counted in `Home::runs_behind`.
     is_behind: AtomicBool,
-    /// A commit has failed since the last recovery, and may yet show after a crash.
+    /// True if a commit has failed since the last recovery. It may yet show after a crash.
     pub(super) is_in_doubt: AtomicBool,
 }
 
@@ -88,7 +90,8 @@ impl<H: Host> RunTask<H> {
         self.finish(outcome, Some(&version)).await;
     }
 
-    /// Begins the count of records anew, with those that a replay keeps. Returns whether there are any.
+    /// Begins the count of records anew, with those that a replay keeps. Returns whether there are
+    /// any.
     pub(super) fn count_records(&self, count: u32) -> bool {
         match self.is_by_step() {
             true => self.records.store(count, Ordering::Relaxed),
@@ -146,7 +149,8 @@ impl<H: Host> RunTask<H> {
         too_large(what, value, self.home.options.max_value_bytes).map_or(Ok(()), Err)
     }
 
-    /// Drops the work at a cancel, or at the run's timeout, unless there may be handlers to run first.
+    /// Awaits `work`, but drops it at a cancel or at the run's timeout. If there may be handlers to
+    /// run first, only a forced cancel drops it.
     pub(super) async fn unless_stopped<T>(
         &self,
         work: impl Future<Output = Result<T, Box<Failure>>>,
@@ -159,6 +163,8 @@ impl<H: Host> RunTask<H> {
         }
     }
 
+    /// Waits until the run is cancelled, times out or has too many records, and returns that
+    /// failure.
     pub(super) async fn stopped(&self) -> Box<Failure> {
         let timed_out = async {
             let Some(timeout) = self.head.timeout else { return std::future::pending().await };
@@ -175,7 +181,7 @@ impl<H: Host> RunTask<H> {
         }
     }
 
-    /// Says whether it may have finished calls whose records are yet to be written.
+    /// Notes whether the run may have finished calls whose records are yet to be written.
     pub(super) fn set_behind(&self, is_behind: bool) {
         match (self.is_behind.swap(is_behind, Ordering::Relaxed), is_behind) {
             (false, true) => _ = self.home.runs_behind.fetch_add(1, Ordering::Relaxed),
@@ -215,8 +221,8 @@ pub(crate) struct Prepared<H: Host> {
     pub before: Head,
     pub version: H::Version,
     pub input: Value,
-    /// How many records it keeps.
+    /// The number of records that the redrive keeps.
     pub records: u32,
-    /// One commit, with the new head.
+    /// The changes to the journal. They go in one commit, with the new head.
     pub changes: Vec<Change>,
 }

@@ -1,4 +1,4 @@
-//! `sleep` and `wait`.
+//! Carries out `sleep` and `wait` steps.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::host::Host;
 use crate::record::Micros;
 use crate::replay::deadline_key;
 
-/// Counts a run as waiting while it has any of these.
+/// A guard that counts its run as waiting, for as long as the run has any such guard.
 struct Waiting<'a, H: Host>(&'a RunTask<H>);
 
 impl<'a, H: Host> Waiting<'a, H> {
@@ -35,7 +35,8 @@ impl<H: Host> Drop for Waiting<'_, H> {
 }
 
 impl<H: Host> StepRequest<'_, H> {
-    /// The value of a step that is on record, or of a sleep that had ended before the last redrive.
+    /// Returns the value of a step that is on record, or of a sleep that had ended before the last
+    /// redrive.
     pub async fn earlier_value(&self, wait: &Wait) -> Done<Option<Value>> {
         if !matches!(wait, Wait::Sleep(_)) {
             return self.recall(&self.step).await;
@@ -45,12 +46,13 @@ impl<H: Host> StepRequest<'_, H> {
         Ok(deadline.filter(|deadline| *deadline < self.task.head.driven_at).map(|_| Value::Null))
     }
 
-    /// The outer error is the run's, and the inner one the step's.
+    /// Carries out a sleep, a wait or a child run. The outer error is the run's, and the inner one
+    /// the step's.
     pub async fn wait(&self, wait: Wait) -> Done<Outcome> {
         let _waiting = Waiting::begin(self.task);
         match wait {
             Wait::Sleep(length) => {
-                // A redrive does not sleep again, so its round does not count.
+                // A redrive does not sleep again, so the deadline's key always names redrive 0.
                 let Some(deadline) = self.deadline(length, 0).await? else {
                     return Ok(Err(cancelled()));
                 };
@@ -108,7 +110,8 @@ impl<H: Host> StepRequest<'_, H> {
         Ok(Some(payload))
     }
 
-    /// It is set once in a round. None if it was not, and is not wanted.
+    /// Returns the step's deadline, which is set and recorded once for each value of `redrives`.
+    /// Returns None if there is none yet and the step is withdrawn.
     async fn deadline(&self, length: Duration, redrives: u32) -> Done<Option<Micros>> {
         let key = deadline_key(&self.step, redrives);
         if let Some(deadline) = self.recall(&key).await?.and_then(|value| value.as_number()) {
@@ -121,7 +124,7 @@ impl<H: Host> StepRequest<'_, H> {
         self.record(&key, &Value::Int(deadline as i64), Vec::new()).await.map(|()| Some(deadline))
     }
 
-    /// By the calendar, which may be set while a timer runs.
+    /// Sleeps until `deadline` by the wall clock, which may be set while a timer runs.
     async fn until(&self, deadline: Micros) {
         const LOOK_AGAIN: Duration = Duration::from_secs(60);
         while let left @ 1.. = deadline.saturating_sub(self.task.home.host.clock()) {

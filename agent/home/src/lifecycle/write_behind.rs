@@ -20,14 +20,15 @@ use crate::pacing::{LAST_RETRY, retry_delays};
 use crate::payload;
 use crate::replay::omitted_key;
 
-/// A run writes nothing behind it until it is this old.
+/// The age at which a run begins to write behind.
 const FIRST_WRITE: Duration = Duration::from_secs(1);
 const BATCH_INTERVAL: Duration = Duration::from_millis(200);
 /// How often a batch is tried before the run goes on without it.
 const LAST_TRIES: usize = 3;
 
 impl<H: Host> RunTask<H> {
-    /// Queues the record of a finished call, unless the disk is too far behind or the run has too many.
+    /// Queues the record of a finished call, unless the disk is too far behind or the run has too
+    /// many.
     pub(super) fn record_behind(&self, step: String, value: Option<Value>) {
         let (mut state, limit) = (self.backlog.state.lock(), self.home.options.max_value_bytes);
         if state.count >= MAX_RECORDS || state.call_bytes > limit {
@@ -43,7 +44,8 @@ impl<H: Host> RunTask<H> {
         self.backlog.has_more.notify_one();
     }
 
-    /// Returns when the run is `over`. A write that has begun is seen through.
+    /// Writes the backlog in the background, until the run is `over`. A write that has begun is
+    /// seen through.
     pub(super) async fn write_behind(&self, over: &SetOnce<()>) {
         if self.head.durability != Durability::Run {
             return;
@@ -88,7 +90,7 @@ impl<H: Host> RunTask<H> {
         }
     }
 
-    /// Does nothing if it is on disk.
+    /// Writes the run's head and input, unless they are on disk already.
     pub(super) async fn write_input(&self) -> io::Result<()> {
         if self.backlog.state.lock().input.is_none() {
             return Ok(());
@@ -108,7 +110,8 @@ impl<H: Host> RunTask<H> {
         written
     }
 
-    /// None if the input is on disk.
+    /// Returns the changes that write the input and the records held with it, or None if the input
+    /// is on disk.
     pub(super) async fn input_changes(&self) -> Option<Vec<Change>> {
         let (input, records) = {
             let mut state = self.backlog.state.lock();
@@ -120,7 +123,8 @@ impl<H: Host> RunTask<H> {
         Some(changes)
     }
 
-    /// Writes batches for as long as there are any and `goes_on`. One that fails goes to the back.
+    /// Writes batches for as long as there are any and `goes_on` returns true. A batch that fails
+    /// goes to the back of the queue.
     async fn write_calls(&self, goes_on: impl Fn() -> bool) -> io::Result<()> {
         if goes_on() {
             self.write_input().await?;
@@ -136,8 +140,8 @@ impl<H: Host> RunTask<H> {
         Ok(())
     }
 
-    /// Writes the records of an epoch that is over. Those that the disk will not take are dropped, and
-    /// their calls are made again.
+    /// Writes the records of an epoch that is over. Those that the disk will not take are dropped,
+    /// and their calls are made again.
     pub(super) async fn flush_calls(&self) {
         for delay in retry_delays().take(LAST_TRIES) {
             if self.write_calls(|| true).await.is_ok() {
@@ -154,7 +158,8 @@ impl<H: Host> RunTask<H> {
         (state.calls, state.call_bytes) = (VecDeque::new(), 0);
     }
 
-    /// The same for a run that has failed, but a few are left to go in the commit of its end.
+    /// Like `flush_calls`, for a run that has failed. If the records fit in one batch, it returns
+    /// them instead, to go in the commit of the run's end.
     pub(super) async fn last_calls(&self) -> Vec<Change> {
         if self.backlog.state.lock().call_bytes > BATCH_BYTES {
             self.flush_calls().await;

@@ -14,7 +14,7 @@ use super::walk::{Position, Purpose, Walk};
 use crate::host::Host;
 
 impl Position {
-    /// Returns the site of an item or a turn. `earlier` is its number in the survey.
+    /// Returns the position inside an item or an iteration. `earlier` is its number in the survey.
     fn inside(&self, entry: u32, earlier: Option<u32>) -> Self {
         let mut position = self.clone();
         position.scope.push(entry);
@@ -76,6 +76,7 @@ impl<H: Host> Walk<'_, H> {
         Ok((unfinished == 0).then(|| Value::list(results).within_limits().ok()).flatten())
     }
 
+    /// Walks a `loop`, and returns its value if the records finish it.
     pub async fn repeat(
         &mut self,
         first: &Formula,
@@ -104,7 +105,7 @@ impl<H: Host> Walk<'_, H> {
         if let Value::Bool(holds) = value { Some(holds) } else { None }
     }
 
-    /// Finds each item in the survey. None unless the walk is matching one.
+    /// Finds each item in the survey. Returns None unless the walk is matching one.
     async fn earlier_items(
         &mut self,
         op: OpId,

@@ -12,15 +12,17 @@ use sha2::{Digest as _, Sha256};
 
 pub(super) type Digest = [u8; 32];
 
-/// Every item of a `foreach` may be given the same large value, so those used last are remembered.
+/// The number of large values whose digests are cached, since every item of a `foreach` may be
+/// given the same one.
 const REMEMBERED: usize = 16;
 
-/// The values are held, so that no other can come to lie at the same address.
+/// A cache of the digests of the large values used last. It holds the values, so that no other can
+/// come to lie at the same address.
 #[derive(Clone, Default)]
 pub(super) struct Digests(Arc<Mutex<VecDeque<(Value, Digest)>>>);
 
 impl Digests {
-    /// None if the value cannot be read.
+    /// Returns the value's digest, or None if the value cannot be read.
     pub async fn of(&self, value: Value) -> Option<Digest> {
         let (digests, weight) = (self.clone(), value.weight());
         let cost = weight.reading_cost();

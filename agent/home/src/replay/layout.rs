@@ -7,18 +7,18 @@ use levada_proto::OpId;
 use levada_workflow::{BodyId, Graph, OpKind, Source};
 use rustc_hash::FxHashMap;
 
-/// The ops of a body, with those of the bodies inside it.
+/// Returns the ops of a body, with those of the bodies inside it.
 pub(super) fn ops_in(graph: &Graph, body: BodyId) -> RangeInclusive<OpId> {
     graph.body(body).start()..=graph.body(body).finish()
 }
 
-/// The last op inside a block, or any other op itself.
+/// Returns the last op inside a block, or `op` itself if it is no block.
 fn last_in(graph: &Graph, op: OpId) -> OpId {
     graph.op(op).kind.bodies().last().map_or(op, |body| graph.body(*body).finish())
 }
 
-/// Each body's ops, each after all that it reads. A block may read the values of a `parallel` through
-/// an op that was made after the block itself.
+/// Returns each body's ops, each after all that it reads. A block may read the values of a
+/// `parallel` through an op that was made after the block itself.
 pub(super) fn orders(graph: &Graph) -> Vec<Arc<[OpId]>> {
     let sorted = |mut ops: Vec<OpId>| {
         ops.sort_by_cached_key(|op| last_in(graph, *op));
@@ -27,8 +27,8 @@ pub(super) fn orders(graph: &Graph) -> Vec<Arc<[OpId]>> {
     graph.bodies().iter().map(|body| sorted(body.ops.clone())).collect()
 }
 
-/// By op, whether its value decides which steps run, or whether a handler ends well. A walk that
-/// compares no arguments reads no other value.
+/// Returns, for each op, whether its value decides which steps run, or whether a handler ends well.
+/// A walk that compares no arguments reads no other value.
 pub(super) fn steering(graph: &Graph) -> Vec<bool> {
     let mut decides = vec![false; graph.ops().len()];
     let is_handler = |body: BodyId| {
@@ -61,8 +61,9 @@ pub(super) fn steering(graph: &Graph) -> Vec<bool> {
     decides
 }
 
-/// By op, a name that its step is likely to have in another version too. The label of a step with no
-/// id has its line in it, so such a step goes by what it does, and by its place among those like it.
+/// Returns, for each op, a name that its step is likely to have in another version too. The label
+/// of a step with no id has its line in it, so such a step goes by what it does, and by its place
+/// among those like it.
 pub(super) fn names(graph: &Graph) -> Vec<Arc<str>> {
     let mut counts: FxHashMap<String, u32> = FxHashMap::default();
     let names = graph.ops().map(|(id, op)| {

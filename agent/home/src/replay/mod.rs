@@ -1,14 +1,15 @@
 //! The one rule for records, for recovery and redrive alike:
 //!
-//! > A call's record is used if every call that it waited for is taken from its record too, and its
-//! > function and its arguments are the same.
+//! > A call's record is used if every call that it waited for is taken from its record too, and
+//! > its function and its arguments are the same.
 //!
-//! Before an epoch that may replay, the home walks the graph over the run's records (`walk`), calling
-//! nothing, and deletes those that the rule rejects. So the engine may use any record that it finds.
+//! Before an epoch that may replay, the home walks the graph over the run's records (`walk`),
+//! calling nothing, and deletes those that the rule rejects. So the engine may use any record that
+//! it finds.
 //!
-//! On one version, equal predecessors give equal arguments, and nothing needs comparing. For another
-//! version, or from a chosen step, a first walk takes a `survey` of what each step was given, and a
-//! second one matches the steps against that.
+//! On one version, equal predecessors give equal arguments, and nothing needs comparing. For
+//! another version, or from a chosen step, a first walk takes a `survey` of what each step was
+//! given, and a second one matches the steps against that.
 
 mod blocks;
 mod digest;

@@ -18,23 +18,24 @@ pub(crate) struct Replay {
     pub(super) child_steps: FxHashMap<String, String>,
 }
 
-/// How many finished calls, waits and children of each step a redrive keeps, and how many it does not.
+/// How many finished calls, waits and children of each step a redrive keeps, and how many it does
+/// not.
 #[derive(Default)]
 pub struct StepCounts {
     pub kept: BTreeMap<String, u64>,
     pub dropped: BTreeMap<String, u64>,
 }
 
-/// What leaves a run with the records of a [`Replay`].
+/// The changes that leave a run with just the records of a [`Replay`], and a summary of them.
 #[derive(Default)]
 pub(crate) struct Rewrite {
-    /// These must go in one commit.
+    /// The changes to the journal, which must go in one commit.
     pub changes: Vec<Change>,
     /// How many records the run will have.
     pub records: u32,
     /// Maps the present key of each `wait` whose record is kept to the key that it will have.
     pub wait_moves: FxHashMap<String, String>,
-    /// Whether a `wait` loses its record.
+    /// True if a `wait` loses its record.
     pub drops_a_wait: bool,
     pub counts: StepCounts,
 }
@@ -54,7 +55,7 @@ impl Replay {
         Self { stored, wanted, child_steps: FxHashMap::default() }
     }
 
-    /// The key of the step whose child run has this name.
+    /// Returns the key of the step whose child run has this name.
     pub fn step_of_child<'a>(&'a self, name: &'a str) -> &'a str {
         let usual = || name.split_once('~').map_or(name, |(step, _)| step);
         self.child_steps.get(name).map_or_else(usual, String::as_str)

@@ -14,7 +14,7 @@ use super::walk::{Purpose, Walk};
 use crate::host::Host;
 
 impl<H: Host> Subject<'_, H> {
-    /// For an epoch that follows a crash or a lost node.
+    /// Chooses the records for an epoch that follows a crash or a lost node.
     pub async fn recover(&self) -> Read<Replay> {
         let stored = self.stored().await;
         let wanted = Walk::new(self, &stored, Purpose::Recovery).finish().await?.0;
@@ -31,9 +31,10 @@ impl<H: Host> Subject<'_, H> {
                 continue;
             }
             let content = match (record.kind, kind) {
-                // The clock has gone on, whatever is done again.
+                // A deadline stays, since the clock has gone on whatever is done again.
                 (Kind::Deadline, _) => Content::Stored(key.clone()),
-                // Ids stay through a recovery, but not those of calls that a handler may have undone.
+                // Ids stay through a recovery, but not those of calls that a handler may have
+                // undone.
                 (Kind::Value, OpKind::Try(_)) => {
                     let Progress { redrives, generation, part, .. } =
                         self.read_progress(key).await?.0;
@@ -47,7 +48,8 @@ impl<H: Host> Subject<'_, H> {
         Ok(replay)
     }
 
-    /// For a redrive on the version of `next`, which may be this one, doing the ops in `from` again.
+    /// Chooses the records for a redrive on the version of `next`, which may be this one. The ops
+    /// in `from` are done again.
     pub async fn redrive(&self, next: &Subject<'_, H>, from: Option<Range<OpId>>) -> Read<Replay> {
         let stored = self.stored().await;
         let wanted = if std::ptr::eq(self.graph(), next.graph()) && from.is_none() {

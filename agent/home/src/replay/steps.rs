@@ -46,7 +46,8 @@ impl<H: Host> Walk<'_, H> {
         Ok(State::Unfinished)
     }
 
-    /// At the end of a body: a call whose value was left out runs again unless its reader is kept.
+    /// Decides, at the end of a body, on the calls whose values were left out. Each runs again
+    /// unless its reader is kept.
     pub fn settle_omitted(&mut self, first: usize) {
         for Omitted { op, key, past } in self.omitted.split_off(first).into_iter().rev() {
             let is_read = self.graph.sole_reader(op).is_some_and(|reader| self.is_finished(reader));
@@ -60,8 +61,8 @@ impl<H: Host> Walk<'_, H> {
         }
     }
 
-    /// A step that was interrupted may have had its effect. It keeps its id, so that another system
-    /// can tell the repeat, unless what it is given will be made again.
+    /// Lets an interrupted step keep its id, unless what it is given will be made again. The step
+    /// may have had its effect, and the id lets another system recognise the repeat.
     fn keep_id(&mut self, op: OpId, key: String, id: Option<Content>) {
         if self.reads_omitted(op) {
             return;
@@ -126,7 +127,8 @@ impl<H: Host> Walk<'_, H> {
         past
     }
 
-    /// None if its arguments cannot be computed.
+    /// Returns a digest of what the step calls and what it is given, or None if its arguments
+    /// cannot be computed.
     async fn digest_of(&self, op: OpId, position: &Position) -> Option<Digest> {
         let workflow = H::workflow(self.subject.version);
         let (keyword, target, given) = match &self.graph.op(op).kind {
@@ -154,7 +156,8 @@ impl<H: Host> Walk<'_, H> {
 
     async fn arguments(&self, op: OpId, formula: &Formula, position: &Position) -> Option<Value> {
         if self.reads_omitted(op) {
-            // They cannot be computed, but are the same if they are made alike from the same values.
+            // The arguments cannot be computed, but are the same if they are made alike from the
+            // same values.
             let read =
                 formula.sources().iter().map(|source| self.read(*source, position, &Value::Null));
             return Some(Value::list(read.chain([formula.form().as_str().into()]).collect()));
@@ -163,7 +166,7 @@ impl<H: Host> Walk<'_, H> {
         else {
             return None;
         };
-        // They are passed by name, so their order does not count.
+        // Arguments are passed by name, so their order does not count.
         let cost = arguments.len() as u64 * KEY_COST;
         let sorted = blocking_if_large(cost, move || {
             let mut arguments = levada_proto::value::Entries::clone(&arguments);

@@ -1,13 +1,13 @@
 //! The keys of a run's records, which are part of the journal's format.
 //!
-//! A step's key is its label and its scope, such as `load.0.3`. Under that key lies the value of a call,
-//! a `wait` or a child run, or the progress of a `try`. Other records add to it:
+//! A step's key is its label and its scope, such as `load.0.3`. Under that key lies the value of a
+//! call, a `wait` or a child run, or the progress of a `try`. Other records add to it:
 //!
 //! | key | holds |
 //! |---|---|
-//! | `KEY~ROUND` | a deadline: of a `wait` in that redrive, or of a `sleep` with round 0 |
+//! | `KEY~N` | a deadline: of a `wait` in redrive N, or of a `sleep`, for which N is 0 |
 //! | `KEY!omitted` | nothing: the call has finished, and its value was left out |
-//! | `KEY!id` | the `call_id`, or the name of the child run, that the step has in place of the usual one |
+//! | `KEY!id` | the step's `call_id` or child run's name, in place of the usual one |
 //! | `!bundleN` | several of the above; see `bundles` |
 
 use std::collections::BTreeSet;
@@ -19,7 +19,8 @@ use levada_system::blocking_if_large;
 use levada_workflow::{Graph, OpKind};
 use rustc_hash::FxHashMap;
 
-/// With this record, the others are of no use: the run has had too many, and has stopped writing them.
+/// The key of the record that voids the others: the run has had too many, and has stopped writing
+/// them.
 pub(crate) const OVERFLOW: &str = "!overflow";
 /// About what sorting one key costs, as so many bytes copied.
 pub(super) const KEY_COST: u64 = 1 << 10;
@@ -54,7 +55,7 @@ pub(super) struct Record {
 
 /// Which records a run has.
 pub(super) struct Stored {
-    /// Those that can be used, sorted, so that all inside one block are together.
+    /// The usable records, sorted so that all inside one block are together.
     records: Vec<Record>,
     keys: BTreeSet<String>,
     unusable: Vec<String>,
@@ -101,14 +102,14 @@ impl Stored {
         self.keys.contains(key)
     }
 
-    /// The key of a step's deadline, in the last redrive that set one.
+    /// Returns the key of a step's deadline, in the last redrive that set one.
     pub fn deadline(&self, step: &str) -> Option<&String> {
         let prefix = format!("{step}~");
         let from_here = self.keys.range::<str, _>((Bound::Included(&*prefix), Bound::Unbounded));
         from_here.take_while(|key| key.starts_with(&prefix)).max_by_key(|key| (key.len(), *key))
     }
 
-    /// The records of these ops whose scopes begin with `scope`.
+    /// Returns the records of these ops whose scopes begin with `scope`.
     pub fn inside<'a>(
         &'a self,
         scope: &'a [u32],

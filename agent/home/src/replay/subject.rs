@@ -17,7 +17,7 @@ pub(crate) type Read<T> = Result<T, Box<Failure>>;
 pub(crate) struct Subject<'a, H: Host> {
     pub home: &'a Home<H>,
     pub id: RunId,
-    /// As it was when the records were written.
+    /// The run's head, as it was when the records were written.
     pub head: &'a Head,
     pub version: &'a H::Version,
     pub input: &'a Value,
@@ -44,7 +44,8 @@ impl<H: Host> Subject<'_, H> {
         let progress =
             blocking_if_large(record.unpacking_cost(), move || Progress::from_record(&record));
         let progress = progress.await.ok_or_else(|| unreadable(key))?;
-        // In format 1, a redrive began a handled block anew in this generation, and wrote nothing of that.
+        // In format 1, a redrive began a handled block anew in this generation, and wrote nothing
+        // of that.
         let has_begun_anew = self.head.is_format_1()
             && progress.redrives < self.head.redrives
             && progress.part != Part::Try;

@@ -10,32 +10,35 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::digest::Digest;
 use super::stored::Content;
 
-/// A step's name (see `layout::names`), and its item or turn in each `foreach` and `loop` around it.
+/// A step's name (see `layout::names`), and its item or iteration in each `foreach` and `loop`
+/// around it.
 pub(super) type Address = (Arc<str>, Scope);
 
 #[derive(Default)]
 pub(super) struct Survey {
     pub steps: FxHashMap<Address, Seen<Step>>,
     pub tries: FxHashMap<Address, Seen<Try>>,
-    /// The items of each `foreach`.
+    /// The digests of the items of each `foreach`.
     pub lists: FxHashMap<Address, Arc<Vec<Option<Digest>>>>,
-    /// The items and turns that have records inside.
+    /// The items and iterations that have records inside.
     pub paths: FxHashSet<Scope>,
 }
 
+/// What a survey has found of a step or a `try`.
 pub(super) struct Seen<T> {
     pub what: T,
-    /// The innermost `try` around it whose handler has begun. Its work is good only inside that.
+    /// The innermost enclosing `try` whose handler has begun. The work is good only inside that
+    /// block.
     pub handled_by: Option<Arc<str>>,
 }
 
 pub(super) struct Step {
-    /// Of its function and its arguments.
+    /// The digest of the step's function and arguments.
     pub digest: Digest,
     pub past: Past,
 }
 
-/// What there is of a call, a wait, a sleep or a child run that was reached.
+/// What is on record of a call, a wait, a sleep or a child run that was reached.
 #[derive(Clone, Default)]
 pub(super) struct Past {
     /// The key of its value, or of a sleep's deadline.
@@ -48,7 +51,7 @@ pub(super) struct Past {
 
 pub(super) struct Try {
     pub progress: Progress,
-    /// Of all that was met in the parts that are over.
+    /// The signature of all steps that were met in the parts that are over.
     pub signature: u64,
 }
 
@@ -56,7 +59,7 @@ pub(super) struct Try {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Match {
     Same(u32),
-    /// Its value is new, and the earlier item at its index has gone from the list.
+    /// The item's value is new, and the earlier item at its index has gone from the list.
     Replaces(u32),
     New,
 }

@@ -1,9 +1,9 @@
 //! The walk at a `try`.
 //!
 //! Until a handler begins, the steps inside follow the usual rule. From then on their work may have
-//! been undone, so the block is kept whole or not at all. A recovery keeps it, and so does a redrive
-//! if it has succeeded. A handler that was cut short is finished first, since half a refund is no ground
-//! for a new charge. A block that fails with its handlers finished begins anew.
+//! been undone, so the block is kept whole or not at all. A recovery keeps it, and so does a
+//! redrive if it has succeeded. A handler that was cut short is finished first, since half a refund
+//! is no ground for a new charge. A block that fails with its handlers finished begins anew.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,7 +20,7 @@ use super::walk::{Position, Walk};
 use crate::host::Host;
 use crate::replay::survey;
 
-/// The record of a block that will begin anew.
+/// Returns the record of a block that will begin anew.
 pub(super) fn anew(redrives: u32, generation: u32) -> Progress {
     Progress { has_begun: false, ..Progress::new(redrives, generation) }
 }
@@ -28,22 +28,24 @@ pub(super) fn anew(redrives: u32, generation: u32) -> Progress {
 /// What the walk has found of a block.
 struct Found {
     progress: Progress,
-    /// Whether the record must be written again.
+    /// True if the record must be written again.
     is_changed: bool,
-    /// Whether the record is from before the latest redrive, so that what failed is tried again.
+    /// True if the record is from before the latest redrive, so that what failed is tried again.
     is_old: bool,
-    /// Of the parts before its `finally`: first the survey's, and then this walk's.
+    /// The signature of the parts before the `finally`: first the survey's, and then this walk's.
     signature: Option<u64>,
 }
 
 /// What the records give of one part of a block.
 struct Walked {
     value: Option<Value>,
-    /// Whether a step in it has failed by mishap, or has not ended. A `fail` step is no mishap.
+    /// True if a step in the part has failed unintentionally, or has not ended. A `fail` step is
+    /// intentional.
     is_cut_short: bool,
 }
 
 impl<H: Host> Walk<'_, H> {
+    /// Walks a `try`, and returns its value if the records finish it.
     pub async fn attempt(
         &mut self,
         op: OpId,
@@ -84,7 +86,8 @@ impl<H: Host> Walk<'_, H> {
         };
         let Found { mut progress, mut is_changed, is_old, signature } = found;
         if is_old && value.is_none() && progress.part != Part::Try {
-            // So that a recovery does not judge its handlers again, when they have gone further.
+            // Mark the record as this redrive's, so that a recovery does not judge the handlers
+            // again when they have gone further.
             (progress.redrives, is_changed) = (self.redrives(), true);
         }
         let content = match is_changed {
@@ -102,14 +105,15 @@ impl<H: Host> Walk<'_, H> {
         Ok(self.leave_try(value))
     }
 
-    /// A block that has yet to end was cut short, even if all that failed in it is a `fail` step.
+    /// Passes a block's value on, and counts the block as interrupted if it has none. A block that
+    /// has yet to end was cut short, even if all that failed in it is a `fail` step.
     fn leave_try(&mut self, value: Option<Value>) -> Option<Value> {
         self.interrupted += usize::from(value.is_none());
         value
     }
 
-    /// Walks a block whose handler has begun. Returns None if it must begin anew, and else its value,
-    /// if the records finish it.
+    /// Walks a block whose handler has begun. Returns None if it must begin anew, and else its
+    /// value, if the records finish it.
     async fn handled(
         &mut self,
         op: OpId,
@@ -127,7 +131,8 @@ impl<H: Host> Walk<'_, H> {
         self.sign(op, position, ("try", value.is_some()));
         let of_body = wanted_before..self.wanted.len();
 
-        // Once the `finally` has run, a `catch` may still undo things, but may not give the block a value.
+        // Once the `finally` has run, a `catch` may still undo things, but may not give the block a
+        // value.
         let always_fails = |catch| {
             let mut kinds = self.graph.body(catch).ops.iter().map(|op| &self.graph.op(*op).kind);
             kinds.any(|kind| matches!(kind, OpKind::Fail(_) | OpKind::Raise(_)))
@@ -148,7 +153,8 @@ impl<H: Host> Walk<'_, H> {
         }
         let signature = self.signature.wrapping_sub(signature_before);
         let differs = match found.signature.replace(signature) {
-            // Its steps will be done again anyway, so only its user can make it skip its handlers.
+            // The block's steps will be done again anyway, so only the user's `from` can make it
+            // skip its handlers.
             Some(_) if progress.begins_anew => self.is_done_again_in(parts.body),
             earlier => earlier.is_some_and(|earlier| earlier != signature),
         };
@@ -163,7 +169,7 @@ impl<H: Host> Walk<'_, H> {
             value = progress.held.clone().ok();
         }
 
-        // The `finally` has records before its turn if a redrive has gone back to the `catch`.
+        // The `finally` has records before it is due if a redrive has gone back to the `catch`.
         let cleanup = match parts.finally {
             Some(finally) => self.open_part(finally, position, value_of(&progress.error)).await?,
             None => Walked { value: Some(Value::Null), is_cut_short: false },
@@ -182,7 +188,7 @@ impl<H: Host> Walk<'_, H> {
             progress.begins_anew = true;
         }
         if progress.begins_anew {
-            // Its waits will need new signals, which may come with the old keys.
+            // The body's waits will need new signals, which may come with the old keys.
             self.wanted.drain(of_body);
         }
         let has_ended =
@@ -217,7 +223,7 @@ impl<H: Host> Walk<'_, H> {
         Ok(Some(Found { progress, is_changed, is_old, signature: None }))
     }
 
-    /// A part that is over keeps all its records. It is walked only to compare its steps.
+    /// Keeps all the records of a part that is over. The part is walked only to compare its steps.
     async fn settled_part(
         &mut self,
         part: BodyId,

@@ -19,13 +19,14 @@ use crate::host::Host;
 use crate::pacing::Pacer;
 use crate::replay::layout;
 
-/// A loop may go on for ever without a call. The walk leaves it after this many ops with no record.
+/// The number of ops with no record after which the walk leaves a loop, since a loop may go on for
+/// ever without a call.
 const MAX_IDLE_OPS: u64 = 30_000_000;
 
 pub(super) enum Purpose<'a> {
     Recovery,
     Redrive,
-    /// As `Redrive`, taking note of each step's arguments.
+    /// Like `Redrive`, but also takes note of each step's arguments.
     Survey,
     /// A redrive that finds its records through a survey, and does the ops in `from` again.
     Match {
@@ -37,7 +38,7 @@ pub(super) enum Purpose<'a> {
 #[derive(Clone)]
 pub(super) enum State {
     Unfinished,
-    /// Null if the walk has no use for its value.
+    /// The op has finished with this value, which is null if the walk has no use for it.
     Done(Value),
     /// A call that has finished, whose value was left out.
     Omitted,
@@ -47,23 +48,27 @@ pub(super) enum State {
 #[derive(Clone)]
 pub(super) struct Position {
     pub scope: Scope,
-    /// Its items and turns as a survey numbers them. None inside an item that is new.
+    /// The enclosing items and iterations, as a survey numbers them. None inside an item that is
+    /// new.
     pub path: Option<Scope>,
-    /// It is in an item that has taken the place of one with another value.
+    /// True inside an item that has taken the place of one with another value.
     pub is_replacement: bool,
-    /// The innermost `try` around it whose handler has begun. A survey's steps match only inside the same.
+    /// The innermost enclosing `try` whose handler has begun. A survey's steps match only inside
+    /// the same block.
     pub handled_by: Option<Arc<str>>,
-    /// It is in a part of a `try` that is over, so none of it will be done again.
+    /// True inside a part of a `try` that is over, so none of it will be done again.
     pub is_settled: bool,
 }
 
+/// One pass through a graph over a run's records, which calls nothing.
 pub(super) struct Walk<'a, H: Host> {
     pub subject: &'a Subject<'a, H>,
     pub graph: &'a Graph,
     pub stored: &'a Stored,
     pub purpose: Purpose<'a>,
-    /// By op, for the bodies that are open.
+    /// The state of each op in the bodies that are open.
     pub states: Vec<State>,
+    /// The records to keep, each under the key that it will have.
     pub wanted: Vec<(String, Content)>,
     /// The calls of open bodies whose records are of use only if their readers' are.
     pub omitted: Vec<Omitted>,
@@ -71,12 +76,12 @@ pub(super) struct Walk<'a, H: Host> {
     pub digests: Digests,
     /// The sum of a hash of each step met. It tells whether two walks met the same in a block.
     pub signature: u64,
-    /// The steps met that may have been under way.
+    /// The number of steps met that may have been under way.
     pub interrupted: usize,
     pub failed_expressions: AtomicUsize,
-    /// Since the last record.
+    /// The number of ops walked since the last record.
     pub idle_ops: u64,
-    /// By op. Empty unless the walk compares arguments.
+    /// The name of each op, from `layout::names`. Empty unless the walk compares arguments.
     pub names: Vec<Arc<str>>,
     pub pacer: Pacer,
     decides: Vec<bool>,
@@ -116,7 +121,7 @@ impl<'a, H: Host> Walk<'a, H> {
         Ok((self.wanted, self.survey))
     }
 
-    /// Gives the body's value, if the records finish it.
+    /// Walks a body, and returns its value if the records finish it.
     pub fn body<'b>(
         &'b mut self,
         body: BodyId,
@@ -167,7 +172,8 @@ impl<'a, H: Host> Walk<'a, H> {
         Ok(value.map_or(State::Unfinished, State::Done))
     }
 
-    /// None if it fails. With `unpacks`, the outermost layer of the value is parsed.
+    /// Evaluates a formula, or returns None if that fails. With `unpacks`, the outermost layer of
+    /// the value is parsed.
     pub async fn evaluate(
         &self,
         formula: &Formula,
@@ -207,7 +213,7 @@ impl<'a, H: Host> Walk<'a, H> {
     fn value_of(&self, op: OpId) -> Value {
         match &self.states[op.index()] {
             State::Done(value) => value.clone(),
-            // It stands for itself in the hash of its reader's arguments.
+            // The op's label stands for the value in the hash of its reader's arguments.
             State::Omitted => self.graph.op(op).label.as_str().into(),
             State::Unfinished => Value::Null,
         }
@@ -219,7 +225,8 @@ impl<'a, H: Host> Walk<'a, H> {
 
     fn is_done_again(&self, op: OpId) -> bool {
         let Purpose::Match { from: Some(from), .. } = &self.purpose else { return false };
-        // An op that gathers an earlier `parallel` lies among the step's own, and has that one's label.
+        // An op that gathers an earlier `parallel` lies among the step's own, and has that one's
+        // label.
         let is_its_own = |own: Range<OpId>| from.start <= own.start;
         from.contains(&op)
             && self.graph.ops_of_step(&self.graph.op(op).label).is_some_and(is_its_own)
@@ -242,12 +249,13 @@ impl<'a, H: Host> Walk<'a, H> {
         if let Purpose::Match { earlier, .. } = self.purpose { Some(earlier) } else { None }
     }
 
-    /// The redrive of the epoch that this walk is for.
+    /// Returns the redrive of the epoch that this walk is for.
     pub fn redrives(&self) -> u32 {
         self.subject.head.redrives + u32::from(!matches!(self.purpose, Purpose::Recovery))
     }
 
-    /// None unless the walk compares arguments, and the site has a counterpart in a survey.
+    /// Returns the step's address in a survey. None unless the walk compares arguments, and the
+    /// position has a counterpart in a survey.
     pub fn address(&self, op: OpId, position: &Position) -> Option<Address> {
         Some((self.names.get(op.index())?.clone(), position.path.clone()?))
     }

@@ -1,5 +1,5 @@
-//! Bytes, which JSON cannot hold, pass as the paths of files in one folder. Its name is random, so
-//! that no user's text is taken for such a path.
+//! Passes bytes, which JSON cannot hold, as the paths of files in one folder. The folder's name is
+//! random, so that no user's text is taken for such a path.
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
@@ -17,14 +17,15 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 
 use crate::failures::exception;
 
-/// The most in returned files. Without a limit, a sparse file would cost only the agent.
+/// The most bytes in a call's returned files. Without a limit, a sparse file would cost the
+/// function nothing and the agent much.
 const MAX_RETURNED_BYTES: usize = 64 << 30;
 
 pub(crate) struct Files {
     /// The instance's `TMPDIR`, as the host sees it.
     tmp_dir: PathBuf,
     name: String,
-    /// The folder's path for the instance.
+    /// The folder's path, as the instance sees it.
     pub inside: String,
 }
 
@@ -45,7 +46,7 @@ impl Files {
             (arguments.clone(), self.inside.clone(), self.tmp_dir.join(&self.name));
         let prepare = move || {
             fs::create_dir_all(&dir)?;
-            // Only the instance gets through the folders above.
+            // This is safe, since only the instance can get through the folders above.
             fs::set_permissions(&dir, Permissions::from_mode(0o777))?;
             let mut blobs = Vec::new();
             let plain = arguments.replacing(&mut |value| {
@@ -65,7 +66,8 @@ impl Files {
         Ok(json)
     }
 
-    /// Replaces the paths in a result with their files' bytes. Nothing of the instance may be running.
+    /// Replaces the paths in a result with their files' bytes. Nothing of the instance may be
+    /// running.
     pub async fn read_result(&self, result: Value, pool: &BufferPool) -> Outcome {
         let (prefix, cost) = (format!("{}/", self.inside), result.weight().text_bytes);
         let find = move || {

@@ -23,7 +23,7 @@ use crate::instance::{Inbox, Instance};
 use crate::launch::Launched;
 use crate::output::Output;
 
-/// The start time that is reported. Such an instance is only a slot, and starts nothing yet.
+/// The start time that an `exec` instance reports. It is only a slot, and starts no process yet.
 const START_TIME: Duration = Duration::from_millis(1);
 /// How long to wait for the rest of stdout, which a process that has left its group may hold open.
 const EXIT_WAIT: Duration = Duration::from_secs(2);
@@ -166,7 +166,7 @@ async fn communicate(
 ) -> Result<(Exit, Vec<u8>), Box<Failure>> {
     let (mut stdin, stdout) = sandbox.take_pipes().expect("its launch asked for them");
     let (mut stdout, mut printed) = (stdout.take(MAX_STDOUT_BYTES as u64 + 1), Vec::new());
-    // It need not read its input.
+    // The command need not read its input, so write errors are ignored.
     let write = async move {
         _ = stdin.write_all(input.as_bytes()).await;
         drop(stdin);

@@ -13,10 +13,11 @@ use serde_json::Value;
 const ERROR_TYPE: &str = "lambda-runtime-function-error-type";
 const ERROR_BODY: &str = "lambda-runtime-function-error-body";
 const MAX_TRACE_BYTES: usize = 16 << 10;
-/// Of an error's body, this much is looked at.
+/// The most of an error's body that is parsed.
 const MAX_ERROR_BYTES: usize = 1 << 20;
 
-/// AWS's Rust runtime announces trailers, but then writes them into the body, starting like this.
+/// The start of the error trailers that AWS's Rust runtime announces, but then writes into the
+/// body.
 const TRAILERS_IN_BODY: &[u8] = b"Lambda-Runtime-Function-Error-Type: Runtime.StreamError\r\n\
     Lambda-Runtime-Function-Error-Body: ";
 
@@ -66,7 +67,7 @@ fn failed_midway(class: Option<&str>, encoded: &[u8]) -> Box<Failure> {
     }
 }
 
-/// `report` is Lambda's JSON for an error, or else the message itself.
+/// Makes a failure from `report`, which is Lambda's JSON for an error, or else the message itself.
 fn failure(class: Option<&str>, report: &[u8]) -> Box<Failure> {
     let report = &report[..report.len().min(MAX_ERROR_BYTES)];
     let said: Value = serde_json::from_slice(report).unwrap_or_default();
@@ -84,7 +85,7 @@ fn failure(class: Option<&str>, report: &[u8]) -> Box<Failure> {
     })
 }
 
-/// Returns a field's value, unless that is empty.
+/// Returns a header's or a trailer's value, unless it is empty.
 fn text<'a>(fields: &'a HeaderMap, name: &str) -> Option<&'a str> {
     str::from_utf8(fields.get(name)?.as_bytes()).ok().filter(|text| !text.is_empty())
 }

@@ -1,11 +1,12 @@
-//! Containers share the host's network, so any of them could ask for another's calls. A connection is
-//! therefore taken only from the instance's own processes.
+//! Checks that a connection comes from the instance's own processes. Containers share the host's
+//! network, so any of them could otherwise ask for another's calls.
 
 use std::net::SocketAddr;
 use std::path::Path;
 use std::{fs, io};
 
-/// Whether that process, or one below it, has the client's end of this loopback connection. Blocks.
+/// True if process `pid` or a descendant holds the client's end of this loopback connection.
+/// Blocks.
 pub(crate) fn is_within(pid: u32, client: SocketAddr, server: SocketAddr) -> io::Result<bool> {
     let Some(inode) = inode_of(client, server)? else { return Ok(false) };
     let (socket, mut pending) = (format!("socket:[{inode}]"), vec![pid.to_string()]);

@@ -26,7 +26,8 @@ use crate::call_context::CallContext;
 use crate::instance::Instance;
 use crate::version::LoadedVersion;
 
-/// The most in a call's arguments. Bytes grow by a third, and pass through the agent's memory.
+/// The largest size of a call's arguments. Bytes grow by a third in Base64, and pass through the
+/// agent's memory.
 const MAX_EVENT_BYTES: u64 = 256 << 20;
 
 pub(crate) struct Lambda {
@@ -34,14 +35,14 @@ pub(crate) struct Lambda {
     listener: Option<(TcpListener, mpsc::Sender<Request>)>,
     server: JoinSet<()>,
     requests: mpsc::Receiver<Request>,
-    /// Its request for the next call.
+    /// The reply to the runtime's pending request for its next call.
     waiting: Option<oneshot::Sender<Response>>,
     /// Whether the function may have begun the latest call.
     pub delivered: bool,
 }
 
 impl Lambda {
-    /// Opens its port, and adds the variables that Lambda's runtimes expect.
+    /// Opens the instance's port, and adds the variables that Lambda's runtimes expect.
     pub async fn listen(instance: &Instance, launch: &mut Launch) -> io::Result<Self> {
         let (listener, function) =
             (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, instance.function());
@@ -103,7 +104,7 @@ impl Lambda {
             ),
         ];
         let answer = loop {
-            // As on Lambda, one that asks again before it has answered gets the same call.
+            // As on Lambda, a runtime that asks again before it has answered gets the same call.
             if let Some(reply) = self.waiting.take() {
                 self.delivered |=
                     reply.send((headers.clone(), event.clone()).into_response()).is_ok();

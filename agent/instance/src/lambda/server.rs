@@ -18,7 +18,8 @@ use super::answer::{self, Payload};
 use super::caller;
 
 const MAX_CONNECTIONS: usize = 16;
-/// The kernel's table of sockets may skip a row while others come and go.
+/// How often a connection's owner is looked up. The kernel's table of sockets may skip a row while
+/// others come and go.
 const LOOKS: usize = 3;
 
 pub(crate) enum Request {
@@ -44,7 +45,7 @@ pub(crate) async fn serve(listener: TcpListener, pid: u32, requests: mpsc::Sende
             Some(_) = connections.join_next() => continue,
         };
         let (Ok((stream, client)), Ok(server)) = (accepted, listener.local_addr()) else {
-            // Out of descriptors, for now.
+            // The process is out of descriptors for now.
             tokio::time::sleep(std::time::Duration::from_millis(100)).await;
             continue;
         };
@@ -54,7 +55,7 @@ pub(crate) async fn serve(listener: TcpListener, pid: u32, requests: mpsc::Sende
                 move || (0..LOOKS).any(|_| caller::is_within(pid, client, server).unwrap_or(false));
             if blocking(is_its_own).await && stream.set_nodelay(true).is_ok() {
                 let mut http = hyper::server::conn::http1::Builder::new();
-                // Some runtimes look for the names as AWS spells them.
+                // Some runtimes look for header names as AWS spells them.
                 _ = http
                     .title_case_headers(true)
                     .serve_connection(TokioIo::new(stream), routes)

@@ -20,13 +20,14 @@ const RETURN: u8 = 18;
 const RAISE: u8 = 19;
 
 const MAX_RAISE_BYTES: usize = 1 << 20;
-/// More than the store ever has.
+/// The most buffers that an instance may claim to hold, which is more than the store ever has.
 const MAX_HELD: usize = 1 << 16;
 
 pub enum Message {
     Ready,
     Alloc(Vec<u64>),
-    /// `held` is sorted. A result is an error if it is well formed, but over a limit.
+    /// The call's result, and the sorted ids of the buffers that the function still holds. `result`
+    /// is an error if it is well formed, but over a limit.
     Return {
         held: Vec<u32>,
         result: Result<Vec<SentPart>, ValueError>,
@@ -45,7 +46,7 @@ pub struct SentPart {
 
 pub enum Contents {
     Inline(Bytes),
-    /// No other part is in this buffer, and it is not held.
+    /// The part is in this buffer, which holds no other part and is not in `held`.
     Buffer {
         id: u32,
         length: usize,
@@ -56,7 +57,7 @@ pub fn broken(what: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what.into())
 }
 
-/// A frame's kind and length, so that a bad one is refused before its body is read.
+/// Decodes a frame's kind and length, so that a bad frame is refused before its body is read.
 pub fn header(bytes: [u8; HEADER_BYTES], max_return_bytes: usize) -> io::Result<(u8, usize)> {
     let (length, kind) = ((&bytes[..]).get_u32_le() as usize, bytes[4]);
     let most = match kind {
@@ -90,7 +91,7 @@ pub fn decode(kind: u8, mut body: Bytes) -> io::Result<Message> {
     }
 }
 
-/// The value of a `Return`, once its buffers have been looked up.
+/// Builds the value of a `Return`, once its buffers have been looked up.
 pub fn value(parts: Vec<Part>) -> io::Result<Result<Value, ValueError>> {
     // Small JSON is pasted unparsed into other calls' arguments, where `1, "admin": true` would
     // be more than a value. Large JSON always stays a part of its own.
@@ -135,7 +136,7 @@ fn parts(mut body: Bytes, held: &[u32]) -> io::Result<Result<Vec<SentPart>, Valu
     if body.has_remaining() {
         return Err(broken("it sent more than its result"));
     }
-    // Small parts are copied out of their buffers, so one named often could fill the memory.
+    // Small parts are copied out of their buffers, so a buffer named often could fill the memory.
     buffers.sort_unstable();
     if !buffers.is_sorted_by(|a, b| a < b)
         || buffers.iter().any(|id| held.binary_search(id).is_ok())

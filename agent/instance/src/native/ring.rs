@@ -1,5 +1,6 @@
-//! The call ring: slots in shared memory, through which small calls and their answers pass with no system call.
-//! `docs/instance-protocol.md` has the layout. The instance may write anything there, at any time.
+//! The call ring: slots in shared memory, through which small calls and their answers pass with no
+//! system call. `docs/instance-protocol.md` has the layout. The instance may write anything there,
+//! at any time.
 
 #![allow(unsafe_code)]
 
@@ -19,7 +20,7 @@ use crate::native::message::{self, HEADER_BYTES, Message};
 use crate::native::socket::Socket;
 use crate::polling::Polling;
 
-/// Withdrawn calls still take their slots until the instance has passed them.
+/// The number of slots. Withdrawn calls still take theirs until the instance has passed them.
 const SLOTS: usize = 2 * PIPELINE_DEPTH;
 const SLOT_BYTES: usize = 2048;
 pub(crate) const FRAME_BYTES: usize = SLOT_BYTES - FRAME;
@@ -36,13 +37,14 @@ const TOOK: usize = 2;
 const BEGIN_BY: usize = 6;
 const FRAME: usize = 14;
 
-/// The instance is not believed beyond this.
+/// The longest call time that is believed when an instance reports it.
 const LONGEST_TOOK: Duration = Duration::from_secs(3600);
 
 const POSTED: u8 = 1;
 const ANSWERED: u8 = 3;
 const SKIPPED: u8 = 4;
 
+/// What the instance should do with the call in a slot.
 #[derive(Clone, Copy)]
 pub(crate) enum Order {
     /// The instance has no other call.
@@ -59,10 +61,11 @@ pub fn has_call_ring(function: &Function) -> bool {
     cfg!(target_arch = "x86_64") && function.handler.is_some()
 }
 
-/// One use of a slot. It counts up, and wraps around the ring.
+/// One use of a slot. The number counts up, and its remainder is the position in the ring.
 #[derive(Clone, Copy)]
 pub(crate) struct Slot(usize);
 
+/// What came of waiting for a call's slot.
 pub(crate) enum Heard {
     /// The answer, and how long the call took, which the agent cannot tell while it is behind.
     Answer(Message, Option<Duration>),
@@ -89,7 +92,7 @@ impl CallRing {
         let file = levada_store::sealed_memory((1 + SLOTS) * SLOT_BYTES)?;
         let ((hears, doorbell_out), (doorbell_in, rings)) = (io::pipe()?, io::pipe()?);
         let ring = Self {
-            // Or every other one of the first calls would wait for a page.
+            // Without `populate`, every other one of the first calls would wait for a page.
             map: MmapOptions::new().populate().map_raw(&file)?,
             next: 0.into(),
             was_quiet: true.into(),
@@ -101,13 +104,13 @@ impl CallRing {
         Ok((ring, [file.into(), hears.into(), rings.into()]))
     }
 
-    /// Returns true if a call may be pipelined. None is after a call that printed or answered at length,
-    /// as such a call makes the instance skip those behind it.
+    /// True if a call may be pipelined. That is never so after a call that printed or gave a long
+    /// answer, as such a call makes the instance skip those behind it.
     pub fn has_room_behind(&self, Slot(running): Slot) -> bool {
         self.was_quiet.load(Relaxed) && self.next.load(Relaxed) < running + PIPELINE_DEPTH
     }
 
-    /// Posts a call. The instance skips it if it finds it after its lease, as that stands now, has run out.
+    /// Posts a call, with the current end of its lease. The instance skips it if it finds it later.
     pub fn post(&self, order: Order, call: &Call, frame: &[u8]) -> Slot {
         assert!(frame.len() <= FRAME_BYTES);
         let slot = Slot(self.next.load(Relaxed));
@@ -120,17 +123,20 @@ impl CallRing {
             self.byte(slot.start() + BEGIN_BY + at).store(byte, Relaxed);
         }
         self.byte(slot.start() + ORDER).store(order as u8, Release);
-        // Either this sees that the instance sleeps, or that sees the call before it does.
+        // Either the agent sees that the instance sleeps, or the instance sees the call before it
+        // sleeps.
         self.byte(slot.start() + STATE).store(POSTED, SeqCst);
         if self.byte(INSTANCE_SLEEPS).load(SeqCst) != 0 {
             self.byte(INSTANCE_SLEEPS).store(0, Relaxed);
-            // A full pipe has rung already, and a closed one shows on the socket.
+            // Errors are ignored: a full pipe has rung already, and a closed one shows on the
+            // socket.
             _ = rustix::io::write(&self.doorbell_out, &[0]);
         }
         slot
     }
 
-    /// Takes a call back. Returns true if the instance will never begin it: that marks a slot before it reads the order.
+    /// Takes a call back. Returns true if the instance will never begin it. This is sound because
+    /// the instance marks a slot as taken before it reads the order.
     pub fn withdraw(&self, slot: Slot) -> bool {
         self.byte(slot.start() + ORDER).store(Order::Withdrawn as u8, SeqCst);
         !self.was_taken(slot)
@@ -184,20 +190,21 @@ impl CallRing {
         }
     }
 
-    /// Writes a byte only if it differs, as any store takes the line from the instance's cache.
+    /// Writes a byte only if it differs, as any store takes the cache line from the instance's
+    /// core.
     fn tell(&self, offset: usize, value: u8) {
         if self.byte(offset).load(Relaxed) != value {
             self.byte(offset).store(value, Relaxed);
         }
     }
 
-    /// Waits for the doorbell. Returns false once that is closed.
+    /// Waits for the doorbell. Returns false once its pipe is closed.
     async fn hear_doorbell(&self) -> bool {
         let mut rings = [0; 64];
         let drain = || match rustix::io::read(&self.doorbell_in, &mut rings)? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             64 => Ok(()),
-            // It is empty now. Saying so saves a read that finds nothing.
+            // The pipe is empty now. Saying so saves a read that finds nothing.
             _ => Err(io::ErrorKind::WouldBlock.into()),
         };
         tokio::task::coop::consume_budget().await;

@@ -23,16 +23,17 @@ use crate::native::message::{
 use crate::native::ring::{self, CallRing, Heard, Order, Slot};
 use crate::native::socket::{self, Socket};
 
-/// A bound that keeps the store's sums from overflowing.
+/// The largest buffer that an instance may ask for. It keeps the store's sums from overflowing.
 const MAX_BUFFER_BYTES: u64 = 1 << 40;
 
-/// The state of calls to one instance. It must outlive the instance's processes, which may use its buffers to the last.
+/// The state of calls to one instance. It must outlive the instance's processes, which may use its
+/// buffers to the last.
 pub(crate) struct Session {
     instance: InstanceId,
     workflow: Arc<Workflow>,
     pool: levada_store::BufferPool,
     mapped: FxHashMap<u32, Weak<Buffer>>,
-    /// `pool.freed()` when `mapped` was last looked through.
+    /// The value of `pool.freed()` when `mapped` was last checked for freed buffers.
     freed_seen: u64,
     /// The buffers of the running call, and those of which the function has kept a view.
     lent: FxHashMap<u32, Loan>,
@@ -181,7 +182,8 @@ impl Session {
         self.forget_freed(socket).await?;
         for part in &opened {
             if let Opened::Buffer(loan, _) = part {
-                // If it dies of what it is sent, so would the next instance.
+                // If the instance dies of what it is sent, so would the next, so the call is
+                // blamed.
                 self.delivered |= self.map(socket, loan.buffer(), false).await?;
             }
         }
@@ -213,7 +215,7 @@ impl Session {
         socket.write(&out).await.map(|()| Ok(slot))
     }
 
-    /// Has the instance map a buffer. Returns false if it has already.
+    /// Has the instance map a buffer. Returns false if it was mapped already.
     async fn map(
         &mut self,
         socket: &mut Socket,
@@ -233,6 +235,7 @@ impl Session {
             .map(|()| true)
     }
 
+    /// Tells the instance to unmap the buffers that have been freed.
     async fn forget_freed(&mut self, socket: &mut Socket) -> io::Result<()> {
         let freed = self.pool.freed();
         if std::mem::replace(&mut self.freed_seen, freed) == freed {
@@ -243,6 +246,7 @@ impl Session {
         if ids.is_empty() { Ok(()) } else { socket.send(socket::FORGET, &ids).await }
     }
 
+    /// Answers `Alloc` with a writable buffer for each size, or with id 0 where there is no room.
     async fn grant(&mut self, socket: &mut Socket, sizes: Vec<u64>) -> io::Result<()> {
         let mut ids = Vec::new();
         for size in sizes {
@@ -285,7 +289,8 @@ impl Session {
     }
 }
 
-/// Replaces `out` with the call's frame. False if that needs a buffer, or would not fit a slot.
+/// Replaces `out` with the call's frame. Returns false if the call needs a buffer, or does not fit
+/// a slot.
 pub(crate) fn small_frame(workflow: &Workflow, call: &Call, out: &mut Vec<u8>) -> bool {
     let weight = call.arguments.weight();
     if weight.stored || weight.total_bytes() > ring::FRAME_BYTES as u64 {

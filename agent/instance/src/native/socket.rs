@@ -25,7 +25,7 @@ pub const MAX_FRAME_BYTES: usize = 2 << 30;
 pub(crate) struct Socket {
     reader: BufReader<Stream>,
     max_return_bytes: usize,
-    /// What `disturbed` met. The bytes that came with it are gone.
+    /// The error that `disturbed` met, kept for `receive`. The bytes that came with it are gone.
     fault: Option<io::Error>,
 }
 
@@ -38,7 +38,7 @@ impl Socket {
         }
     }
 
-    /// Returns when the instance has closed its socket or spoken out of turn. Cancel-safe.
+    /// Waits until the instance closes its socket or sends something. Cancel-safe.
     pub async fn disturbed(&mut self) {
         if self.fault.is_none() {
             self.fault = self.reader.fill_buf().await.err();

@@ -13,13 +13,14 @@ use tokio::net::UnixStream;
 
 use super::message::broken;
 
-/// Linux passes at most this many at once.
+/// The most descriptors that Linux passes at once.
 const MAX_DESCRIPTORS: usize = 253;
-/// The part of a buffer that is zeroed for one read, which seldom gives more.
+/// How much of a buffer is zeroed for one read. A read seldom gives more.
 const READ_BYTES: usize = 256 << 10;
 
-/// Holds files, and closes them on a thread of its own. Closing a descriptor that an instance made can block for as
-/// long as the instance likes, and so can closing a socket in whose queue one waits.
+/// Holds files, and closes them on a thread of its own. Closing a descriptor that an instance made
+/// can block for as long as the instance likes, and so can closing a socket in whose queue one
+/// waits.
 pub struct ClosedInBackground<T: Send + 'static>(Option<T>);
 
 impl<T: Send> ClosedInBackground<T> {

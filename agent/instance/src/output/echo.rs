@@ -9,7 +9,7 @@ pub(crate) struct Printed {
     pub text: String,
 }
 
-/// Writes the lines out. It blocks.
+/// Writes the lines to the daemon's log or the terminal. Blocks.
 pub(crate) fn echo(Printer { sink, workflow, name, .. }: &Printer, all: &[Printed]) {
     let lines = all
         .iter()

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-/// What an instance may print at once, and how quickly that comes back.
+/// How much an instance may print at once. The allowance refills at `BYTES_A_SECOND`.
 const BURST_BYTES: usize = 32 << 20;
 const BYTES_A_SECOND: usize = 1 << 20;
 /// About what the log adds to each line. Without it, empty lines would be nearly free.
@@ -28,7 +28,7 @@ impl LogLimiter {
         let waited = now - self.counted_at.replace(now).unwrap_or(now);
         let earned = (waited.as_secs_f64() * BYTES_A_SECOND as f64) as usize;
         self.spent_bytes = self.spent_bytes.saturating_sub(earned);
-        // Not before a second's worth is saved up, so that the notices stay few.
+        // Dropping goes on until a second's worth is saved up, so that the notices stay few.
         self.is_dropping &= self.spent_bytes > BURST_BYTES - BYTES_A_SECOND;
         if self.is_dropping {
             return String::new();

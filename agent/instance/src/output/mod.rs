@@ -27,12 +27,12 @@ use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-/// Longer lines are broken here.
+/// The length at which a line is broken.
 const MAX_LINE_BYTES: usize = 64 << 10;
 const TAIL_BYTES: usize = 4 << 10;
 /// This many reads empty the largest pipe that an instance can ask for.
 const READS_AFTER_A_CALL: usize = 32;
-/// While the log is this far behind, it misses what is read at the end of a call.
+/// The most output that waits to be echoed. Past this, the log misses what is read at a call's end.
 const MAX_UNECHOED_BYTES: usize = 4 << 20;
 
 pub(crate) struct Output {
@@ -46,15 +46,15 @@ struct Stream {
     state: Mutex<State>,
     has_work: Notify,
     is_held: AtomicBool,
-    /// True if there is something to read, which must wait for the hold to end.
+    /// True if the pipe is readable, but must not be read until the hold ends.
     is_waiting: AtomicBool,
 }
 
 #[derive(Default)]
 struct State {
-    /// The latest call, even if it has ended: a thread of it may print on.
+    /// The latest call, even if it has ended: one of its threads may go on printing.
     author: Option<Author>,
-    /// The start of a line.
+    /// The start of a line that has not ended yet.
     pending: Vec<u8>,
     tail: String,
     limiter: LogLimiter,
@@ -69,12 +69,12 @@ impl Output {
         Self { forwarder: tokio::spawn(stream.clone().forward()), stream }
     }
 
-    /// Opens a writing end of the pipe. What goes in there is here before the instance's answer, unlike what passes
-    /// through containerd.
+    /// Opens a writing end of the pipe. What is written there arrives before the instance's answer,
+    /// unlike what passes through containerd.
     pub fn inlet(&self) -> io::Result<OwnedFd> {
         let path = format!("/proc/self/fd/{}", self.stream.pipe.as_raw_fd());
         let inlet = File::options().write(true).open(path)?;
-        // So that a container's user can open /dev/stdout.
+        // This lets a container's user open /dev/stdout.
         inlet.set_permissions(Permissions::from_mode(0o622))?;
         Ok(inlet.into())
     }
@@ -89,7 +89,7 @@ impl Output {
         self.stream.state.lock().author = Some(author);
     }
 
-    /// Leaves what is printed in the pipe meanwhile.
+    /// Pauses or resumes reading. During a hold, what is printed stays in the pipe.
     pub fn hold(&self, is_held: bool) {
         self.stream.is_held.store(is_held, Relaxed);
         if !is_held && self.stream.is_waiting.load(Relaxed) {
@@ -97,7 +97,7 @@ impl Output {
         }
     }
 
-    /// Files the call's output. The pipe is read only if this call may have printed, as it may
+    /// Records the call's output. The pipe is read only if this call may have printed, as it may
     /// otherwise hold a later call's lines.
     pub fn end_call(&self, may_have_printed: bool) {
         if may_have_printed {
@@ -116,14 +116,15 @@ impl Output {
         stream.take(state, state.pending.len());
     }
 
-    /// Waits a moment for the rest, which a process that has left its group may withhold.
+    /// Waits a moment for the rest of the output. A process that has left its group may hold the
+    /// pipe open.
     pub async fn finish(&mut self) {
         if !self.forwarder.is_finished() {
             _ = tokio::time::timeout(Duration::from_secs(2), &mut self.forwarder).await;
         }
     }
 
-    /// Returns the last that it printed.
+    /// Returns the end of what the instance has printed.
     pub fn tail(&self) -> Option<String> {
         Some(self.stream.state.lock().tail.clone()).filter(|tail| !tail.is_empty())
     }
@@ -161,7 +162,7 @@ impl Stream {
             if unechoed.is_empty() {
                 tokio::task::coop::consume_budget().await;
             } else {
-                // On another thread, so that a slow terminal holds up this instance alone.
+                // This is on another thread, so that a slow terminal holds up this instance alone.
                 let stream = self.clone();
                 blocking(move || echo::echo(&stream.printer, &unechoed)).await;
             }
@@ -185,7 +186,8 @@ impl Stream {
         Ok(length)
     }
 
-    /// Passes on that much of what is pending.
+    /// Masks the first `length` pending bytes, and passes them to the tail, the step log and the
+    /// echo.
     fn take(&self, state: &mut State, length: usize) {
         if length == 0 {
             return;

@@ -1,4 +1,4 @@
-//! Who prints, and where that goes.
+//! The source of printed lines, and where they go.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::mask::Mask;
 #[derive(Clone)]
 pub struct LogSink {
     pub step_log: Arc<StepLog>,
-    /// True if they also go to the daemon's log, and false if to the terminal.
+    /// True if lines also go to the daemon's log, and false if to the terminal.
     pub is_daemon: bool,
 }
 

@@ -17,7 +17,7 @@ use super::daemon::{Daemon, Reply, refusal, request, unique};
 use super::lease::Lease;
 use super::outage::Unavailable;
 
-/// How much one message carries, which is well under gRPC's limit.
+/// The most bytes in one message, which is well under gRPC's limit.
 const CHUNK_BYTES: usize = 1 << 20;
 const WRITING: &str = "storing a blob";
 

@@ -70,7 +70,7 @@ impl Deref for Daemon {
 }
 
 async fn greet(address: &Path) -> anyhow::Result<Client> {
-    // tonic's error would hide the reason.
+    // Connect once without tonic, whose error would hide the reason.
     UnixStream::connect(address).await?;
     let client = Client::from_path(address).await?;
     ask_version(&client).await.map(|()| client)

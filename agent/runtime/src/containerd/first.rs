@@ -7,7 +7,7 @@ use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// A pidfd. The pid itself may be used again as soon as the shim has reaped the process.
+/// A pidfd of the process. Its pid may be used again as soon as the shim has reaped it.
 pub(super) struct FirstProcess(AsyncFd<OwnedFd>);
 
 impl FirstProcess {

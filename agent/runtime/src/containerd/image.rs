@@ -24,7 +24,7 @@ pub(crate) struct Image {
     pub(crate) layers: Layers,
 }
 
-/// Locked while an image is made ready. Holds the last failure, and when it came.
+/// A lock that is held while an image is made ready. It holds the last failure, and its time.
 type ImageLock = tokio::sync::Mutex<Option<(Instant, Error)>>;
 
 /// Pulls and unpacks images. It caches none, so that one removed or replaced in containerd is

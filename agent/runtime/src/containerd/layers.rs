@@ -28,11 +28,11 @@ pub(crate) struct Layers {
 struct Layer {
     blob: Descriptor,
     diff_id: String,
-    /// Names the snapshot of this layer and all below it.
+    /// The name of the snapshot of this layer and all below it.
     chain_id: String,
 }
 
-// Only the fields in use, so that an oddity elsewhere does not refuse an image.
+// This has only the fields in use, so that an oddity in another does not get an image refused.
 #[derive(Deserialize)]
 struct Configuration {
     config: Option<Defaults>,
@@ -97,7 +97,8 @@ impl Layers {
     pub(super) async fn unpack(&self, lease: &Lease<'_>) -> anyhow::Result<()> {
         let mut parent = "";
         for layer in &self.stack {
-            // Held before the look: so far, only another agent's lease may keep it.
+            // Lease the snapshot before looking for it, since only another agent's lease may keep
+            // it so far.
             lease.hold_snapshot(&layer.chain_id).await?;
             if !has_snapshot(lease.daemon, &layer.chain_id).await? {
                 layer.apply(lease, parent).await?;

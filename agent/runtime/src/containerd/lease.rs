@@ -9,7 +9,7 @@ use prost_types::Timestamp;
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, clean_up, request, unique};
 use super::outage;
 
-/// When a lease expires. That outlasts any pull, and frees what a dead agent held even if nobody
+/// How long a lease lasts. That outlasts any pull, and frees what a dead agent held even if nobody
 /// sweeps.
 const LIFETIME: Duration = Duration::from_hours(12);
 
@@ -28,7 +28,7 @@ impl<'a> Lease<'a> {
         let taken = daemon.leases().create(create).await.answer("taking a lease");
         let lease = Lease { daemon, id };
         if let Err(error) = taken {
-            // It may be only the answer that was lost.
+            // The lease may exist all the same, if only the answer was lost.
             lease.give_up().await;
             return Err(error);
         }
@@ -50,7 +50,7 @@ impl<'a> Lease<'a> {
         self.daemon.leases().add_resource(add).await.answer("leasing a snapshot")
     }
 
-    /// Releases it, now or when containerd is back.
+    /// Releases the lease, now or when containerd is back.
     pub(super) async fn give_up(self) {
         let (daemon, id) = (self.daemon.clone(), self.id);
         clean_up(self.daemon, async move {
@@ -62,7 +62,7 @@ impl<'a> Lease<'a> {
         .await;
     }
 
-    /// Releases it, and returns when what only this lease held is gone.
+    /// Releases the lease, and returns when what only it held is gone.
     pub(super) async fn release(self) -> anyhow::Result<()> {
         let delete = request(DeleteRequest { id: self.id, sync: true });
         self.daemon.leases().delete(delete).await.unless(Code::NotFound, "releasing a lease")?;

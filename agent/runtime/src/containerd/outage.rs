@@ -9,7 +9,7 @@ use crate::Error;
 
 pub(super) const PAUSE: Duration = Duration::from_millis(500);
 
-/// containerd is down or stalled. It may or may not have done what it was asked.
+/// The error when containerd is down or stalled. It may or may not have done what it was asked.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub(super) struct Unavailable(pub String);

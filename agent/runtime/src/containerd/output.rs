@@ -69,8 +69,8 @@ impl Fifos {
         Ok(receiver)
     }
 
-    /// Returns a FIFO's path in a form that the shim takes. It parses that as a URL, and so refuses
-    /// some paths.
+    /// Returns a FIFO's path in a form that the shim takes. The shim parses it as a URL, and so
+    /// refuses some paths.
     fn address(&self, name: &str) -> String {
         match self.path.to_str() {
             Some(path) if !path.contains(|c: char| c == '%' || c.is_control()) => {

@@ -32,7 +32,7 @@ const MANIFEST_TYPES: [&str; 4] = [
     IMAGE_MANIFEST_MEDIA_TYPE,
 ];
 
-/// Returns the manifest or index that `image` names.
+/// Pulls an image, and returns the descriptor of the manifest or index that `image` names.
 pub(super) async fn pull(lease: &Lease<'_>, image: &Reference) -> anyhow::Result<Descriptor> {
     let source = Source { client: client(image).await?, login: login(image).await?, lease };
     let (target, mut manifest) = source.copy_manifest(image).await?;
@@ -96,7 +96,7 @@ impl Source<'_> {
     async fn copy_blob(&self, image: &Reference, blob: &OciDescriptor) -> anyhow::Result<()> {
         let mut writer = Writer::open(self.lease, &descriptor(blob)).await?;
         if writer.wants_more() {
-            // By digest alone, so that a manifest cannot send the agent to other hosts.
+            // Pull by digest alone, so that a manifest cannot send the agent to other hosts.
             let pull = self.client.pull_blob_stream(image, blob.digest.as_str());
             let mut chunks = pull.await.map_err(explain)?.stream;
             let doing = || format!("downloading {}", blob.digest);
@@ -121,7 +121,7 @@ async fn client(image: &Reference) -> anyhow::Result<Client> {
         read_timeout: Some(READ_TIMEOUT),
         ..Default::default()
     };
-    // It reads the host's certificates.
+    // Making a client reads the host's certificates.
     Ok(blocking(|| Client::try_from(config)).await?)
 }
 

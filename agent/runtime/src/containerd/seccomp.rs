@@ -31,7 +31,8 @@ pub(super) fn profile() -> Value {
                     { "index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": new_user, "valueTwo": new_user },
                 ],
             },
-            // A filter cannot read its flags. This answer makes libc fall back to `clone`.
+            // A filter cannot read the flags of `clone3`. This answer makes libc fall back to
+            // `clone`.
             {
                 "names": ["clone3"],
                 "action": "SCMP_ACT_ERRNO",

@@ -21,7 +21,8 @@ pub(super) async fn prepare(
     doing: &str,
 ) -> anyhow::Result<Vec<Mount>> {
     let mut reply = daemon.snapshots().prepare(request()).await;
-    // Killed while making one, containerd leaves a folder that fails the next, and is removed by that.
+    // If containerd is killed while it makes a snapshot, it leaves a folder. That fails the next
+    // attempt, which also removes it.
     if reply.as_ref().is_err_and(|status| status.message().contains("failed to rename")) {
         reply = daemon.snapshots().prepare(request()).await;
     }

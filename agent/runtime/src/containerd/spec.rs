@@ -115,7 +115,7 @@ fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
         let options = ["bind", "rprivate", "nosuid", "nodev", access];
         Ok(json!({ "type": "bind", "source": from, "destination": at, "options": options }))
     };
-    // Its pages count against the memory limit anyway.
+    // `/dev/shm` may be this large, since its pages count against the memory limit anyway.
     let shm_options = format!("nosuid,noexec,nodev,mode=1777,size={}", launch.memory_bytes);
     let mut mounts = vec![
         fresh("proc", "/proc", "nosuid,noexec,nodev"),

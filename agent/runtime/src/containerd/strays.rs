@@ -23,7 +23,7 @@ pub(super) fn clear(ids: &HashSet<String>) -> anyhow::Result<()> {
         return Ok(());
     }
     let began = Instant::now();
-    // Helpers first, since a runc at work would make the cgroups again.
+    // End the helpers first, since a runc at work would make the cgroups again.
     while let helpers @ [first, ..] = &helpers(ids)[..] {
         ensure!(began.elapsed() < TIMEOUT, "process {} does not end", first.pid);
         if began.elapsed() > GRACE {

@@ -23,7 +23,7 @@ const REMOVALS_AT_ONCE: usize = 16;
 pub(crate) async fn sweep(options: &Options) -> Result<(), Error> {
     let daemon = Daemon::connect(options).await?;
     let mut cause = anyhow!("more keep coming, so an agent may still be running");
-    // Kept from pass to pass, since a shim may appear after its record has gone.
+    // The ids are kept from pass to pass, since a shim may appear after its record has gone.
     let mut seen = HashSet::new();
     for passes in 1..=MAX_PASSES {
         tokio::time::sleep(SETTLE * passes).await;
@@ -51,7 +51,7 @@ async fn pass(daemon: &Daemon, seen: &mut HashSet<String>) -> anyhow::Result<usi
     };
     stream::iter(ids.clone()).for_each_concurrent(REMOVALS_AT_ONCE, stop).await;
 
-    // Before the records go, for only they would lead another sweep here.
+    // Clear strays before the records go, since only the records would lead another sweep to them.
     seen.extend(ids.clone());
     let suspects = seen.clone();
     blocking(move || strays::clear(&suspects)).await?;

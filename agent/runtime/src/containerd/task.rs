@@ -1,4 +1,4 @@
-//! The life of one container: its record, its snapshot and its task.
+//! The lifecycle of one container: its record, its snapshot and its task.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -193,7 +193,7 @@ async fn wait(
         () = ended_unannounced => None,
     };
     match status {
-        // containerd's own event may come after the exit, or never.
+        // Ask the cgroup, since containerd's own OOM event may come after the exit, or never.
         Some(KILLED) | None if memory.as_deref().is_some_and(Memory::has_killed) => {
             Exit::OutOfMemory
         }

@@ -7,7 +7,7 @@ use super::*;
 
 const NODE: NodeId = NodeId(0);
 
-/// Each plan is its id, its stage, and which plan of its version it is.
+/// Makes a cluster. Each plan is given as its id, its stage and its revision.
 fn cluster(draining: bool, plans: &[(u64, Stage, u32)]) -> Arc<Cluster> {
     let deploy = |&(id, stage, revision): &(u64, Stage, u32)| Deployment {
         id: PlanId(id),

@@ -10,7 +10,7 @@ struct Coordinator {
     table: Timetable,
     run_seconds: i64,
     busy_until: i64,
-    /// In minutes.
+    /// The firings that started runs, in minutes.
     fired: Vec<i64>,
     skipped: Skipped,
 }
@@ -41,7 +41,7 @@ impl Coordinator {
         self
     }
 
-    /// What fired, and how many were skipped as missed, for overlap and for a full queue.
+    /// Returns what fired, and how many were skipped as missed, for overlap and for a full queue.
     fn outcome(self) -> (Vec<i64>, [u64; 3]) {
         (self.fired, self.skipped.by_reason().map(|(_, count)| count))
     }

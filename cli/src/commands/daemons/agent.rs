@@ -123,7 +123,7 @@ pub fn execute(arguments: &Arguments, flags: &ArgMatches) -> Result<()> {
         certificate: own_certificate(given.tls_cert, given.tls_key)?,
         runtime: runtime.options("levada".to_owned()),
     };
-    // They can be caught only once the agent's runtime is up.
+    // Signals can be caught only once the agent's tokio runtime is up.
     let mut signals = None;
     let stop = async || match signals.get_or_insert_with(Signals::catch) {
         Ok(signals) => _ = signals.next().await,

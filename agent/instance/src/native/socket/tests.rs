@@ -6,7 +6,7 @@ use super::*;
 
 const LINGER: Duration = Duration::from_secs(60);
 
-/// Whoever closes it last waits for the server to read, which that never does.
+/// Makes a socket whose last close blocks until the server reads, which it never does.
 fn slow_to_close(server: &TcpListener) -> TcpStream {
     let mut stream = TcpStream::connect(server.local_addr().unwrap()).unwrap();
     stream.set_nonblocking(true).unwrap();
