@@ -1,11 +1,46 @@
-//! Refusing a body that is too large before it is read.
+//! Reads requests' bodies, and refuses one that is too large before it is read.
 
-use axum::extract::{DefaultBodyLimit, Request};
+use std::error::Error;
+
+use axum::RequestExt;
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{Next, from_fn};
 use axum::routing::MethodRouter;
+use futures_util::TryStreamExt;
+use http_body_util::LengthLimitError;
+use levada_system::blocking_if_large;
 
 use crate::Problem;
+
+/// Extracts a whole body, as `Bytes` does, but joins the chunks of a large one on another thread.
+pub struct WholeBody(pub Bytes);
+
+impl<S: Sync> FromRequest<S> for WholeBody {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let chunks = request.into_limited_body().into_data_stream().try_collect().await;
+        Ok(Self(join_chunks(chunks.map_err(unreadable)?).await))
+    }
+}
+
+fn unreadable(error: axum::Error) -> Problem {
+    let mut causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+    let is_too_large = causes.any(|cause| cause.is::<LengthLimitError>());
+    let status = if is_too_large { StatusCode::PAYLOAD_TOO_LARGE } else { StatusCode::BAD_REQUEST };
+    Problem::new(status, format!("the body cannot be read: {error}"))
+}
+
+/// Joins chunks into one buffer, on another thread if they are large.
+pub async fn join_chunks(mut chunks: Vec<Bytes>) -> Bytes {
+    if chunks.len() <= 1 {
+        return chunks.pop().unwrap_or_default();
+    }
+    let length: usize = chunks.iter().map(Bytes::len).sum();
+    blocking_if_large(length as u64, move || chunks.concat().into()).await
+}
 
 pub fn declared_length(headers: &HeaderMap) -> Option<u64> {
     headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()

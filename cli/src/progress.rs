@@ -50,7 +50,7 @@ async fn show(mut describe: impl AsyncFnMut() -> String) -> Infallible {
 
 /// Escapes the control characters that a terminal would obey, since a function may repeat a
 /// stranger's text.
-pub fn inert(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.chars() {
         match character.is_control() && !matches!(character, '\t' | '\n') {

@@ -102,7 +102,7 @@ impl Controller {
     }
 
     /// Returns once every member is up, and has loaded what is deployed.
-    pub async fn gather(&self) {
+    pub async fn wait_until_booted(&self) {
         self.cluster
             .wait_for(|cluster, sessions| {
                 let has_booted =

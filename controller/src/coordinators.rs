@@ -25,7 +25,7 @@ pub(crate) fn review(cluster: &Cluster, sessions: &Sessions) -> BTreeMap<String,
             coordinator
         });
         let moved = |from: Option<NodeId>| {
-            let node = choose(cluster, &coordinators, workflow)?;
+            let node = choose(cluster, sessions, &coordinators, workflow)?;
             let (from, chosen_at) = (from.filter(|from| *from != node), SystemTime::now());
             Some(Coordinator { node, from, since: cluster.revision, chosen_at })
         };
@@ -63,6 +63,7 @@ pub(crate) fn to_hand_on(cluster: &Cluster, node: NodeId) -> impl Iterator<Item 
 /// Picks the working node that coordinates the fewest workflows, and prefers one in this plan.
 fn choose(
     cluster: &Cluster,
+    sessions: &Sessions,
     coordinators: &BTreeMap<String, Coordinator>,
     workflow: &str,
 ) -> Option<NodeId> {
@@ -71,5 +72,6 @@ fn choose(
     };
     let kept = |node| coordinators.values().filter(|coordinator| coordinator.node == node).count();
     let able = cluster.members.iter().filter(|member| member.takes_work()).map(|member| member.id);
-    able.min_by_key(|node| (kept(*node), !is_planned(*node)))
+    // Just after a start, a node counts as up before it has connected, and may be dead.
+    able.min_by_key(|node| (!is_connected(sessions, *node), kept(*node), !is_planned(*node)))
 }

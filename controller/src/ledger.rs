@@ -75,7 +75,7 @@ impl Ledger {
 
     /// Announces a change without saving it, so it gets through even if the disk is full. Use it
     /// for what the controller would observe again after a restart.
-    pub async fn observe(&self, change: impl FnOnce(&mut Cluster)) {
+    pub async fn change_unsaved(&self, change: impl FnOnce(&mut Cluster)) {
         let cluster = &mut self.state.lock().await.cluster;
         cluster.revision += 1;
         change(cluster);

@@ -31,7 +31,7 @@ const MAX_GREETING_BYTES: u64 = 4096;
 /// The time over which the announcement of a change is spread, for each pair of agents. Every agent
 /// is told of every other, so the cost grows with the square of their number. Changes made
 /// meanwhile go out together with the first.
-const ANNOUNCING: Duration = Duration::from_micros(4);
+const SPREAD_PER_PAIR: Duration = Duration::from_micros(4);
 
 /// Accepts the agents' connections and serves them.
 pub(crate) struct Links {
@@ -108,24 +108,23 @@ impl Links {
         });
         self.arrivals.notify_one();
         let Err(broken) = tokio::select! {
-            broken = self.describe_all(node, send) => broken,
-            broken = self.hear_all(node, receive) => broken,
+            broken = self.send_updates(node, send) => broken,
+            broken = self.read_reports(node, &connection, receive) => broken,
             broken = self.answer_all(&connection) => broken,
         };
         // Only an agent that said goodbye is surely gone. Any other is judged by its silence.
         if let Some(ConnectionError::ApplicationClosed(_)) = connection.close_reason() {
             tracing::debug!("node {} said goodbye", node.0);
-            let is_this = |known: &Connection| known.stable_id() == connection.stable_id();
-            self.cluster.sessions.send_modify(|all| {
-                all.retain(|_, known| !known.connection.as_ref().is_some_and(is_this))
-            });
+            self.cluster
+                .sessions
+                .send_modify(|all| all.retain(|_, known| !known.is_on(&connection)));
         }
         connection.close(0u32.into(), b"");
         Err(broken)
     }
 
     /// Sends the agent each new description of the cluster, and each new certificate.
-    async fn describe_all(&self, node: NodeId, mut stream: SendStream) -> io::Result<Infallible> {
+    async fn send_updates(&self, node: NodeId, mut stream: SendStream) -> io::Result<Infallible> {
         let mut cluster = self.cluster.ledger.view();
         let first = ToAgent::Cluster(cluster.borrow_and_update().clone());
         link::write_frame(&mut stream, &first).await?;
@@ -134,7 +133,7 @@ impl Links {
             let message = tokio::select! {
                 Ok(()) = cluster.changed() => {
                     let members = cluster.borrow().members.len() as u32;
-                    sleep_to_next_period(began, ANNOUNCING * members.pow(2)).await;
+                    sleep_to_next_period(began, SPREAD_PER_PAIR * members.pow(2)).await;
                     ToAgent::Cluster(cluster.borrow_and_update().clone())
                 }
                 _ = renewal.tick() => ToAgent::Certificate(self.members.certify(node).await.map_err(io::Error::other)?.certificate),
@@ -144,11 +143,16 @@ impl Links {
     }
 
     /// Reads the agent's reports.
-    async fn hear_all(&self, node: NodeId, mut stream: RecvStream) -> io::Result<Infallible> {
+    async fn read_reports(
+        &self,
+        node: NodeId,
+        connection: &Connection,
+        mut stream: RecvStream,
+    ) -> io::Result<Infallible> {
         loop {
             let report = link::read_frame(&mut stream).await?;
             let known = self.cluster.sessions.send_if_modified(|sessions| {
-                let session = sessions.get_mut(&node);
+                let session = sessions.get_mut(&node).filter(|session| session.is_on(connection));
                 session
                     .map(|session| (session.report, session.heard) = (report, Instant::now()))
                     .is_some()

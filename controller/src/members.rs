@@ -109,7 +109,7 @@ impl Members {
             let apply = |cluster: &mut Cluster| {
                 cluster.members.iter_mut().filter(|m| m.id == node).for_each(edit)
             };
-            self.cluster.ledger.observe(apply).await;
+            self.cluster.ledger.change_unsaved(apply).await;
         }
     }
 }

@@ -10,6 +10,7 @@ use levada_system::{LARGE_BYTES, blocking, stored};
 use levada_workflow::pack::{self, IGNORE_FILE, Pack};
 use levada_workflow::{FILE_NAME, Workflow};
 use parking_lot::Mutex;
+use tempfile::TempDir;
 use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::{RwLock, RwLockReadGuard, Semaphore, SemaphorePermit};
 
@@ -17,6 +18,7 @@ use crate::error::Error;
 
 /// How many large workflows are compiled at once. Each may take hundreds of megabytes.
 const LARGE_COMPILES: usize = 2;
+const SCRATCH_PREFIX: &str = ".tmp";
 const CHUNK_BYTES: usize = 256 << 10;
 
 pub(crate) struct Packs {
@@ -41,6 +43,12 @@ impl Packs {
     pub fn open(dir: PathBuf) -> io::Result<Self> {
         // Create the folder now, so that a backup always finds it.
         fs::create_dir_all(&dir).map_err(stored::at("create", &dir))?;
+        for entry in fs::read_dir(&dir)?.flatten() {
+            // A crash during a deploy leaves its scratch folder behind.
+            if entry.file_name().to_string_lossy().starts_with(SCRATCH_PREFIX) {
+                _ = fs::remove_dir_all(entry.path());
+            }
+        }
         Ok(Self {
             dir,
             adding: RwLock::default(),
@@ -162,7 +170,8 @@ fn check(tar: &[u8], scratch: &Path) -> Result<(String, Workflow, Pack), Error> 
         Error::Invalid(format!("not an uncompressed tar of a workflow's folder: {error}"))
     })?;
     fs::create_dir_all(scratch).map_err(stored::at("write", scratch))?;
-    let folder = tempfile::tempdir_in(scratch).map_err(stored::at("write", scratch))?;
+    let folder =
+        TempDir::with_prefix_in(SCRATCH_PREFIX, scratch).map_err(stored::at("write", scratch))?;
     Pack::unpack(tar, folder.path())?;
     let workflow = Workflow::load(folder.path()).map_err(|error| {
         let has_ignore_file = folder.path().join(IGNORE_FILE).exists();

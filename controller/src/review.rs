@@ -68,7 +68,11 @@ impl Reviewer {
                 session.heard.elapsed() > GONE_AFTER
                     || cluster.member(*id).is_none() && session.connection.is_none()
             };
-            sessions.extract_if(.., is_gone).count() > 0
+            let gone: Vec<_> = sessions.extract_if(.., is_gone).collect();
+            // Without its session, a connection could not be closed when its node is removed.
+            let connections = gone.iter().filter_map(|(_, session)| session.connection.as_ref());
+            connections.for_each(|connection| connection.close(0u32.into(), b"gone"));
+            !gone.is_empty()
         });
         let mut edits = BTreeMap::new();
         for member in &cluster.members {
@@ -99,7 +103,7 @@ impl Reviewer {
                     }
                 }
             };
-            self.cluster.ledger.observe(apply).await;
+            self.cluster.ledger.change_unsaved(apply).await;
         }
     }
 

@@ -93,9 +93,9 @@ impl Secrets {
         }
         let delete = |state: &mut State| {
             let was_checked = |new: &Arc<Deployment>| {
-                checked.deployments.iter().any(|old| old.version.id == new.version.id)
+                unretired(&checked).any(|old| old.version.id == new.version.id)
             };
-            if !force && !state.cluster.deployments.iter().all(was_checked) {
+            if !force && !unretired(&state.cluster).all(was_checked) {
                 return Err(Error::Conflict("a workflow was deployed meanwhile; try again".into()));
             }
             state.cluster.secrets.remove(name);
@@ -142,7 +142,7 @@ impl Secrets {
 /// Returns a clause for each workflow whose active or next version lists the secret.
 async fn workflows_with_secret(packs: &Packs, cluster: &Cluster, secret: &str) -> Vec<String> {
     let mut listing = BTreeSet::new();
-    for deployment in cluster.in_stage(Stage::Active).chain(cluster.in_stage(Stage::Preparing)) {
+    for deployment in unretired(cluster) {
         let name = &deployment.workflow;
         listing.extend(match packs.workflow(&deployment.version.id).await {
             Ok(workflow) => {
@@ -153,4 +153,8 @@ async fn workflows_with_secret(packs: &Packs, cluster: &Cluster, secret: &str) -
         });
     }
     listing.into_iter().collect()
+}
+
+fn unretired(cluster: &Cluster) -> impl Iterator<Item = &Arc<Deployment>> {
+    cluster.deployments.iter().filter(|deployment| deployment.stage != Stage::Retired)
 }

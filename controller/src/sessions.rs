@@ -26,6 +26,10 @@ impl Session {
     pub fn new(connection: Option<Connection>) -> Self {
         Self { connection, report: Report::default(), heard: Instant::now() }
     }
+
+    pub fn is_on(&self, connection: &Connection) -> bool {
+        self.connection.as_ref().is_some_and(|own| own.stable_id() == connection.stable_id())
+    }
 }
 
 pub(crate) fn is_connected(sessions: &Sessions, node: NodeId) -> bool {

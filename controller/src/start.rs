@@ -97,7 +97,7 @@ impl Controller {
         let members =
             Members { cluster: cluster.clone(), certificate_lifetime: tuning.certificate_lifetime };
         let credentials = keep_certified(authority, address.ip(), &members)?;
-        credentials.show_also(options.certificate, address.ip())?;
+        credentials.serve_operator_certificate(options.certificate, address.ip())?;
         let endpoint = link::endpoint(udp, &credentials, Admit::Applicants)?;
         cluster.ledger.change(|_| Ok(())).await?;
 

@@ -51,7 +51,9 @@ impl Versions {
         let version = Version { id, folder: None, deployed_at: SystemTime::now() };
         let deployed = self.switch(&mut locked, workflow, version, check, |_| {}).await;
         drop(adding);
-        self.remove_unused_packs().await?;
+        if let Err(error) = self.remove_unused_packs().await {
+            tracing::warn!("cannot remove unused packs: {error}");
+        }
         deployed.map(|()| true)
     }
 

@@ -105,10 +105,10 @@ pub enum MessageKind {
     /// To the home: a step outside any `try` has failed. The message's value is the failure's data.
     Failed { epoch: Epoch, failure: Box<Failure> },
     /// To the home: this epoch cannot go on with that node.
-    Stuck { epoch: Epoch, node: NodeId },
+    NodeUnreachable { epoch: Epoch, node: NodeId },
     /// To a home: messages between the sender and `other` may have been lost, in the home's epochs
     /// up to `upto`.
-    Cut { other: NodeId, upto: Epoch },
+    LinkLost { other: NodeId, upto: Epoch },
     /// From the home: stop this epoch's calls, hand over its records and drop its state. With
     /// `is_awaited`, the answer waits until the calls inside `try` blocks have stopped.
     Abort { epoch: Epoch, is_awaited: bool },

@@ -83,9 +83,15 @@ fn only_hops_between_nodes_send_messages_and_none_goes_to_the_controller() {
     let crossings = route.windows(2).filter(|hop| hop[0] != hop[1]).count();
     assert_eq!(crossings, 2, "two hops should stay within a node: {route:?}");
 
+    // A cold run may last long enough for its home to collect records, which takes messages too.
+    assert_eq!(api.output("chain", &json!(0)), 3);
+    eventually("the first run to be forgotten", || {
+        (api.total("engine_entries", &[]) == 0.0).then_some(())
+    });
     let reports = api.total("controller_messages_total", &["report"]);
+    let before = api.total("peer_messages_total", &[]);
     (0..5).for_each(|n| assert_eq!(api.output("chain", &json!(n)), n + 3));
-    assert_eq!(api.total("peer_messages_total", &[]), 5.0 * crossings as f64);
+    assert_eq!(api.total("peer_messages_total", &[]) - before, 5.0 * crossings as f64);
     assert_eq!(api.total("controller_messages_total", &["report"]), reports);
 }
 

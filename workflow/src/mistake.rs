@@ -1,11 +1,12 @@
 //! Errors in a workflow's file, and how they are shown.
 
 use std::collections::BTreeSet;
+use std::fmt::Display;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use annotate_snippets::{AnnotationKind, Element, Level, Origin, Renderer, Snippet};
+use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Renderer, Snippet};
 
 /// Byte offsets in the file.
 pub(crate) type Span = Range<usize>;
@@ -22,14 +23,21 @@ pub struct Invalid(String);
 
 impl Invalid {
     pub(crate) fn of_file(file: &Path, message: &str, help: Option<&str>) -> Self {
-        Self::new(message, Origin::path(file.to_string_lossy()), help)
+        Self::new(file.display(), message, None, help)
     }
 
-    fn new<'a>(message: &str, place: impl Into<Element<'a>>, help: Option<&str>) -> Self {
+    /// The first line is `place: message`, which editors and scripts can read.
+    fn new(
+        place: impl Display,
+        message: &str,
+        snippet: Option<Snippet<'_, Annotation<'_>>>,
+        help: Option<&str>,
+    ) -> Self {
         let help = help.map(|help| Level::HELP.message(shorten(help, MESSAGE_CHARS)));
-        // The message has no "error" prefix, since whoever prints it adds one.
-        let title = Level::ERROR.no_name().primary_title(shorten(message, MESSAGE_CHARS));
-        Self(Renderer::plain().render(&[title.element(place).elements(help)]))
+        // Whoever prints this says "error".
+        let title = format!("{place}: {}", shorten(message, MESSAGE_CHARS));
+        let group = Group::with_title(Level::ERROR.no_name().primary_title(title));
+        Self(Renderer::plain().render(&[group.elements(snippet).elements(help)]))
     }
 }
 
@@ -90,10 +98,12 @@ impl Mistake {
         let at = source.floor_char_boundary(self.offset(source));
         // YAML also ends a line with a lone `\r`. These replacements move no offset.
         let lines = source.split("\r\n").map(|part| part.replace('\r', "\n"));
-        let snippet = Snippet::source(lines.collect::<Vec<_>>().join("\r\n"))
-            .path(file.to_string_lossy())
-            .annotation(AnnotationKind::Primary.span(at..at));
-        Invalid::new(&self.message, snippet, self.help.as_deref())
+        let source = lines.collect::<Vec<_>>().join("\r\n");
+        let line = source[..at].matches('\n').count() + 1;
+        let column = source[..at].chars().rev().take_while(|c| *c != '\n').count() + 1;
+        let snippet = Snippet::source(source).annotation(AnnotationKind::Primary.span(at..at));
+        let place = format_args!("{}:{line}:{column}", file.display());
+        Invalid::new(place, &self.message, Some(snippet), self.help.as_deref())
     }
 
     /// Returns the mistake's offset in the file. Quotes, escapes and indentation add to a scalar

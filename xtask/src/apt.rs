@@ -23,12 +23,12 @@ pub fn install(packages: &[&str]) -> Result<()> {
     static UPDATE: Once = Once::new();
     UPDATE.call_once(|| {
         // One broken source fails the update, though the others may have all that is needed.
-        if let Err(error) = apt_get().arg("update").run_aside() {
+        if let Err(error) = apt_get().arg("update").run_to_stderr() {
             eprintln!("warning: {error:#}");
         }
     });
     let options = ["install", "--yes", "--no-install-recommends", "--no-remove"];
-    apt_get().args(options).args(packages).run_aside()
+    apt_get().args(options).args(packages).run_to_stderr()
 }
 
 /// As root, installs packages whose services, of the same names, must not start now or at boot.
@@ -36,7 +36,7 @@ pub fn install_dormant(services: &[&str]) -> Result<()> {
     let _hold = ServiceHold::place()?;
     install(services)?;
     if on_path("systemctl") {
-        Command::new("systemctl").arg("disable").args(services).run_aside()?;
+        Command::new("systemctl").arg("disable").args(services).run_to_stderr()?;
     }
     Ok(())
 }

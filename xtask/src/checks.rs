@@ -132,7 +132,7 @@ fn ensure_cargo_tools(workspace: &Workspace) -> Result<()> {
     for (subcommand, component) in [("fmt", "rustfmt"), ("clippy", "clippy")] {
         if !workspace.cargo().args([subcommand, "--version"]).succeeds() {
             let added =
-                workspace.command("rustup").args(["component", "add", component]).run_aside();
+                workspace.command("rustup").args(["component", "add", component]).run_to_stderr();
             added.with_context(|| format!("install {component}"))?;
         }
     }

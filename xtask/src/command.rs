@@ -12,7 +12,7 @@ pub trait Run {
     /// Runs the command to its end, and fails if it did.
     fn run(&mut self) -> Result<()>;
     /// Runs the command with its output on stderr, where that of set-up work belongs.
-    fn run_aside(&mut self) -> Result<()>;
+    fn run_to_stderr(&mut self) -> Result<()>;
     /// Runs the command silently, and returns true if it succeeded.
     fn succeeds(&mut self) -> bool;
 }
@@ -30,7 +30,7 @@ impl Run for Command {
         Ok(())
     }
 
-    fn run_aside(&mut self) -> Result<()> {
+    fn run_to_stderr(&mut self) -> Result<()> {
         self.stdout(io::stderr()).run()
     }
 

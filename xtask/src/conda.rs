@@ -39,5 +39,8 @@ impl Program {
 /// Installs a package with micromamba, so that its programs are in `prefix/bin`.
 pub fn install(workspace: &Workspace, package: &str, prefix: &Path) -> Result<()> {
     let mut create = workspace.command("micromamba");
-    create.args(["create", "-y", "-q", "-c", "conda-forge", package, "-p"]).arg(prefix).run_aside()
+    create
+        .args(["create", "-y", "-q", "-c", "conda-forge", package, "-p"])
+        .arg(prefix)
+        .run_to_stderr()
 }

@@ -100,7 +100,7 @@ fn ensure_tools(workspace: &Workspace) -> Result<PathBuf> {
     if !Command::new(&program).arg("--version").succeeds() {
         let mut cargo = workspace.cargo();
         cargo.args(["install", "--debug", "--locked", "--force"]);
-        cargo.arg(format!("cargo-fuzz@{CARGO_FUZZ}")).arg("--root").arg(root).run_aside()?;
+        cargo.arg(format!("cargo-fuzz@{CARGO_FUZZ}")).arg("--root").arg(root).run_to_stderr()?;
     }
     Ok(program)
 }

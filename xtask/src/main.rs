@@ -111,6 +111,6 @@ fn simulate(count: &[OsString]) -> Result<()> {
 fn build_release(workspace: &Workspace, protoc: &Protoc, package: &str) -> Result<PathBuf> {
     let mut cargo = workspace.cargo();
     cargo.args(["build", "--release", "--locked", "--package", package]);
-    cargo.env("PROTOC", protoc.path()).run_aside()?;
+    cargo.env("PROTOC", protoc.path()).run_to_stderr()?;
     Ok(workspace.release().join(package))
 }

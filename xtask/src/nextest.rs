@@ -41,5 +41,5 @@ fn install(workspace: &Workspace, prefix: &Path) -> Result<()> {
     }
     let mut cargo = workspace.cargo();
     cargo.args(["install", "--debug", "--locked", "--force", &format!("cargo-nextest@{VERSION}")]);
-    cargo.arg("--root").arg(prefix).run_aside()
+    cargo.arg("--root").arg(prefix).run_to_stderr()
 }

@@ -63,7 +63,7 @@ impl<'a> Toolchain<'a> {
     }
 
     fn build(&self) -> Result<Vec<u8>> {
-        self.cargo("build").run_aside()?;
+        self.cargo("build").run_to_stderr()?;
         let object = self.output().join(TARGET).join("release/probes");
         fs::read(&object).with_context(|| format!("reading {}", object.display()))
     }
@@ -102,12 +102,13 @@ fn ensure_library(workspace: &Workspace, sysroot: &Path) -> Result<PathBuf> {
     if on_path("micromamba") {
         let mut create = workspace.command("micromamba");
         create.args(["create", "--yes", "--quiet", "--channel", "conda-forge", "--prefix"]);
-        if let Err(error) = create.arg(&prefix).arg(format!("rust-src={RUST}")).run_aside() {
+        if let Err(error) = create.arg(&prefix).arg(format!("rust-src={RUST}")).run_to_stderr() {
             eprintln!("{error:#}; trying rustup");
         }
     }
     if find().is_none() {
-        let added = workspace.command("rustup").args(["component", "add", "rust-src"]).run_aside();
+        let added =
+            workspace.command("rustup").args(["component", "add", "rust-src"]).run_to_stderr();
         added.context("could not get Rust's source: install rustup or micromamba")?;
     }
     find().context("rust-src was installed, but not for this compiler")
@@ -135,6 +136,6 @@ fn ensure_linker(workspace: &Workspace, sysroot: &Path) -> Result<PathBuf> {
     let mut cargo = workspace.cargo();
     cargo.args(["install", "--debug", "--locked", "--force", &format!("bpf-linker@{LINKER}")]);
     cargo.args(["--no-default-features", "--features", &format!("llvm-{LLVM}"), "--root"]);
-    cargo.arg(&root).env("LLVM_PREFIX", prefix).run_aside()?;
+    cargo.arg(&root).env("LLVM_PREFIX", prefix).run_to_stderr()?;
     Ok(linker)
 }

@@ -59,10 +59,13 @@ impl Venv {
             apt::install(&["python3-venv"])
                 .context("install Python's `venv` module (on Debian, python3-venv)")?;
         }
-        Command::new("python3").args(["-m", "venv", "--clear"]).arg(&venv.folder).run_aside()?;
+        Command::new("python3")
+            .args(["-m", "venv", "--clear"])
+            .arg(&venv.folder)
+            .run_to_stderr()?;
         let mut pip = workspace.command(python);
         pip.args(["-m", "pip", "install", "--quiet", "--disable-pip-version-check"]);
-        pip.args(["--prefer-binary", "--requirement", &requirements]).run_aside()?;
+        pip.args(["--prefer-binary", "--requirement", &requirements]).run_to_stderr()?;
         fs::write(stamp, wanted)?;
         Ok(venv)
     }

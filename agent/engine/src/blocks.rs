@@ -75,7 +75,7 @@ impl Engine {
             }
             (OpKind::Switch(_), _) => self.end_op(routes, block, end),
             // The block began before this node restarted.
-            _ => self.get_stuck(block.epoch, self.node()),
+            _ => self.break_epoch(block.epoch, self.node()),
         }
     }
 

@@ -52,7 +52,7 @@ impl Engine {
 
     pub(crate) fn call_requeued(&mut self, id: CallId) {
         if self.calls.get(&id).is_some_and(|call| !call.is_stopping()) {
-            self.move_on(id, Stage::Queued);
+            self.set_stage(id, Stage::Queued);
         }
     }
 
@@ -77,7 +77,7 @@ impl Engine {
             Err(failure) => failure,
         };
         let retry = &settings(&routes, call.place.op).retry;
-        if covers(retry, call.attempt, &failure) {
+        if should_retry(retry, call.attempt, &failure) {
             let until = self.now.saturating_add(backoff(retry, call.attempt, self.jitter.f64()));
             self.cause = call.after;
             let id = self.open_call(OpenCall { stage: Stage::BackingOff { until }, ..call });
@@ -108,8 +108,8 @@ impl Engine {
         }
         // No handler may run beside the call, so its op ends only once it has stopped. Its siblings
         // can stop at once.
-        if covers(&settings(routes, place.op).retry, attempt, &failure) {
-            self.move_on(id, Stage::Stopping);
+        if should_retry(&settings(routes, place.op).retry, attempt, &failure) {
+            self.set_stage(id, Stage::Stopping);
             return self.actions.push_back(Action::CancelCall(id));
         }
         failure.attempts = attempt;
@@ -127,7 +127,7 @@ impl Engine {
         match call.stage {
             Stage::Queued | Stage::Running { .. } => {
                 call.failure_token = Some(failure_token);
-                self.move_on(id, Stage::Stopping);
+                self.set_stage(id, Stage::Stopping);
                 self.actions.push_back(Action::CancelCall(id));
             }
             Stage::BackingOff { .. } => {
@@ -146,7 +146,7 @@ impl Engine {
     }
 
     /// Moves a call to another stage, and removes its timeout if it was running.
-    fn move_on(&mut self, id: CallId, stage: Stage) {
+    fn set_stage(&mut self, id: CallId, stage: Stage) {
         let before = self.calls.get_mut(&id).map(|call| std::mem::replace(&mut call.stage, stage));
         if let Some(Stage::Running { until }) = before {
             self.timers.remove(&(until, Timer::Call(id)));
@@ -194,7 +194,7 @@ fn timed_out(routes: &Routes, op: OpId) -> Box<Failure> {
 }
 
 /// True if the retry policy allows another attempt after this failure.
-fn covers(retry: &Retry, attempts_made: u32, failure: &Failure) -> bool {
+fn should_retry(retry: &Retry, attempts_made: u32, failure: &Failure) -> bool {
     let matches = |name: &String| name == failure.kind.name() || failure.types.contains(name);
     attempts_made < retry.attempts
         && retry.errors.as_ref().is_none_or(|names| names.iter().any(matches))

@@ -104,7 +104,7 @@ impl Engine {
         }
         let Closing { run, notice, answers, .. } =
             self.closings.own.remove(&epoch).expect("it is there");
-        answers.into_keys().for_each(|node| self.owe_beat(node));
+        answers.into_keys().for_each(|node| self.schedule_live_epochs(node));
         self.actions.push_back(Action::Notice(run.context.run, notice));
     }
 }

@@ -8,13 +8,13 @@ use levada_workflow::{BodyId, Workflow};
 
 use crate::actions::{Action, Notice};
 use crate::events::{Event, Start};
-use crate::plans::Placed;
+use crate::plans::PlannedWorkflow;
 use crate::state::{Engine, Run, Timer};
 use crate::types::{Place, Recall, Time};
 
 impl Engine {
     pub fn add_plan(&mut self, id: PlanId, workflow: Arc<Workflow>, plan: &Plan) {
-        self.plans.insert(id, Placed::new(workflow, plan));
+        self.plans.insert(id, PlannedWorkflow::new(workflow, plan));
     }
 
     /// Forgets a plan, on which no home should have a run any more. Any epoch still on it is broken
@@ -22,7 +22,7 @@ impl Engine {
     pub fn forget_plan(&mut self, id: PlanId) {
         self.plans.remove(&id);
         for epoch in self.runs_where(|run| run.context.plan == id) {
-            self.get_stuck(epoch, self.node());
+            self.break_epoch(epoch, self.node());
         }
     }
 
@@ -38,13 +38,13 @@ impl Engine {
             *node != epoch.home
                 && (!self.links.is_up(*node) || is_suspended || avoid.contains(node))
         };
-        let placed = self.plans.get_mut(&plan).expect("the caller has added it");
-        let without = placed.nodes.iter().copied().filter(is_out).collect();
+        let planned = self.plans.get_mut(&plan).expect("the caller has added it");
+        let without = planned.nodes.iter().copied().filter(is_out).collect();
         let context = RunContext {
             run,
             epoch,
             plan,
-            rotation: placed.next_rotation(),
+            rotation: planned.next_rotation(),
             without,
             redrives: start.redrives,
             id_redrives: start.id_redrives,
@@ -54,7 +54,7 @@ impl Engine {
             scheduled_at: start.scheduled_at,
             span: start.span,
         };
-        let routes = placed.routes(&context, epoch.home);
+        let routes = planned.routes(&context, epoch.home);
         self.runs.insert(epoch, Run::new(context, routes.clone()));
         self.own.insert(run, epoch);
         unwind.into_iter().for_each(|failure| self.unwind(run, failure));
@@ -115,7 +115,7 @@ impl Engine {
             self.timers.pop_first();
             match timer {
                 Timer::Call(id) => self.call_timer(id),
-                Timer::Beat => self.send_beat(),
+                Timer::LiveEpochs => self.send_live_epochs(),
                 Timer::Leave => self.ask_to_leave(),
                 Timer::Renew(home) => self.renew_lease(home),
                 Timer::Close(epoch) => self.close_if_done(epoch),

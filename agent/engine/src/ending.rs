@@ -11,7 +11,7 @@ use crate::state::{Engine, Run, Timer};
 
 /// How long after an abort the home sends a beat: the list of its live epochs, so that peers can
 /// forget the rest.
-const BEAT_DELAY: Duration = Duration::from_secs(1);
+const LIVE_EPOCHS_DELAY: Duration = Duration::from_secs(1);
 
 impl Engine {
     /// Ends an epoch with the run's output. Called only at the home.
@@ -22,7 +22,7 @@ impl Engine {
         }
         if run.is_collected {
             // A `Collect` that comes after the `Succeeded` message would leave state behind.
-            run.routes.nodes.iter().for_each(|node| self.owe_beat(*node));
+            run.routes.nodes.iter().for_each(|node| self.schedule_live_epochs(*node));
         }
         self.actions.push_back(Action::Notice(run.context.run, Notice::Ended(Ok(output))));
     }
@@ -55,7 +55,7 @@ impl Engine {
     }
 
     /// Sends the list of this home's live epochs to each node that is owed one.
-    pub(crate) fn send_beat(&mut self) {
+    pub(crate) fn send_live_epochs(&mut self) {
         let live = self.own.values().copied().chain(self.closings.epochs());
         let mut serials: Vec<u64> = live.map(|epoch| epoch.serial).collect();
         serials.sort_unstable();
@@ -68,8 +68,8 @@ impl Engine {
         }
     }
 
-    pub(crate) fn hear_beat(&mut self, beat: u64, next: Epoch, serials: Vec<u64>) {
-        self.liveness.hear_beat(beat, next, serials);
+    pub(crate) fn hear_live_epochs(&mut self, beat: u64, next: Epoch, serials: Vec<u64>) {
+        self.liveness.hear_live_epochs(beat, next, serials);
         self.drop_those_over();
     }
 
@@ -83,9 +83,9 @@ impl Engine {
     }
 
     /// Schedules a beat, the list of this home's live epochs, for `node`.
-    pub(crate) fn owe_beat(&mut self, node: NodeId) {
-        if node != self.node() && self.liveness.owe_beat(node) {
-            self.timers.insert((self.now + BEAT_DELAY, Timer::Beat));
+    pub(crate) fn schedule_live_epochs(&mut self, node: NodeId) {
+        if node != self.node() && self.liveness.schedule_live_epochs(node) {
+            self.timers.insert((self.now + LIVE_EPOCHS_DELAY, Timer::LiveEpochs));
         }
     }
 

@@ -58,7 +58,7 @@ impl Engine {
         for &node in routes.of(finish.op, &finish.scope).subscribers.keys() {
             let Some(run) = self.runs.get(&finish.epoch) else { return };
             if !self.links.is_up(node) {
-                return self.get_stuck(finish.epoch, node);
+                return self.break_epoch(finish.epoch, node);
             }
             let (context, scope, reason) =
                 (run.context.clone(), finish.scope.clone(), reason.clone());

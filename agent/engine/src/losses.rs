@@ -42,7 +42,7 @@ impl Engine {
     }
 
     /// Keeps new runs off a node that is leaving, and releases it once no run here needs it.
-    pub(crate) fn let_go(&mut self, node: NodeId) {
+    pub(crate) fn handle_leaving(&mut self, node: NodeId) {
         self.suspended.insert(node, self.now + SUSPENSION);
         let with_it = self.runs_where(|run| {
             run.context.epoch.home == self.node() && run.routes.nodes.contains(&node)
@@ -68,19 +68,19 @@ impl Engine {
         self.review_closings(node);
         self.hear_of_cut([self.node(), node], self.next_epoch);
         for upto in self.liveness.latest_epochs() {
-            self.tell(upto.home, MessageKind::Cut { other: node, upto });
+            self.tell(upto.home, MessageKind::LinkLost { other: node, upto });
         }
     }
 
     pub(crate) fn node_back(&mut self, node: NodeId) {
         self.links.set_up(node, true);
         self.suspended.remove(&node);
-        self.owe_beat(node);
+        self.schedule_live_epochs(node);
         self.review_closings(node);
         // That home may have begun the given-up epochs after it had found this node again, and not
         // know that they are lost.
         if let Some(upto) = self.liveness.given_up(node) {
-            self.tell(node, MessageKind::Cut { other: node, upto });
+            self.tell(node, MessageKind::LinkLost { other: node, upto });
         }
     }
 
@@ -99,10 +99,10 @@ impl Engine {
     }
 
     /// Breaks off an epoch because `node` cannot be reached from here, or cannot do its part.
-    pub(crate) fn get_stuck(&mut self, epoch: Epoch, node: NodeId) {
+    pub(crate) fn break_epoch(&mut self, epoch: Epoch, node: NodeId) {
         if epoch.home != self.node() {
             self.abandon_run(epoch);
-            self.tell(epoch.home, MessageKind::Stuck { epoch, node });
+            self.tell(epoch.home, MessageKind::NodeUnreachable { epoch, node });
         } else if self.runs.contains_key(&epoch) {
             self.suspended.insert(node, self.now + SUSPENSION);
             self.abort(epoch, Notice::Broken(Some(node)));
@@ -114,6 +114,6 @@ impl Engine {
     }
 
     fn owe_beat_to_all(&mut self) {
-        self.links.up().into_iter().for_each(|node| self.owe_beat(node));
+        self.links.up().into_iter().for_each(|node| self.schedule_live_epochs(node));
     }
 }

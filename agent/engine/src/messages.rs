@@ -55,8 +55,8 @@ impl Engine {
                 failure.data = value;
                 self.fail_epoch(epoch, failure);
             }
-            MessageKind::Stuck { epoch, node } => self.get_stuck(epoch, node),
-            MessageKind::Cut { other, upto } => self.hear_of_cut([from, other], upto),
+            MessageKind::NodeUnreachable { epoch, node } => self.break_epoch(epoch, node),
+            MessageKind::LinkLost { other, upto } => self.hear_of_cut([from, other], upto),
             MessageKind::Abort { epoch, is_awaited } => self.hear_abort(epoch, is_awaited),
             MessageKind::Aborted { epoch, records } => self.hear_aborted(from, epoch, records),
             MessageKind::Collect { epoch } => self.hear_collect(epoch),
@@ -68,7 +68,7 @@ impl Engine {
             }
             MessageKind::Renew { asked_at } => self.grant_lease(from, asked_at),
             MessageKind::Renewed { asked_at, first } => self.extend_lease(asked_at, first),
-            MessageKind::Live { beat, next, serials } => self.hear_beat(beat, next, serials),
+            MessageKind::Live { beat, next, serials } => self.hear_live_epochs(beat, next, serials),
             MessageKind::Record { request, op, scope } => {
                 self.ask_home(request, op, &scope, |step| Notice::Record { request, step, value })
             }
@@ -82,7 +82,7 @@ impl Engine {
                 let recall = if found { Recall::Found(value) } else { Recall::Missing(former_id) };
                 self.hear_home(request, Ok(recall))
             }
-            MessageKind::Leaving => self.let_go(from),
+            MessageKind::Leaving => self.handle_leaving(from),
             MessageKind::Released => {
                 self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from))
             }
@@ -99,11 +99,11 @@ impl Engine {
         if epoch.home == node || !self.liveness.admits(epoch, self.links.is_up(epoch.home)) {
             return None;
         }
-        let Some(placed) = self.plans.get_mut(&context.plan) else {
-            self.get_stuck(epoch, node);
+        let Some(planned) = self.plans.get_mut(&context.plan) else {
+            self.break_epoch(epoch, node);
             return None;
         };
-        let routes = placed.routes(&context, node);
+        let routes = planned.routes(&context, node);
         self.runs.insert(epoch, Run::new(context, routes.clone()));
         Some(routes)
     }

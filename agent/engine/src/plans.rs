@@ -15,7 +15,7 @@ use crate::routes::Routes;
 const MAX_ROUTES: usize = 4096;
 
 /// A workflow with its plan.
-pub(crate) struct Placed {
+pub(crate) struct PlannedWorkflow {
     workflow: Arc<Workflow>,
     groups: Vec<Group>,
     pub nodes: BTreeSet<NodeId>,
@@ -26,7 +26,7 @@ pub(crate) struct Placed {
     routes: FxHashMap<(NodeId, u32, Vec<NodeId>), Arc<Routes>>,
 }
 
-impl Placed {
+impl PlannedWorkflow {
     pub fn new(workflow: Arc<Workflow>, plan: &Plan) -> Self {
         let (groups, nodes) = (plan.groups.clone(), plan.nodes().collect());
         let rotations = groups.iter().map(|group| group.nodes.len() as u32).fold(1, u32::max);

@@ -105,7 +105,7 @@ impl Engine {
         let plan = context.plan;
         for (&node, &needs_value) in &route.subscribers {
             let Some(sequence) = self.links.sequence(node) else {
-                return self.get_stuck(epoch, node);
+                return self.break_epoch(epoch, node);
             };
             let (scope, failure_token, cause) =
                 (place.scope.clone(), end.as_ref().err().cloned(), self.cause);

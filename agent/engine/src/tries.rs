@@ -10,11 +10,11 @@ use levada_workflow::{OpKind, Try};
 use crate::failures::locate;
 use crate::progress::{Part, Progress};
 use crate::routes::Routes;
-use crate::state::{Attempt, Block, Body, Engine, Run};
+use crate::state::{Block, Body, Engine, Run, TryState};
 use crate::types::{End, Place, Recall, too_large};
 
 impl Run {
-    fn attempt(&mut self, block: &Place) -> Option<&mut Attempt> {
+    fn attempt(&mut self, block: &Place) -> Option<&mut TryState> {
         if let Block::Try(attempt) = self.block(block)? { Some(attempt) } else { None }
     }
 }
@@ -26,7 +26,7 @@ impl Engine {
         // `finally` is due.
         let is_unrecorded = has_finally(routes, &block);
         let progress = Progress::new(redrives, 0);
-        let attempt = Attempt { progress, is_unrecorded, awaits_home, body: Body::Closed };
+        let attempt = TryState { progress, is_unrecorded, awaits_home, body: Body::Closed };
         self.keep_block(&block, Block::Try(attempt));
         if awaits_home {
             self.recall(block, Ok(Value::Null))
@@ -107,7 +107,7 @@ impl Engine {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
         let Some(attempt) = run.attempt(&block) else {
             // The block began before this node restarted.
-            return self.get_stuck(block.epoch, self.node());
+            return self.break_epoch(block.epoch, self.node());
         };
         let body = std::mem::replace(&mut attempt.body, Body::Ended(end));
         let failure = attempt.progress.failure.as_deref();
@@ -132,7 +132,7 @@ impl Engine {
         let Some(attempt) = run.attempt(&block).filter(|attempt| !attempt.awaits_home) else {
             return;
         };
-        let Attempt { progress, is_unrecorded, body, .. } = attempt;
+        let TryState { progress, is_unrecorded, body, .. } = attempt;
         if unwind.is_some() && progress.failure.is_none() && progress.part == Part::Try {
             (progress.failure, *is_unrecorded) = (unwind, true);
         }

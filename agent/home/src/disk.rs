@@ -32,7 +32,7 @@ impl<H: Host> Home<H> {
     pub(crate) async fn commit(&self, id: RunId, changes: &[Change]) -> io::Result<()> {
         let Some(journal) = &self.journal else { return Ok(()) };
         loop {
-            let clearances = self.disk.clearances.load(Relaxed);
+            let times_freed = self.disk.times_freed.load(Relaxed);
             let mut copy = Vec::with_capacity(changes.len());
             for change in changes {
                 consume_budget().await;
@@ -43,7 +43,7 @@ impl<H: Host> Home<H> {
                 done => return done,
             };
             let bytes = changes.iter().map(Change::bytes).sum();
-            if !Box::pin(self.free_disk(journal, bytes, clearances)).await {
+            if !Box::pin(self.free_disk(journal, bytes, times_freed)).await {
                 if self.disk_trouble().is_none() {
                     Box::pin(self.check_disk(journal)).await;
                 }
@@ -66,7 +66,7 @@ impl<H: Host> Home<H> {
 
     /// Maintains the history and watches the disk, for ever. It clears runs from the disk many at a
     /// time, so that this costs a run no sync.
-    pub(crate) async fn keep_house(self: Arc<Self>) {
+    pub(crate) async fn maintain(self: Arc<Self>) {
         loop {
             self.recent.lock().expire(self.host.clock());
             let clearing = self.disk.clearing.lock().await;
@@ -76,21 +76,25 @@ impl<H: Host> Home<H> {
                 sleep(HOUSEKEEPING).await;
                 continue;
             };
-            if journal.trouble().is_some_and(|error| lacks_room(&error)) {
-                self.free_disk(journal, 0, self.disk.clearances.load(Relaxed)).await;
+            if journal.spare_error().is_some_and(|error| lacks_room(&error)) {
+                self.free_disk(journal, 0, self.disk.times_freed.load(Relaxed)).await;
             }
-            if journal.trouble().is_some() || self.disk_trouble().is_some() {
+            if journal.spare_error().is_some() || self.disk_trouble().is_some() {
                 self.check_disk(journal).await;
             }
-            _ = timeout(HOUSEKEEPING, journal.until_trouble_is(journal.trouble().is_none())).await;
+            _ = timeout(
+                HOUSEKEEPING,
+                journal.wait_for_spare_error(journal.spare_error().is_none()),
+            )
+            .await;
         }
     }
 
     /// Makes room for `bytes` and for the log itself, unless that has been done since the caller
-    /// saw `clearances`. Returns false if history has too little to give.
-    async fn free_disk(&self, journal: &Journal<H::Files>, bytes: u64, clearances: u64) -> bool {
+    /// saw `times_freed`. Returns false if history has too little to give.
+    async fn free_disk(&self, journal: &Journal<H::Files>, bytes: u64, times_freed: u64) -> bool {
         let _clearing = self.disk.clearing.lock().await;
-        if self.disk.clearances.load(Relaxed) != clearances {
+        if self.disk.times_freed.load(Relaxed) != times_freed {
             return true;
         }
         let wanted = bytes + 2 * journal.segment_bytes();
@@ -101,15 +105,15 @@ impl<H: Host> Home<H> {
             && journal.remove_unused().await.is_ok();
         if is_freed {
             tracing::warn!("the disk is full, so the oldest runs in history have been dropped");
-            _ = timeout(COMPACTION, journal.until_trouble_is(false)).await;
-            self.disk.clearances.fetch_add(1, Relaxed);
+            _ = timeout(COMPACTION, journal.wait_for_spare_error(false)).await;
+            self.disk.times_freed.fetch_add(1, Relaxed);
         }
         is_freed
     }
 
     /// Refuses new runs, or takes them again, by whether the disk has any room.
     async fn check_disk(&self, journal: &Journal<H::Files>) {
-        let trouble = match journal.trouble() {
+        let trouble = match journal.spare_error() {
             None => journal.try_room().await.err(),
             trouble => trouble,
         };

@@ -17,7 +17,7 @@ pub(crate) struct Disk {
     /// Held while runs are cleared from the journal.
     pub clearing: tokio::sync::Mutex<()>,
     /// The number of times that room has been made.
-    pub clearances: AtomicU64,
+    pub times_freed: AtomicU64,
 }
 
 impl Disk {

@@ -50,7 +50,7 @@ type Moves = FxHashMap<String, String>;
 #[derive(Default)]
 pub(crate) struct Mailbox {
     /// The run's signals, by number.
-    pub letters: BTreeMap<u64, QueuedSignal>,
+    pub signals: BTreeMap<u64, QueuedSignal>,
     /// The numbers of the signals that are not yet taken, by name.
     queues: FxHashMap<Arc<str>, VecDeque<u64>>,
     /// The digest of each payload that was sent with an idempotency key, by name and key.
@@ -83,7 +83,7 @@ impl Mailbox {
     /// and its payload unless that is on disk.
     pub fn first(&self, name: &str, deadline: Micros) -> Option<(u64, Value)> {
         let number = *self.queues.get(name)?.front()?;
-        let queued = &self.letters[&number];
+        let queued = &self.signals[&number];
         (queued.sent_at <= deadline).then(|| (number, queued.payload.clone()))
     }
 
@@ -96,14 +96,14 @@ impl Mailbox {
     /// Puts the signals that the last epoch took back in their queues.
     pub fn begin_epoch(&mut self) {
         for number in std::mem::take(&mut self.taken).into_iter().rev() {
-            self.queues.entry(self.letters[&number].name.clone()).or_default().push_front(number);
+            self.queues.entry(self.signals[&number].name.clone()).or_default().push_front(number);
         }
     }
 
     /// Returns the changes that mark a signal on disk as taken by this step.
     pub fn taking(&self, number: u64, step: &str, is_for_good: bool) -> Vec<Change> {
-        let queued = match self.letters[&number].taken(step, is_for_good) {
-            Some(queued) => put_letter(number, &queued),
+        let queued = match self.signals[&number].taken(step, is_for_good) {
+            Some(queued) => put_signal(number, &queued),
             None => Change::Clear(Slot::Signal(number)),
         };
         let payload = is_for_good.then_some(Change::Clear(Slot::SignalPayload(number)));
@@ -114,11 +114,11 @@ impl Mailbox {
     /// the first of its name.
     pub fn note_taken(&mut self, number: u64, step: &str, is_for_good: bool) {
         self.dequeue(number);
-        let queued = self.letters.remove(&number).expect("it was in a queue");
+        let queued = self.signals.remove(&number).expect("it was in a queue");
         self.bytes -= queued.bytes;
         if let Some(queued) = queued.taken(step, is_for_good) {
             self.bytes += queued.bytes;
-            self.letters.insert(number, queued);
+            self.signals.insert(number, queued);
         }
     }
 
@@ -128,9 +128,9 @@ impl Mailbox {
         let is_free = |queued: &QueuedSignal| {
             !queued.is_spent && queued.taken_by.as_deref().is_some_and(|by| !moves.contains_key(by))
         };
-        let free = self.letters.iter().filter(|(_, queued)| is_free(queued));
+        let free = self.signals.iter().filter(|(_, queued)| is_free(queued));
         free.map(|(number, queued)| {
-            put_letter(*number, &QueuedSignal { taken_by: None, ..queued.clone() })
+            put_signal(*number, &QueuedSignal { taken_by: None, ..queued.clone() })
         })
         .collect()
     }
@@ -139,12 +139,12 @@ impl Mailbox {
     /// keys can bring new ones. With `frees_all`, they also forget the spent signals of format 1,
     /// which do not name their wait.
     pub fn changes_for_redrive(&self, moves: &Moves, frees_all: bool) -> Vec<Change> {
-        let changes = self.letters.iter().flat_map(|(&number, queued)| {
+        let changes = self.signals.iter().flat_map(|(&number, queued)| {
             let forget = [Slot::Signal(number), Slot::SignalPayload(number)].map(Change::Clear);
             match queued.taken_by.as_deref().map(|by| (by, moves.get(by))) {
                 Some((by, Some(to))) if by != to => {
                     let moved = QueuedSignal { taken_by: Some(to.clone()), ..queued.clone() };
-                    vec![put_letter(number, &moved)]
+                    vec![put_signal(number, &moved)]
                 }
                 Some((_, None)) => forget.into(),
                 None if queued.is_spent && frees_all => forget.into(),
@@ -166,11 +166,11 @@ impl Mailbox {
             self.queues.entry(queued.name.clone()).or_default().push_back(number);
         }
         (self.bytes, self.next_number) = (self.bytes + queued.bytes, number + 1);
-        self.letters.insert(number, queued);
+        self.signals.insert(number, queued);
     }
 
     fn dequeue(&mut self, number: u64) {
-        let name = &self.letters[&number].name;
+        let name = &self.signals[&number].name;
         if self
             .queues
             .get_mut(name)
@@ -197,7 +197,7 @@ impl SignalWakers {
     }
 }
 
-pub(crate) fn put_letter(number: u64, queued: &QueuedSignal) -> Change {
+pub(crate) fn put_signal(number: u64, queued: &QueuedSignal) -> Change {
     Change::Put(
         Slot::Signal(number),
         vec![serde_json::to_vec(queued).expect("it is plain data").into()],

@@ -59,7 +59,7 @@ impl<H: Host> Home<H> {
             }
             RunTask::begin(&home, run, Beginning::Recovered);
         }
-        home.host.spawn(home.clone().keep_house());
+        home.host.spawn(home.clone().maintain());
         Ok(home)
     }
 }

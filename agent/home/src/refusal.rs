@@ -18,7 +18,7 @@ pub enum Refusal {
     #[error("the run cannot be recorded: {0}")]
     Disk(String),
     #[error("run {0} has begun, but cannot be recorded, so a crash would lose it: {1}")]
-    Unsecured(RunId, String),
+    NotYetDurable(RunId, String),
     #[error(
         "this node holds {0} idempotency keys, the most for its memory; a shorter --history-age makes room"
     )]

@@ -26,7 +26,7 @@ impl Run {
         tokio::select! {
             biased;
             durable = live.durable.wait() => durable.clone(),
-            why = live.unwritable.wait() => Err(Refusal::Unsecured(self.id, why.clone())),
+            why = live.unwritable.wait() => Err(Refusal::NotYetDurable(self.id, why.clone())),
         }
     }
 

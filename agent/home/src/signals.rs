@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::home::Home;
 use crate::host::Host;
-use crate::mailbox::{QueuedSignal, put_letter};
+use crate::mailbox::{QueuedSignal, put_signal};
 use crate::payload;
 use crate::refusal::{MAX_BYTES, MAX_SIGNALS, Refusal};
 use crate::request::Signal;
@@ -41,7 +41,7 @@ impl<H: Host> Home<H> {
             return (*digest == key.digest).then_some(()).ok_or(Refusal::SignalKeyReused);
         }
         let (number, bytes) = (mailbox.next_number, payload.weight().total_bytes());
-        if mailbox.letters.len() >= MAX_SIGNALS || mailbox.bytes + bytes > MAX_BYTES {
+        if mailbox.signals.len() >= MAX_SIGNALS || mailbox.bytes + bytes > MAX_BYTES {
             return Err(Refusal::MailboxFull);
         }
         let sent_at = self.host.clock();
@@ -51,7 +51,7 @@ impl<H: Host> Home<H> {
         if journal.is_some() {
             let put =
                 payload::put_value(Slot::SignalPayload(number), std::mem::take(&mut payload)).await;
-            self.commit(run.id, &[put_letter(number, &queued), put]).await.map_err(unwritten)?;
+            self.commit(run.id, &[put_signal(number, &queued), put]).await.map_err(unwritten)?;
         }
         let waker = live.wakers.of(&queued.name);
         mailbox.insert(number, QueuedSignal { payload, ..queued });

@@ -96,11 +96,11 @@ impl Connection {
     }
 
     /// Waits until an idle instance hangs up or sends something unasked. Cancel-safe.
-    pub async fn disturbed(&mut self) {
+    pub async fn wait_for_activity(&mut self) {
         if let Self::Native(native) = self
             && let Some(socket) = &mut native.socket
         {
-            return socket.disturbed().await;
+            return socket.wait_for_activity().await;
         }
         std::future::pending().await
     }

@@ -112,9 +112,14 @@ impl Packages {
             )?;
             tracing::info!("installing {FILE} of {}", version.workflow.name);
             let launch = installer(runtime, launch, folder, scratch.path().join("instance")).await;
-            run(runtime, &launch, printer).await?;
+            let outcome = run(runtime, &launch, printer).await;
             let (made, installed) = (launch.tmp_dir().join("packages"), installed.clone());
-            blocking(move || keep(&made, &installed).map(|()| drop(scratch))).await?;
+            blocking(move || {
+                // Removing what a failed install has left takes long too.
+                let _scratch = scratch;
+                outcome.and_then(|()| keep(&made, &installed))
+            })
+            .await?;
         }
         File::open(&installed)?.set_modified(SystemTime::now())?;
         Ok(installed)

@@ -114,7 +114,7 @@ impl Instance {
                 Some(next) => next,
                 None => tokio::select! {
                     biased;
-                    () = connection.disturbed() => return Err(io::ErrorKind::UnexpectedEof.into()),
+                    () = connection.wait_for_activity() => return Err(io::ErrorKind::UnexpectedEof.into()),
                     call = pipeline.receive() => match call {
                         Some(call) => (call, None),
                         None => return Ok(Ending::Stopped),

@@ -16,7 +16,7 @@ pub type Key = (RunId, Slot);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Location {
-    pub lies: Medium,
+    pub medium: Medium,
     pub length: u64,
     pub checksum: u32,
 }
@@ -28,7 +28,7 @@ pub enum Medium {
         offset: u32,
     },
     /// The payload has a file of its own, and `segment` holds its entry.
-    Apart {
+    OwnFile {
         segment: u32,
         file: u64,
     },
@@ -42,14 +42,14 @@ impl Location {
 
     /// Returns the slot's segment, and the bytes that the slot takes there.
     fn footprint(self) -> (u32, u64) {
-        match self.lies {
+        match self.medium {
             Medium::Inline { segment, .. } => (segment, ENTRY_BYTES + self.length),
-            Medium::Apart { segment, .. } => (segment, ENTRY_BYTES),
+            Medium::OwnFile { segment, .. } => (segment, ENTRY_BYTES),
         }
     }
 
     pub fn file(self) -> Option<u64> {
-        if let Medium::Apart { file, .. } = self.lies { Some(file) } else { None }
+        if let Medium::OwnFile { file, .. } = self.medium { Some(file) } else { None }
     }
 }
 
@@ -82,11 +82,10 @@ impl Index {
         let (run, kept, mut rest) = (entry.run(), entry.payload_file(), None);
         let gone: Vec<Location> = match entry {
             Entry::Put { run, slot, length, checksum, file } => {
-                let lies = file.map_or(Medium::Inline { segment, offset }, |file| Medium::Apart {
-                    segment,
-                    file,
+                let medium = file.map_or(Medium::Inline { segment, offset }, |file| {
+                    Medium::OwnFile { segment, file }
                 });
-                let location = Location { lies, length, checksum };
+                let location = Location { medium, length, checksum };
                 *self.live.entry(segment).or_default() += location.footprint().1;
                 self.live_bytes += location.footprint().1;
                 *self.run_bytes.entry(run).or_default() += location.bytes();

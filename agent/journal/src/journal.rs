@@ -40,7 +40,8 @@ impl<F: Files> Journal<F> {
         let mut found = replay::replay(&files, options.salvage).await?;
         let (index, heads) =
             (std::mem::take(&mut found.index).into(), std::mem::take(&mut found.heads));
-        let shared = Arc::new(Shared { files, options, index, trouble: watch::Sender::default() });
+        let shared =
+            Arc::new(Shared { files, options, index, spare_error: watch::Sender::default() });
         let (commits, queue) = mpsc::unbounded_channel();
         let (next_payload, payload_permits) =
             (found.next_payload.into(), Semaphore::new(PAYLOADS_AT_ONCE));
@@ -165,12 +166,17 @@ impl<F: Files> Journal<F> {
     }
 
     /// Returns why the next segment cannot be set aside, if it cannot.
-    pub fn trouble(&self) -> Option<io::Error> {
-        self.shared.trouble.borrow().as_ref().map(copy_of)
+    pub fn spare_error(&self) -> Option<io::Error> {
+        self.shared.spare_error.borrow().as_ref().map(copy_of)
     }
 
-    pub async fn until_trouble_is(&self, is_there: bool) {
-        _ = self.shared.trouble.subscribe().wait_for(|trouble| trouble.is_some() == is_there).await;
+    pub async fn wait_for_spare_error(&self, is_there: bool) {
+        _ = self
+            .shared
+            .spare_error
+            .subscribe()
+            .wait_for(|spare_error| spare_error.is_some() == is_there)
+            .await;
     }
 
     /// Tests for room on the disk: writes a file of a quarter of a segment, and removes it.
@@ -229,10 +235,10 @@ impl<F: Files> Journal<F> {
         Ok(checksum.finalize())
     }
 
-    async fn read_at(&self, Location { lies, length, checksum }: Location) -> io::Result<Bytes> {
-        let (name, offset) = match lies {
+    async fn read_at(&self, Location { medium, length, checksum }: Location) -> io::Result<Bytes> {
+        let (name, offset) = match medium {
             Medium::Inline { segment, offset } => (Name::Segment(segment), offset.into()),
-            Medium::Apart { file, .. } => (Name::Payload(file), 0),
+            Medium::OwnFile { file, .. } => (Name::Payload(file), 0),
         };
         let bytes = self.shared.files.read(name, offset, length).await?;
         let mut found = crc32fast::Hasher::new();

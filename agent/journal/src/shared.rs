@@ -31,7 +31,7 @@ pub(crate) struct Shared<F> {
     /// The index. Only the writer changes it, so the writer's long scans hold up no other thread.
     pub index: RwLock<Index>,
     /// Why there is no spare segment.
-    pub trouble: watch::Sender<Option<io::Error>>,
+    pub spare_error: watch::Sender<Option<io::Error>>,
 }
 
 impl<F: Files> Shared<F> {

@@ -147,17 +147,17 @@ impl<F: Files> Writer<F> {
         open: &mut Option<Segment<F>>,
         spares: &mut mpsc::Receiver<(u32, F::File)>,
     ) -> io::Result<()> {
-        let Shared { files, options, trouble, .. } = &*self.shared;
+        let Shared { files, options, spare_error, .. } = &*self.shared;
         let length = batch.length() as u32;
         // After an error nothing is known of a segment's tail, so it is not put back.
         let mut segment = match open.take() {
             Some(segment) if segment.place.offset + length <= options.segment_bytes => segment,
             full => {
-                let mut trouble = trouble.subscribe();
+                let mut spare_error = spare_error.subscribe();
                 let (segment, file) = tokio::select! {
                     biased;
                     Some(spare) = spares.recv() => spare,
-                    Ok(why) = trouble.wait_for(Option::is_some) => {
+                    Ok(why) = spare_error.wait_for(Option::is_some) => {
                         *open = full;
                         return Err(copy_of(why.as_ref().expect("it was waited for")));
                     }
@@ -191,8 +191,11 @@ impl<F: Files> Writer<F> {
     fn shortage(&self, length: usize) -> Option<io::Error> {
         let segment_bytes = self.shared.options.segment_bytes;
         let room = (segment_bytes - segment_bytes / RESERVE_SHARE).saturating_sub(self.end.offset);
-        let trouble = self.shared.trouble.borrow();
-        trouble.as_ref().filter(|error| lacks_room(error) && length > room as usize).map(copy_of)
+        let spare_error = self.shared.spare_error.borrow();
+        spare_error
+            .as_ref()
+            .filter(|error| lacks_room(error) && length > room as usize)
+            .map(copy_of)
     }
 
     /// True if the oldest segment should be compacted now. Copying is put off until half of the log
@@ -202,7 +205,7 @@ impl<F: Files> Writer<F> {
         let index = self.shared.index.read();
         let older = u64::from(self.end.segment.saturating_sub(self.oldest));
         let segment_bytes = u64::from(self.shared.options.segment_bytes);
-        let is_worth_copying = if self.shared.trouble.borrow().is_none() {
+        let is_worth_copying = if self.shared.spare_error.borrow().is_none() {
             self.moving.is_some() || older.saturating_sub(2) * segment_bytes > 2 * index.live_bytes
         } else {
             let room = segment_bytes.saturating_sub(self.end.offset.into());
@@ -236,7 +239,7 @@ impl<F: Files> Writer<F> {
         while batch.length() < 2 * self.shared.options.inline_bytes() {
             let Some(key) = moving.keys.pop() else { return Ok(self.oldest + 1) };
             let Some(location) = index.get(&key) else { continue };
-            let payload = match location.lies {
+            let payload = match location.medium {
                 Medium::Inline { segment, offset } if segment == self.oldest => {
                     let payload = moving
                         .bytes
@@ -246,7 +249,7 @@ impl<F: Files> Writer<F> {
                         io::Error::other(format!("{} was cut short", Name::Segment(segment)))
                     })?
                 }
-                Medium::Apart { segment, .. } if segment == self.oldest => &[],
+                Medium::OwnFile { segment, .. } if segment == self.oldest => &[],
                 _ => continue,
             };
             // Keep the original checksum, so that damage is not made to look sound.
@@ -289,7 +292,7 @@ async fn make_spares<F: Files>(
     first: u32,
     spares: mpsc::Sender<(u32, F::File)>,
 ) {
-    let Shared { files, trouble, .. } = &*shared;
+    let Shared { files, spare_error, .. } = &*shared;
     let make = async |name| {
         let file = shared.make_zeros(name, shared.options.segment_bytes).await?;
         files.sync_names().await.map(|()| file)
@@ -300,11 +303,11 @@ async fn make_spares<F: Files>(
             Ok(file) => {
                 slot.send((number, file));
                 number += 1;
-                trouble.send_if_modified(|trouble| trouble.take().is_some());
+                spare_error.send_if_modified(|spare_error| spare_error.take().is_some());
             }
             Err(error) => {
                 _ = files.remove(Name::Segment(number)).await;
-                trouble.send_replace(Some(error));
+                spare_error.send_replace(Some(error));
                 tokio::time::sleep(RETRY_DELAY).await;
             }
         }

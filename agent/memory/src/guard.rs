@@ -66,7 +66,7 @@ impl Guard {
 }
 
 fn watch(epoll: &OwnedFd, added: &mpsc::Receiver<Addition>) {
-    run_first();
+    set_realtime_priority();
     let (mut limits, mut probes) = (FxHashMap::<u64, Weak<Limit>>::default(), None);
     let (mut ready, mut growing) = (Vec::with_capacity(64), Vec::new());
     loop {
@@ -94,7 +94,7 @@ fn watch(epoll: &OwnedFd, added: &mpsc::Receiver<Addition>) {
 /// Gives this thread real-time priority. Where that is not allowed, more calls meet their lowered
 /// limit and wait or run again.
 #[allow(unsafe_code)]
-fn run_first() {
+fn set_realtime_priority() {
     // SAFETY: zero is a valid `sched_param`, and the call only reads it, for this thread.
     unsafe {
         let mut lowest: libc::sched_param = std::mem::zeroed();

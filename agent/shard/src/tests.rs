@@ -66,7 +66,6 @@ impl Node {
                 workflow: "w".into(),
                 version: cluster::Version {
                     id: String::new(),
-
                     folder: None,
                     deployed_at: UNIX_EPOCH,
                 },
@@ -226,7 +225,8 @@ fn the_evaluation_of_a_stopped_run_is_skipped_or_ignored() {
 
 #[test]
 fn a_cancelled_call_is_withdrawn_from_its_instance_and_the_others_go_on() {
-    let (calls, mut node) = (version(1, "functions: {f: m.f}\nsteps: [{call: f}]"), Node::new());
+    let (calls, mut node) =
+        (version(1, "functions: {f: {handler: m.f}}\nsteps: [{call: f}]"), Node::new());
     node.start(&calls, 1);
     node.settle();
     node.answer();
@@ -248,7 +248,7 @@ fn a_cancelled_call_is_withdrawn_from_its_instance_and_the_others_go_on() {
 #[test]
 fn an_answer_that_is_in_when_its_timeout_fires_counts() {
     let mut node = Node::new();
-    node.start(&version(1, "functions: {f: m.f}\nsteps: [{call: f, timeout: 1s}]"), 1);
+    node.start(&version(1, "functions: {f: {handler: m.f}}\nsteps: [{call: f, timeout: 1s}]"), 1);
     node.settle();
     node.now += Duration::from_secs(2);
     let (id, call) = node.delivered.remove(0);
@@ -288,7 +288,7 @@ fn a_call_with_a_rate_waits_for_its_token_and_takes_no_instance_long_before() {
 #[test]
 fn a_retired_plan_drains_with_its_last_run_and_a_stop_ends_every_instance() {
     let [old, new] =
-        [1, 2].map(|number| version(number, "functions: {f: m.f}\nsteps: [{call: f}]"));
+        [1, 2].map(|number| version(number, "functions: {f: {handler: m.f}}\nsteps: [{call: f}]"));
     let mut node = Node::new();
     node.adopt(&[(&old, Stage::Active)]);
     node.start(&old, 1);

@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::nodes::Gathered;
-use super::state::Gauges;
+use super::state::Monitoring;
 use crate::observe::Traffic;
 use crate::version::Deployed;
 
@@ -51,25 +51,25 @@ struct GraphEdge {
 }
 
 pub(super) async fn draw(
-    State(gauges): State<Arc<Gauges>>,
+    State(monitoring): State<Arc<Monitoring>>,
     name: Segments<String>,
 ) -> Result<Response, Problem> {
     let name = name?.0;
     let (deployed, cluster) =
-        (gauges.admission.active(&name)?, gauges.nodes.cluster.borrow().clone());
-    let own = gauges.metrics.traffic(&name);
-    let traffic = gauges
+        (monitoring.admission.active(&name)?, monitoring.nodes.cluster.borrow().clone());
+    let own = monitoring.metrics.traffic(&name);
+    let traffic = monitoring
         .nodes
-        .gather(own, |node| gauges.nodes.ask_for(node, format!("/peer/traffic/{name}")))
+        .gather(own, |node| monitoring.nodes.ask_for(node, format!("/peer/traffic/{name}")))
         .await;
     Ok(blocking(move || json_response(describe(&deployed, &cluster, traffic))).await)
 }
 
 pub(super) async fn tell_peer(
-    State(gauges): State<Arc<Gauges>>,
+    State(monitoring): State<Arc<Monitoring>>,
     name: Segments<String>,
 ) -> Result<Response, Problem> {
-    Ok(json_response(gauges.metrics.traffic(&name?.0).await))
+    Ok(json_response(monitoring.metrics.traffic(&name?.0).await))
 }
 
 fn describe(

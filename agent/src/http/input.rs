@@ -9,7 +9,7 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{StatusCode, header};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use levada_api::{Problem, declared_length};
+use levada_api::{Problem, WholeBody, declared_length, join_chunks};
 use levada_proto::limits::{
     INLINE_BYTES, INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large,
 };
@@ -35,7 +35,8 @@ pub(super) async fn read(
         input => input?,
     };
     let Weight { text_bytes, blob_bytes, blobs, .. } = input.weight();
-    charge.set(text_bytes * PARSED_FACTOR + blob_bytes.min(u64::from(blobs) * INLINE_BYTES as u64));
+    let most_on_heap = buffers.map_or(u64::MAX, |_| u64::from(blobs) * INLINE_BYTES as u64);
+    charge.set(text_bytes * PARSED_FACTOR + blob_bytes.min(most_on_heap));
     Ok((input, charge))
 }
 
@@ -71,7 +72,7 @@ async fn read_charged(
     if form {
         return read_form(Multipart::from_request(request, &()).await?, buffers, charge).await;
     }
-    let body = Bytes::from_request(request, &()).await?;
+    let WholeBody(body) = WholeBody::from_request(request, &()).await?;
     if raw { stored(body, buffers).await } else { parse(body, charge).await }
 }
 
@@ -127,7 +128,7 @@ async fn read_form(
         }
         let name = part.name().ok_or(Problem::bad_request("a part has no name"))?.to_owned();
         let file_name = part.file_name().unwrap_or_default().to_owned();
-        let bytes = part.bytes().await?;
+        let bytes = join_chunks(part.try_collect().await?).await;
         if name == "input" && json.is_none() {
             json = Some(parse(bytes, charge).await?);
             continue;
@@ -141,7 +142,10 @@ async fn read_form(
     files.extend(folders.into_iter().map(|(name, files)| (name, listing(files))));
     let mut entries = match json {
         Some(json) if files.is_empty() => return Ok(json),
-        Some(Value::Map(entries)) => Entries::clone(&entries),
+        Some(Value::Map(entries)) => {
+            let bytes = entries.len() as u64 * PARSED_FACTOR;
+            blocking_if_large(bytes, move || Entries::clone(&entries)).await
+        }
         Some(other) => {
             let detail =
                 format!("with files, the input must be a map, but it is {}", other.type_name());

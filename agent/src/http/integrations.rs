@@ -14,12 +14,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::state::Starter;
+use super::state::RunStarter;
 use super::{input, runs, starting};
 use crate::admission::NewRun;
 
 pub(super) async fn hook(
-    State(starter): State<Arc<Starter>>,
+    State(starter): State<Arc<RunStarter>>,
     Extension(OnlyWorkflow(workflow)): Extension<OnlyWorkflow>,
     mut request: Request,
 ) -> Result<Response, Problem> {
@@ -63,7 +63,7 @@ pub(super) struct Done {
 
 /// Runs a workflow, and answers as FaaSFlow's gateway does.
 pub(super) async fn gateway(
-    State(starter): State<Arc<Starter>>,
+    State(starter): State<Arc<RunStarter>>,
     only: Option<Extension<OnlyWorkflow>>,
     headers: HeaderMap,
     body: Result<Bytes, BytesRejection>,
@@ -87,11 +87,12 @@ pub(super) async fn gateway(
     if let Some(caller) = headers.get("traceparent") {
         request = request.header("traceparent", caller);
     }
-    if let Some((token, id)) = headers.get(header::AUTHORIZATION).zip(request_id) {
+    if let Some(token) = headers.get(header::AUTHORIZATION) {
+        request = request.header(header::AUTHORIZATION, token);
+    }
+    if let Some(id) = request_id {
         let key = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
-        request = request
-            .header(header::AUTHORIZATION, token)
-            .header("idempotency-key", key.into_bytes());
+        request = request.header("idempotency-key", key.into_bytes());
     }
     let request =
         request.body(Body::from(input.map(|input| input.get().to_owned()).unwrap_or_default()));

@@ -25,4 +25,4 @@ mod usage;
 pub(crate) use budget::InputBudget;
 pub(crate) use nodes::Nodes;
 pub(crate) use routes::Api;
-pub(crate) use state::{Gauges, Records, Runs, Starter};
+pub(crate) use state::{Monitoring, Records, RunStarter, Runs};

@@ -5,15 +5,16 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::body::{Body, Bytes, to_bytes};
-use axum::extract::rejection::BytesRejection;
+use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures_util::TryStreamExt;
 use futures_util::future::{join, join_all};
 use levada_api::{ClusterView, Problem};
+use levada_api::{WholeBody, join_chunks};
 use levada_proto::cluster::Member;
 use levada_proto::{NodeId, RunId, control};
 use levada_system::blocking_if_large;
@@ -79,7 +80,7 @@ impl Nodes {
             self.peers.ask(node, Request::from_parts(request, Body::empty())).await.ok()?;
         let body =
             Some(response).filter(|response| response.status() == StatusCode::OK)?.into_body();
-        let text = to_bytes(body, usize::MAX).await.ok()?;
+        let text = join_chunks(body.into_data_stream().try_collect().await.ok()?).await;
         blocking_if_large(text.len() as u64, move || serde_json::from_slice(&text).ok()).await
     }
 
@@ -140,7 +141,7 @@ pub(super) async fn to_agent(
 pub(super) async fn to_controller(
     State(nodes): State<Arc<Nodes>>,
     Parts { method, uri, headers, .. }: Parts,
-    body: Result<Bytes, BytesRejection>,
+    WholeBody(body): WholeBody,
 ) -> Result<Response, Problem> {
     let authorization = headers.get(header::AUTHORIZATION).map(|value| value.as_bytes().to_vec());
     let request = control::Request::Http {
@@ -148,7 +149,7 @@ pub(super) async fn to_controller(
         uri: uri.path_and_query().map_or(uri.path(), |path| path.as_str()).to_owned(),
         authorization: authorization.unwrap_or_default(),
     };
-    let (status, body) = nodes.controller.forward(&request, body?).await.map_err(|error| {
+    let (status, body) = nodes.controller.forward(&request, body).await.map_err(|error| {
         Problem::unavailable(format!("that needs the controller, which cannot be reached: {error}"))
     })?;
     let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);

@@ -15,7 +15,7 @@ pub(super) fn refused(refusal: Refusal) -> Problem {
         Refusal::Full | Refusal::MailboxFull | Refusal::TooManyKeys(_) => {
             StatusCode::TOO_MANY_REQUESTS
         }
-        Refusal::Disk(_) | Refusal::Unsecured(..) => StatusCode::INSUFFICIENT_STORAGE,
+        Refusal::Disk(_) | Refusal::NotYetDurable(..) => StatusCode::INSUFFICIENT_STORAGE,
         Refusal::KeyReused(_) | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
         Refusal::KeyElsewhere(_) | Refusal::Loading => StatusCode::SERVICE_UNAVAILABLE,
         Refusal::KeyOnly(..) => StatusCode::GONE,

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::describe;
 use super::problems::refused;
 use super::runs::{Only, Wait, acknowledge, find};
-use super::state::Starter;
+use super::state::RunStarter;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -52,7 +52,7 @@ pub(super) enum Answer {
 }
 
 pub(super) async fn redrive(
-    State(starter): State<Arc<Starter>>,
+    State(starter): State<Arc<RunStarter>>,
     id: Segments<String>,
     only: Only,
     query: Result<Query<Wanted>, QueryRejection>,

@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 
 use super::describe::Run;
 use super::nodes::{FromPeer, Nodes, to_controller, to_home};
-use super::state::{Gauges, Records, Runs, Starter};
+use super::state::{Monitoring, Records, RunStarter, Runs};
 use super::{
     coordinator, graph, integrations, list, logs, page, redrive, runs, starting, steps, usage,
 };
@@ -31,9 +31,9 @@ const INPUT: [Content; 3] = [
 
 /// The state of each group of routes.
 pub(crate) struct Api {
-    pub starter: Arc<Starter>,
+    pub starter: Arc<RunStarter>,
     pub records: Arc<Records>,
-    pub gauges: Arc<Gauges>,
+    pub monitoring: Arc<Monitoring>,
     pub timetables: Arc<Timetables>,
     pub rates: Arc<Rates>,
 }
@@ -42,7 +42,7 @@ impl Api {
     /// Returns the routes for clients, and those for peers. What a peer passes on has its token
     /// checked again.
     pub fn routes(self) -> (Router, Router) {
-        let Self { starter, records, gauges, timetables, rates } = self;
+        let Self { starter, records, monitoring, timetables, rates } = self;
         let nodes = &starter.nodes;
         let described: Arc<OnceLock<Vec<Operation>>> = Arc::default();
         let operations = described.clone();
@@ -58,20 +58,20 @@ impl Api {
         let own = at_home
             .merge(with(starting_runs(), &starter))
             .merge(with(listing_runs(), &records))
-            .merge(with(watching(), &gauges))
+            .merge(with(watching(), &monitoring))
             .merge(with(changing_the_cluster(), nodes))
             .add(
                 describe,
                 Operation::get("/openapi.json", "getOpenApi", "This document").gives::<Value>(),
             );
-        let ready = get(usage::ready).with_state(gauges.clone());
+        let ready = get(usage::ready).with_state(monitoring.clone());
         let Routes { router, operations } = levada_api::complete(own, ready, nodes.cluster.clone());
         _ = described.set(operations);
         let for_peers = coordinator::routes(starter.admission.clone(), timetables, rates)
             .route("/peer/steps/{run}", get(steps::tell_peer).with_state(records.clone()))
             .route("/peer/logs/{run}", get(logs::tell_peer).with_state(records))
-            .route("/peer/traffic/{workflow}", get(graph::tell_peer).with_state(gauges.clone()))
-            .route("/peer/usage", get(usage::tell_peer).with_state(gauges));
+            .route("/peer/traffic/{workflow}", get(graph::tell_peer).with_state(monitoring.clone()))
+            .route("/peer/usage", get(usage::tell_peer).with_state(monitoring));
         (router.clone().merge(page::routes()), router.merge(for_peers).layer(Extension(FromPeer)))
     }
 }
@@ -81,7 +81,7 @@ fn with<S: Send + Sync + 'static>(routes: Routes<Arc<S>>, state: &Arc<S>) -> Rou
 }
 
 #[rustfmt::skip]
-fn starting_runs() -> Routes<Arc<Starter>> {
+fn starting_runs() -> Routes<Arc<RunStarter>> {
     let starts = |operation: Operation| operation.header(KEY).header(TRACE).takes(INPUT);
     Routes::default()
         .add(starting::create, starts(Operation::post("/v1/workflows/{name}/runs", "startRun", "Start a run"))
@@ -117,7 +117,7 @@ fn one_runs_records() -> Routes<Arc<Records>> {
 }
 
 #[rustfmt::skip]
-fn redriving() -> Routes<Arc<Starter>> {
+fn redriving() -> Routes<Arc<RunStarter>> {
     Routes::default()
         .add(redrive::redrive, Operation::post("/v1/runs/{id}/redrive", "redriveRun", "Start a failed or cancelled run again")
             .query::<redrive::Wanted>().gives::<redrive::Answer>().answers(202, RUN))
@@ -131,7 +131,7 @@ fn listing_runs() -> Routes<Arc<Records>> {
 }
 
 #[rustfmt::skip]
-fn watching() -> Routes<Arc<Gauges>> {
+fn watching() -> Routes<Arc<Monitoring>> {
     Routes::default()
         .add(graph::draw, Operation::get("/v1/workflows/{name}/graph", "getGraph", "A workflow's steps, their nodes, and the bytes between them")
             .gives::<graph::Graph>())

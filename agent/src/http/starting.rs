@@ -12,7 +12,7 @@ use levada_proto::FailureKind;
 use super::coordinator::{self, Route};
 use super::problems::refused;
 use super::runs::{self, Wait, WaitQuery};
-use super::state::{Runs, Starter};
+use super::state::{RunStarter, Runs};
 use super::{describe, input, keys};
 use crate::admission::NewRun;
 
@@ -23,7 +23,7 @@ enum Started {
 }
 
 pub(super) async fn create(
-    State(starter): State<Arc<Starter>>,
+    State(starter): State<Arc<RunStarter>>,
     workflow: Segments<String>,
     query: WaitQuery,
     request: Request,
@@ -36,7 +36,7 @@ pub(super) async fn create(
 }
 
 pub(super) async fn invoke(
-    State(starter): State<Arc<Starter>>,
+    State(starter): State<Arc<RunStarter>>,
     workflow: Segments<String>,
     request: Request,
 ) -> Result<Response, Problem> {
@@ -45,7 +45,7 @@ pub(super) async fn invoke(
 
 /// Runs a workflow, and answers with its bare output.
 pub(super) async fn serve(
-    starter: &Starter,
+    starter: &RunStarter,
     workflow: Arc<str>,
     request: Request,
 ) -> Result<Response, Problem> {
@@ -79,7 +79,7 @@ fn describe_bare_end(_: &Run, end: Option<&Arc<End>>) -> Response {
 }
 
 async fn start(
-    starter: &Starter,
+    starter: &RunStarter,
     workflow: Arc<str>,
     request: Request,
     wait: Wait,

@@ -21,7 +21,7 @@ pub(crate) struct Runs {
 }
 
 /// The state of the routes that start and redrive runs.
-pub(crate) struct Starter {
+pub(crate) struct RunStarter {
     pub admission: Arc<Admission>,
     pub runs: Arc<Runs>,
     pub nodes: Arc<Nodes>,
@@ -37,7 +37,7 @@ pub(crate) struct Records {
 }
 
 /// The state of the routes that say how nodes and workflows are doing.
-pub(crate) struct Gauges {
+pub(crate) struct Monitoring {
     pub admission: Arc<Admission>,
     pub nodes: Arc<Nodes>,
     pub memory: Arc<MemoryManager>,

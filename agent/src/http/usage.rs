@@ -13,7 +13,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::nodes::Gathered;
-use super::state::Gauges;
+use super::state::Monitoring;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Usage {
@@ -58,10 +58,10 @@ struct Told {
     times: [Micros; 2],
 }
 
-pub(super) async fn list(State(gauges): State<Arc<Gauges>>) -> Response {
-    let own = async { (measure(&gauges).await, 0.0) };
+pub(super) async fn list(State(monitoring): State<Arc<Monitoring>>) -> Response {
+    let own = async { (measure(&monitoring).await, 0.0) };
     let Gathered { answers, missing_nodes } =
-        gauges.nodes.gather(own, |node| ask(&gauges, node)).await;
+        monitoring.nodes.gather(own, |node| ask(&monitoring, node)).await;
     let nodes = answers.into_iter().map(|(member, (load, clock_offset_seconds))| NodeUsage {
         name: member.name,
         load,
@@ -70,48 +70,55 @@ pub(super) async fn list(State(gauges): State<Arc<Gauges>>) -> Response {
     json_response(Usage { nodes: nodes.collect(), missing_nodes })
 }
 
-async fn ask(gauges: &Gauges, node: NodeId) -> Option<(Load, f64)> {
+async fn ask(monitoring: &Monitoring, node: NodeId) -> Option<(Load, f64)> {
     let asked_at = wall_clock();
     let Told { load, times: [came_at, left_at] } =
-        gauges.nodes.ask_for(node, "/peer/usage".into()).await?;
+        monitoring.nodes.ask_for(node, "/peer/usage".into()).await?;
     // The offset is estimated as NTP does it.
     let offset = ((came_at + left_at) as f64 - (asked_at + wall_clock()) as f64) / 2.0;
     Some((load, offset.round() / 1e6))
 }
 
-pub(super) async fn tell_peer(State(gauges): State<Arc<Gauges>>) -> Response {
-    let (came_at, load) = (wall_clock(), measure(&gauges).await);
+pub(super) async fn tell_peer(State(monitoring): State<Arc<Monitoring>>) -> Response {
+    let (came_at, load) = (wall_clock(), measure(&monitoring).await);
     json_response(Told { load, times: [came_at, wall_clock()] })
 }
 
-pub(super) async fn metrics(State(gauges): State<Arc<Gauges>>) -> Result<Response, Problem> {
-    measure(&gauges).await;
-    gauges.metrics.read(metrics_response).await
+pub(super) async fn metrics(
+    State(monitoring): State<Arc<Monitoring>>,
+) -> Result<Response, Problem> {
+    measure(&monitoring).await;
+    monitoring.metrics.read(metrics_response).await
 }
 
-pub(super) async fn ready(State(gauges): State<Arc<Gauges>>) -> Result<&'static str, Problem> {
-    gauges.admission.check_open()?;
-    match gauges.admission.home.disk_trouble() {
+pub(super) async fn ready(
+    State(monitoring): State<Arc<Monitoring>>,
+) -> Result<&'static str, Problem> {
+    monitoring.admission.check_open()?;
+    match monitoring.admission.home.disk_trouble() {
         Some(why) => Err(Problem::unavailable(format!("the journal has no room: {why}"))),
         None => Ok("ready\n"),
     }
 }
 
 /// Measures this node, and sets the gauges that nothing else keeps current.
-async fn measure(gauges: &Gauges) -> Load {
-    let (load, used_bytes) =
-        tokio::join!(gauges.shard.query(|shard, _| shard.load()), gauges.memory.used_bytes());
+async fn measure(monitoring: &Monitoring) -> Load {
+    let (load, used_bytes) = tokio::join!(
+        monitoring.shard.query(|shard, _| shard.load()),
+        monitoring.memory.used_bytes()
+    );
     let levada_shard::Load { calls, engine_entries, instances } = load.unwrap_or_default();
-    let (cluster, metrics) = (gauges.nodes.cluster.borrow().clone(), &gauges.metrics);
-    let peers = cluster.members.iter().filter(|member| member.up && member.id != gauges.nodes.own);
+    let (cluster, metrics) = (monitoring.nodes.cluster.borrow().clone(), &monitoring.metrics);
+    let peers =
+        cluster.members.iter().filter(|member| member.up && member.id != monitoring.nodes.own);
     let unreachable: Vec<_> = peers
-        .filter(|peer| !gauges.nodes.peers.is_connected(peer.id))
+        .filter(|peer| !monitoring.nodes.peers.is_connected(peer.id))
         .map(|peer| peer.name.clone())
         .collect();
     metrics.active_calls.set(calls as i64);
     metrics.engine_entries.set(engine_entries as i64);
     metrics.asked_bytes.set(instances.memory_bytes as i64);
-    metrics.journal_full.set(gauges.admission.home.disk_trouble().is_some().into());
+    metrics.journal_full.set(monitoring.admission.home.disk_trouble().is_some().into());
     metrics.used_bytes.set(used_bytes as i64);
     metrics.peers_unreachable.set(unreachable.len() as i64);
     Load {

@@ -172,7 +172,9 @@ mod tests {
     fn series_outlive_a_version_and_go_with_their_step_or_their_workflow() {
         let metrics = Metrics::new();
         let load = |step: &str| {
-            let yaml = format!("name: w\nfunctions: {{f: m.f}}\nsteps: [{{id: {step}, call: f}}]");
+            let yaml = format!(
+                "name: w\nfunctions: {{f: {{handler: m.f}}}}\nsteps: [{{id: {step}, call: f}}]"
+            );
             let workflow = Arc::new(Workflow::parse(&yaml, "levada.yaml".as_ref()).unwrap());
             let version = metrics.add_version(&workflow);
             version.step(workflow.graph.ops().find(|op| op.1.label == step).unwrap().0);

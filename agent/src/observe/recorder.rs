@@ -153,7 +153,7 @@ impl Recorder {
             if origin_at.abs_diff(self.origin_at.load(Ordering::Relaxed)) > CLOCK_STEP {
                 self.origin_at.store(origin_at, Ordering::Relaxed);
             }
-            if self.step_log.needs_tending() {
+            if self.step_log.needs_maintenance() {
                 let step_log = self.step_log.clone();
                 blocking(move || step_log.maintain()).await;
             }

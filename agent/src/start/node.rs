@@ -78,7 +78,7 @@ impl Node {
         };
         let address = address(membership.controller)?;
         let credentials = Credentials::new(&membership.identity).map_err(io::Error::other)?;
-        credentials.show_also(certificate, address.ip())?;
+        credentials.serve_operator_certificate(certificate, address.ip())?;
         let node = Self {
             boot: next_boot(kept_dir.as_deref())?,
             saved_cluster: saved.as_ref().map(Saved::cluster).transpose()?.flatten().map(Arc::new),

@@ -87,9 +87,9 @@ impl Parts {
         let timetables = builder.start_schedules(&admission, &peers)?;
 
         let closing = CancellationToken::new();
-        let (starter, records, gauges) =
+        let (starter, records, monitoring) =
             builder.http(&admission, &peers, &instances.memory, &closing);
-        let api = http::Api { starter, records, gauges, timetables, rates: rates.clone() };
+        let api = http::Api { starter, records, monitoring, timetables, rates: rates.clone() };
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);
         let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -305,7 +305,7 @@ impl<'a> Builder<'a> {
         peers: &Peers,
         memory: &Arc<MemoryManager>,
         closing: &CancellationToken,
-    ) -> (Arc<http::Starter>, Arc<http::Records>, Arc<http::Gauges>) {
+    ) -> (Arc<http::RunStarter>, Arc<http::Records>, Arc<http::Monitoring>) {
         let Self { node, cluster, controller, shard, metrics, recorder, .. } = self;
         let (home, inputs) =
             (&admission.home, http::InputBudget::new(node.capacity.memory_bytes / INPUT_SHARE));
@@ -316,7 +316,7 @@ impl<'a> Builder<'a> {
             controller: controller.clone(),
         });
         let runs = Arc::new(http::Runs { home: home.clone(), inputs, closing: closing.clone() });
-        let starter = http::Starter {
+        let starter = http::RunStarter {
             admission: admission.clone(),
             runs,
             nodes: nodes.clone(),
@@ -328,13 +328,13 @@ impl<'a> Builder<'a> {
             recorder: recorder.clone(),
             shard: shard.clone(),
         };
-        let gauges = http::Gauges {
+        let monitoring = http::Monitoring {
             admission: admission.clone(),
             nodes,
             memory: memory.clone(),
             metrics: metrics.clone(),
             shard: shard.clone(),
         };
-        (starter.into(), records.into(), gauges.into())
+        (starter.into(), records.into(), monitoring.into())
     }
 }

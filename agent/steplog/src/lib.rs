@@ -183,8 +183,8 @@ impl StepLog {
     }
 
     /// True if `maintain` has work to do.
-    pub fn needs_tending(&self) -> bool {
-        self.rings().any(Ring::needs_tending)
+    pub fn needs_maintenance(&self) -> bool {
+        self.rings().any(Ring::needs_maintenance)
     }
 
     /// Writes what is new, and deletes what is old. Blocks.

@@ -190,7 +190,7 @@ impl Ring {
         }
     }
 
-    pub fn needs_tending(&self) -> bool {
+    pub fn needs_maintenance(&self) -> bool {
         let state = self.state.lock();
         let has_unwritten =
             |last: &Segment| last.held.is_some() && (last.written as u64) < last.length;

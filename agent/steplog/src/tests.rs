@@ -98,7 +98,7 @@ fn a_reader_goes_on_from_its_position_across_segments_and_a_restart() {
             }
         }
         step_log.maintain();
-        assert!(!step_log.needs_tending());
+        assert!(!step_log.needs_maintenance());
     }
     seen.extend(printed(&open(&dir, 1 << 20, DAY), 1, position).0);
     assert_eq!(seen, Vec::from_iter((1..6000).step_by(2).map(|number| format!("{number:60}"))));
@@ -118,7 +118,7 @@ fn the_oldest_give_way_by_size_and_by_age() {
     assert_eq!([0, 2500, 2999].map(|serial| all_printed(&step_log, serial).len()), [0, 1, 1]);
 
     let step_log = open(&dir, 100_000, Duration::ZERO);
-    assert!(step_log.needs_tending());
+    assert!(step_log.needs_maintenance());
     step_log.maintain();
     assert_eq!((files(&dir).len(), all_printed(&step_log, 2999).len()), (0, 0));
 }
@@ -255,7 +255,7 @@ fn lines_that_the_disk_refuses_are_reported() {
     assert_eq!((all_printed(&step_log, 1).len(), losses(&step_log, 1)), (0, vec![Loss::Disk]));
 
     fs::remove_file(dir.path().join("logs")).unwrap();
-    assert!(step_log.needs_tending());
+    assert!(step_log.needs_maintenance());
     step_log.maintain();
     assert_eq!(losses(&open(&dir, 8000, DAY), 1), [Loss::Disk]);
 }

@@ -167,7 +167,7 @@ impl Allocator {
             None => {
                 state.buffers -= 1;
                 state.spilled_bytes -= buffer.capacity as u64;
-                self.free(&buffer);
+                self.free(buffer);
             }
         }
     }
@@ -177,20 +177,20 @@ impl Allocator {
         for idle in idle.values_mut().flat_map(|list| list.extract_if(.., |idle| unwanted(idle))) {
             *buffers -= 1;
             *memory_bytes -= idle.filled as u64;
-            self.free(&idle.buffer);
+            self.free(idle.buffer);
         }
         idle.retain(|_, list| !list.is_empty());
     }
 
     /// Frees a buffer's pages by punching a hole. Closing it would free nothing, as instances keep
     /// it mapped until their next call.
-    fn free(&self, buffer: &Buffer) {
+    fn free(&self, buffer: Arc<Buffer>) {
         self.freed.fetch_add(1, Ordering::Relaxed);
-        let (disk, file, capacity) =
-            (self.options.disk.clone(), buffer.file.clone(), buffer.capacity);
+        let (disk, length) = (self.options.disk.clone(), buffer.capacity.next_multiple_of(1 << 16));
         if let Ok(tokio) = tokio::runtime::Handle::try_current() {
+            // The buffer is unmapped afterwards, when it has no pages left to make that slow.
             tokio.spawn(async move {
-                disk.punch(&file, capacity.next_multiple_of(1 << 16) as u64).await
+                disk.punch(&buffer.file, length as u64).await.map(|()| drop(buffer))
             });
         }
     }

@@ -95,6 +95,11 @@ impl BufferPool {
         stream: &mut (impl AsyncRead + Unpin),
         length: usize,
     ) -> io::Result<Result<Blob, String>> {
+        if length <= INLINE_BYTES {
+            let mut bytes = vec![0; length];
+            stream.read_exact(&mut bytes).await?;
+            return Ok(Ok(bytes.into()));
+        }
         if let Some(mut allocation) = self.allocate(Writer::Agent, length).await {
             stream.read_exact(allocation.bytes_mut()).await?;
             return Ok(Ok(self.add(allocation)));

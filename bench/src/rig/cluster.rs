@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use levada_system::random_hex;
 use serde_json::Value;
 use tempfile::TempDir;
@@ -83,12 +83,7 @@ impl Cluster {
 
     pub fn deploy(&self, folder: impl AsRef<Path>) -> Result<()> {
         let Daemon { api, scratch, .. } = &self.controller;
-        let mut deploy = self.levada.command(scratch.path());
-        deploy.arg("deploy").arg(folder.as_ref()).env("LEVADA_TOKEN", &api.token);
-        deploy.env("LEVADA_URL", format!("http://{}", api.address));
-        let ended = api.machine.inside(|| Ok(deploy.output()?))?;
-        ensure!(ended.status.success(), "deploy: {}", String::from_utf8_lossy(&ended.stderr));
-        Ok(())
+        self.levada.deploy(api, scratch.path(), folder.as_ref())
     }
 
     pub fn delete(&self, workflow: &str) -> Result<()> {

@@ -92,7 +92,7 @@ impl Poller {
     }
 
     /// epoll's own timeout is in whole milliseconds.
-    pub fn has_news_by(&self, deadline: Instant) -> Result<bool> {
+    pub fn is_readable_by(&self, deadline: Instant) -> Result<bool> {
         let left = deadline.saturating_duration_since(Instant::now()).try_into()?;
         Ok(retry_on_intr(|| poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&left)))? > 0)
     }

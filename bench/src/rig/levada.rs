@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use levada_rig::Containerd;
 use levada_system::random_hex;
 
@@ -53,6 +53,15 @@ impl Levada {
         command
     }
 
+    pub(super) fn deploy(&self, api: &Api, scratch: &Path, folder: &Path) -> Result<()> {
+        let mut deploy = self.command(scratch);
+        deploy.arg("deploy").arg(folder).env("LEVADA_TOKEN", &api.token);
+        deploy.env("LEVADA_URL", format!("http://{}", api.address));
+        let ended = api.machine.inside(|| Ok(deploy.output()?))?;
+        ensure!(ended.status.success(), "deploy: {}", String::from_utf8_lossy(&ended.stderr));
+        Ok(())
+    }
+
     /// `dev` or `agent`, with its options and its data in `scratch`.
     pub(super) fn agent_command(&self, name: &str, scratch: &Path) -> Result<Command> {
         let (mut command, config) = (self.command(scratch), scratch.join("agent.toml"));
@@ -75,7 +84,12 @@ impl Levada {
         let mut child = Child::spawn(command.env("LEVADA_TOKEN", &api.token))?;
         api.await_ready(&mut child, "/readyz").context("`levada dev`")?;
 
-        let outcome = work(&Dev { api, id: child.id() });
+        let outcome = work(&Dev {
+            api,
+            id: child.id(),
+            levada: self.clone(),
+            scratch: scratch.path().into(),
+        });
         let stopped = child.interrupt().context("stopping `levada dev`");
         outcome
             .and_then(|value| stopped.map(|()| value))
@@ -87,9 +101,15 @@ impl Levada {
 pub struct Dev {
     pub api: Api,
     id: u32,
+    levada: Levada,
+    scratch: PathBuf,
 }
 
 impl Dev {
+    pub fn deploy(&self, folder: impl AsRef<Path>) -> Result<()> {
+        self.levada.deploy(&self.api, &self.scratch, folder.as_ref())
+    }
+
     pub fn agent(&self) -> Result<Process> {
         Process::child_of(self.id, "local-agent").context("`levada dev` has no agent")
     }

@@ -94,7 +94,7 @@ impl Load {
                 sent += 1;
                 continue;
             }
-            if may_send && !poller.has_news_by(due)? {
+            if may_send && !poller.is_readable_by(due)? {
                 continue;
             }
             for index in poller.wait()? {

@@ -15,6 +15,7 @@ mod paper;
 mod partition;
 mod probes;
 mod records;
+mod stalls;
 mod start;
 mod versus;
 mod words;
@@ -73,6 +74,7 @@ pub const ALL: &[Experiment] = &[
     row("durability", Method::Alone(durability::measure)),
     row("behind", Method::Paired(paper::behind::measure)),
     row("overload", Method::Alone(overload::measure)),
+    row("stalls", Method::Alone(stalls::measure)),
 ];
 
 impl Experiment {

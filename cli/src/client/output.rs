@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Client, Run};
-use crate::progress::{inert, say};
+use crate::progress::{escape_controls, say};
 
 /// The longest name of a saved file. It leaves room for a number within the limit of 255 bytes.
 const MAX_NAME_BYTES: usize = 200;
@@ -137,14 +137,14 @@ impl fmt::Display for RunError {
         let said = [self.r#type.as_deref().unwrap_or_default(), &self.message];
         said.iter()
             .filter(|text| !text.is_empty())
-            .try_for_each(|text| write!(f, ": {}", inert(text)))?;
+            .try_for_each(|text| write!(f, ": {}", escape_controls(text)))?;
         if !self.data.is_null() {
             write!(f, "\ndata: {}", self.data)?;
         }
         // A crash's trace is what the instance printed, which is on the terminal already.
         let trace = self.trace.as_ref().filter(|_| self.kind == "exception");
         let trace = trace.filter(|trace| trace.trim_end().contains('\n'));
-        trace.map_or(Ok(()), |trace| write!(f, "\n{}", inert(trace.trim_end())))
+        trace.map_or(Ok(()), |trace| write!(f, "\n{}", escape_controls(trace.trim_end())))
     }
 }
 

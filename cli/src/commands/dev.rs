@@ -12,7 +12,7 @@ use levada_workflow::pack;
 
 use super::Usage;
 use crate::client::{self, Login, Logins};
-use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
+use crate::local::{self, ClusterArguments, LocalCluster, Persistence};
 use crate::progress::say;
 use crate::signals::Signals;
 
@@ -63,11 +63,11 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
         (None, Some(dir)) => local::kept_token(dir)?,
         (None, None) => levada_system::random_hex(24),
     };
-    let keeps = data_dir.as_deref().map_or(Keeps::Runs, Keeps::In);
+    let keeps = data_dir.as_deref().map_or(Persistence::Runs, Persistence::In);
     let mut cluster = LocalCluster::start(&cluster, listen, keeps, &token).await?;
     let controller = cluster.controller.clone();
     let serve = async {
-        controller.gather().await;
+        controller.wait_until_booted().await;
         for Watched { dir, name, .. } in &folders {
             // With no version to fall back on, it is better that runs show what is wrong.
             deploy(&controller, dir, name, Check::Nothing).await?;

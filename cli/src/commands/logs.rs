@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::table::{items, text};
 use super::{answer_in_part, timeline};
 use crate::client::ConnectionArguments;
-use crate::progress::{inert, say};
+use crate::progress::{escape_controls, say};
 
 const POLL: Duration = Duration::from_millis(250);
 
@@ -79,5 +79,5 @@ pub async fn execute(arguments: Arguments) -> Result<()> {
 
 fn describe(line: &Value) -> String {
     let [at, node, said] = ["at", "node", "text"].map(|field| text(&line[field]));
-    format!("{at} {node} {} | {}", timeline::name(line), inert(&said))
+    format!("{at} {node} {} | {}", timeline::name(line), escape_controls(&said))
 }

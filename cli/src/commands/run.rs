@@ -5,7 +5,7 @@ use levada_controller::Check;
 use levada_proto::cluster::{Member, url};
 
 use crate::client::{Client, InputArguments, Login, OutputArguments};
-use crate::local::{self, ClusterArguments, Keeps, LocalCluster};
+use crate::local::{self, ClusterArguments, LocalCluster, Persistence};
 use crate::progress;
 use crate::signals::Signals;
 
@@ -28,10 +28,10 @@ pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Re
     let mut signals = Signals::catch()?;
     let token = levada_system::random_hex(24);
     let mut cluster =
-        LocalCluster::start(&cluster, local::ANY_PORT, Keeps::Nothing, &token).await?;
+        LocalCluster::start(&cluster, local::ANY_PORT, Persistence::Nothing, &token).await?;
     let (controller, name) = (cluster.controller.clone(), workflow.name.clone());
     let work = async {
-        controller.gather().await;
+        controller.wait_until_booted().await;
         super::secrets::set_from_environment(&controller, &workflow).await?;
         match pack {
             Some(pack) => _ = controller.deploy(&name, pack.into_bytes(), Check::Nothing).await?,

@@ -57,7 +57,7 @@ impl Runtime {
 
 /// What a local cluster puts on disk.
 #[derive(Clone, Copy)]
-pub enum Keeps<'a> {
+pub enum Persistence<'a> {
     Nothing,
     /// Its runs, until it stops.
     Runs,
@@ -76,10 +76,10 @@ impl LocalCluster {
     pub async fn start(
         arguments: &ClusterArguments,
         listen: SocketAddr,
-        keeps: Keeps<'_>,
+        keeps: Persistence<'_>,
         token: &str,
     ) -> Result<Self> {
-        let data_dir = if let Keeps::In(dir) = keeps { Some(dir) } else { None };
+        let data_dir = if let Persistence::In(dir) = keeps { Some(dir) } else { None };
         let (allowance, runs) = settings_in(arguments.config.as_deref())?;
         let owner = format!("levada-{}", levada_system::random_hex(6));
         let work_dir =
@@ -105,9 +105,9 @@ impl LocalCluster {
                     mode: Mode::Local(membership),
                     data_dir: work_dir.join(node.to_string()),
                     kept_dir: match keeps {
-                        Keeps::Nothing => None,
-                        Keeps::Runs => Some(work_dir.join(node.to_string())),
-                        Keeps::In(_) => Some(work_dir.with_file_name(&name)),
+                        Persistence::Nothing => None,
+                        Persistence::Runs => Some(work_dir.join(node.to_string())),
+                        Persistence::In(_) => Some(work_dir.with_file_name(&name)),
                     },
                     listen: if node == 0 { listen } else { SocketAddr::new(listen.ip(), 0) },
                     advertise: None,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::Node;
-use crate::shape::{Shape, Step};
+use crate::shape::{Step, WeightedGraph};
 
 /// The amount taken off before rounding up, so that noise around a whole number costs no slot.
 const SLACK: f64 = 0.05;
@@ -23,7 +23,7 @@ pub(crate) struct Demand {
 }
 
 impl Demand {
-    pub fn of_step(shape: &Shape, step: usize) -> Self {
+    pub fn of_step(shape: &WeightedGraph, step: usize) -> Self {
         let Step { function, burst, busy, wanted, seconds, calls, .. } = shape.steps[step];
         let cpu = shape.function(function).cpu;
         // A wider fan-out queues; it does not need more of a node than there is.
@@ -33,7 +33,7 @@ impl Demand {
         demand
     }
 
-    pub fn add(&mut self, shape: &Shape, other: &Self) {
+    pub fn add(&mut self, shape: &WeightedGraph, other: &Self) {
         other
             .functions
             .iter()
@@ -45,7 +45,7 @@ impl Demand {
 
     /// Returns one node's share of the demand. Runs rotate among `nodes`, or if `spread` is true,
     /// each run uses them all.
-    pub fn share(&self, shape: &Shape, nodes: usize, spread: bool) -> Self {
+    pub fn share(&self, shape: &WeightedGraph, nodes: usize, spread: bool) -> Self {
         let (nodes, partitions) = (nodes as f64, if spread { nodes as f64 } else { 1.0 });
         let (load, work, stored_bytes) =
             (self.load / nodes, self.work / partitions, self.stored_bytes / partitions);
@@ -57,7 +57,7 @@ impl Demand {
     }
 
     /// Returns the number of instances and their memory as they would be with `other` added.
-    pub fn with(&self, shape: &Shape, other: &Self) -> (f64, f64) {
+    pub fn with(&self, shape: &WeightedGraph, other: &Self) -> (f64, f64) {
         other.functions.iter().fold((self.instances, self.memory_bytes), |sum, (function, more)| {
             let extra = self.extra_instances(shape, *function, *more);
             (sum.0 + extra, sum.1 + extra * shape.function(*function).memory_bytes as f64)
@@ -67,7 +67,7 @@ impl Demand {
     /// Lists the pairs of a function here and one in `other` that must not share a node.
     pub fn rivalries<'a>(
         &'a self,
-        shape: &'a Shape,
+        shape: &'a WeightedGraph,
         other: &'a Self,
     ) -> impl Iterator<Item = (usize, usize)> {
         other.functions.keys().flat_map(move |&theirs| {
@@ -76,17 +76,17 @@ impl Demand {
         })
     }
 
-    pub fn rival_count(&self, shape: &Shape) -> usize {
+    pub fn rival_count(&self, shape: &WeightedGraph) -> usize {
         self.functions.keys().map(|function| shape.contention.rivals(*function).len()).sum()
     }
 
     /// Returns the most nodes that these steps may take, which leaves some for their rivals.
-    pub fn node_limit(&self, shape: &Shape) -> usize {
+    pub fn node_limit(&self, shape: &WeightedGraph) -> usize {
         (shape.nodes.len() / (1 + self.rival_count(shape))).max(1)
     }
 
     /// Returns the number of nodes that it takes to carry this load.
-    pub fn nodes_needed(&self, shape: &Shape) -> usize {
+    pub fn nodes_needed(&self, shape: &WeightedGraph) -> usize {
         let most = |of: fn(&Node) -> f64| shape.nodes.iter().map(of).fold(1.0, f64::max);
         let wanted = self.functions.values().map(|(_, wanted)| wanted).sum::<f64>();
         let by_function = self.functions.iter().filter_map(|(function, (_, wanted))| {
@@ -98,14 +98,14 @@ impl Demand {
     }
 
     /// Returns how far the wanted instances exceed `max_instances`, summed over the functions.
-    pub fn backlog(&self, shape: &Shape) -> f64 {
+    pub fn backlog(&self, shape: &WeightedGraph) -> f64 {
         let backlogs = self.functions.iter().filter_map(|(function, (_, wanted))| {
             Some(excess(wanted - SLACK, shape.function(*function).max_instances?.into()))
         });
         backlogs.sum()
     }
 
-    fn add_function(&mut self, shape: &Shape, function: usize, more: (f64, f64)) {
+    fn add_function(&mut self, shape: &WeightedGraph, function: usize, more: (f64, f64)) {
         let extra = self.extra_instances(shape, function, more);
         self.instances += extra;
         self.memory_bytes += extra * shape.function(function).memory_bytes as f64;
@@ -114,7 +114,7 @@ impl Demand {
     }
 
     /// Returns how many more instances a function needs for `more`. Its steps share its instances.
-    fn extra_instances(&self, shape: &Shape, function: usize, more: (f64, f64)) -> f64 {
+    fn extra_instances(&self, shape: &WeightedGraph, function: usize, more: (f64, f64)) -> f64 {
         let settings = shape.function(function);
         let instances = |(burst, wanted): (f64, f64)| {
             let most = settings.max_instances.map_or(f64::MAX, f64::from);

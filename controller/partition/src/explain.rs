@@ -6,7 +6,7 @@ use levada_proto::{EdgeVerdict, Explanation};
 
 use crate::merge::{Merged, Verdict};
 use crate::pack::Layout;
-use crate::shape::Shape;
+use crate::shape::WeightedGraph;
 use crate::{Node, Rating, rate};
 
 /// Which layout won.
@@ -18,7 +18,7 @@ pub(crate) enum Choice {
 }
 
 pub(crate) fn explain(
-    shape: &Shape,
+    shape: &WeightedGraph,
     layout: &Layout,
     choice: Choice,
     merged: &Merged,
@@ -58,7 +58,7 @@ pub(crate) fn explain(
     }
 }
 
-fn reason(shape: &Shape, verdict: Option<Verdict>) -> String {
+fn reason(shape: &WeightedGraph, verdict: Option<Verdict>) -> String {
     let most = |of: fn(&Node) -> f64| shape.nodes.iter().map(of).fold(0.0, f64::max);
     let mib = |bytes: f64| format!("{:.1} MiB", bytes / f64::from(1 << 20));
     match verdict {
@@ -87,7 +87,7 @@ fn reason(shape: &Shape, verdict: Option<Verdict>) -> String {
 }
 
 /// Returns a warning for each constraint that the layout breaks.
-pub(crate) fn warnings(shape: &Shape, layout: &Layout) -> Vec<String> {
+pub(crate) fn warnings(shape: &WeightedGraph, layout: &Layout) -> Vec<String> {
     let mut warnings = Vec::new();
     for (node, taken) in shape.nodes.iter().zip(rate::demands(shape, layout)) {
         for (one, other) in

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use sha2::{Digest, Sha256};
 
 use crate::pack::{Layout, Part};
-use crate::shape::Shape;
+use crate::shape::WeightedGraph;
 
 /// Deals the steps out in the order of their hashes, so that even a few spread evenly. A function
 /// with rivals keeps to one node, to leave them the others.
-pub(crate) fn layout(shape: &Shape) -> Layout {
+pub(crate) fn layout(shape: &WeightedGraph) -> Layout {
     let hash = |text: &str| <[u8; 32]>::from(Sha256::digest(text));
     let mut steps: Vec<usize> = (0..shape.steps.len()).collect();
     steps.sort_by_cached_key(|step| hash(shape.steps[*step].label));

@@ -23,19 +23,19 @@ use levada_proto::{Plan, Strategy};
 use levada_workflow::Workflow;
 use pack::Layout;
 pub use rate::Rating;
-use shape::Shape;
+use shape::WeightedGraph;
 
 /// The ratio of ratings below which a new layout is worth its cold starts.
 const WORTH_MOVING: f64 = 0.9;
 
 /// Plans one workflow for one cluster, which must have a node.
 pub struct Partitioner<'a> {
-    shape: Shape<'a>,
+    shape: WeightedGraph<'a>,
 }
 
 impl<'a> Partitioner<'a> {
     pub fn new(workflow: &'a Workflow, measured: &Measurements, nodes: &'a [Node]) -> Self {
-        Self { shape: Shape::new(workflow, &workflow.functions, measured, nodes) }
+        Self { shape: WeightedGraph::new(workflow, &workflow.functions, measured, nodes) }
     }
 
     /// Returns the plan for a workflow that has not been measured.

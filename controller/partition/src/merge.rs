@@ -6,14 +6,14 @@ use levada_proto::OpId;
 
 use crate::Node;
 use crate::demand::{Demand, overflow};
-use crate::shape::{HOP_SECONDS, Shape};
+use crate::shape::{HOP_SECONDS, WeightedGraph};
 
 /// The least that spreading a `foreach` must save: a fraction of its time, and seconds.
 const WORTH_SPREADING: (f64, f64) = (0.2, 0.002);
 
 /// A group that has no nodes yet.
 #[derive(Clone, Default)]
-pub(crate) struct Clump {
+pub(crate) struct UnplacedGroup {
     pub steps: Vec<usize>,
     pub demand: Demand,
     /// If the group is spread: the depth of its `foreach`, and the number of its partitions.
@@ -34,16 +34,16 @@ pub(crate) enum Verdict {
 
 pub(crate) struct Merged {
     /// The groups. One that was merged into another is empty.
-    pub clumps: Vec<Clump>,
+    pub groups: Vec<UnplacedGroup>,
     /// The verdict on each edge, or `None` if the edge was never considered.
     pub verdicts: Vec<Option<Verdict>>,
     pub path_seconds: f64,
 }
 
 struct Merger<'a> {
-    shape: &'a Shape<'a>,
+    shape: &'a WeightedGraph<'a>,
     merged: Merged,
-    clump_of: Vec<usize>,
+    group_of: Vec<usize>,
     /// The time that each edge takes, which is zero once its ends are in one group.
     edge_seconds: Vec<f64>,
     /// True for each edge between two steps that has no verdict yet.
@@ -53,20 +53,23 @@ struct Merger<'a> {
     widest: &'a Node,
 }
 
-pub(crate) fn along_critical_path(shape: &Shape) -> Merged {
+pub(crate) fn along_critical_path(shape: &WeightedGraph) -> Merged {
     let steps = 0..shape.steps.len();
-    let alone =
-        |step| Clump { steps: vec![step], demand: Demand::of_step(shape, step), spread: None };
+    let alone = |step| UnplacedGroup {
+        steps: vec![step],
+        demand: Demand::of_step(shape, step),
+        spread: None,
+    };
     let ends = (0..shape.edges.len()).map(|edge| shape.ends(edge));
     let apart = shape.edges.iter().zip(ends.clone());
     let mut merger = Merger {
         shape,
         merged: Merged {
-            clumps: steps.clone().map(alone).collect(),
+            groups: steps.clone().map(alone).collect(),
             verdicts: vec![None; shape.edges.len()],
             path_seconds: f64::INFINITY,
         },
-        clump_of: steps.clone().collect(),
+        group_of: steps.clone().collect(),
         edge_seconds: apart
             .map(|(edge, [from, to])| if from == to { 0.0 } else { edge.seconds })
             .collect(),
@@ -77,7 +80,7 @@ pub(crate) fn along_critical_path(shape: &Shape) -> Merged {
     merger.spread_heavy_blocks();
     merger.unite_blocks();
     let partitions =
-        |step: usize| merger.merged.clumps[merger.clump_of[step]].spread.map_or(1, |s| s.1);
+        |step: usize| merger.merged.groups[merger.group_of[step]].spread.map_or(1, |s| s.1);
     let spans: Vec<f64> =
         steps.map(|step| shape.span(step, merger.widest, partitions(step))).collect();
     loop {
@@ -130,12 +133,12 @@ impl Merger<'_> {
                 {
                     for pair in steps.windows(2) {
                         self.merge(
-                            self.clump_of[pair[0]],
-                            self.clump_of[pair[1]],
+                            self.group_of[pair[0]],
+                            self.group_of[pair[1]],
                             Verdict::OneForeach,
                         );
                     }
-                    self.merged.clumps[self.clump_of[steps[0]]].spread = Some((depth, partitions));
+                    self.merged.groups[self.group_of[steps[0]]].spread = Some((depth, partitions));
                 }
             }
             depth += 1;
@@ -147,7 +150,7 @@ impl Merger<'_> {
         let (shape, graph) = (self.shape, &self.shape.workflow.graph);
         let mut demand = Demand::default();
         for step in steps {
-            let clump = &self.merged.clumps[self.clump_of[*step]];
+            let clump = &self.merged.groups[self.group_of[*step]];
             if clump.spread.is_some() || demand.rivalries(shape, &clump.demand).next().is_some() {
                 return None;
             }
@@ -170,7 +173,7 @@ impl Merger<'_> {
     }
 
     fn try_merge(&mut self, one: usize, other: usize, why: Verdict) -> bool {
-        let (a, b) = (self.clump_of[one], self.clump_of[other]);
+        let (a, b) = (self.group_of[one], self.group_of[other]);
         if a == b {
             return false;
         }
@@ -184,7 +187,7 @@ impl Merger<'_> {
 
     /// Returns why two clumps must stay apart, or `None` if they may merge.
     fn refusal(&self, a: usize, b: usize) -> Option<Verdict> {
-        let (shape, one, other) = (self.shape, &self.merged.clumps[a], &self.merged.clumps[b]);
+        let (shape, one, other) = (self.shape, &self.merged.groups[a], &self.merged.groups[b]);
         if one.spread.or(other.spread).is_some() {
             return Some(Verdict::Spread);
         }
@@ -223,9 +226,9 @@ impl Merger<'_> {
             self.counted[edge.from] |= edge.stored_bytes() > 0.0;
         }
         let (small, large) = self.by_size(a, b);
-        let Clump { steps, demand, .. } = std::mem::take(&mut self.merged.clumps[small]);
-        steps.iter().for_each(|step| self.clump_of[*step] = large);
-        let large = &mut self.merged.clumps[large];
+        let UnplacedGroup { steps, demand, .. } = std::mem::take(&mut self.merged.groups[small]);
+        steps.iter().for_each(|step| self.group_of[*step] = large);
+        let large = &mut self.merged.groups[large];
         large.steps.extend(steps);
         large.demand.add(self.shape, &demand);
         large.demand.stored_bytes += stored_bytes;
@@ -252,15 +255,15 @@ impl Merger<'_> {
     fn edges_between(&self, a: usize, b: usize) -> Vec<usize> {
         let (small, large) = self.by_size(a, b);
         let edges =
-            self.merged.clumps[small].steps.iter().flat_map(|step| &self.shape.incident[*step]);
+            self.merged.groups[small].steps.iter().flat_map(|step| &self.shape.incident[*step]);
         let reaches = |edge: &usize| {
-            self.shape.ends(*edge).into_iter().flatten().any(|step| self.clump_of[step] == large)
+            self.shape.ends(*edge).into_iter().flatten().any(|step| self.group_of[step] == large)
         };
         edges.copied().filter(reaches).collect()
     }
 
     fn by_size(&self, a: usize, b: usize) -> (usize, usize) {
-        let size = |clump: usize| self.merged.clumps[clump].steps.len();
+        let size = |clump: usize| self.merged.groups[clump].steps.len();
         if size(a) < size(b) { (a, b) } else { (b, a) }
     }
 }

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use levada_proto::{Group, Plan, Strategy};
 
 use crate::demand::{Demand, overflow};
-use crate::merge::{Clump, Merged};
-use crate::shape::Shape;
+use crate::merge::{Merged, UnplacedGroup};
+use crate::shape::WeightedGraph;
 
 /// The bonus for leaving a whole group on its nodes, as a fraction of a run's time.
 const STAYING: f64 = 0.05;
@@ -26,7 +26,7 @@ pub(crate) struct Part {
 }
 
 impl Layout {
-    pub fn new(shape: &Shape) -> Self {
+    pub fn new(shape: &WeightedGraph) -> Self {
         Self { parts: Vec::new(), part_of: vec![None; shape.steps.len()] }
     }
 
@@ -40,7 +40,7 @@ impl Layout {
     }
 
     /// Converts a plan to a layout, without the groups that no longer fit these steps and nodes.
-    pub fn of_plan(shape: &Shape, plan: &Plan) -> Self {
+    pub fn of_plan(shape: &WeightedGraph, plan: &Plan) -> Self {
         let by_label: BTreeMap<&str, usize> =
             shape.steps.iter().map(|step| step.label).zip(0..).collect();
         let mut layout = Self::new(shape);
@@ -66,13 +66,13 @@ impl Layout {
         layout
     }
 
-    pub fn is_whole(&self, shape: &Shape) -> bool {
+    pub fn is_whole(&self, shape: &WeightedGraph) -> bool {
         (0..shape.steps.len()).all(|step| self.part(step).is_some())
     }
 
     /// Converts the layout to a plan. Its groups and steps are in the order of the workflow's file,
     /// so that equal layouts give equal plans.
-    pub fn to_plan(&self, shape: &Shape, strategy: Strategy) -> Plan {
+    pub fn to_plan(&self, shape: &WeightedGraph, strategy: Strategy) -> Plan {
         let groups = self.parts.iter().map(|part| {
             let steps = BTreeSet::from_iter(part.steps.iter().copied());
             let group = Group {
@@ -92,22 +92,22 @@ impl Layout {
 
 /// Puts each group on nodes, the most constrained group first. Each takes the nodes that break the
 /// fewest limits, then those nearest its data and its warm instances, then the fullest.
-pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout {
-    let mut clumps: Vec<Clump> =
-        merged.clumps.iter().filter(|c| !c.steps.is_empty()).cloned().collect();
-    let urgency = |Clump { demand, .. }: &Clump| {
+pub(crate) fn best_fit(shape: &WeightedGraph, merged: &Merged, warm: &Layout) -> Layout {
+    let mut groups: Vec<UnplacedGroup> =
+        merged.groups.iter().filter(|c| !c.steps.is_empty()).cloned().collect();
+    let urgency = |UnplacedGroup { demand, .. }: &UnplacedGroup| {
         [demand.rival_count(shape) as f64, demand.instances, demand.stored_bytes, demand.work]
     };
-    clumps.sort_by(|a, b| compare(&urgency(a), &urgency(b)).then(b.steps.cmp(&a.steps)));
+    groups.sort_by(|a, b| compare(&urgency(a), &urgency(b)).then(b.steps.cmp(&a.steps)));
     let mut layout = Layout::new(shape);
     let mut taken = vec![Demand::default(); shape.nodes.len()];
-    while let Some(clump) = clumps.pop() {
-        let Clump { steps, demand, spread } = &clump;
+    while let Some(clump) = groups.pop() {
+        let UnplacedGroup { steps, demand, spread } = &clump;
         let count = spread.map_or(1, |(_, partitions)| partitions).max(demand.nodes_needed(shape));
         let share = demand.share(shape, count, spread.is_some());
         let pulls = pulls(shape, steps, &layout, warm, merged.path_seconds);
         let score = |index: usize| {
-            let (node, there, Pull { seconds, stored_bytes }) =
+            let (node, there, Affinity { seconds, stored_bytes }) =
                 (&shape.nodes[index], &taken[index], pulls[index]);
             let after = there.with(shape, &share);
             let before = overflow(node, (there.instances, there.memory_bytes), there.stored_bytes);
@@ -125,7 +125,7 @@ pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout 
         ranked.select_nth_unstable_by(count - 1, |a, b| compare(&a.0, &b.0).then(a.1.cmp(&b.1)));
         let overfills = ranked[..count].iter().any(|(score, _)| score[1] > 0.0);
         if overfills && steps.len() > 1 && spread.is_none() && shape.nodes.len() > count {
-            clumps.extend(halves(shape, steps).into_iter().rev());
+            groups.extend(halves(shape, steps).into_iter().rev());
             continue;
         }
         let nodes = BTreeSet::from_iter(ranked[..count].iter().map(|(_, node)| *node));
@@ -140,7 +140,7 @@ pub(crate) fn best_fit(shape: &Shape, merged: &Merged, warm: &Layout) -> Layout 
 }
 
 /// Splits a group in two, because no node has room left for all of it.
-fn halves(shape: &Shape, steps: &[usize]) -> [Clump; 2] {
+fn halves(shape: &WeightedGraph, steps: &[usize]) -> [UnplacedGroup; 2] {
     let mut steps = steps.to_vec();
     steps.sort_unstable();
     <[&[usize]; 2]>::from(steps.split_at(steps.len() / 2)).map(|steps| {
@@ -156,25 +156,25 @@ fn halves(shape: &Shape, steps: &[usize]) -> [Clump; 2] {
             inner.filter(|edge| edge.stored_bytes() > 0.0).map(|edge| (edge.from, edge.bytes)),
         );
         demand.stored_bytes = values.values().sum();
-        Clump { steps: steps.to_vec(), demand, spread: None }
+        UnplacedGroup { steps: steps.to_vec(), demand, spread: None }
     })
 }
 
 /// The time that some steps would save on a node, and the bytes that it would then have to store.
 #[derive(Clone, Copy, Default)]
-struct Pull {
+struct Affinity {
     seconds: f64,
     stored_bytes: f64,
 }
 
 fn pulls(
-    shape: &Shape,
+    shape: &WeightedGraph,
     steps: &[usize],
     placed: &Layout,
     warm: &Layout,
     path_seconds: f64,
-) -> Vec<Pull> {
-    let mut pulls = vec![Pull::default(); shape.nodes.len()];
+) -> Vec<Affinity> {
+    let mut pulls = vec![Affinity::default(); shape.nodes.len()];
     let mut to_home = 0.0;
     let mut shared = BTreeSet::new();
     for &step in steps {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::demand::{Demand, overflow};
 use crate::pack::{Layout, Part};
-use crate::shape::Shape;
+use crate::shape::WeightedGraph;
 
 /// The cost of a layout. Lower is better, and the fields are compared in order.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
@@ -23,7 +23,7 @@ impl Rating {
     }
 }
 
-pub(crate) fn rate(shape: &Shape, layout: &Layout) -> Rating {
+pub(crate) fn rate(shape: &WeightedGraph, layout: &Layout) -> Rating {
     let taken = demands(shape, layout);
     let nodes = || shape.nodes.iter().zip(&taken);
     let overflows = nodes().map(|(node, taken)| {
@@ -40,7 +40,7 @@ pub(crate) fn rate(shape: &Shape, layout: &Layout) -> Rating {
 }
 
 /// Returns the layout's demand on each node.
-pub(crate) fn demands(shape: &Shape, layout: &Layout) -> Vec<Demand> {
+pub(crate) fn demands(shape: &WeightedGraph, layout: &Layout) -> Vec<Demand> {
     let mut taken = vec![Demand::default(); shape.nodes.len()];
     for Part { steps, nodes, spread } in &layout.parts {
         let mut demand = Demand::default();
@@ -66,7 +66,11 @@ pub(crate) fn demands(shape: &Shape, layout: &Layout) -> Vec<Demand> {
     taken
 }
 
-pub(crate) fn critical_path(shape: &Shape, layout: &Layout, taken: &[Demand]) -> (f64, Vec<usize>) {
+pub(crate) fn critical_path(
+    shape: &WeightedGraph,
+    layout: &Layout,
+    taken: &[Demand],
+) -> (f64, Vec<usize>) {
     let part = |step: usize| layout.part(step).expect("only whole layouts are rated");
     let step_seconds = (0..shape.steps.len()).map(|step| {
         let Part { nodes, spread, .. } = part(step);

@@ -14,7 +14,7 @@ const DEFAULT_BYTES_PER_SECOND: f64 = 500e6;
 /// The number of busy instances that one core carries. It is over one because functions also wait.
 const BUSY_A_CORE: f64 = 1.5;
 
-pub(crate) struct Shape<'a> {
+pub(crate) struct WeightedGraph<'a> {
     pub workflow: &'a Workflow,
     pub contention: &'a dyn Contention,
     pub nodes: &'a [Node],
@@ -81,7 +81,7 @@ impl Node {
     }
 }
 
-impl<'a> Shape<'a> {
+impl<'a> WeightedGraph<'a> {
     pub fn new(
         workflow: &'a Workflow,
         contention: &'a dyn Contention,

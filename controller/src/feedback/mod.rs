@@ -73,6 +73,9 @@ impl Meter {
             Some(problem) => tracing::warn!("plans stay as they are: {problem}"),
             None => tracing::info!("measurements are back"),
         }
-        self.cluster.ledger.observe(|cluster| cluster.measuring_problem = problem.cloned()).await;
+        self.cluster
+            .ledger
+            .change_unsaved(|cluster| cluster.measuring_problem = problem.cloned())
+            .await;
     }
 }

@@ -19,7 +19,7 @@ use levada_proto::cluster::Cluster;
 use levada_workflow::Function;
 use levada_workflow::pack::MAX_TAR_BYTES;
 use redirect::to_an_agent;
-use respond::{Answer, finish, no_content};
+use respond::{Answer, no_content, run_detached};
 
 use crate::draining::Drainer;
 use crate::error::Error;
@@ -84,7 +84,7 @@ async fn deploy(
     tar: Result<Bytes, BytesRejection>,
 ) -> Answer {
     let (name, tar) = (name?.0, tar?);
-    finish(async move {
+    run_detached(async move {
         let changed = versions.deploy(&name, tar, Check::Handlers).await?;
         describe(&versions.cluster.current(), &name, changed)
     })
@@ -93,7 +93,7 @@ async fn deploy(
 
 async fn roll_back(State(versions): State<Arc<Versions>>, name: Segments<String>) -> Answer {
     let name = name?.0;
-    finish(async move {
+    run_detached(async move {
         versions
             .roll_back(&name)
             .await
@@ -129,7 +129,7 @@ async fn memory(
 
 async fn remove_workflow(State(versions): State<Arc<Versions>>, name: Segments<String>) -> Answer {
     let name = name?.0;
-    finish(async move { versions.delete(&name).await.map(no_content) }).await
+    run_detached(async move { versions.delete(&name).await.map(no_content) }).await
 }
 
 async fn set_secret(
@@ -138,7 +138,7 @@ async fn set_secret(
     value: Result<Bytes, BytesRejection>,
 ) -> Answer {
     let (name, value) = (name?.0, value?);
-    finish(async move { secrets.set(&name, &value).await.map(no_content) }).await
+    run_detached(async move { secrets.set(&name, &value).await.map(no_content) }).await
 }
 
 async fn delete_secret(
@@ -147,7 +147,7 @@ async fn delete_secret(
     query: Result<Query<shapes::DeletingSecret>, QueryRejection>,
 ) -> Answer {
     let (name, force) = (name?.0, query?.force);
-    finish(async move { secrets.delete(&name, force).await.map(no_content) }).await
+    run_detached(async move { secrets.delete(&name, force).await.map(no_content) }).await
 }
 
 async fn create_token(
@@ -164,7 +164,7 @@ async fn create_token(
                 .ok_or_else(not_a_duration)
         })
         .transpose()?;
-    finish(async move {
+    run_detached(async move {
         let (text, token) = tokens::create(&cluster, role, workflow, ttl).await?;
         let token = shapes::NewToken { about: views::token(&token), token: text };
         Ok((StatusCode::CREATED, json_response(token)).into_response())
@@ -174,12 +174,12 @@ async fn create_token(
 
 async fn revoke_token(State(cluster): State<ClusterHandle>, id: Segments<String>) -> Answer {
     let id = id?.0;
-    finish(async move { tokens::revoke(&cluster, &id).await.map(no_content) }).await
+    run_detached(async move { tokens::revoke(&cluster, &id).await.map(no_content) }).await
 }
 
 async fn drain(State(drainer): State<Arc<Drainer>>, name: Segments<String>) -> Answer {
     let name = name?.0;
-    finish(async move {
+    run_detached(async move {
         let draining = drainer.drain(&name).await?;
         let status = if draining.drained { StatusCode::OK } else { StatusCode::ACCEPTED };
         Ok((status, json_response(draining)).into_response())
@@ -189,7 +189,7 @@ async fn drain(State(drainer): State<Arc<Drainer>>, name: Segments<String>) -> A
 
 async fn undrain(State(drainer): State<Arc<Drainer>>, name: Segments<String>) -> Answer {
     let name = name?.0;
-    finish(async move { drainer.set_draining(&name, false).await.map(no_content) }).await
+    run_detached(async move { drainer.set_draining(&name, false).await.map(no_content) }).await
 }
 
 async fn remove_node(
@@ -198,5 +198,5 @@ async fn remove_node(
     query: Result<Query<shapes::RemovingNode>, QueryRejection>,
 ) -> Answer {
     let (name, lose_runs) = (name?.0, query?.lose_runs);
-    finish(async move { drainer.remove_member(&name, lose_runs).await.map(no_content) }).await
+    run_detached(async move { drainer.remove_member(&name, lose_runs).await.map(no_content) }).await
 }

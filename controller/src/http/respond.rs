@@ -9,7 +9,7 @@ use crate::error::Error;
 pub(super) type Answer = Result<Response, Problem>;
 
 /// Makes a change in a task of its own, so that a client that hangs up leaves no change half made.
-pub(super) async fn finish(
+pub(super) async fn run_detached(
     change: impl Future<Output = Result<Response, Error>> + Send + 'static,
 ) -> Answer {
     let outcome = tokio::spawn(change).await;

@@ -63,7 +63,7 @@ pub(super) struct Judge {
     /// The groups of the plan that was taken back, and when its ban ends.
     banned: Option<(Vec<Group>, Instant)>,
     /// The groups of a plan that was taken back to no avail, and so is never taken back again.
-    cleared: Option<Vec<Group>>,
+    never_take_back: Option<Vec<Group>>,
     /// The end of the cooling-off time, before which a regression gets no new plan.
     quiet_until: Option<Instant>,
 }
@@ -71,7 +71,7 @@ pub(super) struct Judge {
 impl Judge {
     /// Takes a window's reading, and returns a plan to change to, if any. `propose` runs the
     /// partitioner.
-    pub fn hear(
+    pub fn handle_window(
         &mut self,
         reading: Reading,
         now: Instant,
@@ -100,7 +100,7 @@ impl Judge {
                 if high * MARGIN < then.seconds {
                     return None;
                 }
-                self.cleared = self.banned.take().map(|(groups, _)| groups);
+                self.never_take_back = self.banned.take().map(|(groups, _)| groups);
                 return Some((propose(), Reason::Regression))
                     .filter(|(plan, _)| plan.groups != current.groups);
             }
@@ -112,7 +112,7 @@ impl Judge {
             }
             return match propose() {
                 plan if is_fresh(&plan) => Some((plan, Reason::Regression)),
-                _ if self.cleared.as_ref() == Some(&current.groups) => None,
+                _ if self.never_take_back.as_ref() == Some(&current.groups) => None,
                 _ => Some((earlier, Reason::TakenBack)),
             };
         };
@@ -159,10 +159,12 @@ mod tests {
         let change = |window: u32| {
             let now = start + Duration::from_secs(4) * window;
             let (seconds, best) = world(window, current.groups[0].nodes[0].0);
-            let (next, reason) =
-                judge.hear(Reading { seconds, runs_per_second: 10.0 }, now, &current, || {
-                    plan(best)
-                })?;
+            let (next, reason) = judge.handle_window(
+                Reading { seconds, runs_per_second: 10.0 },
+                now,
+                &current,
+                || plan(best),
+            )?;
             judge.changed(
                 std::mem::replace(&mut current, next),
                 reason,

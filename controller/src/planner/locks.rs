@@ -24,6 +24,8 @@ pub(crate) struct Planning {
     pub(super) nodes: Vec<NodeId>,
     /// When to try again, after a new plan could not be rolled out.
     pub(super) retry_at: Option<Instant>,
+    /// The nodes that were there when that attempt began. A change of them ends the wait.
+    pub(super) failed_with: Vec<NodeId>,
 }
 
 impl Planning {

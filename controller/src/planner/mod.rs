@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use judge::{Reading, Reason};
 use levada_partition::{Measurements, Node, Partitioner};
-use levada_proto::cluster::{Deployment, Stage};
-use levada_proto::{Plan, Strategy};
+use levada_proto::cluster::{Cluster, Deployment, Stage};
+use levada_proto::{NodeId, Plan, Strategy};
 use levada_system::blocking;
 use levada_workflow::Workflow;
 pub(crate) use locks::{Locked, is_awaited};
@@ -96,9 +96,7 @@ impl Planner {
     /// Checks each plan that was last checked against another set of nodes. This needs no
     /// measurements, so it works while measuring is down.
     pub fn follow_nodes(self: &Arc<Self>) {
-        let cluster = self.cluster.current();
-        let working = cluster.members.iter().filter(|member| member.takes_work());
-        let nodes: Vec<_> = working.map(|member| member.id).collect();
+        let nodes = working_nodes(&self.cluster.current());
         for (active, locked) in self.idle_workflows() {
             if locked.nodes != nodes {
                 tokio::spawn(self.clone().maintain(active, locked, Trigger::Nodes));
@@ -131,9 +129,12 @@ impl Planner {
         mut locked: Locked,
         trigger: Trigger,
     ) {
-        let is_current =
-            self.cluster.current().active(&active.workflow).is_some_and(|now| now.id == active.id);
-        if !is_current || locked.retry_at.is_some_and(|at| Instant::now() < at) {
+        let cluster = self.cluster.current();
+        let is_current = cluster.active(&active.workflow).is_some_and(|now| now.id == active.id);
+        let nodes = working_nodes(&cluster);
+        let is_backing_off =
+            locked.failed_with == nodes && locked.retry_at.is_some_and(|at| Instant::now() < at);
+        if !is_current || is_backing_off {
             return;
         }
         let pause = match self.improve(&active, &mut locked, trigger).await {
@@ -144,7 +145,7 @@ impl Planner {
                 if matches!(error, Error::NodeLost) { Duration::ZERO } else { self.cooling_off }
             }
         };
-        locked.retry_at = Instant::now().checked_add(pause);
+        (locked.retry_at, locked.failed_with) = (Instant::now().checked_add(pause), nodes);
         locked.nodes.clear();
         locked.judge.has_measured &= active.plan.explanation.estimated_seconds.is_some();
     }
@@ -180,7 +181,7 @@ impl Planner {
                     let propose =
                         || Partitioner::new(&graph, &measured, &nodes).best(Some(&current));
                     let reading = Reading { seconds, runs_per_second };
-                    let change = judge.hear(reading, Instant::now(), &current, propose);
+                    let change = judge.handle_window(reading, Instant::now(), &current, propose);
                     (judge, change)
                 })
                 .await;
@@ -243,6 +244,10 @@ impl Planner {
         }
         window.add(growth, now, age, !judge.has_measured)
     }
+}
+
+fn working_nodes(cluster: &Cluster) -> Vec<NodeId> {
+    cluster.members.iter().filter(|member| member.takes_work()).map(|member| member.id).collect()
 }
 
 /// Returns a plan for these nodes, or `None` if the current one will do.

@@ -52,7 +52,7 @@ pub(crate) async fn roll_out(
     };
     if outcome.is_err() {
         // This need not be saved, since a restart also drops a deployment that is being prepared.
-        handle.ledger.observe(|cluster| rollout.abandon(cluster)).await;
+        handle.ledger.change_unsaved(|cluster| rollout.abandon(cluster)).await;
     }
     outcome
 }

@@ -45,7 +45,7 @@ impl Own {
 impl Credentials {
     /// Serves the operator's certificate over HTTPS for the names that it holds, and reloads its
     /// files as they are renewed.
-    pub fn show_also(
+    pub fn serve_operator_certificate(
         self: &Arc<Self>,
         files: Option<OwnCertificate>,
         address: IpAddr,

@@ -20,7 +20,7 @@ pub(crate) struct Client {
     has_key: bool,
     run: Option<RunId>,
     /// The run's number of redrives, as last acknowledged.
-    round: u32,
+    redrives: u32,
     /// How the run was said to have ended after that many redrives.
     end: Option<String>,
     /// The run and redrive that signals were sent to, and how many it has acknowledged.
@@ -36,7 +36,7 @@ impl Client {
             node,
             has_key,
             run: None,
-            round: 0,
+            redrives: 0,
             end: None,
             signalled: (None, 0),
         }
@@ -55,7 +55,7 @@ impl Client {
                            outcome = self.ask(&home) => match outcome {
                                Ok(true) => return self,
                                Ok(false) => {}
-                               Err(Refusal::Disk(_) | Refusal::Unsecured(..)) => {
+                               Err(Refusal::Disk(_) | Refusal::NotYetDurable(..)) => {
             self.world.count("runs refused by a disk")
             }
                                Err(Refusal::Full) => {}
@@ -160,7 +160,7 @@ impl Client {
             .lock()
             .unlucky
             .iter()
-            .any(|(id, round)| *id == run.id && *round < run.head.redrives);
+            .any(|(id, redrives)| *id == run.id && *redrives < run.head.redrives);
         was_unlucky && op.is_some_and(|(op, _)| is_in_a_catch(graph, op))
     }
 
@@ -216,7 +216,7 @@ impl Client {
     fn note_acknowledged(&mut self, run: &Run) {
         if self.world.versions.durability() != Durability::None {
             assert_eq!(self.run.unwrap_or(run.id), run.id, "a key has begun two runs");
-            assert!(run.head.redrives >= self.round, "an acknowledged redrive is lost");
+            assert!(run.head.redrives >= self.redrives, "an acknowledged redrive is lost");
             let started = self.world.started.lock();
             let mut own = started.iter().filter(|(key, _)| **key == self.number.to_string());
             assert!(
@@ -224,8 +224,8 @@ impl Client {
                 "two runs with one key have made calls"
             );
         }
-        if (self.run, self.round) != (Some(run.id), run.head.redrives) {
-            (self.run, self.round, self.end) = (Some(run.id), run.head.redrives, None);
+        if (self.run, self.redrives) != (Some(run.id), run.head.redrives) {
+            (self.run, self.redrives, self.end) = (Some(run.id), run.head.redrives, None);
         }
     }
 

@@ -146,7 +146,7 @@ impl Agent {
         let is_live = !watch.closed.contains(&place.epoch) && watch.latest[run] == place.epoch;
         assert!(is_live, "`{label}` began in a run that had gone on without it");
 
-        let (run, (position, version, round), call_id) = match watch.parents.get(run) {
+        let (run, (position, version, redrives), call_id) = match watch.parents.get(run) {
             Some(step) => (step.0, watch.awaited[step].clone(), None),
             None => {
                 watch.made.insert((*run, label.clone(), place.scope.to_vec()));
@@ -165,7 +165,7 @@ impl Agent {
             fails_the_run(own_graph, op) && world.misfortune("calls failed", world.bad_luck);
         let attempt = Attempt {
             run,
-            round,
+            redrives,
             position,
             id: call_id,
             function: own_version.workflow.functions[call.function].name.clone(),
@@ -179,7 +179,7 @@ impl Agent {
             attempt.arguments
         ));
         let result = value(&world.outside.lock().execute(attempt, version.case()));
-        watch.unlucky.extend(fails.then_some((run, round)));
+        watch.unlucky.extend(fails.then_some((run, redrives)));
         if fails { Err(Failure::new(FailureKind::Exception, "no luck")) } else { Ok(result) }
     }
 }

@@ -25,7 +25,7 @@ const WRITING_TIME: Duration = Duration::from_secs(5);
 pub(crate) struct Attempt {
     /// The call's run, or the parent for the call of a child run.
     pub run: RunId,
-    pub round: u32,
+    pub redrives: u32,
     pub position: Position,
     /// The call's id, or `None` for the call of a child run.
     pub id: Option<String>,
@@ -52,7 +52,7 @@ struct Execution {
 #[derive(Clone, Copy)]
 struct Finished {
     at: Duration,
-    round: u32,
+    redrives: u32,
     /// True if both calls are in one `try`, which a failure may yet make begin anew.
     is_in_open_try: bool,
 }
@@ -137,9 +137,10 @@ impl Outside {
         }
     }
 
-    pub fn has_called(&self, run: RunId, round: u32, step: &str) -> bool {
+    pub fn has_called(&self, run: RunId, redrives: u32, step: &str) -> bool {
         let mut attempts = self.all.iter().map(|execution| &execution.attempt);
-        attempts.any(|made| (made.run, made.round, &*made.position.key.0) == (run, round, step))
+        attempts
+            .any(|made| (made.run, made.redrives, &*made.position.key.0) == (run, redrives, step))
     }
 
     fn latest(&self, run: RunId, key: &CallKey) -> Option<usize> {
@@ -157,7 +158,7 @@ impl Outside {
     }
 
     fn check_repeat(&self, before: &Execution, new: &Execution) {
-        let Attempt { round, position, at, id, .. } = &new.attempt;
+        let Attempt { redrives, position, at, id, .. } = &new.attempt;
         if before.is_excused || self.durability == Durability::None {
             return;
         }
@@ -168,7 +169,7 @@ impl Outside {
             };
             let is_safe = self.durability == Durability::Step
                 || !self.leaves_values_out && !self.troubles.iter().any(disturbs);
-            let begins_anew = finished.is_in_open_try && finished.round < *round;
+            let begins_anew = finished.is_in_open_try && finished.redrives < *redrives;
             assert!(!is_safe || begins_anew, "{:?} had finished, and was done again", position.key);
         }
         let is_the_same_call =
@@ -231,7 +232,7 @@ impl Outside {
     }
 
     fn note_finished_before(&mut self, new: &Execution) {
-        let Attempt { position, arguments, round, at, .. } = &new.attempt;
+        let Attempt { position, arguments, redrives, at, .. } = &new.attempt;
         // A cleanup that sees no error shows that the steps of its own `try` have succeeded.
         let open = &position.tries[usize::from(arguments["undoes"] == false)..];
         // Any other call in a handler may follow a failure, and so shows nothing.
@@ -244,7 +245,7 @@ impl Outside {
             let is_open = |(block, _): &(CallKey, Part)| open.iter().any(|(own, _)| own == block);
             let is_in_open_try = earlier.attempt.position.tries.iter().any(is_open);
             if earlier.finished.is_none_or(|known| known.is_in_open_try && !is_in_open_try) {
-                earlier.finished = Some(Finished { at: *at, round: *round, is_in_open_try });
+                earlier.finished = Some(Finished { at: *at, redrives: *redrives, is_in_open_try });
                 todo.extend(earlier.found.values().flatten());
             }
         }

@@ -129,7 +129,7 @@ impl World {
         let blows = self.rng.lock().u32(..14);
         for _ in 0..blows {
             sleep(self.delay(11)).await;
-            self.strike();
+            self.inject_fault();
         }
         sleep(self.delay(13)).await;
         self.is_troubled.store(false, Ordering::Relaxed);
@@ -186,7 +186,7 @@ impl World {
     }
 
     /// Injects one random fault.
-    fn strike(self: &Arc<Self>) {
+    fn inject_fault(self: &Arc<Self>) {
         let (node, other, lasts) = (self.any_node(), self.any_node(), self.delay(14));
         let kind = self.rng.lock().u32(..12);
         self.note_trouble(lasts);

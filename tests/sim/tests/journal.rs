@@ -210,13 +210,13 @@ fn a_full_disk_is_told_while_a_whole_segment_is_left_for_runs_under_way() {
         let mut written = 0;
         while journal.commit(id(written), put(Slot::Head, head(written))).await.is_ok() {
             settle().await;
-            assert!(journal.trouble().is_some());
+            assert!(journal.spare_error().is_some());
             written += 1;
         }
         assert!(written > 15, "{written}");
         disk.set_health(Health::Sound);
         settle().await;
-        assert!(journal.trouble().is_none());
+        assert!(journal.spare_error().is_none());
         journal.commit(id(written), put(Slot::Head, head(written))).await.unwrap();
         assert!(
             open(&Disk::holding(disk.contents()), false)

@@ -90,7 +90,7 @@ impl Node {
 }
 
 /// A node with its place in the DAG. These are kept in topological order.
-struct Placed {
+struct PlannedWorkflow {
     node: Node,
     id: String,
     parents: Vec<usize>,
@@ -101,7 +101,7 @@ struct Placed {
 }
 
 struct Writer<'a> {
-    nodes: &'a [Placed],
+    nodes: &'a [PlannedWorkflow],
     folders: &'a mut Folders,
     draft: &'a mut Draft,
     exposed: BTreeSet<String>,
@@ -123,7 +123,7 @@ pub(crate) fn convert(file: File, folders: &mut Folders, draft: &mut Draft) -> R
     Ok(())
 }
 
-fn place(mut nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
+fn place(mut nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<PlannedWorkflow>> {
     nodes.retain(|node| node.name != "END");
     ensure!(nodes.len() <= MAX_NODES, "it has more than {MAX_NODES} functions");
     let (mut graph, mut by_name) = (DiGraph::<(), ()>::new(), HashMap::new());
@@ -153,7 +153,7 @@ fn place(mut nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
     let order = order
         .map_err(|cycle| anyhow!("`{}` is in a cycle", nodes[position(cycle.node_id())].name))?;
     let ranks: HashMap<NodeIndex, usize> = order.iter().copied().zip(0..).collect();
-    let (mut nodes, mut placed): (Vec<_>, Vec<Placed>) =
+    let (mut nodes, mut placed): (Vec<_>, Vec<PlannedWorkflow>) =
         (nodes.into_iter().map(Some).collect(), Vec::new());
     for index in order {
         let node = nodes[position(index)].take().expect("each comes once");
@@ -163,7 +163,7 @@ fn place(mut nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
             .collect();
         let is_optional = parents.iter().any(|parent| placed[*parent].node.leads_by("switch"))
             || !parents.is_empty() && parents.iter().all(|parent| placed[*parent].is_optional);
-        placed.push(Placed {
+        placed.push(PlannedWorkflow {
             id: draft.id(&node.name),
             node,
             ancestors: parents
@@ -183,8 +183,8 @@ fn place(mut nodes: Vec<Node>, draft: &mut Draft) -> Result<Vec<Placed>> {
 }
 
 impl Writer<'_> {
-    fn step(&mut self, placed: &Placed) -> Result<Value> {
-        let (Placed { node, id, parents, .. }, nodes) = (placed, self.nodes);
+    fn step(&mut self, placed: &PlannedWorkflow) -> Result<Value> {
+        let (PlannedWorkflow { node, id, parents, .. }, nodes) = (placed, self.nodes);
         let needs: Vec<&str> = parents.iter().map(|parent| &*nodes[*parent].id).collect();
         ensure!(
             node.is_virtual() || !node.leads_by("switch"),
@@ -221,7 +221,7 @@ impl Writer<'_> {
 
     /// Returns the step for a virtual node. If that is a switch, its value names the node that goes
     /// on.
-    fn choice(&mut self, placed: &Placed) -> Result<Value> {
+    fn choice(&mut self, placed: &PlannedWorkflow) -> Result<Value> {
         let Some(next) = placed.node.next.as_ref().filter(|next| next.r#type == "switch") else {
             return Ok(json!({"value": null}));
         };
@@ -252,7 +252,8 @@ impl Writer<'_> {
             .iter()
             .map(|index| &self.nodes[*index])
             .filter(|placed| !placed.node.is_virtual());
-        let declares = |placed: &&Placed| placed.node.outputs().any(|(name, _)| name == key);
+        let declares =
+            |placed: &&PlannedWorkflow| placed.node.outputs().any(|(name, _)| name == key);
         let writers = all.rev().filter(|placed| self.folders.has_code() || declares(placed));
         let latest_first = writers.map(|placed| &*placed.id).collect::<Vec<_>>().join(", ");
         let (is_there, read) = (field(key, true), field(key, false));
@@ -279,7 +280,7 @@ impl Writer<'_> {
         }
     }
 
-    fn each_item(&mut self, placed: &Placed, splitter: &Placed) -> Result<Value> {
+    fn each_item(&mut self, placed: &PlannedWorkflow, splitter: &PlannedWorkflow) -> Result<Value> {
         ensure!(
             splitter.splitter.is_none(),
             "a `foreach` inside a `foreach` cannot be carried over"
@@ -318,7 +319,7 @@ impl Writer<'_> {
         Ok(json!({"foreach": expression(&all), "as": item, "index": index, "steps": [call]}))
     }
 
-    fn call(&mut self, placed: &Placed, items: Value) -> Result<Value> {
+    fn call(&mut self, placed: &PlannedWorkflow, items: Value) -> Result<Value> {
         let (node, calls) = (&placed.node, if items.is_null() { 1 } else { placed.node.calls() });
         let ancestors = placed
             .ancestors
@@ -354,17 +355,21 @@ impl Writer<'_> {
     }
 }
 
-fn stand_in(placed: &Placed, ancestors: &[&Placed], all: &[Placed]) -> StandIn {
+fn stand_in(
+    placed: &PlannedWorkflow,
+    ancestors: &[&PlannedWorkflow],
+    all: &[PlannedWorkflow],
+) -> StandIn {
     let (node, mut task) = (&placed.node, StandIn::default());
     task.seconds = node.runtime.unwrap_or(0.0);
     let mut after = BTreeSet::new();
     for (name, key) in node.inputs() {
         let parameter = key.value.as_ref().map_or(name, |origin| &origin.parameter);
         let is_given = key.value.as_ref().is_some_and(|origin| origin.function == "INPUT");
-        let writes_it = |placed: &&&Placed| {
+        let writes_it = |placed: &&&PlannedWorkflow| {
             !is_given && placed.node.outputs().any(|(name, _)| name == parameter)
         };
-        let writers: Vec<&&Placed> = ancestors.iter().filter(writes_it).collect();
+        let writers: Vec<&&PlannedWorkflow> = ancestors.iter().filter(writes_it).collect();
         after.extend(writers.iter().map(|placed| placed.id.clone()));
         match writers.iter().any(|placed| !placed.is_optional)
             || placed.is_optional && !writers.is_empty()

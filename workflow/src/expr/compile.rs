@@ -233,7 +233,7 @@ impl Compiler<'_> {
         }
         if let ("matches", [_, Term::Constant(Value::Text(pattern))]) = (name, &arguments[..]) {
             Patterns::default()
-                .compiled(pattern, &mut Budget::new(&TimeSlice::unlimited()))
+                .matches("", pattern, &mut Budget::new(&TimeSlice::unlimited()))
                 .map_err(|error| {
                     self.mistake(call.args.last().unwrap_or(tree), &error.0).help(
                         "a pattern is a regular expression, with no look-around or backreferences",

@@ -77,7 +77,7 @@ impl Function {
         let result = match arguments {
             [Text(text), Text(pattern)] if self.name == "matches" => {
                 budget.spend(text.len() / 4)?;
-                Some(Bool(patterns.compiled(pattern, budget)?.is_match(text)))
+                Some(Bool(patterns.matches(text, pattern, budget)?))
             }
             [only] if let Some(value) = convert(self.name, only, budget)? => Some(value),
             [Text(text), rest @ ..] => on_text(self.name, text, rest, budget)?,

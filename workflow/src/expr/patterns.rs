@@ -13,19 +13,36 @@ const MAX_PATTERN_BYTES: usize = 4 << 10;
 /// trying, so each try allows and costs more.
 const COMPILED_BYTES: [usize; 3] = [8 << 10, 128 << 10, 2 << 20];
 
+/// Visiting this much of a compiled pattern takes about one unit.
+const COMPILED_BYTES_A_UNIT: usize = 512;
+
 #[derive(Default)]
-pub(super) struct Patterns(BTreeMap<Arc<str>, Regex>);
+pub(super) struct Patterns(BTreeMap<Arc<str>, Compiled>);
+
+struct Compiled {
+    regex: Regex,
+    /// The size limit within which it compiled.
+    bytes: usize,
+}
 
 impl Patterns {
-    pub fn compiled(&mut self, pattern: &Arc<str>, budget: &mut Budget) -> Result<&Regex, Error> {
+    pub fn matches(
+        &mut self,
+        text: &str,
+        pattern: &Arc<str>,
+        budget: &mut Budget,
+    ) -> Result<bool, Error> {
         if !self.0.contains_key(pattern) {
             self.0.insert(pattern.clone(), compile(pattern, budget)?);
         }
-        Ok(&self.0[pattern])
+        let Compiled { regex, bytes } = &self.0[pattern];
+        // Only the time slice pays for the worst case, in which each byte visits every state.
+        budget.slice.pay((text.len() * (bytes / COMPILED_BYTES_A_UNIT)) as u64)?;
+        Ok(regex.is_match(text))
     }
 }
 
-fn compile(pattern: &str, budget: &mut Budget) -> Result<Regex, Error> {
+fn compile(pattern: &str, budget: &mut Budget) -> Result<Compiled, Error> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(format!("a pattern may be at most {} KiB long", MAX_PATTERN_BYTES >> 10).into());
     }
@@ -33,7 +50,7 @@ fn compile(pattern: &str, budget: &mut Budget) -> Result<Regex, Error> {
         budget.spend(bytes / 8 + pattern.len() * 50)?;
         // The compiler recurses, on the evaluator's stack.
         match RegexBuilder::new(pattern).size_limit(bytes).nest_limit(32).build() {
-            Ok(regex) => return Ok(regex),
+            Ok(regex) => return Ok(Compiled { regex, bytes }),
             Err(regex::Error::CompiledTooBig(_)) => {}
             Err(error) => {
                 let drawing = error.to_string();

@@ -52,10 +52,9 @@ fn examine(source: &str) -> bool {
         }
         Err(invalid) => {
             let message = invalid.to_string();
-            let (_, place) = message.split_once("--> levada.yaml:").unwrap();
-            let line: usize = place.split(':').next().unwrap().parse().unwrap();
+            let line: usize = message.split(':').nth(1).unwrap().parse().unwrap();
             assert!(line <= source.split(['\n', '\r']).count(), "{message}");
-            assert!((5..=7).contains(&message.lines().count()), "{message}");
+            assert!((4..=6).contains(&message.lines().count()), "{message}");
             false
         }
     }

@@ -30,7 +30,7 @@ pub fn package(workspace: &Workspace, binary: &Path, out: PathBuf) -> Result<Pat
         .command("bash")
         .arg("packaging/build.sh")
         .args([binary, &python, &out])
-        .run_aside()?;
+        .run_to_stderr()?;
     Ok(out)
 }
 

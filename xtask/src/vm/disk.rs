@@ -62,7 +62,7 @@ impl Disk {
 
         let mut format = Command::new("mke2fs");
         format.args(["-q", "-t", "ext4", "-O", "^has_journal", "-d"]).arg(&tree);
-        format.arg(disk.image()).arg(SIZE).run_aside()?;
+        format.arg(disk.image()).arg(SIZE).run_to_stderr()?;
         Ok(disk)
     }
 

@@ -43,7 +43,7 @@ impl Guest {
         fs::write(folder.join("init"), INIT)?;
         let mut shell = Command::new("sh");
         shell.current_dir(&folder).arg("guest.sh").args(Kernel::ALL.map(|it| it.to_string()));
-        shell.run_aside().context("building the guest")?;
+        shell.run_to_stderr().context("building the guest")?;
         fs::write(stamp, "")?;
         Ok(Self { folder })
     }

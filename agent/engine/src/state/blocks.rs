@@ -11,7 +11,7 @@ pub(crate) enum Block {
     Foreach(Foreach),
     /// The number of the loop's next iteration, and how the previous one ended.
     Loop(u32, End),
-    Try(Attempt),
+    Try(TryState),
 }
 
 /// The state of a `foreach`: a sliding window over a list.
@@ -27,14 +27,14 @@ pub(crate) struct Foreach {
 }
 
 /// The state of a `try` block.
-pub(crate) struct Attempt {
+pub(crate) struct TryState {
     pub progress: Progress,
     pub is_unrecorded: bool,
     pub awaits_home: bool,
     pub body: Body,
 }
 
-/// The state of the body of the part that `Attempt::progress` names.
+/// The state of the body of the part that `TryState::progress` names.
 pub(crate) enum Body {
     Closed,
     Open { is_cancelled: bool },

@@ -13,13 +13,13 @@ use super::links::Links;
 use super::liveness::Liveness;
 use super::outboxes::Outboxes;
 use crate::actions::Action;
-use crate::plans::Placed;
+use crate::plans::PlannedWorkflow;
 use crate::types::{CallId, Time};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Timer {
     Call(CallId),
-    Beat,
+    LiveEpochs,
     Leave,
     Renew(NodeId),
     Close(Epoch),
@@ -31,7 +31,7 @@ pub struct Engine {
     /// The next epoch to begin at this home.
     pub(crate) next_epoch: Epoch,
     pub(crate) next_call: u64,
-    pub(crate) plans: FxHashMap<PlanId, Placed>,
+    pub(crate) plans: FxHashMap<PlanId, PlannedWorkflow>,
     pub(crate) runs: FxHashMap<Epoch, Run>,
     /// The live epoch of each run whose home is here.
     pub(crate) own: FxHashMap<RunId, Epoch>,

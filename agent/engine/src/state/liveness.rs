@@ -24,18 +24,18 @@ struct Home {
     /// this node is concerned.
     first: Option<Epoch>,
     tombstones: BTreeSet<Epoch>,
-    beat: Option<Beat>,
+    beat: Option<LiveEpochs>,
 }
 
 /// A home's list of its live epochs.
-struct Beat {
+struct LiveEpochs {
     number: u64,
     next: Epoch,
     /// The serials of the live epochs, sorted.
     serials: Vec<u64>,
 }
 
-impl Beat {
+impl LiveEpochs {
     fn rules_out(&self, epoch: Epoch) -> bool {
         let is_listed = || self.serials.binary_search(&epoch.serial).is_ok();
         epoch < self.next && !(epoch.boot == self.next.boot && is_listed())
@@ -85,9 +85,9 @@ impl Liveness {
     /// Counts the home's epochs before `first` as over. Returns true if that was not known yet.
     pub fn rule_out_before(&mut self, first: Epoch) -> bool {
         let known = &mut self.homes.entry(first.home).or_default().first;
-        let is_first_copy = *known < Some(first);
+        let is_new = *known < Some(first);
         *known = Some(first).max(*known);
-        is_first_copy
+        is_new
     }
 
     /// Returns the latest epoch of each home that has given this node work.
@@ -103,10 +103,10 @@ impl Liveness {
         self.homes.values().map(|home| home.tombstones.len()).sum()
     }
 
-    pub fn hear_beat(&mut self, number: u64, next: Epoch, serials: Vec<u64>) {
-        let age = |beat: &Beat| (beat.next.boot, beat.number);
+    pub fn hear_live_epochs(&mut self, number: u64, next: Epoch, serials: Vec<u64>) {
+        let age = |beat: &LiveEpochs| (beat.next.boot, beat.number);
         let (home, beat) =
-            (self.homes.entry(next.home).or_default(), Beat { number, next, serials });
+            (self.homes.entry(next.home).or_default(), LiveEpochs { number, next, serials });
         if home.beat.as_ref().is_none_or(|known| age(known) < age(&beat)) {
             home.tombstones.retain(|epoch| !beat.rules_out(*epoch));
             home.beat = Some(beat);
@@ -114,7 +114,7 @@ impl Liveness {
     }
 
     /// Notes that a node is owed a beat. Returns true if no beat was due before.
-    pub fn owe_beat(&mut self, node: NodeId) -> bool {
+    pub fn schedule_live_epochs(&mut self, node: NodeId) -> bool {
         self.owed.insert(node) && self.owed.len() == 1
     }
 

@@ -11,7 +11,7 @@ mod liveness;
 mod outboxes;
 mod ready;
 
-pub(crate) use blocks::{Attempt, Block, Body, Foreach};
+pub(crate) use blocks::{Block, Body, Foreach, TryState};
 pub(crate) use calls::{OpenCall, Stage, settings};
 pub(crate) use closings::Closing;
 pub use engine::Engine;

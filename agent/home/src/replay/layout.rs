@@ -29,7 +29,7 @@ pub(super) fn orders(graph: &Graph) -> Vec<Arc<[OpId]>> {
 
 /// Returns, for each op, whether its value decides which steps run, or whether a handler ends well.
 /// A walk that compares no arguments reads no other value.
-pub(super) fn steering(graph: &Graph) -> Vec<bool> {
+pub(super) fn control_flow_ops(graph: &Graph) -> Vec<bool> {
     let mut decides = vec![false; graph.ops().len()];
     let is_handler = |body: BodyId| {
         let block = graph.body(body).owner.map(|block| &graph.op(block).kind);

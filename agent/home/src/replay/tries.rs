@@ -237,6 +237,7 @@ impl<H: Host> Walk<'_, H> {
         }
         for record in self.stored.inside(&position.scope, ops_in(self.graph, part)) {
             self.wanted.push((record.key.clone(), Content::Stored(record.key.clone())));
+            self.pacer.pace().await;
         }
         Ok(None)
     }

@@ -108,7 +108,7 @@ impl<'a, H: Host> Walk<'a, H> {
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
             pacer: Pacer::new(),
-            decides: layout::steering(graph),
+            decides: layout::control_flow_ops(graph),
             orders: layout::orders(graph),
         }
     }

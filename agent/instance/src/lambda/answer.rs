@@ -4,6 +4,7 @@ use axum::body::{Body, Bytes};
 use axum::http::HeaderMap;
 use axum::http::header::{CONTENT_TYPE, TRAILER};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Buf;
 use http_body_util::{BodyExt, Limited};
 use levada_proto::limits::INPUT_JSON_BYTES;
 use levada_proto::{Failure, FailureKind};
@@ -40,7 +41,9 @@ pub(crate) async fn response(headers: &HeaderMap, body: Body) -> Result<Payload,
     {
         return Err(failed_midway(class, encoded.unwrap_or_default().as_bytes()));
     }
-    let body = collected.to_bytes();
+    let mut chunks = collected.aggregate();
+    let length = chunks.remaining();
+    let body = blocking_if_large(length as u64, move || chunks.copy_to_bytes(length)).await;
     if headers.contains_key(TRAILER) {
         let whole = body.clone();
         blocking_if_large(body.len() as u64, move || check_for_trailers(&whole)).await?;

@@ -156,7 +156,7 @@ impl CallRing {
             tokio::select! {
                 biased;
                 () = self.settled(slot) => {}
-                () = socket.disturbed() => {}
+                () = socket.wait_for_activity() => {}
             }
         }
         // What is on the socket may be of a later call, so the slot comes first.

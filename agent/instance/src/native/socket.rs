@@ -25,7 +25,7 @@ pub const MAX_FRAME_BYTES: usize = 2 << 30;
 pub(crate) struct Socket {
     reader: BufReader<Stream>,
     max_return_bytes: usize,
-    /// The error that `disturbed` met, kept for `receive`. The bytes that came with it are gone.
+    /// The error that `wait_for_activity` met, kept for `receive`. The bytes that came with it are gone.
     fault: Option<io::Error>,
 }
 
@@ -39,7 +39,7 @@ impl Socket {
     }
 
     /// Waits until the instance closes its socket or sends something. Cancel-safe.
-    pub async fn disturbed(&mut self) {
+    pub async fn wait_for_activity(&mut self) {
         if self.fault.is_none() {
             self.fault = self.reader.fill_buf().await.err();
         }

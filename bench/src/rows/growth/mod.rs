@@ -19,7 +19,7 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
     grow(levada, report, ("steps", "µs a step"), pick(10, 2), |steps| {
         Ok((Workload::new("chain", Shape::Chain { steps }), Variant::chain("chain", steps, false)?))
     })?;
-    for (workflow, what) in [("foreach", "items"), ("loop", "turns")] {
+    for (workflow, what) in [("foreach", "items"), ("loop", "iterations")] {
         grow(levada, report, (what, "µs a call"), pick(1000, 5), |calls| {
             plain(Workload::new(workflow, Shape::Repeat { calls }))
         })?;
