@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use regex::Regex;
+
 use crate::harness::{Finish, User, documented, repository};
 
 #[test]
@@ -46,4 +48,22 @@ fn every_test_that_the_guarantees_name_exists() {
     let tests: Vec<&str> = cells.flat_map(|(_, last)| last.split('`').skip(1).step_by(2)).collect();
     assert!(tests.len() > 40, "only {} were found", tests.len());
     tests.iter().for_each(|test| assert!(code.contains(&format!("fn {test}()")), "{test}"));
+}
+
+#[test]
+fn the_files_and_functions_that_the_architecture_names_exist() {
+    let page = std::fs::read_to_string(repository().join("docs/architecture.md")).unwrap();
+    let (page, _) = page.split_once("\n| data folder of").unwrap();
+    let quoted = page.split('`').skip(1).step_by(2);
+    for path in quoted.filter(|text| text.ends_with('/') || text.ends_with(".rs")) {
+        assert!(repository().join(path).exists(), "{path}");
+    }
+    let places = Regex::new(r"(?:`(\w+)` and )?`(\w+)` in `([\w/]+\.rs)`").unwrap();
+    assert!(places.find_iter(page).count() > 12);
+    for place in places.captures_iter(page) {
+        let source = std::fs::read_to_string(repository().join(&place[3])).unwrap();
+        for function in [place.get(1), place.get(2)].into_iter().flatten() {
+            assert!(source.contains(&format!("fn {}(", function.as_str())), "{}", &place[0]);
+        }
+    }
 }

@@ -138,8 +138,7 @@ fn costly_expressions(watch: &mut Watch<'_>) -> Result<()> {
     let costly = format!(
         "${{ size(lists.range({size}).map(a, size(lists.range({size}).filter(b, b == a)))) }}"
     );
-    let steps =
-        json!([{"foreach": format!("${{ lists.range({items}) }}"), "steps": [{"value": costly}]}]);
+    let steps = json!([{"foreach": format!("${{ lists.range({items}) }}"), "as": "item", "steps": [{"value": costly}]}]);
     deploy(watch.dev, "costly", steps)?;
     watch.during(|dev| {
         let output = invoke(&dev.api, "costly", "{}")?;

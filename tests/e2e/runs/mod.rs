@@ -10,6 +10,7 @@ mod keys;
 mod overload;
 mod recovery;
 mod redrives;
+mod stalls;
 mod triggers;
 mod waiting;
 
