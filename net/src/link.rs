@@ -34,6 +34,9 @@ const MAX_DATAGRAM_BYTES: u16 = 6500;
 /// drop packets in a bulk transfer.
 pub const SOCKET_BUFFER_BYTES: usize = 8 << 20;
 
+/// How much of one stream may be in flight. Small messages queue behind that much of a large value.
+const STREAM_WINDOW_BYTES: u32 = 1 << 20;
+
 /// How long one attempt to connect may take. QUIC waits ever longer between its own tries, so a
 /// caller does better to start over.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
@@ -147,7 +150,7 @@ fn transport() -> io::Result<Arc<TransportConfig>> {
         .initial_rtt(Duration::from_millis(5))
         .keep_alive_interval(Some(KEEP_ALIVE))
         .max_idle_timeout(Some(SILENCE.try_into().map_err(io::Error::other)?))
-        .stream_receive_window((4u32 << 20).into())
+        .stream_receive_window(STREAM_WINDOW_BYTES.into())
         .send_window(32 << 20)
         .max_concurrent_uni_streams(16u32.into())
         .max_concurrent_bidi_streams(MAX_REQUESTS.into())

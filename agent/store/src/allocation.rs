@@ -1,6 +1,7 @@
 //! The use of a buffer for one value, and loans of it to readers and writers.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -14,7 +15,9 @@ use crate::disk::read_blocking;
 pub(crate) const DISK_CHUNK_BYTES: usize = 1 << 20;
 /// The size of the chunks that are copied from shared memory. The copy is made on the caller's
 /// thread, and stays in its cache.
-const MEMORY_CHUNK_BYTES: usize = 128 << 10;
+const MEMORY_CHUNK_BYTES: usize = 64 << 10;
+/// The size above which fresh memory is mapped on another thread, before the agent writes to it.
+const POPULATED_BYTES: usize = 1 << 20;
 
 /// The sole use of a buffer, which goes back to the allocator when this is dropped.
 pub(crate) struct Allocation {
@@ -43,6 +46,10 @@ impl Allocation {
         if filled < length {
             // Whoever touches a page first is charged for it, and that must not be the function.
             allocation.fill().await.ok()?;
+            if writer == Writer::Agent && length > POPULATED_BYTES {
+                let buffer = allocation.buffer.clone();
+                levada_system::blocking(move || buffer.populate(length)).await;
+            }
         }
         Some(allocation)
     }
@@ -120,27 +127,28 @@ impl Loan {
 
     /// Reads its first bytes, with no copy if only the agent can write to them. It blocks.
     pub(crate) fn read(&self, length: usize) -> io::Result<Bytes> {
-        match self.share() {
-            Some(bytes) => Ok(bytes.slice(..length)),
+        match self.read_memory(0..length) {
+            Some(bytes) => Ok(bytes),
             None => read_blocking(&self.buffer().file, length, 0).map(Bytes::from),
         }
     }
 
     /// Reads as much of `offset..length` as can be had without holding up the thread.
     pub(crate) async fn read_chunk(&self, offset: usize, length: usize) -> io::Result<Bytes> {
-        let (file, left) = (&self.buffer().file, length - offset);
-        if let Some(bytes) = self.share() {
-            Ok(bytes.slice(offset..length))
-        } else if self.buffer().is_in_memory() {
-            read_blocking(file, left.min(MEMORY_CHUNK_BYTES), offset as u64).map(Bytes::from)
-        } else {
-            let disk = &self.0.allocator.options.disk;
-            disk.read(file, left.min(DISK_CHUNK_BYTES), offset as u64).await.map(Bytes::from)
+        let most = if self.0.bytes().is_some() { length } else { MEMORY_CHUNK_BYTES };
+        if let Some(bytes) = self.read_memory(offset..length.min(offset + most)) {
+            return Ok(bytes);
         }
+        let (disk, file) = (&self.0.allocator.options.disk, &self.buffer().file);
+        disk.read(file, DISK_CHUNK_BYTES.min(length - offset), offset as u64).await.map(Bytes::from)
     }
 
-    fn share(&self) -> Option<Bytes> {
-        self.0.bytes().map(|_| Bytes::from_owner(Mapped(Self::new(self.0.clone()))))
+    /// Borrows a range of shared memory if only the agent can write to it, and else copies it.
+    fn read_memory(&self, range: Range<usize>) -> Option<Bytes> {
+        match self.0.bytes() {
+            Some(_) => Some(Bytes::from_owner(Mapped(Self::new(self.0.clone()))).slice(range)),
+            None => self.buffer().copy_out(range).map(Bytes::from),
+        }
     }
 }
 

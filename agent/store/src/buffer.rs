@@ -4,11 +4,12 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::MmapRaw;
+use memmap2::{Advice, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 
 pub struct Buffer {
@@ -16,11 +17,17 @@ pub struct Buffer {
     pub id: u32,
     pub capacity: usize,
     pub(crate) file: Arc<File>,
-    is_in_memory: bool,
-    /// The agent's mapping, only of shared memory that it writes. It reads other buffers through
-    /// their files, since an instance could change them at any time, and a file on disk could even
-    /// shrink.
-    map: Option<MmapRaw>,
+    map: Mapping,
+}
+
+/// How the agent reaches a buffer's bytes.
+enum Mapping {
+    /// Shared memory that only the agent writes.
+    Own(MmapRaw),
+    /// Shared memory that an instance may write at any time. It is copied out, never borrowed.
+    Foreign(MmapRaw),
+    /// A file on disk, which an instance could even shrink. It is read through the file.
+    None,
 }
 
 /// Who may write to a buffer of shared memory, for as long as it exists.
@@ -42,8 +49,11 @@ pub fn sealed_memory(bytes: usize) -> io::Result<File> {
 impl Buffer {
     pub(crate) fn in_memory(id: u32, capacity: usize, writer: Writer) -> io::Result<Self> {
         let file = sealed_memory(capacity)?;
-        let map = (writer == Writer::Agent).then(|| MmapRaw::map_raw(&file)).transpose()?;
-        Ok(Self { is_in_memory: true, map, ..Self::new(id, capacity, file)? })
+        let map = match writer {
+            Writer::Agent => Mapping::Own(MmapRaw::map_raw(&file)?),
+            Writer::Instance(_) => Mapping::Foreign(MmapOptions::new().map_raw_read_only(&file)?),
+        };
+        Ok(Self { map, ..Self::new(id, capacity, file)? })
     }
 
     /// Makes a file that is empty until it is allocated. Having no name, it cannot outlive those
@@ -55,16 +65,46 @@ impl Buffer {
     fn new(id: u32, capacity: usize, file: File) -> io::Result<Self> {
         // This keeps another user from reopening a read-only descriptor for writing.
         rustix::fs::fchmod(&file, Mode::RUSR)?;
-        Ok(Self { id, capacity, file: Arc::new(file), is_in_memory: false, map: None })
+        Ok(Self { id, capacity, file: Arc::new(file), map: Mapping::None })
+    }
+
+    /// Maps the pages of its first bytes, if the agent is its writer. It blocks.
+    pub(crate) fn populate(&self, length: usize) {
+        // Other threads can map nothing during one call, so each is short.
+        const CHUNK_BYTES: usize = 1 << 20;
+        let Some(map) = self.own_map() else { return };
+        for offset in (0..length).step_by(CHUNK_BYTES) {
+            // Before Linux 5.14 this fails, and the first write to each page maps it.
+            _ = map.advise_range(Advice::PopulateWrite, offset, CHUNK_BYTES.min(length - offset));
+        }
     }
 
     pub fn is_in_memory(&self) -> bool {
-        self.is_in_memory
+        !matches!(self.map, Mapping::None)
     }
 
-    /// Opens the buffer for an instance. A buffer that the agent has mapped is never writable.
+    fn own_map(&self) -> Option<&MmapRaw> {
+        if let Mapping::Own(map) = &self.map { Some(map) } else { None }
+    }
+
+    /// Copies a range out of shared memory that an instance writes. None for any other buffer.
+    pub(crate) fn copy_out(&self, range: Range<usize>) -> Option<Vec<u8>> {
+        let Mapping::Foreign(map) = &self.map else { return None };
+        assert!(range.start <= range.end && range.end <= map.len());
+        let mut copy = Vec::with_capacity(range.len());
+        // SAFETY: the range is within the mapping, whose size is sealed, and no reference to those
+        // bytes exists. If the instance writes meanwhile, the copy has other bytes, and only the
+        // copy is looked at.
+        unsafe {
+            map.as_ptr().add(range.start).copy_to_nonoverlapping(copy.as_mut_ptr(), range.len());
+            copy.set_len(range.len());
+        }
+        Some(copy)
+    }
+
+    /// Opens the buffer for an instance. One that the agent writes is never writable.
     pub fn descriptor(&self, writable: bool) -> io::Result<OwnedFd> {
-        if writable && self.map.is_none() {
+        if writable && self.own_map().is_none() {
             return Ok(self.file.try_clone()?.into());
         }
         Ok(File::open(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?.into())
@@ -76,9 +116,9 @@ impl Buffer {
     ///
     /// No slice from `bytes_mut` may be alive while this one is.
     pub(crate) unsafe fn bytes(&self, length: usize) -> Option<&[u8]> {
-        let map = self.map.as_ref().filter(|map| length <= map.len())?;
+        let map = self.own_map().filter(|map| length <= map.len())?;
         // SAFETY: the mapping lives as long as `self`, and its size is sealed. Instances get only
-        // read-only descriptors of a mapped buffer, and the caller rules out writes from here.
+        // read-only descriptors of this buffer, and the caller rules out writes from here.
         Some(unsafe { std::slice::from_raw_parts(map.as_ptr(), length) })
     }
 
@@ -89,7 +129,7 @@ impl Buffer {
     /// No other slice of it may be alive while this one is.
     #[expect(clippy::mut_from_ref, reason = "its one allocation is borrowed mutably")]
     pub(crate) unsafe fn bytes_mut(&self, length: usize) -> Option<&mut [u8]> {
-        let map = self.map.as_ref().filter(|map| length <= map.len())?;
+        let map = self.own_map().filter(|map| length <= map.len())?;
         // SAFETY: as in `bytes`, and the caller vouches that this is the only slice.
         Some(unsafe { std::slice::from_raw_parts_mut(map.as_mut_ptr(), length) })
     }
