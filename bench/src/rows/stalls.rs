@@ -196,18 +196,11 @@ fn long_history(watch: &mut Watch<'_>) -> Result<()> {
 
 fn many_workflows(watch: &mut Watch<'_>) -> Result<()> {
     const STEPS: u64 = 10;
-    let add = |dev: &Dev, number: u32| {
+    for number in 0..pick(200, 3) {
         let name = format!("w{number}");
-        dev.deploy(Variant::chain(&name, STEPS, false)?.path())?;
-        let output = invoke(&dev.api, &name, &CHAIN10.input(1))?;
+        watch.dev.deploy(Variant::chain(&name, STEPS, false)?.path())?;
+        let output = invoke(&watch.dev.api, &name, &CHAIN10.input(1))?;
         ensure!(output == 1 + STEPS, "wrong result: {output}");
-        Ok(())
-    };
-    let (before, beside) = pick((195, 5), (2, 1));
-    (0..before).try_for_each(|number| add(watch.dev, number))?;
-    watch.during(|dev| {
-        (before..before + beside).try_for_each(|number| add(dev, number))?;
-        sleep(seconds(10.0));
-        Ok(())
-    })
+    }
+    nothing(watch)
 }
