@@ -32,7 +32,7 @@ pub(crate) struct NewRun {
     pub trace: Option<Span>,
     /// True if the client waits for the run's end, so that nothing is acknowledged before then.
     pub is_awaited: bool,
-    /// The input's share of the node's memory budget, which is released with the input.
+    /// The input's share of the node's memory budget. It is held until the run has ended.
     pub charge: Box<dyn Send + Sync>,
 }
 

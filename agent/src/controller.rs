@@ -5,7 +5,7 @@ use std::io;
 use bytes::Bytes;
 use levada_net::link;
 use levada_proto::control::Request;
-use levada_proto::{Plan, PlanId, SharedPlan};
+use levada_proto::{Plan, PlanId, SharedPlan, audit};
 use levada_system::blocking;
 use levada_workflow::pack::MAX_TAR_BYTES;
 use quinn::{Connection, RecvStream};
@@ -45,6 +45,11 @@ impl ControllerHandle {
     pub async fn fetch_secret(&self, name: &str) -> io::Result<Option<(u64, String)>> {
         link::read_frame(&mut self.ask(&Request::Secret(name.to_owned()), Bytes::new()).await?)
             .await
+    }
+
+    /// Adds entries to the audit log. Returns false if the controller could not save them.
+    pub async fn audit(&self, entries: Vec<audit::Entry>) -> io::Result<bool> {
+        link::read_frame(&mut self.ask(&Request::Audit(entries), Bytes::new()).await?).await
     }
 
     /// Passes on a client's request, and returns the status and body of the answer.

@@ -50,6 +50,10 @@ impl Host for HomeHost {
         levada_system::wall_clock()
     }
 
+    fn random(&self) -> u64 {
+        levada_system::random_u64()
+    }
+
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(task);
     }

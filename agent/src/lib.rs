@@ -9,6 +9,7 @@
 //! This crate is internal to Levada and promises no stable API.
 
 mod admission;
+mod audit;
 mod cluster;
 mod controller;
 pub mod doctor;

@@ -44,8 +44,8 @@ impl SecretCache {
         Ok(secrets)
     }
 
-    /// Returns a secret's value, and waits for the controller if it must.
-    async fn get(&self, name: &str) -> io::Result<String> {
+    /// Returns a secret's revision and value, and waits for the controller if it must.
+    async fn get(&self, name: &str) -> io::Result<(u64, String)> {
         loop {
             let unset = || {
                 io::Error::other(format!(
@@ -57,8 +57,10 @@ impl SecretCache {
             let heard = self.cluster.borrow().revision;
             let is_current = |(revision, _): &(u64, _)| *revision == wanted || *revision > heard;
             let kept = self.kept.lock().get(name).cloned().filter(is_current);
-            if let Some(value) = kept.and_then(|(_, sealed)| self.sealer.open(name, &sealed)) {
-                return Ok(value);
+            if let Some(found) = kept
+                .and_then(|(revision, sealed)| Some((revision, self.sealer.open(name, &sealed)?)))
+            {
+                return Ok(found);
             }
             match self.controller.fetch_secret(name).await {
                 Ok(found) => {
@@ -67,7 +69,7 @@ impl SecretCache {
                         .lock()
                         .insert(name.to_owned(), (revision, self.sealer.seal(name, &value)));
                     self.save().await;
-                    return Ok(value);
+                    return Ok((revision, value));
                 }
                 Err(_) => tokio::time::sleep(RETRY_DELAY).await,
             }
@@ -109,7 +111,21 @@ impl Secrets for SecretCache {
         Some(self.cluster.borrow().secrets.get(name)?.revision)
     }
 
-    fn value<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<String>> {
-        Box::pin(self.get(name))
+    fn value<'a>(&'a self, name: &'a str, workflow: &'a str) -> BoxFuture<'a, io::Result<String>> {
+        Box::pin(async move {
+            loop {
+                let known = self.cluster.borrow().secrets.get(name).cloned();
+                known
+                    .iter()
+                    .try_for_each(|it| it.check_for(name, workflow))
+                    .map_err(io::Error::other)?;
+                let (revision, value) = self.get(name).await?;
+                if known.is_some_and(|known| known.revision == revision) {
+                    return Ok(value);
+                }
+                // The value is newer than what this node knows of who may have it.
+                tokio::time::sleep(RETRY_DELAY).await;
+            }
+        })
     }
 }

@@ -1,6 +1,10 @@
 //! Which token may use which route.
 
-use axum::extract::{Request, State};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use axum::extract::{FromRequestParts, Request, State};
+use axum::http::request::Parts;
 use axum::http::{Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
@@ -10,9 +14,32 @@ use crate::{ClusterView, Problem};
 
 const HOOKS: &str = "/v1/hooks/";
 
-/// A request's extension, which says that its token may see only this workflow's runs.
+/// The token that a request came with.
 #[derive(Clone)]
-pub struct OnlyWorkflow(pub String);
+pub struct Caller(pub Arc<Token>);
+
+impl Caller {
+    /// Refuses a workflow outside the token's pattern.
+    pub fn check(&self, workflow: &str) -> Result<(), Problem> {
+        self.reaches(workflow).then_some(()).ok_or_else(Problem::forbidden)
+    }
+}
+
+impl Deref for Caller {
+    type Target = Token;
+
+    fn deref(&self) -> &Token {
+        &self.0
+    }
+}
+
+impl<S: Sync> FromRequestParts<S> for Caller {
+    type Rejection = Problem;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
+        request.extensions.get().cloned().ok_or_else(Problem::forbidden)
+    }
+}
 
 pub(crate) async fn admit(
     State(cluster): State<ClusterView>,
@@ -36,34 +63,39 @@ pub(crate) async fn admit(
     if !allows(&token, request.method(), request.uri().path()) {
         return Err(Problem::forbidden());
     }
-    if let Some(workflow) = token.workflow {
-        request.extensions_mut().insert(OnlyWorkflow(workflow));
-    }
+    request.extensions_mut().insert(Caller(Arc::new(token)));
     Ok(next.run(request).await)
 }
 
+/// Checks the token's role, and its pattern where the path names a workflow. Elsewhere the route's
+/// handler checks the pattern.
 fn allows(token: &Token, method: &Method, path: &str) -> bool {
-    let reads = matches!(*method, Method::GET | Method::HEAD);
-    match token.role {
-        role if role == Role::Hook || path.starts_with(HOOKS) => {
-            role == Role::Hook && path.starts_with(HOOKS)
-        }
-        Role::Admin => true,
-        Role::Read => reads,
-        Role::Join | Role::Hook => false,
-        Role::Signal => {
-            matches!(path.split('/').collect::<Vec<_>>()[..], ["", "v1", "runs", _, "signals", _])
-        }
-        Role::Invoke => match path.split('/').collect::<Vec<_>>()[..] {
-            ["", "v1", "workflows", name, "runs" | "invoke"] => {
-                token.workflow.as_ref().is_none_or(|only| only == name)
-            }
-            ["", "run"] => true,
-            ["", "v1", "runs", _] | ["", "v1", "runs", _, "blobs", _] => reads,
-            ["", "v1", "runs", _, "cancel" | "redrive"] | ["", "v1", "runs", _, "signals", _] => {
-                true
-            }
-            _ => false,
-        },
+    use Role::{Admin, Deploy, Hook, Invoke, Metrics, Read, Signal};
+
+    let path: Vec<_> = path.split('/').skip(1).collect();
+    if let ["v1", "hooks", _, ..] = path[..] {
+        return token.role == Hook;
     }
+    // A name with escapes could match the pattern as it is written, and name another workflow.
+    if let (["v1", "workflows", name, ..], Some(own)) = (&path[..], &token.workflow)
+        && (name.contains('%') || !own.matches(name))
+    {
+        return false;
+    }
+    let reads = matches!(*method, Method::GET | Method::HEAD);
+    let roles: &[Role] = match path[..] {
+        ["v1", "workflows", _, "runs" | "invoke"] | ["run"] => &[Invoke, Deploy],
+        ["v1", "runs", _, "cancel" | "redrive"] => &[Invoke, Deploy],
+        ["v1", "runs", _, "signals", _] => &[Invoke, Deploy, Signal],
+        ["v1", "workflows", _, "rollback"] => &[Deploy],
+        ["v1", "workflows" | "secrets", _] if method == Method::PUT => &[Deploy],
+        _ if !reads => &[],
+        ["v1", "runs", _] | ["v1", "runs", _, "blobs", _] => &[Read, Deploy, Invoke],
+        ["metrics"] | ["v1", "prometheus", "targets"] => &[Read, Metrics],
+        ["v1", "runs" | "workflows", ..] | ["openapi.json"] => &[Read, Deploy],
+        ["v1", "secrets" | "nodes" | "usage" | "audit"] => &[Read, Deploy],
+        _ if token.workflow.is_none() => &[Read],
+        _ => &[],
+    };
+    token.role == Admin || roles.contains(&token.role)
 }

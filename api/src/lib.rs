@@ -16,7 +16,7 @@ pub mod views;
 
 use std::sync::Arc;
 
-pub use access::OnlyWorkflow;
+pub use access::Caller;
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};
@@ -58,8 +58,20 @@ pub fn json_response(value: impl Serialize) -> Response {
     ([(header::CONTENT_TYPE, "application/json")], text).into_response()
 }
 
-pub fn metrics_response(registry: &prometheus::Registry) -> Result<Response, Problem> {
-    let text = prometheus::TextEncoder::new().encode_to_string(&registry.gather());
+/// Answers with the metrics, but for those of workflows that the token does not reach.
+pub fn metrics_response(
+    registry: &prometheus::Registry,
+    caller: &Caller,
+) -> Result<Response, Problem> {
+    let mut families = registry.gather();
+    for family in &mut families {
+        family.mut_metric().retain(|metric| {
+            let mut labels = metric.get_label().iter();
+            labels.all(|label| label.name() != "workflow" || caller.reaches(label.value()))
+        });
+    }
+    families.retain(|family| !family.get_metric().is_empty());
+    let text = prometheus::TextEncoder::new().encode_to_string(&families);
     let text = text.map_err(|e| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, e.to_string()))?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text).into_response())
 }

@@ -179,6 +179,7 @@ pub struct Tokens {
 #[derive(Serialize, JsonSchema)]
 pub struct Token {
     pub id: String,
+    pub name: Option<String>,
     #[schemars(with = "String")]
     pub role: Role,
     pub workflow: Option<String>,
@@ -188,10 +189,12 @@ pub struct Token {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct WantedToken {
-    /// `admin`, `invoke`, `signal`, `read`, `hook` or `join`.
+    /// What lists and the audit log call it.
+    pub name: Option<String>,
+    /// `admin`, `deploy`, `invoke`, `signal`, `read`, `metrics`, `hook` or `join`.
     #[schemars(with = "String")]
     pub role: Role,
-    /// The only one that it may use.
+    /// The workflows that it is limited to: a name, or a pattern such as `data-*`.
     pub workflow: Option<String>,
     /// A duration such as `1h`, or seconds.
     pub ttl: Option<serde_json::Value>,
@@ -213,7 +216,44 @@ pub struct Secrets {
 #[derive(Serialize, JsonSchema)]
 pub struct Secret {
     pub name: String,
+    /// The workflows that may list it.
+    pub workflow: Option<String>,
     pub set_at: Time,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct SettingSecret {
+    /// The workflows that may list it, such as `data-*`. By default those that it had, or the token's.
+    pub workflow: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct WantedAudit {
+    /// How far back to go, such as `7d`.
+    pub since: Option<String>,
+    /// By default 1,000, and at most 100,000.
+    pub limit: Option<usize>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Audit {
+    /// Newest first.
+    pub entries: Vec<AuditEntry>,
+    /// True if `limit` left older entries out.
+    pub more: bool,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct AuditEntry {
+    pub at: Time,
+    pub token_id: String,
+    pub token_name: Option<String>,
+    /// The command, such as `deploy` or `secret set`.
+    pub action: String,
+    pub target: String,
+    pub workflow: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]

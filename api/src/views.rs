@@ -1,15 +1,17 @@
 //! The routes that describe the cluster. Agents answer them without the controller.
 
+use std::sync::Arc;
+
 use axum::extract::State;
 use axum::response::Response;
-use levada_proto::cluster::{Cluster, Deployment, Member, Stage, scheme, url};
+use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage, scheme, url};
 use levada_proto::{EdgeVerdict, Group, Plan, Token};
 use levada_system::blocking;
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::shapes::{self, Time};
-use crate::{ClusterView, Operation, Problem, Routes, Segments, json_response};
+use crate::{Caller, ClusterView, Operation, Problem, Routes, Segments, json_response};
 
 /// How often Prometheus is told to scrape. The controller sees a change only that often.
 const SCRAPE_INTERVAL: &str = "2s";
@@ -40,11 +42,11 @@ pub(crate) fn routes(cluster: ClusterView) -> Routes {
 }
 
 fn view<T: Serialize + JsonSchema + 'static>(
-    describe: fn(&Cluster) -> T,
+    describe: fn(&Cluster, &Token) -> T,
     operation: Operation,
 ) -> Routes<ClusterView> {
-    let handler = async move |State(cluster): State<ClusterView>| {
-        json_response(describe(&cluster.borrow().clone()))
+    let handler = async move |State(cluster): State<ClusterView>, caller: Caller| {
+        json_response(describe(&cluster.borrow().clone(), &caller))
     };
     Routes::default().add(handler, operation.gives::<T>())
 }
@@ -62,16 +64,26 @@ pub fn workflow(Deployment { workflow, version, .. }: &Deployment) -> shapes::Wo
 
 pub fn token(token: &Token) -> shapes::Token {
     let expires_at = token.expires_at.map(Time::to_the_second);
-    shapes::Token { id: token.id(), role: token.role, workflow: token.workflow.clone(), expires_at }
+    shapes::Token {
+        id: token.id(),
+        name: token.name.clone(),
+        role: token.role,
+        workflow: token.workflow.as_ref().map(ToString::to_string),
+        expires_at,
+    }
 }
 
 pub fn node_names(cluster: &Cluster, group: &Group) -> Vec<String> {
     group.nodes.iter().filter_map(|node| Some(cluster.member(*node)?.name.clone())).collect()
 }
 
-fn workflows(cluster: &Cluster) -> shapes::Workflows {
-    let mut workflows: Vec<_> =
-        cluster.in_stage(Stage::Active).map(|active| workflow(active)).collect();
+/// Returns the active deployments that the token reaches.
+fn reached<'a>(cluster: &'a Cluster, caller: &Token) -> impl Iterator<Item = &'a Arc<Deployment>> {
+    cluster.in_stage(Stage::Active).filter(|active| caller.reaches(&active.workflow))
+}
+
+fn workflows(cluster: &Cluster, caller: &Token) -> shapes::Workflows {
+    let mut workflows: Vec<_> = reached(cluster, caller).map(|active| workflow(active)).collect();
     workflows.sort_by(|one, other| one.name.cmp(&other.name));
     shapes::Workflows { workflows }
 }
@@ -116,7 +128,7 @@ fn describe_plan(cluster: &Cluster, deployment: &Deployment) -> shapes::Plan {
     }
 }
 
-fn nodes(cluster: &Cluster) -> shapes::Nodes {
+fn nodes(cluster: &Cluster, caller: &Token) -> shapes::Nodes {
     let node = |member @ Member { name, address, capacity, .. }: &Member| shapes::Node {
         name: name.clone(),
         status: member.status(),
@@ -126,26 +138,33 @@ fn nodes(cluster: &Cluster) -> shapes::Nodes {
         memory_bytes: capacity.memory_bytes,
         store_quota_bytes: capacity.quota_bytes,
     };
-    let without_coordinator = cluster
-        .in_stage(Stage::Active)
-        .filter_map(|active| cluster.why_no_coordinator(&active.workflow));
+    let without_coordinator =
+        reached(cluster, caller).filter_map(|active| cluster.why_no_coordinator(&active.workflow));
     let warnings = cluster.measuring_problem.iter().cloned().chain(without_coordinator).collect();
     shapes::Nodes { nodes: cluster.members.iter().map(node).collect(), warnings }
 }
 
-fn tokens(cluster: &Cluster) -> shapes::Tokens {
+fn tokens(cluster: &Cluster, _: &Token) -> shapes::Tokens {
     shapes::Tokens { tokens: cluster.tokens.iter().map(token).collect() }
 }
 
-fn secrets(cluster: &Cluster) -> shapes::Secrets {
-    let secrets = cluster.secrets.iter().map(|(name, secret)| shapes::Secret {
+/// Lists the secrets that the token could set, and those that all its workflows may use.
+fn secrets(cluster: &Cluster, caller: &Token) -> shapes::Secrets {
+    let is_shown = |secret: &Secret| {
+        let both = secret.workflow.as_ref().zip(caller.workflow.as_ref());
+        caller.reaches_all(secret.workflow.as_ref())
+            || both.is_some_and(|(its, own)| its.covers(own))
+    };
+    let shown = cluster.secrets.iter().filter(|(_, secret)| is_shown(secret));
+    let secrets = shown.map(|(name, secret)| shapes::Secret {
+        workflow: secret.workflow.as_ref().map(ToString::to_string),
         name: name.clone(),
         set_at: Time::to_the_second(secret.set_at),
     });
     shapes::Secrets { secrets: secrets.collect() }
 }
 
-fn targets(cluster: &Cluster) -> Vec<shapes::ScrapeTarget> {
+fn targets(cluster: &Cluster, _: &Token) -> Vec<shapes::ScrapeTarget> {
     let agents = cluster.members.iter().map(|member| (member.address, member.name.as_str()));
     let daemons = agents.chain(cluster.controller.map(|address| (address, "")));
     let target = |(address, node): (_, &str)| {

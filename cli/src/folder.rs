@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use levada_import::{Imported, Scales};
 use levada_workflow::Workflow;
-use levada_workflow::pack::Pack;
+use levada_workflow::pack::{Listing, Pack};
+use tempfile::TempDir;
 
 use crate::commands::Usage;
 use crate::progress::say;
@@ -19,10 +20,30 @@ pub fn load(dir: &Path) -> Result<(Workflow, Option<Pack>)> {
     Ok((workflow, Some(pack)))
 }
 
-pub fn pack(dir: &Path) -> Result<(Workflow, Pack)> {
+/// A workflow's pack, with what is in it.
+pub struct Packed {
+    pub workflow: Workflow,
+    pub pack: Pack,
+    pub listing: Listing,
+    /// The folder that `listing` is of, if that was made by an import.
+    pub imported: Option<TempDir>,
+}
+
+pub fn pack(dir: &Path) -> Result<Packed> {
     let (workflow, pack) = load(dir)?;
-    let pack = pack.map_or_else(|| Pack::of_folder(dir), Ok);
-    Ok((workflow, pack.map_err(|error| Usage(error.to_string()))?))
+    let unpack = |pack: Pack| {
+        let folder = tempfile::tempdir()?;
+        Pack::unpack(&pack.into_bytes(), folder.path()).map(|()| folder)
+    };
+    let imported = pack.map(unpack).transpose()?;
+    let dir = imported.as_ref().map_or(dir, TempDir::path);
+    let files = workflow.functions.iter().flat_map(|function| &function.files);
+    let placed: Vec<_> =
+        files.map(|file| file.from.strip_prefix(".").unwrap_or(&file.from)).collect();
+    let usage = |error: std::io::Error| Usage(error.to_string());
+    let listing = Listing::of(dir, &placed).map_err(usage)?;
+    let pack = Pack::of_folder(dir, &listing).map_err(usage)?;
+    Ok(Packed { workflow, pack, listing, imported })
 }
 
 pub fn import(source: &Path, scales: Scales) -> Result<Imported> {

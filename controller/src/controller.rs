@@ -34,7 +34,7 @@ impl Controller {
 
     /// Deploys a tar of a workflow's folder. Returns false if that is the active version already.
     pub async fn deploy(&self, name: &str, tar: Vec<u8>, check: Check) -> Result<bool, Error> {
-        self.versions.deploy(name, tar, check).await
+        self.versions.deploy(name, tar, check, None).await
     }
 
     /// Deploys a folder that every agent can read where it lies.
@@ -47,7 +47,7 @@ impl Controller {
     }
 
     pub async fn set_secret(&self, name: &str, value: &[u8]) -> Result<(), Error> {
-        self.secrets.set(name, value).await
+        self.secrets.set(name, value, None, None).await
     }
 
     /// Makes `node-0` and so on the only members, and `token` an admin token. The nodes take no

@@ -11,6 +11,8 @@ pub enum Error {
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
+    Forbidden(String),
+    #[error("{0}")]
     Conflict(String),
     #[error("it cannot start on node {node}: {cause}")]
     Refused { node: String, cause: String },

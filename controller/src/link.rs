@@ -18,6 +18,7 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
 use tower::ServiceExt;
 
+use crate::audit::AuditLog;
 use crate::error::Error;
 use crate::handle::ClusterHandle;
 use crate::members::Members;
@@ -39,6 +40,7 @@ pub(crate) struct Links {
     pub members: Members,
     pub packs: Arc<Packs>,
     pub secrets: Arc<Secrets>,
+    pub audit: AuditLog,
     /// The controller's HTTP routes, for the requests that agents pass on.
     pub routes: Router,
     /// Notified when an agent has connected.
@@ -186,6 +188,10 @@ impl Links {
                     serde_json::to_vec(&deployment.map(|it| &*it.plan))
                 });
                 return Ok(send.write_chunk(json.await?.into()).await?);
+            }
+            Request::Audit(entries) => {
+                let is_saved = self.audit.append(entries).await.is_ok();
+                return link::write_frame(&mut send, &is_saved).await;
             }
             Request::Secret(name) => {
                 return link::write_frame(&mut send, &self.secrets.open(&name).await).await;

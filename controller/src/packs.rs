@@ -61,8 +61,10 @@ impl Packs {
     /// Packs and compiles any tar of a workflow's folder.
     pub async fn check(&self, tar: impl AsRef<[u8]> + Send + 'static) -> Result<Upload, Error> {
         let (_permit, scratch) = (self.permit(tar.as_ref().len()).await, self.dir.clone());
-        let (version, workflow, pack) = blocking(move || check(tar.as_ref(), &scratch)).await?;
-        Ok(Upload { workflow: self.share(&version, workflow), version, pack })
+        let (version, mut workflow, pack) = blocking(move || check(tar.as_ref(), &scratch)).await?;
+        // It is not shared by its id, which is too short to vouch for what the caller will check.
+        workflow.source = String::new();
+        Ok(Upload { workflow: Arc::new(workflow), version, pack })
     }
 
     /// Writes a pack to disk. It is safe from `remove_unused` until the guard is dropped.

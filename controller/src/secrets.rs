@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
+use levada_proto::Pattern;
 use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage};
 use levada_proto::control::{KeptRuns, Question};
 use levada_system::{Sealer, stored};
@@ -55,7 +56,15 @@ pub(crate) struct Secrets {
 }
 
 impl Secrets {
-    pub async fn set(&self, name: &str, value: &[u8]) -> Result<(), Error> {
+    /// Sets a secret. Without `workflows` it keeps those that it had, and a new one gets those of the
+    /// token's `limit`.
+    pub async fn set(
+        &self,
+        name: &str,
+        value: &[u8],
+        workflows: Option<Pattern>,
+        limit: Option<&Pattern>,
+    ) -> Result<(), Error> {
         levada_workflow::check_secret(name).map_err(Error::Invalid)?;
         let fits =
             |text: &&str| (1..=MAX_SECRET_BYTES).contains(&text.len()) && !text.contains('\0');
@@ -67,7 +76,32 @@ impl Secrets {
             .sealer
             .seal(name, str::from_utf8(value).ok().filter(fits).ok_or(Error::Invalid(rule))?);
         let set = |state: &mut State| {
-            let secret = Secret { revision: state.cluster.revision, set_at: SystemTime::now() };
+            let was_a_teams =
+                state.cluster.secrets.get(name).is_some_and(|secret| secret.is_a_teams);
+            let before = state.cluster.secrets.get(name).map(|secret| secret.workflow.clone());
+            // A team could take a name in advance, to be given what an admin later sets under it.
+            if let (true, None, None, Some(Some(them))) = (was_a_teams, limit, &workflows, &before)
+            {
+                return Err(Error::Conflict(format!(
+                    "a team has set {name} for `{them}`; say with --workflow who gets the new value"
+                )));
+            }
+            let workflow = workflows.or(before.clone().unwrap_or(limit.cloned()));
+            if let Some(limit) = limit {
+                let is_own =
+                    |them: &Option<Pattern>| them.as_ref().is_some_and(|them| limit.covers(them));
+                if !(is_own(&workflow) && before.as_ref().is_none_or(is_own)) {
+                    return Err(Error::Forbidden(format!(
+                        "this token may set only secrets that are for `{limit}` alone; choose another name, or another --workflow"
+                    )));
+                }
+            }
+            let secret = Secret {
+                revision: state.cluster.revision,
+                set_at: SystemTime::now(),
+                workflow,
+                is_a_teams: limit.is_some(),
+            };
             state.cluster.secrets.insert(name.to_owned(), secret);
             state.sealed.insert(name.to_owned(), sealed);
             let too_many = || Error::Conflict(format!("a cluster may have {MAX_SECRETS} secrets"));

@@ -14,6 +14,7 @@ use levada_system::stored;
 use rcgen::KeyPair;
 use tokio::sync::{Notify, Semaphore, watch};
 
+use crate::audit::AuditLog;
 use crate::authority::Authority;
 use crate::controller::Controller;
 use crate::draining::Drainer;
@@ -79,6 +80,7 @@ impl Controller {
         let is_restored = restore::is_copy(&file);
         let lock = stored::lock(&data_dir)?;
         let packs = Arc::new(Packs::open(data_dir.join("packs"))?);
+        let audit = AuditLog::open(data_dir.join("audit"))?;
         let (tcp, udp) = link::bind(options.listen)?;
         let address = link::advertised(tcp.local_addr()?, options.advertise, None)?;
         let mut state = match stored::load(&file)? {
@@ -127,6 +129,7 @@ impl Controller {
             versions: versions.clone(),
             secrets: secrets.clone(),
             drainer: Arc::new(Drainer { cluster: cluster.clone(), is_local }),
+            audit: audit.clone(),
             usage,
             metrics,
         });
@@ -135,6 +138,7 @@ impl Controller {
             members: members.clone(),
             packs,
             secrets: secrets.clone(),
+            audit,
             routes: routes.clone(),
             arrivals: arrivals.clone(),
             plan_transfers: Semaphore::new(PLAN_TRANSFERS),

@@ -4,7 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use levada_net::token;
 use levada_proto::cluster::Member;
-use levada_proto::{Role, Token};
+use levada_proto::{Pattern, Role, Token};
 
 use crate::error::Error;
 use crate::handle::ClusterHandle;
@@ -12,22 +12,34 @@ use crate::state::State;
 
 const JOIN_LIFETIME: Duration = Duration::from_secs(3600);
 const MAX_LIFETIME: Duration = Duration::from_secs(3650 * 24 * 3600);
+const MAX_NAME_BYTES: usize = 100;
 const MAX_TOKENS: usize = 1000;
 
 /// Makes a token. Returns its text, which is kept nowhere, and what is kept of it.
 pub(crate) async fn create(
     handle: &ClusterHandle,
+    name: Option<String>,
     role: Role,
-    workflow: Option<String>,
+    workflow: Option<Pattern>,
     lifetime: Option<Duration>,
 ) -> Result<(String, Token), Error> {
-    if workflow.is_none() && role == Role::Hook {
-        return Err(Error::Invalid("a `hook` token needs the workflow that it starts".into()));
-    }
-    if workflow.is_some() && ![Role::Invoke, Role::Signal, Role::Hook].contains(&role) {
+    if role == Role::Hook && workflow.as_ref().and_then(Pattern::name).is_none() {
         return Err(Error::Invalid(
-            "only an `invoke`, `signal` or `hook` token can be limited to a workflow".into(),
+            "a `hook` token needs the workflow that it starts, with no `*`".into(),
         ));
+    }
+    if workflow.is_some() && [Role::Admin, Role::Join].contains(&role) {
+        return Err(Error::Invalid(
+            "an `admin` or `join` token cannot be limited to workflows".into(),
+        ));
+    }
+    let is_plain = |name: &String| {
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control)
+    };
+    if !name.as_ref().is_none_or(is_plain) {
+        let rule =
+            format!("a token's name has 1 to {MAX_NAME_BYTES} bytes, and no control characters");
+        return Err(Error::Invalid(rule));
     }
     if lifetime > Some(MAX_LIFETIME) {
         return Err(Error::Invalid("a token may last 3650 days, or with no `ttl` for ever".into()));
@@ -42,7 +54,7 @@ pub(crate) async fn create(
         let joins = role == Role::Join;
         let text = token::mint(authority.pin(), cluster.controller.filter(|_| joins));
         let mut token = Token::new(&text, role);
-        token.workflow = workflow;
+        (token.name, token.workflow) = (name, workflow);
         token.expires_at =
             lifetime.or(joins.then_some(JOIN_LIFETIME)).map(|life| SystemTime::now() + life);
         cluster.tokens.push(token.clone());

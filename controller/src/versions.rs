@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use levada_partition::{Measurements, Partitioner};
-use levada_proto::cluster::Version;
+use levada_proto::Pattern;
+use levada_proto::cluster::{Cluster, Version};
 use levada_system::blocking;
-use levada_workflow::{FILE_NAME, Workflow};
+use levada_workflow::{FILE_NAME, OpKind, Workflow};
 
 use crate::error::Error;
 use crate::handle::ClusterHandle;
@@ -34,6 +35,7 @@ impl Versions {
         name: &str,
         tar: impl AsRef<[u8]> + Send + 'static,
         check: Check,
+        limit: Option<&Pattern>,
     ) -> Result<bool, Error> {
         let Upload { version: id, workflow, pack } = self.packs.check(tar).await?;
         if workflow.name != name {
@@ -42,6 +44,7 @@ impl Versions {
                 workflow.name
             )));
         }
+        check_reach(&self.cluster.current(), &workflow, limit)?;
         let mut locked = self.planner.lock(name).await;
         // Write the pack even if it is active, so that deploying again replaces a damaged one.
         let adding = self.packs.add(&id, pack).await?;
@@ -65,7 +68,7 @@ impl Versions {
         self.switch(&mut locked, workflow, version, Check::Nothing, |_| {}).await
     }
 
-    pub async fn roll_back(&self, name: &str) -> Result<(), Error> {
+    pub async fn roll_back(&self, name: &str, limit: Option<&Pattern>) -> Result<(), Error> {
         let mut locked = self.planner.lock(name).await;
         let versions = self.cluster.ledger.read(|state| state.versions.get(name).cloned()).await;
         let versions = versions.ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
@@ -73,15 +76,10 @@ impl Versions {
             return Err(Error::Conflict(format!("`{name}` has no earlier version")));
         };
         let version = Version { deployed_at: SystemTime::now(), ..earlier.clone() };
+        let workflow = self.packs.workflow(&earlier.id).await?;
+        check_reach(&self.cluster.current(), &workflow, limit)?;
         let forget_both = |versions: &mut Vec<Version>| versions.truncate(versions.len() - 2);
-        self.switch(
-            &mut locked,
-            self.packs.workflow(&earlier.id).await?,
-            version,
-            Check::Handlers,
-            forget_both,
-        )
-        .await
+        self.switch(&mut locked, workflow, version, Check::Handlers, forget_both).await
     }
 
     /// Deletes a workflow. Its runs that are under way end as usual.
@@ -156,4 +154,38 @@ impl Versions {
         };
         Ok(self.packs.remove_unused(self.cluster.ledger.read(in_use)).await?)
     }
+}
+
+/// Refuses a workflow that lists a secret which is not for it. With the `limit` of a token, it also
+/// refuses children outside that, and secrets that nobody has given to the workflow.
+fn check_reach(
+    cluster: &Cluster,
+    workflow: &Workflow,
+    limit: Option<&Pattern>,
+) -> Result<(), Error> {
+    let own = &workflow.name;
+    for name in workflow.functions.iter().flat_map(|function| &function.secrets) {
+        match cluster.secrets.get(name) {
+            Some(secret) if secret.workflow.is_some() => {
+                secret.check_for(name, own).map_err(Error::Forbidden)?
+            }
+            _ if limit.is_some() => {
+                return Err(Error::Forbidden(format!(
+                    "no secret {name} is set for `{own}`; `levada secret set {name} --workflow {own}` sets one"
+                )));
+            }
+            _ => {}
+        }
+    }
+    for (_, op) in workflow.graph.ops() {
+        if let (OpKind::Child { workflow: child, .. }, Some(limit)) = (&op.kind, limit)
+            && !limit.matches(child)
+        {
+            return Err(Error::Forbidden(format!(
+                "step `{}` starts `{child}`, and this token is limited to `{limit}`",
+                op.label
+            )));
+        }
+    }
+    Ok(())
 }

@@ -1,5 +1,5 @@
 # Prometheus finds the agents through the controller. Put its address in `url`, and beside this file:
-#   levada-token   from `levada token create --role read`
+#   levada-token   from `levada token create --role metrics`
 #   levada-ca.pem  `ca.pem` from the controller's data folder
 global:
   evaluation_interval: 15s

@@ -11,7 +11,7 @@ use levada_journal::{Change, Journal, Name, Options, Slot};
 use levada_proto::{Blob, NodeId, RunId};
 use levada_sim::disk::Disk;
 
-const NEW_RUN: RunId = RunId { home: NodeId(9), boot: u64::MAX, serial: 12_345 };
+const NEW_RUN: RunId = RunId { home: NodeId(9), boot: u64::MAX, serial: 12_345, nonce: 0 };
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     levada_sim::in_virtual_time(async {

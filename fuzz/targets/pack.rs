@@ -16,6 +16,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let outside = tempfile::tempdir().unwrap();
     Pack::unpack(&pack, &outside.path().join("folder")).unwrap();
     assert_eq!(outside.path().read_dir().unwrap().count(), 1);
+    let folder = outside.path().join("folder").canonicalize().unwrap();
+    for entry in tar::Archive::new(&pack[..]).entries().unwrap() {
+        let real = folder.join(entry.unwrap().path().unwrap()).canonicalize();
+        assert!(real.is_err() || real.is_ok_and(|real| real.starts_with(&folder)));
+    }
 });
 
 /// Or nearly every mutation of a header would end at its checksum.

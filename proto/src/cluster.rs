@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, PlanId, SharedPlan, Token};
+use crate::{NodeId, Pattern, PlanId, SharedPlan, Token};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cluster {
@@ -93,11 +93,29 @@ impl Member {
     }
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Secret {
     /// The cluster's revision when the secret was last set.
     pub revision: u64,
     pub set_at: SystemTime,
+    /// The workflows that may list it. Without this any may, unless a token with a pattern deploys it.
+    #[serde(default)]
+    pub workflow: Option<Pattern>,
+    /// True if a token with a pattern has chosen those workflows.
+    #[serde(default)]
+    pub is_a_teams: bool,
+}
+
+impl Secret {
+    /// Refuses a workflow that the secret is not for. An error is a sentence.
+    pub fn check_for(&self, name: &str, workflow: &str) -> Result<(), String> {
+        match &self.workflow {
+            Some(own) if !own.matches(workflow) => {
+                Err(format!("the secret {name} is not for the workflow `{workflow}`"))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// The one agent that takes a workflow's new idempotency keys, and fires its schedules.

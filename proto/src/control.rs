@@ -187,6 +187,8 @@ pub enum Request {
     Plan(PlanId),
     /// Answered with the `Option` of that secret's revision and value.
     Secret(String),
+    /// Changes for the audit log. Answered with `true` once they are on disk.
+    Audit(Vec<crate::audit::Entry>),
     /// A client's request, whose body follows. Answered with its status, and then its JSON body.
     Http { method: String, uri: String, authorization: Vec<u8> },
 }

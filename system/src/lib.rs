@@ -25,3 +25,8 @@ pub fn random_hex(bytes: usize) -> String {
     getrandom::fill(&mut random).expect("Linux always has random bytes");
     hex::encode(random)
 }
+
+/// Returns 64 random bits from the kernel.
+pub fn random_u64() -> u64 {
+    getrandom::u64().expect("Linux always has random bytes")
+}

@@ -1,12 +1,12 @@
 //! Values that do not fit the store's quota.
 
-use std::path::Path;
+use std::process::Command;
 
 use levada_rig::Containerd;
 use serde_json::{Value, json};
 
 use crate::harness::{
-    Api, Daemon, Finish, TOKEN, User, assert_says, eventually, has_program, status_kib,
+    Api, Daemon, Finish, FlakyProxy, TOKEN, User, assert_says, eventually, has_program, status_kib,
 };
 
 /// All the values exist at once, and an expression looks inside the first.
@@ -33,7 +33,7 @@ def check(data: memoryview, sum):
     return zlib.crc32(data) == sum
 ";
 
-fn dev(user: &User, config: &str, command: &mut std::process::Command) -> (Daemon, Api) {
+fn dev(user: &User, config: &str, command: &mut Command) -> (Daemon, Api) {
     user.write("agent.toml", format!("reclaim_after = 0\n{config}"));
     user.workflow("app", YAML, PYTHON);
     command.args(["dev", "app", "--listen", "127.0.0.1:0", "--config", "agent.toml"]);
@@ -95,12 +95,8 @@ fn a_full_disk_is_a_clear_error_and_the_next_run_works() {
     assert_eq!(api.output("app", &json!([1, 8])), true);
 }
 
-#[test]
-fn what_fits_neither_memory_nor_disk_goes_through_s3_and_is_deleted() {
-    if !has_program("minio") {
-        return;
-    }
-    let user = User::new();
+/// Starts an S3 server, and returns it with its address.
+fn start_minio(user: &User) -> (Daemon, String) {
     let address = format!("127.{}.{}.1:9000", fastrand::u8(1..), fastrand::u8(..));
     std::fs::create_dir_all(user.path("s3/values")).unwrap();
     let mut minio = user.command("minio");
@@ -113,7 +109,11 @@ fn what_fits_neither_memory_nor_disk_goes_through_s3_and_is_deleted() {
     ]);
     let mut minio = user.spawn(&mut minio);
     minio.wait_for("API: ");
-    let mut command = user.levada("");
+    (minio, address)
+}
+
+/// Starts a node that keeps all large values on that server.
+fn dev_on_s3(user: &User, address: &str, mut command: Command) -> (Daemon, Api) {
     command.envs([
         ("AWS_ACCESS_KEY_ID", "levada"),
         ("AWS_SECRET_ACCESS_KEY", "not-secret"),
@@ -121,20 +121,44 @@ fn what_fits_neither_memory_nor_disk_goes_through_s3_and_is_deleted() {
     ]);
     command.env("AWS_ENDPOINT", format!("http://{address}")).env_remove("AWS_ENDPOINT_URL");
     let config = "store_floor = '0'\nspill_limit = '0'\nremote_store = 's3://values/test'";
-    let (_dev, api) = dev(&user, config, &mut command);
+    dev(user, config, &mut command)
+}
 
+fn wait_until_s3_is_empty(user: &User) {
+    let files = || walkdir::WalkDir::new(user.path("s3/values")).into_iter().flatten();
+    eventually("no objects", || files().all(|entry| !entry.file_type().is_file()).then_some(()));
+}
+
+#[test]
+fn a_slow_s3_server_that_refuses_cuts_and_has_no_bulk_delete_fails_no_run() {
+    if !has_program("minio") {
+        return;
+    }
+    let user = User::new();
+    let (_minio, address) = start_minio(&user);
+    let proxy = FlakyProxy::start(&address);
+    let mut command = user.levada("");
+    command.env("AWS_TIMEOUT", "4s");
+    let (_dev, api) = dev_on_s3(&user, &proxy.address, command);
+    // At the proxy's speed, one request for all of it would time out.
+    assert_eq!(api.output("app", &json!([70])), true);
+    wait_until_s3_is_empty(&user);
+    assert_eq!(proxy.faults(), ["a refusal", "a cut upload", "a cut download"]);
+}
+
+#[test]
+fn what_fits_neither_memory_nor_disk_goes_through_s3_and_is_deleted() {
+    if !has_program("minio") {
+        return;
+    }
+    let user = User::new();
+    let (minio, address) = start_minio(&user);
+    let (_dev, api) = dev_on_s3(&user, &address, user.levada(""));
     assert_eq!(api.output("app", &json!([1, 2, 70])), true);
     assert!(api.metric("edge_bytes_total", &["path=\"remote\""]) > 7e7);
     assert_eq!(api.error("app", &json!([1, 3]))["type"], "ValueError");
     wait_until_empty(&api);
-    let objects = |dir: &Path| {
-        walkdir::WalkDir::new(dir)
-            .into_iter()
-            .flatten()
-            .filter(|entry| entry.file_type().is_file())
-            .count()
-    };
-    eventually("no objects", || (objects(&user.path("s3/values")) == 0).then_some(()));
+    wait_until_s3_is_empty(&user);
 
     drop(minio);
     assert_says(

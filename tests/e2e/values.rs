@@ -197,3 +197,27 @@ output: ['${ size }', '${ all }']";
         assert!(crate::harness::status_kib(agent, "VmHWM") < 500 << 10);
     }
 }
+
+#[test]
+fn a_buffer_holds_nothing_of_an_earlier_run() {
+    let user = User::new();
+    let python = "
+import levada
+
+def f(size, keep):
+    data = levada.buffer(size)
+    assert bytes(data).count(0) == size
+    data[:] = b'x' * size
+    return data[:keep]
+";
+    let yaml = "functions: {f: {handler: main.f, max_instances: 1}}
+steps: [{call: f, with: {size: '${ input[0] }', keep: '${ input[1] }'}}]
+output: ${ size(f) }";
+    user.workflow("app", yaml, python);
+    let (_dev, api) = user.dev("app");
+    for size in [70_000, 130_000, 100_000, 5 << 20, 8 << 20, 6 << 20] {
+        for keep in [size, size, 10, size / 2, size] {
+            assert_eq!(api.output("app", &json!([size, keep])), keep);
+        }
+    }
+}

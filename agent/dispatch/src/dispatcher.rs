@@ -118,7 +118,8 @@ impl<V: Version> Dispatcher<V> {
         self.scaler.in_use(PoolId::of(version, function), now)
     }
 
-    /// Queues a call. Its version must have been added.
+    /// Queues a call. Its version must have been added. `poll_effect` returns `Effect::Deliver`
+    /// once the scaler has chosen an instance.
     pub fn submit(&mut self, version: &Arc<V>, call: Call, now: Time) {
         let id = call.id;
         self.calls.insert(id, Entry::new(version, call, now));
@@ -143,7 +144,7 @@ impl<V: Version> Dispatcher<V> {
         if let Some((instance, call)) = limiter.and_then(|limiter| limiter.take_token(now)) {
             self.deliver(instance, call);
             self.begin(call, now);
-            self.admit(pool, now);
+            self.submit_next_limited(pool, now);
         }
     }
 
@@ -172,7 +173,7 @@ impl<V: Version> Dispatcher<V> {
     pub fn tick(&mut self, now: Time) {
         self.scaler.tick(now);
         for pool in Vec::from_iter(self.rate_limiters.keys().copied()) {
-            self.admit(pool, now);
+            self.submit_next_limited(pool, now);
         }
         self.announce_warm();
     }
@@ -224,14 +225,14 @@ impl<V: Version> Dispatcher<V> {
             self.awaiting_lease.push(call);
         } else if let Some(limiter) = self.rate_limiters.get_mut(&pool) {
             limiter.push(call);
-            self.admit(pool, now);
+            self.submit_next_limited(pool, now);
         } else {
             self.scaler.submit(pool, call, now);
         }
     }
 
     /// Passes the next call from a pool's rate limiter to the scaler, if one may go.
-    fn admit(&mut self, pool: PoolId, now: Time) {
+    fn submit_next_limited(&mut self, pool: PoolId, now: Time) {
         if let Some(call) = self.rate_limiters.get_mut(&pool).and_then(|it| it.admit(now)) {
             self.scaler.submit(pool, call, now);
         }
@@ -241,7 +242,7 @@ impl<V: Version> Dispatcher<V> {
     /// it.
     fn leave_rate_limiter(&mut self, pool: PoolId, call: CallId, now: Time) -> Option<InstanceId> {
         let reserved = self.rate_limiters.get_mut(&pool)?.remove(call);
-        self.admit(pool, now);
+        self.submit_next_limited(pool, now);
         reserved
     }
 

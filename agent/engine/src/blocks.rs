@@ -7,7 +7,7 @@ use levada_workflow::{BodyId, OpKind};
 use crate::decide::bad_expression;
 use crate::routes::Routes;
 use crate::state::{Block, Engine, Foreach, Run};
-use crate::types::{End, Place};
+use crate::types::{OpEnd, Place};
 
 /// How many items of a `foreach` with no `concurrency` are under way at once.
 pub const DEFAULT_WINDOW: u32 = 1024;
@@ -19,7 +19,7 @@ const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
 
 impl Run {
     /// Returns the number of a loop's next iteration, and how the previous one ended.
-    pub fn next_iteration(&mut self, block: &Place) -> Option<(u32, End)> {
+    pub fn next_iteration(&mut self, block: &Place) -> Option<(u32, OpEnd)> {
         if let Block::Loop(iteration, end) = self.block(block)? {
             Some((*iteration, end.clone()))
         } else {
@@ -49,8 +49,8 @@ impl Engine {
     }
 
     /// Passes a body's end to the block that opened it. The body's `Finish` is on that block's
-    /// node.
-    pub(crate) fn leave_body(&mut self, routes: &Routes, finish: Place, end: End) {
+    /// node. No block opened the workflow's own body, so its end is the run's success.
+    pub(crate) fn leave_body(&mut self, routes: &Routes, finish: Place, end: OpEnd) {
         let graph = routes.graph();
         let Some(owner) = graph.body(graph.op(finish.op).body).owner else {
             return self.succeed(finish.epoch, end.expect("failure tokens stay inside a `try`"));
@@ -105,7 +105,7 @@ impl Engine {
         }
     }
 
-    fn end_item(&mut self, routes: &Routes, block: Place, item: u32, end: End) {
+    fn end_item(&mut self, routes: &Routes, block: Place, item: u32, end: OpEnd) {
         let run = self.runs.get_mut(&block.epoch).expect("the block is under way");
         let foreach = run.foreach(&block).expect("the block is under way");
         match end {

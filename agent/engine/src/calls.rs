@@ -10,7 +10,7 @@ use levada_workflow::Retry;
 use crate::actions::{Action, Call};
 use crate::failures::locate;
 use crate::routes::Routes;
-use crate::state::{Engine, OpenCall, Stage, Timer, settings};
+use crate::state::{Engine, OpenCall, Stage, Timer, call_settings};
 use crate::types::{CallId, Lineage, Outcome};
 
 impl Engine {
@@ -18,7 +18,7 @@ impl Engine {
     pub(crate) fn begin_call(&mut self, routes: &Routes, call: OpenCall) {
         let OpenCall { place, kept: arguments, attempt, former_id, .. } = call;
         let &levada_workflow::Call { function, timeout, ref retry, .. } =
-            settings(routes, place.op);
+            call_settings(routes, place.op);
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
         let queued = OpenCall::new(place.clone(), kept, Stage::Queued);
         let id = self.open_call(OpenCall { attempt, former_id: former_id.clone(), ..queued });
@@ -44,7 +44,7 @@ impl Engine {
 
     pub(crate) fn call_started(&mut self, id: CallId) {
         let Some(call) = self.calls.get_mut(&id).filter(|call| !call.is_stopping()) else { return };
-        let timeout = settings(&self.runs[&call.place.epoch].routes, call.place.op).timeout;
+        let timeout = call_settings(&self.runs[&call.place.epoch].routes, call.place.op).timeout;
         let until = self.now.saturating_add(timeout);
         call.stage = Stage::Running { until };
         self.timers.insert((until, Timer::Call(id)));
@@ -56,6 +56,8 @@ impl Engine {
         }
     }
 
+    /// Ends the call's op with its value, or retries or fails the call. Under `step` durability the
+    /// op ends only once the home has recorded the value.
     pub(crate) fn call_ended(&mut self, id: CallId, outcome: Outcome) {
         let Some(call) = self.close_call(id) else { return self.call_stopped(id) };
         self.cause = call.place.mark();
@@ -76,7 +78,7 @@ impl Engine {
             }
             Err(failure) => failure,
         };
-        let retry = &settings(&routes, call.place.op).retry;
+        let retry = &call_settings(&routes, call.place.op).retry;
         if should_retry(retry, call.attempt, &failure) {
             let until = self.now.saturating_add(backoff(retry, call.attempt, self.jitter.f64()));
             self.cause = call.after;
@@ -108,7 +110,7 @@ impl Engine {
         }
         // No handler may run beside the call, so its op ends only once it has stopped. Its siblings
         // can stop at once.
-        if should_retry(&settings(routes, place.op).retry, attempt, &failure) {
+        if should_retry(&call_settings(routes, place.op).retry, attempt, &failure) {
             self.set_stage(id, Stage::Stopping);
             return self.actions.push_back(Action::CancelCall(id));
         }
@@ -166,6 +168,7 @@ impl Engine {
         }
     }
 
+    /// Adds a call to the table of open calls, under a new id.
     pub(crate) fn open_call(&mut self, call: OpenCall) -> CallId {
         self.next_call += 1;
         let id = CallId(self.next_call);
@@ -175,6 +178,7 @@ impl Engine {
         id
     }
 
+    /// Removes a call from the table of open calls, with its timer.
     pub(crate) fn close_call(&mut self, id: CallId) -> Option<OpenCall> {
         let call = self.calls.remove(&id)?;
         if let Stage::Running { until } | Stage::BackingOff { until } = call.stage {
@@ -188,8 +192,10 @@ impl Engine {
 }
 
 fn timed_out(routes: &Routes, op: OpId) -> Box<Failure> {
-    let message =
-        format!("the call did not end within its `timeout` of {:?}", settings(routes, op).timeout);
+    let message = format!(
+        "the call did not end within its `timeout` of {:?}",
+        call_settings(routes, op).timeout
+    );
     Failure::new(FailureKind::Timeout, message)
 }
 

@@ -23,7 +23,7 @@ impl Engine {
         let lost = others.iter().copied().filter(|node| !self.links.is_up(*node)).collect();
         let closing = Closing { run, notice, answers, lost };
         let is_awaited = closing.awaits_calls();
-        self.closings.own.insert(epoch, closing);
+        self.closings.home_epochs.insert(epoch, closing);
         others
             .into_iter()
             .for_each(|node| self.tell(node, MessageKind::Abort { epoch, is_awaited }));
@@ -41,7 +41,7 @@ impl Engine {
     }
 
     pub(crate) fn hear_aborted(&mut self, from: NodeId, epoch: Epoch, records: u64) {
-        if let Some(closing) = self.closings.own.get_mut(&epoch) {
+        if let Some(closing) = self.closings.home_epochs.get_mut(&epoch) {
             closing.answers.entry(from).and_modify(|answer| *answer = Some(records));
             self.close_if_done(epoch);
         }
@@ -65,7 +65,7 @@ impl Engine {
     /// Updates the closing epochs that use `node`, after its link has gone down or come back.
     pub(crate) fn review_closings(&mut self, node: NodeId) {
         for epoch in Vec::from_iter(self.closings.epochs()) {
-            let closing = self.closings.own.get_mut(&epoch).expect("each closes by itself");
+            let closing = self.closings.home_epochs.get_mut(&epoch).expect("each closes by itself");
             if closing.answers.contains_key(&node) {
                 closing.lost.insert(node);
                 let is_awaited = closing.awaits_calls();
@@ -78,12 +78,12 @@ impl Engine {
     /// Returns the state of a live or closing epoch. The home still takes records for a closing
     /// one.
     pub(crate) fn run_or_closing(&mut self, epoch: Epoch) -> Option<&mut Run> {
-        let closing = self.closings.own.get_mut(&epoch).map(|closing| &mut closing.run);
+        let closing = self.closings.home_epochs.get_mut(&epoch).map(|closing| &mut closing.run);
         self.runs.get_mut(&epoch).or(closing)
     }
 
     pub(crate) fn close_if_done(&mut self, epoch: Epoch) {
-        let Some(closing) = self.closings.own.get(&epoch) else { return };
+        let Some(closing) = self.closings.home_epochs.get(&epoch) else { return };
         if closing.awaits_calls() && self.closings.stopping_by_epoch.contains_key(&epoch) {
             return;
         }
@@ -103,7 +103,7 @@ impl Engine {
             return;
         }
         let Closing { run, notice, answers, .. } =
-            self.closings.own.remove(&epoch).expect("it is there");
+            self.closings.home_epochs.remove(&epoch).expect("it is there");
         answers.into_keys().for_each(|node| self.schedule_live_epochs(node));
         self.actions.push_back(Action::Notice(run.context.run, notice));
     }

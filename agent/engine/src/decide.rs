@@ -7,20 +7,26 @@ use levada_workflow::{
     BodyId, Case, Formula, OpKind, Source, TimeSlice, check_signal, duration_of,
 };
 
-use crate::types::{End, Wait};
+use crate::types::{OpEnd, Wait};
 
 const MAX_ITERATIONS: u32 = 1_000_000_000;
 
 /// What an op does, once its expressions have their values.
 pub(crate) enum Move {
-    End(End),
+    /// End the op.
+    End(OpEnd),
+    /// Call the op's function with these arguments.
     Call(Value),
     Wait(Wait),
+    /// Open the chosen case of a `switch`.
     Enter(BodyId),
+    /// Begin a `foreach` over these items.
     FanOut(Value),
+    /// Open a loop's body, with the iteration's number and state.
     Iterate(BodyId, u32, Value),
     Try,
-    Leave(End),
+    /// End the body whose `Finish` this op is.
+    Leave(OpEnd),
     Raise(Box<Failure>),
 }
 
@@ -32,7 +38,7 @@ pub(crate) struct Surroundings {
     pub scheduled_at: Option<u64>,
     pub scope: Scope,
     /// The number and state of a loop's next iteration. None before the first.
-    pub iteration: Option<(u32, End)>,
+    pub iteration: Option<(u32, OpEnd)>,
 }
 
 pub(crate) fn decide(

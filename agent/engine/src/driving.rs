@@ -56,7 +56,7 @@ impl Engine {
         };
         let routes = planned.routes(&context, epoch.home);
         self.runs.insert(epoch, Run::new(context, routes.clone()));
-        self.own.insert(run, epoch);
+        self.home_epochs.insert(run, epoch);
         unwind.into_iter().for_each(|failure| self.unwind(run, failure));
         let op = routes.graph().body(BodyId::ROOT).start();
         self.end_op(&routes, Place { epoch, op, scope: Scope::new() }, Ok(input));
@@ -76,7 +76,7 @@ impl Engine {
             Event::NodeLost(node) => self.node_lost(node),
             Event::NodeBack(node) => self.node_back(node),
             Event::Stop(run) => {
-                if let Some(&epoch) = self.own.get(&run) {
+                if let Some(&epoch) = self.home_epochs.get(&run) {
                     self.abort(epoch, Notice::Stopped);
                 }
             }

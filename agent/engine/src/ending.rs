@@ -56,7 +56,7 @@ impl Engine {
 
     /// Sends the list of this home's live epochs to each node that is owed one.
     pub(crate) fn send_live_epochs(&mut self) {
-        let live = self.own.values().copied().chain(self.closings.epochs());
+        let live = self.home_epochs.values().copied().chain(self.closings.epochs());
         let mut serials: Vec<u64> = live.map(|epoch| epoch.serial).collect();
         serials.sort_unstable();
         let (beat, nodes) = self.liveness.next_beat();
@@ -99,7 +99,7 @@ impl Engine {
     pub(crate) fn drop_run(&mut self, epoch: Epoch) -> Option<Run> {
         let run = self.runs.remove(&epoch)?;
         if epoch.home == self.node() {
-            self.own.remove(&run.context.run);
+            self.home_epochs.remove(&run.context.run);
         }
         self.open_items -= run.open_items;
         for (_, call) in &run.calls {

@@ -8,7 +8,7 @@ use levada_proto::value::Entries;
 use levada_proto::{Failure, FailureKind, Value};
 use levada_workflow::{BodyId, Try};
 
-use crate::types::End;
+use crate::types::OpEnd;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Part {
@@ -41,7 +41,7 @@ pub struct Progress {
     /// block fails, it begins anew.
     pub begins_anew: bool,
     /// How the block will end if its `finally` succeeds.
-    pub held: End,
+    pub held: OpEnd,
 }
 
 impl Progress {
@@ -70,7 +70,12 @@ impl Progress {
     }
 
     /// Goes on to the next part, or returns the block's end.
-    pub(crate) fn leave_part(&mut self, block: Try, end: End, is_stopping: bool) -> Option<End> {
+    pub(crate) fn leave_part(
+        &mut self,
+        block: Try,
+        end: OpEnd,
+        is_stopping: bool,
+    ) -> Option<OpEnd> {
         let end = self.failure.take().map_or(end, |failure| Err(FailureToken::Failed(failure)));
         self.begins_anew &= !is_stopping
             && end.as_ref().err().is_none_or(|failure_token| failure_token.failure().is_deliberate);
@@ -99,7 +104,7 @@ impl Progress {
         failures.any(|failure| !failure.is_deliberate)
     }
 
-    fn end_block(&mut self, end: End) -> Option<End> {
+    fn end_block(&mut self, end: OpEnd) -> Option<OpEnd> {
         match end {
             Err(_) if self.begins_anew => {
                 *self = Self::new(self.redrives, self.generation + 1);
@@ -117,7 +122,7 @@ impl Progress {
 
     /// Like `leave_part`, for the `try` around a whole workflow. Its `finally` is `on_failure`,
     /// which follows only a failure and cannot change the result.
-    pub(crate) fn leave_outer_part(&mut self, block: Try, end: End) -> Option<End> {
+    pub(crate) fn leave_outer_part(&mut self, block: Try, end: OpEnd) -> Option<OpEnd> {
         if self.part == Part::Finally {
             return Some(self.held.clone());
         }

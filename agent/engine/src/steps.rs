@@ -9,7 +9,7 @@ use crate::decide::{Decision, Move, Surroundings, bad_expression, decide};
 use crate::evaluation::{Evaluated, Evaluation, Finding, Origin};
 use crate::routes::Routes;
 use crate::state::{Engine, OpenCall, Run, Stage};
-use crate::types::{End, MAX_RECORDS, Place, Recall};
+use crate::types::{MAX_RECORDS, OpEnd, Place, Recall};
 
 impl Engine {
     /// Runs one op that is ready, or returns false if none is. Runs are served round-robin, so that
@@ -98,8 +98,8 @@ impl Engine {
         }
     }
 
-    /// Ends one of this node's ops.
-    pub(crate) fn end_op(&mut self, routes: &Routes, place: Place, end: End) {
+    /// Ends one of this node's ops: tells the other nodes that wait for it, and counts it here.
+    pub(crate) fn end_op(&mut self, routes: &Routes, place: Place, end: OpEnd) {
         let (route, epoch) = (routes.of(place.op, &place.scope), place.epoch);
         let Some(Run { context, .. }) = self.runs.get(&epoch) else { return };
         let plan = context.plan;
@@ -132,13 +132,15 @@ impl Engine {
         self.observe_end(routes, place, end);
     }
 
-    pub(crate) fn observe_end(&mut self, routes: &Routes, place: Place, end: End) {
+    /// Counts the end of an op of any node, and queues the run if that makes ops ready here.
+    pub(crate) fn observe_end(&mut self, routes: &Routes, place: Place, end: OpEnd) {
         let Some(run) = self.runs.get_mut(&place.epoch) else { return };
         run.record_end(routes, &place, end, self.cause);
         self.run_queue.extend(run.ready.schedule().then_some(place.epoch));
         self.forget_if_done(place.epoch);
     }
 
+    /// Drops another home's epoch if it has no frame left here.
     pub(crate) fn forget_if_done(&mut self, epoch: Epoch) {
         if epoch.home != self.node()
             && self.runs.get(&epoch).is_some_and(|run| run.frame_count() == 0)

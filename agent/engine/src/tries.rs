@@ -11,7 +11,7 @@ use crate::failures::locate;
 use crate::progress::{Part, Progress};
 use crate::routes::Routes;
 use crate::state::{Block, Body, Engine, Run, TryState};
-use crate::types::{End, Place, Recall, too_large};
+use crate::types::{OpEnd, Place, Recall, too_large};
 
 impl Run {
     fn attempt(&mut self, block: &Place) -> Option<&mut TryState> {
@@ -95,7 +95,7 @@ impl Engine {
 
     /// Ends a run with `failure`, after its handlers. Called only at the home.
     pub(crate) fn unwind(&mut self, id: RunId, failure: Box<Failure>) {
-        let Some(&epoch) = self.own.get(&id) else { return };
+        let Some(&epoch) = self.home_epochs.get(&id) else { return };
         let run = self.runs.get_mut(&epoch).expect("it is live");
         let routes = run.routes.clone();
         let Some(op) = routes.graph().outer_try() else { return self.fail_run(epoch, failure) };
@@ -103,7 +103,7 @@ impl Engine {
         self.advance_try(&routes, Place { epoch, op, scope: Scope::new() });
     }
 
-    pub(crate) fn leave_part(&mut self, routes: &Routes, block: Place, finish: Place, end: End) {
+    pub(crate) fn leave_part(&mut self, routes: &Routes, block: Place, finish: Place, end: OpEnd) {
         let Some(run) = self.runs.get_mut(&block.epoch) else { return };
         let Some(attempt) = run.attempt(&block) else {
             // The block began before this node restarted.

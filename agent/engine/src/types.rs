@@ -14,7 +14,7 @@ pub type Time = Duration;
 pub type Outcome = Result<Value, Box<Failure>>;
 
 /// How an op ends.
-pub(crate) type End = Result<Value, FailureToken>;
+pub(crate) type OpEnd = Result<Value, FailureToken>;
 
 /// The most values and deadlines that a home keeps of one run. A run that reaches this ends.
 pub const MAX_RECORDS: u32 = 1_000_000;

@@ -56,7 +56,7 @@ impl Engine {
 
     /// Asks every node to send the run's records, from now on. Called at the home.
     pub(crate) fn collect(&mut self, run: RunId) {
-        let Some(&epoch) = self.own.get(&run) else { return };
+        let Some(&epoch) = self.home_epochs.get(&run) else { return };
         let run = self.runs.get_mut(&epoch).expect("it is live");
         if run.writes_behind() && !std::mem::replace(&mut run.is_collected, true) {
             let routes = run.routes.clone();

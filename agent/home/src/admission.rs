@@ -29,6 +29,7 @@ impl<H: Host> Home<H> {
         let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
             request;
         let Target { workflow, version_id, version, durability, timeout, has_handlers } = target;
+        let nonce = self.host.random().max(1);
         let mut history = self.history.lock();
         if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
         {
@@ -42,7 +43,7 @@ impl<H: Host> Home<H> {
         // With a key or step records, a repeat after a crash must find the same run.
         let writes_late = is_awaited && key.is_none() && durability == Durability::Run;
         let (serial, now) = history.next_serial(self.host.clock());
-        let id = RunId { home: self.options.node, boot: self.options.boot, serial };
+        let id = RunId { home: self.options.node, boot: self.options.boot, serial, nonce };
         let key = key.map(Arc::new);
         let head = Head {
             workflow,

@@ -14,7 +14,7 @@ use crate::record::{End, Head, Micros, Status};
 
 pub type Notices = mpsc::UnboundedSender<Notice>;
 
-/// The rest of the agent.
+/// The rest of the agent. `HomeHost` in `agent/src/home.rs` implements it.
 pub trait Host: Send + Sync + 'static {
     type Files: Files;
     /// A version of a workflow, which can run here for as long as this is held.
@@ -23,6 +23,9 @@ pub trait Host: Send + Sync + 'static {
     fn workflow(version: &Self::Version) -> &Workflow;
 
     fn clock(&self) -> Micros;
+
+    /// Returns bits that nobody can predict.
+    fn random(&self) -> u64;
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static);
 
@@ -43,7 +46,7 @@ pub trait Host: Send + Sync + 'static {
         bytes: Bytes,
     ) -> impl Future<Output = Blob> + Send;
 
-    /// Begins an epoch on a plan of that version.
+    /// Begins an epoch on a plan of that version. The engine answers through `notices`.
     fn start(&self, version: &Self::Version, start: Start, notices: Notices);
 
     /// Passes an event to the engine.
@@ -64,5 +67,6 @@ pub struct Target<V> {
     pub version: V,
     pub durability: Durability,
     pub timeout: Option<Duration>,
+    /// True if the workflow has a `finally` or an `on_failure`.
     pub has_handlers: bool,
 }

@@ -41,7 +41,7 @@ impl<H: Host> Home<H> {
         key: &Key,
     ) -> Option<Result<Run, Refusal>> {
         history.with_key(workflow, &key.text).map(|first| match first {
-            _ if first.head.key.as_deref() != Some(key) => Err(Refusal::KeyReused(first.id)),
+            _ if first.head.key.as_deref() != Some(key) => Err(Refusal::KeyReused),
             _ if first.id.home != self.options.node => Err(Refusal::KeyElsewhere(first.id)),
             _ if first.head.is_key_only => Err(Refusal::KeyOnly(first.id, first.status())),
             _ => Ok(first.clone()),

@@ -5,7 +5,7 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use levada_journal::Slot;
-use levada_proto::{Failure, FailureKind, RunId, Value};
+use levada_proto::{Failure, FailureKind, Pattern, RunId, Value};
 use levada_system::{LARGE_BYTES, blocking_if_large};
 use tokio::time::sleep;
 
@@ -23,6 +23,8 @@ const RECENT_ENDS: usize = 4;
 #[derive(Default)]
 pub struct Filter {
     pub workflow: Option<String>,
+    /// Selects only the runs of workflows that match this.
+    pub within: Option<Pattern>,
     pub status: Option<Status>,
     pub key: Option<String>,
     pub parent: Option<RunId>,
@@ -38,12 +40,13 @@ impl<H: Host> Home<H> {
     /// Lists up to `limit` runs that pass the filter, newest first.
     pub async fn list(
         &self,
-        Filter { workflow, status, key, parent, before }: &Filter,
+        Filter { workflow, within, status, key, parent, before }: &Filter,
         limit: usize,
     ) -> Vec<Run> {
         let is_wanted = |run: &Run| {
             before.is_none_or(|before| (run.head.created_at, run.id) < before)
                 && workflow.as_deref().is_none_or(|workflow| *workflow == *run.head.workflow)
+                && within.as_ref().is_none_or(|within| within.matches(&run.head.workflow))
                 && status.is_none_or(|status| status == run.status())
                 && parent.is_none_or(|id| run.head.parent.as_ref().is_some_and(|own| own.run == id))
                 && key

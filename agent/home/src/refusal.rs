@@ -25,8 +25,9 @@ pub enum Refusal {
     TooManyKeys(usize),
     #[error("run {} began with this Idempotency-Key and {}; its result is no longer kept", .0, .1.as_verb())]
     KeyOnly(RunId, Status),
-    #[error("run {0} began with this Idempotency-Key and another input")]
-    KeyReused(RunId),
+    /// It does not name the run, since whoever guesses a key must not learn an id from it.
+    #[error("a run began with this Idempotency-Key and another input")]
+    KeyReused,
     #[error("run {0} began with this Idempotency-Key, on another node")]
     KeyElsewhere(RunId),
     #[error("no such run is kept")]

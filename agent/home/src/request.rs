@@ -18,7 +18,7 @@ pub struct Request<H: Host> {
     /// True if nothing will be acknowledged before the run's end, so a short run need be written
     /// only then.
     pub is_awaited: bool,
-    /// The input's share of the budget for request bodies. It is dropped with the input.
+    /// The input's share of the budget for request bodies. It is held until the run has ended.
     pub charge: Box<dyn Send + Sync>,
 }
 

@@ -160,7 +160,7 @@ mod tests {
 
         fn place(runs: &[(Arc<str>, bool)], serial: u64) -> Place<'_> {
             let (workflow, has_failed) = &runs[serial as usize];
-            let id = RunId { home: NodeId(0), boot: 0, serial };
+            let id = RunId { home: NodeId(0), boot: 0, serial, nonce: 0 };
             Place { workflow, id, ended_at: serial, has_failed: *has_failed }
         }
 

@@ -37,12 +37,10 @@ impl Run {
     }
 
     /// Asks the run to stop. It may yet end otherwise, as `wait` will show. `force` cuts its
-    /// `finally` blocks short.
-    pub fn cancel(&self, force: bool) {
-        if let State::Live(live) = &self.state {
-            _ = live.cancelled.set(());
-            _ = force.then(|| live.forced.set(()));
-        }
+    /// `finally` blocks short. Returns false if it had ended, or had been asked the same before.
+    pub fn cancel(&self, force: bool) -> bool {
+        let State::Live(live) = &self.state else { return false };
+        live.cancelled.set(()).is_ok() | (force && live.forced.set(()).is_ok())
     }
 
     pub fn status(&self) -> Status {

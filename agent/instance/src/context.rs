@@ -39,6 +39,6 @@ pub trait Secrets: Send + Sync {
     /// Returns a number that changes when the secret is set. None if it is not set.
     fn revision(&self, name: &str) -> Option<u64>;
 
-    /// Returns a secret's value, and waits for the controller if it must.
-    fn value<'a>(&'a self, name: &'a str) -> BoxFuture<'a, io::Result<String>>;
+    /// Returns a secret's value if it is for that workflow, and waits for the controller if it must.
+    fn value<'a>(&'a self, name: &'a str, workflow: &'a str) -> BoxFuture<'a, io::Result<String>>;
 }

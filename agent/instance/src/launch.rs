@@ -68,9 +68,15 @@ impl Instance {
         let (mut launch, revisions) = (self.describe(dir), self.secret_revisions());
         let mut secrets = Vec::new();
         for name in &function.secrets {
-            secrets.push((name.clone(), context.secrets.value(name).await?));
+            secrets.push((
+                name.clone(),
+                context.secrets.value(name, &self.version.workflow.name).await?,
+            ));
         }
-        let mask = Mask::new(secrets.iter().map(|(_, value)| value));
+        let values: Vec<_> = secrets.iter().map(|(_, value)| value.clone()).collect();
+        // Making a mask takes about as long as parsing a hundred times its text.
+        let cost = values.iter().map(|value| value.len() as u64 * 100).sum();
+        let mask = levada_system::blocking_if_large(cost, move || Mask::new(values.iter())).await;
         // containerd writes a container's variables to its disk, so the SDK gets them by its
         // socket.
         if function.handler.is_none() {

@@ -84,6 +84,7 @@ impl Instance {
         output.finish().await;
     }
 
+    /// Has the instance load its function, and then runs each call and reports its answer.
     async fn serve_calls(
         &self,
         launched: &Launched,
@@ -98,7 +99,7 @@ impl Instance {
         if let Err(failure) =
             timeout(self.function().start_timeout, load).await.unwrap_or_else(too_slow)?
         {
-            let failure = while_loading(self.function(), launched.mask.failure(failure));
+            let failure = while_loading(self.function(), launched.mask.failure(failure).await);
             return Ok(Ending::Reported(Report::StartFailed(failure)));
         }
         progress.loaded = true;
@@ -146,7 +147,10 @@ impl Instance {
             let (id, peak_bytes) = (call.id, Some(progress.memory.end_call()));
             // The call is dropped first, so that its arguments' buffers are free for the next one.
             drop(call);
-            let outcome = outcome.map_err(|failure| launched.mask.failure(failure));
+            let outcome = match outcome {
+                Ok(value) => Ok(value),
+                Err(failure) => Err(Box::pin(launched.mask.failure(failure)).await),
+            };
             self.report(Report::Answered {
                 call: id,
                 outcome,

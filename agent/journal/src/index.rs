@@ -162,7 +162,7 @@ mod tests {
     use super::*;
 
     fn id(serial: u64) -> RunId {
-        RunId { home: NodeId(0), boot: 0, serial }
+        RunId { home: NodeId(0), boot: 0, serial, nonce: 0 }
     }
 
     fn put(serial: u64, slot: Slot, length: u64) -> Entry {

@@ -18,6 +18,8 @@ pub struct Options {
     pub owner: String,
     pub containerd_address: PathBuf,
     pub default_image: String,
+    /// The variables that processes do not inherit, besides `LEVADA_TOKEN`.
+    pub hidden_variables: Vec<String>,
 }
 
 impl Options {
@@ -32,6 +34,7 @@ impl Options {
             owner,
             containerd_address: address.trim_start_matches("unix://").into(),
             default_image: read("LEVADA_IMAGE", "docker.io/library/python:3.13-slim"),
+            hidden_variables: Vec::new(),
         }
     }
 }

@@ -31,11 +31,17 @@ pub(crate) struct Processes {
     /// nothing changes nothing.
     parent: OnceLock<Option<Parent>>,
     templates: Templates,
+    hidden_variables: Vec<String>,
 }
 
 impl Processes {
-    pub(crate) fn new(owner: String) -> Processes {
-        Processes { owner, parent: OnceLock::new(), templates: Templates::default() }
+    pub(crate) fn new(owner: String, hidden_variables: Vec<String>) -> Processes {
+        Processes {
+            owner,
+            parent: OnceLock::new(),
+            templates: Templates::default(),
+            hidden_variables,
+        }
     }
 
     /// Starts an instance, and moves it into a new cgroup. Blocks.
@@ -44,7 +50,7 @@ impl Processes {
             let made = parent.create(&self.owner, &launch.name, launch.memory_bytes, launch.cpu);
             unless_forbidden(made, launch)
         })?;
-        let (mut group, streams, latch) = Group::start(launch, &self.templates)?;
+        let (mut group, streams, latch) = Group::start(launch, self)?;
         if let Some(cgroup) = cgroup {
             unless_forbidden(group.enter(cgroup), launch)?;
         }
@@ -96,7 +102,7 @@ impl Group {
     /// might fork before it is in its cgroup.
     fn start(
         launch: &Launch,
-        templates: &Templates,
+        Processes { templates, hidden_variables: hidden, .. }: &Processes,
     ) -> Result<(Group, Streams, Option<io::PipeWriter>), Error> {
         let is_sdk = matches!(launch.program, Program::Python("boot.py"));
         let mut line = command_line(launch)?;
@@ -118,14 +124,14 @@ impl Group {
                 cgroup: None,
                 _instance_dir: instance_dir,
             };
-            let template = || template_command(launch);
+            let template = || template_command(launch, hidden);
             if is_sdk
                 && launch.mounts.is_empty()
                 && let Some((fork, latch)) = templates.fork(launch, template, &variables, &writer)
             {
                 return Ok((group(Leader::Fork(fork)), (output, None), Some(latch)));
             }
-            let mut command = command(launch, &line);
+            let mut command = command(launch, &line, hidden);
             command.envs(variables).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
             let latch = (!is_sdk)
                 .then(io::pipe)
@@ -210,18 +216,19 @@ impl Drop for Group {
     }
 }
 
-fn command(launch: &Launch, line: &[OsString]) -> Command {
+fn command(launch: &Launch, line: &[OsString], hidden: &[String]) -> Command {
     let mut command = Command::new(&line[0]);
     command.args(&line[1..]).current_dir(&launch.folder).process_group(0);
+    hidden.iter().for_each(|name| _ = command.env_remove(name));
     command.env_remove("LEVADA_TOKEN").envs(launch.default_env.iter().chain(&launch.env).cloned());
     command.envs(package_paths(launch));
     command
 }
 
-fn template_command(launch: &Launch) -> Option<Command> {
+fn template_command(launch: &Launch, hidden: &[String]) -> Option<Command> {
     let script = launch.sdk_dir.join(template::SCRIPT);
     let python = find_on_path("python3").filter(|_| script.exists())?;
-    Some(command(launch, &[python.into(), script.into()]))
+    Some(command(launch, &[python.into(), script.into()], hidden))
 }
 
 /// Returns the command line, with the program's full path.

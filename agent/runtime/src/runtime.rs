@@ -24,7 +24,10 @@ impl Runtime {
     /// forbidden.
     pub async fn connect(options: Options) -> Result<Runtime, Error> {
         let backend = match options.kind {
-            Kind::Process => Backend::Processes(Arc::new(process::Processes::new(options.owner))),
+            Kind::Process => Backend::Processes(Arc::new(process::Processes::new(
+                options.owner,
+                options.hidden_variables,
+            ))),
             Kind::Containerd => {
                 Backend::Containerd(containerd::Containerd::connect(options).await?)
             }

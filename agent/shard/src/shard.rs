@@ -87,8 +87,8 @@ impl<V: Version> Shard<V> {
     }
 
     /// Works until nothing is ready or `clock` reaches `deadline`, and hands over each effect as it
-    /// arises. It makes at least one move, which takes about a millisecond at most. Returns true if
-    /// it ran out of time, and so must be called again.
+    /// arises. It does at least one piece of work, which takes about a millisecond at most. Returns
+    /// true if it ran out of time, and so must be called again.
     pub fn work(
         &mut self,
         clock: impl Fn() -> Time,
@@ -97,11 +97,11 @@ impl<V: Version> Shard<V> {
     ) -> bool {
         let mut now = clock();
         loop {
-            let has_moved = self.make_a_move(now);
+            let has_worked = self.work_once(now);
             while let Some(effect) = self.poll_effect(now) {
                 carry_out(effect);
             }
-            if !has_moved {
+            if !has_worked {
                 return false;
             }
             now = clock();
@@ -151,7 +151,7 @@ impl<V: Version> Shard<V> {
 
     /// Takes one action of the engine, gives it one event, or runs one op. Returns false if none is
     /// ready.
-    fn make_a_move(&mut self, now: Time) -> bool {
+    fn work_once(&mut self, now: Time) -> bool {
         if let Some(action) = self.engine.poll_action() {
             self.act(action, now);
         } else if let Some(event) = self.dispatcher.poll_event(now) {
@@ -168,6 +168,7 @@ impl<V: Version> Shard<V> {
         self.dispatcher.poll_effect(now).map(Effect::Dispatch).or_else(|| self.effects.pop_front())
     }
 
+    /// Passes an action of the engine to the dispatcher, or turns it into an effect.
     fn act(&mut self, action: Action, now: Time) {
         match action {
             Action::Call(call) => {

@@ -47,7 +47,7 @@ fn version(number: u32, rest: &str) -> Arc<Loaded> {
 }
 
 fn run(serial: u64) -> RunId {
-    RunId { home: NodeId(0), boot: 1, serial }
+    RunId { home: NodeId(0), boot: 1, serial, nonce: 0 }
 }
 
 impl Node {

@@ -111,6 +111,7 @@ impl Effects {
         }
     }
 
+    /// Carries out an effect of the dispatcher.
     fn dispatch(&mut self, effect: Dispatch<Version>) {
         match effect {
             Dispatch::StartInstance { id, version, function } => {
@@ -156,6 +157,7 @@ impl Effects {
         }
     }
 
+    /// Passes a notice from the engine to the run's task.
     fn notify(&mut self, run: RunId, notice: Notice) {
         if notice.is_last() {
             self.notices.remove(&run).inspect(|notices| _ = notices.send(notice));

@@ -4,11 +4,13 @@ mod effects;
 mod spin;
 
 use std::pin::pin;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub(crate) use effects::{Effects, Outlets};
 use levada_engine::Time;
 use spin::Spin;
+use tokio::sync::Notify;
 use tokio::task::yield_now;
 
 use crate::shard::{Inbox, Input, Request, Shard};
@@ -27,14 +29,16 @@ pub(crate) struct Driver {
     /// The moment from which the shard counts its time.
     origin: Instant,
     spin: Spin,
+    /// Notified of each event of a run, so that pauses are watched for.
+    activity: Arc<Notify>,
     /// True if the shard's last slice ended before its work did.
     is_behind: bool,
 }
 
 impl Driver {
-    pub fn new(shard: Shard, inbox: Inbox, effects: Effects) -> Self {
+    pub fn new(shard: Shard, inbox: Inbox, effects: Effects, activity: Arc<Notify>) -> Self {
         let origin = effects.origin();
-        Self { shard, inbox, effects, origin, spin: Spin::default(), is_behind: false }
+        Self { shard, inbox, effects, origin, spin: Spin::default(), activity, is_behind: false }
     }
 
     /// Returns after `Input::Stop`, once every instance is gone.
@@ -76,7 +80,7 @@ impl Driver {
             for _ in 0..YIELDS_BEFORE_A_TIMEOUT {
                 yield_now().await;
                 while let Ok(request) = self.inbox.try_recv() {
-                    self.take(request, self.now());
+                    self.handle_request(request, self.now());
                 }
             }
         }
@@ -92,7 +96,7 @@ impl Driver {
         let (deadline, mut next) = (now + TIME_SLICE, first);
         while let Some(request) = next {
             self.spin.note_event(now);
-            self.take(request, now);
+            self.handle_request(request, now);
             // A shard that is behind first takes all requests, so that new runs are not starved.
             if !self.is_behind {
                 self.work_until(deadline);
@@ -104,7 +108,13 @@ impl Driver {
         self.is_behind || now >= deadline
     }
 
-    fn take(&mut self, request: Request, now: Time) {
+    fn handle_request(&mut self, request: Request, now: Time) {
+        if matches!(
+            request,
+            Request::Start(..) | Request::Input(Input::Engine(_) | Input::Instance(..))
+        ) {
+            self.activity.notify_one();
+        }
         match request {
             Request::Input(input) => {
                 self.effects.observe(&input);

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use axum::body::{Body, Bytes};
 use axum::extract::rejection::BytesRejection;
-use axum::extract::{Extension, Request, State};
+use axum::extract::{Request, State};
 use axum::http::{HeaderMap, HeaderValue, header};
 use axum::response::Response;
-use levada_api::{OnlyWorkflow, Problem, json_response, views};
-use levada_proto::Value;
+use levada_api::{Caller, Problem, json_response, views};
+use levada_proto::{Pattern, Value};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -20,10 +20,12 @@ use crate::admission::NewRun;
 
 pub(super) async fn hook(
     State(starter): State<Arc<RunStarter>>,
-    Extension(OnlyWorkflow(workflow)): Extension<OnlyWorkflow>,
+    caller: Caller,
     mut request: Request,
 ) -> Result<Response, Problem> {
-    let (version, headers) = (starter.admission.precheck(&workflow)?, as_value(request.headers()));
+    let workflow =
+        caller.workflow.as_ref().and_then(Pattern::name).ok_or_else(Problem::forbidden)?;
+    let (version, headers) = (starter.admission.precheck(workflow)?, as_value(request.headers()));
     let trace = starter.recorder.traces.begin(Some(request.headers()));
     request
         .headers_mut()
@@ -32,7 +34,7 @@ pub(super) async fn hook(
         input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;
     let input = Value::record([("headers", headers), ("body", body)]);
     let run = NewRun { charge: Box::new(charge), ..NewRun::new(input, trace) };
-    runs::acknowledge_without_result(starter.admission.admit(&workflow, run)?).await
+    runs::acknowledge_without_result(starter.admission.admit(workflow, run)?).await
 }
 
 fn as_value(headers: &HeaderMap) -> Value {
@@ -64,7 +66,7 @@ pub(super) struct Done {
 /// Runs a workflow, and answers as FaaSFlow's gateway does.
 pub(super) async fn gateway(
     State(starter): State<Arc<RunStarter>>,
-    only: Option<Extension<OnlyWorkflow>>,
+    caller: Caller,
     headers: HeaderMap,
     body: Result<Bytes, BytesRejection>,
 ) -> Result<Response, Problem> {
@@ -73,9 +75,7 @@ pub(super) async fn gateway(
     };
     let Wanted { workflow, request_id, input } =
         serde_json::from_slice(&body?).map_err(|error| bad(&error))?;
-    if only.is_some_and(|only| only.0.0 != workflow) {
-        return Err(Problem::forbidden());
-    }
+    caller.check(&workflow)?;
     starter
         .nodes
         .cluster
@@ -98,7 +98,8 @@ pub(super) async fn gateway(
         request.body(Body::from(input.map(|input| input.get().to_owned()).unwrap_or_default()));
     let began = Instant::now();
     let answer =
-        starting::serve(&starter, workflow.into(), request.map_err(|error| bad(&error))?).await?;
+        starting::run_to_end(&starter, workflow.into(), request.map_err(|error| bad(&error))?)
+            .await?;
     if !answer.status().is_success() {
         return Ok(answer);
     }

@@ -7,7 +7,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::http::request::Parts;
 use axum::response::Response;
-use levada_api::{Problem, json_response};
+use levada_api::{Caller, Problem, json_response};
 use levada_home::{Filter, Micros, Status};
 use levada_proto::RunId;
 use schemars::JsonSchema;
@@ -51,6 +51,7 @@ pub(super) struct Runs {
 pub(super) async fn list(
     State(records): State<Arc<Records>>,
     query: Result<Query<Wanted>, QueryRejection>,
+    caller: Caller,
     request: Parts,
 ) -> Result<Response, Problem> {
     let Wanted { workflow, status, key, parent, limit, cursor } = query?.0;
@@ -59,7 +60,7 @@ pub(super) async fn list(
     let parent = parent.map(|id| id.parse()).transpose();
     let parent = parent.map_err(|()| Problem::bad_request("`parent` must be a run's id"))?;
     // One run more than the limit is listed, to tell whether a page follows.
-    let filter = Filter { workflow, status, key, parent, before };
+    let filter = Filter { workflow, within: caller.workflow.clone(), status, key, parent, before };
     let own = records.home.list(&filter, limit + 1).await;
     let own = Runs { runs: own.iter().map(RunSummary::of).collect(), ..Runs::default() };
     if request.extensions.get::<FromPeer>().is_some() {

@@ -10,7 +10,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
-use levada_api::{Problem, Segments, json_response};
+use levada_api::{Caller, Problem, Segments, json_response};
 use levada_proto::{NodeId, RunId};
 use levada_steplog::{Line, Loss, Position};
 use levada_system::blocking;
@@ -98,10 +98,11 @@ struct Found {
 pub(super) async fn list(
     State(records): State<Arc<Records>>,
     id: Segments<String>,
+    caller: Caller,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (run, Wanted { step, items, redrive, limit, cursor }) =
-        (runs::find(&records.home, &id?.0, None)?, query?.0);
+        (runs::find(&records.home, &id?.0, &caller)?, query?.0);
     let (run, ended, limit) =
         (run.id, run.head.ended.is_some(), page_size(limit, DEFAULT_LINES, MAX_LINES)?);
     let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;

@@ -16,7 +16,7 @@ pub(super) fn refused(refusal: Refusal) -> Problem {
             StatusCode::TOO_MANY_REQUESTS
         }
         Refusal::Disk(_) | Refusal::NotYetDurable(..) => StatusCode::INSUFFICIENT_STORAGE,
-        Refusal::KeyReused(_) | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
+        Refusal::KeyReused | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
         Refusal::KeyElsewhere(_) | Refusal::Loading => StatusCode::SERVICE_UNAVAILABLE,
         Refusal::KeyOnly(..) => StatusCode::GONE,
         Refusal::Unknown => StatusCode::NOT_FOUND,

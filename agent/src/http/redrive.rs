@@ -6,14 +6,14 @@ use std::sync::Arc;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::Response;
-use levada_api::{Problem, Segments, json_response};
+use levada_api::{Caller, Problem, Segments, json_response};
 use levada_home::{Preview, Redrive};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::describe;
 use super::problems::refused;
-use super::runs::{Only, Wait, acknowledge, find};
+use super::runs::{Wait, acknowledge, find};
 use super::state::RunStarter;
 
 #[derive(Deserialize, JsonSchema)]
@@ -54,11 +54,11 @@ pub(super) enum Answer {
 pub(super) async fn redrive(
     State(starter): State<Arc<RunStarter>>,
     id: Segments<String>,
-    only: Only,
+    caller: Caller,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (id, Wanted { wait, version, from, dry_run }) =
-        (find(&starter.runs.home, &id?.0, only)?.id, query?.0);
+        (find(&starter.runs.home, &id?.0, &caller)?.id, query?.0);
     if version.as_deref().is_some_and(|version| version != "latest") {
         return Err(Problem::bad_request("`version` must be `latest`, or be left out"));
     }
@@ -72,6 +72,7 @@ pub(super) async fn redrive(
         return Ok(json_response(RedrivePreview { run, version, kept, dropped }));
     }
     starter.admission.check_open()?;
-    acknowledge(&starter.runs, starter.runs.home.redrive(id, &how).await.map_err(refused)?, wait)
-        .await
+    let run = starter.runs.home.redrive(id, &how).await.map_err(refused)?;
+    starter.runs.audit.record(caller.entry("redrive", id, Some(&run.head.workflow))).await;
+    acknowledge(&starter.runs, run, wait).await
 }

@@ -153,11 +153,13 @@ fn changing_the_cluster() -> Routes<Arc<Nodes>> {
         Operation::get("/v1/workflows/{name}/memory", "getMemory", "What each function asks for, and uses")
             .gives::<shapes::Memory>(),
         Operation::new(Method::PUT, "/v1/secrets/{name}", "setSecret", "Set a secret")
-            .takes([Content::TEXT]).answers(204, None),
+            .query::<shapes::SettingSecret>().takes([Content::TEXT]).answers(204, None),
         delete("/v1/secrets/{name}", "deleteSecret", "Remove a secret; 409 if a workflow or a run needs it")
             .query::<shapes::DeletingSecret>(),
         Operation::post("/v1/tokens", "createToken", "Make a token")
             .takes([Content::json::<shapes::WantedToken>()]).answers(201, Content::json::<shapes::NewToken>()),
+        Operation::get("/v1/audit", "listAudit", "Who changed what, newest first")
+            .query::<shapes::WantedAudit>().gives::<shapes::Audit>(),
         delete("/v1/tokens/{id}", "revokeToken", "End a token"),
         Operation::post("/v1/nodes/{name}/drain", "drainNode", "Move all work off a node; after a 202, ask again")
             .gives::<shapes::Draining>().answers(202, Content::json::<shapes::Draining>()),

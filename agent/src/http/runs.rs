@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::rejection::QueryRejection;
-use axum::extract::{Extension, Query, Request, State};
+use axum::extract::{Query, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
-use levada_api::{OnlyWorkflow, Problem, Segments, json_response};
+use levada_api::{Caller, Problem, Segments, json_response};
 use levada_home::{End, Run, Signal, Status};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,6 @@ use super::state::Runs;
 use super::{describe, input, keys};
 use crate::home::Home;
 
-pub(super) type Only = Option<Extension<OnlyWorkflow>>;
 pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
 
 #[derive(Deserialize, JsonSchema)]
@@ -120,7 +119,7 @@ pub(super) async fn wait_for(
         match runs.home.end_of(&run).await {
             // The run was redriven just now.
             Ok(None) if run.head.ended.is_some() => {
-                run = find(&runs.home, &run.id.to_string(), None)?
+                run = runs.home.find(run.id).ok_or_else(|| unknown_run(&run.id.to_string()))?
             }
             Ok(end) => return Ok((run, end)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -138,10 +137,10 @@ pub(super) async fn wait_for(
 pub(super) async fn show(
     State(runs): State<Arc<Runs>>,
     id: Segments<String>,
-    only: Only,
+    caller: Caller,
     query: Result<Query<Showing>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (run, Showing { wait, output }) = (find(&runs.home, &id?.0, only)?, query?.0);
+    let (run, Showing { wait, output }) = (find(&runs.home, &id?.0, &caller)?, query?.0);
     let (run, end) = wait_for(&runs, run, Wait::parse(wait.as_deref())?).await?;
     let describe = match output {
         Some(false) => describe::without_output,
@@ -153,10 +152,10 @@ pub(super) async fn show(
 pub(super) async fn blob(
     State(runs): State<Arc<Runs>>,
     path: Segments<(String, String)>,
-    only: Only,
+    caller: Caller,
 ) -> Result<Response, Problem> {
     let (id, blob) = path?.0;
-    let (_, end) = wait_for(&runs, find(&runs.home, &id, only)?, Wait::No).await?;
+    let (_, end) = wait_for(&runs, find(&runs.home, &id, &caller)?, Wait::No).await?;
     let found = end
         .as_ref()
         .zip(blob.parse().ok())
@@ -169,11 +168,13 @@ pub(super) async fn blob(
 pub(super) async fn cancel(
     State(runs): State<Arc<Runs>>,
     id: Segments<String>,
-    only: Only,
+    caller: Caller,
     query: Result<Query<Cancelling>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let run = find(&runs.home, &id?.0, only)?;
-    run.cancel(query?.force);
+    let run = find(&runs.home, &id?.0, &caller)?;
+    if run.cancel(query?.force) {
+        runs.audit.record(caller.entry("cancel", run.id, Some(&run.head.workflow))).await;
+    }
     let (run, end) = wait_for(&runs, run, Wait::ToTheEnd).await?;
     match end.as_ref().map(|end| end.ended.status).filter(|status| *status != Status::Cancelled) {
         None => Ok(describe::respond(run, end, describe::run).await),
@@ -187,11 +188,11 @@ pub(super) async fn cancel(
 pub(super) async fn signal(
     State(runs): State<Arc<Runs>>,
     path: Segments<(String, String)>,
-    only: Only,
+    caller: Caller,
     request: Request,
 ) -> Result<Response, Problem> {
     let (id, name) = path?.0;
-    let (run, key) = (find(&runs.home, &id, only)?, keys::read(request.headers())?);
+    let (run, key) = (find(&runs.home, &id, &caller)?, keys::read(request.headers())?);
     levada_workflow::check_signal(&name).map_err(Problem::bad_request)?;
     let (payload, _charge) = input::read(request, None, &runs.inputs).await?;
     let key = match key {
@@ -203,9 +204,8 @@ pub(super) async fn signal(
     Ok((StatusCode::ACCEPTED, answer).into_response())
 }
 
-pub(super) fn find(home: &Home, id: &str, only: Only) -> Result<Run, Problem> {
+/// Finds a run, and refuses it if its workflow is outside the token's pattern.
+pub(super) fn find(home: &Home, id: &str, caller: &Caller) -> Result<Run, Problem> {
     let run = id.parse().ok().and_then(|id| home.find(id)).ok_or_else(|| unknown_run(id))?;
-    only.is_none_or(|only| *only.0.0 == *run.head.workflow)
-        .then_some(run)
-        .ok_or_else(Problem::forbidden)
+    caller.check(&run.head.workflow).map(|()| run)
 }

@@ -22,6 +22,7 @@ enum Started {
     Elsewhere(Response),
 }
 
+/// Starts a run, and answers with its description after the wait that the query asks for.
 pub(super) async fn create(
     State(starter): State<Arc<RunStarter>>,
     workflow: Segments<String>,
@@ -29,27 +30,28 @@ pub(super) async fn create(
     request: Request,
 ) -> Result<Response, Problem> {
     let wait = Wait::read(query)?;
-    match start(&starter, workflow?.0.into(), request, wait).await? {
+    match admit_request(&starter, workflow?.0.into(), request, wait).await? {
         Started::Here(run) => runs::acknowledge(&starter.runs, run, wait).await,
         Started::Elsewhere(answer) => Ok(answer),
     }
 }
 
+/// Handles `POST /v1/workflows/NAME/invoke`.
 pub(super) async fn invoke(
     State(starter): State<Arc<RunStarter>>,
     workflow: Segments<String>,
     request: Request,
 ) -> Result<Response, Problem> {
-    serve(&starter, workflow?.0.into(), request).await
+    run_to_end(&starter, workflow?.0.into(), request).await
 }
 
 /// Runs a workflow, and answers with its bare output.
-pub(super) async fn serve(
+pub(super) async fn run_to_end(
     starter: &RunStarter,
     workflow: Arc<str>,
     request: Request,
 ) -> Result<Response, Problem> {
-    let (run, end) = match start(starter, workflow, request, Wait::ToTheEnd).await? {
+    let (run, end) = match admit_request(starter, workflow, request, Wait::ToTheEnd).await? {
         Started::Here(run) => runs::wait_for(&starter.runs, run, Wait::ToTheEnd).await?,
         Started::Elsewhere(answer) => return Ok(answer),
     };
@@ -78,7 +80,9 @@ fn describe_bare_end(_: &Run, end: Option<&Arc<End>>) -> Response {
     }
 }
 
-async fn start(
+/// Reads the request's input, and admits a run. A request with an idempotency key may instead find
+/// the key's earlier run, or be passed on to the workflow's coordinator.
+async fn admit_request(
     starter: &RunStarter,
     workflow: Arc<str>,
     request: Request,

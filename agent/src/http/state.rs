@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::budget::InputBudget;
 use super::nodes::Nodes;
 use crate::admission::Admission;
+use crate::audit::AuditOutbox;
 use crate::home::Home;
 use crate::observe::{Metrics, Recorder};
 use crate::shard::ShardHandle;
@@ -16,6 +17,7 @@ use crate::shard::ShardHandle;
 pub(crate) struct Runs {
     pub home: Arc<Home>,
     pub inputs: Arc<InputBudget>,
+    pub audit: AuditOutbox,
     /// Cancelled when the agent is about to exit, and has only runs that wait.
     pub closing: CancellationToken,
 }

@@ -8,7 +8,7 @@ use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
-use levada_api::{Problem, Segments, json_response};
+use levada_api::{Caller, Problem, Segments, json_response};
 use levada_proto::RunId;
 use levada_steplog::{
     self as steplog, Loss, Micros, Outcome, RunClock, Source, Work, critical_path,
@@ -124,9 +124,10 @@ struct Known {
 pub(super) async fn list(
     State(records): State<Arc<Records>>,
     id: Segments<String>,
+    caller: Caller,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let run = runs::find(&records.home, &id?.0, None)?;
+    let run = runs::find(&records.home, &id?.0, &caller)?;
     let (run, accepted_at) = (run.id, run.head.created_at);
     let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
     let _permit = PERMITS.acquire().await;

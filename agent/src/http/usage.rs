@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use levada_api::{Problem, json_response, metrics_response};
+use levada_api::{Caller, Problem, json_response, metrics_response};
 use levada_proto::NodeId;
 use levada_steplog::Micros;
 use levada_store::Tier;
@@ -86,9 +86,10 @@ pub(super) async fn tell_peer(State(monitoring): State<Arc<Monitoring>>) -> Resp
 
 pub(super) async fn metrics(
     State(monitoring): State<Arc<Monitoring>>,
+    caller: Caller,
 ) -> Result<Response, Problem> {
     measure(&monitoring).await;
-    monitoring.metrics.read(metrics_response).await
+    monitoring.metrics.read(move |registry| metrics_response(registry, &caller)).await
 }
 
 pub(super) async fn ready(

@@ -1,25 +1,35 @@
 //! Measures how long the thread that serves runs is kept from its other tasks.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use prometheus::Gauge;
-use tokio::time::{Instant, sleep_until};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep_until, timeout_at};
 
-/// The timer's interval. A pause is seen by how late the timer fires, so it may read up to this
-/// much too short.
+/// The period of the timer by whose lateness a pause is seen. A pause may read this much too short.
 const INTERVAL: Duration = Duration::from_millis(10);
+/// The period once no run has had an event for this long. A quick timer would triple the CPU time of
+/// an idle agent.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 /// A pause is shown for at least this long, and at most twice that.
 const SHOWN_FOR: Duration = Duration::from_secs(60);
 
-/// Keeps the gauge at the longest recent pause of the thread that polls this.
-pub(crate) async fn watch_pauses(gauge: Gauge) {
-    let mut earlier = Duration::ZERO;
+/// Keeps the gauge at the longest recent pause of the thread that polls this. `activity` is notified
+/// of each event of a run.
+pub(crate) async fn watch_pauses(gauge: Gauge, activity: Arc<Notify>) {
+    let (mut earlier, mut idle_at) = (Duration::ZERO, Instant::now());
     loop {
         let (ends_at, mut longest) = (Instant::now() + SHOWN_FOR, Duration::ZERO);
-        while let due = Instant::now() + INTERVAL
-            && due < ends_at
+        while let now = Instant::now()
+            && now < ends_at
         {
-            sleep_until(due).await;
+            let due = now + if now < idle_at { INTERVAL } else { IDLE_INTERVAL };
+            if now < idle_at {
+                sleep_until(due).await;
+            } else if timeout_at(due, activity.notified()).await.is_ok() {
+                idle_at = Instant::now() + IDLE_INTERVAL;
+            }
             longest = longest.max(due.elapsed());
             gauge.set(longest.max(earlier).as_secs_f64());
         }
@@ -29,18 +39,22 @@ pub(crate) async fn watch_pauses(gauge: Gauge) {
 
 #[cfg(test)]
 mod tests {
+    use tokio::time::{advance, sleep};
+
     use super::*;
 
     #[tokio::test(start_paused = true)]
     async fn a_pause_is_shown_for_a_minute_or_two() {
-        let gauge = Gauge::new("any", "any").unwrap();
-        tokio::spawn(watch_pauses(gauge.clone()));
-        tokio::time::sleep(Duration::from_secs(50)).await;
+        let (gauge, activity) = (Gauge::new("any", "any").unwrap(), Arc::new(Notify::new()));
+        tokio::spawn(watch_pauses(gauge.clone(), activity.clone()));
+        sleep(Duration::from_millis(50_100)).await;
         assert!(gauge.get() < 0.002);
-        tokio::time::advance(Duration::from_secs(3)).await;
-        tokio::time::sleep(SHOWN_FOR).await;
-        assert!((2.98..=3.0).contains(&gauge.get()));
-        tokio::time::sleep(SHOWN_FOR).await;
+        activity.notify_one();
+        sleep(Duration::from_millis(25)).await;
+        advance(Duration::from_millis(300)).await;
+        sleep(SHOWN_FOR).await;
+        assert!((0.289..=0.3).contains(&gauge.get()));
+        sleep(SHOWN_FOR + 3 * IDLE_INTERVAL).await;
         assert!(gauge.get() < 0.002);
     }
 }

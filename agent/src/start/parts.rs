@@ -20,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::node::Node;
 use crate::admission::Admission;
+use crate::audit::AuditOutbox;
 use crate::cluster::{Link, Reconciler, Reporter, take_keys_over};
 use crate::controller::ControllerHandle;
 use crate::driver::{Driver, Effects, Outlets};
@@ -86,9 +87,11 @@ impl Parts {
         let admission = builder.admission(&home);
         let timetables = builder.start_schedules(&admission, &peers)?;
 
+        let audit_file = node.kept_dir.as_ref().map(|dir| dir.join("audit.json"));
+        let audit = AuditOutbox::start(audit_file, controller.clone())?;
         let closing = CancellationToken::new();
         let (starter, records, monitoring) =
-            builder.http(&admission, &peers, &instances.memory, &closing);
+            builder.http(&admission, &peers, &instances.memory, audit, &closing);
         let api = http::Api { starter, records, monitoring, timetables, rates: rates.clone() };
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);
@@ -133,9 +136,9 @@ impl Parts {
             handle: controller.clone(),
         };
         let outlets = Outlets { instances, peers, rates, recorder: recorder.clone(), draining };
-        let driver =
-            tokio::spawn(Driver::new(new_shard(node), inbox, Effects::new(outlets, shard)).run());
-        tokio::spawn(watch_pauses(metrics.longest_pause.clone()));
+        let (effects, activity) = (Effects::new(outlets, shard), Arc::default());
+        tokio::spawn(watch_pauses(metrics.longest_pause.clone(), Arc::clone(&activity)));
+        let driver = tokio::spawn(Driver::new(new_shard(node), inbox, effects, activity).run());
         if node.saved.is_some() {
             tracing::info!("node {} is at {}", node.membership.name, url(node.address));
         }
@@ -304,6 +307,7 @@ impl<'a> Builder<'a> {
         admission: &Arc<Admission>,
         peers: &Peers,
         memory: &Arc<MemoryManager>,
+        audit: AuditOutbox,
         closing: &CancellationToken,
     ) -> (Arc<http::RunStarter>, Arc<http::Records>, Arc<http::Monitoring>) {
         let Self { node, cluster, controller, shard, metrics, recorder, .. } = self;
@@ -315,7 +319,8 @@ impl<'a> Builder<'a> {
             peers: peers.clone(),
             controller: controller.clone(),
         });
-        let runs = Arc::new(http::Runs { home: home.clone(), inputs, closing: closing.clone() });
+        let runs =
+            Arc::new(http::Runs { home: home.clone(), inputs, audit, closing: closing.clone() });
         let starter = http::RunStarter {
             admission: admission.clone(),
             runs,

@@ -12,7 +12,7 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    pub fn of(RunId { home, boot, serial }: RunId) -> Self {
+    pub fn of(RunId { home, boot, serial, .. }: RunId) -> Self {
         Self { home, boot, index: serial / 64 }
     }
 }

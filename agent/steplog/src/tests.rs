@@ -13,7 +13,7 @@ fn open(dir: &TempDir, bytes: u64, age: Duration) -> StepLog {
 }
 
 fn run(serial: u64) -> RunId {
-    RunId { home: NodeId(1), boot: 7, serial }
+    RunId { home: NodeId(1), boot: 7, serial, nonce: 0 }
 }
 
 fn source() -> Source<'static> {

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
-use crate::allocator::{Allocator, Class, Tier};
+use crate::allocator::{Allocator, Class, Idle, Tier};
 use crate::buffer::{Buffer, Writer};
+use crate::clearing::Clearing;
 use crate::disk::read_blocking;
 
 /// The size of the chunks in which a value passes through the heap, to or from the disk.
@@ -26,6 +27,8 @@ pub(crate) struct Allocation {
     pub length: usize,
     /// For shared memory, the buffer's class and how many of its bytes have pages. None on disk.
     reuse: Option<(Class, usize)>,
+    /// Set until it is ready for use. If it is dropped before that, it needs no other clearing.
+    earlier_clearing: Option<Clearing>,
     loans: AtomicUsize,
 }
 
@@ -41,8 +44,11 @@ impl Allocation {
             return None;
         }
         let class = Class { pool, writer, capacity: length.next_power_of_two() };
-        let (buffer, filled) = allocator.take_in_memory(class, length)?;
-        let allocation = Self::new(allocator, buffer, length, Some((class, filled.max(length))));
+        let Idle { buffer, filled, clearing, .. } = allocator.take_in_memory(class, length)?;
+        let mut allocation =
+            Self::new(allocator, buffer, length, Some((class, filled.max(length))));
+        allocation.earlier_clearing = Some(clearing.clone());
+        clearing.wait().await;
         if filled < length {
             // Whoever touches a page first is charged for it, and that must not be the function.
             allocation.fill().await.ok()?;
@@ -51,6 +57,7 @@ impl Allocation {
                 levada_system::blocking(move || buffer.populate(length)).await;
             }
         }
+        allocation.earlier_clearing = None;
         Some(allocation)
     }
 
@@ -66,7 +73,14 @@ impl Allocation {
         length: usize,
         reuse: Option<(Class, usize)>,
     ) -> Self {
-        let new = Self { allocator: allocator.clone(), buffer, length, reuse, loans: 0.into() };
+        let new = Self {
+            allocator: allocator.clone(),
+            buffer,
+            length,
+            reuse,
+            earlier_clearing: None,
+            loans: 0.into(),
+        };
         allocator.live_bytes(new.tier()).add(length as i64);
         new
     }
@@ -106,7 +120,15 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         self.allocator.live_bytes(self.tier()).sub(self.length as i64);
-        self.allocator.give_back(self.buffer.clone(), self.reuse);
+        let Some((class, filled)) = self.reuse else {
+            return self.allocator.free_on_disk(self.buffer.clone());
+        };
+        let clearing = self.earlier_clearing.take().unwrap_or_else(|| match class.writer {
+            Writer::Instance(_) => Clearing::begin(&self.buffer, self.length),
+            // The agent fills all that it lends.
+            Writer::Agent => Clearing::default(),
+        });
+        self.allocator.give_back(self.buffer.clone(), class, filled, clearing);
     }
 }
 

@@ -11,6 +11,7 @@ use prometheus::IntGauge;
 use rustc_hash::FxHashMap;
 
 use crate::buffer::{Buffer, Writer};
+use crate::clearing::Clearing;
 use crate::disk::Disk;
 use crate::quota::Quota;
 
@@ -75,9 +76,12 @@ pub(crate) struct Class {
     pub capacity: usize,
 }
 
-struct Idle {
-    buffer: Arc<Buffer>,
-    filled: usize,
+/// Shared memory that nothing uses.
+pub(crate) struct Idle {
+    pub buffer: Arc<Buffer>,
+    /// How many of its bytes have pages.
+    pub filled: usize,
+    pub clearing: Clearing,
     since: Instant,
 }
 
@@ -126,50 +130,56 @@ impl Allocator {
         Ok(buffer)
     }
 
-    /// Returns a buffer of shared memory, and how much of it has pages already. The rest of
-    /// `length` is promised to it. None if that would go over the quota.
-    pub fn take_in_memory(&self, class: Class, length: usize) -> Option<(Arc<Buffer>, usize)> {
+    /// Returns a buffer of shared memory, with pages promised for all of `length`. None if that would
+    /// go over the quota.
+    pub fn take_in_memory(&self, class: Class, length: usize) -> Option<Idle> {
         let (state, quota) = (&mut *self.state.lock(), self.options.quota.bytes());
-        if let Some(list) = state.idle.get_mut(&class).filter(|_| state.memory_bytes <= quota)
-            && let Some(idle) = list.pop_if(|idle| idle.filled >= length)
-        {
-            return Some((idle.buffer, idle.filled));
-        }
         let has_room = |state: &State| {
             state.buffers < self.options.max_buffers && state.memory_bytes + length as u64 <= quota
         };
+        let (could_add, is_within_quota) = (has_room(state), state.memory_bytes <= quota);
+        if let Some(list) = state.idle.get_mut(&class).filter(|_| is_within_quota) {
+            let fits = |idle: &Idle| idle.filled >= length;
+            let clear = list.iter().rposition(|idle| fits(idle) && idle.clearing.is_done());
+            // With one spare buffer, runs that follow each other never wait for a clearing.
+            let should_wait = !could_add || list.len() > 1;
+            if let Some(index) =
+                clear.or_else(|| list.iter().position(fits).filter(|_| should_wait))
+            {
+                return Some(list.remove(index));
+            }
+        }
         if !has_room(state) {
             self.free_idle(state, |_| true);
         }
         if !has_room(state) {
             return None;
         }
-        let (buffer, filled) = match state.idle.get_mut(&class).and_then(Vec::pop) {
-            Some(idle) => (idle.buffer, idle.filled),
-            None => (
-                state.add_buffer(|id| Buffer::in_memory(id, class.capacity, class.writer)).ok()?,
-                0,
-            ),
+        let smaller =
+            state.idle.get_mut(&class).and_then(|list| list.pop_if(|it| it.filled < length));
+        let idle = match smaller {
+            Some(idle) => idle,
+            None => {
+                let make = |id| Buffer::in_memory(id, class.capacity, class.writer);
+                let (buffer, clearing) = (state.add_buffer(make).ok()?, Clearing::default());
+                Idle { buffer, filled: 0, clearing, since: Instant::now() }
+            }
         };
-        state.memory_bytes += length.saturating_sub(filled) as u64;
-        Some((buffer, filled))
+        state.memory_bytes += (length - idle.filled) as u64;
+        Some(idle)
     }
 
-    /// Takes a buffer back. For shared memory, `reuse` has its class and its filled length.
-    pub fn give_back(&self, buffer: Arc<Buffer>, reuse: Option<(Class, usize)>) {
+    /// Takes shared memory back, to be used again once `clearing` is done.
+    pub fn give_back(&self, buffer: Arc<Buffer>, class: Class, filled: usize, clearing: Clearing) {
+        let idle = Idle { buffer, filled, clearing, since: Instant::now() };
+        self.state.lock().idle.entry(class).or_default().push(idle);
+    }
+
+    pub fn free_on_disk(&self, buffer: Arc<Buffer>) {
         let state = &mut *self.state.lock();
-        match reuse {
-            Some((class, filled)) => state.idle.entry(class).or_default().push(Idle {
-                buffer,
-                filled,
-                since: Instant::now(),
-            }),
-            None => {
-                state.buffers -= 1;
-                state.spilled_bytes -= buffer.capacity as u64;
-                self.free(buffer);
-            }
-        }
+        state.buffers -= 1;
+        state.spilled_bytes -= buffer.capacity as u64;
+        self.free(buffer, Clearing::default());
     }
 
     fn free_idle(&self, state: &mut State, unwanted: impl Fn(&Idle) -> bool) {
@@ -177,19 +187,21 @@ impl Allocator {
         for idle in idle.values_mut().flat_map(|list| list.extract_if(.., |idle| unwanted(idle))) {
             *buffers -= 1;
             *memory_bytes -= idle.filled as u64;
-            self.free(idle.buffer);
+            self.free(idle.buffer, idle.clearing);
         }
         idle.retain(|_, list| !list.is_empty());
     }
 
     /// Frees a buffer's pages by punching a hole. Closing it would free nothing, as instances keep
     /// it mapped until their next call.
-    fn free(&self, buffer: Arc<Buffer>) {
+    fn free(&self, buffer: Arc<Buffer>, clearing: Clearing) {
         self.freed.fetch_add(1, Ordering::Relaxed);
         let (disk, length) = (self.options.disk.clone(), buffer.capacity.next_multiple_of(1 << 16));
         if let Ok(tokio) = tokio::runtime::Handle::try_current() {
             // The buffer is unmapped afterwards, when it has no pages left to make that slow.
             tokio.spawn(async move {
+                // A clearing that went on would bring the pages back.
+                clearing.wait().await;
                 disk.punch(&buffer.file, length as u64).await.map(|()| drop(buffer))
             });
         }

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 
 pub struct Buffer {
@@ -51,7 +51,7 @@ impl Buffer {
         let file = sealed_memory(capacity)?;
         let map = match writer {
             Writer::Agent => Mapping::Own(MmapRaw::map_raw(&file)?),
-            Writer::Instance(_) => Mapping::Foreign(MmapOptions::new().map_raw_read_only(&file)?),
+            Writer::Instance(_) => Mapping::Foreign(MmapRaw::map_raw(&file)?),
         };
         Ok(Self { map, ..Self::new(id, capacity, file)? })
     }
@@ -85,6 +85,15 @@ impl Buffer {
 
     fn own_map(&self) -> Option<&MmapRaw> {
         if let Mapping::Own(map) = &self.map { Some(map) } else { None }
+    }
+
+    /// Zeroes the first bytes of shared memory that an instance writes.
+    pub(crate) fn clear(&self, length: usize) {
+        let Mapping::Foreign(map) = &self.map else { return };
+        assert!(length <= map.len());
+        // SAFETY: the bytes are within the mapping, whose size is sealed, and no reference to them
+        // exists.
+        unsafe { map.as_mut_ptr().write_bytes(0, length) }
     }
 
     /// Copies a range out of shared memory that an instance writes. None for any other buffer.

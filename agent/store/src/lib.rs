@@ -9,6 +9,7 @@
 mod allocation;
 mod allocator;
 mod buffer;
+mod clearing;
 mod disk;
 mod pool;
 mod quota;

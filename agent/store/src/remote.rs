@@ -7,16 +7,24 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{StreamExt, TryStreamExt};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use futures_util::future::join_all;
+use futures_util::{StreamExt, TryStreamExt, stream};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path;
-use object_store::{ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use object_store::{ClientConfigKey, ObjectStore, ObjectStoreExt, RetryConfig};
 use prometheus::IntGauge;
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
 
-/// The size of the parts in which a larger value is uploaded.
-const PART_BYTES: usize = 32 << 20;
+/// The largest object. A larger value is stored as several, so that no request takes long, one that
+/// is cut repeats little, and a crash leaves no multipart upload that a listing would miss.
+const PART_BYTES: usize = 8 << 20;
+/// How many parts of one value are on their way at once.
+const PARTS_AT_ONCE: usize = 4;
+/// How long one request may take, unless `AWS_TIMEOUT` says otherwise.
+const REQUEST_TIMEOUT: &str = "2m";
+const RETRIES: usize = 4;
+/// How long a stopping agent waits for its objects to be deleted.
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct Remote {
@@ -41,14 +49,17 @@ impl Remote {
             .ok_or_else(|| wrong("write it like s3://bucket/prefix".into()))?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
         // Without credentials, the library would ask a cloud's metadata address.
-        if !std::env::vars_os()
-            .any(|(name, _)| name == "AWS_ACCESS_KEY_ID" || name == "AWS_WEB_IDENTITY_TOKEN_FILE")
-        {
-            return Err(wrong("set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into()));
+        if !has_credentials(&AmazonS3Builder::from_env()) {
+            return Err(wrong("set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_WEB_IDENTITY_TOKEN_FILE and AWS_ROLE_ARN".into()));
         }
-        let retry =
-            RetryConfig { max_retries: 4, retry_timeout: PATIENCE, ..RetryConfig::default() };
-        let s3 = AmazonS3Builder::from_env().with_bucket_name(bucket).with_retry(retry).build();
+        let timeout = std::env::var("AWS_TIMEOUT").unwrap_or_else(|_| REQUEST_TIMEOUT.into());
+        let s3 = AmazonS3Builder::from_env()
+            .with_bucket_name(bucket)
+            .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), timeout)
+            .with_retry(RetryConfig { max_retries: RETRIES, ..RetryConfig::default() })
+            // Not every server has the bulk form.
+            .with_disable_bulk_delete(true)
+            .build();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let remote = Arc::new(Self {
             s3: s3.map_err(|error| wrong(error.to_string()))?,
@@ -72,24 +83,8 @@ impl Remote {
         self.live_bytes.add(bytes.len() as i64);
         // The `Object` is made first, so that the upload is deleted even if the caller stops
         // waiting.
-        let object = Object {
-            remote: self.clone(),
-            path: self.prefix.clone().join(name),
-            length: bytes.len(),
-        };
-        let upload = self.thread.spawn(async move {
-            let (s3, path) = (&object.remote.s3, &object.path);
-            if bytes.len() <= PART_BYTES {
-                s3.put(path, bytes.into()).await?;
-            } else {
-                let mut parts =
-                    WriteMultipart::new_with_chunk_size(s3.put_multipart(path).await?, PART_BYTES);
-                parts.put(bytes);
-                parts.finish().await?;
-            }
-            Ok(object)
-        });
-        upload.await.map_err(failed)?.map_err(failed::<object_store::Error>)
+        let object = Object { remote: self.clone(), name, length: bytes.len() };
+        self.thread.spawn(object.upload(bytes)).await.map_err(failed)?
     }
 
     /// Waits a little for objects to be deleted.
@@ -114,7 +109,7 @@ impl Remote {
 /// A value in the remote store, which is deleted when this is dropped.
 pub(crate) struct Object {
     remote: Arc<Remote>,
-    path: Path,
+    name: String,
     length: usize,
 }
 
@@ -129,11 +124,35 @@ impl Object {
         result.recv().map_err(failed)?
     }
 
+    /// Returns the paths of its parts, in order.
+    fn parts(&self) -> Vec<Path> {
+        let path = |part| self.remote.prefix.clone().join(format!("{}-{part}", self.name));
+        (0..self.length.div_ceil(PART_BYTES)).map(path).collect()
+    }
+
+    async fn upload(self, bytes: Bytes) -> Result<Self, String> {
+        let parts = Vec::from_iter(self.parts().into_iter().zip(bytes.chunks(PART_BYTES)));
+        for batch in parts.chunks(PARTS_AT_ONCE) {
+            // Each is awaited even if another fails, so that none arrives after the deletion.
+            let mut puts = Vec::new();
+            for (path, part) in batch {
+                puts.push(self.remote.s3.put(path, bytes.slice_ref(part).into()));
+            }
+            join_all(puts).await.into_iter().try_for_each(|put| put.map(drop)).map_err(failed)?;
+        }
+        Ok(self)
+    }
+
     async fn download(self: Arc<Self>) -> Result<Bytes, String> {
-        let bytes =
-            self.remote.s3.get(&self.path).await.map_err(failed)?.bytes().await.map_err(failed)?;
+        let s3 = &self.remote.s3;
+        let get = |path: Path| async move { s3.get(&path).await?.bytes().await };
+        let mut parts = stream::iter(self.parts()).map(get).buffered(PARTS_AT_ONCE);
+        let mut bytes = Vec::with_capacity(self.length);
+        while let Some(part) = parts.try_next().await.map_err(failed)? {
+            bytes.extend_from_slice(&part);
+        }
         if bytes.len() == self.length {
-            Ok(bytes)
+            Ok(bytes.into())
         } else {
             Err(failed("an object has changed its size"))
         }
@@ -142,11 +161,12 @@ impl Object {
 
 impl Drop for Object {
     fn drop(&mut self) {
-        let (remote, path, length) =
-            (self.remote.clone(), std::mem::take(&mut self.path), self.length);
+        let (remote, length) = (self.remote.clone(), self.length);
+        let parts = stream::iter(self.parts()).map(Ok).boxed();
         let delete = async move {
-            if let Err(error) = remote.s3.delete(&path).await {
-                tracing::warn!("{path} may stay until this node starts again: {}", failed(error));
+            if let Err(error) = remote.s3.delete_stream(parts).try_for_each(async |_| Ok(())).await
+            {
+                tracing::warn!("a value may stay until this node starts again: {}", failed(error));
             }
             remote.live_bytes.sub(length as i64);
         };
@@ -154,6 +174,41 @@ impl Drop for Object {
     }
 }
 
+/// Returns true if the settings name a source of credentials, by the same rules as the library's.
+fn has_credentials(settings: &AmazonS3Builder) -> bool {
+    use AmazonS3ConfigKey as Key;
+
+    let has = |key| settings.get_config_value(&key).is_some();
+    has(Key::AccessKeyId)
+        || has(Key::SecretAccessKey)
+        || has(Key::WebIdentityTokenFile) && has(Key::RoleArn)
+        || has(Key::ContainerCredentialsRelativeUri)
+        || has(Key::ContainerCredentialsFullUri) && has(Key::ContainerAuthorizationTokenFile)
+}
+
 fn failed<E: std::fmt::Display>(error: E) -> String {
     format!("the remote store failed: {error}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_whole_source_counts_as_credentials() {
+        let has = |names: &str| {
+            let set = |settings: AmazonS3Builder, name: &str| {
+                settings.with_config(name.parse().unwrap(), "x")
+            };
+            has_credentials(&names.split(' ').fold(AmazonS3Builder::new(), set))
+        };
+        assert!(has("aws_access_key_id aws_secret_access_key"));
+        assert!(has("aws_web_identity_token_file aws_role_arn"));
+        assert!(has("aws_container_credentials_full_uri aws_container_authorization_token_file"));
+        for half in
+            ["aws_region", "aws_web_identity_token_file", "aws_container_credentials_full_uri"]
+        {
+            assert!(!has(half), "{half}");
+        }
+    }
 }

@@ -63,7 +63,21 @@ impl Client {
         path: &[&str],
         body: impl Into<Body>,
     ) -> Result<Value> {
-        let url = self.url_of(&[&["v1"], path].concat());
+        self.call_with(method, path, &[], body).await
+    }
+
+    /// Does the same as `call`, with those of the query's parameters that have a value.
+    pub async fn call_with(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &[(&str, Option<String>)],
+        body: impl Into<Body>,
+    ) -> Result<Value> {
+        let mut url = self.url_of(&[&["v1"], path].concat());
+        for (name, value) in query {
+            value.iter().for_each(|value| _ = url.query_pairs_mut().append_pair(name, value));
+        }
         self.json_of(self.http.request(method, url).body(body)).await
     }
 

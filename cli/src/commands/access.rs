@@ -25,10 +25,13 @@ pub enum TokenCommand {
     /// Make a token, and print it
     Create {
         /// What it may do
-        #[arg(long, value_parser = ["admin", "invoke", "signal", "read", "hook", "join"])]
+        #[arg(long, value_parser = ["admin", "deploy", "invoke", "signal", "read", "metrics", "hook", "join"])]
         role: String,
-        /// The only workflow that an invoke, signal or hook token may reach
-        #[arg(long, value_name = "NAME")]
+        /// What lists and the audit log call it
+        #[arg(long)]
+        name: Option<String>,
+        /// The workflows that it may reach: a name, or a pattern such as 'data-*'
+        #[arg(long, value_name = "PATTERN")]
         workflow: Option<String>,
         /// How long it lasts [default: 1h for join, else for ever]
         #[arg(long, value_name = "DURATION")]
@@ -73,15 +76,16 @@ fn read_token() -> Result<String> {
 
 pub async fn token(command: TokenCommand) -> Result<()> {
     match command {
-        TokenCommand::Create { role, workflow, ttl, connection } => {
-            let wanted = json!({"role": role, "workflow": workflow, "ttl": ttl}).to_string();
+        TokenCommand::Create { role, name, workflow, ttl, connection } => {
+            let wanted =
+                json!({"role": role, "name": name, "workflow": workflow, "ttl": ttl}).to_string();
             answer(text(
                 &connection.client()?.call(Method::POST, &["tokens"], wanted).await?["token"],
             ))
         }
         TokenCommand::List(list) => {
-            let columns = ["id", "role", "workflow", "expires_at"];
-            list.show("tokens", ["ID", "ROLE", "WORKFLOW", "EXPIRES"], |token| {
+            let columns = ["id", "role", "workflow", "expires_at", "name"];
+            list.show("tokens", ["ID", "ROLE", "WORKFLOW", "EXPIRES", "NAME"], |token| {
                 columns.map(|key| text(&token[key]))
             })
             .await

@@ -109,7 +109,8 @@ fn name_of(dir: &Path, folders: &[Watched]) -> Result<String> {
 
 async fn deploy(controller: &Controller, dir: &Path, name: &str, check: Check) -> Result<()> {
     let folder = dir.to_owned();
-    let (workflow, pack) = blocking(move || crate::folder::pack(&folder)).await?;
+    let crate::folder::Packed { workflow, pack, .. } =
+        blocking(move || crate::folder::pack(&folder)).await?;
     super::secrets::set_from_environment(controller, &workflow).await?;
     let version = pack.version();
     if controller

@@ -1,6 +1,7 @@
 //! The commands.
 
 mod access;
+mod audit;
 mod daemons;
 mod dev;
 mod doctor;
@@ -77,6 +78,8 @@ pub enum Command {
     /// Set, list and delete secrets
     #[command(subcommand)]
     Secret(secrets::Command),
+    /// List who changed what
+    Audit(audit::Arguments),
     /// Save a cluster's URL, and the token on stdin, for the other commands
     Login(access::LoginArguments),
     /// Run a cluster's controller
@@ -125,6 +128,7 @@ impl Command {
             Self::Drain(arguments) => block_on(nodes::drain(arguments)),
             Self::Doctor(arguments) => block_on(doctor::execute(arguments)),
             Self::Token(command) => block_on(access::token(command)),
+            Self::Audit(arguments) => block_on(audit::execute(arguments)),
             Self::Secret(command) => block_on(secrets::execute(command)),
             Self::Login(arguments) => block_on(access::login(arguments)),
             Self::Controller(arguments) => block_on(daemons::controller::execute(arguments, flags)),

@@ -20,7 +20,13 @@ const MAX_READ_BYTES: u64 = 1 << 20;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Set a secret to what is on stdin, without its last line end
-    Set(Named),
+    Set {
+        #[command(flatten)]
+        secret: Named,
+        /// The workflows that may list it, such as 'data-*' [default: those that it had, or the token's]
+        #[arg(long, value_name = "PATTERN")]
+        workflow: Option<String>,
+    },
     /// List the secrets' names
     List(ListArguments),
     /// Remove a secret that no workflow or run needs
@@ -43,19 +49,24 @@ pub struct Named {
 
 pub async fn execute(command: Command) -> Result<()> {
     match command {
-        Command::Set(Named { name, connection }) => {
+        Command::Set { secret: Named { name, connection }, workflow } => {
             levada_workflow::check_secret(&name).map_err(Usage)?;
             let client = connection.client()?;
             let value = read_value().context("cannot read the secret")?;
-            client.call(Method::PUT, &["secrets", &name], value).await.map(drop)
+            client
+                .call_with(Method::PUT, &["secrets", &name], &[("workflow", workflow)], value)
+                .await
+                .map(drop)
         }
         Command::Delete { secret: Named { name, connection }, force } => {
             levada_workflow::check_secret(&name).map_err(Usage)?;
             connection.client()?.delete(&["secrets", &name], force.then_some("force=true")).await
         }
         Command::List(list) => {
-            let row = |secret: &serde_json::Value| ["name", "set_at"].map(|key| text(&secret[key]));
-            list.show("secrets", ["NAME", "SET"], row).await
+            let row = |secret: &serde_json::Value| {
+                ["name", "set_at", "workflow"].map(|key| text(&secret[key]))
+            };
+            list.show("secrets", ["NAME", "SET", "WORKFLOW"], row).await
         }
     }
 }

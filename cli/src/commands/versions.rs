@@ -1,20 +1,26 @@
 //! `deploy`, `workflows`, `rollback` and `delete`.
 
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use levada_workflow::pack::{self, IGNORE_FILE, Listing};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::answer;
 use super::table::{ListArguments, text, warn};
+use super::{Usage, answer};
 use crate::client::ConnectionArguments;
+use crate::folder::Packed;
 use crate::progress;
 
 #[derive(clap::Args)]
 pub struct DeployArguments {
     /// The workflow's folder
     dir: PathBuf,
+    /// List the files that it would send, and send nothing
+    #[arg(long)]
+    dry_run: bool,
     #[command(flatten)]
     connection: ConnectionArguments,
 }
@@ -38,9 +44,38 @@ pub struct DeleteArguments {
     connection: ConnectionArguments,
 }
 
-pub async fn deploy(DeployArguments { dir, connection }: DeployArguments) -> Result<()> {
-    let (workflow, pack) = crate::folder::pack(&dir)?;
+pub async fn deploy(DeployArguments { dir, dry_run, connection }: DeployArguments) -> Result<()> {
+    let Packed { workflow, pack, listing, imported } = crate::folder::pack(&dir)?;
+    for (link, target) in &listing.outside {
+        let (link, target) = (link.display(), target.display());
+        progress::say(format_args!(
+            "note: the link {link} brings in {target}, from outside the folder"
+        ));
+    }
+    refuse_credentials(imported.as_ref().map_or(&dir, |copy| copy.path()), &listing)?;
+    if dry_run {
+        let files = listing.files.iter().map(|(name, _)| name.display().to_string());
+        let links = listing
+            .links
+            .iter()
+            .map(|(name, to)| format!("{} -> {}", name.display(), to.display()));
+        return BTreeSet::from_iter(files.chain(links)).into_iter().try_for_each(answer);
+    }
     switch(connection, Method::PUT, &["workflows", &workflow.name], pack.into_bytes()).await
+}
+
+fn refuse_credentials(dir: &Path, listing: &Listing) -> Result<()> {
+    let found = pack::credentials(dir, listing)?;
+    let Some(first) = found.first().and_then(|name| name.file_name()).map(|name| name.display())
+    else {
+        return Ok(());
+    };
+    let names = String::from_iter(found.iter().map(|name| format!("\n  {}", name.display())));
+    Err(Usage(format!(
+        "nothing is deployed, as these files look like credentials, which every node and backup would get:{names}\n\
+         In a {IGNORE_FILE} beside it, write `{first}` to leave one out, or `!{first}` to deploy it. `levada secret set` keeps values safely."
+    ))
+    .into())
 }
 
 pub async fn rollback(NameArguments { name, connection }: NameArguments) -> Result<()> {

@@ -17,7 +17,7 @@ pub(super) async fn run_detached(
         .map_err(|panic| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, panic.to_string()))??)
 }
 
-pub(super) fn no_content<T>(_: T) -> Response {
+pub(super) fn no_content() -> Response {
     StatusCode::NO_CONTENT.into_response()
 }
 
@@ -32,7 +32,9 @@ impl From<Error> for Problem {
             Error::Refused { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Conflict(_) => StatusCode::CONFLICT,
             Error::NoNodes | Error::NodeLost => StatusCode::SERVICE_UNAVAILABLE,
-            Error::BadJoinToken | Error::Removed | Error::IdTaken(_) => StatusCode::FORBIDDEN,
+            Error::Forbidden(_) | Error::BadJoinToken | Error::Removed | Error::IdTaken(_) => {
+                StatusCode::FORBIDDEN
+            }
             Error::Io(_) | Error::Certificate(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };
         Self::new(status, error.to_string())

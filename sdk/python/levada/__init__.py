@@ -54,8 +54,7 @@ def context() -> Context:
 def buffer(n: int) -> memoryview:
     """Gives `n` writable bytes. Returned whole or as `[:length]`, they pass on with no copy.
 
-    They are not cleared: they may hold what this function wrote in an earlier call.
-    Outside a call they are ordinary memory.
+    They start as zeros. Outside a call they are ordinary memory.
     """
     size = n.__index__() if hasattr(n, "__index__") else None
     if size is None:

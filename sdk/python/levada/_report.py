@@ -64,7 +64,10 @@ def _trace(error: BaseException) -> str:
 
 
 def _bounded(text: str, most: int) -> str:
-    """Valid Unicode, cut in the middle: both ends of a trace matter."""
+    """Returns valid Unicode, cut in the middle, since both ends of a trace matter.
+
+    The agent looks for the mark of the cut, to hide a secret that crosses it.
+    """
     if len(text) > most:
         text = f"{text[: most // 2]} [{len(text) - most} characters cut] {text[-most // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -47,8 +47,7 @@ impl Call<'_> {
         &self.context
     }
 
-    /// Allocates a buffer for a result. It is not cleared: it may hold what this function wrote in
-    /// an earlier call.
+    /// Allocates a buffer for a result, filled with zeros.
     pub fn buffer(&mut self, length: usize) -> Result<Buffer, Error> {
         Ok(self.channel.allocate(length)?)
     }
@@ -128,7 +127,7 @@ fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
             Ok(json) => (RETURN, values::write(&json, &mut channel)?),
             Err(Error { class, message }) => {
                 values::end_call();
-                let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
+                let message = shorten(message);
                 (
                     RAISE,
                     serde_json::to_vec(&serde_json::json!({"types": [class], "message": message}))?,
@@ -151,5 +150,13 @@ fn empty_tmp_dir() {
     // Empty only `TMPDIR`, and never the default folder, which is everybody's.
     for entry in std::env::var_os("TMPDIR").into_iter().flat_map(fs::read_dir).flatten().flatten() {
         _ = fs::remove_file(entry.path()).or_else(|_| fs::remove_dir_all(entry.path()));
+    }
+}
+
+/// Cuts a long message, and marks the cut so that the agent can hide a secret that crosses it.
+fn shorten(mut message: String) -> String {
+    match message.drain(message.floor_char_boundary(MAX_MESSAGE_BYTES)..).count() {
+        0 => message,
+        cut => format!("{message} [{cut} characters cut]"),
     }
 }

@@ -14,38 +14,53 @@ use super::{CHAIN, CHAIN_PYTHON};
 use crate::harness::{Api, Cluster, Finish, TOKEN, User, assert_says, eventually, isolated};
 
 /// Each with the roles besides `admin` that may use it. `RUN` is one of `chain`.
-const ROUTES: [(&str, &str); 30] = [
-    ("POST /v1/workflows/chain/runs", "invoke"),
-    ("POST /v1/workflows/chain/invoke", "invoke"),
-    ("GET /v1/runs/RUN", "invoke read"),
-    ("GET /v1/runs/RUN/blobs/0", "invoke read"),
-    ("POST /v1/runs/RUN/cancel", "invoke"),
-    ("POST /v1/runs/RUN/redrive", "invoke"),
-    ("POST /v1/runs/RUN/signals/go", "invoke signal"),
-    ("GET /v1/runs/RUN/steps", "read"),
-    ("GET /v1/runs/RUN/logs", "read"),
-    ("GET /v1/runs", "read"),
-    ("GET /v1/usage", "read"),
-    ("GET /v1/workflows/chain/graph", "read"),
-    ("GET /v1/workflows", "read"),
-    ("GET /v1/workflows/chain/plan", "read"),
-    ("GET /v1/workflows/chain/memory", "read"),
-    ("PUT /v1/workflows/none", ""),
-    ("DELETE /v1/workflows/none", ""),
-    ("POST /v1/workflows/none/rollback", ""),
-    ("GET /v1/nodes", "read"),
+const ROUTES: [(&str, &str); 34] = [
+    ("POST /v1/workflows/chain/runs", "invoke deploy"),
+    ("POST /v1/workflows/chain/invoke", "invoke deploy"),
+    ("POST /v1/workflows/%63hain/invoke", "invoke deploy"),
+    ("GET /v1/runs/RUN", "invoke read deploy"),
+    ("GET /v1/runs/RUN/blobs/0", "invoke read deploy"),
+    ("POST /v1/runs/RUN/cancel", "invoke deploy"),
+    ("POST /v1/runs/RUN/redrive", "invoke deploy"),
+    ("POST /v1/runs/RUN/signals/go", "invoke signal deploy"),
+    ("GET /v1/runs/RUN/steps", "read deploy"),
+    ("GET /v1/runs/RUN/logs", "read deploy"),
+    ("GET /v1/runs", "read deploy"),
+    ("GET /v1/usage", "read deploy"),
+    ("GET /v1/workflows/chain/graph", "read deploy"),
+    ("GET /v1/workflows", "read deploy"),
+    ("GET /v1/workflows/chain/plan", "read deploy"),
+    ("GET /v1/workflows/chain/memory", "read deploy"),
+    ("PUT /v1/workflows/chain", "deploy"),
+    ("DELETE /v1/workflows/chain-2", ""),
+    ("POST /v1/workflows/chain/rollback", "deploy"),
+    ("GET /v1/nodes", "read deploy"),
     ("DELETE /v1/nodes/none", ""),
     ("POST /v1/nodes/none/drain", ""),
     ("DELETE /v1/nodes/none/drain", ""),
-    ("GET /v1/secrets", "read"),
-    ("PUT /v1/secrets/none", ""),
+    ("GET /v1/secrets", "read deploy"),
+    ("PUT /v1/secrets/none", "deploy"),
     ("DELETE /v1/secrets/none", ""),
     ("GET /v1/tokens", "read"),
     ("POST /v1/tokens", ""),
     ("DELETE /v1/tokens/none", ""),
-    ("GET /v1/prometheus/targets", "read"),
-    ("GET /metrics", "read"),
+    ("GET /v1/audit", "read deploy"),
+    ("GET /v1/prometheus/targets", "read metrics"),
+    ("GET /metrics", "read metrics"),
+    ("GET /openapi.json", "read deploy"),
+    ("POST /run", "invoke deploy"),
 ];
+
+/// Returns true if a token of that role, for `chain` or for other workflows, may use the route.
+fn is_allowed((route, roles): (&str, &str), role: &str, pattern: Option<&str>) -> bool {
+    let is_about_chain = route.contains("chain") || route.contains("RUN") || route == "POST /run";
+    let is_barred = match pattern {
+        None => false,
+        Some(_) if route.contains('%') || route.contains("tokens") => true,
+        Some(pattern) => is_about_chain && !pattern.starts_with("ch"),
+    };
+    role == "admin" || roles.contains(role) && !is_barred
+}
 
 #[test]
 fn every_route_refuses_no_token_and_the_wrong_role() {
@@ -54,25 +69,25 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
     let run = cluster.agent(0).run("chain", &json!([1, 1]));
     let create =
         |options: &str| cluster.levada(&format!("token create --role {options}")).ends_with(0).0;
-    let tokens = [
-        (create("admin"), "admin"),
-        (create("read"), "read"),
-        (create("invoke"), "invoke"),
-        (create("invoke --workflow chain"), "invoke"),
-        (create("invoke --workflow other"), "none"),
-        (create("signal --workflow chain"), "signal"),
-        (create("signal --workflow other"), "none"),
-        (create("hook --workflow chain"), "none"),
-        (create("join"), "none"),
-        (create("admin --ttl 1ms"), "unknown"),
-        ("wrong".into(), "unknown"),
-        (String::new(), "unknown"),
+    let mut tokens = vec![
+        (create("admin"), "admin", None),
+        (create("hook --workflow chain"), "hook", None),
+        (create("join"), "join", None),
+        (create("admin --ttl 1ms"), "unknown", None),
+        ("wrong".into(), "unknown", None),
+        (String::new(), "unknown", None),
     ];
+    for role in ["deploy", "invoke", "signal", "read", "metrics"] {
+        for pattern in [None, Some("chain"), Some("ch*"), Some("other"), Some("*63hain")] {
+            let limit = pattern.map(|pattern| format!(" --workflow {pattern}")).unwrap_or_default();
+            tokens.push((create(&format!("{role}{limit}")), role, pattern));
+        }
+    }
     // At the run's home, through another agent, and at the controller.
     for (daemon, is_agent) in
         [(cluster.agent(0), true), (cluster.agent(1), true), (cluster.api(), false)]
     {
-        for ((token, role), (route, allowed)) in
+        for ((token, role, pattern), row @ (route, _)) in
             tokens.iter().flat_map(|token| ROUTES.map(|route| (token, route)))
         {
             let (method, path) = route.split_once(' ').unwrap();
@@ -81,20 +96,25 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
                 method,
                 &path,
                 "",
-                if method == "POST" { b"[1, 1]" } else { b"" },
+                match (method, &*path) {
+                    (_, "/run") => br#"{"workflow": "chain", "input": [1, 1]}"#,
+                    ("POST", _) => b"[1, 1]",
+                    _ => b"",
+                },
             );
             let said = String::from_utf8_lossy(&answer.body);
             match (*role, answer.status) {
                 ("unknown", status) => assert_eq!(status, 401, "{route}"),
                 // It knows no run, and only says where to go.
-                ("none", 307) if !is_agent && route.contains("RUN") => {}
-                (_, status) if *role == "admin" || allowed.contains(role) => {
+                (_, 307) if !is_agent && is_allowed(row, role, None) && !route.contains("hain") => {
+                }
+                (_, status) if is_allowed(row, role, *pattern) => {
                     assert!(
                         ![401, 403, 405].contains(&status) && !said.contains("no such route"),
                         "{role}, {route}: {said}"
                     )
                 }
-                (_, status) => assert_eq!(status, 403, "{role}, {route}"),
+                (_, status) => assert_eq!(status, 403, "{role} for {pattern:?}, {route}"),
             }
         }
         assert_eq!(daemon.get("/peer/keys/chain/0").status, 404);
@@ -115,6 +135,22 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
             "{route} is not tested"
         );
     }
+}
+
+#[test]
+fn a_runs_id_cannot_be_guessed() {
+    let cluster = Cluster::start(1, "", "");
+    cluster.deploy("app", "steps: [{value: '${ input }'}]", "");
+    let api = cluster.agent(0);
+    let ids = ["mine", "theirs"].map(|key| api.with_key(key).run("app", &json!(key))["id"].take());
+    let [(_, my_nonce), (their_start, their_nonce)] =
+        ids.each_ref().map(|id| id.as_str().unwrap().rsplit_once('-').unwrap());
+    assert_eq!((my_nonce.len(), their_nonce.len()), (16, 16));
+    for guess in [their_start.to_owned(), format!("{their_start}-{my_nonce}")] {
+        assert_eq!(api.get(&format!("/v1/runs/{guess}")).status, 404);
+    }
+    let refusal = api.with_key("theirs").post("/v1/workflows/app/runs", &json!("other")).json(422);
+    assert!(!refusal.to_string().contains(their_nonce), "{refusal}");
 }
 
 #[test]

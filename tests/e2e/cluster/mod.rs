@@ -3,11 +3,13 @@
 mod access;
 mod backup;
 mod feedback;
+mod folders;
 mod large;
 mod namespaces;
 mod nodes;
 mod removals;
 mod restores;
+mod teams;
 mod versions;
 
 /// Three functions. The input gives the sizes that `a` passes to `b`, and `b` to `c`.

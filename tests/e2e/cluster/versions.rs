@@ -143,7 +143,7 @@ fn an_upload_is_a_tar_of_plain_files_that_stay_in_their_folder() {
     };
     for (workflow, name, kind, why) in [
         ("app", "../../escaped", tar::EntryType::Regular, "outside the folder"),
-        ("app", "link", tar::EntryType::Symlink, "not a plain file"),
+        ("app", "link", tar::EntryType::Link, "not a plain file"),
         ("other", "data", tar::EntryType::Regular, "names it `app`"),
     ] {
         assert_says(upload(workflow, name, kind).json(400)["detail"].as_str().unwrap(), &[why]);

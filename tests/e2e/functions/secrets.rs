@@ -84,3 +84,50 @@ fn run_takes_secrets_from_its_environment() {
     let (output, said) = user.levada("run job").env("KEY", "hunter2").ends_with(0);
     assert_eq!((output.trim(), said.trim()), (r#"["2retnuh",false]"#, "[f] using ***"));
 }
+
+#[test]
+fn no_part_of_a_secret_shows_where_an_error_is_cut_or_once_it_is_parsed() {
+    let user = User::new();
+    let python = r#"
+import json, os
+
+def f(before):
+    print("parsed:", json.loads(os.environ["KEY"]))
+    raise RuntimeError("." * before + os.environ["KEY"] * 2000)
+"#;
+    user.workflow("job", YAML, python);
+    for before in [0, 9, 18] {
+        let mut run = user.levada("run job --input");
+        run.arg(json!({"before": before}).to_string()).env("KEY", r#"{"key":"ZZZZZZZZZZZZZZZZ"}"#);
+        let said = run.fails(1);
+        assert_says(&said, &["parsed: {'key': '***'}", "characters cut"]);
+        assert!(!said.contains("ZZ"), "{said}");
+    }
+}
+
+#[test]
+fn a_function_does_not_inherit_its_agents_credentials() {
+    let mut cluster = Cluster::start(1, "", "");
+    cluster.agents[0] = None;
+    let mut agent = cluster.agent_command(0, "--remote-store s3://bucket");
+    agent.envs([
+        ("AWS_ENDPOINT", "http://127.0.0.1:1"),
+        ("AWS_ALLOW_HTTP", "true"),
+        ("AWS_ACCESS_KEY_ID", "hidden"),
+        ("AWS_SECRET_ACCESS_KEY", "hidden"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "key=hidden"),
+        ("FOR_FUNCTIONS", "inherited"),
+    ]);
+    cluster.agents[0] = Some(cluster.user.spawn(&mut agent));
+    cluster.agents[0].as_mut().unwrap().wait_for("is at http");
+    cluster.wait_for_status(0, "up");
+    let yaml = "functions:
+  f: {handler: main.f, env: {AWS_REGION: its-own}}
+  g: {command: [sh, -c, 'echo \"\\\"$AWS_SECRET_ACCESS_KEY $FOR_FUNCTIONS\\\"\"']}
+steps: [{call: f}, {call: g}]
+output: ${ [f, g] }";
+    cluster.deploy("job", yaml, "import os\ndef f(): return list(os.environ.values())");
+    let seen = cluster.agent(0).output("job", &json!({}));
+    assert_says(&seen[0].to_string(), &["its-own", "inherited"]);
+    assert!(seen[1] == " inherited" && !seen.to_string().contains("hidden"), "{seen}");
+}

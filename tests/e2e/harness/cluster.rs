@@ -88,7 +88,7 @@ impl Cluster {
         );
         user.write(
             "prometheus/levada-token",
-            self.levada("token create --role read").ends_with(0).0,
+            self.levada("token create --role metrics").ends_with(0).0,
         );
         user.write("prometheus/levada-ca.pem", fs::read(user.path("controller/ca.pem")).unwrap());
         user.spawn(&mut self.prometheus("prometheus/prometheus.yml"))

@@ -3,6 +3,7 @@ mod books;
 mod browser;
 mod cluster;
 mod daemon;
+mod proxy;
 mod user;
 
 use std::path::{Path, PathBuf};
@@ -13,6 +14,7 @@ pub use books::Books;
 pub use browser::Browser;
 pub use cluster::{Cluster, under_load};
 pub use daemon::Daemon;
+pub use proxy::FlakyProxy;
 pub use user::{Finish, User};
 
 pub const TOKEN: &str = "the-token-of-these-tests";

@@ -247,6 +247,10 @@ impl Host for Machine {
         self.0.world.clock()
     }
 
+    fn random(&self) -> u64 {
+        fastrand::Rng::with_seed(self.clock()).u64(..)
+    }
+
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.0.spawn(task);
     }

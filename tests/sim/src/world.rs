@@ -144,7 +144,7 @@ impl World {
                     home.list(&Filter::default(), usize::MAX)
                         .await
                         .iter()
-                        .for_each(|run| run.cancel(false));
+                        .for_each(|run| _ = run.cancel(false));
                 }
                 sleep(Duration::from_secs(1)).await;
             }

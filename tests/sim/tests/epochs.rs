@@ -33,6 +33,10 @@ impl Host for Script {
         0
     }
 
+    fn random(&self) -> u64 {
+        7
+    }
+
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
         tokio::spawn(task);
     }

@@ -13,7 +13,7 @@ const SEGMENT_BYTES: u32 = 1024;
 type Contents = BTreeMap<Name, Vec<u8>>;
 
 fn id(serial: u64) -> RunId {
-    RunId { home: NodeId(0), boot: 1, serial }
+    RunId { home: NodeId(0), boot: 1, serial, nonce: 0 }
 }
 
 fn head(serial: u64) -> Vec<u8> {

@@ -12,6 +12,7 @@ use crate::interface::{Effect, Report};
 const MAX_MISSED_DELIVERIES: u32 = 3;
 
 impl<V: Version> Dispatcher<V> {
+    /// Takes an instance's report. The engine hears what follows from it through `poll_event`.
     pub fn handle_report(&mut self, id: InstanceId, report: Report, now: Time) {
         self.follow_orders(now);
         if self.cancelled > 0 {

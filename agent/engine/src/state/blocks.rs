@@ -4,13 +4,13 @@ use levada_proto::Value;
 use levada_proto::peer::FailureToken;
 
 use crate::progress::Progress;
-use crate::types::End;
+use crate::types::OpEnd;
 
 /// The state of a block that is under way.
 pub(crate) enum Block {
     Foreach(Foreach),
     /// The number of the loop's next iteration, and how the previous one ended.
-    Loop(u32, End),
+    Loop(u32, OpEnd),
     Try(TryState),
 }
 
@@ -38,5 +38,5 @@ pub(crate) struct TryState {
 pub(crate) enum Body {
     Closed,
     Open { is_cancelled: bool },
-    Ended(End),
+    Ended(OpEnd),
 }

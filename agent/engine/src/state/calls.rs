@@ -42,7 +42,7 @@ impl OpenCall {
 
     pub(crate) fn time_running(&self, routes: &Routes, now: Time) -> Duration {
         let Stage::Running { until } = self.stage else { return Duration::ZERO };
-        now.saturating_add(settings(routes, self.place.op).timeout).saturating_sub(until)
+        now.saturating_add(call_settings(routes, self.place.op).timeout).saturating_sub(until)
     }
 
     pub(crate) fn is_stopping(&self) -> bool {
@@ -62,7 +62,7 @@ pub(crate) enum Stage {
 }
 
 /// Returns the function, timeout and retry policy of a call op.
-pub(crate) fn settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {
+pub(crate) fn call_settings(routes: &Routes, op: OpId) -> &levada_workflow::Call {
     match &routes.graph().op(op).kind {
         OpKind::Call(call) => call,
         _ => unreachable!("only a call op makes calls"),

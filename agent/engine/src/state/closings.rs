@@ -12,7 +12,7 @@ use crate::types::CallId;
 #[derive(Default)]
 pub(crate) struct Closings {
     /// This home's epochs that are closing.
-    pub own: BTreeMap<Epoch, Closing>,
+    pub home_epochs: BTreeMap<Epoch, Closing>,
     /// Other homes' epochs whose abort will be answered when their calls have stopped, each with
     /// its count of records.
     pub unanswered: BTreeMap<Epoch, u64>,
@@ -24,15 +24,15 @@ pub(crate) struct Closings {
 
 impl Closings {
     pub fn count(&self) -> usize {
-        self.own.len() + self.unanswered.len() + self.stopping.len()
+        self.home_epochs.len() + self.unanswered.len() + self.stopping.len()
     }
 
     pub fn epochs(&self) -> impl Iterator<Item = Epoch> {
-        self.own.keys().copied()
+        self.home_epochs.keys().copied()
     }
 
     pub fn awaits(&self, node: NodeId) -> bool {
-        self.own.values().any(|closing| closing.answers.contains_key(&node))
+        self.home_epochs.values().any(|closing| closing.answers.contains_key(&node))
     }
 
     pub fn note_stopping(&mut self, call: CallId, epoch: Epoch) {

@@ -34,7 +34,7 @@ pub struct Engine {
     pub(crate) plans: FxHashMap<PlanId, PlannedWorkflow>,
     pub(crate) runs: FxHashMap<Epoch, Run>,
     /// The live epoch of each run whose home is here.
-    pub(crate) own: FxHashMap<RunId, Epoch>,
+    pub(crate) home_epochs: FxHashMap<RunId, Epoch>,
     pub(crate) calls: FxHashMap<CallId, OpenCall>,
     /// The sum of `Run::open_items` over all runs.
     pub(crate) open_items: u32,
@@ -65,7 +65,7 @@ impl Engine {
             next_call: 0,
             plans: FxHashMap::default(),
             runs: FxHashMap::default(),
-            own: FxHashMap::default(),
+            home_epochs: FxHashMap::default(),
             calls: FxHashMap::default(),
             open_items: 0,
             outboxes: Outboxes::default(),
@@ -88,7 +88,7 @@ impl Engine {
     /// run has ended.
     pub fn live_entries(&self) -> usize {
         let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
-        let others = self.own.len() + self.open_items as usize + self.liveness.tombstones();
+        let others = self.home_epochs.len() + self.open_items as usize + self.liveness.tombstones();
         let timers = self.timers.len() - self.leases.count();
         frames + self.calls.len() + self.outboxes.count() + self.closings.count() + timers + others
     }

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::blocks::Block;
 use super::ready::Ready;
 use crate::routes::Routes;
-use crate::types::{CallId, End, Place};
+use crate::types::{CallId, OpEnd, Place};
 
 /// This node's state for one epoch of a run.
 pub(crate) struct Run {
@@ -155,7 +155,7 @@ impl Run {
     }
 
     /// Counts an op's end, and adds the ops that it makes ready.
-    pub fn record_end(&mut self, routes: &Routes, place: &Place, end: End, cause: Mark) {
+    pub fn record_end(&mut self, routes: &Routes, place: &Place, end: OpEnd, cause: Mark) {
         let position = |op: OpId| routes.graph().op(op).position;
         let route = routes.of(place.op, &place.scope);
         let key = self.key(place.op, &place.scope);

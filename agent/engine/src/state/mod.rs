@@ -12,7 +12,7 @@ mod outboxes;
 mod ready;
 
 pub(crate) use blocks::{Block, Body, Foreach, TryState};
-pub(crate) use calls::{OpenCall, Stage, settings};
+pub(crate) use calls::{OpenCall, Stage, call_settings};
 pub(crate) use closings::Closing;
 pub use engine::Engine;
 pub(crate) use engine::Timer;

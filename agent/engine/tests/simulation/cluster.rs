@@ -102,7 +102,7 @@ impl Cluster {
 
     pub fn start(&mut self, home: usize, input: &serde_json::Value) -> RunId {
         self.runs += 1;
-        let run = RunId { home: NodeId(home as u16), boot: 1, serial: self.runs };
+        let run = RunId { home: NodeId(home as u16), boot: 1, serial: self.runs, nonce: 0 };
         let start = Start {
             run,
             input: value(input),

@@ -10,7 +10,7 @@ fn history(bytes: u64) -> History {
 }
 
 fn id(serial: u64) -> RunId {
-    RunId { home: NodeId(0), boot: 0, serial }
+    RunId { home: NodeId(0), boot: 0, serial, nonce: 0 }
 }
 
 fn head(workflow: &str, version: &str, durability: &str) -> Head {

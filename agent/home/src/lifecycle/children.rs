@@ -47,10 +47,12 @@ impl<H: Host> RunTask<H> {
     pub(super) async fn stop_child(&self, child: &Run) {
         child.cancel(false);
         tokio::select! {
-            biased;
-            _ = child.wait() => return,
-            () = self.live.forced.wait() => child.cancel(true),
+                    biased;
+                    _ = child.wait() => return,
+                    () = self.live.forced.wait() => {
+        _ = child.cancel(true);
         }
+                }
         _ = child.wait().await;
     }
 }

@@ -19,6 +19,7 @@ use crate::run::{Run, State};
 const TRIES_BEFORE_REFUSING: u32 = 4;
 
 impl<H: Host> RunTask<H> {
+    /// Commits the run's end, adds it to the history, and only then wakes those who wait for it.
     pub(super) async fn finish(&self, outcome: Outcome, version: Option<&H::Version>) {
         self.live.mailbox.lock().await.close();
         self.stop_children().await;

@@ -1,6 +1,7 @@
-//! The one recovery: when an epoch breaks, the run starts over, and keeps only the values on
-//! record. To repeat just the lost step would be wrong, as it may not return what its earlier
-//! readers saw.
+//! Runs a run's epochs, each of which is one attempt at the whole run. Most runs need only one.
+//!
+//! When an epoch breaks, the run starts over, and keeps only the values on record. To repeat just
+//! the lost step would be wrong, as it may not return what its earlier readers saw.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -30,6 +31,7 @@ type StepRequests<'a> = FuturesUnordered<BoxFuture<'a, Done<Event>>>;
 
 enum Ending {
     Ended(Outcome),
+    /// Another epoch must follow, without this node if one is named.
     Broken(Option<NodeId>),
 }
 
@@ -50,7 +52,7 @@ struct Epoch<'a, H: Host> {
 impl<H: Host> RunTask<H> {
     /// Runs epochs until one ends the run. `replays` says whether the first has records to use, or
     /// is None if a recovery must check the records first.
-    pub(super) async fn drive(
+    pub(super) async fn run_epochs(
         &self,
         version: &H::Version,
         input: Value,
@@ -110,6 +112,8 @@ impl<H: Host> RunTask<H> {
 }
 
 impl<'a, H: Host> Epoch<'a, H> {
+    /// Gives the epoch to the engine, and answers its notices until the epoch ends or breaks.
+    /// `unwind` is the failure, if any, for which the workflow's handlers must run.
     async fn run(&mut self, start: Start, unwind: &mut Option<Box<Failure>>) -> Done<Ending> {
         let (task, host) = (self.task, &self.task.home.host);
         let (sender, notices) = mpsc::unbounded_channel();
@@ -144,7 +148,7 @@ impl<'a, H: Host> Epoch<'a, H> {
                     unwind.get_or_insert(failure);
                     return Ok(Ending::Broken(None));
                 }
-                request => self.take(request),
+                notice => self.handle_notice(notice),
             }
         }
     }
@@ -162,7 +166,7 @@ impl<'a, H: Host> Epoch<'a, H> {
                 Some(_) = self.step_requests.next() => {}
                 notice = next_notice(&mut self.notices) => {
                     if matches!(notice, Notice::Finished { .. } | Notice::Record { .. }) {
-                        self.take(notice);
+                        self.handle_notice(notice);
                     }
                 }
             }
@@ -170,11 +174,12 @@ impl<'a, H: Host> Epoch<'a, H> {
         while self.step_requests.next().await.is_some() {}
     }
 
-    fn take(&mut self, request: Notice) {
+    /// Begins what a notice asks for: writing or reading a step's record, or a wait.
+    fn handle_notice(&mut self, notice: Notice) {
         let Self { task, version, breaks, over, .. } = *self;
         let step_request =
             |step| StepRequest { task, version, step, breaks, over, withdrawn: Arc::default() };
-        match request {
+        match notice {
             Notice::Finished { step, value } => task.record_behind(step, value),
             Notice::Record { request, step, value } => {
                 let step_request = step_request(step);

@@ -9,7 +9,7 @@ use levada_proto::{Failure, Value};
 use tokio::sync::SetOnce;
 use tokio::time::timeout;
 
-use super::task::{RunTask, cancelled, overfull};
+use super::task::{RunTask, cancelled, too_many_records};
 use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::payload;
@@ -74,8 +74,8 @@ impl<H: Host> StepRequest<'_, H> {
         // Past the limit the run is stopped, and its `finally` blocks may write as many again.
         match self.task.records.fetch_add(1, Ordering::Relaxed) {
             ..MAX_RECORDS => {}
-            count if count < 2 * MAX_RECORDS => _ = self.task.is_overfull.set(()),
-            _ => return Err(overfull()),
+            count if count < 2 * MAX_RECORDS => _ = self.task.has_too_many_records.set(()),
+            _ => return Err(too_many_records()),
         }
         self.write(key, value, also).await
     }

@@ -21,7 +21,13 @@ use crate::run::{Live, Run, State};
 
 /// How a run's task begins: with a new, a redriven or a recovered run.
 pub(crate) enum Beginning<H: Host> {
-    New { version: H::Version, input: Value, writes_late: bool, charge: Box<dyn Send + Sync> },
+    /// With `writes_late`, the run starts before its head and input are in the journal.
+    New {
+        version: H::Version,
+        input: Value,
+        writes_late: bool,
+        charge: Box<dyn Send + Sync>,
+    },
     Redriven(Box<Prepared<H>>),
     Recovered,
 }
@@ -34,7 +40,8 @@ pub(crate) struct RunTask<H: Host> {
     pub(super) live: Arc<Live>,
     /// Counts the records that the run cannot do without.
     pub(super) records: AtomicU32,
-    pub(super) is_overfull: SetOnce<()>,
+    /// Set when the run has too many records, which fails it.
+    pub(super) has_too_many_records: SetOnce<()>,
     pub(super) backlog: Backlog,
     /// True if the run is counted in `Home::runs_behind`.
     is_behind: AtomicBool,
@@ -43,6 +50,7 @@ pub(crate) struct RunTask<H: Host> {
 }
 
 impl<H: Host> RunTask<H> {
+    /// Spawns the run's task.
     pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
         let State::Live(live) = state else { unreachable!("it has just begun") };
         let task = Self {
@@ -51,7 +59,7 @@ impl<H: Host> RunTask<H> {
             head,
             live,
             records: 0.into(),
-            is_overfull: SetOnce::new(),
+            has_too_many_records: SetOnce::new(),
             backlog: Backlog::default(),
             is_behind: false.into(),
             is_in_doubt: false.into(),
@@ -59,6 +67,8 @@ impl<H: Host> RunTask<H> {
         home.host.spawn(task.run(beginning));
     }
 
+    /// Writes the run's beginning, drives its epochs while their records are written in the
+    /// background, and then writes its end.
     async fn run(self, mut beginning: Beginning<H>) {
         if let Err(error) = self.write_beginning(&mut beginning).await {
             return self.refuse(beginning, &error);
@@ -81,12 +91,12 @@ impl<H: Host> RunTask<H> {
         };
         self.home.host.count(&version, None);
         let over = SetOnce::new();
-        let drive = async {
-            let outcome = self.drive(&version, input, replays).await;
+        let run_epochs = async {
+            let outcome = self.run_epochs(&version, input, replays).await;
             _ = over.set(());
             outcome
         };
-        let (outcome, ()) = tokio::join!(biased; drive, self.write_behind(&over));
+        let (outcome, ()) = tokio::join!(biased; run_epochs, self.write_behind(&over));
         self.finish(outcome, Some(&version)).await;
     }
 
@@ -176,7 +186,7 @@ impl<H: Host> RunTask<H> {
         tokio::select! {
             biased;
             () = self.live.cancelled.wait() => cancelled(),
-            () = self.is_overfull.wait() => overfull(),
+            () = self.has_too_many_records.wait() => too_many_records(),
             message = timed_out => Failure::new(FailureKind::Timeout, message),
         }
     }
@@ -211,7 +221,7 @@ pub(super) fn cancelled() -> Box<Failure> {
     Failure::new(FailureKind::Cancelled, "the run was cancelled")
 }
 
-pub(super) fn overfull() -> Box<Failure> {
+pub(super) fn too_many_records() -> Box<Failure> {
     let message = format!("its home keeps at most {MAX_RECORDS} records of one run's steps");
     Failure::new(FailureKind::OutOfMemory, message)
 }

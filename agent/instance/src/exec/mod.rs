@@ -120,15 +120,14 @@ impl Instance {
             Some(Ok((Exit::Code(status), _))) => Err(exited(status, &output)),
             Some(Ok((exit, _))) => Err(died(exit, self.function(), Some(peak))),
         };
-        let explained = |failure: Box<Failure>| {
-            launched.mask.failure(Box::new(Failure { trace: output.tail(), ..*failure }))
+        let outcome = match outcome {
+            Ok(value) => Ok(value),
+            Err(failure) => Err(launched
+                .mask
+                .failure(Box::new(Failure { trace: output.tail(), ..*failure }))
+                .await),
         };
-        Ok(Some(Report::Answered {
-            call: call.id,
-            outcome: outcome.map_err(explained),
-            peak_bytes: Some(peak),
-            took: None,
-        }))
+        Ok(Some(Report::Answered { call: call.id, outcome, peak_bytes: Some(peak), took: None }))
     }
 
     fn variables(&self, call: &Call, files: &Files) -> [(String, String); 7] {

@@ -80,7 +80,11 @@ fn failure(class: Option<&str>, report: &[u8]) -> Box<Failure> {
     let mut trace: String = frames
         .map(|frame| format!("{}\n", frame.as_str().unwrap_or(&frame.to_string()).trim_end()))
         .collect();
-    trace.truncate(trace.floor_char_boundary(MAX_TRACE_BYTES));
+    let cut = trace.drain(trace.floor_char_boundary(MAX_TRACE_BYTES)..).count();
+    if cut > 0 {
+        // By this mark, the mask finds a secret that crosses the cut.
+        trace += &format!(" [{cut} characters cut]");
+    }
     Box::new(Failure {
         types: said["errorType"].as_str().or(class).map(str::to_owned).into_iter().collect(),
         trace: Some(trace).filter(|trace| !trace.is_empty()),

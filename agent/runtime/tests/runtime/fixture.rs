@@ -37,6 +37,7 @@ impl Fixture {
 
     pub async fn for_containers(rig: &Containerd, owner: &str) -> Fixture {
         Fixture::new(Options {
+            hidden_variables: Vec::new(),
             kind: Kind::Containerd,
             owner: owner.into(),
             containerd_address: rig.address().into(),

@@ -52,7 +52,7 @@ fn messages_a_run(workflow: &Arc<Workflow>, plan: &Plan, count: u16) -> Result<f
     for serial in 1..=RUNS {
         let home = NodeId((serial * 7 % u64::from(count)) as u16);
         let start = Start {
-            run: RunId { home, boot: 1, serial },
+            run: RunId { home, boot: 1, serial, nonce: 0 },
             input: Value::default(),
             avoid: Vec::new(),
             redrives: 0,

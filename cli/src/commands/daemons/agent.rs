@@ -112,6 +112,7 @@ pub fn execute(arguments: &Arguments, flags: &ArgMatches) -> Result<()> {
     let (allowance, runs) = (given.allowance()?, given.run_settings()?);
     let data_dir = std::path::absolute(required("data-dir", given.data_dir)?)?;
     let runtime = given.runtime.unwrap_or(Runtime::Containerd);
+    let hidden_variables = own_credentials(given.remote_store.is_some());
     let options = levada_agent::Options {
         mode: Mode::Daemon(Joining { token: given.join, name: given.name }),
         kept_dir: Some(data_dir.clone()),
@@ -121,7 +122,10 @@ pub fn execute(arguments: &Arguments, flags: &ArgMatches) -> Result<()> {
         allowance,
         runs,
         certificate: own_certificate(given.tls_cert, given.tls_key)?,
-        runtime: runtime.options("levada".to_owned()),
+        runtime: levada_runtime::Options {
+            hidden_variables,
+            ..runtime.options("levada".to_owned())
+        },
     };
     // Signals can be caught only once the agent's tokio runtime is up.
     let mut signals = None;
@@ -176,4 +180,14 @@ fn duration(name: &str, text: &Option<String>) -> Result<Option<Duration>, Usage
 
 fn size_or_zero(name: &str, text: &Option<String>) -> Result<Option<u64>, Usage> {
     parse(name, text.clone(), A_SIZE, |text| if text == "0" { Some(0) } else { parse_size(text) })
+}
+
+/// Returns the names of the variables with which the agent itself reaches other services.
+fn own_credentials(has_remote_store: bool) -> Vec<String> {
+    let is_own = |name: &String| {
+        ["DOCKER_CONFIG", "CREDENTIALS_DIRECTORY", "NOTIFY_SOCKET"].contains(&name.as_str())
+            || name.starts_with("OTEL_EXPORTER_OTLP_")
+            || has_remote_store && name.starts_with("AWS_")
+    };
+    std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()).filter(is_own).collect()
 }

@@ -1,0 +1,95 @@
+//! The routes that change a workflow's version.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::response::Response;
+use levada_api::{Segments, WholeBody, json_response, shapes, views};
+use levada_workflow::Function;
+
+use super::auditing::Actor;
+use super::respond::{Answer, no_content, run_detached};
+use crate::error::Error;
+use crate::feedback::Usage;
+use crate::rollout::Check;
+use crate::versions::Versions;
+
+type Shared = State<Arc<Versions>>;
+
+pub(super) async fn deploy(
+    State(versions): Shared,
+    actor: Actor,
+    name: Segments<String>,
+    WholeBody(tar): WholeBody,
+) -> Answer {
+    let name = name?.0;
+    run_detached(async move {
+        let limit = actor.caller.workflow.as_ref();
+        let changed = versions.deploy(&name, tar, Check::Handlers, limit).await?;
+        report(&versions, &actor, "deploy", &name, changed).await
+    })
+    .await
+}
+
+pub(super) async fn roll_back(
+    State(versions): Shared,
+    actor: Actor,
+    name: Segments<String>,
+) -> Answer {
+    let name = name?.0;
+    run_detached(async move {
+        versions.roll_back(&name, actor.caller.workflow.as_ref()).await?;
+        report(&versions, &actor, "rollback", &name, true).await
+    })
+    .await
+}
+
+/// Describes the active version, and records it if it is new.
+async fn report(
+    versions: &Versions,
+    actor: &Actor,
+    action: &str,
+    name: &str,
+    changed: bool,
+) -> Result<Response, Error> {
+    let cluster = versions.cluster.current();
+    let active = cluster.active(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
+    if changed {
+        actor.did(action, &format!("{name} {}", active.version.id), Some(name)).await;
+    }
+    let mut warnings = active.plan.explanation.warnings.clone();
+    warnings.extend(cluster.why_no_coordinator(name));
+    Ok(json_response(shapes::Deployed { workflow: views::workflow(active), changed, warnings }))
+}
+
+pub(super) async fn remove(
+    State(versions): Shared,
+    actor: Actor,
+    name: Segments<String>,
+) -> Answer {
+    let name = name?.0;
+    run_detached(async move {
+        versions.delete(&name).await?;
+        actor.did("delete", &name, Some(&name)).await;
+        Ok(no_content())
+    })
+    .await
+}
+
+pub(super) async fn memory(
+    State((versions, usage)): State<(Arc<Versions>, Arc<Usage>)>,
+    name: Segments<String>,
+) -> Answer {
+    let (cluster, name) = (versions.cluster.current(), name?.0);
+    let active = cluster.active(&name).ok_or_else(|| views::unknown_workflow(&name))?;
+    let describe = |&Function { name: ref function, memory_bytes, .. }| {
+        let peak_bytes = usage.peak_bytes(&name, function);
+        // Suggest 1.5 times the peak, as later inputs may be larger.
+        let suggested_bytes = peak_bytes.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
+        shapes::FunctionMemory { name: function.clone(), memory_bytes, peak_bytes, suggested_bytes }
+    };
+    let workflow = versions.packs.workflow(&active.version.id).await?;
+    Ok(json_response(shapes::Memory {
+        functions: workflow.functions.iter().map(describe).collect(),
+    }))
+}
