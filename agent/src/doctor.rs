@@ -38,6 +38,7 @@ pub async fn examine() -> Vec<(&'static str, Finding)> {
         ("kernel", kernel()),
         ("python", python().await),
         ("containerd", containerd),
+        ("container_network", container_network()),
         ("cgroups", cgroups),
         ("btf", btf()),
         ("probes", probes),
@@ -79,7 +80,7 @@ async fn containerd() -> Finding {
     let options = Options::from_env(Kind::Containerd, "doctor".to_owned());
     let address = options.containerd_address.display().to_string();
     match Runtime::connect(options).await {
-        Ok(_) => Finding::good(format!("at {address}")),
+        Ok(_) | Err(levada_runtime::Error::Network(_)) => Finding::good(format!("at {address}")),
         Err(levada_runtime::Error::Connect { cause, advice, .. }) => {
             Finding::bad(format!("cannot connect at {address}: {cause}"), advice)
         }
@@ -87,6 +88,12 @@ async fn containerd() -> Finding {
             Finding::bad(why.to_string(), "install and start containerd, or use --runtime process")
         }
     }
+}
+
+fn container_network() -> Finding {
+    let remedy = "for the containerd runtime, install iproute2 and nftables";
+    let missing = |why: std::io::Error| Finding::bad(why.to_string(), remedy);
+    levada_runtime::check_network_tools().map_or_else(missing, Finding::good)
 }
 
 fn cgroups() -> Finding {

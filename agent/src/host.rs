@@ -1,5 +1,6 @@
 //! What this machine has room for, and the agent's own share of it.
 
+use levada_proto::Pattern;
 use levada_proto::cluster::Capacity;
 use serde::{Deserialize, Serialize};
 
@@ -33,6 +34,8 @@ pub struct Allowance {
     /// never.
     pub reclaim_after: Option<u32>,
     pub no_probes: bool,
+    /// The workflows whose containers may share the host's network.
+    pub host_network: Vec<Pattern>,
 }
 
 /// The node's memory, in three parts that add up to it.

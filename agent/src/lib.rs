@@ -18,6 +18,7 @@ mod error;
 mod home;
 mod host;
 mod http;
+mod images;
 mod journal;
 mod observe;
 mod options;

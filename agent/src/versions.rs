@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use levada_instance::LoadedVersion;
+use levada_instance::{InstanceContext, LoadedVersion};
 use levada_memory::FunctionMemory;
 use levada_proto::cluster::{self, Cluster};
-use levada_runtime::Runtime;
 use levada_store::Store;
 use levada_system::{blocking, stored};
 use levada_workflow::pack::{self, Pack};
@@ -18,6 +17,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use crate::controller::ControllerHandle;
+use crate::images::ImageKeeper;
 use crate::observe::Metrics;
 use crate::version::Version;
 
@@ -63,6 +63,7 @@ impl VersionsHandle {
 
 pub(crate) struct Versions {
     loader: Arc<Loader>,
+    images: ImageKeeper,
     /// The state of each version's load, by the version's id.
     loads: BTreeMap<String, Load>,
     tasks: JoinSet<(String, io::Result<Version>)>,
@@ -74,7 +75,7 @@ pub(crate) struct Versions {
 
 /// What it takes to load a version.
 pub(crate) struct Loader {
-    pub runtime: Arc<Runtime>,
+    pub instances: Arc<InstanceContext>,
     pub store: Store,
     pub metrics: Arc<Metrics>,
     pub controller: ControllerHandle,
@@ -91,6 +92,7 @@ impl Versions {
         let (handle, requests) = mpsc::unbounded_channel();
         let (handle, asked) = (VersionsHandle(handle), Vec::new());
         Self {
+            images: ImageKeeper::start(loader.instances.runtime.clone()),
             loader,
             loads: BTreeMap::new(),
             tasks: JoinSet::new(),
@@ -167,10 +169,22 @@ impl Versions {
         let (wanted, loader): (Vec<String>, _) =
             (self.loads.keys().chain(deployed).cloned().collect(), self.loader.clone());
         let is_loading = !self.tasks.is_empty();
+        // The images of a version that is loading are not known yet.
+        if !is_loading {
+            let loaded = self.loads.values().filter_map(|load| match load {
+                Load::Done(version) => Some(version.loaded.images.values()),
+                _ => None,
+            });
+            self.images.keep_only(loaded.flatten().chain(&cluster.kept_images).cloned().collect());
+        }
         blocking(move || {
             // A large graph takes long to free.
             drop(unused);
             loader.metrics.forget_unloaded();
+            loader
+                .instances
+                .packages
+                .remove_unused(|version| wanted.iter().any(|id| id == version));
             let entries = [&loader.packs_dir, &loader.folders_dir].map(std::fs::read_dir);
             for path in entries.into_iter().flatten().flatten().flatten().map(|entry| entry.path())
             {
@@ -202,7 +216,7 @@ impl Loader {
             // the same graph.
             Some(folder) => {
                 let source = self.controller.fetch_pack(&id).await?;
-                let staged = self.runtime.stage(&folder, &own_folder).await;
+                let staged = self.instances.runtime.stage(&folder, &own_folder).await;
                 (Some(source), staged.map_err(io::Error::other)?)
             }
             None => {
@@ -211,7 +225,12 @@ impl Loader {
                 (None, blocking(unpack).await?)
             }
         };
-        let file = folder.join(FILE_NAME);
+        let (file, is_unpacked, unpacked) =
+            (folder.join(FILE_NAME), source.is_none(), folder.clone());
+        let images = match is_unpacked {
+            true => blocking(move || pack::pinned_images(&unpacked)).await?,
+            false => Default::default(),
+        };
         let compile = move || {
             let source = source.map_or_else(|| std::fs::read(file), Ok)?;
             Workflow::parse(str::from_utf8(&source).map_err(io::Error::other)?, FILE_NAME.as_ref())
@@ -227,6 +246,8 @@ impl Loader {
             id,
             workflow: workflow.clone(),
             folder,
+            is_unpacked,
+            images,
             buffers: self.store.new_pool(),
             memory: memory.collect(),
             packages: Default::default(),

@@ -34,7 +34,9 @@ impl Controller {
 
     /// Deploys a tar of a workflow's folder. Returns false if that is the active version already.
     pub async fn deploy(&self, name: &str, tar: Vec<u8>, check: Check) -> Result<bool, Error> {
-        self.versions.deploy(name, tar, check, None).await
+        let outcome = self.versions.deploy(name, tar, check, None).await?;
+        outcome.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        Ok(outcome.changed)
     }
 
     /// Deploys a folder that every agent can read where it lies.

@@ -17,6 +17,7 @@ mod error;
 mod feedback;
 mod handle;
 mod http;
+mod images;
 mod ledger;
 mod link;
 mod members;
@@ -35,5 +36,6 @@ mod versions;
 
 pub use controller::Controller;
 pub use error::Error;
+pub use feedback::Prometheus;
 pub use rollout::Check;
 pub use start::{ADMIN_TOKEN_FILE, Options, Tuning};

@@ -34,7 +34,6 @@ pub(crate) struct Packs {
 
 /// A workflow's folder that has been checked, but not yet stored.
 pub(crate) struct Upload {
-    pub version: String,
     pub workflow: Arc<Workflow>,
     pub pack: Pack,
 }
@@ -61,10 +60,10 @@ impl Packs {
     /// Packs and compiles any tar of a workflow's folder.
     pub async fn check(&self, tar: impl AsRef<[u8]> + Send + 'static) -> Result<Upload, Error> {
         let (_permit, scratch) = (self.permit(tar.as_ref().len()).await, self.dir.clone());
-        let (version, mut workflow, pack) = blocking(move || check(tar.as_ref(), &scratch)).await?;
+        let (mut workflow, pack) = blocking(move || check(tar.as_ref(), &scratch)).await?;
         // It is not shared by its id, which is too short to vouch for what the caller will check.
         workflow.source = String::new();
-        Ok(Upload { workflow: Arc::new(workflow), version, pack })
+        Ok(Upload { workflow: Arc::new(workflow), pack })
     }
 
     /// Writes a pack to disk. It is safe from `remove_unused` until the guard is dropped.
@@ -166,8 +165,8 @@ fn read_source(pack: &Path) -> io::Result<String> {
     Err(io::Error::other(format!("it has no {FILE_NAME}")))
 }
 
-/// Checks the folder as agents will have it. Returns its version, workflow and pack.
-fn check(tar: &[u8], scratch: &Path) -> Result<(String, Workflow, Pack), Error> {
+/// Checks the folder as agents will have it. Returns its workflow and pack.
+fn check(tar: &[u8], scratch: &Path) -> Result<(Workflow, Pack), Error> {
     let pack = Pack::of_tar(tar).map_err(|error| {
         Error::Invalid(format!("not an uncompressed tar of a workflow's folder: {error}"))
     })?;
@@ -182,5 +181,5 @@ fn check(tar: &[u8], scratch: &Path) -> Result<(String, Workflow, Pack), Error> 
         let text = error.to_string().replace(&format!("{}/", folder.path().display()), "");
         Error::Invalid(text + &note.unwrap_or_default())
     })?;
-    Ok((pack.version(), workflow, pack))
+    Ok((workflow, pack))
 }

@@ -19,7 +19,7 @@ use crate::authority::Authority;
 use crate::controller::Controller;
 use crate::draining::Drainer;
 use crate::error::Error;
-use crate::feedback::{Meter, Source, Usage};
+use crate::feedback::{Meter, Prometheus, Source, Usage};
 use crate::handle::ClusterHandle;
 use crate::http;
 use crate::ledger::{Ledger, plans_dir};
@@ -51,7 +51,7 @@ pub struct Options {
     pub advertise: Option<IpAddr>,
     /// The first admin token. Only the first start uses it.
     pub admin_token: Option<String>,
-    pub prometheus: Option<reqwest::Url>,
+    pub prometheus: Option<Prometheus>,
     pub certificate: Option<OwnCertificate>,
     pub tuning: Tuning,
 }

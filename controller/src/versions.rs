@@ -12,6 +12,7 @@ use levada_workflow::{FILE_NAME, OpKind, Workflow};
 
 use crate::error::Error;
 use crate::handle::ClusterHandle;
+use crate::images;
 use crate::packs::{Packs, Upload};
 use crate::planner::{Locked, Planner, is_awaited};
 use crate::rollout::{Check, Proposal, retire, roll_out};
@@ -28,16 +29,23 @@ pub(crate) struct Versions {
     pub planner: Arc<Planner>,
 }
 
+/// What a deploy has done.
+pub(crate) struct Outcome {
+    /// False if that was the active version already.
+    pub changed: bool,
+    pub warnings: Vec<String>,
+}
+
 impl Versions {
-    /// Deploys any tar of a workflow's folder. Returns false if that is the active version already.
+    /// Deploys any tar of a workflow's folder.
     pub async fn deploy(
         &self,
         name: &str,
         tar: impl AsRef<[u8]> + Send + 'static,
         check: Check,
         limit: Option<&Pattern>,
-    ) -> Result<bool, Error> {
-        let Upload { version: id, workflow, pack } = self.packs.check(tar).await?;
+    ) -> Result<Outcome, Error> {
+        let Upload { workflow, pack } = self.packs.check(tar).await?;
         if workflow.name != name {
             return Err(Error::Invalid(format!(
                 "{FILE_NAME} names it `{}`, not `{name}`",
@@ -45,25 +53,34 @@ impl Versions {
             )));
         }
         check_reach(&self.cluster.current(), &workflow, limit)?;
+        let (pinned, warnings) = match images::pin(&self.cluster, &workflow).await {
+            // The runs that need the image will show what is wrong.
+            Err(_) if check == Check::Nothing => Default::default(),
+            pinned => pinned?,
+        };
+        let images = pinned.values().cloned().collect();
+        let finish = move || pack.with_images(&pinned).map(|pack| (pack.version(), pack));
+        let (id, pack) = blocking(finish).await.map_err(|why| Error::Invalid(why.to_string()))?;
         let mut locked = self.planner.lock(name).await;
         // Write the pack even if it is active, so that deploying again replaces a damaged one.
         let adding = self.packs.add(&id, pack).await?;
         if self.cluster.current().active(name).is_some_and(|active| active.version.id == id) {
-            return Ok(false);
+            return Ok(Outcome { changed: false, warnings });
         }
-        let version = Version { id, folder: None, deployed_at: SystemTime::now() };
+        let version = Version { id, folder: None, images, deployed_at: SystemTime::now() };
         let deployed = self.switch(&mut locked, workflow, version, check, |_| {}).await;
         drop(adding);
         if let Err(error) = self.remove_unused_packs().await {
             tracing::warn!("cannot remove unused packs: {error}");
         }
-        deployed.map(|()| true)
+        deployed.map(|()| Outcome { changed: true, warnings })
     }
 
     /// Deploys a folder that every agent can read where it lies.
     pub async fn deploy_in_place(&self, workflow: Workflow, folder: PathBuf) -> Result<(), Error> {
         let (id, workflow) = self.packs.add_source(workflow).await;
-        let version = Version { id, folder: Some(folder), deployed_at: SystemTime::now() };
+        let version =
+            Version { id, folder: Some(folder), images: [].into(), deployed_at: SystemTime::now() };
         let mut locked = self.planner.lock(&workflow.name).await;
         self.switch(&mut locked, workflow, version, Check::Nothing, |_| {}).await
     }
@@ -88,6 +105,7 @@ impl Versions {
         let delete = |state: &mut State| {
             state.versions.remove(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
             retire(&mut state.cluster, name);
+            images::review_kept(state);
             Ok(())
         };
         self.cluster.publish(delete).await?;
@@ -138,6 +156,7 @@ impl Versions {
                 edit_history(versions);
                 versions.push(version.clone());
                 versions.drain(..versions.len().saturating_sub(KEPT_VERSIONS));
+                images::review_kept(state);
             };
             match roll_out(&self.cluster, proposal, || is_awaited(locked), record).await {
                 Err(Error::NodeLost) => self.planner.fit_to_nodes(&workflow.name, locked).await,

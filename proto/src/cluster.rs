@@ -36,6 +36,9 @@ pub struct Cluster {
     pub coordinators: BTreeMap<String, Coordinator>,
     /// The secrets by name, without their values. An agent asks for a value when it needs it.
     pub secrets: BTreeMap<String, Secret>,
+    /// The images that agents keep: those of each active version, and of the one before it.
+    #[serde(default)]
+    pub kept_images: BTreeSet<String>,
     /// Why the controller has no measurements.
     pub measuring_problem: Option<String>,
 }
@@ -165,6 +168,9 @@ pub struct Version {
     pub id: String,
     /// Where the code lies for `levada run`, which makes no pack.
     pub folder: Option<PathBuf>,
+    /// The names of its images, each with its digest.
+    #[serde(default)]
+    pub images: BTreeSet<String>,
     pub deployed_at: SystemTime,
 }
 

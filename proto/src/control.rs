@@ -105,6 +105,7 @@ pub struct Report {
     /// The error, if that `Cluster` could not be saved to disk.
     pub unsaved: Option<String>,
     pub capacity: Capacity,
+    pub runs_containers: bool,
     /// True once the agent has loaded what is deployed, and looked for its peers.
     pub booted: bool,
     /// True if the agent is finishing its work, and takes no new runs.
@@ -176,6 +177,17 @@ pub enum Question {
     Samples,
     /// Answered with the agent's `KeptRuns` whose version lists this secret.
     RunsWithSecret(String),
+    /// Answered with a `Result<PinnedImage, String>`. The empty name is the default image's.
+    PinImage(String),
+}
+
+/// The digest that an image's tag has now.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PinnedImage {
+    /// The image's name, with that digest.
+    pub name: String,
+    /// Says so, if the registry could not be asked.
+    pub warning: Option<String>,
 }
 
 /// What an agent asks the controller.

@@ -21,7 +21,7 @@ fn word_count_in_processes_needs_no_root() {
 
 #[test]
 fn word_count_in_containers() {
-    let Some(containerd) = Containerd::start() else { return };
+    let Some(containerd) = Containerd::start_online() else { return };
     count_words(&User::with(&containerd), "containerd");
     assert_eq!([containerd.leftovers(), containerd.traces()].concat(), [""; 0]);
 }

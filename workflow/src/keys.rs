@@ -2,7 +2,7 @@
 
 use levada_proto::Durability;
 
-use crate::{Missed, Overlap, Protocol};
+use crate::{Missed, Network, Overlap, Protocol};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Key {
@@ -58,6 +58,8 @@ pub(crate) const DURABILITIES: [(&str, Durability); 3] =
     [("none", Durability::None), ("run", Durability::Run), ("step", Durability::Step)];
 pub(crate) const PROTOCOLS: [(&str, Protocol); 3] =
     [("exec", Protocol::Exec), ("native", Protocol::Native), ("lambda", Protocol::Lambda)];
+pub(crate) const NETWORKS: [(&str, Network); 3] =
+    [("outside", Network::Outside), ("none", Network::None), ("host", Network::Host)];
 pub(crate) const MISSED: [(&str, Missed); 3] =
     [("skip", Missed::Skip), ("latest", Missed::Latest), ("all", Missed::All)];
 pub(crate) const OVERLAPS: [(&str, Overlap); 3] =
@@ -90,6 +92,8 @@ pub(crate) const FUNCTION: &[Key] = &[
     key("image", Shape::Text, "An OCI image, for the containerd runtime."),
     key("memory", Shape::Size, "The most that one instance may use. By default 256Mi."),
     key("cpu", Shape::Number, "Cores, as a share under contention. By default 1."),
+    key("disk", Shape::Size, "The most in its temporary folder. By default a share of what the node can spare."),
+    key("network", Shape::Choice(&names(NETWORKS)), "What it reaches from a container. By default `outside`."),
     key("timeout", Shape::Duration, "Of one attempt, without its wait or a cold start. By default 5m."),
     key("start_timeout", Shape::Duration, "For an instance to load. By default 5m."),
     key("grace", Shape::Duration, "For a cancelled call to return before it is killed. By default 1s."),

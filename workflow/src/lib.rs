@@ -28,7 +28,7 @@ use std::time::Duration;
 
 pub use expr::{SliceExceeded, TimeSlice};
 pub use firings::Firings;
-pub use function::{Function, PlacedFile, Protocol, Retry, can_place_at};
+pub use function::{Function, Network, PlacedFile, Protocol, Retry, can_place_at};
 pub use graph::{
     Body, BodyId, Call, Case, Estimate, Formula, Graph, Link, Op, OpKind, Source, Try,
 };

@@ -149,7 +149,7 @@ pub fn ensure_test_programs() -> Result<()> {
         names.iter().copied().filter(|name| !on_path(name)).collect()
     };
     let advice = |names: &[&str]| format!("install {} for the tests", names.join(", "));
-    let mut programs = missing(&["runc", "mmdebstrap", "ffmpeg", "jq"]);
+    let mut programs = missing(&["runc", "mmdebstrap", "ffmpeg", "jq", "iptables", "slirp4netns"]);
     let packaged =
         [("ip", "iproute2"), ("chromedriver", "chromium-driver"), ("tsc", "node-typescript")];
     programs.extend(packaged.iter().filter(|(program, _)| !on_path(program)).map(|pair| pair.1));

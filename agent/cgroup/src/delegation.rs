@@ -3,8 +3,11 @@
 //! Except for the root, a cgroup cannot both hold processes and limit the memory of its children.
 //! So its processes first move to a leaf, and instances become that leaf's siblings.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::process::{Command, Stdio};
 use std::{fs, io};
 
 use crate::cgroup::members;
@@ -33,7 +36,10 @@ pub(crate) fn check(dir: &Path) -> io::Result<()> {
     }
     // Being able to write is not enough: root can anywhere, and a user in a terminal's scope.
     if dir.extension().is_some_and(|kind| kind == "scope" || kind == "service" || kind == "slice") {
-        return refuse("belongs to systemd, which has not delegated it");
+        return match systemd_says_delegated(dir) {
+            true => Ok(()),
+            false => refuse("belongs to systemd, which has not delegated it"),
+        };
     }
     if members(dir).into_iter().any(is_another_program) {
         return refuse("is shared with other programs");
@@ -95,10 +101,43 @@ fn is_delegated(dir: &Path) -> bool {
     })
 }
 
+/// Asks systemd, which before version 251 did not mark a delegated cgroup so that all can read it.
+fn systemd_says_delegated(dir: &Path) -> bool {
+    let answer = Command::new("systemctl").args(question(dir)).stdin(Stdio::null()).output();
+    answer.is_ok_and(|answer| answer.stdout.trim_ascii() == b"yes")
+}
+
+/// Returns the arguments that ask the manager of this cgroup's unit whether it is delegated.
+fn question(dir: &Path) -> Vec<&OsStr> {
+    let is_users =
+        dir.parent().into_iter().flatten().any(|above| above.as_bytes().starts_with(b"user@"));
+    let manager = if is_users { "--user" } else { "--system" };
+    let options = [manager, "show", "--property=Delegate", "--value", "--"].map(OsStr::new);
+    options.into_iter().chain(dir.file_name()).collect()
+}
+
 fn is_another_program(pid: rustix::process::Pid) -> bool {
     let program = |link: &str| fs::metadata(link).map(|file| (file.dev(), file.ino()));
     match program(&format!("/proc/{pid}/exe")) {
         Ok(theirs) => program("/proc/self/exe").ok() != Some(theirs),
         Err(error) => error.kind() != io::ErrorKind::NotFound,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_unit_below_a_users_manager_is_asked_of_that_manager() {
+        let ask = |dir: &str| question(Path::new(dir)).join(OsStr::new(" "));
+        assert_eq!(
+            ask("/sys/fs/cgroup/system.slice/levada-agent.service"),
+            "--system show --property=Delegate --value -- levada-agent.service"
+        );
+        assert_eq!(
+            ask("/sys/fs/cgroup/user.slice/user-7.slice/user@7.service/app.slice/run-r1.scope"),
+            "--user show --property=Delegate --value -- run-r1.scope"
+        );
     }
 }

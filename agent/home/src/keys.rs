@@ -10,9 +10,10 @@ use tokio::task::yield_now;
 use crate::history::{History, read_page};
 use crate::home::Home;
 use crate::host::Host;
+use crate::key::Key;
 use crate::pacing::PAGE;
 use crate::payload;
-use crate::record::{Head, Key};
+use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::run::{Run, State};
 
@@ -41,7 +42,9 @@ impl<H: Host> Home<H> {
         key: &Key,
     ) -> Option<Result<Run, Refusal>> {
         history.with_key(workflow, &key.text).map(|first| match first {
-            _ if first.head.key.as_deref() != Some(key) => Err(Refusal::KeyReused),
+            _ if !first.head.key.as_ref().is_some_and(|first| key.has_input(&first.digest)) => {
+                Err(Refusal::KeyReused)
+            }
             _ if first.id.home != self.options.node => Err(Refusal::KeyElsewhere(first.id)),
             _ if first.head.is_key_only => Err(Refusal::KeyOnly(first.id, first.status())),
             _ => Ok(first.clone()),

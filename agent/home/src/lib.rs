@@ -19,6 +19,7 @@ mod disk_health;
 mod history;
 mod home;
 mod host;
+mod key;
 mod keys;
 mod lifecycle;
 mod mailbox;
@@ -38,8 +39,9 @@ mod signals;
 
 pub use home::{Home, Options};
 pub use host::{Host, Notices, Target};
+pub use key::Key;
 pub use reading::Filter;
-pub use record::{End, Ended, Head, Key, Micros, Parent, Status};
+pub use record::{End, Ended, Head, Micros, Parent, Status};
 pub use redrive::Preview;
 pub use refusal::Refusal;
 pub use replay::StepCounts;

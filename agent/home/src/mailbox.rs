@@ -14,7 +14,8 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
-use crate::record::{Key, Micros};
+use crate::key::Key;
+use crate::record::Micros;
 
 /// A signal in a run's mailbox. It is stored as JSON, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]

@@ -8,10 +8,10 @@ use bytes::Bytes;
 use levada_engine::Outcome;
 use levada_proto::value::{Json, ValueError, drop_elsewhere_if_large};
 use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Span, Value};
-use levada_system::blocking_if_large;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use sha2::{Digest, Sha256};
+
+use crate::key::Key;
 
 /// A time in microseconds since 1970, or a duration in microseconds.
 pub type Micros = u64;
@@ -89,34 +89,6 @@ impl Head {
     /// Returns the run's span, if it is traced. Each redrive has its own.
     pub fn span(&self, id: RunId) -> Option<Span> {
         self.trace.map(|above| above.below((id, self.redrives)))
-    }
-}
-
-/// An idempotency key, with a digest of what was sent with it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Key {
-    pub text: Arc<str>,
-    /// The SHA-256 of the run's input, or of a signal's payload.
-    #[serde(with = "hex")]
-    pub digest: [u8; 32],
-}
-
-impl Key {
-    /// Makes a key. The digest is of the input's value, so that spacing and multipart boundaries do
-    /// not count.
-    pub async fn new(text: Arc<str>, input: &Value) -> Result<Self, ValueError> {
-        let (input, weight) = (input.clone(), input.weight());
-        let digest = move || {
-            let json = input.to_json()?;
-            let mut digest = Sha256::new_with_prefix(&json.text);
-            for (pointer, blob) in &json.blobs {
-                digest.update(pointer.len().to_le_bytes());
-                digest.update(pointer);
-                digest.update(blob.contents()?);
-            }
-            Ok(Self { text, digest: digest.finalize().into() })
-        };
-        blocking_if_large(weight.reading_cost(), digest).await
     }
 }
 

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use levada_proto::{Span, Value};
 
 use crate::host::{Host, Target};
-use crate::record::{Key, Parent};
+use crate::key::Key;
+use crate::record::Parent;
 
 pub struct Request<H: Host> {
     pub target: Target<H::Version>,

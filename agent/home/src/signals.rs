@@ -38,7 +38,7 @@ impl<H: Host> Home<H> {
         if let Some(key) = &key
             && let Some(digest) = mailbox.digests.get(&(name.clone(), key.text.clone()))
         {
-            return (*digest == key.digest).then_some(()).ok_or(Refusal::SignalKeyReused);
+            return key.has_input(digest).then_some(()).ok_or(Refusal::SignalKeyReused);
         }
         let (number, bytes) = (mailbox.next_number, payload.weight().total_bytes());
         if mailbox.signals.len() >= MAX_SIGNALS || mailbox.bytes + bytes > MAX_BYTES {

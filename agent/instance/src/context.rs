@@ -8,6 +8,7 @@ use std::time::Instant;
 use futures_util::future::BoxFuture;
 use levada_dispatch::{InstanceId, Report};
 use levada_memory::MemoryManager;
+use levada_proto::Pattern;
 use levada_runtime::Runtime;
 
 use crate::output::LogSink;
@@ -21,6 +22,8 @@ pub struct InstanceContext {
     pub secrets: Arc<dyn Secrets>,
     pub logs: LogSink,
     pub packages: Packages,
+    /// The workflows whose containers may share the host's network.
+    pub host_network: Vec<Pattern>,
     pub node_name: String,
     pub sdk_dir: PathBuf,
     pub instances_dir: PathBuf,

@@ -7,8 +7,8 @@ use std::path::Path;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use levada_runtime::{Error as RuntimeError, Launch, Program, Sandbox};
-use levada_workflow::Protocol;
+use levada_runtime::{Error as RuntimeError, Kind, Launch, Network, Program, Sandbox};
+use levada_workflow::{self as workflow, Protocol};
 use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
 
@@ -66,6 +66,7 @@ impl Instance {
     pub async fn launch(&self, dir: &Path) -> io::Result<Launched> {
         let (function, context) = (self.function(), &self.context);
         let (mut launch, revisions) = (self.describe(dir), self.secret_revisions());
+        self.check_network(&launch)?;
         let mut secrets = Vec::new();
         for name in &function.secrets {
             secrets.push((
@@ -111,6 +112,20 @@ impl Instance {
         Ok((sandbox, Output::forward(pipe, self.printer(&self.function().name, mask.clone()))))
     }
 
+    fn check_network(&self, launch: &Launch) -> io::Result<()> {
+        let (context, name) = (&self.context, &self.version.workflow.name);
+        let is_allowed = context.host_network.iter().any(|pattern| pattern.matches(name));
+        if launch.network != Network::Host || context.runtime.kind() == Kind::Process || is_allowed
+        {
+            return Ok(());
+        }
+        Err(io::Error::other(format!(
+            "`{}` has `network: host`, and the `host_network` of node {} does not list `{name}`",
+            self.function().name,
+            context.node_name
+        )))
+    }
+
     fn printer(&self, name: &str, mask: Mask) -> Printer {
         let (sink, workflow) = (self.context.logs.clone(), self.version.workflow.clone());
         Printer { sink, workflow, name: name.to_owned(), mask }
@@ -118,6 +133,7 @@ impl Instance {
 
     fn describe(&self, dir: &Path) -> Launch {
         let (function, folder) = (self.function(), &self.version.folder);
+        let pinned = self.version.images.get(function.image.as_deref().unwrap_or_default());
         Launch {
             name: format!("{}-{}", self.version.workflow.name, function.name).to_lowercase(),
             program: match (&function.handler, &function.command) {
@@ -126,9 +142,10 @@ impl Instance {
                 (None, None) => Program::Image,
             },
             folder: folder.clone(),
+            is_folder_read_only: self.version.is_unpacked,
             sdk_dir: self.context.sdk_dir.clone(),
             instance_dir: dir.to_owned(),
-            image: function.image.clone(),
+            image: pinned.or(function.image.as_ref()).cloned(),
             env: function.env.clone(),
             default_env: Vec::new(),
             mounts: function
@@ -140,6 +157,13 @@ impl Instance {
             has_pipes: function.protocol == Protocol::Exec,
             memory_bytes: function.memory_bytes,
             cpu: function.cpu,
+            disk_bytes: function.disk_bytes,
+            network: match function.network {
+                workflow::Network::Outside => Network::Outside,
+                workflow::Network::None => Network::None,
+                workflow::Network::Host => Network::Host,
+            },
+            namespace: None,
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use levada_memory::FunctionMemory;
 use levada_store::BufferPool;
 use levada_workflow::Workflow;
+use levada_workflow::pack::PinnedImages;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -15,6 +16,9 @@ pub struct LoadedVersion {
     pub workflow: Arc<Workflow>,
     /// The instances' working directory.
     pub folder: PathBuf,
+    /// False if `folder` is the user's own, as under `levada run`.
+    pub is_unpacked: bool,
+    pub images: PinnedImages,
     pub buffers: BufferPool,
     /// Each function's memory history, by the function's index.
     pub memory: Vec<Arc<FunctionMemory>>,

@@ -37,11 +37,20 @@ pub enum Error {
          `{program}`, and see containerd's log"
     )]
     Start { image: String, program: String, cause: String },
+    #[error(
+        "cannot set up a container's network: {0}; it needs root, and the packages iproute2 and \
+         nftables"
+    )]
+    Network(String),
     #[error("cannot remove the instances of {owner}: {cause}")]
     Sweep { owner: String, cause: String },
 }
 
 impl Error {
+    pub(crate) fn network(cause: std::io::Error) -> Error {
+        Error::Network(cause.to_string())
+    }
+
     pub(crate) fn prepare(path: &Path, cause: impl ToString) -> Error {
         Error::Prepare { path: path.to_owned(), cause: cause.to_string() }
     }

@@ -9,6 +9,15 @@ pub enum Exit {
     Signal(i32),
     /// The kernel killed it at its memory limit.
     OutOfMemory,
+    /// The agent killed it, as its temporary folder outgrew its `disk`.
+    OverDisk {
+        limit_bytes: u64,
+    },
+    /// The agent killed it, as its temporary folder held more than the node could spare.
+    FilledDisk {
+        bytes: u64,
+        files: u64,
+    },
     Unknown,
 }
 
@@ -41,6 +50,19 @@ impl fmt::Display for Exit {
                 }
             }
             Exit::OutOfMemory => f.write_str("ran out of memory"),
+            Exit::OverDisk { limit_bytes } => {
+                let mib = limit_bytes.div_ceil(1 << 20);
+                write!(f, "put more than its `disk` of {mib} MiB in its temporary folder")
+            }
+            Exit::FilledDisk { files: u64::MAX, .. } => {
+                f.write_str("made a path of over 4 KiB in its temporary folder")
+            }
+            Exit::FilledDisk { bytes, files } => write!(
+                f,
+                "put {} MiB in {files} file(s) in its temporary folder, which is more than the \
+                 node's disk can spare",
+                bytes >> 20
+            ),
             Exit::Unknown => f.write_str("ended for an unknown reason"),
         }
     }

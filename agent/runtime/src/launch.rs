@@ -1,8 +1,9 @@
 //! What one instance is started with.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use crate::Error;
+use crate::{Error, Namespace};
 
 #[derive(Clone, Debug)]
 pub enum Program {
@@ -13,6 +14,15 @@ pub enum Program {
     Image,
 }
 
+/// What a container can reach. A process always has the host's network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// What another machine could.
+    Outside,
+    None,
+    Host,
+}
+
 #[derive(Clone, Debug)]
 pub struct Launch {
     /// The instance's name, unique within the owner; `[a-z0-9-]`.
@@ -20,6 +30,8 @@ pub struct Launch {
     pub program: Program,
     /// The working directory, from [`crate::Runtime::stage`].
     pub folder: PathBuf,
+    /// True if a process should not write to `folder`. A container never can.
+    pub is_folder_read_only: bool,
     /// The world-readable folder that holds the SDK.
     pub sdk_dir: PathBuf,
     /// The instance's own folder. The caller makes and removes it, and may already listen on
@@ -37,6 +49,11 @@ pub struct Launch {
     pub has_pipes: bool,
     pub memory_bytes: u64,
     pub cpu: f64,
+    /// The most in its `TMPDIR`. Without this it gets a share of what the node can spare.
+    pub disk_bytes: Option<u64>,
+    pub network: Network,
+    /// The container's network, if [`crate::Runtime::listen`] has made it before the start.
+    pub namespace: Option<Arc<Namespace>>,
 }
 
 impl Launch {

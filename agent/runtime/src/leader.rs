@@ -2,13 +2,14 @@
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use tokio::process::{Child, Command};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-use crate::Exit;
 use crate::template::Fork;
+use crate::{Exit, read_only};
 
 pub(crate) enum Leader {
     Child { child: Child, ended: Signal },
@@ -16,9 +17,9 @@ pub(crate) enum Leader {
 }
 
 impl Leader {
-    pub fn spawn(command: &mut Command) -> io::Result<Self> {
+    pub fn spawn(command: &mut Command, read_only: Option<&Path>) -> io::Result<Self> {
         let ended = signal(SignalKind::child())?;
-        Ok(Self::Child { child: command.spawn()?, ended })
+        Ok(Self::Child { child: read_only::spawn(command, read_only)?, ended })
     }
 
     /// Returns its pid, or `None` once it has been reaped.

@@ -3,25 +3,29 @@
 //! Either way an instance is a program in the workflow's folder, told where its socket is
 //! by `LEVADA_SOCKET` and where it may write by `TMPDIR`.
 
-#![forbid(unsafe_code)]
-
 mod containerd;
+mod descriptors;
+mod disk;
 mod error;
 mod exit;
 mod launch;
 mod leader;
+mod network;
 mod options;
 mod process;
 mod python;
+mod read_only;
 mod runtime;
 mod sandbox;
 mod stage;
 mod streams;
 mod template;
 
+pub use descriptors::descriptors;
 pub use error::Error;
 pub use exit::Exit;
-pub use launch::{Launch, Program};
+pub use launch::{Launch, Network, Program};
+pub use network::{Namespace, check_network_tools};
 pub use options::{Kind, Options};
 pub use python::{ask_python, find_on_path};
 pub use runtime::{Runtime, process_cgroups, sweep};

@@ -18,12 +18,14 @@ pub struct Options {
     pub owner: String,
     pub containerd_address: PathBuf,
     pub default_image: String,
+    /// The folder with a `hosts.toml` for each registry, as containerd has it.
+    pub hosts_dir: PathBuf,
     /// The variables that processes do not inherit, besides `LEVADA_TOKEN`.
     pub hidden_variables: Vec<String>,
 }
 
 impl Options {
-    /// Reads `CONTAINERD_ADDRESS` and `LEVADA_IMAGE`; both have defaults.
+    /// Reads `CONTAINERD_ADDRESS`, `LEVADA_IMAGE` and `LEVADA_HOSTS_DIR`; all have defaults.
     pub fn from_env(kind: Kind, owner: String) -> Options {
         let read = |name, default: &str| {
             env::var(name).ok().filter(|value| !value.is_empty()).unwrap_or_else(|| default.into())
@@ -34,6 +36,7 @@ impl Options {
             owner,
             containerd_address: address.trim_start_matches("unix://").into(),
             default_image: read("LEVADA_IMAGE", "docker.io/library/python:3.13-slim"),
+            hosts_dir: read("LEVADA_HOSTS_DIR", "/etc/containerd/certs.d").into(),
             hidden_variables: Vec::new(),
         }
     }

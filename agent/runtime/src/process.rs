@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::{Arc, OnceLock};
 
@@ -124,7 +124,7 @@ impl Group {
                 cgroup: None,
                 _instance_dir: instance_dir,
             };
-            let template = || template_command(launch, hidden);
+            let template = || Some((template_command(launch, hidden)?, read_only_folder(launch)));
             if is_sdk
                 && launch.mounts.is_empty()
                 && let Some((fork, latch)) = templates.fork(launch, template, &variables, &writer)
@@ -142,7 +142,7 @@ impl Group {
                 .filter(|_| launch.has_pipes)
                 .map(|stdin| attach_pipes(&mut command, stdin));
             let pipes = pipes.transpose()?;
-            let mut group = group(Leader::spawn(&mut command)?);
+            let mut group = group(Leader::spawn(&mut command, read_only_folder(launch))?);
             if !is_sdk {
                 group.watchdog = group.id().map(watchdog).transpose()?;
             }
@@ -223,6 +223,14 @@ fn command(launch: &Launch, line: &[OsString], hidden: &[String]) -> Command {
     command.env_remove("LEVADA_TOKEN").envs(launch.default_env.iter().chain(&launch.env).cloned());
     command.envs(package_paths(launch));
     command
+}
+
+/// Returns the folder to make read-only. Without root that hides the agent's descriptors, so it is
+/// left out where the socket of this instance or a later one may have to be reached through them.
+fn read_only_folder(launch: &Launch) -> Option<&Path> {
+    let is_short = launch.socket().as_os_str().len() + 10 <= MAX_SOCKET_PATH_BYTES;
+    let is_possible = is_short || rustix::process::geteuid().is_root();
+    (launch.is_folder_read_only && is_possible).then_some(&launch.folder)
 }
 
 fn template_command(launch: &Launch, hidden: &[String]) -> Option<Command> {

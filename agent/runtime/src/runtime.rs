@@ -1,22 +1,28 @@
 //! Starts instances, and clears away those of an agent that has died.
 
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Instant;
 
 use levada_system::blocking;
 use tokio::net::unix::pipe;
 
+use crate::disk::DiskGuard;
 use crate::sandbox::{Running, Sandbox};
-use crate::{Error, Kind, Launch, Options, ask_python, containerd, process, stage};
+use crate::{Error, Kind, Launch, Options, ask_python, containerd, network, process, stage};
 
 /// Starts an agent's instances, as processes or as containers.
 pub struct Runtime {
     backend: Backend,
+    disk: DiskGuard,
 }
 
 enum Backend {
     Processes(Arc<process::Processes>),
-    Containerd(containerd::Containerd),
+    Containerd(Box<containerd::Containerd>),
 }
 
 impl Runtime {
@@ -29,10 +35,10 @@ impl Runtime {
                 options.hidden_variables,
             ))),
             Kind::Containerd => {
-                Backend::Containerd(containerd::Containerd::connect(options).await?)
+                Backend::Containerd(containerd::Containerd::connect(options).await?.into())
             }
         };
-        Ok(Runtime { backend })
+        Ok(Runtime { backend, disk: DiskGuard::default() })
     }
 
     /// Returns the folder that instances of a workflow version will run in: `folder` itself for
@@ -91,24 +97,64 @@ impl Runtime {
             .map_err(|error| Error::prepare(&tmp_dir, error))?;
         let started = match &self.backend {
             Backend::Processes(processes) => {
-                let processes = processes.clone();
+                let (processes, launch) = (processes.clone(), launch.clone());
                 blocking(move || processes.start(&launch))
                     .await
                     .map(|(group, streams)| (Running::Group(group.into()), streams))
             }
-            Backend::Containerd(containerd) => Box::pin(containerd.start(launch))
+            Backend::Containerd(containerd) => Box::pin(containerd.start(launch.clone()))
                 .await
                 .map(|(task, streams)| (Running::Task(task), streams)),
         };
         if started.is_err() {
             let _ = tokio::fs::remove_dir(&tmp_dir).await;
         }
-        started.map(|(running, (output, pipes))| (Sandbox::new(running, pipes), output))
+        started.map(|(running, (output, pipes))| {
+            (Sandbox::new(running, pipes, &launch, &self.disk), output)
+        })
+    }
+
+    /// Opens a port on the loopback that the instance will have. Where that is a container's own,
+    /// it sets `launch.namespace`.
+    pub async fn listen(&self, launch: &mut Launch) -> io::Result<TcpListener> {
+        if let Backend::Containerd(containerd) = &self.backend {
+            let namespace = containerd.networks.take(launch.network).await;
+            launch.namespace = namespace.map_err(io::Error::other)?.map(Arc::new);
+        }
+        match launch.namespace.clone() {
+            Some(namespace) => blocking(move || namespace.listen()).await,
+            None => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)),
+        }
+    }
+
+    /// Finds the digest that an image's tag has now. `None` stands for the default image. Returns
+    /// the name with that digest, and a warning if it is that of this node's own copy.
+    pub async fn pin_image(&self, image: Option<&str>) -> Result<(String, Option<String>), Error> {
+        match &self.backend {
+            Backend::Processes(_) => Err(Error::NoCommand),
+            Backend::Containerd(containerd) => containerd.pin_image(image).await,
+        }
+    }
+
+    /// Gives up the pinned images that are not `wanted`, unless they were used after `as_of`. Each
+    /// is removed unless another agent on this host wants it.
+    pub async fn keep_images(&self, wanted: &BTreeSet<String>, as_of: Instant) -> io::Result<()> {
+        let Backend::Containerd(containerd) = &self.backend else { return Ok(()) };
+        let kept = containerd.keep_images(wanted, as_of).await;
+        kept.map_err(|error| io::Error::other(format!("{error:#}")))
+    }
+
+    /// Undoes its changes to the host's network. Call it once its instances have ended.
+    pub async fn close(&self) {
+        if let Backend::Containerd(containerd) = &self.backend {
+            let networks = containerd.networks.clone();
+            blocking(move || networks.close()).await;
+        }
     }
 }
 
 /// Removes every task, container, snapshot, lease, shim and cgroup of `options.owner`, whatever its
-/// agents were doing when they died. Images stay, as a cache.
+/// agents were doing when they died, and firewall rules that no agent needs. Images stay.
 ///
 /// It works however late it comes, and whether or not the instances' folders still exist.
 pub async fn sweep(options: &Options) -> Result<(), Error> {
@@ -117,7 +163,10 @@ pub async fn sweep(options: &Options) -> Result<(), Error> {
             let owner = options.owner.clone();
             blocking(move || process::sweep(owner)).await
         }
-        Kind::Containerd => containerd::sweep(options).await,
+        Kind::Containerd => {
+            containerd::sweep(options).await?;
+            blocking(network::sweep).await.map_err(Error::network)
+        }
     }
 }
 

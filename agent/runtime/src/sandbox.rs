@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use levada_cgroup::Memory;
 
-use crate::{Exit, Pipes, containerd, process};
+use crate::disk::{DiskGuard, TmpFolder};
+use crate::{Exit, Launch, Pipes, containerd, process};
 
 /// The process group or the container of one instance.
 pub struct Sandbox {
     running: Running,
     pipes: Option<Pipes>,
     exit: Option<Exit>,
+    tmp: Option<Arc<TmpFolder>>,
 }
 
 pub(crate) enum Running {
@@ -19,8 +21,17 @@ pub(crate) enum Running {
 }
 
 impl Sandbox {
-    pub(crate) fn new(running: Running, pipes: Option<Pipes>) -> Self {
-        Self { running, pipes, exit: None }
+    pub(crate) fn new(
+        running: Running,
+        pipes: Option<Pipes>,
+        launch: &Launch,
+        guard: &DiskGuard,
+    ) -> Self {
+        let mut sandbox = Self { running, pipes, exit: None, tmp: None };
+        // A container's pid means the same process here only if its cgroup was found by it.
+        let is_known = !matches!(&sandbox.running, Running::Task(task) if task.memory.is_none());
+        sandbox.tmp = sandbox.pid().filter(|_| is_known).and_then(|pid| guard.watch(launch, pid));
+        sandbox
     }
 
     pub fn take_pipes(&mut self) -> Option<Pipes> {
@@ -52,7 +63,8 @@ impl Sandbox {
             (None, Running::Group(group)) => group.exited().await,
             (None, Running::Task(task)) => task.exited().await,
         };
-        *self.exit.insert(exit)
+        let verdict = self.tmp.take().and_then(|tmp| tmp.verdict.get().copied());
+        *self.exit.insert(verdict.unwrap_or(exit))
     }
 
     /// Kills its processes, waits for them, and removes what it held. Call this even if it exited

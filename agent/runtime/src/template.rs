@@ -23,7 +23,7 @@ use tokio::net::unix::pipe;
 use tokio::process::Command;
 use tokio::sync::oneshot;
 
-use crate::Launch;
+use crate::{Launch, read_only};
 
 pub(crate) const SCRIPT: &str = "levada_template.py";
 const MAX_TEMPLATES: usize = 16;
@@ -33,6 +33,9 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 /// `python3` is.
 type Key = (PathBuf, Option<PathBuf>, [Vec<(String, String)>; 2]);
 
+/// A template's command, and the folder that is read-only for it.
+type Start<'a> = (Command, Option<&'a Path>);
+
 /// The running templates, with the most recently used one last.
 #[derive(Default)]
 pub(crate) struct Templates(Mutex<Vec<(Key, Arc<Template>)>>);
@@ -40,10 +43,10 @@ pub(crate) struct Templates(Mutex<Vec<(Key, Arc<Template>)>>);
 impl Templates {
     /// Forks an instance. If it has no template yet, starts one with `command`. Returns None until
     /// that is ready. Blocks.
-    pub fn fork(
+    pub fn fork<'a>(
         &self,
         launch: &Launch,
-        command: impl FnOnce() -> Option<Command>,
+        command: impl FnOnce() -> Option<Start<'a>>,
         variables: &[(&str, &Path)],
         output: &PipeWriter,
     ) -> Option<(Fork, PipeWriter)> {
@@ -56,7 +59,11 @@ impl Templates {
         forked.ok().flatten()
     }
 
-    fn get(&self, key: Key, command: impl FnOnce() -> Option<Command>) -> Option<Arc<Template>> {
+    fn get<'a>(
+        &self,
+        key: Key,
+        command: impl FnOnce() -> Option<Start<'a>>,
+    ) -> Option<Arc<Template>> {
         let mut all = self.0.lock();
         let template = match all.iter().position(|(known, _)| *known == key) {
             Some(at) => all.remove(at).1,
@@ -93,13 +100,14 @@ enum State {
 }
 
 impl Template {
-    fn start(mut command: Command) -> io::Result<Self> {
+    fn start((mut command, folder): Start) -> io::Result<Self> {
         let (socket, far_end) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         set_socket_timeout(&socket, Timeout::Recv, Some(TIMEOUT))?;
         let (_output, writer) = io::pipe()?;
         command.stdin(far_end).stdout(writer.try_clone()?).stderr(writer).kill_on_drop(true);
-        let (mut process, (_in_use, dropped)) = (command.spawn()?, oneshot::channel());
+        let (mut process, (_in_use, dropped)) =
+            (read_only::spawn(&mut command, folder)?, oneshot::channel());
         tokio::spawn(async move {
             // With its socket closed it reaps its last children and ends, unless it hangs.
             let hangs = async {

@@ -67,6 +67,7 @@ impl Node {
                 version: cluster::Version {
                     id: String::new(),
                     folder: None,
+                    images: [].into(),
                     deployed_at: UNIX_EPOCH,
                 },
                 plan: Plan::default().into(),

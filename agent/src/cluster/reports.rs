@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use levada_net::link;
 use levada_proto::cluster::{Capacity, Cluster};
-use levada_proto::control::{HEARTBEAT, Question, Report};
+use levada_proto::control::{HEARTBEAT, PinnedImage, Question, Report};
+use levada_runtime::{Kind, Runtime};
 use levada_store::Quota;
 use quinn::{Connection, SendStream};
 use tokio::sync::watch;
@@ -19,6 +20,7 @@ use crate::versions::VersionsHandle;
 
 pub(crate) struct Reporter {
     pub capacity: Capacity,
+    pub runtime: Arc<Runtime>,
     pub quota: Arc<Quota>,
     pub metrics: Arc<Metrics>,
     pub home: Arc<Home>,
@@ -43,7 +45,9 @@ impl Reporter {
             let has_changed = tokio::time::timeout(HEARTBEAT, reports.changed()).await.is_ok();
             let capacity = Capacity { quota_bytes: self.quota.bytes(), ..self.capacity };
             let handed = self.handovers.borrow().iter().cloned().collect();
-            let mut report = Report { capacity, handed, ..reports.borrow_and_update().clone() };
+            let runs_containers = self.runtime.kind() == Kind::Containerd;
+            let mut report =
+                Report { capacity, handed, runs_containers, ..reports.borrow_and_update().clone() };
             if report.draining {
                 report.runs = kept_runs::all(&self.home);
             }
@@ -78,6 +82,16 @@ impl Reporter {
                             }
                             _ = send.stopped() => {}
                         }
+                    });
+                }
+                Ok(Question::PinImage(image)) => {
+                    let runtime = self.runtime.clone();
+                    tokio::spawn(async move {
+                        let pinned =
+                            runtime.pin_image(Some(&*image).filter(|it| !it.is_empty())).await;
+                        let pinned = pinned.map(|(name, warning)| PinnedImage { name, warning });
+                        _ = link::write_frame(&mut send, &pinned.map_err(|why| why.to_string()))
+                            .await;
                     });
                 }
                 Err(_) => {}

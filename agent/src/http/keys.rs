@@ -22,11 +22,11 @@ pub(super) fn read(headers: &HeaderMap) -> Result<Option<Arc<str>>, Problem> {
             "send one Idempotency-Key, of 1 to {MAX_KEY_BYTES} bytes of UTF-8"
         ))
     };
-    match text.filter(|_| given.next().is_none()).ok_or_else(rule)? {
+    match Key::unquote(text.filter(|_| given.next().is_none()).ok_or_else(rule)?) {
         text if text.starts_with(KEY_PREFIX) => {
             Err(Problem::bad_request(format!("keys that begin `{KEY_PREFIX}` are Levada's own")))
         }
-        text => Ok(Some(text.into())),
+        text => Ok(Some(text)),
     }
 }
 

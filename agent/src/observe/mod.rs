@@ -1,6 +1,7 @@
 //! What the agent tells of itself and its runs: metrics, records of steps, and traces.
 
 mod metrics;
+mod otlp;
 mod outcome;
 mod pauses;
 mod recorder;
@@ -9,8 +10,8 @@ mod traces;
 mod version;
 
 pub(crate) use metrics::Metrics;
+pub use otlp::TraceSettings;
 pub(crate) use pauses::watch_pauses;
 pub(crate) use recorder::Recorder;
 pub(crate) use series::Traffic;
-pub use traces::TraceSettings;
 pub(crate) use version::VersionMetrics;

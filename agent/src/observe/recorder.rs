@@ -14,8 +14,9 @@ use levada_steplog::{Limits, Micros, Outcome, Source, Step, StepLog, Work};
 use levada_system::{blocking, wall_clock};
 use levada_workflow::Workflow;
 
+use super::otlp::TraceSettings;
 use super::outcome::outcome;
-use super::traces::{TraceSettings, Traces};
+use super::traces::Traces;
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 /// The smallest change of the wall clock that counts as a step. A smaller difference comes from

@@ -12,32 +12,19 @@ use levada_steplog::{Micros, Outcome, Step};
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{SpanContext, SpanKind, Status, TraceContextExt, TraceFlags, TraceId};
 use opentelemetry::{Array, InstrumentationScope, KeyValue, Value};
-use opentelemetry_otlp::{SpanExporter, WithExportConfig};
-use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{
-    BatchConfigBuilder, BatchSpanProcessor, IdGenerator, RandomIdGenerator, SpanData, SpanProcessor,
+    BatchSpanProcessor, IdGenerator, RandomIdGenerator, SpanData, SpanProcessor,
 };
-use serde::{Deserialize, Serialize};
+
+use super::otlp::{self, Sampling, TraceSettings};
 
 const HEADER: &str = "traceparent";
-/// The most spans that wait to be sent. More are dropped, so that a collector that is down holds up
-/// no run.
-const MAX_WAITING_SPANS: usize = 16_384;
-const BATCH_DELAY: Duration = Duration::from_secs(1);
 const LAST_BATCH: Duration = Duration::from_secs(3);
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct TraceSettings {
-    /// The URL of an OTLP/HTTP collector. Without it nothing is traced.
-    pub endpoint: Option<String>,
-    /// The share of runs to trace, among those that come with no `traceparent`. By default all.
-    pub share: Option<f64>,
-}
 
 pub(crate) struct Traces {
     batches: Option<BatchSpanProcessor>,
-    share: f64,
+    sampling: Sampling,
 }
 
 /// What differs between the span of a run and that of a step.
@@ -50,12 +37,8 @@ struct Ended {
 }
 
 impl Traces {
-    pub fn start(
-        TraceSettings { endpoint, share }: &TraceSettings,
-        node: &str,
-    ) -> io::Result<Self> {
-        let batches = endpoint.as_deref().map(|url| export_to(url, node)).transpose()?;
-        Ok(Self { batches, share: share.unwrap_or(1.0) })
+    pub fn start(settings: &TraceSettings, node: &str) -> io::Result<Self> {
+        Ok(Self { batches: otlp::exporter(settings, node)?, sampling: otlp::sampling(settings) })
     }
 
     /// Returns the parent span of a new run, or None if the run is not to be traced.
@@ -65,13 +48,18 @@ impl Traces {
         let carrier: HashMap<_, _> =
             header.map(|text| (HEADER.to_owned(), text.to_owned())).into_iter().collect();
         let caller = TraceContextPropagator::new().extract(&carrier).span().span_context().clone();
-        if caller.is_valid() {
-            let id = u64::from_be_bytes(caller.span_id().to_bytes());
-            return caller.is_sampled().then(|| Span { trace: caller.trace_id().to_bytes(), id });
+        let parent = match caller.is_valid() {
+            true => Span {
+                trace: caller.trace_id().to_bytes(),
+                id: u64::from_be_bytes(caller.span_id().to_bytes()),
+            },
+            false => Span { trace: RandomIdGenerator::default().new_trace_id().to_bytes(), id: 0 },
+        };
+        if caller.is_valid() && self.sampling.follows_caller {
+            return caller.is_sampled().then_some(parent);
         }
-        let trace = RandomIdGenerator::default().new_trace_id().to_bytes();
-        let chance = f64::from(u128::from_be_bytes(trace) as u32) / 2f64.powi(32);
-        (chance < self.share).then_some(Span { trace, id: 0 })
+        let chance = f64::from(u128::from_be_bytes(parent.trace) as u32) / 2f64.powi(32);
+        (chance < self.sampling.share).then_some(parent)
     }
 
     pub fn run(&self, id: RunId, head: &Head, end: &End) {
@@ -151,24 +139,4 @@ impl Traces {
     pub fn finish(&self) {
         self.batches.iter().for_each(|batches| _ = batches.shutdown_with_timeout(LAST_BATCH));
     }
-}
-
-fn export_to(url: &str, node: &str) -> io::Result<BatchSpanProcessor> {
-    const PATH: &str = "/v1/traces";
-    let url = url.trim_end_matches('/').trim_end_matches(PATH).to_owned() + PATH;
-    let exporter = SpanExporter::builder().with_http().with_endpoint(url).build();
-    let exporter =
-        exporter.map_err(|why| io::Error::other(format!("cannot send traces: {why}")))?;
-    let config = BatchConfigBuilder::default()
-        .with_max_queue_size(MAX_WAITING_SPANS)
-        .with_scheduled_delay(BATCH_DELAY);
-    let mut batches =
-        BatchSpanProcessor::builder(exporter).with_batch_config(config.build()).build();
-    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or_else(|_| "levada".to_owned());
-    let resource = Resource::builder()
-        .with_service_name(name)
-        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
-        .with_attribute(KeyValue::new("service.instance.id", node.to_owned()));
-    batches.set_resource(&resource.build());
-    Ok(batches)
 }

@@ -40,6 +40,7 @@ async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result
     let (shard, home) = (reconciler.shard.clone(), reconciler.home.clone());
     let (serving, report) = (reconciler.serving.clone(), reconciler.report.clone());
     let (controller, is_daemon) = (link.handle.clone(), node.saved.is_some());
+    let runtime = link.reporter.runtime.clone();
     let close = || serving.send_modify(|serving| serving.closed = Some(Closed::Stopping));
     let finish_work = async {
         report.send_modify(|report| report.leaving = true);
@@ -87,7 +88,7 @@ async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result
     close();
     shard.send(Input::Stop);
     _ = driver.await;
-    tokio::join!(store.finish(), recorder.finish());
+    tokio::join!(store.finish(), recorder.finish(), runtime.close());
     node.endpoint.close(0u32.into(), b"");
     if is_daemon {
         _ = tokio::time::timeout(GOODBYE, node.endpoint.wait_idle()).await;

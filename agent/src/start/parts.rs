@@ -80,7 +80,7 @@ impl Parts {
 
         let (quota, store) = builder.store()?;
         let instances = builder.instance_context(&quota).await?;
-        let versions = builder.versions(&instances.runtime, &store);
+        let versions = builder.versions(&instances, &store);
         let home = builder.home(versions.handle()).await?;
         let (peers, peer_routes) = builder.peers();
         let rates = Arc::new(Rates::new(node.id(), in_force.subscribe(), peers.clone()));
@@ -105,6 +105,7 @@ impl Parts {
 
         let reporter = Reporter {
             capacity: node.capacity,
+            runtime: instances.runtime.clone(),
             quota,
             metrics: metrics.clone(),
             home: home.clone(),
@@ -216,15 +217,16 @@ impl<'a> Builder<'a> {
                 is_daemon: node.saved.is_some(),
             },
             packages: Packages::open(node.cache_dir("packages")),
+            host_network: allowance.host_network.clone(),
             node_name: membership.name.clone(),
             sdk_dir,
             instances_dir: node.work_dir().join("instances"),
         }))
     }
 
-    fn versions(&self, runtime: &Arc<Runtime>, store: &Store) -> Versions {
+    fn versions(&self, instances: &Arc<InstanceContext>, store: &Store) -> Versions {
         Versions::new(Loader {
-            runtime: runtime.clone(),
+            instances: instances.clone(),
             store: store.clone(),
             metrics: self.metrics.clone(),
             controller: self.controller.clone(),

@@ -174,7 +174,7 @@ impl Schedules {
             return false;
         }
         let run = NewRun {
-            key: Some(Key { text: key(schedule, instant), digest: [0; 32] }),
+            key: Some(Key::without_input(key(schedule, instant))),
             scheduled_at: Some(instant as u64),
             ..NewRun::new(schedule.input.clone(), self.recorder.traces.begin(None))
         };

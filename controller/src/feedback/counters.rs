@@ -29,13 +29,16 @@ impl Counters {
                 .into_iter()
                 .for_each(|(series, value)| *now.entry(series).or_default() += value);
             let before = self.0.remove(&node).unwrap_or_default();
-            for (series, &value) in now
-                .iter()
+            for (series, value) in now
+                .iter_mut()
                 .filter(|(series, _)| !series.workflow.is_empty() && series.name != HIGHEST_MEMORY)
             {
-                // A counter that has fallen was reset by its agent's restart.
-                let growth =
-                    value - before.get(series).filter(|before| **before <= value).unwrap_or(&0.0);
+                // A counter that has fallen by half was reset by its agent's restart. A smaller dip
+                // is an older sample, as a Prometheus with replicas or two jobs may give.
+                let last =
+                    *before.get(series).filter(|last| **last <= 2.0 * *value).unwrap_or(&0.0);
+                *value = value.max(last);
+                let growth = *value - last;
                 if growth > 0.0 {
                     grown
                         .entry(series.workflow.clone())
@@ -141,15 +144,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_agents_restart_does_not_count_backwards() {
+    fn a_restart_does_not_count_backwards_and_a_dip_is_no_restart() {
         let series = Series::new("levada_run_duration_seconds_count", |key| {
             (key == "workflow").then(|| "w".into())
         });
         let mut counters = Counters::default();
-        let runs = [30.0, 50.0, 50.0, 4.0].map(|count| {
+        let runs = [30.0, 50.0, 48.0, 50.0, 53.0, 4.0].map(|count| {
             let grown = counters.advance([(NodeId(0), vec![(series.clone(), count)])].into());
             grown.get("w").map_or(0.0, Growth::runs)
         });
-        assert_eq!(runs, [30.0, 20.0, 0.0, 4.0]);
+        assert_eq!(runs, [30.0, 20.0, 0.0, 0.0, 3.0, 4.0]);
     }
 }

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use counters::Counters;
 pub(crate) use counters::Growth;
 use prometheus::IntGauge;
+pub use source::Prometheus;
 pub(crate) use source::Source;
 use tokio::time::MissedTickBehavior;
 pub(crate) use usage::Usage;

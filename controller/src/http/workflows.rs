@@ -12,7 +12,7 @@ use super::respond::{Answer, no_content, run_detached};
 use crate::error::Error;
 use crate::feedback::Usage;
 use crate::rollout::Check;
-use crate::versions::Versions;
+use crate::versions::{Outcome, Versions};
 
 type Shared = State<Arc<Versions>>;
 
@@ -25,8 +25,8 @@ pub(super) async fn deploy(
     let name = name?.0;
     run_detached(async move {
         let limit = actor.caller.workflow.as_ref();
-        let changed = versions.deploy(&name, tar, Check::Handlers, limit).await?;
-        report(&versions, &actor, "deploy", &name, changed).await
+        let outcome = versions.deploy(&name, tar, Check::Handlers, limit).await?;
+        report(&versions, &actor, "deploy", &name, outcome).await
     })
     .await
 }
@@ -39,7 +39,14 @@ pub(super) async fn roll_back(
     let name = name?.0;
     run_detached(async move {
         versions.roll_back(&name, actor.caller.workflow.as_ref()).await?;
-        report(&versions, &actor, "rollback", &name, true).await
+        report(
+            &versions,
+            &actor,
+            "rollback",
+            &name,
+            Outcome { changed: true, warnings: Vec::new() },
+        )
+        .await
     })
     .await
 }
@@ -50,14 +57,14 @@ async fn report(
     actor: &Actor,
     action: &str,
     name: &str,
-    changed: bool,
+    Outcome { changed, mut warnings }: Outcome,
 ) -> Result<Response, Error> {
     let cluster = versions.cluster.current();
     let active = cluster.active(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
     if changed {
         actor.did(action, &format!("{name} {}", active.version.id), Some(name)).await;
     }
-    let mut warnings = active.plan.explanation.warnings.clone();
+    warnings.extend(active.plan.explanation.warnings.clone());
     warnings.extend(cluster.why_no_coordinator(name));
     Ok(json_response(shapes::Deployed { workflow: views::workflow(active), changed, warnings }))
 }

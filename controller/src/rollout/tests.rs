@@ -32,7 +32,12 @@ impl World {
         let group = Group { steps: vec!["a".into()], nodes: vec![NodeId(node)], spread: None };
         let proposal = Proposal {
             workflow: &Workflow::parse(yaml, "levada.yaml".as_ref()).unwrap(),
-            version: Version { id: version.into(), folder: None, deployed_at: UNIX_EPOCH },
+            version: Version {
+                id: version.into(),
+                folder: None,
+                images: [].into(),
+                deployed_at: UNIX_EPOCH,
+            },
             plan: Plan { groups: vec![group], ..Plan::default() },
             reason: String::new(),
             check: Check::Handlers,

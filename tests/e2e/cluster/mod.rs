@@ -4,6 +4,7 @@ mod access;
 mod backup;
 mod feedback;
 mod folders;
+mod images;
 mod large;
 mod namespaces;
 mod nodes;

@@ -1,38 +1,8 @@
-use std::process::{Child, Command, Stdio};
-
 use levada_rig::Containerd;
 
-use crate::harness::{Books, Finish, User, documented, eventually, has_program, repository};
-
-/// A network namespace, which ends with this process at the latest.
-struct Machine(Child);
-
-impl Machine {
-    fn new() -> Self {
-        let holder =
-            Command::new("unshare").args(["--net", "cat"]).stdin(Stdio::piped()).spawn().unwrap();
-        let namespace =
-            |process: &str| std::fs::read_link(format!("/proc/{process}/ns/net")).unwrap();
-        eventually("a namespace", || {
-            (namespace(&holder.id().to_string()) != namespace("self")).then_some(())
-        });
-        Self(holder)
-    }
-
-    fn shell(&self, user: &User, line: &str) -> Command {
-        let binaries = std::path::Path::new(env!("CARGO_BIN_EXE_levada")).parent().unwrap();
-        let mut command = user.command("nsenter");
-        command.args(["--net", "--target", &self.0.id().to_string(), "sh", "-ec", line]);
-        command.env("PATH", format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap()));
-        command
-    }
-}
-
-impl Drop for Machine {
-    fn drop(&mut self) {
-        _ = self.0.wait();
-    }
-}
+use crate::harness::{
+    Books, Finish, Machine, User, documented, eventually, has_program, repository,
+};
 
 #[test]
 fn the_documented_commands_make_a_cluster_that_counts_words_in_containers() {
@@ -48,7 +18,7 @@ fn the_documented_commands_make_a_cluster_that_counts_words_in_containers() {
     for (machine, number) in machines.iter().zip(1..) {
         let wire = format!(
             "ip link add v{number} up master hub type veth peer name eth0 netns {}",
-            machine.0.id()
+            machine.pid()
         );
         desk.shell(&user, &wire).ends_with(0);
         let plug = format!(

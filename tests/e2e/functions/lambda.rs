@@ -97,13 +97,14 @@ fn handlers_on_the_runtimes_of_aws_run_unchanged() {
         assert_eq!([&error["type"], &error["message"]], ["Runtime.StreamError", "no more rows"]);
 
         // No other process may take its calls.
-        let mut stranger = std::net::TcpStream::connect(
-            api.output("python", &json!({"how": "address"})).as_str().unwrap(),
-        )
-        .unwrap();
-        _ = stranger
-            .write_all(b"GET /2018-06-01/runtime/invocation/next HTTP/1.1\r\nHost: x\r\n\r\n");
-        assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
+        let address = api.output("python", &json!({"how": "address"}));
+        let stranger = std::net::TcpStream::connect(address.as_str().unwrap());
+        assert_eq!(stranger.is_ok(), runtime == "process", "a container's port is its own");
+        if let Ok(mut stranger) = stranger {
+            _ = stranger
+                .write_all(b"GET /2018-06-01/runtime/invocation/next HTTP/1.1\r\nHost: x\r\n\r\n");
+            assert_eq!(stranger.read(&mut [0]).unwrap_or(0), 0);
+        }
     });
 }
 

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::harness::{Cluster, Finish, User, assert_says, in_both_runtimes};
+use crate::harness::{Cluster, Finish, User, assert_says, eventually, in_both_runtimes};
 
 const YAML: &str =
     "functions: {f: {handler: main.f}, g: {command: [python3, -c, 'import six; print(1)']}}
@@ -37,6 +37,25 @@ fn requirements_are_installed_once_for_each_content_and_a_failure_fails_the_depl
         assert_eq!(versions(&cluster), ["1.15.0", "1.15.0", "1.14.0"]);
         assert_eq!(installs(&cluster), 0);
     });
+}
+
+#[test]
+fn packages_are_shared_by_versions_and_go_with_the_last() {
+    let cluster = Cluster::start(1, "", "");
+    let entries = || std::fs::read_dir(cluster.user.path("n0/packages")).unwrap().count();
+    cluster.user.write("app/requirements.txt", "-r base.txt\n");
+    for (note, pin, wanted) in [("a", "1.15.0", 1), ("b", "1.15.0", 1), ("b", "1.14.0", 2)] {
+        cluster.user.write("app/note.txt", note);
+        cluster.user.write("app/base.txt", format!("six=={pin}"));
+        cluster.deploy("app", YAML, PYTHON);
+        assert_eq!(
+            (cluster.agent(0).output("app", &json!({})), installs(&cluster)),
+            (json!(pin), wanted)
+        );
+        eventually("one install and its claim", || (entries() == 2).then_some(()));
+    }
+    cluster.levada("delete app").ends_with(0);
+    eventually("no packages", || (entries() == 0).then_some(()));
 }
 
 #[test]

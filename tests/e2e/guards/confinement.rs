@@ -1,8 +1,5 @@
 //! What a function in a container can reach.
 
-use std::io::Write;
-use std::net::TcpListener;
-
 use levada_rig::Containerd;
 use serde_json::json;
 
@@ -16,22 +13,26 @@ steps: [{call: look, with: '${ input }'}]
 ";
 
 const PYTHON: &str = r#"
-import ctypes, errno, glob, pathlib, os, socket, threading
+import ctypes, errno, glob, pathlib, os, threading
 
-def look(port, paths, secrets):
+def look(paths, secrets):
     status = dict(line.split(":") for line in open("/proc/self/status"))
     return {
         "user": [os.getuid(), os.getgid(), *(set(os.getgroups()) - {os.getgid()})],
         "capabilities": sum(int(status[key], 16) for key in status if key.startswith("Cap")),
         "seccomp": [int(status["Seccomp"]), int(status["NoNewPrivs"]), refusal_of_unshare()],
         "root": refusal_of_a_write(),
-        "network": socket.create_connection(("127.0.0.1", port)).recv(100).decode(),
+        "memory": memory_limit(),
         "processes": len(glob.glob("/proc/[0-9]*")),
         "paths": [path for path in paths if os.path.lexists(path)],
         "secrets": [name for name in own_files() if holds(name, secrets)],
         "descriptors": descriptors(),
         "threads": most_threads(),
     }
+
+def memory_limit():
+    files = (pathlib.Path("/sys/fs/cgroup", name) for name in ["memory.max", "memory/memory.limit_in_bytes"])
+    return int(next(filter(pathlib.Path.exists, files)).read_text())
 
 def refusal_of_unshare():
     ctypes.CDLL(None, use_errno=True).unshare(0)
@@ -78,16 +79,13 @@ fn join_with_secrets(cluster: &Cluster, containerd: &Containerd, token: &str) ->
 }
 
 #[test]
-fn a_container_reaches_the_network_and_nothing_of_the_agents() {
+fn a_container_reaches_nothing_of_the_agents() {
     let Some(containerd) = Containerd::start() else { return };
     let cluster = Cluster::start(0, "", "");
     let (join, _) = cluster.levada("token create --role join").ends_with(0);
     let _agent = join_with_secrets(&cluster, &containerd, &join);
     cluster.deploy("app", YAML, PYTHON);
 
-    let server = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = server.local_addr().unwrap().port();
-    std::thread::spawn(move || server.accept().unwrap().0.write_all(b"reached"));
     let files = ["n0/node.json", "n0/key.json", "controller/controller.json"];
     let mut paths = files.map(|name| cluster.user.path(name)).to_vec();
     paths.push(containerd.address().into());
@@ -95,13 +93,13 @@ fn a_container_reaches_the_network_and_nothing_of_the_agents() {
     let key = std::fs::read_to_string(cluster.user.path("n0/key.json")).unwrap();
     let secrets = [TOKEN, SECRET, join.trim(), &key];
 
-    let input = json!({"port": port, "paths": paths, "secrets": secrets});
+    let input = json!({"paths": paths, "secrets": secrets});
     let expected = json!({
         "user": [65534, 65534],
         "capabilities": 0,
         "seccomp": [2, 1, "EPERM"],
         "root": "EROFS",
-        "network": "reached",
+        "memory": 512 << 20,
         "processes": 1,
         "paths": [],
         "secrets": [],

@@ -2,8 +2,10 @@
 
 mod confinement;
 mod connections;
+mod disk;
 mod frames;
 mod limits;
+mod network;
 mod outages;
 mod uploads;
 

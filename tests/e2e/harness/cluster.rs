@@ -15,7 +15,7 @@ pub struct Cluster {
     pub user: User,
     /// Such as `127.4.5`.
     pub network: String,
-    controller_options: String,
+    pub controller_options: String,
     agent_options: String,
 }
 

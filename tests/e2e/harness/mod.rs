@@ -3,6 +3,8 @@ mod books;
 mod browser;
 mod cluster;
 mod daemon;
+mod front;
+mod machine;
 mod proxy;
 mod user;
 
@@ -14,6 +16,8 @@ pub use books::Books;
 pub use browser::Browser;
 pub use cluster::{Cluster, under_load};
 pub use daemon::Daemon;
+pub use front::Front;
+pub use machine::Machine;
 pub use proxy::FlakyProxy;
 pub use user::{Finish, User};
 
@@ -58,7 +62,7 @@ pub fn built(program: &str) -> PathBuf {
 /// With the runtime's name.
 pub fn in_both_runtimes(test: impl Fn(&User, &str)) {
     test(&User::new(), "process");
-    if let Some(containerd) = levada_rig::Containerd::start() {
+    if let Some(containerd) = levada_rig::Containerd::start_online() {
         test(&User::with(&containerd), "containerd");
     }
 }

@@ -58,7 +58,8 @@ impl FlakyProxy {
         while let length @ 1.. = from.read(&mut buffer)? {
             let chunk = &buffer[..length];
             passed += length;
-            if chunk.starts_with(b"PUT /") && self.is_first("a refusal") {
+            let may_refuse = chunk.starts_with(b"PUT /") || chunk.starts_with(b"GET /v2/");
+            if may_refuse && self.is_first("a refusal") {
                 return from.write_all(REFUSAL);
             } else if chunk.starts_with(b"POST /") || passed > CUT_AFTER_BYTES && self.is_first(cut)
             {

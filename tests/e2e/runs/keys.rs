@@ -33,7 +33,7 @@ fn a_key_starts_one_run_whichever_agents_it_reaches() {
         );
         assert_says(
             api.post(RUNS, &json!({"n": 8})).json(422)["detail"].as_str().unwrap(),
-            &[run, "another input"],
+            &["another input"],
         );
     }
     assert_eq!(names_called(&cluster.user), "abc");
@@ -53,6 +53,20 @@ fn a_key_starts_one_run_whichever_agents_it_reaches() {
     let repeat =
         cluster.levada("invoke app --detach --key order-7 --input {\"n\":7}").ends_with(0).0;
     assert_eq!(repeat.trim(), run);
+}
+
+#[test]
+fn a_key_may_be_quoted_and_its_input_in_another_order() {
+    let cluster = Cluster::start(2, "", "");
+    cluster.deploy("app", "steps: [{value: 1}]", "");
+    let first = start(
+        &cluster.agent(0).with_key("order 7"),
+        "app",
+        &json!({"b": [{"d": 1, "c": 2}], "a": 3}),
+    );
+    let quoted = cluster.agent(1).with_key("\"order 7\"");
+    assert_eq!(start(&quoted, "app", &json!({"a": 3, "b": [{"c": 2, "d": 1}]})), first);
+    assert_eq!(quoted.post(RUNS, &json!({"a": 3, "b": [{"c": 1, "d": 2}]})).status, 422);
 }
 
 #[test]

@@ -18,7 +18,16 @@ fn doctor_has_a_remedy_for_each_fault() {
         let check = check(report.clone(), name);
         assert!(check["ok"] == false && check["remedy"].is_string(), "{check}");
     }
-    for name in ["kernel", "cgroups", "btf", "io_uring", "udp_buffers", "clocks", "peers"] {
+    for name in [
+        "kernel",
+        "container_network",
+        "cgroups",
+        "btf",
+        "io_uring",
+        "udp_buffers",
+        "clocks",
+        "peers",
+    ] {
         let check = check(report.clone(), name);
         assert_eq!(check["ok"], check["remedy"].is_null(), "{check}");
     }

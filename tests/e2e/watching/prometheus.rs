@@ -3,7 +3,9 @@ use std::fs::{self, File};
 use serde_json::{Value, json};
 
 use super::shop;
-use crate::harness::{Api, Finish, assert_says, eventually, has_program, repository, under_load};
+use crate::harness::{
+    Api, Cluster, Finish, Front, assert_says, eventually, has_program, repository, under_load,
+};
 
 #[test]
 fn promtool_accepts_what_is_shipped_and_every_panel_has_data() {
@@ -68,4 +70,24 @@ fn promtool_accepts_what_is_shipped_and_every_panel_has_data() {
     words
         .filter(|word| word.starts_with("levada_") && *word != "levada_node")
         .for_each(|name| assert_says(&all, &[name]));
+}
+
+#[test]
+fn the_controller_reads_a_prometheus_that_has_a_token_and_a_private_authority() {
+    if !has_program("prometheus") {
+        return;
+    }
+    let mut cluster = Cluster::start(1, "", "");
+    let _prometheus = cluster.start_prometheus();
+    let front = Front::start(&cluster.user, &format!("http://{}.2:9090", cluster.network));
+    cluster.user.write("token", "stale\n");
+    cluster.controller = None;
+    cluster.controller_options = format!(
+        "--prometheus https://{} --prometheus-token-file token --prometheus-ca front.crt",
+        front.address
+    );
+    cluster.start_controller();
+    cluster.controller.as_mut().unwrap().wait_for("401 Unauthorized");
+    cluster.user.write("token", "granted\r\n");
+    cluster.controller.as_mut().unwrap().wait_for("measurements are back");
 }

@@ -8,7 +8,7 @@ use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 
 use super::shop;
-use crate::harness::TOKEN;
+use crate::harness::{Finish, TOKEN, User};
 
 /// An OTLP/HTTP collector, and the spans that it gets.
 fn collector() -> (String, mpsc::Receiver<Span>) {
@@ -72,4 +72,28 @@ fn a_run_on_three_nodes_is_one_trace_under_its_callers_span() {
             well("slower")
         ]
     );
+}
+
+#[test]
+fn the_standard_variables_say_where_traces_go_and_how_many() {
+    let ((url, received), user) = (collector(), User::new());
+    let whole = format!("{url}/v1/traces");
+    for (name, variables) in [
+        ("disabled", [("EXPORTER_OTLP_ENDPOINT", &*url), ("SDK_DISABLED", "true")]),
+        ("unsampled", [("EXPORTER_OTLP_ENDPOINT", &url), ("TRACES_SAMPLER", "always_off")]),
+        ("shared", [("EXPORTER_OTLP_ENDPOINT", &url), ("EXPORTER_OTLP_PROTOCOL", "http/protobuf")]),
+        (
+            "own",
+            [
+                ("EXPORTER_OTLP_ENDPOINT", "http://127.0.0.1:1"),
+                ("EXPORTER_OTLP_TRACES_ENDPOINT", &whole),
+            ],
+        ),
+    ] {
+        user.workflow(name, "steps: [{value: 1}]", "");
+        let variables = variables.map(|(name, value)| (format!("OTEL_{name}"), value));
+        user.levada("run").arg(name).envs(variables).ends_with(0);
+    }
+    let next = |_| received.recv_timeout(Duration::from_secs(60)).unwrap().name;
+    assert_eq!([0, 1].map(next), ["shared", "own"]);
 }

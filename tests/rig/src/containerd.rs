@@ -5,16 +5,19 @@ use std::process::Command;
 use anyhow::Context;
 use tempfile::TempDir;
 
+use crate::network::PrivateNetwork;
 use crate::program::{self, Server};
 use crate::registry::Registry;
 use crate::{image, skip, traces};
 
-const PROGRAMS: [&str; 8] = [
+const PROGRAMS: [&str; 10] = [
     "containerd",
     "containerd-shim-runc-v2",
     "ctr",
     "docker-registry",
+    "ip",
     "mmdebstrap",
+    "nft",
     "runc",
     "setpriv",
     "unshare",
@@ -24,6 +27,7 @@ const BOOTED: &str = "containerd successfully booted";
 
 /// A containerd that shares nothing with the host's, or with another test's.
 ///
+/// While it lives, the thread that started it is in a network of its own, with only a loopback.
 /// Dropping it, or the death of the test process, stops it with all its containers.
 pub struct Containerd {
     address: PathBuf,
@@ -31,6 +35,7 @@ pub struct Containerd {
     registry: Registry,
     server: Server,
     dir: TempDir,
+    network: PrivateNetwork,
 }
 
 impl Containerd {
@@ -48,8 +53,21 @@ impl Containerd {
         Some(Containerd::try_start().expect("cannot start the containerd rig"))
     }
 
+    /// Like [`Containerd::start`], with a network that reaches the world, as an installer needs.
+    pub fn start_online() -> Option<Containerd> {
+        let mut rig = Containerd::start()?;
+        if !program::is_installed("slirp4netns") {
+            skip("`slirp4netns` is not installed");
+            return None;
+        }
+        rig.network.go_online().expect("cannot connect the rig's network");
+        Some(rig)
+    }
+
     fn try_start() -> anyhow::Result<Containerd> {
-        let registry = Registry::serve(&image::storage().context("building the image")?, false)?;
+        let storage = image::storage().context("building the image")?;
+        let network = PrivateNetwork::enter().context("making a network")?;
+        let registry = Registry::serve(&storage, false)?;
         let dir = TempDir::with_prefix("levada-containerd-")?;
         let [root, state, address] = ["root", "state", "socket"].map(|name| dir.path().join(name));
         let config = format!(
@@ -66,7 +84,7 @@ impl Containerd {
         let mut server = Server::start(shell, include_str!("containerd.sh"), dir.path())?;
         server.tell("START", BOOTED, dir.path())?;
         let image = format!("{}/{}", registry.host, image::NAME);
-        Ok(Containerd { address, image, registry, server, dir })
+        Ok(Containerd { address, image, registry, server, dir, network })
     }
 
     /// Sends containerd alone a signal, such as `STOP`. After `KILL` or `TERM` it has ended.
@@ -93,6 +111,16 @@ impl Containerd {
     pub fn make_image_private(&mut self) {
         let registry = image::storage().and_then(|storage| Registry::serve(&storage, true));
         self.registry = registry.expect("cannot start a private registry");
+        self.image = format!("{}/{}", self.registry.host, image::NAME);
+    }
+
+    /// Moves the image to a registry of this test's own, to which it may push.
+    pub fn make_image_writable(&mut self) {
+        let copy = self.dir.path().join("registry");
+        let copied = image::storage()
+            .and_then(|storage| program::run(Command::new("cp").arg("-r").arg(storage).arg(&copy)));
+        let registry = copied.and_then(|_| Registry::serve(&copy, false));
+        self.registry = registry.expect("cannot start a registry");
         self.image = format!("{}/{}", self.registry.host, image::NAME);
     }
 
@@ -133,6 +161,11 @@ impl Containerd {
     /// Lists the paths that the registry has been asked for.
     pub fn registry_requests(&self) -> Vec<String> {
         self.registry.requests().expect("cannot read the registry's log")
+    }
+
+    /// Counts the registry's answers that gave a range of a blob.
+    pub fn partial_answers(&self) -> usize {
+        self.registry.log().expect("cannot read the registry's log").matches("\" 206 ").count()
     }
 
     /// Runs `ctr` in the namespace `levada`, and returns what it printed. Panics if it fails.

@@ -1,11 +1,11 @@
 //! A private containerd, and a registry that holds a Python image, for tests. Internal to Levada.
 //!
-//! It needs root and the Debian packages `containerd`, `runc`, `docker-registry` and `mmdebstrap`.
-
-#![forbid(unsafe_code)]
+//! It needs root and the Debian packages `containerd`, `runc`, `docker-registry`, `mmdebstrap`,
+//! `iproute2`, `nftables` and `slirp4netns`.
 
 mod containerd;
 mod image;
+mod network;
 mod program;
 mod registry;
 mod traces;

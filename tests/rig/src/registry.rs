@@ -50,9 +50,13 @@ impl Registry {
         Ok(Registry { host: host.context("starting docker-registry")?, _server: server, dir })
     }
 
+    pub(crate) fn log(&self) -> std::io::Result<String> {
+        fs::read_to_string(self.dir.path().join("log"))
+    }
+
     /// Lists the path of each GET in the access log.
     pub(crate) fn requests(&self) -> anyhow::Result<Vec<String>> {
-        let log = fs::read_to_string(self.dir.path().join("log"))?;
+        let log = self.log()?;
         let path = |line: &str| Some(line.split_once("] \"GET ")?.1.split_once(' ')?.0.to_owned());
         Ok(log.lines().filter_map(path).collect())
     }

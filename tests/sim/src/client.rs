@@ -186,7 +186,7 @@ impl Client {
         while let Some(name) = names.get(self.signalled.1) {
             sleep(world.delay(10)).await;
             let earlier = names[..self.signalled.1].iter().filter(|other| *other == name).count();
-            let key = Key { text: earlier.to_string().into(), digest: [0; 32] };
+            let key = Key::without_input(earlier.to_string().into());
             let payload = value(&levada_model::PAYLOAD.into());
             let signal = Signal { name: name.as_str().into(), key: Some(key), payload };
             match home.signal(run.clone(), signal).await {
@@ -206,7 +206,7 @@ impl Client {
             parent: None,
             scheduled_at: None,
             trace: None,
-            key: self.has_key.then_some(Key { text: name, digest: [0; 32] }),
+            key: self.has_key.then_some(Key::without_input(name)),
             input: value(&self.world.versions.first.case().input),
             is_awaited,
             charge: Box::new(()),

@@ -93,6 +93,7 @@ impl Versions {
                     id: String::new(),
 
                     folder: None,
+                    images: [].into(),
                     deployed_at: UNIX_EPOCH,
                 },
                 plan: version.plan.clone().into(),

@@ -25,6 +25,14 @@ pub enum Protocol {
     Lambda,
 }
 
+/// What a function in a container can reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    Outside,
+    None,
+    Host,
+}
+
 #[derive(Clone, Debug)]
 pub struct Function {
     pub name: String,
@@ -36,6 +44,9 @@ pub struct Function {
     pub image: Option<String>,
     pub memory_bytes: u64,
     pub cpu: f64,
+    /// The most in its temporary folder.
+    pub disk_bytes: Option<u64>,
+    pub network: Network,
     pub timeout: Duration,
     pub start_timeout: Duration,
     pub grace: Duration,
@@ -139,6 +150,8 @@ impl Function {
             image: None,
             memory_bytes: 256 << 20,
             cpu: 1.0,
+            disk_bytes: None,
+            network: Network::Outside,
             timeout: Duration::from_secs(300),
             start_timeout: Duration::from_secs(300),
             grace: Duration::from_secs(1),
@@ -173,6 +186,8 @@ impl Function {
                 "image" => self.image = Some(node.short_text(what)?.to_owned()),
                 "memory" => self.memory_bytes = units::size_bytes(node, what)?,
                 "cpu" => self.cpu = cores(node)?,
+                "disk" => self.disk_bytes = Some(units::size_bytes(node, what)?),
+                "network" => self.network = node.choice("network", keys::NETWORKS)?,
                 "timeout" => self.timeout = units::timeout(node, what)?,
                 "start_timeout" => self.start_timeout = units::timeout(node, what)?,
                 "grace" => self.grace = units::duration(node, what)?,

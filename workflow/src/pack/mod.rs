@@ -1,6 +1,7 @@
 //! A workflow's folder as one file. Equal contents give an equal pack, whose hash is the version.
 
 mod credentials;
+mod images;
 mod limits;
 mod listing;
 
@@ -11,6 +12,7 @@ use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
 
 pub use credentials::credentials;
+pub use images::{PinnedImages, pinned_images};
 use levada_system::stored::at;
 pub use limits::{IGNORE_FILE, MAX_TAR_BYTES};
 use limits::{MAX_BYTES, MAX_FILES, MAX_NAME_BYTES, MAX_PATH_BYTES, too_large, too_long};
@@ -63,9 +65,21 @@ impl Pack {
         files.pack()
     }
 
-    /// Packs the contents of any tar of a folder.
+    /// Packs the contents of any tar of a folder, without the images of a former deploy.
     pub fn of_tar(tar: &[u8]) -> io::Result<Self> {
-        Files::read(tar)?.pack()
+        let mut files = Files::read(tar)?;
+        files.files.retain(|name, _| !name.starts_with(images::FILE));
+        files.pack()
+    }
+
+    pub fn with_images(self, pinned: &PinnedImages) -> io::Result<Self> {
+        if pinned.is_empty() {
+            return Ok(self);
+        }
+        let (mut files, json) = (Files::read(&self.0)?, serde_json::to_vec(pinned)?);
+        drop(self);
+        files.add(images::FILE.into(), mode(false), json.len() as u64, &*json)?;
+        files.pack()
     }
 
     pub fn version(&self) -> String {

@@ -47,7 +47,7 @@ components=main
 [ "$ID" != ubuntu ] || components='main universe'
 unshare --mount mmdebstrap --variant=essential --aptopt='APT::Sandbox::User "root"' \
     --include=python3,ca-certificates,containerd,runc,docker-registry,mmdebstrap \
-    --include=iproute2,kmod,mount,procps,systemd \
+    --include=iproute2,kmod,mount,nftables,procps,systemd \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     "$VERSION_CODENAME" root "deb $own $VERSION_CODENAME $components"
 

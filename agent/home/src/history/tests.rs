@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use super::*;
-use crate::record::{Ended, Key};
+use crate::key::Key;
+use crate::record::Ended;
 
 const AGE: Micros = 1_000_000_000;
 
@@ -22,7 +23,7 @@ fn head(workflow: &str, version: &str, durability: &str) -> Head {
 }
 
 fn with_key(key: &str, head: Head) -> Head {
-    Head { key: Some(Arc::new(Key { text: key.into(), digest: [0; 32] })), ..head }
+    Head { key: Some(Arc::new(Key::without_input(key.into()))), ..head }
 }
 
 /// Adds a run that ended at the microsecond of its serial.

@@ -13,8 +13,9 @@ use tokio::time::sleep;
 use super::step_request::{Done, StepRequest};
 use super::task::{RunTask, cancelled};
 use crate::host::Host;
+use crate::key::Key;
 use crate::pacing::retry_delays;
-use crate::record::{End, Key, Parent, Status};
+use crate::record::{End, Parent, Status};
 use crate::refusal::Refusal;
 use crate::request::{Redrive, Request};
 use crate::run::Run;
@@ -110,7 +111,9 @@ impl<H: Host> StepRequest<'_, H> {
         let known = home.history.lock().child(*id, &key.text).cloned();
         let is_unwanted = self.withdrawn.initialized();
         if let Some(child) = known {
-            let is_same = child.head.parent.as_ref().is_some_and(|parent| parent.key == *key);
+            let is_same = child.head.parent.as_ref().is_some_and(|parent| {
+                parent.key.text == key.text && key.has_input(&parent.key.digest)
+            });
             // A child is stale if it failed before a redrive, or was cancelled with its step in an
             // epoch that broke.
             let is_stale = child.head.ended.is_some_and(|ended| {

@@ -1,30 +1,17 @@
-//! Checks that a connection comes from the instance's own processes. Containers share the host's
-//! network, so any of them could otherwise ask for another's calls.
+//! Checks that a connection comes from the instance's own processes. On the host's loopback, any
+//! program could otherwise ask for its calls.
 
 use std::net::SocketAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 /// True if process `pid` or a descendant holds the client's end of this loopback connection.
 /// Blocks.
 pub(crate) fn is_within(pid: u32, client: SocketAddr, server: SocketAddr) -> io::Result<bool> {
     let Some(inode) = inode_of(client, server)? else { return Ok(false) };
-    let (socket, mut pending) = (format!("socket:[{inode}]"), vec![pid.to_string()]);
-    let list =
-        |dir: String| fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
-    while let Some(pid) = pending.pop() {
-        if list(format!("/proc/{pid}/fd"))
-            .any(|fd| fs::read_link(fd).is_ok_and(|to| to == Path::new(&socket)))
-        {
-            return Ok(true);
-        }
-        for children in list(format!("/proc/{pid}/task"))
-            .flat_map(|task| fs::read_to_string(task.join("children")))
-        {
-            pending.extend(children.split_whitespace().map(str::to_owned));
-        }
-    }
-    Ok(false)
+    let socket = format!("socket:[{inode}]");
+    let is_it = |link: &PathBuf| fs::read_link(link).is_ok_and(|to| to == Path::new(&socket));
+    Ok(levada_runtime::descriptors(pid).iter().any(is_it))
 }
 
 fn inode_of(client: SocketAddr, server: SocketAddr) -> io::Result<Option<String>> {

@@ -5,7 +5,6 @@ mod caller;
 mod server;
 
 use std::io;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use answer::Payload;
@@ -33,6 +32,8 @@ const MAX_EVENT_BYTES: u64 = 256 << 20;
 pub(crate) struct Lambda {
     version: Arc<LoadedVersion>,
     listener: Option<(TcpListener, mpsc::Sender<Request>)>,
+    /// True if the port is on the host's loopback, where other programs can reach it.
+    is_exposed: bool,
     server: JoinSet<()>,
     requests: mpsc::Receiver<Request>,
     /// The reply to the runtime's pending request for its next call.
@@ -45,7 +46,9 @@ impl Lambda {
     /// Opens the instance's port, and adds the variables that Lambda's runtimes expect.
     pub async fn listen(instance: &Instance, launch: &mut Launch) -> io::Result<Self> {
         let (listener, function) =
-            (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, instance.function());
+            (instance.context.runtime.listen(launch).await?, instance.function());
+        listener.set_nonblocking(true)?;
+        let listener = TcpListener::from_std(listener)?;
         let [folder, _] =
             instance.context.runtime.paths_inside(launch).map_err(io::Error::other)?;
         let defaults = [
@@ -64,6 +67,7 @@ impl Lambda {
         Ok(Self {
             version,
             listener,
+            is_exposed: launch.namespace.is_none(),
             server: JoinSet::new(),
             requests,
             waiting: None,
@@ -74,7 +78,7 @@ impl Lambda {
     pub async fn open(&mut self, pid: Option<u32>) -> io::Result<Result<(), Box<Failure>>> {
         let ((listener, requests), pid) =
             self.listener.take().zip(pid).ok_or(io::ErrorKind::NotConnected)?;
-        self.server.spawn(server::serve(listener, pid, requests));
+        self.server.spawn(server::serve(listener, self.is_exposed.then_some(pid), requests));
         loop {
             match self.hear().await? {
                 Request::Next(reply) => self.waiting = Some(reply),

@@ -31,7 +31,12 @@ pub(crate) enum Request {
 
 type Requests = State<mpsc::Sender<Request>>;
 
-pub(crate) async fn serve(listener: TcpListener, pid: u32, requests: mpsc::Sender<Request>) {
+/// Serves the API. With an `owner`, only that process and its descendants may connect.
+pub(crate) async fn serve(
+    listener: TcpListener,
+    owner: Option<u32>,
+    requests: mpsc::Sender<Request>,
+) {
     let routes = Router::new()
         .route("/2018-06-01/runtime/invocation/next", get(next))
         .route("/2018-06-01/runtime/invocation/{id}/response", post(response))
@@ -51,9 +56,15 @@ pub(crate) async fn serve(listener: TcpListener, pid: u32, requests: mpsc::Sende
         };
         let routes = TowerToHyperService::new(routes.clone());
         connections.spawn(async move {
-            let is_its_own =
-                move || (0..LOOKS).any(|_| caller::is_within(pid, client, server).unwrap_or(false));
-            if blocking(is_its_own).await && stream.set_nodelay(true).is_ok() {
+            let is_from = move |pid| {
+                move || (0..LOOKS).any(|_| caller::is_within(pid, client, server).unwrap_or(false))
+            };
+            if let Some(pid) = owner
+                && !blocking(is_from(pid)).await
+            {
+                return;
+            }
+            if stream.set_nodelay(true).is_ok() {
                 let mut http = hyper::server::conn::http1::Builder::new();
                 // Some runtimes look for header names as AWS spells them.
                 _ = http

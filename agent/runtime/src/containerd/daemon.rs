@@ -25,7 +25,7 @@ pub(super) const SNAPSHOTTER: &str = "overlayfs";
 #[derive(Clone)]
 pub(super) struct Daemon {
     client: Arc<Client>,
-    owner: Arc<str>,
+    pub owner: Arc<str>,
 }
 
 impl Daemon {

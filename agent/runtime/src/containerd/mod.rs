@@ -1,15 +1,11 @@
 //! An instance as a container, through containerd's gRPC interface.
 
 mod cgroup;
-mod content;
 mod daemon;
 mod first;
-mod image;
-mod layers;
-mod lease;
+mod images;
 mod outage;
 mod output;
-mod registry;
 mod seccomp;
 mod snapshot;
 mod spec;
@@ -17,18 +13,22 @@ mod strays;
 mod sweep;
 mod task;
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
+use std::sync::Arc;
+use std::time::Instant;
 
 use levada_system::blocking;
 
 use self::daemon::Daemon;
-use self::image::{Image, Images};
+use self::images::{Image, Images};
 use self::output::Fifos;
+use crate::network::Networks;
 use crate::streams::Streams;
-use crate::{Error, Launch, Options};
+use crate::{Error, Launch, Network, Options, check_network_tools};
 
-pub(crate) use spec::FOLDER_AND_TMP;
+pub(crate) use spec::{FOLDER_AND_TMP, NOBODY};
 pub(crate) use sweep::sweep;
 pub(crate) use task::Task;
 
@@ -36,24 +36,50 @@ pub(crate) struct Containerd {
     daemon: Daemon,
     images: Images,
     default_image: String,
+    pub networks: Arc<Networks>,
 }
 
 impl Containerd {
     pub(crate) async fn connect(options: Options) -> Result<Containerd, Error> {
         let daemon = Daemon::connect(&options).await?;
-        Ok(Containerd { daemon, images: Images::default(), default_image: options.default_image })
+        check_network_tools().map_err(Error::network)?;
+        Ok(Containerd {
+            images: Images::new(daemon.clone(), options.hosts_dir),
+            daemon,
+            default_image: options.default_image,
+            networks: Arc::default(),
+        })
+    }
+
+    pub(crate) async fn pin_image(
+        &self,
+        image: Option<&str>,
+    ) -> Result<(String, Option<String>), Error> {
+        self.images.pin(image.unwrap_or(&self.default_image)).await
+    }
+
+    pub(crate) async fn keep_images(
+        &self,
+        wanted: &BTreeSet<String>,
+        as_of: Instant,
+    ) -> anyhow::Result<()> {
+        self.images.keep_only(wanted, as_of).await
     }
 
     pub(crate) async fn image(&self, launch: &Launch) -> Result<Image, Error> {
-        self.images.get(&self.daemon, launch.image.as_ref().unwrap_or(&self.default_image)).await
+        self.images.get(launch.image.as_ref().unwrap_or(&self.default_image)).await
     }
 
-    pub(crate) async fn start(&self, launch: Launch) -> Result<(Task, Streams), Error> {
+    pub(crate) async fn start(&self, mut launch: Launch) -> Result<(Task, Streams), Error> {
         let (image, id) = (self.image(&launch).await?, task::new_id(&launch.name));
+        if launch.namespace.is_none() {
+            launch.namespace = self.networks.take(launch.network).await?.map(Arc::new);
+        }
+        let (network, namespace) = (launch.network, launch.namespace.clone());
         let (id_for_spec, defaults) = (id.clone(), image.layers.defaults.clone());
         let (spec, (fifos, output, stdout)) = blocking(move || {
-            let spec = spec::build(&id_for_spec, &launch, &defaults)?;
             share_with_container(&launch)?;
+            let spec = spec::build(&id_for_spec, &launch, &defaults)?;
             let dir = &launch.instance_dir;
             let ends =
                 Fifos::create(dir, launch.has_pipes).map_err(|error| Error::prepare(dir, error))?;
@@ -69,7 +95,12 @@ impl Containerd {
                 cause,
             })
         };
-        let task = Task::start(&self.daemon, id, &image, &spec, &fifos).await.map_err(failed)?;
+        let mut task =
+            Task::start(&self.daemon, id, &image, &spec, &fifos).await.map_err(failed)?;
+        task.namespace = namespace;
+        if network == Network::Outside {
+            self.networks.refill();
+        }
         let Some(stdout) = stdout else { return Ok((task, (output, None))) };
         match task.take_stdin(&fifos).await {
             Ok(stdin) => Ok((task, (output, Some((stdin, stdout))))),

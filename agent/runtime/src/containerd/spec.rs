@@ -8,12 +8,12 @@ use oci_spec::runtime::{get_default_maskedpaths, get_default_readonly_paths};
 use rustix::process::{Resource, getrlimit};
 use serde_json::{Value, json};
 
-use super::layers::Defaults;
+use super::images::Defaults;
 use super::{cgroup, seccomp};
 use crate::launch::search_paths;
-use crate::{Error, Launch, Program};
+use crate::{Error, Launch, Program, network};
 
-const NOBODY: u32 = 65534;
+pub(crate) const NOBODY: u32 = 65534;
 const MAX_PIDS: u32 = 1024;
 const MAX_OPEN_FILES: u64 = 65536;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -35,7 +35,18 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
         memory["swap"] = memory_bytes.into();
     }
     let cpu_shares = ((launch.cpu * 1024.0) as u64).clamp(2, 262_144);
-    let namespaces = ["pid", "ipc", "uts", "mount"].map(|kind| json!({ "type": kind }));
+    let mut namespaces =
+        Vec::from(["pid", "ipc", "uts", "mount"].map(|kind| json!({ "type": kind })));
+    // On v1, runc mounts the container's own cgroups. On v2, only a namespace hides the others.
+    if Path::new(cgroup::ROOT).join("cgroup.controllers").exists() {
+        namespaces.push(json!({ "type": "cgroup" }));
+    }
+    // The host's name may stand for an address that a network of the container's own lacks.
+    let mut host_name = String::new();
+    if let Some(namespace) = &launch.namespace {
+        namespaces.push(json!({ "type": "network", "path": namespace.path() }));
+        host_name = format!("levada-{}", id.rsplit('-').next().unwrap_or_default());
+    }
     let (args, cwd) = command_line(launch, image);
 
     Ok(json!({
@@ -51,7 +62,8 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
             "noNewPrivileges": true,
             "rlimits": [{ "type": "RLIMIT_NOFILE", "soft": open_files, "hard": open_files }],
         },
-        "mounts": mounts(launch)?,
+        "hostname": host_name,
+        "mounts": mounts(launch, &host_name)?,
         "linux": {
             "namespaces": namespaces,
             // Relative, to nest under containerd's; one level, since runc leaves parents behind.
@@ -105,7 +117,7 @@ fn environment(launch: &Launch, image: &Defaults) -> Vec<String> {
     env.iter().map(|(name, value)| format!("{name}={value}")).collect()
 }
 
-fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
+fn mounts(launch: &Launch, host_name: &str) -> Result<Vec<Value>, Error> {
     let fresh = |kind: &str, at: &str, options: &str| {
         let options: Vec<_> = options.split(',').collect();
         json!({ "type": kind, "source": kind, "destination": at, "options": options })
@@ -120,6 +132,7 @@ fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
     let mut mounts = vec![
         fresh("proc", "/proc", "nosuid,noexec,nodev"),
         fresh("sysfs", "/sys", "nosuid,noexec,nodev,ro"),
+        fresh("cgroup", cgroup::ROOT, "nosuid,noexec,nodev,ro"),
         fresh("tmpfs", "/dev", "nosuid,mode=755,size=64k"),
         fresh("devpts", "/dev/pts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620"),
         fresh("tmpfs", "/dev/shm", &shm_options),
@@ -127,7 +140,13 @@ fn mounts(launch: &Launch) -> Result<Vec<Value>, Error> {
         bind(&launch.sdk_dir, SDK, "ro")?,
         bind(&launch.tmp_dir(), TMP, "rw")?,
     ];
-    let host_files = ["/etc/resolv.conf", "/etc/hosts"].map(|file| (file.into(), file.into()));
+    let dir = &launch.instance_dir;
+    let host_files = match launch.namespace {
+        Some(_) => {
+            network::write_settings(dir, host_name).map_err(|error| Error::prepare(dir, error))?
+        }
+        None => ["/etc/resolv.conf", "/etc/hosts"].map(|file| (file.into(), file.into())).into(),
+    };
     let others = [(launch.socket(), SOCKET.into())]
         .into_iter()
         .chain(host_files)

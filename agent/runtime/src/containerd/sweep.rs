@@ -8,7 +8,7 @@ use containerd_client::services::v1::{ListContainersRequest, ListRequest};
 use futures_util::{StreamExt, stream};
 
 use super::daemon::{Daemon, Reply, refusal, request, within};
-use super::lease::Lease;
+use super::images::Lease;
 use super::{strays, task};
 use crate::{Error, Options};
 use levada_system::blocking;

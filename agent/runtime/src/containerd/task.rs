@@ -19,10 +19,10 @@ use tokio::task::JoinHandle;
 
 use super::daemon::{Daemon, Reply, SNAPSHOTTER, clean_up, request, unique, within};
 use super::first::FirstProcess;
-use super::image::Image;
+use super::images::Image;
 use super::output::Fifos;
 use super::{outage, snapshot, strays};
-use crate::Exit;
+use crate::{Exit, Namespace};
 
 const START_TIMEOUT: Duration = Duration::from_secs(120);
 const REMOVE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -37,6 +37,8 @@ pub(crate) struct Task {
     first: Option<Arc<FirstProcess>>,
     pub(crate) pid: u32,
     pub(crate) memory: Option<Arc<Memory>>,
+    /// Its network, whose names are resolved while this is held.
+    pub(super) namespace: Option<Arc<Namespace>>,
 }
 
 /// Returns a name for a container, its snapshot and its cgroup. containerd allows 76 characters,
@@ -61,7 +63,7 @@ impl Task {
         }
         let Started { pid, first, memory } = started?;
         let exit = tokio::spawn(wait(daemon.clone(), id.clone(), first.clone(), memory.clone()));
-        Ok(Task { daemon: daemon.clone(), id, exit, first, pid, memory })
+        Ok(Task { daemon: daemon.clone(), id, exit, first, pid, memory, namespace: None })
     }
 
     /// Opens the container's stdin, and has the shim close its own writer, or the program would

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use levada_rig::Containerd;
-use levada_runtime::{Exit, Kind, Launch, Options, Program, Runtime, Sandbox, process_cgroups};
+use levada_runtime::{
+    Exit, Kind, Launch, Network, Options, Program, Runtime, Sandbox, process_cgroups,
+};
 use tempfile::TempDir;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::UnixListener;
@@ -38,6 +40,7 @@ impl Fixture {
     pub async fn for_containers(rig: &Containerd, owner: &str) -> Fixture {
         Fixture::new(Options {
             hidden_variables: Vec::new(),
+            hosts_dir: rig.address().with_file_name("hosts"),
             kind: Kind::Containerd,
             owner: owner.into(),
             containerd_address: rig.address().into(),
@@ -72,6 +75,10 @@ impl Fixture {
             env: vec![("SCRIPT".into(), script.into())],
             memory_bytes: 128 << 20,
             cpu: 1.0,
+            is_folder_read_only: false,
+            disk_bytes: None,
+            network: Network::Outside,
+            namespace: None,
         };
         (launch, listener)
     }

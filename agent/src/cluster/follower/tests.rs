@@ -13,7 +13,12 @@ fn cluster(draining: bool, plans: &[(u64, Stage, u32)]) -> Arc<Cluster> {
         id: PlanId(id),
         stage,
         workflow: "w".into(),
-        version: cluster::Version { id: id.to_string(), folder: None, deployed_at: UNIX_EPOCH },
+        version: cluster::Version {
+            id: id.to_string(),
+            folder: None,
+            images: [].into(),
+            deployed_at: UNIX_EPOCH,
+        },
         plan: Plan::default().into(),
         revision,
         reason: String::new(),

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::ArgMatches;
 use levada_agent::{Allowance, Joining, Mode, RunSettings, TraceSettings};
+use levada_proto::Pattern;
 use levada_workflow::{parse_duration, parse_size};
 use serde::Deserialize;
 
@@ -40,6 +41,9 @@ pub struct Arguments {
     /// What functions run in [default: containerd]
     #[arg(long, value_enum)]
     runtime: Option<Runtime>,
+    /// Workflows whose containers may have `network: host`, such as legacy-* [default: none]
+    #[arg(long, value_name = "PATTERN")]
+    host_network: Option<Vec<String>>,
     /// For its instances and its store [default: the machine's]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
@@ -139,6 +143,8 @@ pub fn execute(arguments: &Arguments, flags: &ArgMatches) -> Result<()> {
 /// Reads the settings that the agents of `run` and `dev` take from a `--config` file.
 pub fn settings_in(config: Option<&Path>) -> Result<(Allowance, RunSettings), Usage> {
     let given: Arguments = read_config(config)?;
+    let host_network = given.host_network.clone().or(Some(vec!["*".into()]));
+    let given = Arguments { host_network, ..given };
     Ok((given.allowance()?, given.run_settings()?))
 }
 
@@ -162,7 +168,16 @@ impl Arguments {
     }
 
     fn allowance(&self) -> Result<Allowance, Usage> {
+        let pattern = |text: &String| {
+            Pattern::new(text).map_err(|why| Usage(format!("--host-network has `{text}`: {why}")))
+        };
         Ok(Allowance {
+            host_network: self
+                .host_network
+                .iter()
+                .flatten()
+                .map(pattern)
+                .collect::<Result<_, _>>()?,
             slots: self.slots.map(u32::from),
             memory_bytes: size_or_zero("memory", &self.memory)?,
             store_floor_bytes: size_or_zero("store-floor", &self.store_floor)?,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::ArgMatches;
-use levada_controller::{ADMIN_TOKEN_FILE, Controller, Tuning};
+use levada_controller::{ADMIN_TOKEN_FILE, Controller, Prometheus, Tuning};
 use levada_proto::cluster::url;
 use serde::Deserialize;
 
@@ -33,6 +33,12 @@ pub struct Arguments {
     /// Read metrics from this Prometheus, and not from the agents
     #[arg(long, value_name = "URL")]
     prometheus: Option<String>,
+    /// A file with a bearer token for it
+    #[arg(long, value_name = "FILE")]
+    prometheus_token_file: Option<PathBuf>,
+    /// The authority of its certificate, in PEM [default: the host's]
+    #[arg(long, value_name = "FILE")]
+    prometheus_ca: Option<PathBuf>,
     /// After a new plan, how long a regression waits for the next [default: 15s]
     #[arg(long, value_name = "DURATION")]
     cooling_off: Option<String>,
@@ -70,6 +76,12 @@ pub async fn execute(arguments: Arguments, flags: &ArgMatches) -> Result<()> {
     let lifetime =
         duration("certificate-lifetime", given.certificate_lifetime, SHORTEST_CERTIFICATE)?;
     let cooling_off = duration("cooling-off", given.cooling_off, Duration::ZERO)?;
+    let a_url = "a URL such as http://localhost:9090";
+    let prometheus = parse("prometheus", given.prometheus, a_url, web_url)?;
+    let (token_file, ca_file) = (given.prometheus_token_file, given.prometheus_ca);
+    if token_file.is_some() || ca_file.is_some() {
+        required("prometheus", prometheus.as_ref())?;
+    }
     let usual = Tuning::default();
     let options = levada_controller::Options {
         is_local: false,
@@ -78,12 +90,7 @@ pub async fn execute(arguments: Arguments, flags: &ArgMatches) -> Result<()> {
         listen: listen(given.listen)?,
         advertise: given.advertise,
         admin_token: token_from_env(),
-        prometheus: parse(
-            "prometheus",
-            given.prometheus,
-            "a URL such as http://localhost:9090",
-            web_url,
-        )?,
+        prometheus: prometheus.map(|url| Prometheus { url, token_file, ca_file }),
         certificate: own_certificate(given.tls_cert, given.tls_key)?,
         tuning: Tuning {
             certificate_lifetime: lifetime.unwrap_or(usual.certificate_lifetime),

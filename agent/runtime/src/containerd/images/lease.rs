@@ -6,16 +6,16 @@ use containerd_client::services::v1::{AddResourceRequest, CreateRequest, DeleteR
 use containerd_client::tonic::{Code, Request};
 use prost_types::Timestamp;
 
-use super::daemon::{Daemon, Reply, SNAPSHOTTER, clean_up, request, unique};
-use super::outage;
+use crate::containerd::daemon::{Daemon, Reply, SNAPSHOTTER, clean_up, request, unique};
+use crate::containerd::outage;
 
 /// How long a lease lasts. That outlasts any pull, and frees what a dead agent held even if nobody
 /// sweeps.
 const LIFETIME: Duration = Duration::from_hours(12);
 
-pub(super) struct Lease<'a> {
-    pub(super) daemon: &'a Daemon,
-    pub(super) id: String,
+pub(in crate::containerd) struct Lease<'a> {
+    pub daemon: &'a Daemon,
+    pub id: String,
 }
 
 impl<'a> Lease<'a> {
@@ -63,7 +63,7 @@ impl<'a> Lease<'a> {
     }
 
     /// Releases the lease, and returns when what only it held is gone.
-    pub(super) async fn release(self) -> anyhow::Result<()> {
+    pub async fn release(self) -> anyhow::Result<()> {
         let delete = request(DeleteRequest { id: self.id, sync: true });
         self.daemon.leases().delete(delete).await.unless(Code::NotFound, "releasing a lease")?;
         Ok(())

@@ -2,24 +2,24 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{bail, ensure};
 use containerd_client::services::v1::ApplyRequest;
 use containerd_client::services::v1::snapshots::{CommitSnapshotRequest, StatSnapshotRequest};
 use containerd_client::tonic::Code;
 use containerd_client::types::Descriptor;
-use oci_client::client::current_platform_resolver;
-use oci_client::manifest::{OciDescriptor, OciImageIndex, OciManifest};
-use oci_spec::image::Arch;
+use oci_client::manifest::{OciDescriptor, OciManifest};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
-use super::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
+use super::content;
 use super::lease::Lease;
-use super::{content, snapshot};
+use super::platform::for_this_platform;
+use crate::containerd::daemon::{Daemon, Reply, SNAPSHOTTER, request, unique};
+use crate::containerd::snapshot;
 
 /// An image for this platform, as its manifest and configuration describe it.
 pub(crate) struct Layers {
-    pub(super) defaults: Defaults,
+    pub defaults: Defaults,
     config_digest: String,
     /// The layers from the bottom up. It is never empty.
     stack: Vec<Layer>,
@@ -41,11 +41,11 @@ struct Configuration {
 
 #[derive(Clone, Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub(super) struct Defaults {
-    pub(super) env: Option<Vec<String>>,
-    pub(super) entrypoint: Option<Vec<String>>,
-    pub(super) cmd: Option<Vec<String>>,
-    pub(super) working_dir: Option<String>,
+pub(crate) struct Defaults {
+    pub env: Option<Vec<String>>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+    pub working_dir: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -140,12 +140,6 @@ async fn has_snapshot(daemon: &Daemon, key: &str) -> anyhow::Result<bool> {
     let stat = request(StatSnapshotRequest { snapshotter: SNAPSHOTTER.into(), key: key.into() });
     let found = daemon.snapshots().stat(stat).await.unless(Code::NotFound, "finding a layer")?;
     Ok(found.is_some())
-}
-
-/// Returns the digest of the manifest for this platform.
-pub(super) fn for_this_platform(index: &OciImageIndex) -> anyhow::Result<String> {
-    current_platform_resolver(&index.manifests)
-        .with_context(|| format!("it is not built for linux/{}", Arch::default()))
 }
 
 pub(super) fn descriptor(blob: &OciDescriptor) -> Descriptor {

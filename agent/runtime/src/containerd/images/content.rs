@@ -13,9 +13,9 @@ use prost_types::FieldMask;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 
-use super::daemon::{Daemon, Reply, refusal, request, unique};
 use super::lease::Lease;
-use super::outage::Unavailable;
+use crate::containerd::daemon::{Daemon, Reply, refusal, request, unique};
+use crate::containerd::outage::Unavailable;
 
 /// The most bytes in one message, which is well under gRPC's limit.
 const CHUNK_BYTES: usize = 1 << 20;

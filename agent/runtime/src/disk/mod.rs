@@ -1,0 +1,145 @@
+//! Keeps instances' temporary folders within their `disk`, and off the room that the agent needs.
+//!
+//! A thread reads the file system's free space, which costs a microsecond. It measures a folder
+//! only when so much space has gone that the folder could be over its limit.
+
+mod usage;
+
+use std::os::fd::OwnedFd;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+use std::{fs, thread};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use usage::{Disk, Usage};
+
+use crate::{Exit, Launch};
+
+/// The speed at which instances are taken to write at most, in bytes a second.
+const FASTEST_WRITING: f64 = 8e9;
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// The shortest pause near an instance's own `disk`, and near a full disk.
+const PAUSE_NEAR_LIMIT: Duration = Duration::from_millis(10);
+const PAUSE_NEAR_FULL: Duration = Duration::from_millis(2);
+/// A folder that holds no more than this is never blamed for a full disk.
+const HARMLESS: Usage = Usage { bytes: 1 << 20, files: 1000 };
+
+/// Watches the temporary folders of a runtime's instances. Its thread starts with the first.
+#[derive(Default)]
+pub(crate) struct DiskGuard(OnceLock<mpsc::Sender<Weak<TmpFolder>>>);
+
+/// One instance's temporary folder. It is watched until this is dropped.
+pub(crate) struct TmpFolder {
+    path: PathBuf,
+    limit_bytes: Option<u64>,
+    pid: u32,
+    pidfd: OwnedFd,
+    /// Why the guard killed the instance, if it did.
+    pub verdict: OnceLock<Exit>,
+}
+
+impl DiskGuard {
+    /// Watches the folder of an instance whose first process is `pid`. Returns `None` if that has
+    /// ended already.
+    pub fn watch(&self, launch: &Launch, pid: u32) -> Option<Arc<TmpFolder>> {
+        let pidfd = pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+        let (path, limit_bytes) = (launch.tmp_dir(), launch.disk_bytes);
+        let folder =
+            Arc::new(TmpFolder { path, limit_bytes, pid, pidfd, verdict: OnceLock::new() });
+        let arrivals = self.0.get_or_init(|| {
+            let (sender, arrivals) = mpsc::channel();
+            thread::spawn(move || guard(&arrivals));
+            sender
+        });
+        _ = arrivals.send(Arc::downgrade(&folder));
+        Some(folder)
+    }
+}
+
+impl TmpFolder {
+    /// Says why a folder of this size is too large, if it is. Without a `disk`, it may hold as much
+    /// as is still spare, which is half of what was spare without it.
+    fn judge(&self, used: Usage, spare: Usage) -> Option<Exit> {
+        let share =
+            if self.limit_bytes.is_some() && spare.bytes > 0 { u64::MAX } else { spare.bytes };
+        if let Some(limit_bytes) = self.limit_bytes.filter(|limit| used.bytes > *limit) {
+            Some(Exit::OverDisk { limit_bytes })
+        } else if used.bytes > share.max(HARMLESS.bytes)
+            || used.files > spare.files.max(HARMLESS.files)
+        {
+            Some(Exit::FilledDisk { bytes: used.bytes, files: used.files })
+        } else {
+            None
+        }
+    }
+
+    /// Kills the instance, and frees its folder before any other is judged by the space left.
+    fn end(&self, verdict: Exit) {
+        _ = self.verdict.set(verdict);
+        _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let patience = Timespec { tv_sec: 1, tv_nsec: 0 };
+        _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&patience));
+        _ = fs::remove_dir_all(&self.path);
+    }
+}
+
+/// Runs the guard's thread, until its runtime is dropped.
+fn guard(arrivals: &mpsc::Receiver<Weak<TmpFolder>>) {
+    let (mut watch, mut pause) = (Watch::default(), Duration::MAX);
+    loop {
+        match arrivals.recv_timeout(pause) {
+            Ok(folder) => watch.folders.push((folder, None)),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return,
+        }
+        pause = watch.look();
+    }
+}
+
+#[derive(Default)]
+struct Watch {
+    /// Each folder with the most that it can hold by now: what it was measured to hold, and all the
+    /// space that has gone since.
+    folders: Vec<(Weak<TmpFolder>, Option<Usage>)>,
+    /// The free space at the last look.
+    free: Usage,
+}
+
+impl Watch {
+    /// Ends the largest folder's instance among those that are too large. Returns the time until
+    /// the next look.
+    fn look(&mut self) -> Duration {
+        let is_live = |folder: &Arc<TmpFolder>| folder.verdict.get().is_none();
+        self.folders.retain(|(folder, _)| folder.upgrade().is_some_and(|it| is_live(&it)));
+        let read = |(folder, _): &(Weak<TmpFolder>, _)| Disk::of(&folder.upgrade()?.path);
+        let Some(Disk { free, spare }) = self.folders.iter().find_map(read) else {
+            return if self.folders.is_empty() { Duration::MAX } else { LONGEST_PAUSE };
+        };
+        let gone = std::mem::replace(&mut self.free, free).less(free);
+        let mut pause = time_to_write(free.bytes).max(PAUSE_NEAR_FULL);
+        let mut too_large = Vec::new();
+        for (folder, most) in &mut self.folders {
+            let Some(folder) = folder.upgrade() else { continue };
+            let bound = most.map(|most| most.plus(gone));
+            let bound = bound.filter(|bound| folder.judge(*bound, spare).is_none());
+            let used = *most.insert(bound.unwrap_or_else(|| Usage::of(&folder.path, folder.pid)));
+            if let Some(limit) = folder.limit_bytes {
+                pause = pause
+                    .min(time_to_write(limit.saturating_sub(used.bytes)).max(PAUSE_NEAR_LIMIT));
+            }
+            too_large
+                .extend(folder.judge(used, spare).map(|verdict| (used.bytes, folder, verdict)));
+        }
+        let largest = too_large.into_iter().max_by_key(|(bytes, ..)| *bytes);
+        let Some((_, folder, verdict)) = largest else { return pause };
+        folder.end(verdict);
+        PAUSE_NEAR_FULL
+    }
+}
+
+fn time_to_write(bytes: u64) -> Duration {
+    Duration::from_secs_f64(bytes as f64 / FASTEST_WRITING).min(LONGEST_PAUSE)
+}
