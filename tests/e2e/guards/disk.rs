@@ -37,7 +37,7 @@ fn a_function_that_fills_the_disk_fails_alone() {
     let has_containers = Containerd::start().is_some();
     isolated(|| {
         let disk = tempfile::tempdir().unwrap();
-        let small = ["-t", "tmpfs", "-o", "size=200m,nr_inodes=20k", "none"];
+        let small = ["-t", "tmpfs", "-o", "size=200m,nr_inodes=200k", "none"];
         Command::new("mount").args(small).arg(disk.path()).ends_with(0);
         fill_the_disk(User::new(), "process", disk.path());
         if let Some(containerd) = has_containers.then(Containerd::start).flatten() {
@@ -117,6 +117,8 @@ fn a_deployed_folder_is_read_only() {
     }
     writes_fail(&user, "process");
     in_both_runtimes(writes_fail);
+    let user = User::new();
+    user.workflow("python", &workflow("handler: main.save"), PYTHON);
     user.levada("run python").ends_with(0);
     assert!(user.path("python/results.db").exists(), "`run` works in the user's own folder");
 }

@@ -20,6 +20,8 @@ use crate::{Exit, Launch};
 
 /// The speed at which instances are taken to write at most, in bytes a second.
 const FASTEST_WRITING: f64 = 8e9;
+/// Making a file takes at least as long as writing this much.
+const BYTES_A_FILE: u64 = 16 << 10;
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The shortest pause near an instance's own `disk`, and near a full disk.
 const PAUSE_NEAR_LIMIT: Duration = Duration::from_millis(10);
@@ -119,7 +121,8 @@ impl Watch {
             return if self.folders.is_empty() { Duration::MAX } else { LONGEST_PAUSE };
         };
         let gone = std::mem::replace(&mut self.free, free).less(free);
-        let mut pause = time_to_write(free.bytes).max(PAUSE_NEAR_FULL);
+        let room = free.bytes.min(free.files.saturating_mul(BYTES_A_FILE));
+        let mut pause = time_to_write(room).max(PAUSE_NEAR_FULL);
         let mut too_large = Vec::new();
         for (folder, most) in &mut self.folders {
             let Some(folder) = folder.upgrade() else { continue };
