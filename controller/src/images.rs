@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use levada_proto::cluster::Cluster;
 use levada_proto::control::{PinnedImage, Question};
 use levada_workflow::Workflow;
 use levada_workflow::pack::PinnedImages;
@@ -12,7 +13,7 @@ use quinn::Connection;
 
 use crate::error::Error;
 use crate::handle::ClusterHandle;
-use crate::sessions::ask;
+use crate::sessions::{Sessions, ask};
 use crate::state::State;
 
 /// How many agents are asked for an image that the first cannot find.
@@ -26,6 +27,14 @@ pub(crate) async fn pin(
     handle: &ClusterHandle,
     workflow: &Workflow,
 ) -> Result<(PinnedImages, Vec<String>), Error> {
+    // Just after a restart, it is not known yet which nodes run containers.
+    let have_reported = |cluster: &Cluster, sessions: &Sessions| {
+        let mut working = cluster.members.iter().filter(|member| member.takes_work());
+        working
+            .all(|it| sessions.get(&it.id).is_none_or(|session| session.has_reported))
+            .then_some(())
+    };
+    handle.wait_for(have_reported).await;
     let (agents, mut images, mut warnings) = (agents(handle), PinnedImages::new(), Vec::new());
     if !agents.is_empty() {
         let names = BTreeSet::from_iter(workflow.images().map(String::from));
@@ -59,14 +68,16 @@ async fn pin_one(
     name: String,
 ) -> Result<(String, PinnedImage), Error> {
     let (question, mut first_refusal) = (Question::PinImage(name.clone()), None);
+    let mut own_copy = None;
     for (node, agent) in agents {
         let answer = ask::<Result<_, String>>(agent, &question, TIMEOUT).await;
         match answer.unwrap_or_else(|why| Err(format!("it did not look up an image: {why}"))) {
+            Ok(pinned @ PinnedImage { warning: Some(_), .. }) => _ = own_copy.get_or_insert(pinned),
             Ok(pinned) => return Ok((name, pinned)),
             Err(cause) => {
                 _ = first_refusal.get_or_insert(Error::Refused { node: node.clone(), cause })
             }
         }
     }
-    Err(first_refusal.unwrap_or(Error::NoNodes))
+    Ok((name, own_copy.ok_or(first_refusal.unwrap_or(Error::NoNodes))?))
 }

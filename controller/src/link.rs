@@ -156,7 +156,13 @@ impl Links {
             let known = self.cluster.sessions.send_if_modified(|sessions| {
                 let session = sessions.get_mut(&node).filter(|session| session.is_on(connection));
                 session
-                    .map(|session| (session.report, session.heard) = (report, Instant::now()))
+                    .map(|session| {
+                        *session = Session {
+                            report,
+                            has_reported: true,
+                            ..Session::new(Some(connection.clone()))
+                        }
+                    })
                     .is_some()
             });
             if !known {

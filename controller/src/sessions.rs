@@ -18,13 +18,14 @@ pub(crate) struct Session {
     pub connection: Option<Connection>,
     /// The agent's latest report.
     pub report: Report,
+    pub has_reported: bool,
     /// When the latest report came, or the session began if none has.
     pub heard: Instant,
 }
 
 impl Session {
     pub fn new(connection: Option<Connection>) -> Self {
-        Self { connection, report: Report::default(), heard: Instant::now() }
+        Self { connection, report: Report::default(), has_reported: false, heard: Instant::now() }
     }
 
     pub fn is_on(&self, connection: &Connection) -> bool {

@@ -80,7 +80,11 @@ impl Runtime {
     pub async fn interpreter(&self, launch: &Launch) -> Result<String, Error> {
         match &self.backend {
             Backend::Processes(_) => ask_python("import sys, sysconfig; print(sys.version, sys.base_prefix, sysconfig.get_platform())").await,
-            Backend::Containerd(containerd) => Ok(containerd.image(launch).await?.layers.top().into()),
+            // An image's variables can say where packages come from.
+            Backend::Containerd(containerd) => {
+                let layers = containerd.image(launch).await?.layers;
+                Ok(format!("{} {:?}", layers.top(), layers.defaults.env))
+            }
         }
     }
 

@@ -141,6 +141,12 @@ fn a_container_reaches_what_another_machine_would_and_no_more() {
     assert_eq!(reached("closed", &more), json!([]));
     assert_eq!(reached("legacy-app", &targets).as_array().unwrap().len(), 6);
 
+    // The node's ARP requests come from the gateway. With `rp_filter`, they need a route back.
+    let task = containerd.ctr(&["tasks", "list"]);
+    let task = task.lines().find(|line| line.contains("-usual-")).unwrap();
+    let pid = task.split_whitespace().nth(1).unwrap();
+    shell(&format!("nsenter --net --target {pid} ip route get 198.19.0.1"));
+
     // The node has not become a router between its other networks, or from them to a container.
     let neighbour = &more["targets"]["neighbour"];
     other.1.shell(&user, "ip route add default via 10.9.2.1").ends_with(0);

@@ -9,11 +9,11 @@ use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 use usage::{Disk, Usage};
 
 use crate::{Exit, Launch};
@@ -26,6 +26,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The shortest pause near an instance's own `disk`, and near a full disk.
 const PAUSE_NEAR_LIMIT: Duration = Duration::from_millis(10);
 const PAUSE_NEAR_FULL: Duration = Duration::from_millis(2);
+/// How long the other processes of a killed instance get to close their files.
+const TIME_TO_DIE: Duration = Duration::from_millis(10);
+/// How often all folders are measured on a disk in use. Space that one frees can hide what another
+/// takes.
+const MEASURE_ALL_EVERY: Duration = Duration::from_secs(5);
 /// A folder that holds no more than this is never blamed for a full disk.
 const HARMLESS: Usage = Usage { bytes: 1 << 20, files: 1000 };
 
@@ -81,9 +86,13 @@ impl TmpFolder {
     /// Kills the instance, and frees its folder before any other is judged by the space left.
     fn end(&self, verdict: Exit) {
         _ = self.verdict.set(verdict);
-        _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        // While the process is not reaped, its id names its own group.
+        if pidfd_send_signal(&self.pidfd, Signal::KILL).is_ok() {
+            _ = Pid::from_raw(self.pid as i32).map(|pid| kill_process_group(pid, Signal::KILL));
+        }
         let patience = Timespec { tv_sec: 1, tv_nsec: 0 };
         _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&patience));
+        thread::sleep(TIME_TO_DIE);
         _ = fs::remove_dir_all(&self.path);
     }
 }
@@ -108,6 +117,8 @@ struct Watch {
     folders: Vec<(Weak<TmpFolder>, Option<Usage>)>,
     /// The free space at the last look.
     free: Usage,
+    /// When all folders were last measured, and the free bytes then.
+    measured: Option<(Instant, u64)>,
 }
 
 impl Watch {
@@ -121,6 +132,12 @@ impl Watch {
             return if self.folders.is_empty() { Duration::MAX } else { LONGEST_PAUSE };
         };
         let gone = std::mem::replace(&mut self.free, free).less(free);
+        let is_due =
+            |(at, bytes): (Instant, u64)| at.elapsed() > MEASURE_ALL_EVERY && bytes != free.bytes;
+        if self.measured.is_none_or(is_due) {
+            self.measured = Some((Instant::now(), free.bytes));
+            self.folders.iter_mut().for_each(|(_, most)| *most = None);
+        }
         let room = free.bytes.min(free.files.saturating_mul(BYTES_A_FILE));
         let mut pause = time_to_write(room).max(PAUSE_NEAR_FULL);
         let mut too_large = Vec::new();

@@ -9,7 +9,7 @@ use std::path::Path;
 use walkdir::WalkDir;
 
 use crate::containerd::NOBODY;
-use crate::descriptors;
+use crate::descriptors::links;
 
 /// Instances leave a 20th of the disk free, or this much if that is less, as the store does.
 const MAX_RESERVE_BYTES: u64 = 1 << 30;
@@ -39,7 +39,7 @@ impl Disk {
 }
 
 impl Usage {
-    /// Measures a folder, with the deleted files that the instance `pid` still holds open. Blocks.
+    /// Measures a folder, with the deleted files that the instance `pid` still holds open or mapped. Blocks.
     pub fn of(folder: &Path, pid: u32) -> Self {
         let (mut usage, mut linked) = (Self::default(), HashSet::new());
         let mut add = |file: &Metadata| {
@@ -56,7 +56,7 @@ impl Usage {
         }
         let folder = &folder.canonicalize().unwrap_or(folder.into());
         let device = fs::metadata(folder).map(|folder| folder.dev()).ok();
-        for link in descriptors(pid) {
+        for link in links(pid, &["fd", "map_files"]) {
             let Ok(file) = fs::metadata(&link) else { continue };
             // The store's files are deleted too, and are neither a container's nor in the folder.
             let is_own = || {

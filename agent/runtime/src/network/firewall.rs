@@ -50,8 +50,15 @@ impl Firewall {
         let mut changes = Changes::lock()?;
         let users = File::create(state_file("users")?)?;
         users.lock_shared()?;
-        changes.apply(true)?;
-        Ok(Self { users })
+        let (applied, firewall) = (changes.apply(true), Self { users });
+        drop(changes);
+        match applied {
+            Ok(()) => Ok(firewall),
+            Err(error) => {
+                _ = firewall.release();
+                Err(error)
+            }
+        }
     }
 
     /// Puts back rules that have gone, and takes in new devices. Blocks.
@@ -82,7 +89,7 @@ pub(super) fn remove_if_unused() -> io::Result<()> {
     run("nft -f -", DELETE_TABLE)?;
     // These fail where the chain was never needed.
     for step in ["-D FORWARD -j", "-F", "-X"] {
-        _ = run(&format!("iptables -w {step} LEVADA"), "");
+        _ = run(&format!("iptables -w 5 {step} LEVADA"), "");
     }
     _ = fs::remove_file(changes.list);
     fs::remove_file(users)
@@ -99,7 +106,7 @@ impl Changes {
     }
 
     /// Turns forwarding on for each device that lacks it, since answers may come in on any. The
-    /// rules keep the host from becoming a router between those devices.
+    /// rules keep the host from becoming a router for what else comes in there.
     fn apply(&mut self, is_table_needed: bool) -> io::Result<()> {
         let mut opened = BTreeSet::new();
         if !forwards("all") {
@@ -113,12 +120,14 @@ impl Changes {
                 }
             }
         }
+        // The list names every device that may be open, and none that the rules do not cover.
         if is_table_needed || opened != self.opened {
+            File::options().create(true).append(true).open(&self.list)?;
+            run("nft -f -", &table(&opened))?;
             fs::write(
                 &self.list,
                 String::from_iter(opened.iter().map(|name| format!("{name}\n"))),
             )?;
-            run("nft -f -", &table(&opened))?;
         }
         // A device may have gone meanwhile.
         let closed = opened.iter().filter(|device| !forwards(device));
@@ -133,7 +142,7 @@ fn table(opened: &BTreeSet<String>) -> String {
     let names = String::from_iter(opened.iter().map(|name| format!("\"{name}\", ")));
     let no_routing = match opened.is_empty() {
         true => String::new(),
-        false => format!("iifname {{ {names} }} oifname {{ {names} }} drop"),
+        false => format!("iifname {{ {names} }} oifname != {ours} drop"),
     };
     format!(
         "{DELETE_TABLE}table inet levada {{
@@ -162,7 +171,7 @@ fn table(opened: &BTreeSet<String>) -> String {
 /// have it do. The chain comes after the host's own rules, and opens no way to Docker's containers.
 fn pass_iptables() -> io::Result<()> {
     // A host without iptables has no such policy.
-    let rules = run("iptables -w -S FORWARD", "").unwrap_or_default();
+    let rules = run("iptables -w 5 -S FORWARD", "").unwrap_or_default();
     if !rules.contains("-P FORWARD DROP") || rules.contains("-j LEVADA") {
         return Ok(());
     }
@@ -174,7 +183,7 @@ fn pass_iptables() -> io::Result<()> {
          -A LEVADA -o {DEVICE_PREFIX}+ -j ACCEPT\n\
          -A FORWARD -j LEVADA\nCOMMIT\n"
     );
-    run("iptables-restore -w --noflush", &script).map(drop)
+    run("iptables-restore -w 5 --noflush", &script).map(drop)
 }
 
 /// Returns the path of a file that belongs to this thread's network namespace, as the rules do.

@@ -56,7 +56,7 @@ impl Unused {
         let address = link(&file)?;
         let mut script = format!(
             "link set lo up\nlink set eth0 up\naddress add {address}/32 dev eth0\n\
-             route add default via {GATEWAY} dev eth0 onlink\n"
+             route add {GATEWAY}/32 dev eth0\nroute add default via {GATEWAY}\n"
         );
         // The firewall refuses these too. The routes hold while its rules are being put back.
         script.extend(OUT_OF_REACH.map(|range| format!("route add prohibit {range}\n")));

@@ -80,8 +80,9 @@ impl Images {
     pub async fn pin(&self, name: &str) -> Result<(String, Option<String>), Error> {
         let reference = parse(name).await?;
         let name = reference.whole();
-        if reference.digest().is_some() {
-            return Ok((name, None));
+        // A tag beside a user's own digest is dropped, or that image could pass for the tag's copy.
+        if let Some(digest) = reference.digest() {
+            return Ok((reference.clone_with_digest(digest.into()).whole(), None));
         }
         let stored = within(LOOKUP_TIMEOUT, records::list(&self.daemon)).await.unwrap_or_default();
         let copies = stored.into_iter().filter(|image| image.name.split('@').next() == Some(&name));
