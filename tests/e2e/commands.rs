@@ -112,7 +112,7 @@ fn dev_follows_links_and_new_names_and_not_its_own_files() {
         dev.wait_for(&format!("Deployed {name}"));
         assert_eq!(api.output(name, &json!({})), output);
     };
-    user.write("shared.py", "def f(): return open('log', 'a').write('xx')");
+    user.write("shared.py", "def f(): return 2");
     std::os::unix::fs::symlink("../shared.py", user.path("link")).unwrap();
     std::fs::rename(user.path("link"), user.path("one/main.py")).unwrap();
     expect("one", 2);

@@ -87,7 +87,7 @@ impl Contest {
         has_peers: bool,
         report: &mut Report,
     ) -> Result<()> {
-        let containerd = Containerd::start();
+        let containerd = Containerd::start_online();
         let mut sides = self.sides(levada, containerd.as_ref())?;
         let mut peers: Vec<_> =
             self.peers.iter().filter(|_| has_peers).map(|peer| (*peer, Ok(Vec::new()))).collect();

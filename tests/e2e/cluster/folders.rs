@@ -12,12 +12,12 @@ fn deploy_refuses_credentials_until_each_is_left_out_or_taken_in() {
     let key = rcgen::KeyPair::generate().unwrap().serialize_pem();
     user.workflow("app", "steps: []", "HEADER = '-----BEGIN PRIVATE KEY-----\\n'");
     user.write("app/.env.example", "KEY=");
-    let credentials = [".env", ".env.local", "clé/id_rsa", "cloud.json", "deep/prod.env"];
+    let credentials = [".env", ".env.local", "cloud.json", "clé/id_rsa", "deep/prod.env"];
     for (name, contents) in credentials.iter().zip([
         "A=1",
         "A=1",
-        &key.replace('\n', "\r\n"),
         &json!({"key": key}).to_string(),
+        &key.replace('\n', "\r\n"),
         "",
     ]) {
         user.write(&format!("app/{name}"), contents);

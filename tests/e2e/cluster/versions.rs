@@ -55,7 +55,7 @@ fn a_version_is_its_contents_less_what_is_ignored() {
     let cluster = Cluster::start(1, "", "");
     let python = "import glob, os\ndef f(): return sorted(glob.glob('**', recursive=True) + glob.glob('.env'))";
     let user = &cluster.user;
-    user.write("app/.levadaignore", "\u{feff}*.log\r\n/big data/\r\n!keep.log");
+    user.write("app/.levadaignore", "\u{feff}*.log\r\n/big data/\r\n!.env\r\n!keep.log");
     ["keep.log", "a.log", "big data/x", "lib/é.txt", ".env", ".git/HEAD", "venv/pyvenv.cfg"]
         .into_iter()
         .for_each(|name| user.write(&format!("app/{name}"), "x"));

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use crate::harness::{Api, Daemon, Finish, User, assert_says, eventually};
 
+/// The network is the host's, since the function calls the test's server on the loopback.
 const YAML: &str = "
 functions:
-  f: {handler: main.f, memory: 64Mi, grace: 10ms, max_instances: 1}
+  f: {handler: main.f, memory: 64Mi, network: host, grace: 10ms, max_instances: 1}
 steps: [{call: f, with: {how: '${ input }'}}]
 ";
 

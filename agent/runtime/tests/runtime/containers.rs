@@ -80,7 +80,10 @@ async fn a_failed_start_leaves_nothing() {
     let error = fixture.runtime.start(&launch).await.err().unwrap();
     assert_says(error, &[rig.image(), "executable file not found"]);
     assert_eq!([rig.leftovers(), rig.traces()].concat(), [""; 0]);
-    assert_eq!(fs::read_dir(&launch.instance_dir).unwrap().count(), 1, "only the socket");
+    let entries = fs::read_dir(&launch.instance_dir).unwrap();
+    let mut names = Vec::from_iter(entries.map(|entry| entry.unwrap().file_name()));
+    names.sort();
+    assert_eq!(names, ["hosts", "resolv.conf", "socket"], "files that go with their folder");
 }
 
 #[tokio::test]
