@@ -27,6 +27,11 @@ impl ImageKeeper {
         Self(sender)
     }
 
+    /// Has the next `keep_only` look again, as an image may have come and gone since the last.
+    pub fn invalidate(&self) {
+        self.0.send_replace(None);
+    }
+
     pub fn keep_only(&self, wanted: BTreeSet<String>) {
         self.0.send_if_modified(|latest| {
             let has_changed = latest.as_ref().is_none_or(|(before, _)| *before != wanted);

@@ -165,6 +165,9 @@ impl Versions {
             }
         });
         let unused: Vec<_> = unused.collect();
+        if !unused.is_empty() {
+            self.images.invalidate();
+        }
         let deployed = cluster.deployments.iter().map(|deployment| &deployment.version.id);
         let (wanted, loader): (Vec<String>, _) =
             (self.loads.keys().chain(deployed).cloned().collect(), self.loader.clone());

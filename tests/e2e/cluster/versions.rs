@@ -75,7 +75,7 @@ fn a_version_is_its_contents_less_what_is_ignored() {
     assert_eq!(cluster.deploy("app", YAML, python), first.replace('\n', " (unchanged)\n"));
     assert_eq!(state(), before);
 
-    user.write("app/.levadaignore", "main.py");
+    user.write("app/.levadaignore", "main.py\n.env");
     assert_says(&cluster.levada("deploy app").fails(2), &["needs main.py", ".levadaignore"]);
     for misread in [&b"\xff\xfe.\0e\0n\0v\0"[..], b".\0e\0n\0v\0", b"*.log\r.env\r"] {
         user.write("app/.levadaignore", misread);

@@ -26,8 +26,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// The shortest pause near an instance's own `disk`, and near a full disk.
 const PAUSE_NEAR_LIMIT: Duration = Duration::from_millis(10);
 const PAUSE_NEAR_FULL: Duration = Duration::from_millis(2);
-/// How long the other processes of a killed instance get to close their files.
-const TIME_TO_DIE: Duration = Duration::from_millis(10);
+/// How long the space of a killed instance's folder may take to come back.
+const TIME_TO_FREE: Duration = Duration::from_secs(1);
 /// How often all folders are measured on a disk in use. Space that one frees can hide what another
 /// takes.
 const MEASURE_ALL_EVERY: Duration = Duration::from_secs(5);
@@ -92,7 +92,6 @@ impl TmpFolder {
         }
         let patience = Timespec { tv_sec: 1, tv_nsec: 0 };
         _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&patience));
-        thread::sleep(TIME_TO_DIE);
         _ = fs::remove_dir_all(&self.path);
     }
 }
@@ -119,6 +118,8 @@ struct Watch {
     free: Usage,
     /// When all folders were last measured, and the free bytes then.
     measured: Option<(Instant, u64)>,
+    /// When an instance was last killed, and what its folder held.
+    killed: Option<(Instant, Usage)>,
 }
 
 impl Watch {
@@ -128,9 +129,16 @@ impl Watch {
         let is_live = |folder: &Arc<TmpFolder>| folder.verdict.get().is_none();
         self.folders.retain(|(folder, _)| folder.upgrade().is_some_and(|it| is_live(&it)));
         let read = |(folder, _): &(Weak<TmpFolder>, _)| Disk::of(&folder.upgrade()?.path);
-        let Some(Disk { free, spare }) = self.folders.iter().find_map(read) else {
+        let Some(Disk { free, mut spare }) = self.folders.iter().find_map(read) else {
             return if self.folders.is_empty() { Duration::MAX } else { LONGEST_PAUSE };
         };
+        // The others are not blamed for space that is on its way back.
+        let is_owed = |held: Usage| spare.bytes < held.bytes / 2 || spare.files < held.files / 2;
+        self.killed.take_if(|(at, held)| at.elapsed() > TIME_TO_FREE || !is_owed(*held));
+        if let Some((_, held)) = self.killed {
+            spare.bytes = spare.bytes.max(held.bytes / 2);
+            spare.files = spare.files.max(held.files / 2);
+        }
         let gone = std::mem::replace(&mut self.free, free).less(free);
         let is_due =
             |(at, bytes): (Instant, u64)| at.elapsed() > MEASURE_ALL_EVERY && bytes != free.bytes;
@@ -150,12 +158,20 @@ impl Watch {
                 pause = pause
                     .min(time_to_write(limit.saturating_sub(used.bytes)).max(PAUSE_NEAR_LIMIT));
             }
-            too_large
-                .extend(folder.judge(used, spare).map(|verdict| (used.bytes, folder, verdict)));
+            if folder.judge(used, spare).is_some() {
+                too_large.push((used, folder));
+            }
         }
-        let largest = too_large.into_iter().max_by_key(|(bytes, ..)| *bytes);
-        let Some((_, folder, verdict)) = largest else { return pause };
-        folder.end(verdict);
+        let Some((used, folder)) = too_large.into_iter().max_by_key(|(used, _)| used.bytes) else {
+            return pause;
+        };
+        // Another folder may have been emptied while these were measured.
+        let now = Disk::of(&folder.path).map_or(spare, |disk| disk.spare);
+        let spare = Usage { bytes: spare.bytes.max(now.bytes), files: spare.files.max(now.files) };
+        if let Some(verdict) = folder.judge(used, spare) {
+            folder.end(verdict);
+            self.killed = Some((Instant::now(), used));
+        }
         PAUSE_NEAR_FULL
     }
 }
