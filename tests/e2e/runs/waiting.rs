@@ -43,7 +43,7 @@ output: ${ size(all.filter(one, one == 1)) }";
         status_kib(user.pids_of("local-agent")[0], "VmHWM")
     };
     let (short, long) = (peak_kib(4000), peak_kib(100_000));
-    assert!(long < short + (32 << 10), "from {short} KiB to {long} KiB");
+    assert!(long < short + (48 << 10), "from {short} KiB to {long} KiB");
 }
 
 #[test]

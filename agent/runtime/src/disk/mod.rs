@@ -152,8 +152,16 @@ impl Watch {
         for (folder, most) in &mut self.folders {
             let Some(folder) = folder.upgrade() else { continue };
             let bound = most.map(|most| most.plus(gone));
-            let bound = bound.filter(|bound| folder.judge(*bound, spare).is_none());
-            let used = *most.insert(bound.unwrap_or_else(|| Usage::of(&folder.path, folder.pid)));
+            let fits = |usage: &Usage| folder.judge(*usage, spare).is_none();
+            let measure = || {
+                // A function can make files faster than their sizes can be read.
+                let may_have_too_many = bound.is_none_or(|bound| bound.files > spare.files);
+                let counted = may_have_too_many.then(|| Usage::files_of(&folder.path));
+                counted
+                    .filter(|it| !fits(it))
+                    .unwrap_or_else(|| Usage::of(&folder.path, folder.pid))
+            };
+            let used = *most.insert(bound.filter(fits).unwrap_or_else(measure));
             if let Some(limit) = folder.limit_bytes {
                 pause = pause
                     .min(time_to_write(limit.saturating_sub(used.bytes)).max(PAUSE_NEAR_LIMIT));
@@ -171,6 +179,10 @@ impl Watch {
         if let Some(verdict) = folder.judge(used, spare) {
             folder.end(verdict);
             self.killed = Some((Instant::now(), used));
+        }
+        // A count of files alone says nothing of the folder's bytes.
+        if used.bytes == 0 {
+            self.folders.iter_mut().for_each(|(_, most)| *most = None);
         }
         PAUSE_NEAR_FULL
     }

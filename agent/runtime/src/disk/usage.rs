@@ -39,6 +39,11 @@ impl Disk {
 }
 
 impl Usage {
+    /// Counts a folder's files, and not their bytes. That is many times as quick. Blocks.
+    pub fn files_of(folder: &Path) -> Self {
+        Self { bytes: 0, files: WalkDir::new(folder).into_iter().count() as u64 }
+    }
+
     /// Measures a folder, with the deleted files that the instance `pid` still holds open or mapped. Blocks.
     pub fn of(folder: &Path, pid: u32) -> Self {
         let (mut usage, mut linked) = (Self::default(), HashSet::new());
