@@ -22,6 +22,8 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
     report.row("a process", "ms", ours).beside("`python3`", bare).target(Target::Under(30.0));
 
     let Some(containerd) = Containerd::start() else { return Ok(()) };
+    // Levada pulls by digest, which leaves `ctr` no tag to run.
+    containerd.ctr(&["images", "pull", "--plain-http", containerd.image()]);
     let [ours, bare] = take_turns(&levada.in_containers(&containerd), |turn| {
         let (fifos, id) =
             (tempfile::tempdir()?, format!("levada-cold-{}-{turn}", std::process::id()));
