@@ -5,8 +5,9 @@ use std::{env, fs, io};
 
 fn main() -> io::Result<()> {
     let sdk = Path::new("../../sdk/python").canonicalize()?;
-    let mut names =
-        Vec::from(["boot.py", "install.py", "mounts.py", "levada_template.py"].map(PathBuf::from));
+    let mut names = Vec::from(
+        ["boot.py", "call.py", "install.py", "mounts.py", "levada_template.py"].map(PathBuf::from),
+    );
     for entry in fs::read_dir(sdk.join("levada"))? {
         names.push(Path::new("levada").join(entry?.file_name()));
     }

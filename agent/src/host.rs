@@ -36,6 +36,8 @@ pub struct Allowance {
     pub no_probes: bool,
     /// The workflows whose containers may share the host's network.
     pub host_network: Vec<Pattern>,
+    /// Where installed packages outlast the agent, if its own folder does not.
+    pub package_cache: Option<std::path::PathBuf>,
 }
 
 /// The node's memory, in three parts that add up to it.

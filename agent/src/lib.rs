@@ -34,6 +34,7 @@ mod versions;
 pub use cluster::Joining;
 pub use error::Error;
 pub use host::Allowance;
+pub use levada_instance::sdk::unpack as unpack_sdk;
 pub use observe::TraceSettings;
 pub use options::{Mode, Options, RunSettings};
 pub use start::run;

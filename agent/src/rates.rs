@@ -34,17 +34,42 @@ impl Rates {
     /// Waits until one call of the function may begin.
     pub async fn acquire(&self, workflow: &str, function: &Function) {
         let (spacing, function) = (function.spacing.unwrap_or_default(), &function.name);
+        let path = format!("/peer/rate-tokens/{workflow}/{function}/{}", spacing.as_nanos());
+        let delay = self.ask_first(workflow, &path).await;
+        tokio::time::sleep(
+            delay.unwrap_or_else(|| self.grant(workflow.into(), function.into(), spacing)),
+        )
+        .await;
+    }
+
+    /// Has no new token of the function granted for that long.
+    pub async fn hold(&self, workflow: &str, function: &Function, time: Duration) {
+        let path = format!("/peer/rate-holds/{workflow}/{}/{}", function.name, time.as_nanos());
+        if self.ask_first(workflow, &path).await.is_none() {
+            self.put_off(workflow.into(), function.name.clone(), time);
+        }
+    }
+
+    /// Puts the next token off until that time has passed, and returns the wait for it.
+    pub fn put_off(&self, workflow: String, function: String, time: Duration) -> Duration {
+        let (now, mut next_tokens) = (Instant::now(), self.next_tokens.lock());
+        let next = next_tokens.entry((workflow, function)).or_insert(now);
+        *next = (now + time).max(*next);
+        *next - now
+    }
+
+    /// Asks the agent that grants the workflow's tokens. Returns None if that is this one.
+    async fn ask_first(&self, workflow: &str, path: &str) -> Option<Duration> {
         let cluster = self.cluster.borrow().clone();
         let coordinator = cluster.coordinators.get(workflow).map(|coordinator| coordinator.node);
         let candidates =
             coordinator.into_iter().chain(cluster.members.iter().map(|member| member.id));
-        let path = format!("/peer/rate-tokens/{workflow}/{function}/{}", spacing.as_nanos());
         for node in candidates.take_while(|node| *node != self.node).collect::<Vec<_>>() {
-            if let Some(delay) = self.ask(node, &path).await {
-                return tokio::time::sleep(delay).await;
+            if let Some(delay) = self.ask(node, path).await {
+                return Some(delay);
             }
         }
-        tokio::time::sleep(self.grant(workflow.into(), function.into(), spacing)).await;
+        None
     }
 
     /// Grants the next token, and returns how long the caller must wait for it.

@@ -12,7 +12,7 @@ use levada_proto::cluster::{self, Cluster};
 use levada_store::Store;
 use levada_system::{blocking, stored};
 use levada_workflow::pack::{self, Pack};
-use levada_workflow::{FILE_NAME, Workflow};
+use levada_workflow::{FILE_NAME, Overrides, Workflow};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
@@ -230,8 +230,10 @@ impl Loader {
         };
         let (file, is_unpacked, unpacked) =
             (folder.join(FILE_NAME), source.is_none(), folder.clone());
-        let images = match is_unpacked {
-            true => blocking(move || pack::pinned_images(&unpacked)).await?,
+        let read =
+            move || io::Result::Ok((pack::pinned_images(&unpacked)?, Overrides::read(&unpacked)?));
+        let (images, overrides) = match is_unpacked {
+            true => blocking(read).await?,
             false => Default::default(),
         };
         let compile = move || {
@@ -239,7 +241,9 @@ impl Loader {
             Workflow::parse(str::from_utf8(&source).map_err(io::Error::other)?, FILE_NAME.as_ref())
                 .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))
         };
-        let workflow = Arc::new(blocking(compile).await?);
+        let mut workflow = blocking(compile).await?;
+        overrides.apply_to(&mut workflow);
+        let workflow = Arc::new(workflow);
         let (all_metrics, counted) = (self.metrics.clone(), workflow.clone());
         let metrics = blocking(move || all_metrics.add_version(&counted)).await;
         let memory = workflow.functions.iter().enumerate().map(|(index, function)| {
@@ -253,6 +257,7 @@ impl Loader {
             images,
             buffers: self.store.new_pool(),
             memory: memory.collect(),
+            note_waiting: Box::new(metrics.waiting_gauges()),
             packages: Default::default(),
         });
         Ok(Version { number, workflow, loaded, metrics })

@@ -125,6 +125,8 @@ pub struct FunctionMemory {
     pub memory_bytes: u64,
     pub peak_bytes: Option<u64>,
     pub suggested_bytes: Option<u64>,
+    /// Set for a function that mostly waits, and takes one call at a time.
+    pub suggested_calls_per_instance: Option<u64>,
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -4,6 +4,7 @@ Ray gets its best case: the graph is compiled beforehand, the client is the driv
 no other graph's actors are alive to compete for the cores.
 """
 
+import asyncio
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from time import perf_counter
 from typing import Any
 
 import numpy
+import pandas
 from numpy.typing import NDArray
 
 import sandbox
@@ -31,6 +33,21 @@ def fill(size: int, byte: int) -> NDArray[numpy.uint8]:
 
 def sample(data: NDArray[numpy.uint8]) -> int:
     return int(data[::PAGE_BYTES].sum())
+
+
+def make_table(rows: int, first: int) -> pandas.DataFrame:
+    ids = numpy.arange(first, first + rows)
+    return pandas.DataFrame({"id": ids, "price": ids * 0.5, "shop": ids % 7, "day": ids % 365})
+
+
+def sum_ids(table: pandas.DataFrame) -> int:
+    return int(table["id"].sum())
+
+
+class Waiter:
+    async def wait(self, n: int) -> int:
+        await asyncio.sleep(0.25)
+        return n
 
 
 class Functions:
@@ -55,13 +72,19 @@ def wire(workload: Workload, step: Callable[..., Any], node: Any) -> Any:
         return step(0, "total", *[step(number % 2, "increment", node) for number in range(32)])
     if workload.shape == "pass":
         return step(1, "sample", step(0, "fill", workload.size, node))
+    if workload.shape == "table":
+        return step(1, "sum_ids", step(0, "make_table", workload.size, node))
     for number in range(10):
         node = step(number % 2, "increment", node)
     return node
 
 
 def as_tasks(ray: Any, workload: Workload) -> Callable[[int], Any]:
-    tasks = {task.__name__: ray.remote(task) for task in (increment, total, fill, sample)}
+    if workload.shape == "waits":
+        waiter = ray.remote(num_cpus=0, max_concurrency=1000)(Waiter).remote()
+        return lambda _: [waiter.wait.remote(n) for n in range(workload.size)]
+    functions = (increment, total, fill, sample, make_table, sum_ids)
+    tasks = {task.__name__: ray.remote(task) for task in functions}
     return lambda x: wire(workload, lambda _, name, *given: tasks[name].remote(*given), x)
 
 

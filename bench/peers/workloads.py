@@ -15,7 +15,7 @@ FEWEST_RUNS = 5
 @dataclass(frozen=True)
 class Workload:
     shape: str
-    answer: Callable[[int], int]
+    answer: Callable[[int], object]
     size: int = 0
     in_flight: int = 1
 
@@ -29,6 +29,8 @@ WORKLOADS = {
     "fan32": Workload("fan", lambda x: 32 * (x + 1)),
     "pass1m": passing(2**20),
     "pass64m": passing(2**26),
+    "waits": Workload("waits", lambda _: list(range(2000)), 2000),
+    "table": Workload("table", lambda first: 2**21 * first + 2**20 * (2**21 - 1), 2**21),
     "throughput": Workload("chain", lambda x: x + 10, in_flight=32),
 }
 

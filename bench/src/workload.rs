@@ -15,6 +15,7 @@ pub enum Shape {
     Fan { width: u64 },
     Pass { size_bytes: u64 },
     Repeat { calls: u64 },
+    Table { rows: u64 },
 }
 
 #[derive(Clone, Copy)]
@@ -28,6 +29,9 @@ pub struct Workload {
 pub const CHAIN10: Workload = Workload::new("chain10", Shape::Chain { steps: 10 });
 pub const FAN32: Workload = Workload::new("fan32", Shape::Fan { width: 32 });
 pub const THROUGHPUT: Workload = Workload { in_flight: 32, ..CHAIN10 };
+pub const WAITS: Workload = Workload::new("waits", Shape::Repeat { calls: 2000 });
+/// Four columns of eight bytes make 64 MiB.
+pub const TABLE: Workload = Workload::new("table", Shape::Table { rows: 1 << 21 });
 pub const BUSY: Workload = Workload { in_flight: 32, ..START.of("busy") };
 pub const START: Workload = Workload::new("start", Shape::Chain { steps: 1 });
 
@@ -50,6 +54,7 @@ impl Workload {
             Shape::Pass { size_bytes } => format!(r#"{{"size":{size_bytes},"byte":{seed}}}"#),
             Shape::Chain { .. } | Shape::Fan { .. } => format!(r#"{{"x":{seed}}}"#),
             Shape::Repeat { calls } => calls.to_string(),
+            Shape::Table { rows } => format!(r#"{{"rows":{rows},"first":{seed}}}"#),
         }
     }
 
@@ -59,6 +64,7 @@ impl Workload {
             Shape::Fan { width } => (u64::from(seed) + 1) * width,
             Shape::Pass { size_bytes } => u64::from(seed) * (size_bytes / PAGE_BYTES),
             Shape::Repeat { calls } => calls,
+            Shape::Table { rows } => rows * u64::from(seed) + rows * (rows - 1) / 2,
         };
         ensure!(
             serde_json::from_slice::<u64>(output).is_ok_and(|found| found == expected),

@@ -20,6 +20,10 @@ pub fn load(dir: &Path) -> Result<(Workflow, Option<Pack>)> {
     Ok((workflow, Some(pack)))
 }
 
+pub fn warn_of(workflow: &Workflow) {
+    workflow.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+}
+
 /// A workflow's pack, with what is in it.
 pub struct Packed {
     pub workflow: Workflow,

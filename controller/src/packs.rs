@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 
 use levada_system::{LARGE_BYTES, blocking, stored};
 use levada_workflow::pack::{self, IGNORE_FILE, Pack};
-use levada_workflow::{FILE_NAME, Workflow};
+use levada_workflow::{FILE_NAME, Overrides, Workflow};
 use parking_lot::Mutex;
 use tempfile::TempDir;
 use tokio::io::{AsyncWrite, AsyncWriteExt, BufReader};
@@ -91,8 +91,8 @@ impl Packs {
         }
         let (kept, path) = (self.sources.lock().get(version).cloned(), self.path(version));
         let read = move || read_source(&path).map_err(stored::at("read", &path));
-        let source = match kept {
-            Some(source) => source.to_string(),
+        let (source, overrides) = match kept {
+            Some(source) => (source.to_string(), Overrides::default()),
             None => blocking(read).await?,
         };
         let _permit = self.permit(source.len()).await;
@@ -100,7 +100,9 @@ impl Packs {
             return Ok(workflow);
         }
         let compiled = blocking(move || Workflow::parse(&source, FILE_NAME.as_ref())).await;
-        Ok(self.share(version, compiled.map_err(|error| Error::Invalid(error.to_string()))?))
+        let mut workflow = compiled.map_err(|error| Error::Invalid(error.to_string()))?;
+        overrides.apply_to(&mut workflow);
+        Ok(self.share(version, workflow))
     }
 
     /// Writes a version's pack to an agent, or its `levada.yaml` if it has no pack.
@@ -154,12 +156,16 @@ impl Packs {
     }
 }
 
-/// Reads `levada.yaml` from a pack, and skips its other files.
-fn read_source(pack: &Path) -> io::Result<String> {
+/// Reads `levada.yaml` and its overrides from a pack, and skips its other files.
+fn read_source(pack: &Path) -> io::Result<(String, Overrides)> {
+    let mut overrides = Overrides::default();
     for entry in tar::Archive::new(File::open(pack)?).entries_with_seek()? {
         let entry = entry?;
-        if *entry.path_bytes() == *FILE_NAME.as_bytes() {
-            return io::read_to_string(entry);
+        // A pack is in the order of its names, so the overrides come first.
+        if *entry.path_bytes() == *Overrides::FILE.as_bytes() {
+            overrides = Overrides::parse(io::read_to_string(entry)?.as_bytes())?;
+        } else if *entry.path_bytes() == *FILE_NAME.as_bytes() {
+            return Ok((io::read_to_string(entry)?, overrides));
         }
     }
     Err(io::Error::other(format!("it has no {FILE_NAME}")))

@@ -16,8 +16,7 @@ steps:
               photo: ${ photo.data }
           - call: shrink
             with:
-              pixels: ${ decode.pixels }
-              shape: ${ decode.shape }
+              pixels: ${ decode }
               side: ${ input.?side.orValue(128) }
           - value:
               name: ${ photo.name }.jpg

@@ -206,8 +206,9 @@ pub enum Request {
 }
 
 /// The series of an agent's metrics from which the controller plans, without their `levada_`.
-pub const MEASURED: [&str; 10] = [
+pub const MEASURED: [&str; 11] = [
     HIGHEST_MEMORY,
+    WAITING,
     "active_calls",
     "run_duration_seconds_count",
     "run_duration_seconds_sum",
@@ -221,6 +222,8 @@ pub const MEASURED: [&str; 10] = [
 
 /// The name of the series of a function's highest memory peak, which is a gauge.
 pub const HIGHEST_MEMORY: &str = "function_memory_highest_bytes";
+/// The name of the gauge of how much a function waits.
+pub const WAITING: &str = "function_waiting_percent";
 
 pub type Sample = (Series, f64);
 

@@ -79,7 +79,7 @@ def has_run_other_code() -> bool:
 
 def compile_the_rest(sdk: str) -> None:
     """Instances import these only when they need them, and write no bytecode by then."""
-    for name in ("_annotations", "_parts", "_report"):
+    for name in ("_parts", "_report", "_rules", "_signatures"):
         SourceFileLoader(name, f"{sdk}/levada/{name}.py").get_code(name)
 
 

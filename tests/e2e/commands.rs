@@ -69,7 +69,15 @@ fn invoke_finds_dev_by_what_it_saved() {
 
     dev.signal(Signal::INT);
     assert!(dev.wait().success() && user.left_nothing());
-    assert_says(&user.levada("invoke one").fails(1), &["no answer from", &api.url]);
+    assert!(
+        !std::fs::read_to_string(user.path("config/levada/logins.json"))
+            .unwrap()
+            .contains(&api.url)
+    );
+    assert_says(
+        &user.levada("invoke one --url").arg(&api.url).env("LEVADA_TOKEN", "any").fails(1),
+        &["no answer from", &api.url],
+    );
 }
 
 #[test]

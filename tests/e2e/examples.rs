@@ -192,3 +192,48 @@ fn python_rust_and_a_shell_script_work_together() {
     assert_eq!([&output["kept"], &output["dropped"]], [20_000, 30_000]);
     assert!(user.command("zcat").arg("out/addresses.gz").ends_with(0).0 == addresses(20_000));
 }
+
+#[test]
+fn documents_are_embedded_in_batches_and_summarised_by_an_api_that_refuses_each_at_first() {
+    let api = "
+import http.server, time
+seen = set()
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        text = self.rfile.read(int(self.headers['Content-Length']))
+        time.sleep(0.2)
+        self.send_response(200 if text in seen else seen.add(text) or 429)
+        self.send_header('Retry-After', '1')
+        self.end_headers()
+        self.wfile.write(text.upper())
+http.server.ThreadingHTTPServer.request_queue_size = 100
+server = http.server.ThreadingHTTPServer(('127.0.0.1', 0), Handler)
+print('port', server.server_port, flush=True)
+server.serve_forever()";
+    let user = User::new();
+    let mut server = user.spawn(user.command("python3").args(["-c", api]));
+    let url = format!("http://127.0.0.1:{}", server.wait_for("port ").trim());
+    user.copy_in(&repository().join("examples/documents"), "documents");
+    (0..70).for_each(|n| user.write(&format!("texts/{n:02}"), format!("t{0} u{0} v{n}", n / 2)));
+    let mut run = user.levada("run documents --file documents=texts --save out --nodes 2");
+    let output = run.env("API_URL", url).env("NO_PROXY", "127.0.0.1").json();
+    for n in 0..70 {
+        let (name, nearest) = (format!("{n:02}"), format!("{:02}", n ^ 1));
+        let summary = format!("T{0} U{0} V{n}", n / 2);
+        let wanted = json!({"name": name, "summary": summary, "nearest": nearest});
+        assert_eq!(output["documents"][n], wanted);
+    }
+    assert_eq!(output["vectors"]["shape"], json!([70, 128]));
+    assert!(user.path("out/vectors.npy").exists());
+}
+
+#[test]
+fn the_etl_leaves_out_a_bad_file_and_raises_the_alarm_for_two() {
+    let user = User::new();
+    user.copy_in(&repository().join("examples/etl"), "etl");
+    let output = user.levada("run etl --save out --nodes 2").json();
+    assert_eq!([&output["revenue"], &output["skipped"][0]["file"]], ["86.49", "faro.csv"]);
+    assert!(std::fs::read(user.path("out/days.arrow")).unwrap().starts_with(b"ARROW1"));
+    user.write("etl/inbox/porto.csv", "");
+    crate::harness::assert_says(&user.levada("run etl").fails(1), &["[alert]", "`tolerate`"]);
+}

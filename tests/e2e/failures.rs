@@ -25,7 +25,7 @@ def act(how):
         ctypes.string_at(0)
     if how == "grow":
         return len(b"x" * (200 << 20))
-    return {"set": {1}, "nan": float("nan"), "huge": 1 << 64}.get(how, "fine")
+    return {"range": range(1), "nan": float("nan"), "huge": 1 << 64}.get(how, "fine")
 "#;
 
 fn each_failure_names_its_step_and_cause(user: &User, options: &str, more: &[(&str, &str, &str)]) {
@@ -36,7 +36,7 @@ fn each_failure_names_its_step_and_cause(user: &User, options: &str, more: &[(&s
         ("hang", "timeout", "`timeout` of 5s"),
         ("exit", "crashed", "exited with status 3"),
         ("segfault", "crashed", "SIGSEGV"),
-        ("set", "exception", "set"),
+        ("range", "exception", "range"),
         ("nan", "exception", "NaN"),
         ("huge", "exception", "64 bits"),
     ];
@@ -129,8 +129,10 @@ fn a_failure_ends_its_siblings_on_other_nodes() {
     let python = "
 import os, time
 def slow():
-    open('../began', 'w')
-    time.sleep(1000)
+    try:
+        open('../began', 'w')
+        time.sleep(1000)
+    finally: time.sleep(1000)
 def bad():
     while not os.path.exists('../began'): time.sleep(0.01)
     raise ValueError('bad')

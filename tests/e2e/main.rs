@@ -12,6 +12,7 @@ mod harness;
 mod http;
 mod import;
 mod memory;
+mod python;
 mod runs;
 mod scaling;
 mod tiers;

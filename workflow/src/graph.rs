@@ -15,6 +15,7 @@ use petgraph::visit::EdgeRef;
 
 use crate::Retry;
 use crate::expr::{Expression, TimeSlice};
+use crate::tolerance::Tolerance;
 
 #[derive(Debug, Default)]
 pub struct Graph {
@@ -89,6 +90,7 @@ pub enum OpKind {
     Foreach {
         list: Formula,
         concurrency: Option<u32>,
+        tolerance: Option<Tolerance>,
         body: BodyId,
     },
     Loop {

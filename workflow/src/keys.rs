@@ -98,6 +98,7 @@ pub(crate) const FUNCTION: &[Key] = &[
     key("start_timeout", Shape::Duration, "For an instance to load. By default 5m."),
     key("grace", Shape::Duration, "For a cancelled call to return before it is killed. By default 1s."),
     key("retry", Shape::Record(RETRY), "By default one attempt."),
+    key("calls_per_instance", Shape::Count(1), "Calls at once in one instance: tasks for `async def`, threads for `def`. By default 1."),
     key("min_instances", Shape::Count(0), "Kept warm on each node that runs it."),
     key("max_instances", Shape::Count(1), "On each node. By default what that can hold."),
     key("env", Shape::Map(&Shape::Word), "Environment variables."),
@@ -161,6 +162,8 @@ pub(crate) const STEP_KINDS: &[&[Key]] = &[
         required("as", Shape::Text, "Names the item."),
         key("index", Shape::Text, "Names the item's number, from 0."),
         key("concurrency", Shape::Count(1), "The most items under way."),
+        key("batch", Shape::Count(1), "Makes each item a list of up to this many."),
+        key("tolerate", Shape::OrText(&Shape::Count(0)), "How many items may fail, such as 3 or 5%. The value is then `{results, failures}`."),
         BODY,
     ],
     &[

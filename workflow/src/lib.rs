@@ -14,12 +14,15 @@ mod lower;
 mod mistake;
 mod names;
 mod outline;
+mod overrides;
 pub mod pack;
 mod programs;
 mod schedule;
 mod schema;
 mod syntax;
+mod tolerance;
 mod units;
+mod warnings;
 mod yaml;
 
 use std::io::Read;
@@ -37,8 +40,10 @@ pub use mistake::Invalid;
 use mistake::Mistake;
 pub use names::{check_secret, check_signal, is_reserved};
 pub use outline::{Outline, Vertex};
+pub use overrides::Overrides;
 pub use schedule::{Missed, Overlap, Schedule};
 pub use schema::json_schema;
+pub use tolerance::Tolerance;
 pub use units::{duration_of, parse_duration, parse_size};
 
 pub const FILE_NAME: &str = "levada.yaml";
@@ -60,6 +65,8 @@ pub struct Workflow {
     pub graph: Graph,
     /// The text that this was compiled from.
     pub source: String,
+    /// What is valid, and probably not meant. Each names its place.
+    pub warnings: Vec<String>,
 }
 
 impl Workflow {
@@ -67,7 +74,11 @@ impl Workflow {
     pub fn load(folder: &Path) -> Result<Self, Invalid> {
         let file = folder.join(FILE_NAME);
         let source = read_source(folder, &file)?;
-        let workflow = Self::parse(&source, &file)?;
+        let mut workflow = Self::parse(&source, &file)?;
+        let unfit = |why: std::io::Error| {
+            Invalid::of_file(&folder.join(Overrides::FILE), &why.to_string(), None)
+        };
+        Overrides::read(folder).map_err(unfit)?.apply_to(&mut workflow);
         for function in &workflow.functions {
             programs::check(folder, function).map_err(|m| m.render(&file, &workflow.source))?;
         }
@@ -80,7 +91,7 @@ impl Workflow {
         let source = source.trim_start_matches('\u{feff}');
         let compiled = std::thread::scope(|scope| {
             let thread = std::thread::Builder::new().stack_size(PARSER_STACK_BYTES);
-            let thread = thread.spawn_scoped(scope, || Self::compile(source))?;
+            let thread = thread.spawn_scoped(scope, || Self::compile(source, file))?;
             Ok(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
         });
         compiled
@@ -88,7 +99,7 @@ impl Workflow {
             .map_err(|mistake| mistake.render(file, source))
     }
 
-    fn compile(source: &str) -> Result<Self, Mistake> {
+    fn compile(source: &str, path: &Path) -> Result<Self, Mistake> {
         let root = yaml::parse(source)?;
         expr::check_total_length(&root)?;
         let file = syntax::File::read(&root)?;
@@ -103,6 +114,10 @@ impl Workflow {
             schedules,
             graph,
             source: source.to_owned(),
+            warnings: warnings::find(&root)
+                .iter()
+                .map(|it| it.render(path, source).to_string())
+                .collect(),
         })
     }
 }

@@ -202,16 +202,43 @@ impl<'a> Lowering<'a> {
     }
 
     fn foreach(&mut self, label: &str, block: &'a Foreach, after: &[OpId]) -> OpId {
-        let list = self.formula(&block.list);
-        let kind = OpKind::Foreach { list, concurrency: block.concurrency, body: self.next_body() };
+        let Foreach { concurrency, batch, tolerance, .. } = *block;
+        let mut list = self.formula(&block.list);
+        list.expression = batch.into_iter().fold(list.expression, Expression::in_batches);
+        let kind = OpKind::Foreach { list, concurrency, tolerance, body: self.next_body() };
         let op = self.add(label, kind, after);
         let start = self.open_body(Some(op), label);
         self.names.insert(&block.item.text, Outcome::Known(Source::Op(start)));
         if let Some(index) = &block.index {
             self.names.insert(&index.text, Outcome::Known(Source::Index(self.graph.depth(op))));
         }
-        self.fill_body(op, &block.steps, start);
+        match tolerance {
+            None => self.fill_body(op, &block.steps, start),
+            Some(_) => self.fill_tolerant_body(op, &block.steps, start),
+        }
         op
+    }
+
+    /// Like `fill_body`, with the steps in a `try` that gives what `Tolerance` describes.
+    fn fill_tolerant_body(&mut self, block: OpId, steps: &'a [Step], start: OpId) {
+        let (item, label) = (self.body, self.graph.op(block).label.clone());
+        let mut parts = Try { body: self.next_body(), catch: None, finally: None };
+        let attempt = self.add(&label, OpKind::Try(parts), &[start]);
+        let start = self.open_body(Some(attempt), &label);
+        let last = self.sequence(steps, vec![start]);
+        let value =
+            Formula { expression: Expression::list_of_slot(), ..self.value_of(last.outcome) };
+        self.add(&label, OpKind::Finish(value), &last.ends);
+
+        parts.catch = Some(self.next_body());
+        let error = self.open_body(Some(attempt), &label);
+        self.set_parts(attempt, parts);
+        for (body, source) in [(self.body, error), (item, attempt)] {
+            self.body = body;
+            let value = self.value_of(Outcome::Known(Source::Op(source)));
+            self.add(&label, OpKind::Finish(value), &[]);
+        }
+        self.body = self.graph.op(block).body;
     }
 
     fn repetition(&mut self, label: &str, block: &'a Loop, after: &[OpId]) -> OpId {

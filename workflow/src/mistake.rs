@@ -56,6 +56,10 @@ impl Mistake {
         Self { span, inside: None, message: message.into(), help: None }
     }
 
+    pub fn into_message(self) -> String {
+        self.message
+    }
+
     pub fn help(self, help: impl Into<String>) -> Self {
         Self { help: Some(help.into()), ..self }
     }

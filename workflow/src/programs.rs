@@ -63,7 +63,11 @@ fn check_handler(
 ) -> Result<(), Mistake> {
     let (module, name) = handler.rsplit_once('.').unwrap_or_default();
     let path = module.replace('.', "/");
-    let candidates = [format!("{path}/__init__.py"), format!("{path}.py")];
+    let roots =
+        ["", "src/"].into_iter().take(1 + usize::from(folder.join("pyproject.toml").is_file()));
+    let candidates = Vec::from_iter(
+        roots.flat_map(|root| [format!("{root}{path}/__init__.py"), format!("{root}{path}.py")]),
+    );
     let Some(file) = candidates.iter().find(|file| folder.join(file).is_file()) else {
         let message = format!("handler `{handler}` needs {path}.py in the folder");
         let modules = modules_in(folder);

@@ -8,6 +8,7 @@ use crate::expr::Template;
 use crate::function::{self, Function, Retry};
 use crate::keys::{self, STEP_KINDS};
 use crate::mistake::{Mistake, Span};
+use crate::tolerance::Tolerance;
 use crate::yaml::{Fields, Kind, Node};
 use crate::{Estimate, Schedule, names, units};
 use levada_proto::Durability;
@@ -75,6 +76,8 @@ pub(crate) struct Foreach {
     pub item: Name,
     pub index: Option<Name>,
     pub concurrency: Option<u32>,
+    pub batch: Option<u32>,
+    pub tolerance: Option<Tolerance>,
     pub steps: Vec<Step>,
 }
 
@@ -282,6 +285,8 @@ impl StepReader<'_> {
                 .get("concurrency")
                 .map(|n| n.count("`concurrency`", 1))
                 .transpose()?,
+            batch: fields.get("batch").map(|n| n.count("`batch`", 1)).transpose()?,
+            tolerance: fields.get("tolerate").map(Tolerance::read).transpose()?,
             steps: self.body(fields)?,
         })
     }

@@ -1,7 +1,7 @@
 //! An instance's memory, the same on either version.
 
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::controller::{Controller, Warning};
@@ -15,6 +15,7 @@ const HEADROOM_BYTES: u64 = 16 << 20;
 /// The memory cgroup of one instance. It keeps its files open; they fail once the cgroup is gone.
 pub struct Memory {
     id: u64,
+    dir: PathBuf,
     controller: Box<dyn Controller>,
 }
 
@@ -34,7 +35,7 @@ impl Memory {
             Version::V1 => Box::new(v1::Memory::open(dir)?),
             Version::V2 => Box::new(v2::Memory::open(dir)?),
         };
-        Ok(Memory { id, controller })
+        Ok(Memory { id, dir: dir.into(), controller })
     }
 
     /// Returns the inode of its folder.
@@ -45,6 +46,15 @@ impl Memory {
     /// Returns the bytes in use, with the page cache and shared memory that it was first to touch.
     pub fn usage(&self) -> io::Result<u64> {
         self.controller.usage()
+    }
+
+    /// Returns the bytes in use that the kernel cannot take back, unlike the page cache.
+    pub fn held(&self) -> io::Result<u64> {
+        let stats = fs::read_to_string(self.dir.join("memory.stat"))?;
+        let lines = stats.lines().filter_map(|line| line.split_once(' '));
+        // v1 says `rss` where v2 says `anon`.
+        let counted = lines.filter(|(name, _)| ["anon", "rss", "shmem"].contains(name));
+        Ok(counted.filter_map(|(_, bytes)| bytes.parse::<u64>().ok()).sum())
     }
 
     /// Returns the peak usage since the last call; on v2 before Linux 6.12, since the cgroup was

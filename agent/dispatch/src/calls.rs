@@ -21,6 +21,10 @@ pub(crate) struct Entry<V> {
     pub is_cancelled: bool,
     /// The number of instances that died just before they got the call.
     pub missed_deliveries: u32,
+    /// How often its function has asked to be tried again later.
+    pub deferrals: u32,
+    /// Where its function was as its timeout neared.
+    pub trace: Option<String>,
     /// When the call was submitted, and later when an instance last took it.
     pub since: Time,
     pub began_at: Option<Time>,
@@ -53,6 +57,8 @@ impl<V: Version> Entry<V> {
             instance: None,
             is_cancelled: false,
             missed_deliveries: 0,
+            deferrals: 0,
+            trace: None,
             since: now,
             began_at: None,
             queued_at: now,
@@ -81,10 +87,13 @@ impl<V: Version> Entry<V> {
     pub fn why_cancelled(&self, now: Time) -> Box<Failure> {
         let timeout = self.call.timeout;
         match self.began_at.filter(|at| now - *at >= timeout) {
-            Some(_) => Failure::new(
-                FailureKind::Timeout,
-                format!("it took longer than its `timeout` of {timeout:?}"),
-            ),
+            Some(_) => {
+                let message = format!("it took longer than its `timeout` of {timeout:?}");
+                Box::new(Failure {
+                    trace: self.trace.clone(),
+                    ..*Failure::new(FailureKind::Timeout, message)
+                })
+            }
             None => Failure::new(FailureKind::Cancelled, ""),
         }
     }

@@ -2,7 +2,7 @@
 
 mod reports;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -27,6 +27,8 @@ pub struct Dispatcher<V> {
     cancelled: usize,
     /// Calls that wait for a lease from their run's home.
     awaiting_lease: Vec<CallId>,
+    /// Calls whose functions have asked to be tried again, with when.
+    deferred: BTreeSet<(Time, CallId)>,
     rate_limiters: FxHashMap<PoolId, RateLimiter>,
     scaler: Scaler<CallId>,
     /// The versions that have pools, by their number.
@@ -44,6 +46,7 @@ impl<V: Version> Dispatcher<V> {
             calls: FxHashMap::default(),
             cancelled: 0,
             awaiting_lease: Vec::new(),
+            deferred: BTreeSet::new(),
             rate_limiters: FxHashMap::default(),
             scaler: Scaler::new(capacity),
             versions: FxHashMap::default(),
@@ -66,6 +69,7 @@ impl<V: Version> Dispatcher<V> {
                 memory_bytes: function.memory_bytes,
                 grace: function.grace,
                 pipelines: version.can_pipeline(index) && function.spacing.is_none(),
+                calls_at_once: function.calls_per_instance,
             };
             self.scaler.add_pool(pool, settings);
             self.rate_limiters.extend(function.spacing.map(|gap| (pool, RateLimiter::new(gap))));
@@ -128,13 +132,18 @@ impl<V: Version> Dispatcher<V> {
 
     /// Queues the calls whose leases hold again.
     pub fn lease_extended(&mut self, now: Time) {
-        for call in std::mem::take(&mut self.awaiting_lease) {
-            match self.calls.get(&call) {
-                Some(entry) if self.versions.contains_key(&entry.version.number()) => {
-                    self.enqueue(call, now)
-                }
-                _ => _ = self.calls.remove(&call),
+        std::mem::take(&mut self.awaiting_lease)
+            .into_iter()
+            .for_each(|call| self.resume(call, now));
+    }
+
+    /// Queues a call that has waited outside its pool, unless it or its version is gone.
+    fn resume(&mut self, call: CallId, now: Time) {
+        match self.calls.get(&call) {
+            Some(entry) if self.versions.contains_key(&entry.version.number()) => {
+                self.enqueue(call, now)
             }
+            _ => _ = self.calls.remove(&call),
         }
     }
 
@@ -163,7 +172,7 @@ impl<V: Version> Dispatcher<V> {
         let (pool, instance) = (entry.pool(), entry.instance);
         let is_with_instance = self.scaler.cancel(pool, instance, call, now);
         let reserved = self.leave_rate_limiter(pool, call, now);
-        reserved.inspect(|instance| _ = self.scaler.released(*instance, now));
+        reserved.inspect(|instance| _ = self.release(*instance, call, now));
         if !is_with_instance || reserved.is_some() {
             self.end_if_cancelled(call);
         }
@@ -172,6 +181,12 @@ impl<V: Version> Dispatcher<V> {
     /// Does what is due by now. It must also be called about once a second.
     pub fn tick(&mut self, now: Time) {
         self.scaler.tick(now);
+        while let Some(&(due, call)) = self.deferred.first()
+            && due <= now
+        {
+            self.deferred.pop_first();
+            self.resume(call, now);
+        }
         for pool in Vec::from_iter(self.rate_limiters.keys().copied()) {
             self.submit_next_limited(pool, now);
         }
@@ -186,7 +201,8 @@ impl<V: Version> Dispatcher<V> {
     /// Returns when `tick` is next needed.
     pub fn next_deadline(&self) -> Option<Time> {
         let limiters = self.rate_limiters.values().filter_map(RateLimiter::next_deadline);
-        limiters.chain(self.scaler.next_deadline()).min()
+        let deferred = self.deferred.first().map(|(due, _)| *due);
+        limiters.chain(self.scaler.next_deadline()).chain(deferred).min()
     }
 
     /// Returns the next thing that the engine should hear.
@@ -264,6 +280,7 @@ impl<V: Version> Dispatcher<V> {
                 }
                 Order::Pipeline(id, call) => self.deliver(id, call),
                 Order::Begin(call) => self.begin(call, now),
+                Order::Cancel(id, call) => self.effects.push_back(Effect::Cancel(id, call)),
                 Order::Withdraw(id) => self.effects.push_back(Effect::Withdraw(id)),
             }
         }
@@ -302,6 +319,14 @@ impl<V: Version> Dispatcher<V> {
         if entry.function().protocol != Protocol::Exec {
             entry.began_at = Some(now);
             self.events.push_back(Event::CallStarted(call));
+        }
+    }
+
+    /// Notes that an instance will not run a call. Returns the call, unless it was cancelled.
+    fn release(&mut self, id: InstanceId, call: CallId, now: Time) -> Option<CallId> {
+        match self.scaler.is_shared(id) {
+            true => self.scaler.release_shared(id, call, false, now),
+            false => self.scaler.released(id, now),
         }
     }
 

@@ -24,6 +24,10 @@ pub enum Effect<V> {
     Deliver(InstanceId, Arc<Call>),
     /// Have the instance give back the pipelined calls that it has not begun.
     Withdraw(InstanceId),
+    /// Tell the instance that this call is cancelled, and interrupt it after half of its `grace`.
+    Cancel(InstanceId, CallId),
+    /// Grant no token of the function's `rate` for that long, on any node.
+    HoldRate { version: Arc<V>, function: usize, time: Duration },
     /// Wait for a token of the function's `rate`, and then tell the dispatcher.
     RequestRateToken { pool: PoolId, version: Arc<V>, function: usize },
     /// The instances that a new plan wanted are ready, or the error says which could not start.
@@ -43,6 +47,14 @@ pub enum Report {
         took: Duration,
     },
     StartFailed(Box<Failure>),
+    /// Comes before `Started` if the program takes one call at a time, whatever its settings say.
+    CannotShare,
+    /// The instance is shared, and should get no more calls.
+    Retiring,
+    /// Where a call's function is, as its timeout nears.
+    Located(CallId, String),
+    /// Another call has kept this one from running, so its timeout begins anew.
+    HeldUp(CallId),
     /// The process of an `exec` call has started.
     Begun(CallId),
     Answered {
@@ -52,15 +64,15 @@ pub enum Report {
         /// The call's time by the instance's own clock, if it tells that.
         took: Option<Duration>,
     },
-    /// The instance has not begun this call, because the call's lease has run out.
-    LeaseExpired(CallId),
+    /// The instance has not begun this call, because the call's lease has run out or it is retiring.
+    Declined(CallId),
     /// The instance has not begun these pipelined calls, and never will.
     GivenBack(Vec<CallId>),
     /// The instance has died. The failure is None if it died before it got its call.
     Lost(Option<Box<Failure>>),
     /// The instance's call was refused memory that had been reclaimed, and must run again.
     HitLoweredLimit,
-    /// A secret has changed, so another instance must take the call.
+    /// A secret has changed or the instance leaks, so another instance must take the call.
     Outdated,
     /// Nothing of the instance is left, and its slot is free.
     Gone,

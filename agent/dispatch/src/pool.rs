@@ -30,6 +30,8 @@ pub(crate) struct Settings {
     pub grace: Duration,
     /// Whether its instances can hold calls behind the running one.
     pub pipelines: bool,
+    /// How many calls an instance runs at once.
+    pub calls_at_once: u32,
 }
 
 pub(crate) struct Pool<C> {
@@ -171,6 +173,7 @@ impl<C> Pool<C> {
             if left <= start { 1.0 + (start - left) / call } else { 0.0 }
         });
         let taken_by_new = f64::from(self.starting) * (start / call).max(1.0);
-        self.queue.len() as f64 > taken_by_busy.sum::<f64>() + taken_by_new
+        let taken = taken_by_busy.sum::<f64>() + taken_by_new;
+        self.queue.len() as f64 > taken * f64::from(self.settings.calls_at_once)
     }
 }

@@ -53,6 +53,11 @@ impl RateLimiter {
         self.admitted
     }
 
+    /// Admits no call before that time.
+    pub fn hold_until(&mut self, time: Time) {
+        self.closed_until = self.closed_until.max(time);
+    }
+
     /// Returns when `admit` should be tried again.
     pub fn next_deadline(&self) -> Option<Time> {
         (self.admitted.is_none() && !self.waiting.is_empty()).then_some(self.closed_until)
@@ -70,7 +75,7 @@ impl RateLimiter {
         self.has_requested = false;
         let going = self.reserved.take().zip(self.admitted)?;
         self.admitted = None;
-        self.closed_until = now.saturating_add(self.spacing.saturating_sub(LEAD));
+        self.hold_until(now.saturating_add(self.spacing.saturating_sub(LEAD)));
         Some(going)
     }
 

@@ -7,6 +7,7 @@ use std::time::Duration;
 use levada_engine::Time;
 use rustc_hash::FxHashMap;
 
+use self::shared::Shared;
 use crate::ids::{InstanceId, PoolId};
 use crate::interface::PIPELINE_PATIENCE;
 use crate::pool::{Pool, Settings};
@@ -32,6 +33,8 @@ pub(crate) enum Order<C> {
     Begin(C),
     /// Have the instance give back the pipelined calls that it has not begun.
     Withdraw(InstanceId),
+    /// Tell the instance that this call of its is cancelled.
+    Cancel(InstanceId, C),
     Stop(InstanceId),
 }
 
@@ -49,6 +52,10 @@ enum State<C> {
         since: Time,
         call: Option<C>,
     },
+    /// Running the calls in `Scaler::shared`. It was given the last of them at `since`.
+    Sharing {
+        since: Time,
+    },
     Stopping,
 }
 
@@ -65,6 +72,7 @@ pub(crate) struct Scaler<C> {
     pools: BTreeMap<PoolId, Pool<C>>,
     instances: FxHashMap<InstanceId, Instance<C>>,
     pipelines: FxHashMap<InstanceId, VecDeque<Pipelined<C>>>,
+    shared: FxHashMap<InstanceId, Shared<C>>,
     /// Pools that want another instance.
     growing: BTreeSet<PoolId>,
     stopping: u32,
@@ -83,6 +91,7 @@ impl<C: Copy + Ord> Scaler<C> {
             pools: BTreeMap::new(),
             instances: FxHashMap::default(),
             pipelines: FxHashMap::default(),
+            shared: FxHashMap::default(),
             growing: BTreeSet::new(),
             stopping: 0,
             graces: Vec::new(),
@@ -127,7 +136,10 @@ impl<C: Copy + Ord> Scaler<C> {
                 let was_cancelled = std::mem::replace(&mut pipelined.is_cancelled, true);
                 calls.extend((!was_cancelled).then_some(pipelined.call));
             }
-            if !matches!(state, State::Busy { call: None, .. }) {
+            if matches!(state, State::Sharing { .. }) {
+                calls.extend(self.take_shared(instance));
+                self.retire(instance);
+            } else if !matches!(state, State::Busy { call: None, .. }) {
                 calls.extend(self.stop(instance));
             }
         }
@@ -151,12 +163,15 @@ impl<C: Copy + Ord> Scaler<C> {
     ) -> bool {
         let was_queued = self.pools.get_mut(&pool).is_some_and(|pool| pool.queue.remove(&call));
         let Some(id) = instance.filter(|_| !was_queued) else { return false };
+        if self.shared.contains_key(&id) {
+            return self.cancel_shared(id, call, now);
+        }
         if let Some(Instance { state: State::Busy { since, call: running }, .. }) =
             self.instances.get_mut(&id)
             && running.take_if(|running| *running == call).is_some()
         {
             let since = *since;
-            self.begin_grace(id, since, now);
+            self.begin_grace(id, call, since, now);
             return true;
         }
         let mut pipeline = self.pipelines.get_mut(&id).into_iter().flatten();
@@ -166,7 +181,8 @@ impl<C: Copy + Ord> Scaler<C> {
         true
     }
 
-    fn begin_grace(&mut self, id: InstanceId, call_began: Time, now: Time) {
+    fn begin_grace(&mut self, id: InstanceId, call: C, call_began: Time, now: Time) {
+        self.orders.push_back(Order::Cancel(id, call));
         let deadline = now.saturating_add(self.pools[&self.instances[&id].pool].settings.grace);
         self.graces.push((id, call_began, deadline));
         self.wake_by(deadline);
@@ -234,6 +250,7 @@ impl<C: Copy + Ord> Scaler<C> {
         if matches!(state, State::Stopping) {
             return None;
         }
+        self.shared.remove(&id);
         let pipeline = self.pipelines.remove(&id);
         self.queue_again(pool, pipeline.into_iter().flatten());
         self.orders.push_back(Order::Stop(id));
@@ -256,6 +273,7 @@ impl<C: Copy + Ord> Scaler<C> {
 
     pub fn tick(&mut self, now: Time) {
         self.wake_at = None;
+        self.end_shared_graces(now);
         for (id, began, deadline) in std::mem::take(&mut self.graces) {
             let state = self.instances.get(&id).map(|instance| instance.state);
             if !matches!(state, Some(State::Busy { since, call: None }) if since == began) {
@@ -293,7 +311,9 @@ impl<C: Copy + Ord> Scaler<C> {
 
     /// Gives queued calls to instances, and asks for more instances if that is quicker.
     fn serve(&mut self, id: PoolId, now: Time) {
-        while !self.fill_pipelines(id, now)
+        let is_shared = self.share_out(id, now);
+        while !is_shared
+            && !self.fill_pipelines(id, now)
             && let pool = self.pool(id)
             && let Some(&(_, instance)) = pool.idle.last()
             && let Some(call) = pool.queue.pop_first()
@@ -379,12 +399,15 @@ impl<C: Copy + Ord> Scaler<C> {
                 pool.busy.remove(&(since, id));
                 left = call;
             }
+            State::Sharing { since } => _ = pool.busy.remove(&(since, id)),
             State::Stopping => unreachable!("a stopped instance can only end"),
         }
         match state {
             State::Starting => unreachable!("an instance starts once"),
             State::Idle => pool.idle.push((now, id)),
-            State::Busy { since, .. } => _ = pool.busy.insert((since, id)),
+            State::Busy { since, .. } | State::Sharing { since } => {
+                _ = pool.busy.insert((since, id))
+            }
             State::Stopping => {
                 pool.stopping += 1;
                 self.stopping += 1;
@@ -414,6 +437,7 @@ impl<C: Copy + Ord> Scaler<C> {
 }
 
 mod pipeline;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod warm;

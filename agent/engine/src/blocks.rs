@@ -1,8 +1,10 @@
 //! Opens the bodies of blocks, and takes their values.
 
-use levada_proto::Value;
+use std::sync::Arc;
+
 use levada_proto::peer::FailureToken;
-use levada_workflow::{BodyId, OpKind};
+use levada_proto::{Failure, FailureKind, Value};
+use levada_workflow::{BodyId, OpKind, Tolerance};
 
 use crate::decide::bad_expression;
 use crate::routes::Routes;
@@ -80,8 +82,14 @@ impl Engine {
     }
 
     pub(crate) fn begin_foreach(&mut self, routes: &Routes, block: Place, items: Value) {
-        let foreach =
-            Foreach { items, results: Vec::new(), open: 0, failed: 0, failure_token: None };
+        let foreach = Foreach {
+            items,
+            results: Vec::new(),
+            open: 0,
+            failed: 0,
+            failure_token: None,
+            tolerated: 0,
+        };
         self.keep_block(&block, Block::Foreach(foreach));
         self.slide_window(routes, block);
     }
@@ -108,7 +116,16 @@ impl Engine {
     fn end_item(&mut self, routes: &Routes, block: Place, item: u32, end: OpEnd) {
         let run = self.runs.get_mut(&block.epoch).expect("the block is under way");
         let foreach = run.foreach(&block).expect("the block is under way");
-        match end {
+        let mut too_many = None;
+        if let OpKind::Foreach { tolerance: Some(tolerance), .. } = routes.graph().op(block.op).kind
+            && let (Ok(error), Value::List(items)) = (&end, &foreach.items)
+            && Tolerance::has_failed(error)
+        {
+            let allowed = tolerance.allowed(items.len());
+            foreach.tolerated += 1;
+            too_many = (foreach.tolerated == allowed + 1).then(|| one_too_many(error, allowed));
+        }
+        match too_many.clone().map_or(end, |failure| Err(FailureToken::Failed(failure))) {
             Ok(value) => foreach.results[item as usize] = value,
             Err(failure_token) => {
                 foreach.failed += 1;
@@ -122,12 +139,20 @@ impl Engine {
         foreach.open -= 1;
         run.open_items -= 1;
         self.open_items -= 1;
+        match too_many {
+            Some(failure) if routes.graph().guards(block.op).next().is_none() => {
+                return self.fail_run(block.epoch, Box::new(Arc::unwrap_or_clone(failure)));
+            }
+            Some(failure) => self.raise(routes, &block, failure),
+            None => {}
+        }
         self.slide_window(routes, block);
     }
 
     /// Begins as many items as there is room for, or ends the `foreach` after its last.
     fn slide_window(&mut self, routes: &Routes, block: Place) {
-        let OpKind::Foreach { concurrency, body, .. } = routes.graph().op(block.op).kind else {
+        let OpKind::Foreach { concurrency, tolerance, body, .. } = routes.graph().op(block.op).kind
+        else {
             unreachable!("only a foreach has a window")
         };
         while let Some(run) = self.runs.get_mut(&block.epoch) {
@@ -157,10 +182,13 @@ impl Engine {
                 None => {
                     let (results, failure_token) =
                         (std::mem::take(&mut foreach.results), foreach.failure_token.take());
-                    return match failure_token.map_or_else(
-                        || Value::list(results).within_limits().map(Ok),
-                        |failure_token| Ok(Err(failure_token)),
-                    ) {
+                    let gather = || match tolerance {
+                        Some(_) => Tolerance::gather(results),
+                        None => Value::list(results).within_limits(),
+                    };
+                    return match failure_token
+                        .map_or_else(|| gather().map(Ok), |failure_token| Ok(Err(failure_token)))
+                    {
                         Ok(end) => self.end_op(routes, block, end),
                         Err(error) => self.fail_step(routes, block, bad_expression(error)),
                     };
@@ -168,4 +196,13 @@ impl Engine {
             }
         }
     }
+}
+
+/// Returns the failure of a `foreach` from the `error` of the item that `tolerate` had no room for.
+fn one_too_many(error: &Value, allowed: usize) -> Arc<Failure> {
+    let mut failure =
+        Failure::from_value(error).unwrap_or_else(|| Failure::new(FailureKind::Failed, ""));
+    failure.message +=
+        &format!(" (`tolerate` allows {allowed} failed item(s), and this is one more)");
+    failure.into()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_proto::peer::{FailureToken, RunContext};
-use levada_proto::{Durability, Failure, FailureKind, OpId, Value};
+use levada_proto::{Durability, Failure, FailureKind, Value};
 use levada_workflow::Retry;
 
 use crate::actions::{Action, Call};
@@ -67,7 +67,7 @@ impl Engine {
             return self.end_op(&routes, call.place, Err(failure_token));
         }
         let mut failure = match outcome {
-            _ if call.is_stopping() => timed_out(&routes, call.place.op),
+            _ if call.is_stopping() => timed_out(&routes, &call),
             Ok(value) if durability == Durability::Step => return self.record(call.place, value),
             Ok(value) => {
                 if durability == Durability::Run {
@@ -103,7 +103,7 @@ impl Engine {
 
     fn time_out(&mut self, routes: &Routes, id: CallId) {
         let OpenCall { ref place, attempt, .. } = self.calls[&id];
-        let mut failure = timed_out(routes, place.op);
+        let mut failure = timed_out(routes, &self.calls[&id]);
         if routes.graph().guards(place.op).next().is_none() {
             self.actions.push_back(Action::CancelCall(id));
             return self.call_ended(id, Err(failure));
@@ -191,12 +191,13 @@ impl Engine {
     }
 }
 
-fn timed_out(routes: &Routes, op: OpId) -> Box<Failure> {
+fn timed_out(routes: &Routes, call: &OpenCall) -> Box<Failure> {
     let message = format!(
         "the call did not end within its `timeout` of {:?}",
-        call_settings(routes, op).timeout
+        call_settings(routes, call.place.op).timeout
     );
-    Failure::new(FailureKind::Timeout, message)
+    let trace = call.trace.as_deref().map(String::from);
+    Box::new(Failure { trace, ..*Failure::new(FailureKind::Timeout, message) })
 }
 
 /// True if the retry policy allows another attempt after this failure.

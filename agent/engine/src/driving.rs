@@ -67,6 +67,9 @@ impl Engine {
         match event {
             Event::CallStarted(id) => self.call_started(id),
             Event::CallRequeued(id) => self.call_requeued(id),
+            Event::CallLocated(id, trace) => {
+                _ = self.calls.get_mut(&id).map(|call| call.trace = Some(trace.into()))
+            }
             Event::CallEnded(id, outcome) => self.call_ended(id, outcome),
             Event::Message(from, Message { sequence, kind, value }) => {
                 if self.links.is_first_copy(from, sequence) {

@@ -12,6 +12,8 @@ pub enum Event {
     CallStarted(CallId),
     /// The call must start again through no fault of its own, so its timeout stops.
     CallRequeued(CallId),
+    /// Where the call's function is, as its timeout nears. That becomes the timeout's trace.
+    CallLocated(CallId, String),
     CallEnded(CallId, Outcome),
     Message(NodeId, Message),
     /// The link to the node is down, and messages to and from it may have been lost. Every node

@@ -21,7 +21,7 @@ pub const MAX_RECORDS: u32 = 1_000_000;
 
 /// One attempt of one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct CallId(pub(crate) u64);
+pub struct CallId(pub u64);
 
 /// One execution of an op.
 #[derive(Clone, Debug)]

@@ -30,7 +30,7 @@ impl<'a> CallContext<'a> {
         let Self { call: Call { run, attempt, .. }, step, .. } = self;
         let (deadline, id) = (self.deadline_seconds(), self.call_id());
         _ = write!(out, r#"{{"run_id":"{run}","step":"{step}","attempt":{attempt},"#);
-        _ = write!(out, r#""deadline":{deadline},"call_id":"{id}"}}"#);
+        _ = write!(out, r#""deadline":{deadline},"call_id":"{id}","serial":{}}}"#, self.call.id.0);
     }
 
     pub fn call_id(&self) -> impl Display {

@@ -1,18 +1,20 @@
 //! The agent's end of a long-lived instance, in either protocol.
 
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use levada_engine::{Call, Outcome};
 use levada_proto::Failure;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use tokio::net::UnixListener;
+use tokio::sync::Mutex;
 
 use crate::lambda::Lambda;
 use crate::native::ring::{CallRing, Slot};
 use crate::native::session::Session;
-use crate::native::socket::Socket;
+use crate::native::socket::{CONTROL, Socket};
 use crate::native::stream::ClosedInBackground;
 use crate::output::Output;
 
@@ -26,12 +28,21 @@ pub(crate) struct Native {
     listener: Option<ClosedInBackground<UnixListener>>,
     socket: Option<Socket>,
     session: Session,
+    lanes: Lanes,
     init: serde_json::Value,
     /// The instance's ends of its call ring, until they are sent.
     ring_files: Vec<OwnedFd>,
     /// A pipe whose closing makes the instance kill itself. Closing it early would hide how the
     /// instance really ended.
     lifeline: Option<io::PipeWriter>,
+}
+
+pub(crate) type Lanes = Vec<Arc<Mutex<Lane>>>;
+
+/// A further socket of a shared instance, which serves one call at a time.
+pub(crate) struct Lane {
+    pub socket: Option<Socket>,
+    pub session: Session,
 }
 
 impl Connection {
@@ -46,6 +57,7 @@ impl Connection {
             listener,
             socket: None,
             session,
+            lanes: Vec::new(),
             init,
             ring_files,
             lifeline: None,
@@ -59,7 +71,7 @@ impl Connection {
         max_return_bytes: usize,
         output: &Output,
     ) -> io::Result<Result<(), Box<Failure>>> {
-        let Native { listener, socket, session: _, init, ring_files, lifeline } = match self {
+        let Native { listener, socket, session, init, ring_files, lifeline, .. } = match self {
             Self::Native(native) => &mut **native,
             Self::Lambda(lambda) => return lambda.open(pid).await,
         };
@@ -68,7 +80,26 @@ impl Connection {
         *lifeline = Some(ours);
         let files = [theirs.into(), output.inlet()?].into_iter().chain(ring_files.drain(..));
         let socket = socket.insert(Socket::new(stream, max_return_bytes));
-        Session::open(socket, init.take(), files.collect()).await
+        session.open(socket, init.take(), files.collect()).await
+    }
+
+    /// Gives an instance that has loaded its control socket, if it takes one. Returns the other end.
+    pub async fn open_control(&mut self) -> io::Result<Option<OwnedFd>> {
+        let Self::Native(native) = self else { return Ok(None) };
+        let Some(socket) = native.socket.as_mut().filter(|_| native.session.abilities.control)
+        else {
+            return Ok(None);
+        };
+        let (ours, theirs) =
+            socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        socket.send_with(CONTROL, &[], &[theirs.as_fd()]).await.map(|()| Some(ours))
+    }
+
+    /// Returns the parts for serving calls on lanes, if the instance can do that.
+    pub fn lanes(&mut self) -> Option<(&mut Socket, &Session, &mut Lanes)> {
+        let Self::Native(native) = self else { return None };
+        let socket = native.socket.as_mut().filter(|_| native.session.abilities.lanes)?;
+        Some((socket, &native.session, &mut native.lanes))
     }
 
     fn session(&self) -> Option<&Session> {
@@ -122,7 +153,7 @@ impl Connection {
         match self {
             Self::Native(native) => {
                 native.socket = None;
-                native.session.was_delivered()
+                native.session.was_delivered() || !native.lanes.is_empty()
             }
             Self::Lambda(lambda) => lambda.delivered,
         }

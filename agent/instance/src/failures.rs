@@ -45,7 +45,17 @@ pub(crate) async fn explain(
         return crashed(format!("can no longer be reached: {error}"));
     };
     output.finish().await;
+    let exit = exit_of(exit, sandbox);
     Box::new(Failure { trace: output.tail(), ..*died(exit, function, peak_bytes) })
+}
+
+/// Counts any end as a lack of memory if the kernel has killed one of the instance's processes.
+pub(crate) fn exit_of(exit: Exit, sandbox: &Sandbox) -> Exit {
+    if sandbox.memory().is_some_and(|memory| memory.has_killed()) {
+        Exit::OutOfMemory
+    } else {
+        exit
+    }
 }
 
 pub(crate) fn died(exit: Exit, function: &Function, peak_bytes: Option<u64>) -> Box<Failure> {

@@ -10,6 +10,7 @@ use levada_workflow::Function;
 use tokio::sync::mpsc;
 
 use crate::context::{InstanceContext, ShardLink};
+use crate::overseer::Overseer;
 use crate::version::LoadedVersion;
 
 pub(crate) struct Instance {
@@ -19,6 +20,7 @@ pub(crate) struct Instance {
     pub version: Arc<LoadedVersion>,
     /// An index into the workflow's functions.
     pub function: usize,
+    pub overseer: Arc<Overseer>,
 }
 
 pub(crate) enum Command {
@@ -61,6 +63,11 @@ impl Instance {
     }
 
     pub fn measure_memory(&self, sandbox: &Sandbox) -> Arc<InstanceMemory> {
-        self.context.memory.measure(&self.version.memory[self.function], sandbox)
+        let memory = self.context.memory.measure(&self.version.memory[self.function], sandbox);
+        // To hit a lowered limit would repeat all the calls that share the instance.
+        if self.function().calls_per_instance > 1 {
+            memory.keep_limit();
+        }
+        memory
     }
 }

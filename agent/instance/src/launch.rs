@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -29,6 +30,8 @@ pub(crate) struct Launched {
     pub mask: Mask,
     /// The revisions of its secrets at the launch.
     pub revisions: Vec<Option<u64>>,
+    /// True once it holds so much memory that its next call might run out.
+    pub is_worn: AtomicBool,
     /// The running instance. None for `exec`, which starts a process for each call.
     pub running: Option<(Connection, Sandbox, Output)>,
 }
@@ -58,9 +61,9 @@ impl Instance {
         }
     }
 
-    /// Returns true if one of its secrets has changed since its launch.
+    /// Returns true if it should begin no more calls: it is worn, or one of its secrets has changed.
     pub fn is_outdated(&self, launched: &Launched) -> bool {
-        self.secret_revisions() != launched.revisions
+        launched.is_worn.load(Ordering::Relaxed) || self.secret_revisions() != launched.revisions
     }
 
     pub async fn launch(&self, dir: &Path) -> io::Result<Launched> {
@@ -98,11 +101,23 @@ impl Instance {
             Protocol::Lambda => Connection::Lambda(Lambda::listen(self, &mut launch).await?),
             Protocol::Exec => {
                 context.runtime.prepare(&launch).await.map_err(io::Error::other)?;
-                return Ok(Launched { launch, mask, revisions, running: None });
+                return Ok(Launched {
+                    launch,
+                    mask,
+                    revisions,
+                    is_worn: false.into(),
+                    running: None,
+                });
             }
         };
         let (sandbox, output) = self.start(&launch, &mask).await?;
-        Ok(Launched { launch, mask, revisions, running: Some((connection, sandbox, output)) })
+        Ok(Launched {
+            launch,
+            mask,
+            revisions,
+            is_worn: false.into(),
+            running: Some((connection, sandbox, output)),
+        })
     }
 
     pub async fn start(&self, launch: &Launch, mask: &Mask) -> io::Result<(Sandbox, Output)> {
@@ -175,6 +190,7 @@ impl Instance {
         let init = serde_json::json!({
             "function": function.name,
             "handler": function.handler,
+            "calls_per_instance": function.calls_per_instance,
             "node": self.context.node_name,
             "secrets": serde_json::Value::from_iter(secrets),
         });

@@ -60,7 +60,7 @@ impl Mask {
     }
 
     /// Also hides the start of a secret that ends at a cut, and the end of one that follows it.
-    fn text_with_cuts(&self, text: &str) -> String {
+    pub fn text_with_cuts(&self, text: &str) -> String {
         let Some(Hidden { texts, searcher }) = self.0.as_deref() else { return text.to_owned() };
         let mut spans: Vec<_> = searcher.find_iter(text).map(|found| found.range()).collect();
         let halves =

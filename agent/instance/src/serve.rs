@@ -2,23 +2,27 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use levada_cgroup::Memory;
 use levada_dispatch::Report;
 use levada_engine::{Call, Lease, Outcome};
 use levada_memory::InstanceMemory;
-use levada_runtime::Sandbox;
+use levada_runtime::{Exit, Sandbox};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
 
 use crate::connection::Connection;
-use crate::failures::{explain, start_timed_out, while_loading};
+use crate::failures::{died, explain, start_timed_out, while_loading};
+use crate::health::{Condition, Health};
 use crate::instance::{Inbox, Instance};
 use crate::launch::Launched;
 use crate::native::message::broken;
 use crate::native::ring::{Order, Slot};
 use crate::output::Output;
 use crate::pipeline::Pipeline;
+use crate::waiting::Waiting;
 
 /// The most by which an instance's reading of a lease can differ from the agent's.
 const CLOCK_SLACK: Duration = Duration::from_millis(50);
@@ -42,11 +46,18 @@ impl Instance {
         stop: oneshot::Receiver<()>,
     ) {
         let memory = self.measure_memory(&sandbox);
+        self.overseer.watch(&sandbox);
         // The SDK builds a result in its own memory, so a larger one is meant to fill the agent's.
         let max_return_bytes =
             sandbox.memory().map_or(usize::MAX, |_| self.function().memory_bytes as usize);
-        let mut progress =
-            Progress { memory, pid: sandbox.pid(), max_return_bytes, launch_time, loaded: false };
+        let mut progress = Progress {
+            memory,
+            cgroup: sandbox.memory(),
+            pid: sandbox.pid(),
+            max_return_bytes,
+            launch_time,
+            loaded: false,
+        };
         let exited = async {
             sandbox.exited().await;
             // What it sent before it exited is still to be read.
@@ -106,10 +117,25 @@ impl Instance {
         output.catch_up();
         // The peak while it loaded says nothing of a call.
         progress.memory.take_peak();
+        let function = self.function();
+        let is_shared = function.calls_per_instance > 1 && connection.lanes().is_some();
+        self.overseer.connect(connection.open_control().await?, &launched.mask, is_shared)?;
+        if function.calls_per_instance > 1 && !is_shared {
+            self.report(Report::CannotShare);
+        }
         self.report(Report::Started { took: progress.launch_time + began.elapsed() });
+        let mut health = Health::new(progress.cgroup.clone(), function.memory_bytes);
+        let out_of_memory =
+            |peak| Ending::Reported(Report::Lost(Some(died(Exit::OutOfMemory, function, peak))));
+        if let Some(lanes) = connection.lanes().filter(|_| is_shared) {
+            let has_run_out =
+                Box::pin(self.share(launched, lanes, output, (&progress.memory, health), calls));
+            return Ok(if has_run_out.await? { out_of_memory(None) } else { Ending::Stopped });
+        }
         let mut pipeline = Pipeline::new(self, launched, output, connection.ring(), calls);
         // How many of the next calls had already ended when the memory was last found in order.
         let mut already_checked = 0;
+        let mut waiting = Waiting::new(progress.pid);
         loop {
             let (call, slot) = match pipeline.pop() {
                 Some(next) => next,
@@ -127,11 +153,14 @@ impl Instance {
             }
             progress.memory.begin_call();
             output.begin_call(&call);
+            let began = Instant::now();
+            self.overseer.begin_call(&call);
             let outcome = self.run_call(&call, slot, connection, &mut pipeline).await?;
+            self.overseer.end_call(call.id);
             output.end_call(connection.may_have_printed());
             let Some(outcome) = outcome else {
                 progress.memory.end_call();
-                self.report(Report::LeaseExpired(call.id));
+                self.report(Report::Declined(call.id));
                 continue;
             };
             if already_checked > 0 {
@@ -144,7 +173,15 @@ impl Instance {
                     return Ok(Ending::Reported(Report::HitLoweredLimit));
                 }
             }
-            let (id, peak_bytes) = (call.id, Some(progress.memory.end_call()));
+            let (id, peak) = (call.id, progress.memory.end_call());
+            match health.after_call(began, outcome.is_err(), peak) {
+                Condition::OutOfMemory => return Ok(out_of_memory(Some(peak))),
+                Condition::Worn => launched.is_worn.store(true, Ordering::Relaxed),
+                Condition::Sound => {}
+            }
+            if let Some(percent) = waiting.after_call(began) {
+                (self.version.note_waiting)(self.function, percent);
+            }
             // The call is dropped first, so that its arguments' buffers are free for the next one.
             drop(call);
             let outcome = match outcome {
@@ -154,7 +191,7 @@ impl Instance {
             self.report(Report::Answered {
                 call: id,
                 outcome,
-                peak_bytes,
+                peak_bytes: Some(peak),
                 took: connection.took(),
             });
         }
@@ -201,6 +238,7 @@ impl Instance {
 /// The state that is still needed when serving is cut short.
 struct Progress {
     memory: Arc<InstanceMemory>,
+    cgroup: Option<Arc<Memory>>,
     pid: Option<u32>,
     max_return_bytes: usize,
     launch_time: Duration,

@@ -5,16 +5,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use levada_dispatch::{InstanceId, Report};
-use levada_engine::Call;
+use levada_engine::{Call, CallId};
 use levada_proto::{Failure, FailureKind};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::context::{InstanceContext, ShardLink};
 use crate::failures::{start_timed_out, while_loading};
 use crate::instance::{Command, Inbox, Instance};
 use crate::launch::Launched;
+use crate::overseer::Overseer;
 use crate::version::LoadedVersion;
 
 /// The cap on a launch's reported time. A longer launch was pulling an image, which the next will
@@ -26,6 +28,8 @@ const LAUNCH_GRACE: Duration = Duration::from_secs(4);
 /// The handle of an instance's task, whose last report is `Gone`.
 pub struct Supervisor {
     commands: mpsc::UnboundedSender<Command>,
+    overseer: Arc<Overseer>,
+    _overseeing: AbortOnDropHandle<()>,
     /// Dropped to end the instance at once.
     stop: Option<oneshot::Sender<()>>,
 }
@@ -39,9 +43,13 @@ impl Supervisor {
         function: usize,
     ) -> Self {
         let ((commands, inbox), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
-        let instance = Instance { id, context, shard, version, function };
+        let grace = version.workflow.functions[function].grace;
+        let overseer = Arc::new(Overseer::new(id, shard.clone(), grace));
+        let _overseeing = AbortOnDropHandle::new(tokio::spawn(overseer.clone().run()));
+        let instance =
+            Instance { id, context, shard, version, function, overseer: overseer.clone() };
         tokio::spawn(instance.supervise(Inbox(inbox), stopped));
-        Self { commands, stop: Some(stop) }
+        Self { commands, overseer, _overseeing, stop: Some(stop) }
     }
 
     /// Has the instance run a call, after those that it already has.
@@ -52,6 +60,11 @@ impl Supervisor {
     /// Has the instance give back the pipelined calls that it has not begun.
     pub fn withdraw(&self) {
         _ = self.commands.send(Command::Withdraw);
+    }
+
+    /// Tells a call that it is cancelled, and interrupts it when half of its `grace` is gone.
+    pub fn cancel(&self, call: CallId) {
+        self.overseer.cancel(call);
     }
 
     pub fn stop(&mut self) {

@@ -22,6 +22,11 @@ pub struct LoadedVersion {
     pub buffers: BufferPool,
     /// Each function's memory history, by the function's index.
     pub memory: Vec<Arc<FunctionMemory>>,
+    /// Takes a function's index, and the percentage of its latest slow calls that it spent waiting.
+    pub note_waiting: Box<dyn Fn(usize, i64) + Send + Sync>,
     /// For each image, the folder where the requirements are installed.
-    pub packages: Mutex<BTreeMap<Option<String>, Arc<OnceCell<PathBuf>>>>,
+    pub packages: Mutex<BTreeMap<Option<String>, Installed>>,
 }
+
+/// The folder of installed packages, once that is known. None if there are no requirements.
+type Installed = Arc<OnceCell<Option<PathBuf>>>;

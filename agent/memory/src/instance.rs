@@ -52,6 +52,7 @@ pub struct InstanceMemory {
     /// Tells the guard that the instance is near its lowered limit.
     warning: Mutex<Option<Warning>>,
     is_lowering: AtomicBool,
+    keeps_its_limit: AtomicBool,
     last_reading: Mutex<Option<(Instant, u64)>>,
     /// The gauges of the latest peak and of the highest.
     gauges: [IntGauge; 2],
@@ -65,9 +66,24 @@ impl InstanceMemory {
     ) -> Self {
         let limit =
             source.cgroup().map(|it| Arc::new(Limit::new(it.clone(), reclaimer.quota.clone())));
-        let (gauges, (warning, is_lowering, last_reading)) =
+        let (gauges, (warning, is_lowering, keeps_its_limit, last_reading)) =
             ((function.gauges)(source.name()), Default::default());
-        Self { reclaimer, function, source, limit, warning, is_lowering, last_reading, gauges }
+        Self {
+            reclaimer,
+            function,
+            source,
+            limit,
+            warning,
+            is_lowering,
+            keeps_its_limit,
+            last_reading,
+            gauges,
+        }
+    }
+
+    /// Has the limit never be lowered.
+    pub fn keep_limit(&self) {
+        self.keeps_its_limit.store(true, Ordering::Relaxed);
     }
 
     /// Returns the peak since this was last asked.
@@ -141,6 +157,7 @@ impl InstanceMemory {
 
     fn lower_if_due(self: &Arc<Self>) {
         if let Some(limit) = &self.limit
+            && !self.keeps_its_limit.load(Ordering::Relaxed)
             && let Some(wanted) = self.wanted()
             && self.reclaimable(Some(wanted)) >= limit.reclaimed_bytes() + STEP_BYTES
             && !self.has_grown()

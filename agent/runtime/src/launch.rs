@@ -5,6 +5,9 @@ use std::sync::Arc;
 
 use crate::{Error, Namespace};
 
+/// The option by which Python also keeps C libraries from holding back what they print.
+pub(crate) const UNBUFFERED: &str = "-u";
+
 #[derive(Clone, Debug)]
 pub enum Program {
     /// A script in `sdk_dir`, for `python3`.

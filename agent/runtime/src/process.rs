@@ -15,7 +15,7 @@ use rustix::process::{Signal, kill_process, kill_process_group};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
 
-use crate::launch::search_paths;
+use crate::launch::{UNBUFFERED, search_paths};
 use crate::leader::Leader;
 use crate::python::find_in;
 use crate::streams::Streams;
@@ -236,7 +236,7 @@ fn read_only_folder(launch: &Launch) -> Option<&Path> {
 fn template_command(launch: &Launch, hidden: &[String]) -> Option<Command> {
     let script = launch.sdk_dir.join(template::SCRIPT);
     let python = find_on_path("python3").filter(|_| script.exists())?;
-    Some(command(launch, &[python.into(), script.into()], hidden))
+    Some(command(launch, &[python.into(), UNBUFFERED.into(), script.into()], hidden))
 }
 
 /// Returns the command line, with the program's full path.
@@ -244,7 +244,7 @@ pub(crate) fn command_line(launch: &Launch) -> Result<Vec<OsString>, Error> {
     // Python is looked for on the agent's PATH, not on one that a workflow sets.
     let python = |script| {
         let python = find_on_path("python3").ok_or(Error::FindPython)?;
-        Ok(vec![python.into(), launch.sdk_dir.join(script).into()])
+        Ok(vec![python.into(), UNBUFFERED.into(), launch.sdk_dir.join(script).into()])
     };
     let line = match &launch.program {
         Program::Python(script) => python(*script)?,
@@ -295,7 +295,7 @@ fn attach_pipes(command: &mut Command, stdin: &io::PipeWriter) -> io::Result<Pip
 /// themselves.
 fn watchdog(group: u32) -> io::Result<Child> {
     let mut shell = Command::new("/bin/sh");
-    shell.args(["-c", "read -r _; kill -s KILL 0"]).process_group(group as i32);
+    shell.args(["-c", "trap '' TERM; read -r _; kill -s KILL 0"]).process_group(group as i32);
     shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
 }
 

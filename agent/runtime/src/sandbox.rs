@@ -5,13 +5,14 @@ use std::sync::Arc;
 use levada_cgroup::Memory;
 
 use crate::disk::{DiskGuard, TmpFolder};
-use crate::{Exit, Launch, Pipes, containerd, process};
+use crate::{Exit, Launch, Pipes, Signaller, containerd, process};
 
 /// The process group or the container of one instance.
 pub struct Sandbox {
     running: Running,
     pipes: Option<Pipes>,
     exit: Option<Exit>,
+    signaller: Option<Arc<Signaller>>,
     tmp: Option<Arc<TmpFolder>>,
 }
 
@@ -27,11 +28,18 @@ impl Sandbox {
         launch: &Launch,
         guard: &DiskGuard,
     ) -> Self {
-        let mut sandbox = Self { running, pipes, exit: None, tmp: None };
+        let mut sandbox = Self { running, pipes, exit: None, signaller: None, tmp: None };
         // A container's pid means the same process here only if its cgroup was found by it.
         let is_known = !matches!(&sandbox.running, Running::Task(task) if task.memory.is_none());
-        sandbox.tmp = sandbox.pid().filter(|_| is_known).and_then(|pid| guard.watch(launch, pid));
+        sandbox.signaller =
+            sandbox.pid().filter(|_| is_known).and_then(Signaller::open).map(Arc::new);
+        sandbox.tmp = sandbox.signaller().map(|instance| guard.watch(launch, instance));
         sandbox
+    }
+
+    /// Returns what sends it signals, or `None` if it ended as it started.
+    pub fn signaller(&self) -> Option<Arc<Signaller>> {
+        self.signaller.clone()
     }
 
     pub fn take_pipes(&mut self) -> Option<Pipes> {

@@ -122,6 +122,13 @@ impl Effects {
             Dispatch::StopInstance(id) => self.with_instance(id, Supervisor::stop),
             Dispatch::Deliver(id, call) => self.with_instance(id, |task| task.deliver(call)),
             Dispatch::Withdraw(id) => self.with_instance(id, |task| task.withdraw()),
+            Dispatch::Cancel(id, call) => self.with_instance(id, |task| task.cancel(call)),
+            Dispatch::HoldRate { version, function, time } => {
+                let (rates, workflow) = (self.outlets.rates.clone(), version.workflow.clone());
+                tokio::spawn(async move {
+                    rates.hold(&workflow.name, &workflow.functions[function], time).await
+                });
+            }
             Dispatch::RequestRateToken { pool, version, function } => {
                 let (rates, shard) = (self.outlets.rates.clone(), self.shard.clone());
                 let workflow = version.workflow.clone();

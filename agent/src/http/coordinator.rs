@@ -101,8 +101,9 @@ pub(super) fn routes(
         .route("/peer/schedules/{workflow}", get(tell_timetables).with_state(timetables))
         .route(
             "/peer/rate-tokens/{workflow}/{function}/{nanos}",
-            post(grant_token).with_state(rates),
+            post(grant_token).with_state(rates.clone()),
         )
+        .route("/peer/rate-holds/{workflow}/{function}/{nanos}", post(hold_rate).with_state(rates))
 }
 
 async fn tell_under_way(
@@ -125,6 +126,14 @@ async fn grant_token(
 ) -> Result<Response, Problem> {
     let (workflow, function, nanos) = path?.0;
     Ok(json_response(rates.grant(workflow, function, Duration::from_nanos(nanos))))
+}
+
+async fn hold_rate(
+    State(rates): State<Arc<Rates>>,
+    path: Segments<(String, String, u64)>,
+) -> Result<Response, Problem> {
+    let (workflow, function, nanos) = path?.0;
+    Ok(json_response(rates.put_off(workflow, function, Duration::from_nanos(nanos))))
 }
 
 /// Gives a workflow's keys to its next coordinator.

@@ -29,6 +29,7 @@ pub(super) struct WorkflowSeries {
     pub calls_repeated: IntCounterVec,
     pub memory_peak: IntGaugeVec,
     pub memory_highest: IntGaugeVec,
+    pub waiting: IntGaugeVec,
 }
 
 /// What one workflow has passed between its steps on one node, since it was loaded there.
@@ -84,6 +85,7 @@ impl WorkflowSeries {
                 "Of its latest call",
                 &["function", "source"],
             )?,
+            waiting: gauge("function_waiting_percent", "Of its latest slow calls", function)?,
             memory_highest: gauge(
                 "function_memory_highest_bytes",
                 "Of any of its calls",
@@ -102,6 +104,7 @@ impl WorkflowSeries {
             &self.instances,
             &self.memory_peak,
             &self.memory_highest,
+            &self.waiting,
         ]));
         all.extend(boxed(&[&self.runs, &self.recoveries, &self.skipped_firings]));
         all.extend(boxed(&[&self.edge_bytes, &self.cold_starts, &self.calls_repeated]));
@@ -125,7 +128,7 @@ impl WorkflowSeries {
         for series in [&self.edge_bytes, &self.cold_starts, &self.calls_repeated] {
             retain_labels(series, is_known);
         }
-        for series in [&self.instances, &self.memory_peak, &self.memory_highest] {
+        for series in [&self.instances, &self.memory_peak, &self.memory_highest, &self.waiting] {
             retain_labels(series, is_known);
         }
     }

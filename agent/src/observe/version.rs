@@ -88,6 +88,13 @@ impl VersionMetrics {
         }
     }
 
+    /// Returns a closure that sets how much a function waits, given its index.
+    pub fn waiting_gauges(&self) -> impl Fn(usize, i64) + use<> {
+        let names = Vec::from_iter(self.workflow.functions.iter().map(|it| it.name.clone()));
+        let gauges = self.series.waiting.clone();
+        move |function, percent| gauges.with_label_values(&[&names[function]]).set(percent)
+    }
+
     pub fn count_edge(&self, edge: [OpId; 2], path: &'static str, bytes: u64) {
         let look_up = || {
             let [from, to] = edge.map(|op| self.workflow.graph.op(op).label.as_str());

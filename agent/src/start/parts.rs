@@ -216,7 +216,7 @@ impl<'a> Builder<'a> {
                 step_log: self.recorder.step_log.clone(),
                 is_daemon: node.saved.is_some(),
             },
-            packages: Packages::open(node.cache_dir("packages")),
+            packages: Packages::open(node.cache_dir("packages"), allowance.package_cache.clone()),
             host_network: allowance.host_network.clone(),
             node_name: membership.name.clone(),
             sdk_dir,

@@ -30,6 +30,16 @@ impl Process {
         self.mebibytes("VmHWM:")
     }
 
+    /// Adds up each process's own peak, so pages that they share count for each.
+    pub fn peak_mib_with_descendants(&self) -> Result<f64> {
+        let threads = fs::read_dir(self.0.join("task"))?.flatten();
+        let children =
+            threads.flat_map(|thread| fs::read_to_string(thread.path().join("children")));
+        let children = String::from_iter(children);
+        let children = children.split_whitespace().flat_map(str::parse).map(Self::of);
+        children.map(|child| child.peak_mib_with_descendants()).chain([self.peak_mib()]).sum()
+    }
+
     /// Of one core, over that long.
     pub fn busy_percent(&self, time: Duration) -> Result<f64> {
         let (began, before) = (Instant::now(), self.busy_nanoseconds()?);

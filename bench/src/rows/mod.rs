@@ -3,6 +3,7 @@
 mod bulk;
 mod cold;
 mod durability;
+mod everyday;
 mod floor;
 mod growth;
 mod hop;
@@ -31,6 +32,7 @@ const OTHER_BUILD: &str = "the other build";
 
 enum Method {
     Versus(&'static versus::Contest),
+    Everyday(&'static everyday::Job),
     Alone(fn(&Levada, &mut Report) -> Result<()>),
     Paper(fn(&paper::Lab, &mut Report) -> Result<()>),
     /// As `Paper`, and it takes turns with the other build by itself.
@@ -52,6 +54,8 @@ pub const ALL: &[Experiment] = &[
     row("pass1m", Method::Versus(&versus::PASS_1M)),
     row("pass64m", Method::Versus(&versus::PASS_64M)),
     row("throughput", Method::Versus(&versus::RATE)),
+    row("waits", Method::Everyday(&everyday::WAITING)),
+    row("table", Method::Everyday(&everyday::TABLES)),
     row("floor", Method::Alone(floor::measure)),
     row("hop", Method::Alone(hop::measure)),
     row("paced", Method::Alone(paced::measure)),
@@ -101,6 +105,9 @@ impl Experiment {
                 self.measure(other, None, options, &mut its)?;
                 report.compare(OTHER_BUILD, its);
                 Ok(())
+            }
+            (Method::Everyday(job), None) => {
+                job.measure(levada, !options.no_peers && options.compare.is_none(), report)
             }
             (Method::Alone(measure), None) => measure(levada, report),
             (Method::Paper(measure), None) => match paper::Lab::new(levada, options, report)? {

@@ -31,6 +31,17 @@ pub struct Input {
 }
 
 impl Input {
+    /// Writes it to a folder: `input.json`, with the files' parts as numbered files that `files.json` lists.
+    pub fn write_to(&self, dir: &Path) -> io::Result<()> {
+        let files = self.files.as_deref().unwrap_or_default();
+        for (number, (_, _, contents)) in files.iter().enumerate() {
+            std::fs::write(dir.join(number.to_string()), contents)?;
+        }
+        let names = Vec::from_iter(files.iter().map(|(name, file_name, _)| (name, file_name)));
+        std::fs::write(dir.join("files.json"), serde_json::to_vec(&names)?)?;
+        std::fs::write(dir.join("input.json"), &self.json)
+    }
+
     pub(super) fn attach_to(&self, request: RequestBuilder) -> RequestBuilder {
         let Some(files) = &self.files else {
             return request

@@ -51,6 +51,17 @@ impl Logins {
         logins.by_url.insert(url, login);
         Ok(stored::save(&path, &logins).map(|()| path)?)
     }
+
+    /// Undoes a `save` of that URL, where `self` is what was saved before it. Later logins stay.
+    pub fn give_back(mut self, url: &str) -> Result<()> {
+        let mut logins = Self::read()?;
+        logins.by_url.remove(url);
+        logins.by_url.extend(self.by_url.remove_entry(url));
+        if logins.current() == Some(url) {
+            logins.current = self.current.filter(|before| logins.by_url.contains_key(before));
+        }
+        Ok(stored::save(&path()?, &logins)?)
+    }
 }
 
 fn path() -> Result<PathBuf> {

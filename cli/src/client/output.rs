@@ -56,10 +56,12 @@ async fn save(client: &Client, run: &Run, dir: &Path) -> Result<()> {
     for (pointer, file) in run.blobs.iter().zip(file_names(&run.output, &run.blobs)) {
         let path = dir.join(file);
         let download = async {
-            let id = run.output.pointer(pointer).and_then(|blob| blob["$blob"].as_str());
+            let shown = run.output.pointer(pointer).unwrap_or(&Value::Null);
+            let id = shown["$blob"].as_str();
             let mut response = client.blob(&run.id, id.context("the output lacks a blob")?).await?;
             fs::create_dir_all(path.parent().unwrap_or(dir))?;
             let mut file = File::create(&path)?;
+            file.write_all(&npy_header(shown).unwrap_or_default())?;
             while let Some(chunk) = response.chunk().await? {
                 file.write_all(&chunk)?;
             }
@@ -99,9 +101,28 @@ fn file_name(output: &Value, pointer: &str) -> PathBuf {
     let pieces = pieces.split('/').filter(|piece| !["", ".", ".."].contains(piece));
     let shorten =
         |piece: &str| piece[..piece.floor_char_boundary(MAX_NAME_BYTES)].replace('\0', "_");
-    Some(pieces.map(shorten).collect())
-        .filter(|path| path != Path::new(""))
-        .unwrap_or("output".into())
+    let path = Some(pieces.map(shorten).collect()).filter(|path| path != Path::new(""));
+    let mut path: PathBuf = path.unwrap_or("output".into());
+    let has = |key| output.pointer(pointer).is_some_and(|shown| shown.get(key).is_some());
+    for (key, extension) in [("dtype", "npy"), ("table", "arrow")] {
+        if has(key) && path.extension() != Some(extension.as_ref()) {
+            path.add_extension(extension);
+        }
+    }
+    path
+}
+
+/// Returns what a `.npy` file has before an array's bytes. None for other bytes.
+fn npy_header(shown: &Value) -> Option<Vec<u8>> {
+    const START: &[u8] = b"\x93NUMPY\x02\x00";
+    let (dtype, shape) = (shown["dtype"].as_str()?, shown["shape"].as_array()?);
+    let dtype = if dtype.starts_with('[') { dtype.to_owned() } else { format!("'{dtype}'") };
+    let shape = String::from_iter(shape.iter().map(|length| format!("{length},")));
+    let text = format!("{{'descr': {dtype}, 'fortran_order': False, 'shape': ({shape})}}");
+    // The array's bytes start at a multiple of 64.
+    let before = START.len() + size_of::<u32>();
+    let width = (before + text.len() + 1).next_multiple_of(64) - before - 1;
+    Some([START, &(width as u32 + 1).to_le_bytes(), format!("{text:width$}\n").as_bytes()].concat())
 }
 
 #[derive(Debug, Deserialize)]
@@ -142,7 +163,7 @@ impl fmt::Display for RunError {
             write!(f, "\ndata: {}", self.data)?;
         }
         // A crash's trace is what the instance printed, which is on the terminal already.
-        let trace = self.trace.as_ref().filter(|_| self.kind == "exception");
+        let trace = self.trace.as_ref().filter(|_| ["exception", "timeout"].contains(&&*self.kind));
         let trace = trace.filter(|trace| trace.trim_end().contains('\n'));
         trace.map_or(Ok(()), |trace| write!(f, "\n{}", escape_controls(trace.trim_end())))
     }

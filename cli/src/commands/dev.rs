@@ -66,6 +66,7 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
     let keeps = data_dir.as_deref().map_or(Persistence::Runs, Persistence::In);
     let mut cluster = LocalCluster::start(&cluster, listen, keeps, &token).await?;
     let controller = cluster.controller.clone();
+    let mut replaced = None;
     let serve = async {
         controller.wait_until_booted().await;
         for Watched { dir, name, .. } in &folders {
@@ -75,6 +76,7 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
         let url = url(controller.cluster().members[0].address);
         let entry = if is_chosen { String::new() } else { format!("#token={token}") };
         say(format_args!("Its page is {url}/{entry}"));
+        replaced = Logins::read().ok().map(|before| (before, url.clone()));
         match Logins::save(&url, Login { token, pin: None }) {
             Ok(path) => say(format_args!("Its token is saved in {}", path.display())),
             Err(error) => {
@@ -90,6 +92,8 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
         failure = cluster.failure() => Err(failure),
         _ = signals.next() => Ok(()),
     };
+    // Saving the login has warned already if this cannot work.
+    _ = replaced.map(|(before, url)| before.give_back(&url));
     cluster.stop(&mut signals).await;
     outcome
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod audit;
+mod call;
 mod daemons;
 mod dev;
 mod doctor;
@@ -40,6 +41,8 @@ pub enum Command {
     Import(import::Arguments),
     /// Run a workflow once on a private cluster, and print its output
     Run(run::Arguments),
+    /// Call one Python function in the foreground, and print its value
+    Call(call::Arguments),
     /// Keep a local cluster up, and deploy folders again when they change
     Dev(dev::Arguments),
     /// Run a deployed workflow, and print its output
@@ -111,6 +114,7 @@ impl Command {
             Self::Validate(arguments) => validate::execute(arguments),
             Self::Import(arguments) => import::execute(arguments),
             Self::Run(arguments) => block_on(run::execute(arguments)),
+            Self::Call(arguments) => block_on(call::execute(arguments)),
             Self::Dev(arguments) => block_on(dev::execute(arguments)),
             Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
             Self::Runs(arguments) => block_on(runs::list(arguments)),

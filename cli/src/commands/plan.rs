@@ -88,6 +88,15 @@ fn prose(name: &str, plan: &Value) -> Result<String> {
             table(["FUNCTION", "ASKED", "PEAK", "SUGGESTED"], measured.into_iter().map(row))?
         )?;
     }
+    for function in items(&plan["functions"]) {
+        if let Some(calls) = function["suggested_calls_per_instance"].as_u64() {
+            let name = text(&function["name"]);
+            write!(
+                out,
+                "\n\n`{name}` mostly waits. If its calls can share a process, try `calls_per_instance: {calls}`"
+            )?;
+        }
+    }
     Ok(out)
 }
 

@@ -3,7 +3,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use levada_controller::Check;
 use levada_proto::cluster::{Member, url};
+use levada_workflow::Workflow;
 
+use super::Usage;
 use crate::client::{Client, InputArguments, Login, OutputArguments};
 use crate::local::{self, ClusterArguments, LocalCluster, Persistence};
 use crate::progress;
@@ -13,6 +15,9 @@ use crate::signals::Signals;
 pub struct Arguments {
     /// The workflow's folder
     dir: PathBuf,
+    /// Also deploy these folders, for child runs
+    #[arg(long, value_name = "DIR", num_args = 1..)]
+    with: Vec<PathBuf>,
     #[command(flatten)]
     input: InputArguments,
     #[command(flatten)]
@@ -21,21 +26,33 @@ pub struct Arguments {
     cluster: ClusterArguments,
 }
 
-pub async fn execute(Arguments { dir, input, output, cluster }: Arguments) -> Result<()> {
-    let (workflow, pack) = crate::folder::load(&dir)?;
+pub async fn execute(Arguments { dir, with, input, output, cluster }: Arguments) -> Result<()> {
+    let mut folders = Vec::new();
+    for dir in [dir].into_iter().chain(with) {
+        let (workflow, pack) = crate::folder::load(&dir)?;
+        crate::folder::warn_of(&workflow);
+        if folders.iter().any(|(_, other, _): &(_, Workflow, _)| other.name == workflow.name) {
+            return Err(Usage(format!("two of the folders are named `{}`", workflow.name)).into());
+        }
+        folders.push((dir, workflow, pack));
+    }
     let input = input.read()?;
     output.prepare()?;
     let mut signals = Signals::catch()?;
     let token = levada_system::random_hex(24);
     let mut cluster =
         LocalCluster::start(&cluster, local::ANY_PORT, Persistence::Nothing, &token).await?;
-    let (controller, name) = (cluster.controller.clone(), workflow.name.clone());
+    let (controller, name) = (cluster.controller.clone(), folders[0].1.name.clone());
     let work = async {
         controller.wait_until_booted().await;
-        super::secrets::set_from_environment(&controller, &workflow).await?;
-        match pack {
-            Some(pack) => _ = controller.deploy(&name, pack.into_bytes(), Check::Nothing).await?,
-            None => controller.deploy_in_place(workflow, dir.canonicalize()?).await?,
+        for (dir, workflow, pack) in folders {
+            super::secrets::set_from_environment(&controller, &workflow).await?;
+            match pack {
+                Some(pack) => {
+                    _ = controller.deploy(&workflow.name, pack.into_bytes(), Check::Nothing).await?
+                }
+                None => controller.deploy_in_place(workflow, dir.canonicalize()?).await?,
+            }
         }
         controller.open().await?;
         let client = |member: &Member| {

@@ -9,5 +9,7 @@ pub struct Arguments {
 }
 
 pub fn execute(Arguments { dir }: Arguments) -> Result<()> {
-    super::answer(format_args!("{} is valid", crate::folder::load(&dir)?.0.name))
+    let (workflow, _) = crate::folder::load(&dir)?;
+    crate::folder::warn_of(&workflow);
+    super::answer(format_args!("{} is valid", workflow.name))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use levada_workflow::Overrides;
 use levada_workflow::pack::{self, IGNORE_FILE, Listing};
 use reqwest::Method;
 use serde_json::Value;
@@ -18,6 +19,12 @@ use crate::progress;
 pub struct DeployArguments {
     /// The workflow's folder
     dir: PathBuf,
+    /// Deploy it under this name, in place of its own
+    #[arg(long)]
+    name: Option<String>,
+    /// Set a variable for every function, over its own `env`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
     /// List the files that it would send, and send nothing
     #[arg(long)]
     dry_run: bool,
@@ -44,8 +51,18 @@ pub struct DeleteArguments {
     connection: ConnectionArguments,
 }
 
-pub async fn deploy(DeployArguments { dir, dry_run, connection }: DeployArguments) -> Result<()> {
-    let Packed { workflow, pack, listing, imported } = crate::folder::pack(&dir)?;
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
+}
+
+pub async fn deploy(arguments: DeployArguments) -> Result<()> {
+    let DeployArguments { dir, name, env, dry_run, connection } = arguments;
+    let overrides = Overrides { name, env: env.into_iter().collect() };
+    overrides.check().map_err(Usage)?;
+    let Packed { mut workflow, pack, listing, imported } = crate::folder::pack(&dir)?;
+    crate::folder::warn_of(&workflow);
+    overrides.apply_to(&mut workflow);
+    let pack = pack.with_overrides(&overrides)?;
     for (link, target) in &listing.outside {
         let (link, target) = (link.display(), target.display());
         progress::say(format_args!(

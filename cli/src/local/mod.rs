@@ -80,7 +80,8 @@ impl LocalCluster {
         token: &str,
     ) -> Result<Self> {
         let data_dir = if let Persistence::In(dir) = keeps { Some(dir) } else { None };
-        let (allowance, runs) = settings_in(arguments.config.as_deref())?;
+        let (mut allowance, runs) = settings_in(arguments.config.as_deref())?;
+        allowance.package_cache = package_cache().filter(|_| data_dir.is_none());
         let owner = format!("levada-{}", levada_system::random_hex(6));
         let work_dir =
             std::path::absolute(data_dir.map_or_else(std::env::temp_dir, Into::into))?.join(&owner);
@@ -139,6 +140,12 @@ impl LocalCluster {
             _ = signals.next() => {}
         }
     }
+}
+
+fn package_cache() -> Option<PathBuf> {
+    let named =
+        std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|dir| dir.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("levada/packages"))
 }
 
 /// Returns the token of a `dev` that has a data folder. The first start makes it.

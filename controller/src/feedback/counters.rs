@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use levada_partition::{Measurements, StepMeasurements};
 use levada_proto::NodeId;
-use levada_proto::control::{HIGHEST_MEMORY, Series};
+use levada_proto::control::{HIGHEST_MEMORY, Series, WAITING};
 
 use super::source::Readings;
 
@@ -29,10 +29,9 @@ impl Counters {
                 .into_iter()
                 .for_each(|(series, value)| *now.entry(series).or_default() += value);
             let before = self.0.remove(&node).unwrap_or_default();
-            for (series, value) in now
-                .iter_mut()
-                .filter(|(series, _)| !series.workflow.is_empty() && series.name != HIGHEST_MEMORY)
-            {
+            for (series, value) in now.iter_mut().filter(|(series, _)| {
+                !series.workflow.is_empty() && ![HIGHEST_MEMORY, WAITING].contains(&&*series.name)
+            }) {
                 // A counter that has fallen by half was reset by its agent's restart. A smaller dip
                 // is an older sample, as a Prometheus with replicas or two jobs may give.
                 let last =
@@ -68,14 +67,12 @@ impl Counters {
     }
 }
 
-/// Returns the most memory that a call has used on any node, by workflow and function.
-pub(super) fn peaks(readings: &Readings) -> HashMap<(String, String), u64> {
+/// Returns a gauge's highest value on any node, by workflow and function.
+pub(super) fn highest(readings: &Readings, gauge: &str) -> HashMap<(String, String), u64> {
     let mut peaks: HashMap<_, u64> = HashMap::new();
-    for (series, bytes) in
-        readings.values().flatten().filter(|(series, _)| series.name == HIGHEST_MEMORY)
-    {
+    for (series, value) in readings.values().flatten().filter(|(series, _)| series.name == gauge) {
         let peak = peaks.entry((series.workflow.clone(), series.function.clone())).or_default();
-        *peak = (*peak).max(*bytes as u64);
+        *peak = (*peak).max(*value as u64);
     }
     peaks
 }

@@ -57,7 +57,7 @@ impl Meter {
                 self.report(readings.as_ref().err()).await;
             }
             let Ok(readings) = readings else { continue };
-            self.usage.set_peaks(counters::peaks(&readings));
+            self.usage.set_gauges(&readings);
             let by_workflow = counters.advance(readings);
             let time = std::mem::replace(&mut last_read, Instant::now()).elapsed();
             self.usage.add_round(&self.cluster.current(), &by_workflow, time);

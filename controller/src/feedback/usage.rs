@@ -5,9 +5,11 @@ use std::time::Duration;
 
 use levada_proto::NodeId;
 use levada_proto::cluster::Cluster;
+use levada_proto::control::{HIGHEST_MEMORY, WAITING};
 use parking_lot::Mutex;
 
-use super::counters::Growth;
+use super::counters::{Growth, highest};
+use super::source::Readings;
 
 /// The weight of the latest round in the moving average of busy instances.
 const WEIGHT: f64 = 0.1;
@@ -16,6 +18,8 @@ const WEIGHT: f64 = 0.1;
 pub(crate) struct Usage {
     /// The most memory that a call has used, by workflow and function.
     peaks: Mutex<HashMap<(String, String), u64>>,
+    /// The percentage of its slow calls that a function spends waiting, by the same.
+    waiting: Mutex<HashMap<(String, String), u64>>,
     /// The average number of busy instances, by node and workflow.
     busy: Mutex<HashMap<(NodeId, String), f64>>,
 }
@@ -26,6 +30,12 @@ impl Usage {
         peak.filter(|peak| *peak > 0)
     }
 
+    /// Returns how many calls of a function would keep one core busy, if it mostly waits.
+    pub fn calls_for_a_core(&self, workflow: &str, function: &str) -> Option<u64> {
+        let percent = *self.waiting.lock().get(&(workflow.to_owned(), function.to_owned()))?;
+        (percent >= 80).then(|| 100 / (100 - percent.min(99)))
+    }
+
     /// Returns how many instances all other workflows keep busy on a node.
     pub fn busy_with_others(&self, node: NodeId, workflow: &str) -> f64 {
         let busy = self.busy.lock();
@@ -33,8 +43,9 @@ impl Usage {
         others.map(|(_, busy)| busy).sum()
     }
 
-    pub(super) fn set_peaks(&self, peaks: HashMap<(String, String), u64>) {
-        *self.peaks.lock() = peaks;
+    pub(super) fn set_gauges(&self, readings: &Readings) {
+        *self.peaks.lock() = highest(readings, HIGHEST_MEMORY);
+        *self.waiting.lock() = highest(readings, WAITING);
     }
 
     /// Adds a round that lasted `time` to the average of busy instances.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::response::Response;
 use levada_api::{Segments, WholeBody, json_response, shapes, views};
-use levada_workflow::Function;
+use levada_workflow::{Function, Protocol};
 
 use super::auditing::Actor;
 use super::respond::{Answer, no_content, run_detached};
@@ -89,12 +89,23 @@ pub(super) async fn memory(
 ) -> Answer {
     let (cluster, name) = (versions.cluster.current(), name?.0);
     let active = cluster.active(&name).ok_or_else(|| views::unknown_workflow(&name))?;
-    let describe = |&Function { name: ref function, memory_bytes, .. }| {
-        let peak_bytes = usage.peak_bytes(&name, function);
-        // Suggest 1.5 times the peak, as later inputs may be larger.
-        let suggested_bytes = peak_bytes.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
-        shapes::FunctionMemory { name: function.clone(), memory_bytes, peak_bytes, suggested_bytes }
-    };
+    let describe =
+        |&Function { name: ref function, memory_bytes, protocol, calls_per_instance, .. }| {
+            let peak_bytes = usage.peak_bytes(&name, function);
+            // Suggest 1.5 times the peak, as later inputs may be larger.
+            let suggested_bytes =
+                peak_bytes.map(|peak| (peak + peak / 2).next_multiple_of(32 << 20));
+            let could_share = protocol == Protocol::Native && calls_per_instance == 1;
+            let suggested_calls_per_instance =
+                usage.calls_for_a_core(&name, function).filter(|_| could_share);
+            shapes::FunctionMemory {
+                name: function.clone(),
+                memory_bytes,
+                peak_bytes,
+                suggested_bytes,
+                suggested_calls_per_instance,
+            }
+        };
     let workflow = versions.packs.workflow(&active.version.id).await?;
     Ok(json_response(shapes::Memory {
         functions: workflow.functions.iter().map(describe).collect(),

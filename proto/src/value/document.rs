@@ -8,6 +8,15 @@ use crate::limits;
 /// The placeholder in a document's text for bytes or a large document.
 pub(super) const HOLE: &[u8] = b"\"\"";
 
+/// The start of the text of a document that stands for bytes with a format. The format's JSON
+/// follows. No JSON begins so, and the document travels and is stored like any other.
+pub(super) const FORMAT_MARK: &[u8] = b"\"\"\0";
+
+/// Returns the format that a document's text holds, if it is one.
+pub(super) fn format_in(text: &Blob) -> Option<&[u8]> {
+    if let Blob::Heap(text) = text { text.strip_prefix(FORMAT_MARK) } else { None }
+}
+
 /// An offset in a document's text, and the bytes or the large document that belong there.
 pub(super) type Hole = (u32, Value);
 
@@ -62,6 +71,9 @@ impl Document {
     }
 
     pub(super) fn parsed(&self) -> Result<&Value, ValueError> {
+        if let (Some(_), [(_, bytes)]) = (format_in(&self.text), &self.holes[..]) {
+            return Ok(bytes);
+        }
         let parsed = self.parsed.get_or_init(|| parse::parse(&self.text.contents()?, &self.holes));
         parsed.as_ref().map_err(Clone::clone)
     }
@@ -103,7 +115,8 @@ impl Writer {
             }
             Value::Packed(document)
                 if let Blob::Heap(text) = &document.text
-                    && text.len() <= limits::INLINE_BYTES =>
+                    && text.len() <= limits::INLINE_BYTES
+                    && !text.starts_with(FORMAT_MARK) =>
             {
                 let shift = self.text.len() as u32;
                 let holes = document.holes.iter();

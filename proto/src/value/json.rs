@@ -4,7 +4,8 @@ use std::fmt::Write;
 
 use serde::ser::{Error, Serialize, SerializeMap, SerializeSeq, Serializer};
 
-use super::{Blob, Value, ValueError};
+use super::format::BLOB_KEYS;
+use super::{Blob, Entries, Value, ValueError};
 use crate::limits;
 
 /// The most bytes in all of a value's pointers together. Each repeats the keys above it, so they
@@ -14,7 +15,7 @@ pub(super) const MAX_POINTER_BYTES: usize = 64 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Json {
     /// The JSON text. Bytes show as `{"$blob": ID, "size": N}`, where the id is their index in
-    /// `blobs`.
+    /// `blobs`. The keys of their format follow.
     pub text: String,
     /// The bytes, each with its JSON Pointer, which tells it from a user's map that looks the same.
     pub blobs: Vec<(String, Blob)>,
@@ -46,7 +47,14 @@ fn put_blobs(value: &Value, pointer: &str, blobs: &mut &[(String, Blob)]) -> Val
     match (next, value) {
         (Some(("", blob)), _) => {
             *blobs = &blobs[1..];
-            Value::Bytes(blob.clone())
+            let mut format =
+                if let Value::Map(shown) = value { Entries::clone(shown) } else { Entries::new() };
+            format.retain(|key, _| !BLOB_KEYS.contains(&&**key));
+            let format = Some(format).filter(|format| !format.is_empty());
+            let json = format.and_then(|format| Value::map(format).to_json().ok());
+            let formatted =
+                json.and_then(|json| Value::with_format(blob.clone(), json.text.as_bytes()).ok());
+            formatted.unwrap_or_else(|| Value::Bytes(blob.clone()))
         }
         (Some((rest, _)), Value::List(items)) if rest.starts_with('/') => {
             let put = |(index, item)| put_blobs(item, &format!("{pointer}/{index}"), blobs);
@@ -122,6 +130,21 @@ struct Shown<'a> {
     blobs_before: &'a std::cell::Cell<usize>,
 }
 
+impl Shown<'_> {
+    fn show_bytes<S: Serializer>(&self, blob: &Blob, json: S) -> Result<S::Ok, S::Error> {
+        let id = self.blobs_before.replace(self.blobs_before.get() + 1);
+        let mut map = json.serialize_map(None)?;
+        map.serialize_entry(BLOB_KEYS[0], &id.to_string())?;
+        map.serialize_entry(BLOB_KEYS[1], &blob.len())?;
+        if let Some(Value::Map(format)) = self.value.format() {
+            for (key, value) in format.iter() {
+                map.serialize_entry(key, &Shown { value, ..*self })?;
+            }
+        }
+        map.end()
+    }
+}
+
 impl Serialize for Shown<'_> {
     fn serialize<S: Serializer>(&self, json: S) -> Result<S::Ok, S::Error> {
         let inner = |value| Shown { value, blobs_before: self.blobs_before };
@@ -132,16 +155,11 @@ impl Serialize for Shown<'_> {
             Value::UInt(number) => json.serialize_u64(*number),
             Value::Float(number) => json.serialize_f64(*number),
             Value::Text(text) => json.serialize_str(text),
-            Value::Packed(_) => {
-                inner(self.value.unpacked().map_err(S::Error::custom)?).serialize(json)
-            }
-            Value::Bytes(blob) => {
-                let id = self.blobs_before.replace(self.blobs_before.get() + 1);
-                let mut map = json.serialize_map(Some(2))?;
-                map.serialize_entry("$blob", &id.to_string())?;
-                map.serialize_entry("size", &blob.len())?;
-                map.end()
-            }
+            Value::Packed(_) => match self.value.unpacked().map_err(S::Error::custom)? {
+                Value::Bytes(blob) => self.show_bytes(blob, json),
+                other => inner(other).serialize(json),
+            },
+            Value::Bytes(blob) => self.show_bytes(blob, json),
             Value::List(items) => {
                 let mut list = json.serialize_seq(Some(items.len()))?;
                 items.iter().try_for_each(|item| list.serialize_element(&inner(item)))?;

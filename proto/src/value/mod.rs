@@ -3,6 +3,7 @@
 mod blob;
 mod document;
 mod dropping;
+mod format;
 mod json;
 mod parse;
 mod parts;
@@ -231,7 +232,7 @@ impl Value {
                     entries.iter().map(|(key, item)| Ok((key.clone(), item.replacing(change)?)));
                 Self::map(entries.collect::<Result<_, ValueError>>()?)
             }
-            other => change(other).unwrap_or_else(|| other.clone()),
+            other => change(other).unwrap_or_else(|| self.clone()),
         })
     }
 

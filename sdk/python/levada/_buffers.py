@@ -44,7 +44,8 @@ class Buffers:
             for number in unpack_numbers(frame):
                 self.mappings.pop(number, None)
                 self._populated_bytes.pop(number, None)
-        else:
+        # A call that was interrupted while it allocated leaves the answer unread.
+        elif kind != GRANTED:
             raise SystemExit(f"levada: unexpected frame of kind {kind} from the agent")
 
     def allocate(self, sizes: list[int]) -> tuple[int, ...]:

@@ -12,14 +12,14 @@ from . import _process
 
 PROTOCOL = 1
 
-INIT, MAP, FORGET, CALL, GRANTED = range(1, 6)
-READY, ALLOC, RETURN, RAISE = range(16, 20)
+INIT, MAP, FORGET, CALL, GRANTED, CONTROL, LANE = range(1, 8)
+READY, ALLOC, RETURN, RAISE, PRINT = range(16, 21)
 
 HEADER = Struct("<IB")
 BODY = HEADER.size
 U32 = Struct("<I")
 PART = Struct("<iIIQ")
-BYTES_PART = -1
+BYTES_PART, FORMAT_PART = -1, -2
 INLINE = 0
 
 # Under the size at which malloc turns to mmap.
@@ -68,14 +68,28 @@ class Patience:
 class Channel:
     """Does not return once the agent has gone: it ends the process."""
 
-    def __init__(self, path: str) -> None:
-        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
-        self._socket.connect(path)
+    def __init__(self, socket: _socket.socket, *, may_spin: bool) -> None:
+        self._socket = socket
+        # A handler may have set a default timeout for all sockets.
+        socket.setblocking(True)
+        self._may_spin = may_spin
         self._unread = b""
         self._poll = poll()
         self._poll.register(self._socket.fileno(), POLLIN)
         self._patience = Patience()
         self.descriptors: list[int] = []
+
+    @classmethod
+    def connect(cls, path: str) -> Channel:
+        socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        socket.connect(path)
+        return cls(socket, may_spin=True)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
     def close(self) -> None:
         self._socket.close()
@@ -118,7 +132,7 @@ class Channel:
 
     def _read(self) -> bytes:
         until = monotonic() + SPIN_SECONDS
-        if until > self._patience.polls_from:
+        if until > self._patience.polls_from and self._may_spin:
             self._spin(until)
         try:
             data, ancillary, flags, _ = self._socket.recvmsg(

@@ -5,14 +5,14 @@ from __future__ import annotations
 from _json import make_scanner
 
 from ._buffers import Buffers
-from ._channel import BYTES_PART, INLINE, PART
+from ._channel import BYTES_PART, FORMAT_PART, INLINE, PART
+from ._pieces import Piece
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _HOLE_BYTES = len('""')
-_fillings: list[object] = []
 
 
 class _ScannerSettings:
@@ -22,13 +22,15 @@ class _ScannerSettings:
     parse_float = float
     parse_int = int
 
-    @staticmethod
-    def parse_constant(_: str) -> object:
+    def __init__(self, fillings: list[object]) -> None:
+        self._fillings = fillings[::-1]
+
+    def parse_constant(self, _: str) -> object:
         """Holes are respelled `NaN`, which is not JSON and so cannot be a user's."""
-        return _fillings.pop()
+        return self._fillings.pop()
 
 
-_scan = make_scanner(_ScannerSettings)  # type: ignore[arg-type]
+_scan = make_scanner(_ScannerSettings([]))  # type: ignore[arg-type]
 
 
 def parse_json(text: bytes) -> Any:
@@ -40,15 +42,16 @@ def _parse_view(text: memoryview) -> Any:
 
 
 class Reader:
-    """Reads a value's parts from a frame. Bytes come out as read-only views, or as copies."""
+    """Reads a value's parts from a frame. Bytes come out as pieces, or as what was returned."""
 
-    def __init__(self, frame: bytes, first_part: int, buffers: Buffers, as_views: bool) -> None:
+    def __init__(self, frame: bytes, first_part: int, buffers: Buffers, *, as_pieces: bool) -> None:
+        self.has_pieces = False
         self._frame = memoryview(frame)
         self._position = first_part
         self._buffers = buffers
-        self._as_views = as_views
+        self._as_pieces = as_pieces
 
-    def read(self) -> tuple[int, Any]:
+    def read(self, format: dict[str, Any] | None = None) -> tuple[int, Any]:
         """The next value, after the offset of the hole that it fills."""
         holes, offset, number, length = PART.unpack_from(self._frame, self._position)
         self._position += PART.size
@@ -58,12 +61,16 @@ class Reader:
         else:
             data = self._buffers.view(number, length)
 
+        if holes == FORMAT_PART:
+            return offset, self.read(_parse_view(data))[1]
         if holes != BYTES_PART:
             return offset, self._fill(data, holes) if holes else _parse_view(data)
-        if not self._as_views:
+        if not (self._as_pieces or format):
             return offset, data.tobytes()
         # Within the frame it would be unaligned, and would keep the whole frame alive.
-        return offset, memoryview(data.tobytes()) if number == INLINE else data.toreadonly()
+        piece = Piece(memoryview(data.tobytes()) if number == INLINE else data.toreadonly(), format)
+        self.has_pieces = True
+        return offset, piece if self._as_pieces else piece.as_returned()
 
     def _fill(self, text: memoryview, holes: int) -> Any:
         pieces, fillings = [], []
@@ -74,8 +81,5 @@ class Reader:
             fillings.append(filling)
             start = offset + _HOLE_BYTES
         pieces.append(text[start:])
-        _fillings.extend(reversed(fillings))
-        try:
-            return parse_json(b"NaN".join(pieces))
-        finally:
-            _fillings.clear()
+        scan = make_scanner(_ScannerSettings(fillings))  # type: ignore[arg-type]
+        return scan(b"NaN".join(pieces).decode().lstrip(), 0)[0]

@@ -1,50 +1,59 @@
-"""Says what is wrong with a result, and where. Slow, so it runs only once there is doubt."""
+"""Makes a result plain, or says what is wrong with it and where. Slow, so it runs only on doubt."""
 
 from __future__ import annotations
 
 import json
 import math
 
-from ._encode import MAX_DEPTH, MAX_INTEGER, MIN_INTEGER, convert
+from ._encode import MAX_DEPTH, MAX_INTEGER, MIN_INTEGER
+from ._pieces import Piece
+from ._stand_ins import stand_in
 
 _SHOWN_KEYS = 12
 _SHOWN_KEY_CHARACTERS = 60
+_JSON = (str, int, float, type(None))
 
 
-def raise_first(result: object) -> None:
-    """Returns if there is no flaw."""
+def spell(keys: list[object]) -> str:
+    """The way into a value, as Python's subscripts."""
+    place = "".join(f"[{key!r:.{_SHOWN_KEY_CHARACTERS}}]" for key in keys[:_SHOWN_KEYS])
+    return place + ("..." if len(keys) > _SHOWN_KEYS else "")
+
+
+def make_plain(result: object, refusal: str = "cannot return result") -> object:
+    """The result in JSON's own types, with a `Piece` for bytes."""
     keys: list[object] = []
     try:
-        _check(result, keys, set())
+        return _plain(result, keys, set())
     except (TypeError, ValueError) as flaw:
-        place = "".join(f"[{key!r:.{_SHOWN_KEY_CHARACTERS}}]" for key in keys[:_SHOWN_KEYS])
-        place += "..." if len(keys) > _SHOWN_KEYS else ""
         kind = TypeError if isinstance(flaw, TypeError) else ValueError
-        raise kind(f"cannot return result{place}: {flaw}") from None
+        raise kind(f"{refusal}{spell(keys)}: {flaw}") from None
 
 
-def _check(item: object, keys: list[object], ancestors: set[int]) -> None:
+def _plain(original: object, keys: list[object], ancestors: set[int]) -> object:
     """On a flaw, `keys` is left as the way to it."""
+    item = original
+    while not isinstance(item, (*_JSON, dict, list, tuple, Piece)):
+        item = stand_in(item)
     if not isinstance(item, (dict, list, tuple)):
         _check_leaf(item)
-        return
-    if id(item) in ancestors:
+        return item
+    if id(original) in ancestors:
         raise ValueError("it contains itself (a cycle)")
     if len(keys) == MAX_DEPTH:
         raise ValueError(f"a value may nest at most {MAX_DEPTH} deep")
-    if isinstance(item, dict):
-        _check_keys(item)
-    ancestors.add(id(item))
+    names = _names(item) if isinstance(item, dict) else None
+    ancestors.add(id(original))
+    children = []
     for key, child in item.items() if isinstance(item, dict) else enumerate(item):
         keys.append(key)
-        _check(child, keys, ancestors)
+        children.append(_plain(child, keys, ancestors))
         keys.pop()
-    ancestors.remove(id(item))
+    ancestors.remove(id(original))
+    return children if names is None else dict(zip(names, children))
 
 
 def _check_leaf(item: object) -> None:
-    if item is not None and not isinstance(item, (str, int, float)):
-        item = convert(item)
     if isinstance(item, str):
         _check_text(item, "the string")
     elif isinstance(item, int) and not MIN_INTEGER <= item <= MAX_INTEGER:
@@ -53,21 +62,29 @@ def _check_leaf(item: object) -> None:
         raise ValueError(f"JSON has no {json.dumps(item)}; return None or a string")
 
 
-def _check_keys(mapping: dict[object, object]) -> None:
+def _names(mapping: dict[object, object]) -> list[str]:
     keys_by_text: dict[str, object] = {}
     for key in mapping:
-        if isinstance(key, str):
-            _check_text(key, "a key")
-            text = key
-        elif isinstance(key, float) and not math.isfinite(key):
-            raise ValueError(f"a key is {json.dumps(key)}, which JSON does not have")
-        elif key is None or isinstance(key, (int, float)):
-            text = json.dumps(key)
-        else:
-            raise TypeError(f"a key is of type {type(key).__name__}; make it a string")
+        text = _name(key)
         if text in keys_by_text:
             raise ValueError(f"the keys {keys_by_text[text]!r} and {key!r} are the same in JSON")
         keys_by_text[text] = key
+    return list(keys_by_text)
+
+
+def _name(key: object) -> str:
+    try:
+        plain = key if isinstance(key, _JSON) else stand_in(key)
+    except TypeError:
+        plain = key
+    if isinstance(plain, str):
+        _check_text(plain, "a key")
+        return str.__str__(plain)
+    if isinstance(plain, float) and not math.isfinite(plain):
+        raise ValueError(f"a key is {json.dumps(plain)}, which JSON does not have")
+    if isinstance(plain, _JSON):
+        return json.dumps(plain)
+    raise TypeError(f"a key is of type {type(key).__name__}; make it a string")
 
 
 def _check_text(text: str, what: str) -> None:

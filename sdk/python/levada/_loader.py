@@ -5,25 +5,29 @@ from __future__ import annotations
 import os
 import sys
 
+from . import _logs
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
 # The folder as a package, for a handler's module whose own name is taken.
-_FOLDER_PACKAGE = "_workflow"
+_FOLDER_PACKAGE = "levada._folder"
 
 
 def load(handler: str) -> Callable[..., object]:
     module_name, _, function_name = handler.rpartition(".")
-    folder = os.getcwd()
-    _add_to_path(folder)
+    folder = os.environ["LEVADA_FOLDER"] = os.getcwd()
+    roots = [folder]
+    if os.path.isfile("pyproject.toml") and os.path.isdir("src"):
+        roots.append(os.path.join(folder, "src"))
+    _add_to_path(roots)
+    _logs.show_info()
     sys.dont_write_bytecode = True
     os.environ.setdefault("PYTHONDONTWRITEBYTECODE", "1")
 
     import_name = module_name
-    if _is_shadowed(module_name, folder):
-        package = sys.modules[_FOLDER_PACKAGE] = type(sys)(_FOLDER_PACKAGE)
-        package.__path__ = [folder]
+    if any(_is_shadowed(module_name, root) for root in roots):
         import_name = f"{_FOLDER_PACKAGE}.{module_name}"
     __import__(import_name)
 
@@ -38,7 +42,7 @@ def load(handler: str) -> Callable[..., object]:
     return function
 
 
-def _add_to_path(folder: str) -> None:
+def _add_to_path(roots: list[str]) -> None:
     """After the standard library, so that a `json.py` breaks nothing; before installed packages."""
     sdk = sys.path.pop(0)
     packages = os.environ.get("LEVADA_PACKAGES", "")
@@ -51,11 +55,11 @@ def _add_to_path(folder: str) -> None:
         if entry == library or entry.endswith("lib-dynload")
     ]
     after = standard[-1] + 1 if standard else len(sys.path)
-    sys.path[after:after] = [folder, sdk]
+    sys.path[after:after] = [*roots, sdk]
     if packages:
         import site
 
-        sys.path.insert(after + 2, packages)
+        sys.path.insert(after + len(roots) + 1, packages)
         site.addsitedir(packages)
 
 

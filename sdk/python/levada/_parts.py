@@ -6,18 +6,25 @@ import os
 import sys
 
 from ._buffers import Buffers
-from ._channel import BYTES_PART, INLINE, PART, U32
+from ._channel import BYTES_PART, FORMAT_PART, INLINE, PART, U32
+from ._encode import Encoder
+from ._pieces import Piece, Streamed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Sequence
+    from pathlib import Path
+    from typing import Union
 
-    from ._encode import Blob
+    Blob = Union[memoryview, Path, Streamed]
 
 
 # One core cannot use all of the memory's speed, but a thread takes a while to start.
 _BYTES_A_THREAD = 8 << 20
 _MAX_THREADS = 4
+
+# A format holds no bytes, so all threads can share this.
+_encode_format = Encoder().encode
 
 
 class Part:
@@ -33,12 +40,16 @@ class Part:
         self.inline = b""
 
 
-def lay_out(text: bytes, holes: Sequence[tuple[int, Blob]], buffers: Buffers) -> list[Part]:
+def lay_out(text: bytes, holes: Sequence[tuple[int, Piece]], buffers: Buffers) -> list[Part]:
     sources: list[tuple[Part, Blob]] = [(Part(len(holes), 0), memoryview(text))]
-    sources += [(Part(BYTES_PART, offset), blob) for offset, blob in holes]
+    for offset, piece in holes:
+        if piece.format:
+            format = _encode_format(piece.format)[0]
+            sources.append((Part(FORMAT_PART, offset), memoryview(format)))
+        sources.append((Part(BYTES_PART, 0 if piece.format else offset), piece.data))
     to_copy = []
     for part, blob in sources:
-        part.length = len(blob) if isinstance(blob, memoryview) else blob.stat().st_size
+        part.length = length_of(blob)
         if part.length <= buffers.inline_bytes:
             _put_inline(part, blob)
             continue
@@ -67,9 +78,23 @@ def serialise(parts: list[Part]) -> list[bytes]:
     return chunks
 
 
+def length_of(blob: Blob) -> int:
+    if isinstance(blob, Streamed):
+        return blob.length
+    return len(blob) if isinstance(blob, memoryview) else blob.stat().st_size
+
+
+def bytes_of(blob: Blob) -> bytes:
+    if isinstance(blob, Streamed):
+        written = memoryview(bytearray(blob.length))
+        blob.write_to(written)
+        blob = written
+    return blob.tobytes() if isinstance(blob, memoryview) else blob.read_bytes()
+
+
 def _put_inline(part: Part, blob: Blob) -> None:
     part.buffer = INLINE
-    part.inline = blob.tobytes() if isinstance(blob, memoryview) else blob.read_bytes()
+    part.inline = bytes_of(blob)
     part.length = len(part.inline)
 
 
@@ -83,6 +108,8 @@ def _copy(sources: Sequence[tuple[Part, Blob]], buffers: Buffers) -> None:
             _put_inline(part, blob)
         elif isinstance(blob, memoryview):
             _copy_bytes(blob, memoryview(buffers.mappings[number])[: part.length])
+        elif isinstance(blob, Streamed):
+            blob.write_to(memoryview(buffers.mappings[number])[: part.length])
         else:
             with open(blob, "rb") as file:
                 part.length = file.readinto(memoryview(buffers.mappings[number])[: part.length])

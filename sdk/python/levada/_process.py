@@ -20,10 +20,12 @@ _OPEN_FILES = 65536
 
 
 def prepare() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(  # type: ignore[union-attr]
-            encoding="utf-8", errors="backslashreplace", line_buffering=True
-        )
+    # Python was started with `-u`, so that C libraries buffer nothing. Its own lines go whole.
+    streams = [
+        open(number, "w", 1, "utf-8", "backslashreplace", closefd=False)  # noqa: SIM115
+        for number in (1, 2)
+    ]
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = streams  # type: ignore[misc]
     faulthandler.enable()
     # Each mapped buffer keeps a descriptor.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import io
 import json
 import mmap
@@ -22,7 +23,7 @@ LARGE = 16 * INLINE_BYTES
 TIMEOUT_SECONDS = 30
 CONTEXT = {"run_id": "r1", "step": "work", "attempt": 2, "deadline": 1.5e9, "call_id": "c1"}
 
-INIT, MAP, FORGET, CALL, GRANTED = range(1, 6)
+INIT, MAP, FORGET, CALL, GRANTED, CONTROL = range(1, 7)
 READY, ALLOC, RETURN, RAISE = range(16, 20)
 PART = struct.Struct("<iIIQ")
 
@@ -34,12 +35,26 @@ class Packed:
     value: object
 
 
+@dataclass
+class Formatted:
+    """Bytes that are an array or a table."""
+
+    data: bytes
+    format: dict
+
+
 class Raised(Exception):
     def __init__(self, report):
         super().__init__(report["trace"])
         self.types = report["types"]
         self.message = report["message"]
         self.trace = report["trace"]
+        self.retry_after = report.get("retry_after")
+
+
+def shared_memory():
+    """Some builds of Python lack `os.memfd_create`."""
+    return ctypes.CDLL(None).memfd_create(b"buffer", 1)
 
 
 def frame(kind, body):
@@ -71,7 +86,7 @@ class FakeAgent:
             listener.listen()
             listener.settimeout(TIMEOUT_SECONDS)
             self.process = subprocess.Popen(
-                [*launcher, sys.executable, SDK / "boot.py"],
+                [*launcher, sys.executable, "-u", SDK / "boot.py"],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -86,6 +101,7 @@ class FakeAgent:
         reader, writer = os.pipe()
         self.lifeline = os.fdopen(writer, "wb")
         init = {"protocol": 1, "handler": handler, "node": "n1", "inline_bytes": inline_bytes}
+        init["abilities"] = ["control", "formats"]
         with self._log.open("ab") as log:
             descriptors = [reader, log.fileno()]
             socket.send_fds(self.socket, [frame(INIT, json.dumps(init).encode())], descriptors)
@@ -133,6 +149,9 @@ class FakeAgent:
             length, kind = struct.unpack("<IB", header)
             body = io.BytesIO(self._incoming.read(length))
             if kind == READY:
+                self.control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+                with theirs:
+                    socket.send_fds(self.socket, [frame(CONTROL, b"")], [theirs.fileno()])
                 return None
             if kind == ALLOC:
                 self._grant(struct.unpack(f"<{length // 8}Q", body.read()))
@@ -152,7 +171,7 @@ class FakeAgent:
 
     def _map(self, size, writable):
         number, capacity = len(self.memory) + 1, size + mmap.PAGESIZE
-        created = os.memfd_create("buffer")
+        created = shared_memory()
         os.ftruncate(created, capacity)
         self.memory[number] = mmap.mmap(created, capacity)
         given = os.open(f"/proc/self/fd/{created}", os.O_RDWR if writable else os.O_RDONLY)
@@ -173,6 +192,9 @@ class FakeAgent:
     def _parts(self, value, offset):
         if isinstance(value, bytes):
             return [self._part(-1, offset, value)]
+        if isinstance(value, Formatted):
+            described = self._part(-2, offset, json.dumps(value.format).encode())
+            return [described, self._part(-1, 0, value.data)]
         text, holes = bytearray(), []
         _write(value.value if isinstance(value, Packed) else value, text, holes)
         parts = [self._part(len(holes), offset, bytes(text))]
@@ -183,6 +205,9 @@ class FakeAgent:
     def _value(self, body):
         (count,) = struct.unpack("<I", body.read(4))
         (holes, _, text), *blobs = (self._read_part(body) for _ in range(count))
+        for at in reversed([at for at, part in enumerate(blobs) if part[0] == -2]):
+            (_, offset, described), (kind, _, data) = blobs[at : at + 2]
+            blobs[at : at + 2] = [(kind, offset, Formatted(data, json.loads(described)))]
         assert holes == len(blobs)
         assert body.read() == b""
         for kind, offset, _ in reversed(blobs):
@@ -205,12 +230,12 @@ class FakeAgent:
 def _strict_json(text, fill=None):
     value = json.loads(text.decode(), parse_constant=fill)
     # Fails on a lone surrogate.
-    json.dumps(value, ensure_ascii=False, default=len).encode()
+    json.dumps(value, ensure_ascii=False, default=id).encode()
     return value
 
 
 def _write(value, text, holes):
-    if isinstance(value, (bytes, Packed)):
+    if isinstance(value, (bytes, Formatted, Packed)):
         holes.append((len(text), value))
         text += b'""'
     elif isinstance(value, (list, dict)):

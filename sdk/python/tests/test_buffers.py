@@ -28,7 +28,7 @@ def test_a_buffer_or_its_start_is_handed_on_without_a_copy(start, code, end):
 def test_so_is_an_array_over_it(start):
     pytest.importorskip("numpy")
     agent = start("import numpy" + FILL)
-    assert agent.call(size=LARGE, code="numpy.frombuffer(data, 'f4').reshape(4, -1)") == FILLED
+    assert agent.call(size=LARGE, code="numpy.frombuffer(data, 'f4').reshape(4, -1)").data == FILLED
     assert agent.granted == agent.returned == [1]
 
 

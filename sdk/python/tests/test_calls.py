@@ -1,3 +1,4 @@
+import sys
 import time
 
 import pytest
@@ -121,3 +122,12 @@ def test_tmpdir_is_emptied_without_following_links(start, tmp_path):
     time.sleep(2.1)  # From now on the SDK trusts the folder's timestamp.
     for script in ["true", "true", "touch f", "true"]:
         assert agent.call(script=script) == []
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it has no exception groups")
+@pytest.mark.parametrize(("other", "after"), [("levada.Retry(2)", 2), ("KeyError()", None)])
+def test_a_group_of_nothing_but_retries_asks_for_the_longest_wait(start, other, after):
+    agent = start(f"import levada\ndef run(): raise ExceptionGroup('', [levada.Retry(1), {other}])")
+    with pytest.raises(Raised) as raised:
+        agent.call()
+    assert raised.value.retry_after == after

@@ -4,6 +4,8 @@ import os
 import struct
 import time
 
+from fake_agent import shared_memory
+
 from levada._ring import CallRing
 
 SLOT_BYTES = 2048
@@ -12,7 +14,7 @@ NOW, PIPELINED = 0, 1
 
 
 def test_a_call_whose_lease_has_run_out_is_skipped_with_those_behind_it():
-    file = os.memfd_create("ring")
+    file = shared_memory()
     os.ftruncate(file, 65 * SLOT_BYTES)
     memory = mmap.mmap(file, 65 * SLOT_BYTES)
     late, soon = time.monotonic() - 1, time.monotonic() + 600

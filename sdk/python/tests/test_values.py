@@ -60,7 +60,7 @@ def test_other_types_become_json_or_bytes(evaluator):
         assert evaluator.call(code=code) == expected
 
 
-def test_numpy_arrays_are_bytes_and_its_scalars_numbers(numpy_evaluator):
+def test_numpy_arrays_go_in_c_order_and_its_scalars_as_numbers(numpy_evaluator):
     import numpy
 
     for code in [
@@ -70,10 +70,9 @@ def test_numpy_arrays_are_bytes_and_its_scalars_numbers(numpy_evaluator):
         "numpy.ones(4, 'f2')",
         "numpy.ones(4, [('Offset', 'i4'), ('b', 'f8')])",
         "numpy.zeros((0, 3))",
-        "numpy.array(7)",
     ]:
-        assert numpy_evaluator.call(code=code) == eval(code, {"numpy": numpy}).tobytes()
-    scalars = "[numpy.uint64(2**64 - 1), numpy.float32(0.5), numpy.bool_(1), numpy.longdouble(2)]"
+        assert numpy_evaluator.call(code=code).data == eval(code, {"numpy": numpy}).tobytes()
+    scalars = "[numpy.uint64(2**64 - 1), numpy.float32(0.5), numpy.bool_(1), numpy.array(2.0)]"
     assert repr(numpy_evaluator.call(code=scalars)) == repr([2**64 - 1, 0.5, True, 2.0])
     for code, cause in {
         "[numpy.float32('nan')]": "NaN",
@@ -104,7 +103,7 @@ def test_a_path_is_its_files_bytes(evaluator, tmp_path):
         ("['a\\ud800']", "result[0]: the string has a lone surrogate (U+D800 at index 1)"),
         ("[b'', '\\udc00']", "result[1]: the string has a lone surrogate"),
         ("[{'\\udc00': b''}]", "result[0]: a key has a lone surrogate"),
-        ("{'tags': {1}}", "result['tags']: an object of type set is not JSON or bytes"),
+        ("{'tags': range(1)}", "result['tags']: an object of type range is not JSON or bytes"),
         ("(n for n in [])", "result: an object of type generator"),
         ("[{(1, 2): 3}]", "result[0]: a key is of type tuple"),
         ("{b'k': 3}", "result: a key is of type bytes"),

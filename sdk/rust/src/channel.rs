@@ -17,10 +17,12 @@ const MAP: u8 = 2;
 const FORGET: u8 = 3;
 pub const CALL: u8 = 4;
 const GRANTED: u8 = 5;
+const LANE: u8 = 7;
 pub const READY: u8 = 16;
 const ALLOC: u8 = 17;
 pub const RETURN: u8 = 18;
 pub const RAISE: u8 = 19;
+pub const PRINT: u8 = 20;
 
 const READ_BYTES: usize = 128 << 10;
 
@@ -33,6 +35,8 @@ pub struct Channel {
     /// The numbers of the buffers that the agent has granted during this call.
     pub granted: Vec<u32>,
     pub inline_bytes: usize,
+    /// True if other calls of the instance run on other channels meanwhile.
+    pub is_lane: bool,
 }
 
 pub fn misfit() -> io::Error {
@@ -58,7 +62,15 @@ impl Channel {
             mappings,
             granted: Vec::new(),
             inline_bytes: 0,
+            is_lane: false,
         }
+    }
+
+    /// Waits for the agent to open another lane.
+    pub fn accept_lane(&mut self) -> io::Result<Self> {
+        self.receive(LANE)?;
+        let lane = Self::new(self.descriptors.pop_front().ok_or_else(misfit)?.into());
+        Ok(Self { inline_bytes: self.inline_bytes, is_lane: true, ..lane })
     }
 
     pub fn send(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {

@@ -1,5 +1,6 @@
-//! An instance's main loop: it answers calls, one at a time.
+//! An instance's main loop: it answers calls.
 
+use std::convert::Infallible;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -9,10 +10,11 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::channel::{CALL, Channel, INIT, RAISE, READY, RETURN, misfit, take_u32};
+use crate::channel::{CALL, Channel, INIT, PRINT, RAISE, READY, RETURN, misfit, take_u32};
 use crate::{Buffer, Error, values};
 
 const PROTOCOL: u32 = 1;
+const MAX_PRINT_BYTES: usize = 64 << 10;
 const MAX_MESSAGE_BYTES: usize = 16 << 10;
 
 /// The call that a function is serving.
@@ -47,6 +49,20 @@ impl Call<'_> {
         &self.context
     }
 
+    /// Adds a line to this call's log.
+    pub fn log(&mut self, line: impl std::fmt::Display) {
+        match self.channel.is_lane {
+            true => {
+                let line = format!("{line}\n");
+                _ = line
+                    .as_bytes()
+                    .chunks(MAX_PRINT_BYTES)
+                    .try_for_each(|text| self.channel.send(PRINT, text));
+            }
+            false => println!("{line}"),
+        }
+    }
+
     /// Allocates a buffer for a result, filled with zeros.
     pub fn buffer(&mut self, length: usize) -> Result<Buffer, Error> {
         Ok(self.channel.allocate(length)?)
@@ -58,29 +74,48 @@ struct Init {
     protocol: u32,
     node: String,
     inline_bytes: usize,
+    #[serde(default)]
+    calls_per_instance: u32,
 }
 
 /// Answers calls until the agent ends the process. `A` is read from the step's `with`.
 ///
 /// A panic fails the call with the class `Panic`, and the instance goes on.
 pub fn serve<A: DeserializeOwned, R: Serialize>(
-    mut function: impl FnMut(A, &mut Call) -> Result<R, Error>,
+    function: impl FnMut(A, &mut Call) -> Result<R, Error>,
 ) -> ! {
-    let Err(error) = answer_all(&mut |json, call| {
-        let arguments =
-            serde_json::from_slice(json).map_err(|error| Error::new("BadArguments", error))?;
-        serde_json::to_vec(&function(arguments, call)?)
-            .map_err(|error| Error::new("BadResult", error))
-    });
+    exit(connect(b"").and_then(|(channel, init)| answer_all(channel, &init, function)))
+}
+
+/// Like [`serve`], with a thread for each of the function's `calls_per_instance`.
+///
+/// The calls share `TMPDIR` and stdout. What one writes to [`Call::log`] goes to its own log.
+pub fn serve_shared<A: DeserializeOwned, R: Serialize>(
+    function: impl Fn(A, &mut Call) -> Result<R, Error> + Sync,
+) -> ! {
+    exit(connect(br#"{"abilities":["lanes"]}"#).and_then(|(mut channel, init)| {
+        if init.calls_per_instance <= 1 {
+            return answer_all(channel, &init, function);
+        }
+        let (init, function) = (&init, &function);
+        std::thread::scope(|scope| {
+            loop {
+                let lane = channel.accept_lane().unwrap_or_else(|error| exit(Err(error)));
+                scope.spawn(move || exit(answer_all(lane, init, function)));
+            }
+        })
+    }))
+}
+
+fn exit(Err(error): io::Result<Infallible>) -> ! {
     if error.kind() != io::ErrorKind::UnexpectedEof {
         eprintln!("levada: {error}");
     }
     std::process::exit(1)
 }
 
-type Handler<'a> = dyn FnMut(&[u8], &mut Call) -> Result<Vec<u8>, Error> + 'a;
-
-fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
+/// Connects to the agent, and says with `ready` that the function is loaded.
+fn connect(ready: &[u8]) -> io::Result<(Channel, Init)> {
     let path = std::env::var_os("LEVADA_SOCKET")
         .ok_or(io::Error::other("this program is for Levada to run"))?;
     let unheard = |error| {
@@ -89,8 +124,8 @@ fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
         ))
     };
     let mut channel = Channel::new(UnixStream::connect(path).map_err(unheard)?);
-    let Init { protocol, node, inline_bytes } = serde_json::from_slice(&channel.receive(INIT)?)?;
-    if protocol != PROTOCOL {
+    let init: Init = serde_json::from_slice(&channel.receive(INIT)?)?;
+    if init.protocol != PROTOCOL {
         return Err(io::Error::other(format!(
             "this SDK speaks only version {PROTOCOL} of the protocol"
         )));
@@ -103,10 +138,23 @@ fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
     let output = channel.descriptors.pop_front().ok_or_else(misfit)?;
     rustix::stdio::dup2_stdout(&output)?;
     rustix::stdio::dup2_stderr(output)?;
+    channel.inline_bytes = init.inline_bytes;
+    channel.send(READY, ready).map(|()| (channel, init))
+}
+
+fn answer_all<A: DeserializeOwned, R: Serialize>(
+    mut channel: Channel,
+    Init { node, .. }: &Init,
+    mut function: impl FnMut(A, &mut Call) -> Result<R, Error>,
+) -> io::Result<Infallible> {
+    let mut handler = |json: &[u8], call: &mut Call| {
+        let arguments =
+            serde_json::from_slice(json).map_err(|error| Error::new("BadArguments", error))?;
+        serde_json::to_vec(&function(arguments, call)?)
+            .map_err(|error| Error::new("BadResult", error))
+    };
     let mut random = [0; 16];
     getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
-    channel.inline_bytes = inline_bytes;
-    channel.send(READY, &[])?;
     let mut calls = 0u64;
     loop {
         let frame = channel.receive(CALL)?;
@@ -137,7 +185,9 @@ fn answer_all(handler: &mut Handler) -> io::Result<std::convert::Infallible> {
         channel.granted.clear();
         _ = io::stdout().flush();
         channel.send(kind, &[channel.held(), answer].concat())?;
-        empty_tmp_dir();
+        if !channel.is_lane {
+            empty_tmp_dir();
+        }
     }
 }
 

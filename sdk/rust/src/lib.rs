@@ -27,4 +27,4 @@ mod values;
 
 pub use bytes::{Buffer, Bytes};
 pub use error::Error;
-pub use instance::{Call, Context, serve};
+pub use instance::{Call, Context, serve, serve_shared};

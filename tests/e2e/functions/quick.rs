@@ -88,9 +88,9 @@ def work(n):
 fn nonsense_in_a_slot_ends_that_instance_alone() {
     let user = User::new();
     let python = "
-import levada
+import sys
 def work(frame):
-    if frame and levada._running._ring.answer(bytes(frame)):
+    if frame and sys._getframe(2).f_locals['ring'].answer(bytes(frame)):
         __import__('time').sleep(60)
     return 'well'
 ";

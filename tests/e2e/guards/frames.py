@@ -24,7 +24,7 @@ def result(*parts, held=NOTHING_HELD):
 
 
 def granted():
-    return levada._running._buffers.allocate([1 << 20])[0]
+    return levada._current_lane()._buffers.allocate([1 << 20])[0]
 
 
 def one_buffer_often():
@@ -67,11 +67,11 @@ FRAMES = {
 
 
 def act(how):
-    own = socket.socket(fileno=os.dup(levada._running._channel._socket.fileno()))
+    own = socket.socket(fileno=os.dup(levada._current_lane().channel._socket.fileno()))
     if how == "well":
         return [b"small", bytes(1 << 20), levada.buffer(1 << 20), "é" * 100_000]
     if how == "huge buffers":
-        return levada._running._buffers.allocate([2**64 - 1, 2**63, 2**62, 0])
+        return levada._current_lane()._buffers.allocate([2**64 - 1, 2**63, 2**62, 0])
     if how == "descriptors":
         socket.send_fds(own, [result(part(0, 0, b"1"))], [os.pipe()[0] for _ in range(200)])
     elif how == "flood":

@@ -113,6 +113,16 @@ pub fn documented(page: &str, heading: &str, language: &str) -> String {
     block.unwrap().1.split_once("```").unwrap().0.replace("/var/lib/levada-", "")
 }
 
+/// False, after saying so, if `python3` cannot import these modules, which commas separate.
+pub fn has_modules(names: &str) -> bool {
+    let mut python = std::process::Command::new("python3");
+    let found = python.args(["-c", &format!("import {names}")]).output().unwrap().status.success();
+    if !found {
+        levada_rig::skip(&format!("`python3` lacks one of {names}"));
+    }
+    found
+}
+
 /// False, after saying so, if the program is not installed.
 pub fn has_program(name: &str) -> bool {
     let found = std::env::split_paths(&std::env::var_os("PATH").unwrap())

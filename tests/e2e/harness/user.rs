@@ -101,6 +101,7 @@ impl User {
         let mut command = Command::new(program.as_ref());
         command.current_dir(self.home.path()).stdin(Stdio::null());
         command.env("TMPDIR", self.path("tmp")).env("XDG_CONFIG_HOME", self.path("config"));
+        command.env("XDG_CACHE_HOME", self.path("cache")).env_remove("PYTHONUNBUFFERED");
         command.env_remove("LEVADA_URL").env_remove("LEVADA_TOKEN").envs(self.env.iter().cloned());
         if let Some(uid) = self.uid {
             command.uid(uid).gid(uid);

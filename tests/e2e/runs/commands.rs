@@ -75,7 +75,7 @@ steps:
     steps:
       - call: make
       - {foreach: [1, 2, 3, 4], as: y, steps: [{call: hang, with: {data: '${ make }'}}]}";
-    let python = "import time\ndef make(): return bytes(6 << 20)\ndef hang(data: memoryview): time.sleep(1000)";
+    let python = "import time\ndef make(): return bytes(6 << 20)\ndef hang(data: memoryview):\n    try: time.sleep(1000)\n    finally: time.sleep(1000)";
     user.workflow("app", yaml, python);
     user.write("agent.toml", "store_floor = '8Mi'\nreclaim_after = 0");
     let (_dev, api) = user.dev("app --nodes 3 --config agent.toml");

@@ -51,7 +51,10 @@ def work(how):
         pid.write(str(os.getpid()))
     if how == "fail":
         raise ValueError
-    time.sleep(0 if how == "succeed" else 600)
+    try:
+        time.sleep(0 if how == "succeed" else 600)
+    except BaseException:
+        time.sleep(600)
     return how
 
 def is_alive(pid):

@@ -61,10 +61,10 @@ fn a_terminal_is_given_nothing_to_obey() {
     let yaml = "functions: {f: {handler: main.f}}\nsteps: [{call: f, with: {text: '${ input }'}}]";
     user.workflow("echo", yaml, python);
     let (_dev, api) = user.dev("echo");
-    let run = api.run("echo", &json!("a\u{1b}[2J\rb"));
+    let run = api.run("echo", &json!("b\ra\u{1b}[2J\u{8}b"));
     for command in ["logs", "show"] {
         let (shown, _) = user.levada(command).arg(id_of(&run)).ends_with(0);
-        assert_says(&shown, &[r"a\u{1b}[2J\rb"]);
+        assert_says(&shown, &[r"a\u{1b}[2J\u{8}b"]);
         assert!(!shown.contains(['\u{1b}', '\r']), "{shown:?}");
     }
 }

@@ -92,9 +92,11 @@ impl Agent {
             Effect::CallEnded(_, Err(failure)) if failure.kind == FailureKind::Cancelled => {
                 world.count("calls cancelled")
             }
-            Effect::RequestRateToken { .. } | Effect::Warmed(..) => {
+            Effect::RequestRateToken { .. } | Effect::HoldRate { .. } | Effect::Warmed(..) => {
                 unreachable!("nothing asks for it")
             }
+            // Its functions go on to their end, as one that is deaf to a cancel does.
+            Effect::Cancel(..) => {}
             Effect::CallTaken { .. } | Effect::CallRepeated { .. } | Effect::CallEnded(..) => {}
         }
     }
@@ -120,7 +122,7 @@ impl Agent {
         let (world, agent) = (&self.world, self.clone());
         if !call.may_begin(self.origin.elapsed()) {
             world.count("calls held for a lease");
-            self.report(id, Report::LeaseExpired(call.id));
+            self.report(id, Report::Declined(call.id));
             self.begin_next(id);
         } else if world.misfortune("instances lost", 300) {
             self.report(id, Report::Lost(None));

@@ -34,9 +34,20 @@ impl<'a> Evaluator<'a> {
             Term::Map(entries) => self.map(entries),
             Term::Interpolate(pieces) => self.interpolate(pieces),
             Term::Index { target, key, .. } => {
-                let (target, key) = (self.opened(target)?, self.key(key)?);
+                let target = self.term(target)?;
+                let (target, key) = (self.open_for_look_up(target)?, self.key(key)?);
                 look_up(&target, &key)?.ok_or_else(|| missing(&target, &key))
             }
+            Term::Batches(list, size) => match self.opened(&list.0)? {
+                Value::List(items) => {
+                    self.budget.spend(items.len())?;
+                    Ok(Value::list(
+                        items.chunks(*size).map(|batch| Value::list(batch.into())).collect(),
+                    ))
+                }
+                // The `foreach` says what is wrong with it.
+                other => Ok(other),
+            },
             Term::Unwrap { optional, default } => match (self.optional(optional)?, default) {
                 (found, None) => Ok(Value::Bool(found.is_some())),
                 (Some(value), Some(_)) => Ok(value),
@@ -74,6 +85,16 @@ impl<'a> Evaluator<'a> {
         match self.term(term)? {
             packed @ Value::Packed(_) => Ok(self.budget.unpack(&packed)?.clone()),
             value => Ok(value),
+        }
+    }
+
+    /// The keys of an array are those of its format, such as `shape`.
+    fn open_for_look_up(&mut self, target: Value) -> Result<Value, Error> {
+        match target {
+            Value::Packed(_) => {
+                target.format().map_or_else(|| self.budget.unpack(&target).cloned(), Ok)
+            }
+            other => Ok(other),
         }
     }
 
@@ -128,9 +149,9 @@ impl<'a> Evaluator<'a> {
             return self.term(term).map(Some);
         };
         let Some(target) = self.optional(target)? else { return Ok(None) };
-        match self.budget.unpack(&target)? {
+        match self.open_for_look_up(target)? {
             Value::Null => Ok(None),
-            target => look_up(target, &self.key(key)?),
+            target => look_up(&target, &self.key(key)?),
         }
     }
 

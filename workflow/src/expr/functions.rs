@@ -191,8 +191,14 @@ fn on_list(
         }
         _ => budget.spend(items.len())?,
     }
-    let mut items =
-        items.iter().map(|item| budget.unpack(item).cloned()).collect::<Result<Vec<_>, _>>()?;
+    let mut items = items
+        .iter()
+        .map(|item| match item.format() {
+            // An array or a table stays one.
+            Some(_) if name == "flatten" => Ok(item.clone()),
+            _ => budget.unpack(item).cloned(),
+        })
+        .collect::<Result<Vec<_>, _>>()?;
     Ok(Some(match (name, rest) {
         ("join", [] | [Text(_)]) => {
             let separator = if let [Text(separator)] = rest { &**separator } else { "" };

@@ -44,6 +44,8 @@ enum Term {
         default: Option<Box<Term>>,
     },
     Has(Box<Term>, Arc<str>),
+    /// A list, cut into lists of at most that many items.
+    Batches(Expression, usize),
     /// `&&` or `||`: the value that decides it, and the two sides.
     Logic(bool, Box<[Term; 2]>),
     Conditional(Box<[Term; 3]>),
@@ -71,6 +73,15 @@ impl Expression {
     /// Returns an expression that gives the value of slot 0.
     pub fn slot() -> Self {
         Self(Arc::new(Term::Slot(0)))
+    }
+
+    /// Returns an expression that gives a list of the value of slot 0 alone.
+    pub fn list_of_slot() -> Self {
+        Self(Arc::new(Term::List(vec![Term::Slot(0)])))
+    }
+
+    pub fn in_batches(self, size: u32) -> Self {
+        Self(Arc::new(Term::Batches(self, size as usize)))
     }
 
     /// Returns an expression that maps the nth key to the value of slot n.

@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 pub use retry::Retry;
+pub(crate) use surroundings::MAX_ENV_BYTES;
 pub use surroundings::{PlacedFile, can_place_at};
 
 use crate::mistake::{Mistake, Span};
@@ -15,6 +16,7 @@ use crate::{keys, units};
 
 const MAX_FUNCTIONS: usize = 1000;
 const MAX_COMMAND_BYTES: usize = 64 << 10;
+const MAX_CALLS_PER_INSTANCE: u32 = 10_000;
 const MAX_RATE: u32 = 1_000_000;
 
 /// How the agent talks to an instance.
@@ -51,6 +53,7 @@ pub struct Function {
     pub start_timeout: Duration,
     pub grace: Duration,
     pub retry: Retry,
+    pub calls_per_instance: u32,
     pub min_instances: u32,
     pub max_instances: Option<u32>,
     pub env: Vec<(String, String)>,
@@ -130,6 +133,16 @@ fn read(entry: &Entry, defaults: &Function, all: &[Entry]) -> Result<Function, M
         let message = format!("{what} has no `handler` or `command`");
         return Err(Mistake::new(entry.key_span.clone(), message).help(handler_help));
     }
+    if function.protocol != Protocol::Native {
+        if let Some(node) =
+            own.get("calls_per_instance").filter(|_| function.calls_per_instance > 1)
+        {
+            return Err(
+                node.mistake("`calls_per_instance` needs a `handler`, or `protocol: native`")
+            );
+        }
+        function.calls_per_instance = 1;
+    }
     Ok(function)
 }
 
@@ -156,6 +169,7 @@ impl Function {
             start_timeout: Duration::from_secs(300),
             grace: Duration::from_secs(1),
             retry: Retry::default(),
+            calls_per_instance: 1,
             min_instances: 0,
             max_instances: None,
             env: Vec::new(),
@@ -192,6 +206,7 @@ impl Function {
                 "start_timeout" => self.start_timeout = units::timeout(node, what)?,
                 "grace" => self.grace = units::duration(node, what)?,
                 "retry" => self.retry = Retry::read(node)?,
+                "calls_per_instance" => self.calls_per_instance = calls_per_instance(node)?,
                 "min_instances" => self.min_instances = node.count(what, 0)?,
                 "max_instances" => self.max_instances = Some(node.count(what, 1)?),
                 "env" => self.env = surroundings::merge_env(std::mem::take(&mut self.env), node)?,
@@ -251,6 +266,16 @@ fn spacing(node: &Node) -> Result<Duration, Mistake> {
         node.mistake(format!("`rate` must be a number of calls, up to {MAX_RATE}, in a time"))
             .help("write `10/s`, `100/m` or `5/30s`")
     })
+}
+
+fn calls_per_instance(node: &Node) -> Result<u32, Mistake> {
+    match node.count("`calls_per_instance`", 1)? {
+        count @ ..=MAX_CALLS_PER_INSTANCE => Ok(count),
+        _ => {
+            Err(node
+                .mistake(format!("`calls_per_instance` may be at most {MAX_CALLS_PER_INSTANCE}")))
+        }
+    }
 }
 
 fn cores(node: &Node) -> Result<f64, Mistake> {

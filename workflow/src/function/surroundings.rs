@@ -9,7 +9,7 @@ use crate::names::check_secret;
 use crate::yaml::{Entry, Node};
 
 // These limits also bound memory, since settings are copied from `defaults` to each function.
-const MAX_ENV_BYTES: usize = 120 << 10;
+pub(crate) const MAX_ENV_BYTES: usize = 120 << 10;
 const MAX_VARIABLES: usize = 1000;
 const MAX_SECRETS: usize = 100;
 const MAX_FILES: usize = 100;

@@ -17,10 +17,11 @@ use levada_system::stored::at;
 pub use limits::{IGNORE_FILE, MAX_TAR_BYTES};
 use limits::{MAX_BYTES, MAX_FILES, MAX_NAME_BYTES, MAX_PATH_BYTES, too_large, too_long};
 pub use listing::{Listing, list};
+use serde::Serialize;
 use sha2::{Digest, Sha256};
 use tar::{Archive, Builder, EntryType, Header};
 
-use crate::FILE_NAME;
+use crate::{FILE_NAME, Overrides};
 
 /// A tar of plain files and links in order, with no owners or times.
 pub struct Pack(Vec<u8>);
@@ -73,12 +74,17 @@ impl Pack {
     }
 
     pub fn with_images(self, pinned: &PinnedImages) -> io::Result<Self> {
-        if pinned.is_empty() {
-            return Ok(self);
-        }
-        let (mut files, json) = (Files::read(&self.0)?, serde_json::to_vec(pinned)?);
+        if pinned.is_empty() { Ok(self) } else { self.with_json(images::FILE, pinned) }
+    }
+
+    pub fn with_overrides(self, overrides: &Overrides) -> io::Result<Self> {
+        if overrides.is_empty() { Ok(self) } else { self.with_json(Overrides::FILE, overrides) }
+    }
+
+    fn with_json(self, name: &str, contents: &impl Serialize) -> io::Result<Self> {
+        let (mut files, json) = (Files::read(&self.0)?, serde_json::to_vec(contents)?);
         drop(self);
-        files.add(images::FILE.into(), mode(false), json.len() as u64, &*json)?;
+        files.add(name.into(), mode(false), json.len() as u64, &*json)?;
         files.pack()
     }
 
@@ -172,7 +178,7 @@ impl Files {
             return Err(io::Error::other(
                 "it is a link that may lead outside the folder; have tar follow it",
             ));
-        } else if name == Path::new(FILE_NAME) {
+        } else if name == Path::new(FILE_NAME) || name == Path::new(Overrides::FILE) {
             return Err(io::Error::other("it must be a plain file; have tar follow it"));
         } else if bytes.len() > MAX_PATH_BYTES {
             return Err(too_long());

@@ -1,7 +1,9 @@
 //! What each report of an instance means for its calls.
 
+use std::time::Duration;
+
 use levada_engine::{CallId, Event, Outcome, Time};
-use levada_proto::{Failure, FailureKind};
+use levada_proto::{Failure, FailureKind, Value};
 
 use super::Dispatcher;
 use crate::calls::CallRecord;
@@ -10,6 +12,11 @@ use crate::interface::{Effect, Report};
 
 /// How many instances may die just before they get a call, before the call is blamed.
 const MAX_MISSED_DELIVERIES: u32 = 3;
+/// How often, and for how long each time, a function may ask to be tried again within one attempt.
+const MAX_DEFERRALS: u32 = 100;
+const MAX_DEFERRAL: Duration = Duration::from_secs(3600);
+/// The key of a failure's `data` by which it asks that, in seconds.
+const RETRY_AFTER: &str = "retry_after";
 
 impl<V: Version> Dispatcher<V> {
     /// Takes an instance's report. The engine hears what follows from it through `poll_event`.
@@ -32,8 +39,29 @@ impl<V: Version> Dispatcher<V> {
                 }
                 self.events.push_back(Event::CallStarted(call));
             }
-            Report::Answered { outcome, peak_bytes, took, .. } => {
-                let Some(call) = self.scaler.answered(id, took, now) else { return };
+            Report::CannotShare => self.scaler.cannot_share(id),
+            Report::Retiring => self.scaler.retire(id),
+            Report::Located(call, trace) => {
+                self.calls.entry(call).and_modify(|entry| entry.trace = Some(trace.clone()));
+                self.events.push_back(Event::CallLocated(call, trace));
+            }
+            Report::HeldUp(call) => {
+                if let Some(began_at) =
+                    self.calls.get_mut(&call).and_then(|it| it.began_at.as_mut())
+                {
+                    *began_at = now;
+                    self.events.extend([Event::CallRequeued(call), Event::CallStarted(call)]);
+                }
+            }
+            Report::Answered { call, mut outcome, peak_bytes, took } => {
+                let answered = match self.scaler.is_shared(id) {
+                    true => self.scaler.release_shared(id, call, true, now),
+                    false => self.scaler.answered(id, took, now),
+                };
+                let Some(call) = answered else { return };
+                if outcome.as_mut().is_err_and(|failure| self.defer(call, failure, now)) {
+                    return;
+                }
                 let entry = &self.calls[&call];
                 let record = CallRecord {
                     answered_after: Some(now - entry.since),
@@ -42,8 +70,8 @@ impl<V: Version> Dispatcher<V> {
                 };
                 self.end(record, outcome);
             }
-            Report::LeaseExpired(_) => {
-                self.scaler.released(id, now).into_iter().for_each(|call| self.requeue(call, now))
+            Report::Declined(call) => {
+                self.release(id, call, now).into_iter().for_each(|call| self.requeue(call, now))
             }
             Report::GivenBack(calls) => self.scaler.given_back(id, &calls, now),
             Report::Lost(failure) => self.lost(id, failure, now),
@@ -67,7 +95,7 @@ impl<V: Version> Dispatcher<V> {
     /// Ends the cancelled calls that the instance has let go of.
     fn end_cancelled_calls(&mut self, id: InstanceId, report: &Report) {
         let released = match report {
-            Report::Answered { call, .. } | Report::LeaseExpired(call) => vec![*call],
+            Report::Answered { call, .. } | Report::Declined(call) => vec![*call],
             Report::GivenBack(calls) => calls.clone(),
             Report::Gone => {
                 let own = self.calls.iter().filter(|(_, entry)| entry.instance == Some(id));
@@ -94,8 +122,33 @@ impl<V: Version> Dispatcher<V> {
         }
     }
 
+    /// Has a call wait and run again, if its failure asks for that. Returns false if it must fail.
+    fn defer(&mut self, call: CallId, failure: &mut Failure, now: Time) -> bool {
+        let Some(Value::Float(seconds)) = failure.data.field(RETRY_AFTER) else { return false };
+        let time = Duration::try_from_secs_f64(*seconds).unwrap_or_default().min(MAX_DEFERRAL);
+        let entry = self.calls.get_mut(&call).expect("the scaler has only calls of the table");
+        if entry.deferrals == MAX_DEFERRALS {
+            failure.message += &format!(", and has asked that {MAX_DEFERRALS} times before");
+            return false;
+        }
+        (entry.deferrals, entry.began_at, entry.instance) = (entry.deferrals + 1, None, None);
+        if let Some(limiter) = self.rate_limiters.get_mut(&entry.pool()) {
+            limiter.hold_until(now + time);
+            let (version, function) = (entry.version.clone(), entry.call.function);
+            self.effects.push_back(Effect::HoldRate { version, function, time });
+        }
+        self.deferred.insert((now + time, call));
+        self.events.push_back(Event::CallRequeued(call));
+        true
+    }
+
     fn lost(&mut self, id: InstanceId, failure: Option<Box<Failure>>, now: Time) {
-        let Some(call) = self.scaler.lost(id, now) else { return };
+        for call in self.scaler.take_shared(id).into_iter().chain(self.scaler.lost(id, now)) {
+            self.lose(call, failure.clone(), now);
+        }
+    }
+
+    fn lose(&mut self, call: CallId, failure: Option<Box<Failure>>, now: Time) {
         let entry = self.calls.get_mut(&call).expect("the scaler has only calls of the table");
         if failure.is_none() && entry.missed_deliveries < MAX_MISSED_DELIVERIES {
             entry.missed_deliveries += 1;

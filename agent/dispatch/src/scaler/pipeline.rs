@@ -44,7 +44,7 @@ impl<C: Copy + Ord> Scaler<C> {
         let Pipelined { call, is_cancelled } = self.pipelines.get_mut(&id)?.pop_front()?;
         match is_cancelled {
             false => self.orders.push_back(Order::Begin(call)),
-            true => self.begin_grace(id, now, now),
+            true => self.begin_grace(id, call, now, now),
         }
         Some(State::Busy { since: now, call: (!is_cancelled).then_some(call) })
     }

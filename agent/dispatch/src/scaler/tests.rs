@@ -29,7 +29,8 @@ impl Node {
         let mut scaler = Scaler::new(Resources { slots, memory_bytes: 100 });
         for (pool, memory_bytes) in [(0, 1), (1, 1), (2, 40), (3, 500)] {
             let grace = Duration::from_secs(1);
-            let settings = Settings { max_instances, memory_bytes, grace, pipelines: true };
+            let settings =
+                Settings { max_instances, memory_bytes, grace, pipelines: true, calls_at_once: 1 };
             scaler.add_pool(PoolId(pool), settings);
         }
         let (now, due, calls, pipelined) = Default::default();
@@ -95,7 +96,7 @@ impl Node {
                 self.most_pipelined = self.most_pipelined.max(self.pipelined.len());
                 (PIPELINE_PATIENCE, id, Due::Overdue(call))
             }
-            Order::Begin(_) | Order::Withdraw(_) => return,
+            Order::Begin(_) | Order::Withdraw(_) | Order::Cancel(..) => return,
             Order::Stop(id) => {
                 self.take_pipelined(id);
                 self.due.retain(|due| due.1 != id);

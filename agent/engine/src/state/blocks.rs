@@ -24,6 +24,8 @@ pub(crate) struct Foreach {
     /// The number of items that ended with no value. `failure_token` says why.
     pub failed: u32,
     pub failure_token: Option<FailureToken>,
+    /// The number of items that failed under `tolerate`.
+    pub tolerated: usize,
 }
 
 /// The state of a `try` block.

@@ -25,6 +25,8 @@ pub(crate) struct OpenCall {
     pub failure_token: Option<FailureToken>,
     /// The step whose end let the call begin.
     pub after: Mark,
+    /// Where its function was as its timeout neared.
+    pub trace: Option<Box<str>>,
 }
 
 impl OpenCall {
@@ -37,6 +39,7 @@ impl OpenCall {
             former_id: None,
             failure_token: None,
             after: Mark::default(),
+            trace: None,
         }
     }
 

@@ -3,7 +3,7 @@
 use levada_engine::DEFAULT_WINDOW;
 use levada_proto::{OpId, Value};
 use levada_system::blocking_if_large;
-use levada_workflow::{BodyId, Case, Formula};
+use levada_workflow::{BodyId, Case, Formula, OpKind, Tolerance};
 
 use super::digest::Digest;
 use super::layout::ops_in;
@@ -42,19 +42,43 @@ impl<H: Host> Walk<'_, H> {
         Ok(Some(Value::Null))
     }
 
+    /// Walks a `foreach`. If it has `tolerate` and has not succeeded, a redrive tries its failed
+    /// items again.
     pub async fn foreach(
         &mut self,
         op: OpId,
         list: &Formula,
-        concurrency: Option<u32>,
-        body: BodyId,
         position: &Position,
     ) -> Read<Option<Value>> {
         let Some(Value::List(items)) = self.evaluate(list, position, &Value::Null, true).await
         else {
             return Ok(None);
         };
-        let earlier = self.earlier_items(op, position, &items).await;
+        let before = (self.wanted.len(), self.omitted.len(), self.signature, self.interrupted);
+        let (value, failed) = self.items(op, &items, position).await?;
+        let is_redrive = matches!(self.purpose, Purpose::Redrive | Purpose::Match { .. });
+        if value.is_some() || failed == 0 || !is_redrive || position.is_settled {
+            return Ok(value);
+        }
+        self.wanted.truncate(before.0);
+        self.omitted.truncate(before.1);
+        (self.signature, self.interrupted) = (before.2, before.3);
+        let retried =
+            self.graph.op(op).kind.bodies().first().map(|body| self.graph.body(*body).ops[1]);
+        self.items(op, &items, &Position { retried, ..position.clone() }).await.map(|_| None)
+    }
+
+    /// Walks a `foreach`'s items. Returns its value, and how many failed under `tolerate`.
+    async fn items(
+        &mut self,
+        op: OpId,
+        items: &[Value],
+        position: &Position,
+    ) -> Read<(Option<Value>, usize)> {
+        let OpKind::Foreach { concurrency, tolerance, body, .. } = self.graph.op(op).kind else {
+            unreachable!("only a foreach has items")
+        };
+        let (earlier, mut failed) = (self.earlier_items(op, position, items).await, 0);
         let (mut results, mut unfinished) = (Vec::new(), 0);
         for (item, index) in items.iter().zip(0..) {
             self.pacer.pace().await;
@@ -70,10 +94,17 @@ impl<H: Host> Walk<'_, H> {
                 true => self.body(body, &position, item.clone()).await?,
                 false => None,
             };
+            failed += usize::from(tolerance.is_some() && value.is_some() && self.was_handled);
             unfinished += u32::from(value.is_none());
             results.extend(value.filter(|_| self.needs_value(op)));
         }
-        Ok((unfinished == 0).then(|| Value::list(results).within_limits().ok()).flatten())
+        let value = match tolerance {
+            _ if unfinished > 0 => None,
+            None => Value::list(results).within_limits().ok(),
+            Some(tolerance) if failed > tolerance.allowed(items.len()) => None,
+            Some(_) => Tolerance::gather(results).ok(),
+        };
+        Ok((value, failed))
     }
 
     /// Walks a `loop`, and returns its value if the records finish it.

@@ -37,7 +37,7 @@ impl Digests {
         let mut hash = Sha256::new();
         match value {
             // Parsing it would take many times its size.
-            Value::Packed(_) if is_large => {
+            Value::Packed(_) if is_large || value.format().is_some() => {
                 for part in value.to_parts() {
                     hash.update(format!("{:?} {} {} ", part.kind, part.offset, part.blob.len()));
                     hash.update(part.blob.contents()?);

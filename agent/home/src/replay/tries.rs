@@ -57,6 +57,7 @@ impl<H: Host> Walk<'_, H> {
         let ends_with_body = parts.finally.is_none() || is_outer;
         let Some(mut found) = self.find_try(op, position, &key).await? else {
             let value = self.body(parts.body, &position.in_part(0), Value::Null).await?;
+            self.was_handled = false;
             return Ok(self.leave_try(value.filter(|_| ends_with_body)));
         };
         self.idle_ops = 0;
@@ -72,11 +73,13 @@ impl<H: Host> Walk<'_, H> {
                 let value = self.body(parts.body, &inner, Value::Null).await?;
                 Some(value.filter(|_| ends_with_body))
             }
+            _ if position.retried == Some(op) => None,
             _ => {
                 let inner = Position { handled_by: self.names.get(op.index()).cloned(), ..inner };
                 self.handled(op, parts, &inner, &mut found).await?
             }
         };
+        self.was_handled = found.progress.part != Part::Try;
         let Some(value) = walked else {
             self.wanted.truncate(wanted_before);
             self.wanted

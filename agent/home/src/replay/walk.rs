@@ -58,6 +58,8 @@ pub(super) struct Position {
     pub handled_by: Option<Arc<str>>,
     /// True inside a part of a `try` that is over, so none of it will be done again.
     pub is_settled: bool,
+    /// The `try` of a `foreach` with `tolerate`, if the items that it has caught begin anew.
+    pub retried: Option<OpId>,
 }
 
 /// One pass through a graph over a run's records, which calls nothing.
@@ -79,6 +81,8 @@ pub(super) struct Walk<'a, H: Host> {
     /// The number of steps met that may have been under way.
     pub interrupted: usize,
     pub failed_expressions: AtomicUsize,
+    /// True if the `try` that the walk left last had begun a handler.
+    pub was_handled: bool,
     /// The number of ops walked since the last record.
     pub idle_ops: u64,
     /// The name of each op, from `layout::names`. Empty unless the walk compares arguments.
@@ -105,6 +109,7 @@ impl<'a, H: Host> Walk<'a, H> {
             signature: 0,
             interrupted: 0,
             failed_expressions: 0.into(),
+            was_handled: false,
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
             pacer: Pacer::new(),
@@ -115,8 +120,14 @@ impl<'a, H: Host> Walk<'a, H> {
 
     pub async fn finish(mut self) -> Read<(Vec<(String, Content)>, Survey)> {
         let (scope, path) = (Scope::new(), Some(Scope::new()));
-        let position =
-            Position { scope, path, is_replacement: false, handled_by: None, is_settled: false };
+        let position = Position {
+            scope,
+            path,
+            is_replacement: false,
+            handled_by: None,
+            is_settled: false,
+            retried: None,
+        };
         self.body(BodyId::ROOT, &position, self.subject.input.clone()).await?;
         Ok((self.wanted, self.survey))
     }
@@ -161,9 +172,7 @@ impl<'a, H: Host> Walk<'a, H> {
             OpKind::Start | OpKind::Compute(_) | OpKind::Finish(_) => Some(Value::Null),
             OpKind::Fail(_) | OpKind::Raise(_) => None,
             OpKind::Switch(cases) => self.switch(cases, position).await?,
-            OpKind::Foreach { list, concurrency, body } => {
-                self.foreach(op, list, *concurrency, *body, position).await?
-            }
+            OpKind::Foreach { list, .. } => self.foreach(op, list, position).await?,
             OpKind::Loop { first, condition, body } => {
                 self.repeat(first, condition, *body, position).await?
             }

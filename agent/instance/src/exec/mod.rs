@@ -1,6 +1,7 @@
 //! `protocol: exec`: a process or container for each call, with JSON on its stdin and stdout.
 
 mod files;
+mod headline;
 
 use std::io;
 use std::sync::OnceLock;
@@ -18,7 +19,7 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use crate::call_context::CallContext;
-use crate::failures::{died, exception};
+use crate::failures::{died, exception, exit_of};
 use crate::instance::{Inbox, Instance};
 use crate::launch::Launched;
 use crate::output::Output;
@@ -45,7 +46,7 @@ impl Instance {
                     return self.report(Report::Outdated);
                 }
                 if !self.may_begin(&call) {
-                    self.report(Report::LeaseExpired(call.id));
+                    self.report(Report::Declined(call.id));
                     continue;
                 }
                 number += 1;
@@ -102,7 +103,10 @@ impl Instance {
         output.begin_call(call);
         self.report(Report::Begun(call.id));
         let memory = self.measure_memory(&sandbox);
+        self.overseer.watch(&sandbox);
+        self.overseer.begin_call(call);
         let ended = stopped.run_until_cancelled(communicate(&mut sandbox, stdin)).await;
+        self.overseer.end_call(call.id);
         let (has_hit_lowered_limit, peak) =
             (memory.has_hit_lowered_limit(), memory.end_last_call());
         drop(memory);
@@ -186,7 +190,8 @@ async fn communicate(
                 "the command printed more than {mib} MiB; return a file in LEVADA_FILES"
             )));
         }
-        Ok((sandbox.exited().await, printed))
+        let exit = sandbox.exited().await;
+        Ok((exit_of(exit, sandbox), printed))
     };
     tokio::select! {
         ended = talk => ended,
@@ -196,12 +201,10 @@ async fn communicate(
 
 fn exited(status: i32, output: &Output) -> Box<Failure> {
     let tail = output.tail().unwrap_or_default();
-    let last_line =
-        tail.lines().rfind(|line| !line.trim().is_empty()).map(|line| format!(": {line}"));
-    let mut failure = exception(format!(
-        "the command exited with status {status}{}",
-        last_line.unwrap_or_default()
-    ));
+    let (class, said) = headline::of(&tail);
+    let colon = if said.is_empty() { "" } else { ": " };
+    let mut failure = exception(format!("the command exited with status {status}{colon}{said}"));
+    failure.types.extend(class.map(String::from));
     failure.data = Value::record([("status", Value::Int(status.into()))]);
     failure
 }

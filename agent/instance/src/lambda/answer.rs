@@ -76,7 +76,8 @@ fn failure(class: Option<&str>, report: &[u8]) -> Box<Failure> {
     let said: Value = serde_json::from_slice(report).unwrap_or_default();
     let message =
         said["errorMessage"].as_str().map_or_else(|| String::from_utf8_lossy(report), Into::into);
-    let frames = said["stackTrace"].as_array().into_iter().flatten();
+    // Node's runtime says `trace`.
+    let frames = said["stackTrace"].as_array().or(said["trace"].as_array()).into_iter().flatten();
     let mut trace: String = frames
         .map(|frame| format!("{}\n", frame.as_str().unwrap_or(&frame.to_string()).trim_end()))
         .collect();

@@ -18,13 +18,30 @@ const READY: u8 = 16;
 const ALLOC: u8 = 17;
 const RETURN: u8 = 18;
 const RAISE: u8 = 19;
+const PRINT: u8 = 20;
 
+/// The `holes` of a part that is bytes, and of one that gives the next a format.
+pub const BYTES_PART: i32 = -1;
+pub const FORMAT_PART: i32 = -2;
+
+const MAX_READY_BYTES: usize = 4 << 10;
+const MAX_PRINT_BYTES: usize = 64 << 10;
 const MAX_RAISE_BYTES: usize = 1 << 20;
 /// The most buffers that an instance may claim to hold, which is more than the store ever has.
 const MAX_HELD: usize = 1 << 16;
 
+/// What an instance can do beyond the protocol's first form.
+#[derive(Clone, Copy, Default)]
+pub struct Abilities {
+    pub control: bool,
+    pub formats: bool,
+    pub lanes: bool,
+}
+
 pub enum Message {
-    Ready,
+    Ready(Abilities),
+    /// What the call on this lane has printed.
+    Print(Bytes),
     Alloc(Vec<u64>),
     /// The call's result, and the sorted ids of the buffers that the function still holds. `result`
     /// is an error if it is well formed, but over a limit.
@@ -61,7 +78,8 @@ pub fn broken(what: impl Into<String>) -> io::Error {
 pub fn header(bytes: [u8; HEADER_BYTES], max_return_bytes: usize) -> io::Result<(u8, usize)> {
     let (length, kind) = ((&bytes[..]).get_u32_le() as usize, bytes[4]);
     let most = match kind {
-        READY => 0,
+        READY => MAX_READY_BYTES,
+        PRINT => MAX_PRINT_BYTES,
         ALLOC => (VALUE_PARTS + 1) * size_of::<u64>(),
         RETURN => max_return_bytes,
         RAISE => MAX_RAISE_BYTES,
@@ -75,7 +93,8 @@ pub fn header(bytes: [u8; HEADER_BYTES], max_return_bytes: usize) -> io::Result<
 
 pub fn decode(kind: u8, mut body: Bytes) -> io::Result<Message> {
     match kind {
-        READY => Ok(Message::Ready),
+        READY => abilities(&body).map(Message::Ready),
+        PRINT => Ok(Message::Print(body)),
         ALLOC => match body.as_chunks() {
             (sizes, []) => {
                 Ok(Message::Alloc(sizes.iter().map(|s| u64::from_le_bytes(*s)).collect()))
@@ -115,15 +134,27 @@ fn parts(mut body: Bytes, held: &[u32]) -> io::Result<Result<Vec<SentPart>, Valu
         return Ok(Err(ValueError::TooManyParts));
     }
     let (mut parts, mut buffers) = (Vec::with_capacity(count), Vec::new());
+    let (mut wanted, mut follows_format) = (1, false);
     for index in 0..count {
         let mut header = take(&mut body, PART_HEADER_BYTES)?;
         let (holes, offset) = (header.get_i32_le(), header.get_u32_le());
         let (id, length) = (header.get_u32_le(), header.get_u64_le() as usize);
+        let bad_parts = || broken(ValueError::BadParts.to_string());
         let kind = match (index, holes) {
-            (0, 0..) if holes as usize == count - 1 => PartKind::Json { holes: holes as u32 },
-            (1.., -1) => PartKind::Bytes,
-            _ => return Err(broken(ValueError::BadParts.to_string())),
+            (0, 0..) => PartKind::Json { holes: holes as u32 },
+            (1.., BYTES_PART) => PartKind::Bytes,
+            (1.., FORMAT_PART) if id == 0 && !follows_format => {
+                let format = Part::of_format(&take(&mut body, length)?, offset);
+                let Ok(Part { kind, blob: Blob::Heap(text), .. }) = format else {
+                    return Err(bad_parts());
+                };
+                parts.push(SentPart { kind, offset, contents: Contents::Inline(text) });
+                (wanted, follows_format) = (wanted + 1, true);
+                continue;
+            }
+            _ => return Err(bad_parts()),
         };
+        (wanted, follows_format) = (wanted + holes.max(0) as usize, false);
         let contents = if id == 0 {
             Contents::Inline(take(&mut body, length)?)
         } else {
@@ -131,6 +162,9 @@ fn parts(mut body: Bytes, held: &[u32]) -> io::Result<Result<Vec<SentPart>, Valu
             Contents::Buffer { id, length }
         };
         parts.push(SentPart { kind, offset, contents });
+    }
+    if wanted != count {
+        return Err(broken(ValueError::BadParts.to_string()));
     }
     // Inline parts keep the whole frame alive, so padding would take memory that nothing counts.
     if body.has_remaining() {
@@ -144,6 +178,18 @@ fn parts(mut body: Bytes, held: &[u32]) -> io::Result<Result<Vec<SentPart>, Valu
         return Err(not_its_memory());
     }
     Ok(Ok(parts))
+}
+
+fn abilities(json: &[u8]) -> io::Result<Abilities> {
+    #[derive(Default, Deserialize)]
+    struct Ready {
+        abilities: Vec<String>,
+    }
+    let ready = if json.is_empty() { Ok(Ready::default()) } else { serde_json::from_slice(json) };
+    let ready =
+        ready.map_err(|_| broken("it said that it was ready in a way that cannot be read"))?;
+    let has = |name: &str| ready.abilities.iter().any(|listed| listed == name);
+    Ok(Abilities { control: has("control"), formats: has("formats"), lanes: has("lanes") })
 }
 
 fn held_list(body: &mut Bytes) -> io::Result<Vec<u32>> {
@@ -163,10 +209,17 @@ fn raised(json: &[u8]) -> io::Result<Box<Failure>> {
         types: Vec<String>,
         message: String,
         trace: Option<String>,
+        retry_after: Option<f64>,
     }
-    let Raise { types, message, trace } = serde_json::from_slice(json)
+    let Raise { types, message, trace, retry_after } = serde_json::from_slice(json)
         .map_err(|_| broken("it described an exception in a way that cannot be read"))?;
-    Ok(Box::new(Failure { types, trace, ..*Failure::new(FailureKind::Exception, message) }))
+    let data = retry_after.map(|seconds| Value::record([("retry_after", Value::Float(seconds))]));
+    Ok(Box::new(Failure {
+        types,
+        trace,
+        data: data.unwrap_or_default(),
+        ..*Failure::new(FailureKind::Exception, message)
+    }))
 }
 
 fn take(body: &mut Bytes, length: usize) -> io::Result<Bytes> {

@@ -58,7 +58,7 @@ pub(crate) enum Order {
 /// Returns true if the function's instances get a call ring. Python has no fences of its own, so it
 /// relies on the order in which x86 shows stores.
 pub fn has_call_ring(function: &Function) -> bool {
-    cfg!(target_arch = "x86_64") && function.handler.is_some()
+    cfg!(target_arch = "x86_64") && function.handler.is_some() && function.calls_per_instance == 1
 }
 
 /// One use of a slot. The number counts up, and its remainder is the position in the ring.

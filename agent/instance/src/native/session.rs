@@ -10,7 +10,7 @@ use levada_dispatch::InstanceId;
 use levada_engine::{Call, Outcome};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::value::{Part, PartKind, ValueError};
-use levada_proto::{Blob, Failure, FailureKind};
+use levada_proto::{Blob, Failure, FailureKind, Value};
 use levada_store::{Buffer, Loan, Opened};
 use levada_system::blocking_if_large;
 use levada_workflow::Workflow;
@@ -18,10 +18,12 @@ use rustc_hash::FxHashMap;
 
 use crate::call_context::CallContext;
 use crate::native::message::{
-    self, Contents, HEADER_BYTES, Message, PART_HEADER_BYTES, SentPart, broken,
+    self, Abilities, BYTES_PART, Contents, FORMAT_PART, HEADER_BYTES, Message, PART_HEADER_BYTES,
+    SentPart, broken,
 };
 use crate::native::ring::{self, CallRing, Heard, Order, Slot};
 use crate::native::socket::{self, Socket};
+use crate::output::CallOutput;
 
 /// The largest buffer that an instance may ask for. It keeps the store's sums from overflowing.
 const MAX_BUFFER_BYTES: u64 = 1 << 40;
@@ -29,7 +31,11 @@ const MAX_BUFFER_BYTES: u64 = 1 << 40;
 /// The state of calls to one instance. It must outlive the instance's processes, which may use its
 /// buffers to the last.
 pub(crate) struct Session {
-    instance: InstanceId,
+    /// The writer for which the store keeps buffers. Each lane is one, as it has its own mappings.
+    writer: u64,
+    pub abilities: Abilities,
+    /// Where the running call of a lane prints.
+    pub output: Option<CallOutput>,
     workflow: Arc<Workflow>,
     pool: levada_store::BufferPool,
     mapped: FxHashMap<u32, Weak<Buffer>>,
@@ -57,7 +63,9 @@ impl Session {
         ring: Option<Arc<CallRing>>,
     ) -> Self {
         Self {
-            instance,
+            writer: instance.0,
+            abilities: Abilities::default(),
+            output: None,
             workflow,
             pool,
             mapped: FxHashMap::default(),
@@ -72,18 +80,34 @@ impl Session {
         }
     }
 
+    /// Returns the session of the same instance's lane with that number, from 1.
+    pub fn for_lane(&self, number: u64) -> Self {
+        let fresh = Self::new(
+            InstanceId(self.writer | number << 48),
+            self.workflow.clone(),
+            self.pool.clone(),
+            None,
+        );
+        Self { abilities: self.abilities, ..fresh }
+    }
+
     /// Has the instance load its handler.
     pub async fn open(
+        &mut self,
         socket: &mut Socket,
         mut init: serde_json::Value,
         files: Vec<OwnedFd>,
     ) -> io::Result<Result<(), Box<Failure>>> {
         (init["protocol"], init["inline_bytes"]) = (socket::VERSION.into(), INLINE_BYTES.into());
+        init["abilities"] = ["control", "formats", "lanes"].into();
         let lent: Vec<_> = files.iter().map(AsFd::as_fd).collect();
         socket.send_with(socket::INIT, init.to_string().as_bytes(), &lent).await?;
         drop(files);
         match socket.receive().await? {
-            Message::Ready => Ok(Ok(())),
+            Message::Ready(abilities) => {
+                self.abilities = abilities;
+                Ok(Ok(()))
+            }
             Message::Raise { failure, .. } => Ok(Err(failure)),
             _ => Err(broken("it spoke before it was ready")),
         }
@@ -127,7 +151,10 @@ impl Session {
                 }
                 Message::Return { held, result: Err(error) } => break (held, Err(refused(error))),
                 Message::Raise { held, failure } => break (held, Err(failure)),
-                Message::Alloc(_) | Message::Ready => return Err(broken("it spoke out of turn")),
+                Message::Print(text) if let Some(output) = &mut self.output => output.write(&text),
+                Message::Alloc(_) | Message::Ready(_) | Message::Print(_) => {
+                    return Err(broken("it spoke out of turn"));
+                }
             }
         };
         if !(self.lent.is_empty() && self.granted.is_empty()) {
@@ -156,8 +183,8 @@ impl Session {
     ) -> io::Result<Result<Option<Slot>, Box<Failure>>> {
         let (mut context, arguments) = (Vec::new(), call.arguments.clone());
         CallContext::new(&self.workflow, call).put_json(&mut context);
-        let parts =
-            blocking_if_large(arguments.weight().text_bytes, move || arguments.to_parts()).await;
+        let (cost, has_formats) = (arguments.weight().text_bytes, self.abilities.formats);
+        let parts = blocking_if_large(cost, move || wire_parts(&arguments, has_formats)).await;
         let mut opened = Vec::with_capacity(parts.len());
         for part in &parts {
             match self.pool.lend(&part.blob).await {
@@ -253,7 +280,7 @@ impl Session {
             // A refusal waits for nothing, so a long list would keep the thread to itself.
             tokio::task::coop::consume_budget().await;
             let loan = match size {
-                ..=MAX_BUFFER_BYTES => self.pool.grant(self.instance.0, size as usize).await,
+                ..=MAX_BUFFER_BYTES => self.pool.grant(self.writer, size as usize).await,
                 _ => None,
             };
             let buffer = loan.as_ref().map(|loan| loan.buffer().clone());
@@ -300,7 +327,7 @@ pub(crate) fn small_frame(workflow: &Workflow, call: &Call, out: &mut Vec<u8>) -
     out.clear();
     out.resize(CONTEXT, socket::CALL);
     CallContext::new(workflow, call).put_json(out);
-    let (context_bytes, parts) = (out.len() - CONTEXT, call.arguments.to_parts());
+    let (context_bytes, parts) = (out.len() - CONTEXT, wire_parts(&call.arguments, true));
     out.put_u32_le(parts.len() as u32);
     for part in &parts {
         let Blob::Heap(bytes) = &part.blob else { return false };
@@ -313,8 +340,39 @@ pub(crate) fn small_frame(workflow: &Workflow, call: &Call, out: &mut Vec<u8>) -
     out.len() <= ring::FRAME_BYTES
 }
 
-fn put_part_header(out: &mut Vec<u8>, Part { kind, offset, blob }: &Part, buffer: u32) {
-    out.put_i32_le(if let PartKind::Json { holes } = kind { *holes as i32 } else { -1 });
+/// A part as an instance gets it.
+struct WirePart {
+    holes: i32,
+    offset: u32,
+    blob: Blob,
+}
+
+/// Splits a value into parts. An instance that knows no formats gets their bytes alone.
+fn wire_parts(value: &Value, has_formats: bool) -> Vec<WirePart> {
+    let mut offset_of_bytes = None;
+    let convert = |part: Part| match part.format() {
+        Some(json) if has_formats => {
+            Some(WirePart { holes: FORMAT_PART, offset: part.offset, blob: json.to_vec().into() })
+        }
+        Some(_) => {
+            offset_of_bytes = Some(part.offset);
+            None
+        }
+        None => {
+            let holes =
+                if let PartKind::Json { holes } = part.kind { holes as i32 } else { BYTES_PART };
+            Some(WirePart {
+                holes,
+                offset: offset_of_bytes.take().unwrap_or(part.offset),
+                blob: part.blob,
+            })
+        }
+    };
+    value.to_parts().into_iter().filter_map(convert).collect()
+}
+
+fn put_part_header(out: &mut Vec<u8>, WirePart { holes, offset, blob }: &WirePart, buffer: u32) {
+    out.put_i32_le(*holes);
     out.put_u32_le(*offset);
     out.put_u32_le(buffer);
     out.put_u64_le(blob.len() as u64);

@@ -19,8 +19,14 @@ pub const MAP: u8 = 2;
 pub const FORGET: u8 = 3;
 pub const CALL: u8 = 4;
 pub const GRANTED: u8 = 5;
+pub const CONTROL: u8 = 6;
+pub const LANE: u8 = 7;
 
 pub const MAX_FRAME_BYTES: usize = 2 << 30;
+
+const BUFFER_BYTES: usize = 16 << 10;
+/// An instance may have thousands of lanes.
+const LANE_BUFFER_BYTES: usize = 1 << 10;
 
 pub(crate) struct Socket {
     reader: BufReader<Stream>,
@@ -31,11 +37,23 @@ pub(crate) struct Socket {
 
 impl Socket {
     pub fn new(stream: UnixStream, max_return_bytes: usize) -> Self {
+        Self::buffered(stream, max_return_bytes, BUFFER_BYTES)
+    }
+
+    fn buffered(stream: UnixStream, max_return_bytes: usize, buffer_bytes: usize) -> Self {
         Self {
-            reader: BufReader::with_capacity(16 << 10, Stream(ClosedInBackground::new(stream))),
+            reader: BufReader::with_capacity(buffer_bytes, Stream(ClosedInBackground::new(stream))),
             max_return_bytes: max_return_bytes.min(MAX_FRAME_BYTES),
             fault: None,
         }
+    }
+
+    /// Sends the instance one end of a new socket, for a lane. Returns the other.
+    pub async fn open_lane(&mut self) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        self.send_with(LANE, &[], &[theirs.as_fd()]).await?;
+        ours.set_nonblocking(true)?;
+        Ok(Self::buffered(UnixStream::from_std(ours)?, self.max_return_bytes, LANE_BUFFER_BYTES))
     }
 
     /// Waits until the instance closes its socket or sends something. Cancel-safe.

@@ -2,6 +2,7 @@
 
 mod echo;
 mod limiter;
+mod lines;
 mod printer;
 
 use std::fs::{File, Permissions};
@@ -14,21 +15,23 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use echo::Printed;
-use levada_engine::Call;
+use levada_engine::{Call, CallId};
 use levada_proto::Durability;
 use levada_steplog::{Line, Source};
 use levada_system::blocking;
 use limiter::LogLimiter;
+use lines::{Lines, MAX_LINE_BYTES};
 use parking_lot::Mutex;
 use printer::Author;
 pub use printer::LogSink;
 pub(crate) use printer::Printer;
+use rustc_hash::FxHashMap;
 use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-/// The length at which a line is broken.
-const MAX_LINE_BYTES: usize = 64 << 10;
+use crate::mask::Mask;
+
 const TAIL_BYTES: usize = 4 << 10;
 /// This many reads empty the largest pipe that an instance can ask for.
 const READS_AFTER_A_CALL: usize = 32;
@@ -54,8 +57,9 @@ struct Stream {
 struct State {
     /// The latest call, even if it has ended: one of its threads may go on printing.
     author: Option<Author>,
-    /// The start of a line that has not ended yet.
-    pending: Vec<u8>,
+    /// The calls that a shared instance is running.
+    sharing: FxHashMap<CallId, Author>,
+    lines: Lines,
     tail: String,
     limiter: LogLimiter,
     unechoed: Vec<Printed>,
@@ -80,13 +84,44 @@ impl Output {
     }
 
     pub fn begin_call(&self, call: &Call) {
-        let author = Author {
-            run: call.run,
-            place: call.place.clone(),
-            attempt: call.attempt,
-            redrive: call.lineage.redrives,
-        };
-        self.stream.state.lock().author = Some(author);
+        self.stream.state.lock().author = Some(Author::of(call));
+    }
+
+    /// Notes a call of a shared instance. What comes through the pipe names no call, so it is kept
+    /// only while all that are running are of one run.
+    pub fn begin_shared_call(&self, call: &Call) {
+        if self.stream.state.lock().author.as_ref().is_some_and(|it| it.run != call.run) {
+            self.catch_up();
+        }
+        let state = &mut *self.stream.state.lock();
+        let is_alone =
+            state.sharing.is_empty() || state.author.as_ref().is_some_and(|it| it.run == call.run);
+        state.sharing.insert(call.id, Author::of(call));
+        state.author = is_alone.then(|| Author::of(call));
+    }
+
+    pub fn end_shared_call(&self, call: CallId) {
+        if self.stream.state.lock().sharing.len() <= 2 {
+            self.catch_up();
+        }
+        let state = &mut *self.stream.state.lock();
+        state.sharing.remove(&call);
+        if state.sharing.len() <= 1 {
+            state.author = state.sharing.values().next().cloned();
+        }
+    }
+
+    /// Returns the writer for what a call prints on its lane.
+    pub fn for_call(&self, call: &Call) -> CallOutput {
+        CallOutput {
+            stream: self.stream.clone(),
+            author: Author::of(call),
+            lines: Lines::default(),
+        }
+    }
+
+    pub fn mask(&self) -> &Mask {
+        &self.stream.printer.mask
     }
 
     /// Pauses or resumes reading. During a hold, what is printed stays in the pipe.
@@ -104,7 +139,7 @@ impl Output {
             return self.catch_up();
         }
         let state = &mut *self.stream.state.lock();
-        self.stream.take(state, state.pending.len());
+        self.stream.take(state, state.lines.pending.len());
     }
 
     /// Takes all that has been printed so far, so that it is on record before the call's end is.
@@ -113,7 +148,7 @@ impl Output {
         for _ in 0..READS_AFTER_A_CALL {
             let Ok(1..) = stream.read(state) else { break };
         }
-        stream.take(state, state.pending.len());
+        stream.take(state, state.lines.pending.len());
     }
 
     /// Waits a moment for the rest of the output. A process that has left its group may hold the
@@ -127,6 +162,34 @@ impl Output {
     /// Returns the end of what the instance has printed.
     pub fn tail(&self) -> Option<String> {
         Some(self.stream.state.lock().tail.clone()).filter(|tail| !tail.is_empty())
+    }
+}
+
+/// What one call of a shared instance prints. Dropping it takes the rest.
+pub(crate) struct CallOutput {
+    stream: Arc<Stream>,
+    author: Author,
+    lines: Lines,
+}
+
+impl CallOutput {
+    pub fn write(&mut self, printed: &[u8]) {
+        self.lines.pending.extend(printed);
+        let ready = self.lines.ready(&self.stream.printer.mask);
+        self.take(ready);
+    }
+
+    fn take(&mut self, length: usize) {
+        if length > 0 {
+            let text = self.lines.take(length, &self.stream.printer.mask);
+            self.stream.record(&mut self.stream.state.lock(), Some(self.author.clone()), text);
+        }
+    }
+}
+
+impl Drop for CallOutput {
+    fn drop(&mut self) {
+        self.take(self.lines.pending.len());
     }
 }
 
@@ -155,7 +218,7 @@ impl Stream {
             }
             let unechoed = {
                 let state = &mut *self.state.lock();
-                self.take(state, if has_ended { state.pending.len() } else { 0 });
+                self.take(state, if has_ended { state.lines.pending.len() } else { 0 });
                 state.unechoed_bytes = 0;
                 std::mem::take(&mut state.unechoed)
             };
@@ -171,39 +234,37 @@ impl Stream {
 
     /// Reads what is in the pipe, without waiting.
     fn read(&self, state: &mut State) -> io::Result<usize> {
-        let pending = &mut state.pending;
+        let pending = &mut state.lines.pending;
         pending.reserve(if pending.is_empty() { 1 << 10 } else { MAX_LINE_BYTES });
         let length = rustix::io::read(&self.pipe, rustix::buffer::spare_capacity(pending))?;
         if pending.len() == pending.capacity() && pending.len() < MAX_LINE_BYTES {
             pending.reserve(MAX_LINE_BYTES);
         }
-        let whole = match pending.iter().rposition(|byte| *byte == b'\n') {
-            Some(last) => last + 1,
-            None if pending.len() >= MAX_LINE_BYTES => self.printer.mask.safe_break(pending),
-            None => 0,
-        };
+        let whole = state.lines.ready(&self.printer.mask);
         self.take(state, whole);
         Ok(length)
     }
 
-    /// Masks the first `length` pending bytes, and passes them to the tail, the step log and the
-    /// echo.
+    /// Takes the first `length` bytes that have come through the pipe.
     fn take(&self, state: &mut State, length: usize) {
-        if length == 0 {
-            return;
+        if length > 0 {
+            let text = state.lines.take(length, &self.printer.mask);
+            // A crash's trace goes to all of a shared instance's calls, so it has no lane's lines.
+            state
+                .tail
+                .push_str(&text[text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES))..]);
+            state.tail.drain(
+                ..state.tail.ceil_char_boundary(state.tail.len().saturating_sub(TAIL_BYTES)),
+            );
+            self.record(state, state.author.clone(), text);
         }
-        let Printer { sink, workflow, mask, .. } = &self.printer;
-        let text = mask.text(String::from_utf8_lossy(&state.pending[..length]).into_owned());
-        state.pending.drain(..length);
-        state
-            .tail
-            .push_str(&text[text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES))..]);
-        state
-            .tail
-            .drain(..state.tail.ceil_char_boundary(state.tail.len().saturating_sub(TAIL_BYTES)));
+    }
 
+    /// Passes masked text to the step log and the echo.
+    fn record(&self, state: &mut State, author: Option<Author>, text: String) {
+        let Printer { sink, workflow, .. } = &self.printer;
         let text = state.limiter.admit(text, Instant::now());
-        if let Some(Author { run, place, attempt, redrive }) = &state.author
+        if let Some(Author { run, place, attempt, redrive }) = &author
             && sink.step_log.keeps_lines()
         {
             let (items, iterations) = workflow.graph.items_and_iterations(place.op, &place.scope);
@@ -222,7 +283,7 @@ impl Stream {
         }
         if !text.is_empty() && state.unechoed_bytes < MAX_UNECHOED_BYTES {
             state.unechoed_bytes += text.len() + size_of::<Printed>();
-            state.unechoed.push(Printed { author: state.author.clone(), text });
+            state.unechoed.push(Printed { author, text });
             self.has_work.notify_one();
         }
     }

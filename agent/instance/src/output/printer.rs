@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use levada_engine::Place;
+use levada_engine::{Call, Place};
 use levada_proto::RunId;
 use levada_steplog::StepLog;
 use levada_workflow::Workflow;
@@ -33,4 +33,15 @@ pub(crate) struct Author {
     pub place: Place,
     pub attempt: u32,
     pub redrive: u32,
+}
+
+impl Author {
+    pub fn of(call: &Call) -> Self {
+        Self {
+            run: call.run,
+            place: call.place.clone(),
+            attempt: call.attempt,
+            redrive: call.lineage.redrives,
+        }
+    }
 }

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use levada_runtime::{Exit, Kind, Launch, Network, Program, Runtime, ask_python, find_on_path};
 
-use super::requirements::FILE;
 use crate::output::{Output, Printer};
 
 const INSTALLER_BYTES: u64 = 4 << 30;
@@ -70,7 +69,7 @@ pub(super) async fn describe(
 
 pub(super) async fn run(runtime: &Runtime, launch: &Launch, printer: Printer) -> io::Result<()> {
     let (mut sandbox, pipe) = runtime.start(launch).await.map_err(io::Error::other)?;
-    let mut output = Output::forward(pipe, printer);
+    let (source, mut output) = (printer.name.clone(), Output::forward(pipe, printer));
     // A task waits, so that the installer is removed even if the caller gives up.
     let (wanted, given_up) = tokio::sync::oneshot::channel::<()>();
     let installing = tokio::spawn(async move {
@@ -86,6 +85,6 @@ pub(super) async fn run(runtime: &Runtime, launch: &Launch, printer: Printer) ->
     output.finish().await;
     let said = output.tail().unwrap_or_default();
     let failed =
-        || io::Error::other(format!("the installer of {FILE} {exit}:\n{}", said.trim_end()));
+        || io::Error::other(format!("the installer of {source} {exit}:\n{}", said.trim_end()));
     (exit == Exit::Code(0)).then_some(()).ok_or_else(failed)
 }

@@ -12,13 +12,13 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use levada_runtime::{Launch, Runtime};
 use levada_system::{blocking, stored};
 use levada_workflow::Function;
 use parking_lot::Mutex;
-use requirements::{FILE, Requirements};
+use requirements::Requirements;
 
 use crate::output::Printer;
 use crate::version::LoadedVersion;
@@ -28,17 +28,28 @@ const MAX_UNCLAIMED_AGE: Duration = Duration::from_secs(30 * 24 * 3600);
 
 pub struct Packages {
     dir: PathBuf,
+    /// A folder that the agents of `run` and `dev` share, where installs outlast their versions.
+    cache: Option<PathBuf>,
     /// For each install's key, a lock that is held while it is made, claimed or removed.
     locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
 }
 
 impl Packages {
     /// Opens the cache, and removes what installs and removals that were cut short have left.
-    pub fn open(dir: PathBuf) -> Self {
+    pub fn open(dir: PathBuf, cache: Option<PathBuf>) -> Self {
         for name in names(&dir).into_iter().filter(|name| name.starts_with('.')) {
             _ = fs::remove_dir_all(dir.join(name));
         }
-        Self { dir, locks: Mutex::default() }
+        let cache = cache
+            .filter(|cache| DirBuilder::new().recursive(true).mode(0o700).create(cache).is_ok());
+        for path in
+            cache.iter().flat_map(|cache| names(cache).into_iter().map(|name| cache.join(name)))
+        {
+            if is_stale(&path) {
+                remove(&path);
+            }
+        }
+        Self { dir, cache, locks: Mutex::default() }
     }
 
     /// Removes each install once no version that uses it is `wanted`. Blocks.
@@ -50,9 +61,8 @@ impl Packages {
         let all = names(&self.dir);
         for key in all.iter().filter(|name| !name.contains('.')) {
             let (install, seen) = (self.dir.join(key), claims(&all, key));
-            let age = || fs::metadata(&install).ok()?.modified().ok()?.elapsed().ok();
             if seen.iter().all(|(is_wanted, _)| *is_wanted)
-                && (!seen.is_empty() || age() < Some(MAX_UNCLAIMED_AGE))
+                && (!seen.is_empty() || !is_stale(&install))
             {
                 continue;
             }
@@ -62,9 +72,7 @@ impl Packages {
             let (kept, dropped): (Vec<_>, Vec<_>) =
                 claims(&names(&self.dir), key).into_iter().partition(|(is_wanted, _)| *is_wanted);
             if kept.is_empty() {
-                // The folder is renamed first, so that half of it is never taken for the whole.
-                let doomed = self.dir.join(format!(".{}", levada_system::random_hex(8)));
-                _ = fs::rename(install, &doomed).and_then(|()| fs::remove_dir_all(doomed));
+                remove(&install);
             }
             dropped.iter().for_each(|(_, claim)| _ = fs::remove_file(self.dir.join(claim)));
         }
@@ -82,22 +90,19 @@ impl Packages {
         // A program's own image may have no Python.
         let runs_python = function.handler.is_some()
             || function.command.is_some() && function.program().starts_with("python");
-        if !(runs_python || function.image.is_none()) || !version.folder.join(FILE).is_file() {
+        if !(runs_python || function.image.is_none()) || !Requirements::may_be_in(&version.folder) {
             return Ok(None);
         }
         let once = version.packages.lock().entry(function.image.clone()).or_default().clone();
         let install = || {
             tokio::time::timeout(
                 function.start_timeout,
-                self.find_or_install(runtime, version, launch, printer(FILE)),
+                self.find_or_install(runtime, version, launch, &printer),
             )
         };
         let too_slow =
-            |_| io::Error::other(format!("installing {FILE} took longer than `start_timeout`"));
-        once.get_or_try_init(|| async { install().await.map_err(too_slow)? })
-            .await
-            .cloned()
-            .map(Some)
+            |_| io::Error::other("installing its packages took longer than `start_timeout`");
+        once.get_or_try_init(|| async { install().await.map_err(too_slow)? }).await.cloned()
     }
 
     async fn find_or_install(
@@ -105,29 +110,34 @@ impl Packages {
         runtime: &Runtime,
         version: &LoadedVersion,
         launch: &Launch,
-        printer: Printer,
-    ) -> io::Result<PathBuf> {
+        printer: &impl Fn(&str) -> Printer,
+    ) -> io::Result<Option<PathBuf>> {
         let folder = version.folder.clone();
         let requirements = blocking(move || Requirements::read(&folder)).await;
-        let requirements = requirements.map_err(stored::at("read", FILE.as_ref()))?;
+        let unreadable = |why| io::Error::other(format!("cannot read its requirements: {why}"));
+        let Some(requirements) = requirements.map_err(unreadable)? else { return Ok(None) };
+        let source = requirements.source();
         let interpreter = runtime.interpreter(launch).await.map_err(io::Error::other)?;
         let key = requirements.key(&interpreter, &version.id);
-        let (installed, lock) = (self.dir.join(&key), self.lock_for(key));
+        // Under `run` a version's id says nothing of the folder's other files.
+        let cache = self.cache.as_ref().filter(|_| !requirements.need_the_folder);
+        let dir = cache.unwrap_or(&self.dir);
+        let (installed, lock) = (dir.join(&key), self.lock_for(key));
         let _held = lock.lock().await;
         if !installed.exists() {
-            let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
+            let made = DirBuilder::new().recursive(true).mode(0o700).create(dir);
             let scratch = made
-                .and_then(|()| tempfile::tempdir_in(&self.dir))
-                .map_err(stored::at("write to", &self.dir))?;
+                .and_then(|()| tempfile::tempdir_in(dir))
+                .map_err(stored::at("write to", dir))?;
             let mut folder = version.folder.clone();
             if !requirements.need_the_folder {
                 folder = scratch.path().join("folder");
                 requirements.write_to(&folder)?;
             }
-            tracing::info!("installing {FILE} of {}", version.workflow.name);
+            tracing::info!("installing {source} of {}", version.workflow.name);
             let launch =
                 installer::describe(runtime, launch, folder, scratch.path().join("instance")).await;
-            let outcome = installer::run(runtime, &launch, printer).await;
+            let outcome = installer::run(runtime, &launch, printer(source)).await;
             let (made, installed) = (launch.tmp_dir().join("packages"), installed.clone());
             blocking(move || {
                 // Removing what a failed install has left takes long too.
@@ -136,8 +146,11 @@ impl Packages {
             })
             .await?;
         }
-        File::create(installed.with_extension(&version.id))?;
-        Ok(installed)
+        match cache {
+            Some(_) => File::open(&installed)?.set_modified(SystemTime::now())?,
+            None => _ = File::create(installed.with_extension(&version.id))?,
+        }
+        Ok(Some(installed))
     }
 
     fn lock_for(&self, key: String) -> Arc<tokio::sync::Mutex<()>> {
@@ -147,6 +160,17 @@ impl Packages {
         locks.insert(key, Arc::downgrade(&lock));
         lock
     }
+}
+
+fn is_stale(install: &Path) -> bool {
+    let age = || fs::metadata(install).ok()?.modified().ok()?.elapsed().ok();
+    age() > Some(MAX_UNCLAIMED_AGE)
+}
+
+/// Renames the folder first, so that half of it is never taken for the whole.
+fn remove(install: &Path) {
+    let doomed = install.with_file_name(format!(".{}", levada_system::random_hex(8)));
+    _ = fs::rename(install, &doomed).and_then(|()| fs::remove_dir_all(doomed));
 }
 
 fn names(dir: &Path) -> Vec<String> {
@@ -161,5 +185,6 @@ fn keep(made: &Path, installed: &Path) -> io::Result<()> {
         return Err(io::Error::other("the installer made no folder of packages"));
     }
     rustix::fs::syncfs(File::open(made)?)?;
-    fs::rename(made, installed)
+    // Another agent may have made the same install meanwhile.
+    fs::rename(made, installed).or_else(|error| installed.exists().then_some(()).ok_or(error))
 }

@@ -7,12 +7,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use sha2::{Digest, Sha256};
+use toml::Value;
 
 pub(super) const FILE: &str = "requirements.txt";
+const PROJECT: &str = "pyproject.toml";
+const LOCK: &str = "uv.lock";
 const INCLUDES: [&str; 4] = ["--requirement", "--constraint", "-r", "-c"];
 const LOCAL_STARTS: [&str; 5] = ["-e", "-f", "--editable", "--find-links", "."];
 
-/// `requirements.txt` and the files that it includes, by their paths in the folder.
+/// `requirements.txt` and the files that it includes, or a project's own files, by their paths in the folder.
 pub(super) struct Requirements {
     files: BTreeMap<PathBuf, Vec<u8>>,
     /// True if they may name other files of the folder, such as a wheel. It errs towards yes.
@@ -20,8 +23,58 @@ pub(super) struct Requirements {
 }
 
 impl Requirements {
-    /// Reads them from a workflow's folder. Blocks.
-    pub fn read(folder: &Path) -> io::Result<Self> {
+    /// Returns true if the folder may have any.
+    pub fn may_be_in(folder: &Path) -> bool {
+        [FILE, PROJECT].iter().any(|name| folder.join(name).is_file())
+    }
+
+    /// Reads them from a workflow's folder. Returns None if it asks for nothing. Blocks.
+    pub fn read(folder: &Path) -> io::Result<Option<Self>> {
+        match folder.join(FILE).is_file() {
+            true => Self::read_list(folder).map(Some),
+            false => Self::read_project(folder),
+        }
+    }
+
+    /// Returns the name of the file that they come from.
+    pub fn source(&self) -> &'static str {
+        [LOCK, PROJECT]
+            .into_iter()
+            .find(|name| self.files.contains_key(Path::new(name)))
+            .unwrap_or(FILE)
+    }
+
+    /// A project's plain dependencies become a `requirements.txt`, so that its other settings do
+    /// not count. The installer reads any other project itself.
+    fn read_project(folder: &Path) -> io::Result<Option<Self>> {
+        let unreadable = |why| io::Error::other(format!("{PROJECT}: {why}"));
+        let text = fs::read_to_string(folder.join(PROJECT))?;
+        let all: Value = toml::from_str(&text).map_err(unreadable)?;
+        let at = |path: &str| path.split('.').try_fold(&all, |value, key| value.get(key));
+        let texts = |path| {
+            Vec::from_iter(
+                at(path).and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str),
+            )
+        };
+        let (listed, lock) = (texts("project.dependencies"), fs::read(folder.join(LOCK)).ok());
+        let is_dynamic = texts("project.dynamic").contains(&"dependencies")
+            || at("tool.poetry.dependencies").is_some();
+        if listed.is_empty() && !is_dynamic {
+            return Ok(None);
+        }
+        let sources = at("tool.uv.sources").map(Value::to_string).unwrap_or_default();
+        let need_the_folder = is_dynamic
+            || listed.iter().any(|it| it.contains("file:"))
+            || ["path", "workspace"].iter().any(|local| sources.contains(local));
+        let mut files = BTreeMap::from_iter(lock.map(|lock| (LOCK.into(), lock)));
+        match files.is_empty() && !need_the_folder && at("tool.uv").is_none() {
+            true => files.insert(FILE.into(), (listed.join("\n") + "\n").into()),
+            false => files.insert(PROJECT.into(), text.into()),
+        };
+        Ok(Some(Self { files, need_the_folder }))
+    }
+
+    fn read_list(folder: &Path) -> io::Result<Self> {
         let mut found = Self { files: BTreeMap::new(), need_the_folder: false };
         let mut pending = vec![PathBuf::from(FILE)];
         while let Some(name) = pending.pop() {
@@ -45,7 +98,7 @@ impl Requirements {
     pub fn key(&self, interpreter: &str, version: &str) -> String {
         let own = self.need_the_folder.then_some(version);
         let mut hash = Sha256::new_with_prefix(format!("{interpreter}\n{own:?}\n"));
-        hash.update(&self.files[Path::new(FILE)]);
+        self.files.get(Path::new(FILE)).inspect(|text| hash.update(text));
         for (name, text) in self.files.iter().filter(|(name, _)| *name != Path::new(FILE)) {
             hash.update(format!("\0{name:?} {}\n", text.len()));
             hash.update(text);
@@ -119,7 +172,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("more")).unwrap();
         files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
-        Requirements::read(folder.path()).unwrap().key("python", version)
+        Requirements::read(folder.path()).unwrap().unwrap().key("python", version)
     }
 
     #[test]

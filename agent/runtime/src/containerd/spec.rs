@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::images::Defaults;
 use super::{cgroup, seccomp};
-use crate::launch::search_paths;
+use crate::launch::{UNBUFFERED, search_paths};
 use crate::{Error, Launch, Program, network};
 
 pub(crate) const NOBODY: u32 = 65534;
@@ -86,7 +86,7 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
 fn command_line(launch: &Launch, image: &Defaults) -> (Vec<String>, String) {
     match &launch.program {
         Program::Python(script) => {
-            (vec!["python3".into(), format!("{SDK}/{script}")], FOLDER.into())
+            (vec!["python3".into(), UNBUFFERED.into(), format!("{SDK}/{script}")], FOLDER.into())
         }
         Program::Command(words) => (words.clone(), FOLDER.into()),
         Program::Image => {

@@ -5,18 +5,15 @@
 
 mod usage;
 
-use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open, pidfd_send_signal};
 use usage::{Disk, Usage};
 
-use crate::{Exit, Launch};
+use crate::{Exit, Launch, Signaller};
 
 /// The speed at which instances are taken to write at most, in bytes a second.
 const FASTEST_WRITING: f64 = 8e9;
@@ -42,27 +39,22 @@ pub(crate) struct DiskGuard(OnceLock<mpsc::Sender<Weak<TmpFolder>>>);
 pub(crate) struct TmpFolder {
     path: PathBuf,
     limit_bytes: Option<u64>,
-    pid: u32,
-    pidfd: OwnedFd,
+    instance: Arc<Signaller>,
     /// Why the guard killed the instance, if it did.
     pub verdict: OnceLock<Exit>,
 }
 
 impl DiskGuard {
-    /// Watches the folder of an instance whose first process is `pid`. Returns `None` if that has
-    /// ended already.
-    pub fn watch(&self, launch: &Launch, pid: u32) -> Option<Arc<TmpFolder>> {
-        let pidfd = pidfd_open(Pid::from_raw(pid.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
+    pub fn watch(&self, launch: &Launch, instance: Arc<Signaller>) -> Arc<TmpFolder> {
         let (path, limit_bytes) = (launch.tmp_dir(), launch.disk_bytes);
-        let folder =
-            Arc::new(TmpFolder { path, limit_bytes, pid, pidfd, verdict: OnceLock::new() });
+        let folder = Arc::new(TmpFolder { path, limit_bytes, instance, verdict: OnceLock::new() });
         let arrivals = self.0.get_or_init(|| {
             let (sender, arrivals) = mpsc::channel();
             thread::spawn(move || guard(&arrivals));
             sender
         });
         _ = arrivals.send(Arc::downgrade(&folder));
-        Some(folder)
+        folder
     }
 }
 
@@ -86,12 +78,8 @@ impl TmpFolder {
     /// Kills the instance, and frees its folder before any other is judged by the space left.
     fn end(&self, verdict: Exit) {
         _ = self.verdict.set(verdict);
-        // While the process is not reaped, its id names its own group.
-        if pidfd_send_signal(&self.pidfd, Signal::KILL).is_ok() {
-            _ = Pid::from_raw(self.pid as i32).map(|pid| kill_process_group(pid, Signal::KILL));
-        }
-        let patience = Timespec { tv_sec: 1, tv_nsec: 0 };
-        _ = poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&patience));
+        self.instance.kill();
+        self.instance.has_ended(LONGEST_PAUSE);
         _ = fs::remove_dir_all(&self.path);
     }
 }
@@ -159,7 +147,7 @@ impl Watch {
                 let counted = may_have_too_many.then(|| Usage::files_of(&folder.path));
                 counted
                     .filter(|it| !fits(it))
-                    .unwrap_or_else(|| Usage::of(&folder.path, folder.pid))
+                    .unwrap_or_else(|| Usage::of(&folder.path, folder.instance.pid()))
             };
             let used = *most.insert(bound.filter(fits).unwrap_or_else(measure));
             if let Some(limit) = folder.limit_bytes {

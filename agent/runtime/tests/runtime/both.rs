@@ -33,7 +33,8 @@ macro_rules! for_both_runtimes {
 for_both_runtimes!(reports_output_and_exit, ends_with_its_children, reaches_socket_and_tmpdir);
 
 async fn reports_output_and_exit(fixture: &Fixture) {
-    let script = "print('out'); print('err', sys.stdin.read(), file=sys.stderr); sys.exit(3)";
+    let script =
+        "os.write(1, b'out '); os.write(2, b'err ' + sys.stdin.buffer.read()); sys.exit(3)";
     let (exit, output) = fixture.run("fails", script).await;
     let mut words: Vec<_> = output.split_whitespace().collect();
     words.sort();

@@ -178,6 +178,7 @@ impl Arguments {
                 .flatten()
                 .map(pattern)
                 .collect::<Result<_, _>>()?,
+            package_cache: None,
             slots: self.slots.map(u32::from),
             memory_bytes: size_or_zero("memory", &self.memory)?,
             store_floor_bytes: size_or_zero("store-floor", &self.store_floor)?,
