@@ -154,6 +154,9 @@ fn a_response_that_fails_midway_or_is_not_the_json_it_claims_fails_the_call() {
         ["kind", "type", "message", "trace"].map(|key| &error[key]),
         ["exception", "Lost", "no more rows", "at f\n"]
     );
+    let of_node = BASE64_STANDARD.encode(json!({"errorType": "E", "trace": ["at g"]}).to_string());
+    let trailers = format!("{class}Lambda-Runtime-Function-Error-Body: {of_node}\r\n");
+    assert_eq!(api.error("stream", &event(json, "12", &trailers))["trace"], "at g\n");
     assert_eq!(api.error("stream", &event(text, "half", class))["type"], "Cut");
     let error = api.error("stream", &json!({"type": text, "body": "half", "trailers": null}));
     assert_says(error["message"].as_str().unwrap(), &["cannot be read"]);

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::harness::{Finish, built, in_both_runtimes};
+use crate::harness::{Finish, User, assert_says, built, in_both_runtimes};
 
 #[test]
 fn a_rust_function_passes_values_keeps_bytes_and_outlives_its_errors() {
@@ -37,4 +37,20 @@ fn a_rust_function_passes_values_keeps_bytes_and_outlives_its_errors() {
         }
         assert_eq!(api.output("job", &json!({"how": "context"})), context);
     });
+}
+
+#[test]
+fn a_rust_function_shares_its_instance_if_it_can_and_else_takes_one_call_at_a_time() {
+    let yaml = "defaults: {protocol: native, calls_per_instance: 3, max_instances: 1}
+functions: {shared: {command: [./function, shared]}, plain: {command: [./function]}}
+steps:
+  - foreach: [1, 2, 3]
+    as: n
+    steps: [{call: shared, with: {n: '${ n }'}}, {call: plain, with: {n: '${ shared[0] }'}}]";
+    let user = User::new();
+    user.workflow("job", yaml, "");
+    user.program("job/function", std::fs::read(built("examples/native")).unwrap());
+    let (output, log) = user.levada("run job").ends_with(0);
+    assert_eq!(output.trim(), json!([{"n": 1}, {"n": 2}, {"n": 3}]).to_string());
+    assert_says(&log, &["call 1", "call 2", "call 3"]);
 }

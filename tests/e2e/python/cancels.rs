@@ -68,3 +68,19 @@ def f(times, after):
     assert_says(&run(r#"{"times":999,"after":0}"#).fails(1), &["Retry", "100 times"]);
     assert_says(&run(r#"{"times":1,"after":9999}"#).fails(1), &["0 to 3600 seconds"]);
 }
+
+#[test]
+fn a_retry_holds_the_other_calls_of_a_function_that_has_a_rate() {
+    let yaml = "functions: {f: {handler: main.f, rate: 1/s, max_instances: 1}}
+steps: [{foreach: [1, 2, 3], as: n, steps: [{call: f}]}]";
+    let python = "
+import levada, time
+first = []
+def f():
+    first.append(time.monotonic())
+    if len(first) == 1: raise levada.Retry(after=3)
+    return time.monotonic() - first[0] >= 3";
+    let user = User::new();
+    user.workflow("app", yaml, python);
+    assert_eq!(user.levada("run app").json(), json!([true, true, true]));
+}
