@@ -95,7 +95,10 @@ def _from_pandas(frame: Any) -> Any:
             warnings.simplefilter("error", UserWarning)
             # A named range would otherwise be only a note, which other libraries do not read.
             keeps_index = True if frame.index.name is not None else None
-            table = arrow.Table.from_pandas(frame, preserve_index=keeps_index, nthreads=1)
+            if columns := _plain_numbers(frame):
+                table = arrow.Table.from_arrays(columns, schema=arrow.Schema.from_pandas(frame))
+            else:
+                table = arrow.Table.from_pandas(frame, preserve_index=keeps_index, nthreads=1)
     except (arrow.ArrowException, OverflowError, UserWarning) as error:
         raise TypeError("; ".join(map(str, error.args))) from None
     for field, dtype in zip(table.schema, frame.dtypes):
@@ -104,6 +107,18 @@ def _from_pandas(frame: Any) -> Any:
                 f"its column {field.name!r} holds dicts, which would gain each other's keys"
             )
     return table
+
+
+def _plain_numbers(frame: Any) -> list[Any] | None:
+    """The columns, if all are numbers with no NaN. pyarrow's own search for NaN is slow."""
+    numpy, index = sys.modules["numpy"], frame.index
+    if type(index).__name__ != "RangeIndex" or index.name is not None or frame.empty:
+        return None
+    if not all(isinstance(it, numpy.dtype) and it.kind in "iuf" for it in frame.dtypes):
+        return None
+    columns = [column.to_numpy() for _, column in frame.items()]
+    has_nan = any(it.dtype.kind == "f" and numpy.isnan(it.min()) for it in columns)
+    return None if has_nan or not frame.columns.is_unique else columns
 
 
 def _to_pandas(table: Any) -> Any:

@@ -96,7 +96,9 @@ def frame(rng):
         "span": pandas.to_timedelta(numbers, unit="ms"),
         "kind": pandas.Categorical.from_codes(numbers % 3 - 1, ["b", "a", "unused"], ordered=True),
     }
-    made = pandas.DataFrame({name: columns[name] for name in rng.sample(list(columns), 4)})
+    columns["third"] = (numbers / 3).astype("f4")
+    names = rng.choice([rng.sample(list(columns), 4), ["int", rng.choice(["float", "third"])]])
+    made = pandas.DataFrame({name: columns[name] for name in names})
     both = pandas.MultiIndex.from_arrays([numbers % 2, numbers], names=["odd", None])
     made.index = rng.choice([made.index, pandas.Index(numbers, name="n"), times, both])
     return made
