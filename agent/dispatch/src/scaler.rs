@@ -7,7 +7,6 @@ use std::time::Duration;
 use levada_engine::Time;
 use rustc_hash::FxHashMap;
 
-use self::shared::Shared;
 use crate::ids::{InstanceId, PoolId};
 use crate::interface::PIPELINE_PATIENCE;
 use crate::pool::{Pool, Settings};
@@ -81,6 +80,15 @@ pub(crate) struct Scaler<C> {
     last_instance: u64,
     wake_at: Option<Time>,
     orders: VecDeque<Order<C>>,
+}
+
+/// The calls of a shared instance.
+struct Shared<C> {
+    /// The calls that are wanted, with when each began.
+    running: BTreeMap<C, Time>,
+    /// The cancelled calls, with when each one's grace period ends. That is None once it has.
+    cancelled: BTreeMap<C, Option<Time>>,
+    is_retiring: bool,
 }
 
 impl<C: Copy + Ord> Scaler<C> {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Error, Namespace};
+use crate::{Error, Namespace, Network};
 
 /// The option by which Python also keeps C libraries from holding back what they print.
 pub(crate) const UNBUFFERED: &str = "-u";
@@ -15,15 +15,6 @@ pub enum Program {
     Command(Vec<String>),
     /// The image's `ENTRYPOINT` and `CMD`, in its `WORKDIR`.
     Image,
-}
-
-/// What a container can reach. A process always has the host's network.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Network {
-    /// What another machine could.
-    Outside,
-    None,
-    Host,
 }
 
 #[derive(Clone, Debug)]

@@ -5,17 +5,8 @@ use std::collections::BTreeMap;
 
 use levada_engine::Time;
 
-use super::{Order, Scaler, State};
+use super::{Order, Scaler, Shared, State};
 use crate::ids::{InstanceId, PoolId};
-
-/// The calls of one instance.
-pub(super) struct Shared<C> {
-    /// The calls that are wanted, with when each began.
-    running: BTreeMap<C, Time>,
-    /// The cancelled calls, with when each one's grace period ends. That is None once it has.
-    cancelled: BTreeMap<C, Option<Time>>,
-    is_retiring: bool,
-}
 
 impl<C> Shared<C> {
     fn len(&self) -> usize {

@@ -17,7 +17,16 @@ use parking_lot::Mutex;
 pub(crate) use resolver::write_settings;
 pub use tools::check_network_tools;
 
-use crate::{Error, Network};
+use crate::Error;
+
+/// What a container can reach. A process always has the host's network.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Network {
+    /// What another machine could.
+    Outside,
+    None,
+    Host,
+}
 
 /// How many connected namespaces are kept ready.
 const SPARES: usize = 2;
