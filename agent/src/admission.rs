@@ -64,25 +64,26 @@ pub(crate) enum Rejection {
 }
 
 impl Admission {
-    /// Starts a run of the active version, or finds the one that began with its key. It never
-    /// waits, so nothing can change between its checks and the run's start.
-    pub fn admit(&self, workflow: &str, run: NewRun) -> Result<Run, Rejection> {
+    /// Starts a run of the active version, or finds the one that began with its key. It does not
+    /// wait between its checks and the run's start, so nothing can change there.
+    pub async fn admit(&self, workflow: &str, run: NewRun) -> Result<Run, Rejection> {
         let NewRun { input, key, scheduled_at, trace, is_awaited, charge } = run;
         let target = target(self.active(workflow)?.version);
-        if key.is_some() {
+        if key.is_some() && !self.shares_keys(workflow) {
             self.check_coordinator(workflow)?;
         }
         let parent = None;
-        Ok(self.home.accept(Request {
-            target,
-            key,
-            parent,
-            scheduled_at,
-            trace,
-            input,
-            is_awaited,
-            charge,
-        })?)
+        let request =
+            Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge };
+        Ok(match request.key {
+            Some(_) => Box::pin(self.home.accept_once(request)).await?,
+            None => self.home.accept(request)?,
+        })
+    }
+
+    /// Returns true if this node looks for the workflow's keys in the database.
+    pub fn shares_keys(&self, workflow: &str) -> bool {
+        self.home.database().is_some() && self.cluster.borrow().shares_keys(workflow)
     }
 
     /// Checks whether a run would be admitted now, so that a refusal need not wait for a large
@@ -111,8 +112,12 @@ impl Admission {
 
     /// Checks that this node is the workflow's coordinator, and has the former coordinator's keys.
     pub fn check_coordinator(&self, workflow: &str) -> Result<(), Rejection> {
-        let has_keys = |since| self.handovers.borrow().contains(&(workflow.to_owned(), since));
-        match self.cluster.borrow().coordinators.get(workflow) {
+        let cluster = self.cluster.borrow();
+        let has_keys = |since| {
+            cluster.database.is_none()
+                && self.handovers.borrow().contains(&(workflow.to_owned(), since))
+        };
+        match cluster.coordinators.get(workflow) {
             Some(it) if it.node == self.node && (it.from.is_none() || has_keys(it.since)) => Ok(()),
             _ => Err(Rejection::NotCoordinator(workflow.to_owned())),
         }

@@ -1,7 +1,6 @@
 //! Why an agent cannot start, or must stop.
 
 use std::io;
-use std::net::SocketAddr;
 use std::path::PathBuf;
 
 #[derive(Debug, thiserror::Error)]
@@ -21,7 +20,7 @@ pub enum Error {
     )]
     OtherCluster,
     #[error("cannot join the controller at {controller}: {cause}")]
-    Join { controller: SocketAddr, cause: io::Error },
+    Join { controller: String, cause: io::Error },
     #[error("--store-floor leaves nothing of --memory for functions")]
     FloorTooHigh,
     #[error(

@@ -6,12 +6,15 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_api::ClusterView;
 use levada_engine::{Event, Start};
-use levada_home::{End, Head, Host, Micros, Notices, Status, Target};
-use levada_proto::{Blob, RunId};
+use levada_home::database::Loss;
+use levada_home::{End, Head, Host, Incident, Micros, Notices, Stance, Status, Target};
+use levada_postgres::Postgres;
+use levada_proto::{Blob, RunId, TermId};
 use levada_workflow::Workflow;
+use tokio::time::Instant;
 
 use crate::journal::Folder;
-use crate::observe::Recorder;
+use crate::observe::{Metrics, Recorder};
 use crate::shard::ShardHandle;
 use crate::version::{Closed, Serving, ServingView, Version};
 use crate::versions::VersionsHandle;
@@ -36,10 +39,12 @@ pub(crate) struct HomeHost {
     pub serving: ServingView,
     pub cluster: ClusterView,
     pub recorder: Arc<Recorder>,
+    pub metrics: Arc<Metrics>,
 }
 
 impl Host for HomeHost {
     type Files = Folder;
+    type Database = Postgres;
     type Version = Arc<Version>;
 
     fn workflow(version: &Arc<Version>) -> &Workflow {
@@ -97,6 +102,32 @@ impl Host for HomeHost {
 
     fn trace(&self, id: RunId, head: &Head, end: &End) {
         self.recorder.traces.run(id, head, end);
+    }
+
+    fn extend_lease(&self, term: TermId, until: Instant) {
+        let until = until.into_std().saturating_duration_since(self.recorder.origin);
+        self.shard.tell_engine(Event::Leased(term, until));
+    }
+
+    fn stance(&self) -> Stance {
+        match self.serving.borrow().closed {
+            None => Stance::Serving,
+            Some(Closed::Starting) => Stance::Starting,
+            Some(Closed::Draining | Closed::Stopping) => Stance::Leaving,
+        }
+    }
+
+    fn count_departure(&self, version: &Arc<Version>) {
+        version.metrics.active_runs.dec();
+    }
+
+    fn count_incident(&self, incident: Incident) {
+        let metrics = &self.metrics.database;
+        match incident {
+            Incident::Takeover(runs) => metrics.runs_taken_over.inc_by(runs as u64),
+            Incident::TermLost(Loss::Replaced) => metrics.replacements.inc(),
+            Incident::TermLost(Loss::Rewound) => {}
+        }
     }
 
     fn count(&self, version: &Arc<Version>, end: Option<(Status, Duration)>) {

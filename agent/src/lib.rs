@@ -12,6 +12,7 @@ mod admission;
 mod audit;
 mod cluster;
 mod controller;
+mod database;
 pub mod doctor;
 mod driver;
 mod error;

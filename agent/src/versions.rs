@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use levada_database::packs;
 use levada_instance::{InstanceContext, LoadedVersion};
 use levada_memory::FunctionMemory;
 use levada_proto::cluster::{self, Cluster};
@@ -17,6 +18,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
 use crate::controller::ControllerHandle;
+use crate::database::DatabaseHandle;
 use crate::images::ImageKeeper;
 use crate::observe::Metrics;
 use crate::version::Version;
@@ -79,6 +81,7 @@ pub(crate) struct Loader {
     pub store: Store,
     pub metrics: Arc<Metrics>,
     pub controller: ControllerHandle,
+    pub database: DatabaseHandle,
     /// The folder of packs, which outlives this process.
     pub packs_dir: PathBuf,
     /// The folder of unpacked versions. Functions may have written to them, so each start makes
@@ -263,7 +266,8 @@ impl Loader {
         Ok(Version { number, workflow, loaded, metrics })
     }
 
-    /// Reads a pack from the disk, or if it is missing or damaged there, from the controller.
+    /// Reads a pack from the disk, or if it is missing or damaged there, from the database or the
+    /// controller.
     async fn pack(&self, id: &str) -> io::Result<Vec<u8>> {
         let (path, id) = (self.packs_dir.join(format!("{id}.tar")), id.to_owned());
         let read = |path: &Path, id: &str| {
@@ -273,7 +277,14 @@ impl Loader {
         if let Some(pack) = kept {
             return Ok(pack);
         }
-        let pack = self.controller.fetch_pack(&id).await?;
+        let shared = match self.database.get() {
+            Some(database) => packs::get(database, &id).await?,
+            None => None,
+        };
+        let pack = match shared {
+            Some(pack) => pack,
+            None => self.controller.fetch_pack(&id).await?,
+        };
         self.metrics.packs_fetched.inc();
         blocking(move || {
             if pack::version_of(&pack) != id {

@@ -132,7 +132,45 @@ pub struct FunctionMemory {
 #[derive(Serialize, JsonSchema)]
 pub struct Nodes {
     pub nodes: Vec<Node>,
+    pub controllers: Vec<Controller>,
+    /// Null if each daemon keeps its state on its own disk.
+    pub database: Option<Database>,
     pub warnings: Vec<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Controller {
+    pub url: String,
+    /// `leader`, `standby` or `down`.
+    pub status: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Database {
+    /// The host and port of its primary.
+    pub server: String,
+    /// The nodes whose journals have yet to be moved in.
+    pub moving_in: Vec<String>,
+    /// What could lose an acknowledged commit, or expose one.
+    pub risks: Vec<Risk>,
+    /// When it was last found to have gone back in time, if that was within a week.
+    pub rewound_at: Option<Time>,
+    /// The last ten homes that were lost with runs within a week, newest first.
+    pub takeovers: Vec<Takeover>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Risk {
+    pub detail: String,
+    pub remedy: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Takeover {
+    pub at: Time,
+    /// The node that was lost. Null if it has been removed since.
+    pub from: Option<String>,
+    pub runs: u64,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -193,7 +231,7 @@ pub struct Token {
 pub struct WantedToken {
     /// What lists and the audit log call it.
     pub name: Option<String>,
-    /// `admin`, `deploy`, `invoke`, `signal`, `read`, `metrics`, `hook` or `join`.
+    /// `admin`, `deploy`, `invoke`, `signal`, `read`, `metrics`, `hook`, `join` or `controller`.
     #[schemars(with = "String")]
     pub role: Role,
     /// The workflows that it is limited to: a name, or a pattern such as `data-*`.

@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use axum::extract::State;
 use axum::response::Response;
-use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage, scheme, url};
-use levada_proto::{EdgeVerdict, Group, Plan, Token};
+use levada_proto::cluster::{
+    Cluster, Database, Deployment, Member, Risk, Secret, Stage, Takeover, scheme, url,
+};
+use levada_proto::{EdgeVerdict, Group, NodeId, Plan, Token};
 use levada_system::blocking;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -140,8 +142,49 @@ fn nodes(cluster: &Cluster, caller: &Token) -> shapes::Nodes {
     };
     let without_coordinator =
         reached(cluster, caller).filter_map(|active| cluster.why_no_coordinator(&active.workflow));
-    let warnings = cluster.measuring_problem.iter().cloned().chain(without_coordinator).collect();
-    shapes::Nodes { nodes: cluster.members.iter().map(node).collect(), warnings }
+    let rewound = cluster.database.iter().filter_map(|database| database.rewound_at).map(|at| {
+        let at = humantime::format_rfc3339_seconds(at);
+        format!("at {at} the database was found to have gone back in time; acknowledged runs may be lost or repeated")
+    });
+    let warnings = cluster
+        .measuring_problem
+        .iter()
+        .cloned()
+        .chain(without_coordinator)
+        .chain(rewound)
+        .collect();
+    let controller = |address| {
+        let is_up = cluster.database.iter().any(|it| it.controllers.get(&address) == Some(&true));
+        let status = match is_up {
+            _ if Some(address) == cluster.controller => "leader",
+            true => "standby",
+            false => "down",
+        };
+        shapes::Controller { url: url(address), status }
+    };
+    shapes::Nodes {
+        nodes: cluster.members.iter().map(node).collect(),
+        controllers: cluster.controllers().into_iter().map(controller).collect(),
+        database: cluster.database.as_ref().map(|it| database(cluster, it)),
+        warnings,
+    }
+}
+
+fn database(cluster: &Cluster, database: &Database) -> shapes::Database {
+    let name = |node: &NodeId| cluster.member(*node).map(|member| member.name.clone());
+    let risk = |Risk { detail, remedy }| shapes::Risk { detail, remedy };
+    let takeover = |&Takeover { at, from, runs }| shapes::Takeover {
+        at: Time::to_the_second(at),
+        from: name(&from),
+        runs,
+    };
+    shapes::Database {
+        server: database.server.clone(),
+        moving_in: database.journals.iter().filter_map(name).collect(),
+        risks: database.risks.iter().cloned().map(risk).collect(),
+        rewound_at: database.rewound_at.map(Time::to_the_second),
+        takeovers: database.takeovers.iter().map(takeover).collect(),
+    }
 }
 
 fn tokens(cluster: &Cluster, _: &Token) -> shapes::Tokens {
@@ -166,7 +209,7 @@ fn secrets(cluster: &Cluster, caller: &Token) -> shapes::Secrets {
 
 fn targets(cluster: &Cluster, _: &Token) -> Vec<shapes::ScrapeTarget> {
     let agents = cluster.members.iter().map(|member| (member.address, member.name.as_str()));
-    let daemons = agents.chain(cluster.controller.map(|address| (address, "")));
+    let daemons = agents.chain(cluster.controllers().into_iter().map(|address| (address, "")));
     let target = |(address, node): (_, &str)| {
         let labels = [
             ("__scheme__", scheme(address)),

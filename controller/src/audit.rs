@@ -1,30 +1,37 @@
-//! The audit log: lines of JSON in two files, of which the older is dropped when the newer is full.
+//! The audit log. Without a database it is lines of JSON in two files, of which the older is dropped
+//! when the newer is full.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use levada_proto::audit::Entry;
 use levada_system::{blocking, stored};
 use parking_lot::Mutex;
 
+use crate::tables::AuditTable;
+
 const OLDER: &str = "older.jsonl";
 const NEWER: &str = "newer.jsonl";
 const FILE_BYTES: u64 = 32 << 20;
 
-/// The lock is taken only on blocking threads.
 #[derive(Clone)]
-pub(crate) struct AuditLog(Arc<Mutex<PathBuf>>);
+pub(crate) enum AuditLog {
+    /// The lock is taken only on blocking threads.
+    Files(Arc<Mutex<PathBuf>>),
+    Database(AuditTable),
+}
 
 impl AuditLog {
     pub fn open(dir: PathBuf) -> io::Result<Self> {
         fs::create_dir_all(&dir).map_err(stored::at("create", &dir))?;
-        Ok(Self(Arc::new(dir.into())))
+        Ok(Self::Files(Arc::new(dir.into())))
     }
 
-    /// Records a change that has been made. If the disk refuses, the daemon's own log gets it.
+    /// Records a change that has been made. If that fails, the daemon's own log gets it.
     pub async fn record(&self, entry: Entry) {
         if let Err(error) = self.append(vec![entry.clone()]).await {
             tracing::error!("the audit log lacks {entry:?}: {error}");
@@ -32,20 +39,27 @@ impl AuditLog {
     }
 
     pub async fn append(&self, entries: Vec<Entry>) -> io::Result<()> {
-        let dir = self.0.clone();
-        blocking(move || append(&dir.lock(), &entries, FILE_BYTES)).await
+        match self.clone() {
+            Self::Files(dir) => blocking(move || append(&dir.lock(), &entries, FILE_BYTES)).await,
+            Self::Database(table) => table.append(&entries).await,
+        }
     }
 
-    /// Returns the wanted entries, newest first.
+    /// Returns the wanted entries from `since` on, newest first. Past `enough` it may stop.
     pub async fn read(
         &self,
+        since: SystemTime,
+        enough: usize,
         is_wanted: impl Fn(&Entry) -> bool + Send + 'static,
     ) -> io::Result<Vec<Entry>> {
-        let dir = self.0.clone();
+        let dir = match self {
+            Self::Files(dir) => dir.clone(),
+            Self::Database(table) => return table.read(since, enough, is_wanted).await,
+        };
         blocking(move || {
             // The files are read without the lock, so that no change waits for that.
             let files = open_all(&dir.lock())?;
-            read(files, is_wanted)
+            read(files, |entry| entry.at >= since && is_wanted(entry))
         })
         .await
     }

@@ -97,6 +97,7 @@ impl Controller {
                 name: welcome.name,
                 identity,
                 controller: address,
+                standbys: Vec::new(),
                 joined_with: None,
             });
         }

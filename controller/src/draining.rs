@@ -169,6 +169,9 @@ fn obstacles(cluster: &Cluster, sessions: &Sessions, member: &Member) -> Vec<Str
 /// Says what the node's removal could lose, and how to avoid that.
 fn loss(state: &State, sessions: &Sessions, member: &Member) -> Option<String> {
     let (cluster, node) = (&state.cluster, member.id);
+    if cluster.has_moved_in(node) && !member.up {
+        return None;
+    }
     let runs = if member.up {
         let obstacles = obstacles(cluster, sessions, member).join(" and ");
         if !member.draining {
@@ -190,6 +193,9 @@ fn loss(state: &State, sessions: &Sessions, member: &Member) -> Option<String> {
             "it has the only copy of the failed or cancelled {}; to redrive from there, undo the drain first",
             runs.redrivable
         ));
+    }
+    if cluster.has_moved_in(node) {
+        return None;
     }
     let kept = cluster.coordinators.iter().find(|(workflow, coordinator)| {
         (coordinator.node == node || coordinator.from == Some(node))

@@ -20,6 +20,10 @@ pub enum Error {
     NoNodes,
     #[error("a node went down meanwhile; try again")]
     NodeLost,
+    #[error(
+        "the controller lost its lead meanwhile, so the change may or may not have been made; try again"
+    )]
+    Deposed,
     #[error("no workflow `{0}` is deployed")]
     UnknownWorkflow(String),
     #[error("no node is named {0}; `levada nodes` shows them")]
@@ -30,6 +34,8 @@ pub enum Error {
     UnknownSecret(String),
     #[error("the join token is wrong or has expired; `levada token create --role join` makes one")]
     BadJoinToken,
+    #[error("the token is wrong or has expired; `levada token create --role controller` makes one")]
+    BadControllerToken,
     #[error(
         "this node was removed from the cluster; keep its data folder, which has the only copy of its runs, and join as a new node with another --data-dir"
     )]

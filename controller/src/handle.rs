@@ -31,13 +31,13 @@ impl ClusterHandle {
     ) -> Result<T, Error> {
         let result = self.ledger.change(change).await?;
         let revision = self.current().revision;
-        self.wait_for(|cluster, sessions| {
+        let announced = self.wait_for(|cluster, sessions| {
             let has_it = |node| {
                 sessions.get(node).is_some_and(|session| session.report.revision >= revision)
             };
             cluster.members.iter().all(|member| !member.up || has_it(&member.id)).then_some(())
-        })
-        .await;
+        });
+        self.ledger.deposed.run_until_cancelled(announced).await.ok_or(Error::Deposed)?;
         Ok(result)
     }
 

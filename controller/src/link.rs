@@ -12,7 +12,7 @@ use levada_net::link;
 use levada_proto::NodeId;
 use levada_proto::control::{Claim, Greeting, LastKnown, Request, ToAgent};
 use levada_workflow::pack::MAX_TAR_BYTES;
-use quinn::{Connection, ConnectionError, Endpoint, Incoming, RecvStream, SendStream};
+use quinn::{Connection, ConnectionError, Incoming, RecvStream, SendStream};
 use tokio::io::AsyncReadExt;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::timeout;
@@ -50,10 +50,10 @@ pub(crate) struct Links {
 }
 
 impl Links {
-    pub async fn accept_all(self: Arc<Self>, endpoint: Endpoint) {
-        while let Some(incoming) = endpoint.accept().await {
-            tokio::spawn(self.clone().serve(incoming));
-        }
+    /// Serves a connection for as long as this controller leads.
+    pub fn accept(self: &Arc<Self>, incoming: Incoming) {
+        let deposed = self.cluster.ledger.deposed.clone();
+        tokio::spawn(deposed.run_until_cancelled_owned(self.clone().serve(incoming)));
     }
 
     /// Greets an agent, and serves its connection until that breaks.
@@ -67,8 +67,13 @@ impl Links {
         };
         let (connection, mut send, mut receive, greeting) =
             timeout(GREETING_TIMEOUT, greeted).await??;
-        let member = match greeting.claim {
-            Claim::Member(node) if link::is_node(&connection, node) => Some(node),
+        let member = match &greeting.claim {
+            Claim::Controller { token } => {
+                let enrolment = self.members.enrol_controller(token).map_err(|why| why.to_string());
+                link::write_frame(&mut send, &enrolment).await?;
+                return Ok(timeout(GREETING_TIMEOUT, connection.closed()).await.map(drop)?);
+            }
+            &Claim::Member(node) if link::is_node(&connection, node) => Some(node),
             Claim::Member(_) => return Err(io::Error::other("its certificate names another node")),
             Claim::Newcomer { .. } => None,
         };
@@ -80,7 +85,7 @@ impl Links {
         // clients would take the node for the controller.
         let (claimed, seen) =
             (greeting.address.ip(), connection.remote_address().ip().to_canonical());
-        let is_ours = self.cluster.current().controller.is_some_and(|own| own.ip() == claimed);
+        let is_ours = self.cluster.current().controllers().iter().any(|own| own.ip() == claimed);
         let welcome =
             match is_ours && seen != claimed && !seen.is_loopback() && !claimed.is_loopback() {
                 true => {
@@ -89,6 +94,7 @@ impl Links {
                 false => match self.members.welcome(greeting, known, &connection).await {
                     // A member stops when it is refused, but tries again when the connection
                     // breaks.
+                    Err(Error::Deposed) => return Err(io::Error::other(Error::Deposed)),
                     Err(Error::Io(error)) if member.is_some() => {
                         tracing::error!("cannot take a node back: {error}");
                         return Err(error);

@@ -1,11 +1,12 @@
 //! Admits nodes to the cluster, and issues their certificates.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use levada_net::link;
 use levada_net::tls::node_name;
 use levada_proto::cluster::{Cluster, Member};
-use levada_proto::control::{Claim, Greeting, LastKnown, Welcome};
+use levada_proto::control::{Claim, Enrolment, Greeting, LastKnown, Welcome};
 use levada_proto::{NodeId, Role, Token};
 use quinn::Connection;
 use tokio::time::Interval;
@@ -19,6 +20,8 @@ use crate::state::State;
 pub(crate) struct Members {
     pub cluster: ClusterHandle,
     pub certificate_lifetime: Duration,
+    /// What further controllers are given, if there is a database.
+    pub enrolment: Option<Arc<Enrolment>>,
 }
 
 impl Members {
@@ -55,6 +58,7 @@ impl Members {
                 };
                 self.cluster.ledger.change(admit).await?
             }
+            Claim::Controller { .. } => return Err(Error::BadJoinToken),
             Claim::Member(node) => {
                 let key = hex::encode(link::public_key(connection).ok_or(Error::Removed)?);
                 let member = Member { id: node, name: known.name.clone(), ..member };
@@ -69,6 +73,13 @@ impl Members {
         self.certify(node).await
     }
 
+    /// Admits a further controller.
+    pub fn enrol_controller(&self, token: &str) -> Result<Enrolment, Error> {
+        let cluster = self.cluster.current();
+        let token = Token::find(&cluster.tokens, token).filter(|it| it.role == Role::Controller);
+        token.and(self.enrolment.as_deref().cloned()).ok_or(Error::BadControllerToken)
+    }
+
     /// Issues a new certificate to a member.
     pub async fn certify(&self, node: NodeId) -> Result<Welcome, Error> {
         let issue = |state @ State { authority, cluster, .. }: &State| {
@@ -76,7 +87,14 @@ impl Members {
             let key = state.key_of(node)?;
             let certificate =
                 authority.issue(&node_name(node), address.ip(), &key, self.certificate_lifetime)?;
-            Ok(Welcome { node, name: name.clone(), root: authority.root.clone(), certificate })
+            let database = self.enrolment.as_ref().map(|it| it.database.clone());
+            Ok(Welcome {
+                node,
+                name: name.clone(),
+                root: authority.root.clone(),
+                certificate,
+                database,
+            })
         };
         self.cluster.ledger.read(issue).await
     }

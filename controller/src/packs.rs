@@ -6,6 +6,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
+use levada_database::{Client, packs};
 use levada_system::{LARGE_BYTES, blocking, stored};
 use levada_workflow::pack::{self, IGNORE_FILE, Pack};
 use levada_workflow::{FILE_NAME, Overrides, Workflow};
@@ -23,6 +24,8 @@ const CHUNK_BYTES: usize = 256 << 10;
 
 pub(crate) struct Packs {
     dir: PathBuf,
+    /// With a database, that has every pack, and the folder only copies.
+    database: Option<Client>,
     /// A lock that is held for reading while a pack is on disk but not yet in the state.
     adding: RwLock<()>,
     /// The `levada.yaml` of each version that has a folder instead of a pack.
@@ -39,7 +42,7 @@ pub(crate) struct Upload {
 }
 
 impl Packs {
-    pub fn open(dir: PathBuf) -> io::Result<Self> {
+    pub fn open(dir: PathBuf, database: Option<Client>) -> io::Result<Self> {
         // Create the folder now, so that a backup always finds it.
         fs::create_dir_all(&dir).map_err(stored::at("create", &dir))?;
         for entry in fs::read_dir(&dir)?.flatten() {
@@ -50,6 +53,7 @@ impl Packs {
         }
         Ok(Self {
             dir,
+            database,
             adding: RwLock::default(),
             sources: Mutex::default(),
             compiled: Mutex::default(),
@@ -69,7 +73,11 @@ impl Packs {
     /// Writes a pack to disk. It is safe from `remove_unused` until the guard is dropped.
     pub async fn add(&self, version: &str, pack: Pack) -> io::Result<RwLockReadGuard<'_, ()>> {
         let (guard, path) = (self.adding.read().await, self.path(version));
-        blocking(move || stored::replace(&path, &pack.into_bytes())).await?;
+        let pack = pack.into_bytes();
+        if let Some(client) = &self.database {
+            packs::put(client, version, &pack).await?;
+        }
+        blocking(move || stored::replace(&path, &pack)).await?;
         Ok(guard)
     }
 
@@ -89,6 +97,7 @@ impl Packs {
         if let Some(workflow) = in_use() {
             return Ok(workflow);
         }
+        self.fetch(version).await?;
         let (kept, path) = (self.sources.lock().get(version).cloned(), self.path(version));
         let read = move || read_source(&path).map_err(stored::at("read", &path));
         let (source, overrides) = match kept {
@@ -112,6 +121,7 @@ impl Packs {
             return to.write_all(source.as_bytes()).await;
         }
         hex::decode(version).map_err(io::Error::other)?;
+        self.fetch(version).await?;
         let file = tokio::fs::File::open(self.path(version)).await?;
         tokio::io::copy_buf(&mut BufReader::with_capacity(CHUNK_BYTES, file), to).await.map(drop)
     }
@@ -131,6 +141,19 @@ impl Packs {
                 .try_for_each(fs::remove_file)
         })
         .await
+    }
+
+    /// Copies a pack from the database, unless the folder has it.
+    async fn fetch(&self, version: &str) -> io::Result<()> {
+        let (path, id) = (self.path(version), version.to_owned());
+        let Some(client) = self.database.as_ref().filter(|_| !path.exists()) else { return Ok(()) };
+        let _adding = self.adding.read().await;
+        let pack = packs::get(client, version).await?;
+        let copy = move || {
+            let whole = pack.filter(|pack| pack::version_of(pack) == id);
+            whole.map_or(Ok(()), |pack| stored::replace(&path, &pack))
+        };
+        blocking(copy).await
     }
 
     /// Returns the one shared copy of a version's workflow. It lacks its text, which planning does

@@ -18,7 +18,7 @@ use crate::versions::Versions;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// How long a node may be silent before it is down, and is planned around.
-const DOWN_AFTER: Duration = Duration::from_secs(5);
+pub(crate) const DOWN_AFTER: Duration = Duration::from_secs(5);
 /// How long a node may be silent before it is given up. Until then it may still have runs on a
 /// retired plan, which the other nodes must keep for it.
 const GONE_AFTER: Duration = Duration::from_secs(30);
@@ -48,7 +48,8 @@ impl Reviewer {
 
     async fn review(&self) -> Result<(), Error> {
         let cluster = self.cluster.current();
-        self.update_members(&cluster).await;
+        self.update_members(&cluster).await?;
+        self.note_moves(&cluster).await?;
         if coordinators::review(&cluster, &self.cluster.sessions.borrow()) != cluster.coordinators {
             let move_keys = |state: &mut State| {
                 self.cluster.review_coordinators(&mut state.cluster);
@@ -62,7 +63,7 @@ impl Reviewer {
     }
 
     /// Marks members as up or down, and notes a large change of their capacity.
-    async fn update_members(&self, cluster: &Cluster) {
+    async fn update_members(&self, cluster: &Cluster) -> Result<(), Error> {
         self.cluster.sessions.send_if_modified(|sessions| {
             let is_gone = |id: &NodeId, session: &mut Session| {
                 session.heard.elapsed() > GONE_AFTER
@@ -103,8 +104,35 @@ impl Reviewer {
                     }
                 }
             };
-            self.cluster.ledger.change_unsaved(apply).await;
+            match self.cluster.ledger.database() {
+                // The next leader, and the standbys meanwhile, go by this.
+                Some(_) => {
+                    let saved = self.cluster.ledger.change(|state| {
+                        apply(&mut state.cluster);
+                        Ok(())
+                    });
+                    saved.await?
+                }
+                None => self.cluster.ledger.change_unsaved(apply).await,
+            }
         }
+        Ok(())
+    }
+
+    /// Notes the nodes that have moved their journals into the database.
+    async fn note_moves(&self, cluster: &Cluster) -> Result<(), Error> {
+        let Some(database) = &cluster.database else { return Ok(()) };
+        let has_moved = |node: &NodeId| {
+            self.cluster.sessions.borrow().get(node).is_some_and(|it| it.report.has_moved_in)
+        };
+        if !database.journals.iter().any(has_moved) {
+            return Ok(());
+        }
+        let note = |State { cluster, .. }: &mut State| {
+            cluster.database.iter_mut().for_each(|it| it.journals.retain(|node| !has_moved(node)));
+            Ok(())
+        };
+        self.cluster.ledger.change(note).await
     }
 
     /// Stops awaiting the nodes that have connected, and starts the handovers that had to wait.

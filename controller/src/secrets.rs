@@ -11,48 +11,50 @@ use levada_proto::Pattern;
 use levada_proto::cluster::{Cluster, Deployment, Member, Secret, Stage};
 use levada_proto::control::{KeptRuns, Question};
 use levada_system::{Sealer, stored};
+use levada_workflow::Workflow;
 
 use crate::error::Error;
 use crate::handle::ClusterHandle;
 use crate::packs::Packs;
 use crate::sessions::ask;
 use crate::state::State;
+use crate::tables::history;
 
 const MAX_SECRETS: usize = 1000;
 const MAX_SECRET_BYTES: usize = 64 << 10;
 /// How long a node may take to say which of its runs need a secret. It must unpack their versions.
 const ANSWER_WAIT: Duration = Duration::from_secs(30);
 
+pub(crate) const KEY_FILE: &str = "secrets-key.json";
+
 /// Loads or makes the key that seals secrets. It has a file of its own, so that a copy of the state
 /// gives no secret away.
-pub(crate) fn sealer(data_dir: Option<&Path>, state: &State) -> io::Result<Sealer> {
+pub(crate) fn key(data_dir: Option<&Path>) -> io::Result<String> {
     let new_key = levada_system::random_hex(32);
-    let Some(path) = data_dir.map(|dir| dir.join("secrets-key.json")) else {
-        return Ok(Sealer::new(new_key.as_bytes()));
-    };
-    let key = match stored::load(&path)? {
-        Some(key) => key,
-        None => stored::save(&path, &new_key).map(|()| new_key)?,
-    };
+    let Some(path) = data_dir.map(|dir| dir.join(KEY_FILE)) else { return Ok(new_key) };
+    match stored::load(&path)? {
+        Some(key) => Ok(key),
+        None => stored::save(&path, &new_key).map(|()| new_key),
+    }
+}
+
+/// Makes the sealer, and logs each secret that it does not open.
+pub(crate) fn sealer(key: &str, state: &State) -> Sealer {
     let sealer = Sealer::new(key.as_bytes());
-    for name in state
-        .sealed
-        .iter()
-        .filter(|(name, sealed)| sealer.open(name, sealed).is_none())
-        .map(|s| s.0)
+    for (name, _) in
+        state.sealed.iter().filter(|(name, sealed)| sealer.open(name, sealed).is_none())
     {
         tracing::error!(
-            "{} does not open the secret {name}; restore that file, or set it again",
-            path.display()
+            "{KEY_FILE} does not open the secret {name}; restore that file, or set it again"
         );
     }
-    Ok(sealer)
+    sealer
 }
 
 pub(crate) struct Secrets {
     pub cluster: ClusterHandle,
     pub packs: Arc<Packs>,
-    pub sealer: Sealer,
+    pub sealer: Arc<Sealer>,
 }
 
 impl Secrets {
@@ -118,6 +120,9 @@ impl Secrets {
         if !force {
             let mut needs = workflows_with_secret(&self.packs, &checked, name).await;
             needs.extend(self.runs_with_secret(&checked, name).await);
+            for need in self.shared_runs_with_secret(name).await? {
+                needs.extend(Some(need).filter(|need| !needs.contains(need)));
+            }
             if !needs.is_empty() {
                 return Err(Error::Conflict(format!(
                     "the secret {name} is not deleted: {}. `levada secret delete {name} --force` (over HTTP, `?force=true`) deletes it anyway",
@@ -142,8 +147,9 @@ impl Secrets {
     async fn runs_with_secret(&self, cluster: &Cluster, secret: &str) -> Vec<String> {
         let drained = self.cluster.ledger.read(|state| state.drained.clone()).await;
         let question = Question::RunsWithSecret(secret.to_owned());
-        let ask_member = async |Member { id, name, .. }: &Member| {
-            if drained.get(id).is_some_and(|runs| *runs == KeptRuns::default()) {
+        let ask_member = async |Member { id, name, up, .. }: &Member| {
+            let is_empty = drained.get(id).is_some_and(|runs| *runs == KeptRuns::default());
+            if is_empty || !up && cluster.has_moved_in(*id) {
                 return Vec::new();
             }
             let connection =
@@ -152,16 +158,29 @@ impl Secrets {
                 Some(connection) => ask(&connection, &question, ANSWER_WAIT).await.ok(),
                 None => None,
             };
-            let Some(KeptRuns { unfinished, redrivable }) = answer else {
-                return vec![format!(
-                    "node {name} does not answer, and may have runs that need it"
-                )];
-            };
-            let needs = [(unfinished, "the unfinished"), (redrivable, "a redrive of")];
-            let needs = needs.into_iter().filter(|(runs, _)| !runs.is_empty());
-            needs.map(|(runs, kind)| format!("it is needed by {kind} {runs}")).collect()
+            answer.map_or_else(
+                || vec![format!("node {name} does not answer, and may have runs that need it")],
+                clauses,
+            )
         };
         join_all(cluster.members.iter().map(ask_member)).await.concat()
+    }
+
+    /// Looks in the database for runs that need the secret. Returns a clause for each finding.
+    async fn shared_runs_with_secret(&self, secret: &str) -> io::Result<Vec<String>> {
+        let Some(client) = self.cluster.ledger.database() else { return Ok(Vec::new()) };
+        let mut listing = Vec::new();
+        for version in history::needed_versions(client).await? {
+            match self.packs.workflow(&version).await {
+                Ok(workflow) if lists(&workflow, secret) => listing.push(version),
+                Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotConnected => {
+                    return Err(error);
+                }
+                // A version that will never load cannot use the secret either.
+                _ => {}
+            }
+        }
+        history::kept_runs(client, &listing).await.map(clauses)
     }
 
     /// Returns a secret's revision and value.
@@ -179,14 +198,21 @@ async fn workflows_with_secret(packs: &Packs, cluster: &Cluster, secret: &str) -
     for deployment in unretired(cluster) {
         let name = &deployment.workflow;
         listing.extend(match packs.workflow(&deployment.version.id).await {
-            Ok(workflow) => {
-                let mut listed = workflow.functions.iter().flat_map(|function| &function.secrets);
-                listed.any(|it| it == secret).then(|| format!("workflow `{name}` lists it"))
-            }
+            Ok(workflow) => lists(&workflow, secret).then(|| format!("workflow `{name}` lists it")),
             Err(error) => Some(format!("workflow `{name}` may list it ({error})")),
         });
     }
     listing.into_iter().collect()
+}
+
+fn lists(workflow: &Workflow, secret: &str) -> bool {
+    workflow.functions.iter().flat_map(|function| &function.secrets).any(|it| it == secret)
+}
+
+fn clauses(KeptRuns { unfinished, redrivable }: KeptRuns) -> Vec<String> {
+    let needs = [(unfinished, "the unfinished"), (redrivable, "a redrive of")];
+    let needs = needs.into_iter().filter(|(runs, _)| !runs.is_empty());
+    needs.map(|(runs, kind)| format!("it is needed by {kind} {runs}")).collect()
 }
 
 fn unretired(cluster: &Cluster) -> impl Iterator<Item = &Arc<Deployment>> {

@@ -1,166 +1,77 @@
-//! Opens the data folder, and sets the controller's tasks going.
+//! Starts a controller that keeps the cluster in its data folder.
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::UNIX_EPOCH;
 
-use levada_net::tls::{Admit, CONTROLLER_NAME, Credentials, OwnCertificate};
+use levada_net::tls::{Admit, CONTROLLER_NAME, Credentials};
 use levada_net::{link, token};
 use levada_proto::cluster::Stage;
 use levada_proto::control::Identity;
 use levada_system::stored;
 use rcgen::KeyPair;
-use tokio::sync::{Notify, Semaphore, watch};
+use tokio::time::{Instant, interval_at};
 
 use crate::audit::AuditLog;
 use crate::authority::Authority;
 use crate::controller::Controller;
-use crate::draining::Drainer;
 use crate::error::Error;
-use crate::feedback::{Meter, Prometheus, Source, Usage};
-use crate::handle::ClusterHandle;
-use crate::http;
-use crate::ledger::{Ledger, plans_dir};
-use crate::link::Links;
-use crate::members::Members;
-use crate::metrics::Metrics;
+use crate::ledger::{Ledger, Saving, plans_dir};
+use crate::options::Options;
 use crate::packs::Packs;
-use crate::planner::Planner;
+use crate::parts::{Foundation, Parts};
 use crate::restore::{self, REVISION_GAP};
-use crate::review::Reviewer;
-use crate::secrets::{self, Secrets};
+use crate::secrets;
 use crate::sessions::Session;
 use crate::state::State;
-use crate::versions::Versions;
 
 /// The file in the data folder that has the first admin token, if the controller made that itself.
 pub const ADMIN_TOKEN_FILE: &str = "admin-token";
-
-const PLAN_TRANSFERS: usize = 8;
-
-pub struct Options {
-    pub data_dir: PathBuf,
-    /// False for a cluster that will never start again.
-    pub durable: bool,
-    /// True for `run` and `dev`, which start their agents themselves.
-    pub is_local: bool,
-    pub listen: SocketAddr,
-    /// The address at which others reach the controller, if `listen` does not say.
-    pub advertise: Option<IpAddr>,
-    /// The first admin token. Only the first start uses it.
-    pub admin_token: Option<String>,
-    pub prometheus: Option<Prometheus>,
-    pub certificate: Option<OwnCertificate>,
-    pub tuning: Tuning,
-}
-
-#[derive(Clone, Copy)]
-pub struct Tuning {
-    pub certificate_lifetime: Duration,
-    /// How long after a new plan a regression must wait for the next plan.
-    pub cooling_off: Duration,
-}
-
-impl Default for Tuning {
-    fn default() -> Self {
-        Self {
-            certificate_lifetime: Duration::from_secs(30 * 24 * 3600),
-            cooling_off: Duration::from_secs(15),
-        }
-    }
-}
+pub(crate) const STATE_FILE: &str = "controller.json";
 
 impl Controller {
     /// Opens the data folder, builds the controller's parts and starts their tasks.
     pub async fn start(options: Options) -> Result<Self, Error> {
-        let Options { data_dir, durable, is_local, tuning, .. } = options;
-        let file = data_dir.join("controller.json");
+        let Options { data_dir, durable, .. } = &options;
+        let (file, files) = (data_dir.join(STATE_FILE), durable.then_some(&**data_dir));
         let is_restored = restore::is_copy(&file);
-        let lock = stored::lock(&data_dir)?;
-        let packs = Arc::new(Packs::open(data_dir.join("packs"))?);
+        let lock = stored::lock(data_dir)?;
+        let packs = Arc::new(Packs::open(data_dir.join("packs"), None)?);
         let audit = AuditLog::open(data_dir.join("audit"))?;
         let (tcp, udp) = link::bind(options.listen)?;
         let address = link::advertised(tcp.local_addr()?, options.advertise, None)?;
         let mut state = match stored::load(&file)? {
             Some(state) => state,
-            None => first_state(durable.then_some(&data_dir), options.admin_token)?,
+            None => first_state(files, options.admin_token.clone())?,
         };
         resume(&mut state, address, is_restored);
+        // Agents have kept running meanwhile. Each counts as up until it has had time to report.
+        state.cluster.members.iter_mut().for_each(|member| member.up = true);
         state.load_plans(&plans_dir(&file));
-        let authority = state.authority.clone();
-        let sealer = secrets::sealer(durable.then_some(&data_dir), &state)?;
-        let sessions = state.cluster.members.iter().map(|member| (member.id, Session::new(None)));
-        let sessions = watch::Sender::new(sessions.collect());
-        let ledger = Arc::new(Ledger::new(durable.then_some(file), state, lock));
-        let cluster = ClusterHandle { ledger, sessions };
-
-        let members =
-            Members { cluster: cluster.clone(), certificate_lifetime: tuning.certificate_lifetime };
-        let credentials = keep_certified(authority, address.ip(), &members)?;
-        credentials.serve_operator_certificate(options.certificate, address.ip())?;
+        let sealer = Arc::new(secrets::sealer(&secrets::key(files)?, &state));
+        let credentials = keep_certified(state.authority.clone(), address.ip(), &options)?;
         let endpoint = link::endpoint(udp, &credentials, Admit::Applicants)?;
-        cluster.ledger.change(|_| Ok(())).await?;
 
-        let metrics = Arc::new(Metrics::new().map_err(io::Error::other)?);
-        let (usage, arrivals) = (Arc::<Usage>::default(), Arc::<Notify>::default());
-        let planner = Arc::new(Planner::new(
-            cluster.clone(),
-            packs.clone(),
-            usage.clone(),
-            metrics.repartitions.clone(),
-            tuning.cooling_off,
-        ));
-        let versions = Arc::new(Versions {
-            cluster: cluster.clone(),
-            packs: packs.clone(),
-            planner: planner.clone(),
-        });
-        let secrets = Arc::new(Secrets { cluster: cluster.clone(), packs: packs.clone(), sealer });
-        let meter = Meter {
-            cluster: cluster.clone(),
-            source: Source::new(options.prometheus)?,
-            usage: usage.clone(),
-            is_up: metrics.measuring.clone(),
-        };
-        let routes = http::routes(http::Parts {
-            cluster: cluster.clone(),
-            versions: versions.clone(),
-            secrets: secrets.clone(),
-            drainer: Arc::new(Drainer { cluster: cluster.clone(), is_local }),
-            audit: audit.clone(),
-            usage,
-            metrics,
-        });
-        let links = Arc::new(Links {
-            cluster: cluster.clone(),
-            members: members.clone(),
-            packs,
-            secrets: secrets.clone(),
-            audit,
-            routes: routes.clone(),
-            arrivals: arrivals.clone(),
-            plan_transfers: Semaphore::new(PLAN_TRANSFERS),
-        });
-        let reviewer = Reviewer {
-            cluster: cluster.clone(),
-            planner: planner.clone(),
-            versions: versions.clone(),
-            arrivals,
-        };
-
+        let sessions = state.cluster.members.iter().map(|it| (it.id, Session::new(None))).collect();
+        let saving = if *durable { Saving::File(file) } else { Saving::Nowhere };
+        let ledger = Ledger::new(saving, state, Arc::new(lock));
+        let foundation = Foundation { ledger, sessions, packs, audit, sealer, enrolment: None };
+        let Parts { controller, routes, links } = Parts::start(foundation, &options).await?;
         let tcp = tokio::net::TcpListener::from_std(tcp)?;
         tokio::spawn(levada_api::serve(tcp, credentials, routes, Default::default()));
-        tokio::spawn(links.accept_all(endpoint));
-        tokio::spawn(meter.run(move |round| planner.take_round(round)));
-        tokio::spawn(reviewer.run());
-        Ok(Self { cluster, members, versions, secrets })
+        tokio::spawn(async move {
+            while let Some(incoming) = endpoint.accept().await {
+                links.accept(incoming);
+            }
+        });
+        Ok(controller)
     }
 }
 
-/// Prepares a stored state for this start of the controller.
-fn resume(state: &mut State, address: SocketAddr, is_restored: bool) {
+/// Prepares a stored state for a controller that begins to lead.
+pub(crate) fn resume(state: &mut State, address: SocketAddr, is_restored: bool) {
     state.migrate();
     state.cluster.controller = Some(address);
     // Agents may have seen revisions that were never saved, or that this backup lacks. Revisions
@@ -168,27 +79,27 @@ fn resume(state: &mut State, address: SocketAddr, is_restored: bool) {
     let by_clock = (UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64) << 20;
     state.cluster.revision = by_clock.max(state.cluster.revision + REVISION_GAP);
     if is_restored {
-        tracing::info!("the data folder is a copy, so the agents will say what it lacks");
+        tracing::info!("the state is from a backup, so the agents will say what it lacks");
         state.begin_restore(|_| false);
     }
     state.cluster.measuring_problem = None;
     state.cluster.deployments.retain(|deployment| deployment.stage != Stage::Preparing);
-    // Agents have kept running meanwhile. Each counts as up until it has had time to report.
-    state.cluster.members.iter_mut().for_each(|member| member.up = true);
 }
 
 /// Issues the controller's own certificate, and starts the task that renews it.
-fn keep_certified(
+pub(crate) fn keep_certified(
     authority: Authority,
     address: IpAddr,
-    members: &Members,
+    options: &Options,
 ) -> Result<Arc<Credentials>, Error> {
     let (key, root) = (KeyPair::from_pem(&authority.controller_key_pem)?, authority.root.clone());
-    let (private_key, lifetime) = (key.serialize_der(), members.certificate_lifetime);
+    let (private_key, lifetime) = (key.serialize_der(), options.tuning.certificate_lifetime);
     let certify = move || authority.issue(CONTROLLER_NAME, address, key.public_key_raw(), lifetime);
     let identity = Identity { root, certificate: certify()?, key: private_key };
     let credentials = Credentials::new(&identity).map_err(io::Error::other)?;
-    let (mut renewals, renewed) = (members.renewals(), credentials.clone());
+    credentials.serve_operator_certificate(options.certificate.clone(), address)?;
+    let (period, renewed) = (lifetime / 3, credentials.clone());
+    let mut renewals = interval_at(Instant::now() + period, period);
     tokio::spawn(async move {
         loop {
             renewals.tick().await;
@@ -202,9 +113,12 @@ fn keep_certified(
 }
 
 /// Makes a new cluster. Writes its root certificate to `files`, and its token if that is made here.
-fn first_state(files: Option<&Path>, admin_token: Option<String>) -> Result<State, Error> {
+pub(crate) fn first_state(
+    files: Option<&Path>,
+    admin_token: Option<String>,
+) -> Result<State, Error> {
     let authority = Authority::generate()?;
-    let made = token::mint(authority.pin(), None);
+    let made = token::mint(authority.pin(), &[]);
     if let Some(dir) = files {
         stored::replace(&dir.join("ca.pem"), authority.root_pem.as_bytes())?;
         if admin_token.is_none() {

@@ -77,6 +77,10 @@ impl State {
     /// plan, which runs each step at the run's home until the feedback loop makes a better one.
     pub fn load_plans(&mut self, dir: &Path) {
         plans::load(dir, &mut self.cluster);
+        self.replace_lost_plans();
+    }
+
+    pub fn replace_lost_plans(&mut self) {
         let Cluster { deployments, revision, .. } = &mut self.cluster;
         deployments.retain(|it| !it.plan.is_missing() || it.stage == Stage::Active);
         for deployment in deployments.iter_mut().filter(|it| it.plan.is_missing()) {
@@ -86,6 +90,12 @@ impl State {
             (deployment.id, deployment.plan) = (PlanId(*revision), Plan::default().into());
             deployment.reason = "its stored plan was lost".into();
         }
+    }
+
+    /// Returns the ids of the versions that are deployed, or that a rollback may go back to.
+    pub fn version_ids(&self) -> BTreeSet<String> {
+        let deployed = self.cluster.deployments.iter().map(|deployment| &deployment.version);
+        deployed.chain(self.versions.values().flatten()).map(|version| version.id.clone()).collect()
     }
 
     /// Returns a member's public key.
@@ -149,5 +159,6 @@ impl State {
         self.drained.remove(&node);
         self.cluster.awaited.remove(&node);
         self.cluster.removed.insert(node);
+        self.cluster.database.iter_mut().for_each(|database| _ = database.journals.remove(&node));
     }
 }

@@ -28,9 +28,14 @@ pub(crate) async fn create(
             "a `hook` token needs the workflow that it starts, with no `*`".into(),
         ));
     }
-    if workflow.is_some() && [Role::Admin, Role::Join].contains(&role) {
+    if workflow.is_some() && [Role::Admin, Role::Join, Role::Controller].contains(&role) {
         return Err(Error::Invalid(
-            "an `admin` or `join` token cannot be limited to workflows".into(),
+            "an `admin`, `join` or `controller` token cannot be limited to workflows".into(),
+        ));
+    }
+    if role == Role::Controller && handle.current().database.is_none() {
+        return Err(Error::Conflict(
+            "further controllers need a database; start this one with --database".into(),
         ));
     }
     let is_plain = |name: &String| {
@@ -51,8 +56,9 @@ pub(crate) async fn create(
                 "a cluster may have {MAX_TOKENS} tokens; revoke some"
             )));
         }
-        let joins = role == Role::Join;
-        let text = token::mint(authority.pin(), cluster.controller.filter(|_| joins));
+        let joins = [Role::Join, Role::Controller].contains(&role);
+        let text =
+            token::mint(authority.pin(), &if joins { cluster.controllers() } else { Vec::new() });
         let mut token = Token::new(&text, role);
         (token.name, token.workflow) = (name, workflow);
         token.expires_at =

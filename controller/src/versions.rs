@@ -167,11 +167,7 @@ impl Versions {
     }
 
     pub async fn remove_unused_packs(&self) -> Result<(), Error> {
-        let in_use = |State { cluster, versions, .. }: &State| {
-            let deployed = cluster.deployments.iter().map(|deployment| &deployment.version);
-            deployed.chain(versions.values().flatten()).map(|version| version.id.clone()).collect()
-        };
-        Ok(self.packs.remove_unused(self.cluster.ledger.read(in_use)).await?)
+        Ok(self.packs.remove_unused(self.cluster.ledger.read(State::version_ids)).await?)
     }
 }
 

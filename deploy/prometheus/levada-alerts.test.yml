@@ -12,7 +12,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: "The controller cannot be scraped. Runs go on, but nothing can be deployed or planned."
+              summary: "No controller leads, or it cannot be scraped. Runs go on, but nothing can be deployed or planned."
   - interval: 1m
     input_series:
       - {series: 'levada_nodes{status="down"}', values: 0 0 2+0x30}
@@ -24,7 +24,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, status: down}
             exp_annotations:
-              summary: "2 node(s) are down, and the runs that they accepted wait for them. See `levada nodes`."
+              summary: "2 node(s) are down. Without a database, their runs wait for them. See `levada nodes`."
   - interval: 1m
     input_series:
       - {series: 'up{job="levada", levada_node="a"}', values: 1 1 0+0x30}
@@ -126,3 +126,58 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "The controller cannot read the agents' metrics, so plans do not improve. `levada nodes` says why."
+  - interval: 1m
+    input_series:
+      - {series: 'levada_controllers{status="down"}', values: 0 0 1+0x30}
+    alert_rule_test:
+      - {alertname: LevadaStandbyControllerDown, eval_time: 2m, exp_alerts: []}
+      - alertname: LevadaStandbyControllerDown
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, status: down}
+            exp_annotations:
+              summary: "A controller is down. See `levada nodes`."
+  - interval: 1m
+    input_series:
+      - {series: 'levada_database_away{levada_node="a"}', values: 0 0 1+0x30}
+    alert_rule_test:
+      - {alertname: LevadaDatabaseAway, eval_time: 2m, exp_alerts: []}
+      - alertname: LevadaDatabaseAway
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, levada_node: a}
+            exp_annotations:
+              summary: "Node a cannot write to the database, so its durable runs wait. Its log says why."
+  - interval: 1m
+    input_series:
+      - {series: 'levada_database_risks', values: 0 0 1+0x30}
+    alert_rule_test:
+      - {alertname: LevadaDatabaseAtRisk, eval_time: 2m, exp_alerts: []}
+      - alertname: LevadaDatabaseAtRisk
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "The database could lose or expose acknowledged runs. See `levada doctor`."
+  - interval: 1m
+    input_series:
+      - {series: 'levada_database_rewound', values: 0 0 1+0x30}
+    alert_rule_test:
+      - {alertname: LevadaDatabaseRewound, eval_time: 2m, exp_alerts: []}
+      - alertname: LevadaDatabaseRewound
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: "The database has gone back in time, so runs may be lost or repeated. See `levada nodes`."
+  - interval: 1m
+    input_series:
+      - {series: 'levada_home_replaced_total{levada_node="a"}', values: 0 0 1+0x30}
+    alert_rule_test:
+      - {alertname: LevadaHomeReplaced, eval_time: 2m, exp_alerts: []}
+      - alertname: LevadaHomeReplaced
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, levada_node: a}
+            exp_annotations:
+              summary: "Node a was frozen or cut off, and others took over its runs."

@@ -6,13 +6,13 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "The controller cannot be scraped. Runs go on, but nothing can be deployed or planned."
+          summary: "No controller leads, or it cannot be scraped. Runs go on, but nothing can be deployed or planned."
       - alert: LevadaNodeDown
         expr: levada_nodes{status="down"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $value }} node(s) are down, and the runs that they accepted wait for them. See `levada nodes`."
+          summary: "{{ $value }} node(s) are down. Without a database, their runs wait for them. See `levada nodes`."
       - alert: LevadaAgentNotScraped
         expr: up{job="levada", levada_node!=""} == 0
         for: 5m
@@ -31,6 +31,36 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Node {{ $labels.levada_node }} refuses new runs, as its disk is full or failing. Its log says why."
+      - alert: LevadaStandbyControllerDown
+        expr: levada_controllers{status="down"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A controller is down. See `levada nodes`."
+      - alert: LevadaDatabaseAway
+        expr: levada_database_away > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Node {{ $labels.levada_node }} cannot write to the database, so its durable runs wait. Its log says why."
+      - alert: LevadaDatabaseAtRisk
+        expr: levada_database_risks > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The database could lose or expose acknowledged runs. See `levada doctor`."
+      - alert: LevadaDatabaseRewound
+        expr: levada_database_rewound > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The database has gone back in time, so runs may be lost or repeated. See `levada nodes`."
+      - alert: LevadaHomeReplaced
+        expr: increase(levada_home_replaced_total[30m]) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.levada_node }} was frozen or cut off, and others took over its runs."
       - alert: LevadaRunsFailing
         expr: >-
           sum by (workflow) (rate(levada_runs_total{status="failed"}[10m]))

@@ -4,6 +4,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod leader;
 pub mod link;
 pub mod tls;
 pub mod token;

@@ -191,6 +191,9 @@ fn explain(error: ConnectionError) -> io::Error {
         ConnectionError::TransportError(own) => own.code,
         _ => return error.into(),
     };
+    if code == TransportErrorCode::CONNECTION_REFUSED {
+        return io::Error::new(io::ErrorKind::ConnectionRefused, "it does not lead now");
+    }
     if code != TransportErrorCode::crypto(NO_PROTOCOL) {
         return error.into();
     }

@@ -10,13 +10,20 @@ use serde::{Deserialize, Serialize};
 
 use crate::{NodeId, Pattern, PlanId, SharedPlan, Token};
 
+/// The header in which controllers with a database list all their URLs, with commas between them.
+pub const CONTROLLERS_HEADER: &str = "levada-controllers";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Cluster {
     /// The cluster's id, which tells its metrics from another cluster's.
     pub id: String,
     /// A number that rises with each change.
     pub revision: u64,
+    /// The controller that leads.
     pub controller: Option<SocketAddr>,
+    /// None if each daemon keeps its state on its own disk.
+    #[serde(default)]
+    pub database: Option<Database>,
     /// Agents take no runs while this is set.
     pub closed: bool,
     /// The members, in the order of their ids.
@@ -53,6 +60,29 @@ impl Cluster {
         self.in_stage(Stage::Active).find(|deployment| deployment.workflow == workflow)
     }
 
+    /// Returns the leader's address, and then those of the other controllers.
+    pub fn controllers(&self) -> Vec<SocketAddr> {
+        let known = self.database.iter().flat_map(|database| database.controllers.keys().copied());
+        let others = known.filter(|address| Some(*address) != self.controller);
+        self.controller.into_iter().chain(others).collect()
+    }
+
+    /// Returns the leader's term, which is 0 without a database.
+    pub fn term(&self) -> u64 {
+        self.database.as_ref().map_or(0, |database| database.term)
+    }
+
+    /// Returns true if the node's runs and keys are in the database.
+    pub fn has_moved_in(&self, node: NodeId) -> bool {
+        self.database.as_ref().is_some_and(|database| !database.journals.contains(&node))
+    }
+
+    /// Returns true if all keys of the workflow are in the database, so any node may take one.
+    pub fn shares_keys(&self, workflow: &str) -> bool {
+        let is_shared = |it: &Coordinator| it.from.is_none() && self.has_moved_in(it.node);
+        self.database.is_some() && self.coordinators.get(workflow).is_none_or(is_shared)
+    }
+
     /// Explains why the workflow has no coordinator, if that is because a restore is incomplete.
     pub fn why_no_coordinator(&self, workflow: &str) -> Option<String> {
         let coordinator =
@@ -69,6 +99,38 @@ impl Cluster {
     pub fn in_stage(&self, stage: Stage) -> impl Iterator<Item = &Arc<Deployment>> {
         self.deployments.iter().filter(move |deployment| deployment.stage == stage)
     }
+}
+
+/// What the members know of the cluster's database. It has no password.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Database {
+    /// The leader's term, which is higher than that of every earlier leader.
+    pub term: u64,
+    /// The members whose journals have yet to be moved in.
+    pub journals: BTreeSet<NodeId>,
+    /// The controllers, each with whether it is up.
+    pub controllers: BTreeMap<SocketAddr, bool>,
+    /// The host and port of the server that the leader uses.
+    pub server: String,
+    /// What could lose an acknowledged commit, or expose one.
+    pub risks: Vec<Risk>,
+    /// When the database was last found to have gone back in time, if that was within a week.
+    pub rewound_at: Option<SystemTime>,
+    /// The latest homes that were lost with runs, newest first.
+    pub takeovers: Vec<Takeover>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Risk {
+    pub detail: String,
+    pub remedy: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Takeover {
+    pub at: SystemTime,
+    pub from: NodeId,
+    pub runs: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

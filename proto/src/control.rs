@@ -35,6 +35,33 @@ pub enum Claim {
     /// A node that asks to join. If `exact` is false and the name is taken, the controller adds a
     /// number to it.
     Newcomer { token: String, name: String, exact: bool, public_key: Vec<u8> },
+    /// A further controller. The answer is a `Result<Enrolment, String>`.
+    Controller { token: String },
+}
+
+/// How to reach the cluster's database.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatabaseAddress {
+    /// It may hold a password.
+    pub url: String,
+    /// The contents of the file that the URL names as `sslrootcert`.
+    pub root_certificates: Option<String>,
+    /// The id of the cluster that the database must hold, once that is known.
+    pub cluster: Option<String>,
+}
+
+impl fmt::Debug for DatabaseAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DatabaseAddress").finish_non_exhaustive()
+    }
+}
+
+/// What a further controller needs.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Enrolment {
+    /// The key that seals the controllers' rows and the secrets.
+    pub key: String,
+    pub database: DatabaseAddress,
 }
 
 /// What a member last knew of the cluster. A controller that was restored from a backup learns from
@@ -67,6 +94,7 @@ pub struct Welcome {
     pub name: String,
     pub root: Vec<u8>,
     pub certificate: Vec<u8>,
+    pub database: Option<DatabaseAddress>,
 }
 
 /// A member's certificate and key, and the cluster's root certificate, all in DER.
@@ -87,6 +115,9 @@ pub struct Membership {
     pub name: String,
     pub identity: Identity,
     pub controller: SocketAddr,
+    /// The other controllers that its join token named.
+    #[serde(default)]
+    pub standbys: Vec<SocketAddr>,
     /// The id of the last join token that it was started with.
     pub joined_with: Option<String>,
 }
@@ -120,6 +151,10 @@ pub struct Report {
     pub runs: KeptRuns,
     /// The handovers of keys that are complete here, each as its workflow and `Coordinator::since`.
     pub handed: Vec<(String, u64)>,
+    /// True once the database has all that this node's journal had.
+    pub has_moved_in: bool,
+    /// True while this node cannot write to the database.
+    pub lacks_database: bool,
 }
 
 /// Runs that still need their home, their code and their secrets.
@@ -151,6 +186,12 @@ impl RunCount {
     pub fn add_all(&mut self, runs: impl ExactSizeIterator<Item = RunId>) {
         self.count += runs.len();
         self.examples.extend(runs.take(Self::MAX_EXAMPLES.saturating_sub(self.examples.len())));
+    }
+
+    /// Adds runs of which only some ids are known.
+    pub fn add_counted(&mut self, count: usize, examples: impl Iterator<Item = RunId>) {
+        self.count += count;
+        self.examples.extend(examples.take(Self::MAX_EXAMPLES.saturating_sub(self.examples.len())));
     }
 
     pub fn is_empty(&self) -> bool {

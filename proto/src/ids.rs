@@ -32,3 +32,8 @@ pub struct Epoch {
     pub boot: u64,
     pub serial: u64,
 }
+
+/// Names a term: an unbroken time in which one home holds runs in the database. It is random, so
+/// that a database which has gone back in time gives none out twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct TermId(pub i64);

@@ -19,7 +19,7 @@ pub mod value;
 
 pub use durability::Durability;
 pub use failure::{Failure, FailureKind};
-pub use ids::{Epoch, NodeId, OpId, PlanId, Scope};
+pub use ids::{Epoch, NodeId, OpId, PlanId, Scope, TermId};
 pub use lineage::{Mark, Span};
 pub use pattern::Pattern;
 pub use plan::{EdgeVerdict, Explanation, Group, Plan, SharedPlan, Strategy};

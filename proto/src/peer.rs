@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, Value};
+use crate::{
+    Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, TermId, Value,
+};
 
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -40,6 +42,8 @@ pub struct RunContext {
     /// The number of the redrive that its calls' ids name.
     pub id_redrives: u32,
     pub durability: Durability,
+    /// The term in which the home holds the run, if that is in a database.
+    pub term: Option<TermId>,
     /// The largest value that the home can keep.
     pub max_value_bytes: u64,
     /// True if the home may have records of the run's steps.
@@ -120,11 +124,12 @@ pub enum MessageKind {
     Finished { epoch: Epoch, plan: PlanId, op: OpId, scope: Scope, kept: Kept },
     /// From a home: these epochs have succeeded, so their records are not needed.
     Succeeded { epochs: Vec<Epoch> },
-    /// To a home: asks for a lease, which will count from this time of the sender's.
-    Renew { asked_at: Duration },
+    /// To a home: asks for a lease for the runs of that term, which will count from this time of
+    /// the sender's.
+    Renew { asked_at: Duration, term: Option<TermId> },
     /// Answers `Renew`. The lease covers no epoch before `first`: those broke when the home lost
     /// the receiver.
-    Renewed { asked_at: Duration, first: Epoch },
+    Renewed { asked_at: Duration, term: Option<TermId>, length: Duration, first: Epoch },
     /// From a home: of its epochs before `next`, only these serials are live. Newer `beat`s win.
     Live { beat: u64, next: Epoch, serials: Vec<u64> },
     /// To the home: put the message's value on disk as this call's record.

@@ -24,6 +24,21 @@ pub struct RunId {
     pub nonce: u64,
 }
 
+impl RunId {
+    /// Returns the id as bytes that sort as ids do.
+    pub fn to_bytes(self) -> Vec<u8> {
+        let numbers = [self.boot, self.serial, self.nonce].map(u64::to_be_bytes);
+        [&self.home.0.to_be_bytes(), numbers.as_flattened()].concat()
+    }
+
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (home, rest) = bytes.split_first_chunk()?;
+        let (&[boot, serial, nonce], []) = rest.as_chunks() else { return None };
+        let [boot, serial, nonce] = [boot, serial, nonce].map(u64::from_be_bytes);
+        Some(Self { home: NodeId(u16::from_be_bytes(*home)), boot, serial, nonce })
+    }
+}
+
 impl fmt::Display for RunId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:x}-{:x}-{:x}", self.home.0, self.boot, self.serial)?;

@@ -32,6 +32,7 @@ pub enum Role {
     Hook,
     Deploy,
     Metrics,
+    Controller,
 }
 
 impl Token {

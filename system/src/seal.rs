@@ -1,4 +1,4 @@
-//! Encrypts secrets for the disk.
+//! Encrypts secrets for the disk or the database.
 
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::hkdf::{HKDF_SHA256, Salt};
@@ -13,27 +13,31 @@ impl Sealer {
         Self(LessSafeKey::new(UnboundKey::from(derived)))
     }
 
-    /// Encrypts a text, and returns it in hex with its nonce first. It opens only under the same
-    /// name.
+    /// Encrypts a text, and returns it in hex. It opens only under the same name.
     pub fn seal(&self, name: &str, text: &str) -> String {
-        let (mut nonce, mut bytes) = ([0; NONCE_LEN], text.as_bytes().to_vec());
+        hex::encode(self.seal_bytes(name, text.into()))
+    }
+
+    pub fn open(&self, name: &str, sealed: &str) -> Option<String> {
+        String::from_utf8(self.open_bytes(name, hex::decode(sealed).ok()?)?).ok()
+    }
+
+    /// Encrypts bytes, and puts the nonce before them.
+    pub fn seal_bytes(&self, name: &str, mut bytes: Vec<u8>) -> Vec<u8> {
+        let mut nonce = [0; NONCE_LEN];
         getrandom::fill(&mut nonce).expect("Linux always has random bytes");
         let sealed = self.0.seal_in_place_append_tag(
             Nonce::assume_unique_for_key(nonce),
             Aad::from(name),
             &mut bytes,
         );
-        sealed.expect("a secret is short enough");
-        hex::encode(nonce) + &hex::encode(bytes)
+        sealed.expect("it is far below the cipher's limit");
+        [&nonce, &bytes[..]].concat()
     }
 
-    pub fn open(&self, name: &str, sealed: &str) -> Option<String> {
-        let mut bytes = hex::decode(sealed).ok()?;
-        let (nonce, rest) = bytes.split_first_chunk_mut()?;
-        let text = self
-            .0
-            .open_in_place(Nonce::assume_unique_for_key(*nonce), Aad::from(name), rest)
-            .ok()?;
-        String::from_utf8(text.to_vec()).ok()
+    pub fn open_bytes(&self, name: &str, mut sealed: Vec<u8>) -> Option<Vec<u8>> {
+        let (nonce, rest) = sealed.split_first_chunk_mut()?;
+        let nonce = Nonce::assume_unique_for_key(*nonce);
+        Some(self.0.open_in_place(nonce, Aad::from(name), rest).ok()?.to_vec())
     }
 }

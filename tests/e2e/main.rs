@@ -3,6 +3,7 @@
 mod cleanup;
 mod cluster;
 mod commands;
+mod database;
 mod docs;
 mod examples;
 mod failures;

@@ -6,9 +6,10 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 
+use levada_rig::Postgres;
 use serde_json::{Value, json};
 
-use crate::harness::{Api, Cluster, Finish, User, eventually, repository};
+use crate::harness::{Api, Cluster, Finish, User, eventually, own_address, repository};
 
 /// A cluster of this build on the stored data.
 struct Upgraded {
@@ -296,4 +297,54 @@ fn failed_and_cancelled_runs_can_be_redriven_after_an_upgrade() {
     let output = upgraded.output("guarded");
     upgraded.assert_redriven_with("guarded", &["lock", "edit", "unlock"]);
     assert_eq!(output, json!(upgraded.nonces("guarded", ["lock", "edit"])));
+}
+
+#[test]
+fn an_upgraded_cluster_moves_into_a_database_and_outlives_all_its_machines() {
+    let Some(postgres) = Postgres::start_at(own_address()) else { return };
+    let mut upgraded = Upgraded::start();
+    let cluster = &mut upgraded.cluster;
+    cluster.controller = None;
+    cluster.controller_options = format!("--database {}", postgres.url());
+    cluster.start_controller();
+    eventually("the journal to move in", || {
+        cluster.levada("nodes").ends_with(0).0.contains("has all runs").then_some(())
+    });
+
+    let (_controller, controller) = cluster.add_controller(2);
+    let (join, _) = cluster.levada("token create --role join").ends_with(0);
+    cluster.levada("login").arg(&controller.url).ends_with(0);
+    cluster.controller = None;
+    fs::remove_dir_all(cluster.user.path("controller")).unwrap();
+    cluster.lose_agent(0);
+    let mut command = cluster.agent_command(1, &format!("--join {join}"));
+    let mut agent = cluster.user.spawn(command.env("LEDGER_DIR", cluster.user.path("")));
+    agent.wait_for("is at http");
+    cluster.user.levada("drain n0 --remove").ends_with(0);
+    upgraded.api = cluster.agent(1);
+    let api = &upgraded.api;
+    eventually("the takeover", || (api.metric("runs_taken_over_total", &[]) > 0.0).then_some(()));
+
+    let again = api.with_key("order-7").post("/v1/workflows/app/runs", &json!({"n": 7}));
+    assert_eq!(serde_json::from_slice::<Value>(&again.body).unwrap()["id"], upgraded.id("keyed"));
+    let blob = upgraded.output("large")["$blob"].as_str().unwrap().to_owned();
+    let bytes = api.get(&format!("/v1/runs/{}/blobs/{blob}", upgraded.id("large"))).body;
+    assert!(bytes == upgraded.nonces("large", ["large"])[0].repeat(40_000).as_bytes());
+
+    upgraded.signal(&api.with_key("first-approval"), "waiting", "approve", "taken");
+    upgraded.signal(api, "waiting", "approve", "sent");
+    let output = upgraded.output("waiting");
+    let nonces = upgraded.nonces("waiting", ["order", "charge", "pack", "ship"]);
+    assert_eq!(output, json!({"nonces": nonces, "signals": ["taken", "sent", "queued"]}));
+    upgraded.assert_recovered_with("waiting", &["ship", "release"]);
+
+    upgraded.signal(api, "child", "answer", "sent");
+    assert_eq!(upgraded.output("parent")[2], "sent");
+    upgraded.assert_recovered_with("child", &["thank"]);
+    upgraded.assert_recovered_with("parent", &["after"]);
+
+    upgraded.cluster.user.levada("redrive --detach").arg(upgraded.id("batch")).ends_with(0);
+    assert_eq!(upgraded.output("batch")["large"][1], upgraded.nonces("batch", ["large"])[0]);
+    let calls = upgraded.new_calls("batch");
+    assert_eq!(Vec::from_iter(calls.iter().map(|call| &call.name)), ["last", "about"]);
 }

@@ -158,10 +158,17 @@ pub fn ensure_test_programs() -> Result<()> {
     }
     let mut services = missing(&["containerd", "docker-registry", "prometheus"]);
     services.extend((!on_path("nft")).then_some("nftables"));
+    services.extend((!has_postgres()).then_some("postgresql"));
     if !services.is_empty() {
         apt::install_dormant(&services).with_context(|| advice(&services))?;
     }
     Ok(())
+}
+
+/// Returns true if Debian's PostgreSQL server is installed, whose programs are not on the `PATH`.
+fn has_postgres() -> bool {
+    let releases = entries(Path::new("/usr/lib/postgresql")).unwrap_or_default();
+    releases.iter().any(|release| release.join("bin/initdb").exists())
 }
 
 /// Returns one folder for each run of mypy, since workflow folders may use the same module names.

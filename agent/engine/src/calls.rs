@@ -22,10 +22,10 @@ impl Engine {
         let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
         let queued = OpenCall::new(place.clone(), kept, Stage::Queued);
         let id = self.open_call(OpenCall { attempt, former_id: former_id.clone(), ..queued });
-        let RunContext { run, redrives, id_redrives, plan, span, .. } =
+        let RunContext { run, redrives, id_redrives, plan, span, term, .. } =
             self.runs[&place.epoch].context;
         let lineage = Lineage { after: self.cause, span, redrives };
-        let lease = self.lease_from(place.epoch.home);
+        let lease = self.lease_from((place.epoch.home, term));
         self.actions.push_back(Action::Call(Call {
             id,
             run,

@@ -49,6 +49,7 @@ impl Engine {
             redrives: start.redrives,
             id_redrives: start.id_redrives,
             durability: start.durability,
+            term: start.term,
             max_value_bytes: start.max_value_bytes,
             replays: start.replays,
             scheduled_at: start.scheduled_at,
@@ -83,6 +84,8 @@ impl Engine {
                     self.abort(epoch, Notice::Stopped);
                 }
             }
+            Event::Leased(term, until) => self.extend_own_lease(term, until),
+            Event::Vacate(plan) => self.vacate(plan),
             Event::Collect(run) => self.collect(run),
             Event::Unwind(run, failure) => self.unwind(run, failure),
             Event::Awaited(request, outcome) => self.wait_ended(request, outcome),
@@ -120,7 +123,7 @@ impl Engine {
                 Timer::Call(id) => self.call_timer(id),
                 Timer::LiveEpochs => self.send_live_epochs(),
                 Timer::Leave => self.ask_to_leave(),
-                Timer::Renew(home) => self.renew_lease(home),
+                Timer::Renew(grantor) => self.renew_lease(grantor),
                 Timer::Close(epoch) => self.close_if_done(epoch),
                 Timer::Successes => self.send_successes(),
             }

@@ -1,12 +1,13 @@
 //! The engine's inputs.
 
 use levada_proto::peer::{Message, RequestId};
-use levada_proto::{Durability, Failure, NodeId, RunId, Span, Value};
+use levada_proto::{Durability, Failure, NodeId, PlanId, RunId, Span, TermId, Value};
 
 use crate::evaluation::Evaluated;
-use crate::types::{CallId, Outcome, Recall};
+use crate::types::{CallId, Outcome, Recall, Time};
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost each hop an allocation")]
 pub enum Event {
     /// An instance has taken the call, so its timeout begins.
     CallStarted(CallId),
@@ -20,6 +21,10 @@ pub enum Event {
     /// counts as lost at first.
     NodeLost(NodeId),
     NodeBack(NodeId),
+    /// The database lets no other node take over the runs of this term before that time.
+    Leased(TermId, Time),
+    /// Breaks off this home's epochs on that plan, if their runs wait and are in the database.
+    Vacate(PlanId),
     /// Ends the epoch of a run whose home is here, with `Notice::Stopped` unless it is ending
     /// already.
     Stop(RunId),
@@ -52,6 +57,7 @@ pub struct Start {
     pub redrives: u32,
     pub id_redrives: u32,
     pub durability: Durability,
+    pub term: Option<TermId>,
     pub max_value_bytes: u64,
     /// True if the run may have records, so that the home is asked before each call.
     pub replays: bool,

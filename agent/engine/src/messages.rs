@@ -66,8 +66,10 @@ impl Engine {
             MessageKind::Succeeded { epochs } => {
                 epochs.into_iter().for_each(|epoch| self.outboxes.forget(epoch))
             }
-            MessageKind::Renew { asked_at } => self.grant_lease(from, asked_at),
-            MessageKind::Renewed { asked_at, first } => self.extend_lease(asked_at, first),
+            MessageKind::Renew { asked_at, term } => self.grant_lease(from, asked_at, term),
+            MessageKind::Renewed { asked_at, term, length, first } => {
+                self.extend_lease(asked_at, term, length, first)
+            }
             MessageKind::Live { beat, next, serials } => self.hear_live_epochs(beat, next, serials),
             MessageKind::Record { request, op, scope } => {
                 self.ask_home(request, op, &scope, |step| Notice::Record { request, step, value })

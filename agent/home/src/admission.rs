@@ -1,6 +1,7 @@
 //! Accepts new runs, within the limits on how many may be under way.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use levada_proto::{Durability, RunId};
 
@@ -8,10 +9,12 @@ use crate::history::{Counts, History};
 use crate::home::Home;
 use crate::host::{Host, Target};
 use crate::lifecycle::{Beginning, RunTask};
-use crate::record::Head;
+use crate::record::{Head, Parent};
 use crate::refusal::Refusal;
 use crate::request::Request;
 use crate::run::Run;
+use crate::shared::database::Condition;
+use crate::shared::{Hold, Term};
 
 /// The limit on all runs under way, as a multiple of `max_runs`. It is higher because waiting runs
 /// cost only memory.
@@ -20,26 +23,33 @@ const WAITING_FACTOR: usize = 10;
 impl<H: Host> Home<H> {
     /// Checks whether a new run would be accepted now.
     pub fn has_room(&self, workflow: &str, durability: Durability) -> Result<(), Refusal> {
-        self.check_room(&self.history.lock(), workflow, durability)
+        self.check_room(&self.history.lock(), workflow, durability).map(drop)
     }
 
     /// Starts a new run, or returns the one that began with the request's key. Neither may be
-    /// acknowledged before [`Run::wait_until_durable`].
+    /// acknowledged before [`Run::wait_until_durable`]. With a database, that is also when a key is
+    /// found to be taken; [`Home::accept_once`] deals with that.
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
         let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
             request;
         let Target { workflow, version_id, version, durability, timeout, has_handlers } = target;
         let nonce = self.host.random().max(1);
         let mut history = self.history.lock();
-        if let Some(first) = key.as_ref().and_then(|key| self.first_with(&history, &workflow, key))
-        {
+        let own_key = key.as_ref().filter(|_| self.shared().is_none());
+        if let Some(first) = own_key.and_then(|key| self.first_with(&history, &workflow, key)) {
             return first;
         }
-        self.check_room(&history, &workflow, durability)?;
-        if key.is_some() && history.key_count() >= self.options.max_keys {
+        let durability = match durability {
+            _ if self.journal.is_none() => Durability::None,
+            // Only a run that is in the database can keep its key from all other nodes.
+            Durability::None if key.is_some() && self.shared().is_some() => Durability::Run,
+            stated => stated,
+        };
+        check_parent_stays(&history, parent.as_ref())?;
+        let term = self.check_room(&history, &workflow, durability)?;
+        if own_key.is_some() && history.key_count() >= self.options.max_keys {
             return Err(Refusal::TooManyKeys(self.options.max_keys));
         }
-        let durability = if self.journal.is_some() { durability } else { Durability::None };
         // With a key or step records, a repeat after a crash must find the same run.
         let writes_late = is_awaited && key.is_none() && durability == Durability::Run;
         let (serial, now) = history.next_serial(self.host.clock());
@@ -64,10 +74,16 @@ impl<H: Host> Home<H> {
             is_key_only: false,
             ended: None,
         };
-        let run = history.begin(id, head);
+        let run = history.begin(id, head, term.map(|term| Hold::new(term, Condition::New)));
         drop(history);
         RunTask::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
         Ok(run)
+    }
+
+    /// Returns how many more runs this home may take over.
+    pub(crate) fn room_for_orphans(&self) -> usize {
+        let most = self.options.max_runs.saturating_mul(WAITING_FACTOR);
+        most.saturating_sub(self.under_way())
     }
 
     pub(crate) fn is_full_of_waiting(&self, workflow: &str) -> bool {
@@ -76,12 +92,13 @@ impl<H: Host> Home<H> {
         history.counts().waiting >= most || history.counts_of(workflow).waiting >= most - most / 10
     }
 
+    /// Checks that one more run may be under way, and returns its term if it goes in the database.
     pub(crate) fn check_room(
         &self,
         history: &History,
         workflow: &str,
         durability: Durability,
-    ) -> Result<(), Refusal> {
+    ) -> Result<Option<Arc<Term>>, Refusal> {
         let most = self.options.max_runs;
         let fills = |Counts { under_way, waiting }, most: usize| {
             under_way - waiting >= most || under_way >= most.saturating_mul(WAITING_FACTOR)
@@ -90,7 +107,22 @@ impl<H: Host> Home<H> {
         if fills(history.counts(), most) || fills(history.counts_of(workflow), most - most / 10) {
             return Err(Refusal::Full);
         }
-        let refusal = self.journal_for(durability).and_then(|_| self.disk.refusal(workflow));
-        refusal.map_or(Ok(()), |why| Err(Refusal::Disk(why)))
+        if durability == Durability::None || self.journal.is_none() {
+            return Ok(None);
+        }
+        match self.session.get().filter(|session| session.is_journal_closed.load(Relaxed)) {
+            Some(session) => session.open_term().map(Some).map_err(Refusal::Unavailable),
+            None => self.disk.refusal(workflow).map_or(Ok(None), |why| Err(Refusal::Disk(why))),
+        }
     }
+}
+
+/// Refuses to start a child beside a parent that is leaving, as it would be left behind.
+pub(crate) fn check_parent_stays(
+    history: &History,
+    parent: Option<&Parent>,
+) -> Result<(), Refusal> {
+    let is_departing =
+        parent.and_then(|parent| history.get(parent.run)).is_some_and(Run::is_departing);
+    if is_departing { Err(Refusal::Moved) } else { Ok(()) }
 }

@@ -4,11 +4,12 @@
 use std::io;
 
 use levada_journal::{Change, Slot};
-use levada_proto::RunId;
 
 use crate::home::Home;
 use crate::host::Host;
 use crate::payload;
+use crate::shared::Hold;
+use crate::slots::Slots;
 
 /// The start of each bundle's key. No step's key begins with it.
 const PREFIX: &str = "!bundle";
@@ -20,17 +21,20 @@ pub(crate) fn slot(number: u32) -> Slot {
 impl<H: Host> Home<H> {
     /// Gives each record in the run's bundles a slot of its own. The calls of a damaged bundle are
     /// made again.
-    pub(crate) async fn open_bundles(&self, id: RunId) -> io::Result<()> {
-        let Some(journal) = &self.journal else { return Ok(()) };
+    pub(crate) async fn open_bundles(
+        &self,
+        slots: &Slots<'_, H>,
+        hold: Option<&Hold>,
+    ) -> io::Result<()> {
         let is_bundle = |slot: &Slot| matches!(slot, Slot::Step(key) if key.starts_with(PREFIX));
-        let bundles = journal.slots_while(id, Slot::Step(PREFIX.into()), is_bundle).await;
+        let (id, bundles) = (slots.run, slots.list(Slot::Step(PREFIX.into()), is_bundle).await?);
         if bundles.is_empty() {
             return Ok(());
         }
         // Without the lock, a second redrive could write records again that the first has dropped.
         let _opening = self.opening.lock().await;
         for bundle in bundles {
-            let read = journal.read(id, bundle.clone()).await;
+            let read = slots.read(bundle.clone()).await;
             let mut changes = match read.and_then(|bytes| bytes.map(payload::unbundle).transpose())
             {
                 Ok(None) => continue,
@@ -42,7 +46,7 @@ impl<H: Host> Home<H> {
                 Err(error) => return Err(error),
             };
             changes.push(Change::Clear(bundle));
-            journal.commit(id, changes).await?;
+            self.commit(id, hold, &changes).await?;
         }
         Ok(())
     }

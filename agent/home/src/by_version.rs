@@ -65,6 +65,11 @@ impl ByVersion {
         self.0.values().any(|runs| !runs.volatile.is_empty())
     }
 
+    /// Returns the durable runs that are unfinished.
+    pub fn recoverable(&self) -> impl Iterator<Item = RunId> {
+        self.0.values().flat_map(|runs| &runs.recoverable).copied()
+    }
+
     pub fn versions(&self) -> BTreeSet<Arc<str>> {
         self.0.keys().cloned().collect()
     }

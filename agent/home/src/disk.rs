@@ -17,6 +17,7 @@ use crate::home::Home;
 use crate::host::Host;
 use crate::pacing::PAGE;
 use crate::payload;
+use crate::shared::Hold;
 
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
 /// How long the journal is given to turn forgotten runs into a spare segment.
@@ -28,8 +29,17 @@ impl<H: Host> Home<H> {
         self.disk.trouble.lock().clone()
     }
 
-    /// Commits like `Journal::commit`, but makes room and tries again if the disk is full.
-    pub(crate) async fn commit(&self, id: RunId, changes: &[Change]) -> io::Result<()> {
+    /// Commits to the database if the run has a `hold`. Otherwise it commits to the journal, and
+    /// makes room and tries again if the disk is full.
+    pub(crate) async fn commit(
+        &self,
+        id: RunId,
+        hold: Option<&Hold>,
+        changes: &[Change],
+    ) -> io::Result<()> {
+        if let Some((hold, session)) = hold.zip(self.shared()) {
+            return Box::pin(hold.commit(session, id, changes)).await;
+        }
         let Some(journal) = &self.journal else { return Ok(()) };
         loop {
             let times_freed = self.disk.times_freed.load(Relaxed);
@@ -72,7 +82,8 @@ impl<H: Host> Home<H> {
             let clearing = self.disk.clearing.lock().await;
             self.clear_forgotten().await;
             drop(clearing);
-            let Some(journal) = &self.journal else {
+            let Some(journal) = self.journal.as_ref().filter(|_| self.shared().is_none()) else {
+                *self.disk.trouble.lock() = None;
                 sleep(HOUSEKEEPING).await;
                 continue;
             };

@@ -13,7 +13,8 @@ use crate::by_version::ByVersion;
 use crate::pacing::PAGE;
 use crate::record::{Head, Micros, Status};
 use crate::retention::{Place, Rank, Retention, RetentionQueue};
-use crate::run::{Run, State};
+use crate::run::{Live, Run, State};
+use crate::shared::Hold;
 
 /// The least that a run on disk counts for, since it also takes some memory.
 const DISK_FLOOR_BYTES: u64 = 8 << 10;
@@ -96,7 +97,7 @@ impl History {
             self.last_created =
                 self.last_created.max(if id.home == node { head.created_at } else { 0 });
             match head.ended {
-                None if id.home == node => unended.push(self.begin(id, head)),
+                None if id.home == node => unended.push(self.begin(id, head, None)),
                 _ => self.add_ended(Run { id, head, state: State::OnDisk }, journal.bytes_of(id)),
             }
         }
@@ -149,6 +150,20 @@ impl History {
         &self.by_version
     }
 
+    pub fn durable_under_way(&self) -> Vec<Run> {
+        self.by_version.recoverable().map(|id| self.runs[&id].clone()).collect()
+    }
+
+    /// Removes up to a [`PAGE`] of the runs that are in the journal alone. Returns true if there
+    /// may be more.
+    pub fn remove_stored(&mut self) -> bool {
+        let all = self.key_only.values().chain(self.runs.values());
+        let stored = all.filter(|run| matches!(run.state, State::OnDisk));
+        let ids: Vec<RunId> = stored.map(|run| run.id).take(PAGE).collect();
+        ids.iter().for_each(|id| _ = self.remove(*id));
+        ids.len() == PAGE
+    }
+
     pub fn key_count(&self) -> usize {
         self.keys.len()
     }
@@ -189,10 +204,10 @@ impl History {
         }
     }
 
-    pub fn begin(&mut self, id: RunId, head: Head) -> Run {
+    pub fn begin(&mut self, id: RunId, head: Head, hold: Option<Hold>) -> Run {
         self.remove(id);
         self.active.entry(head.workflow.clone()).or_default().under_way += 1;
-        let run = Run { id, head, state: State::Live(Arc::default()) };
+        let run = Run { id, head, state: State::Live(Arc::new(Live { hold, ..Live::default() })) };
         self.insert(run.clone());
         run
     }
@@ -316,7 +331,7 @@ impl History {
     }
 
     fn is_key_only(&self, run: &Run) -> bool {
-        run.head.is_key_only || run.id.home != self.node
+        run.head.is_key_only || run.id.home != self.node && run.live().is_none()
     }
 }
 

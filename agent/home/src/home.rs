@@ -1,13 +1,13 @@
 //! The home's state, and the questions that are answered from memory at once.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use levada_journal::Journal;
 use levada_proto::control::KeptRuns;
-use levada_proto::{Durability, NodeId, RunId};
+use levada_proto::{NodeId, RunId};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -17,6 +17,9 @@ use crate::history::{Counts, History};
 use crate::host::Host;
 use crate::recent::Recent;
 use crate::retention::Retention;
+use crate::run::Live;
+use crate::shared::Session;
+use crate::slots::{Slots, Source};
 
 pub struct Options {
     pub node: NodeId,
@@ -31,6 +34,8 @@ pub struct Options {
     /// How long other nodes may still hold leases from before this start. No run is recovered
     /// sooner.
     pub former_leases: Duration,
+    /// How long runs may go on working, before they are interrupted to be moved into a database.
+    pub move_patience: Duration,
 }
 
 /// The runs that this node has accepted, with their history and journal.
@@ -38,6 +43,8 @@ pub struct Home<H: Host> {
     pub(crate) host: H,
     /// The journal. Without one, every run's durability is `none`.
     pub(crate) journal: Option<Journal<H::Files>>,
+    /// Set once the home knows of a database, which then takes the journal's place.
+    pub(crate) session: OnceLock<Session<H::Database>>,
     pub(crate) options: Options,
     pub(crate) history: Mutex<History>,
     pub(crate) recent: Mutex<Recent>,
@@ -55,11 +62,17 @@ impl<H: Host> Home<H> {
         self.history.lock().counts().under_way
     }
 
-    /// True if stopping the agent now would cut a run off in the middle of its work, or lose it.
+    /// True if stopping the agent now would cut a run off in the middle of its work, lose it, or
+    /// keep it from another home for the length of a lease.
     pub fn is_busy(&self) -> bool {
         let history = self.history.lock();
         let Counts { under_way, waiting } = history.counts();
+        let hands_over = self.shared().is_some_and(|session| {
+            session.open_term().is_ok()
+                && (under_way > 0 || session.is_releasing.load(Ordering::Relaxed))
+        });
         under_way > waiting
+            || hands_over
             || history.by_version().has_volatile()
             || self.runs_behind.load(Ordering::Relaxed) > 0
     }
@@ -84,7 +97,32 @@ impl<H: Host> Home<H> {
         self.history.lock().by_version().count(is_wanted_version)
     }
 
-    pub(crate) fn journal_for(&self, durability: Durability) -> Option<&Journal<H::Files>> {
-        self.journal.as_ref().filter(|_| durability != Durability::None)
+    /// Returns the database, if that is where durable runs are.
+    pub fn database(&self) -> Option<&H::Database> {
+        self.shared().map(|session| &session.database)
+    }
+
+    /// True once the database has all that the journal had.
+    pub fn has_moved_in(&self) -> bool {
+        self.shared().is_some_and(|session| session.has_moved_in.load(Ordering::Relaxed))
+    }
+
+    /// Returns why new durable runs cannot go into the database, if they should and cannot.
+    pub fn database_trouble(&self) -> Option<String> {
+        let session = self.session.get()?;
+        session.is_journal_closed.load(Ordering::Relaxed).then(|| session.open_term().err())?
+    }
+
+    pub(crate) fn shared(&self) -> Option<&Session<H::Database>> {
+        self.session.get().filter(|session| session.is_in_use.load(Ordering::Relaxed))
+    }
+
+    /// Returns the slots of a durable run. `live` is its state, if it is under way here.
+    pub(crate) fn slots<'a>(&'a self, run: RunId, live: Option<&'a Live>) -> Slots<'a, H> {
+        let source = match self.database() {
+            Some(database) => Source::Database(database, live.map(|live| &live.departure)),
+            None => Source::Journal(self.journal.as_ref().expect("the run is durable")),
+        };
+        Slots { run, source }
     }
 }

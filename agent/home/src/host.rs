@@ -6,17 +6,20 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_engine::{Event, Notice, Start};
 use levada_journal::Files;
-use levada_proto::{Blob, Durability, RunId};
+use levada_proto::{Blob, Durability, RunId, TermId};
 use levada_workflow::Workflow;
 use tokio::sync::mpsc;
+use tokio::time::Instant;
 
 use crate::record::{End, Head, Micros, Status};
+use crate::shared::database::{Database, Loss};
 
 pub type Notices = mpsc::UnboundedSender<Notice>;
 
 /// The rest of the agent. `HomeHost` in `agent/src/home.rs` implements it.
 pub trait Host: Send + Sync + 'static {
     type Files: Files;
+    type Database: Database;
     /// A version of a workflow, which can run here for as long as this is held.
     type Version: Send + Sync;
 
@@ -56,8 +59,36 @@ pub trait Host: Send + Sync + 'static {
     /// it ends.
     fn count(&self, version: &Self::Version, end: Option<(Status, Duration)>);
 
+    /// Counts a run that had begun here, and goes on at another home.
+    fn count_departure(&self, _version: &Self::Version) {}
+
+    fn count_incident(&self, _incident: Incident) {}
+
     /// Reports the end of a run that is traced.
     fn trace(&self, _id: RunId, _head: &Head, _end: &End) {}
+
+    /// Lets calls of the term's runs begin until that time.
+    fn extend_lease(&self, term: TermId, until: Instant);
+
+    fn stance(&self) -> Stance;
+}
+
+/// What a home does about the runs in the database.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stance {
+    /// It keeps those that it has.
+    Starting,
+    /// It also takes over those that have no home.
+    Serving,
+    /// It hands those that wait to other homes.
+    Leaving,
+}
+
+#[derive(Clone, Copy)]
+pub enum Incident {
+    /// This home has taken over that many runs.
+    Takeover(usize),
+    TermLost(Loss),
 }
 
 /// A version, and what its home must know of it.

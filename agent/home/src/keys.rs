@@ -29,12 +29,6 @@ impl<H: Host> Home<H> {
         self.history.lock().last_scheduled(workflow, prefix)
     }
 
-    /// Answers a request that repeats a key, with the key's first run or a refusal. Returns None if
-    /// the key is new.
-    pub fn repeat(&self, workflow: &Arc<str>, key: &Key) -> Option<Result<Run, Refusal>> {
-        self.first_with(&self.history.lock(), workflow, key)
-    }
-
     pub(crate) fn first_with(
         &self,
         history: &History,

@@ -4,7 +4,8 @@
 //! Each run under way has a task (`lifecycle`), which drives the engine and writes the journal.
 //! `history` knows every run that is kept, and `retention` which to forget first. A run's signals
 //! queue in its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk`
-//! makes room for them. All that touches the machine is behind [`Host`], so that the simulation
+//! makes room for them. With a database, `shared` takes the journal's place, and `takeover` moves
+//! runs between homes. All that touches the machine is behind [`Host`], so that the simulation
 //! runs this very code.
 //!
 //! This crate is internal to Levada and promises no stable API.
@@ -16,12 +17,14 @@ mod bundles;
 mod by_version;
 mod disk;
 mod disk_health;
+mod filter;
 mod history;
 mod home;
 mod host;
 mod key;
 mod keys;
 mod lifecycle;
+mod lookup;
 mod mailbox;
 mod opening;
 mod pacing;
@@ -35,12 +38,15 @@ mod replay;
 mod request;
 mod retention;
 mod run;
+mod shared;
 mod signals;
+mod slots;
+mod takeover;
 
+pub use filter::Filter;
 pub use home::{Home, Options};
-pub use host::{Host, Notices, Target};
+pub use host::{Host, Incident, Notices, Stance, Target};
 pub use key::Key;
-pub use reading::Filter;
 pub use record::{End, Ended, Head, Micros, Parent, Status};
 pub use redrive::Preview;
 pub use refusal::Refusal;
@@ -48,3 +54,4 @@ pub use replay::StepCounts;
 pub use request::{Redrive, Request, Signal};
 pub use retention::Retention;
 pub use run::Run;
+pub use shared::database;

@@ -8,14 +8,16 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Weak};
 
-use levada_journal::{Change, Files, Journal, Slot};
-use levada_proto::{RunId, Value};
+use levada_journal::{Change, Slot};
+use levada_proto::Value;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
+use crate::host::Host;
 use crate::key::Key;
 use crate::record::Micros;
+use crate::slots::Slots;
 
 /// A signal in a run's mailbox. It is stored as JSON, so a new field needs a default.
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,15 +67,13 @@ pub(crate) struct Mailbox {
 }
 
 impl Mailbox {
-    pub async fn load(
-        &mut self,
-        journal: Option<&Journal<impl Files>>,
-        run: RunId,
-    ) -> io::Result<()> {
-        let Some(journal) = journal.filter(|_| !self.is_loaded) else { return Ok(()) };
-        for slot in journal.slots(run, Slot::Signal(self.next_number)).await {
+    /// Reads the signals of a durable run from its slots, unless that has been done.
+    pub async fn load(&mut self, slots: Option<Slots<'_, impl Host>>) -> io::Result<()> {
+        let Some(slots) = slots.filter(|_| !self.is_loaded) else { return Ok(()) };
+        let is_signal = |slot: &Slot| matches!(slot, Slot::Signal(_));
+        for slot in slots.list(Slot::Signal(self.next_number), is_signal).await? {
             let Slot::Signal(number) = slot else { break };
-            let bytes = journal.read(run, slot).await?.unwrap_or_default();
+            let bytes = slots.read(slot).await?.unwrap_or_default();
             self.insert(number, serde_json::from_slice(&bytes)?);
         }
         self.is_loaded = true;

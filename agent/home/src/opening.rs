@@ -14,18 +14,20 @@ use crate::disk_health::Disk;
 use crate::history::History;
 use crate::home::{Home, Options};
 use crate::host::Host;
-use crate::lifecycle::{Beginning, RunTask};
 use crate::record::Head;
+use crate::shared::Session;
 
 /// The most values that are loaded at once. Values pass through memory on their way from the
 /// journal to the store.
 const LOADS_AT_ONCE: usize = 4;
 
 impl<H: Host> Home<H> {
-    /// Opens a home over what the journal holds, and resumes the runs that had not ended.
+    /// Opens a home over what the journal holds, and resumes the runs that had not ended. With a
+    /// database, all of that is moved there first.
     pub fn open(
         host: H,
         opened: Option<Opened<H::Files>>,
+        database: Option<H::Database>,
         options: Options,
     ) -> io::Result<Arc<Self>> {
         let (mut history, mut journal) = (History::new(options.node, options.retention), None);
@@ -34,13 +36,16 @@ impl<H: Host> Home<H> {
             let read = |(id, bytes): (RunId, Bytes)| Ok((id, serde_json::from_slice(&bytes)?));
             let heads =
                 opened.heads.into_iter().map(read).collect::<io::Result<Vec<(RunId, Head)>>>()?;
-            unended = history.restore(heads, &opened.journal);
+            if database.is_none() {
+                unended = history.restore(heads, &opened.journal);
+            }
             journal = Some(opened.journal);
         }
         let (history, load_permits) = (history.into(), Semaphore::new(LOADS_AT_ONCE));
         let home = Arc::new(Self {
             host,
             journal,
+            session: Default::default(),
             disk: Disk::default(),
             opening: Default::default(),
             recovers_from: Instant::now() + options.former_leases,
@@ -50,16 +55,21 @@ impl<H: Host> Home<H> {
             recent: Mutex::default(),
             load_permits,
         });
-        for run in unended {
-            // Cancel a child whose parent is gone: the parent was not durable, or not yet. A
-            // redriven child has no parent waiting for it.
-            let parent = run.head.parent.as_ref().filter(|_| run.head.redrives == 0);
-            if parent.is_some_and(|parent| !home.is_under_way(parent.run)) {
-                run.cancel(false);
-            }
-            RunTask::begin(&home, run, Beginning::Recovered);
-        }
+        home.resume(unended);
         home.host.spawn(home.clone().maintain());
+        database.into_iter().for_each(|database| home.begin_session(Session::new(database, true)));
         Ok(home)
+    }
+
+    /// Moves the journal's runs into a database as soon as that answers, and uses it from then on.
+    /// The home must be opened with it at every later start.
+    pub fn share(self: &Arc<Self>, database: H::Database) {
+        self.begin_session(Session::new(database, false));
+    }
+
+    fn begin_session(self: &Arc<Self>, session: Session<H::Database>) {
+        if self.session.set(session).is_ok() {
+            self.host.spawn(self.clone().hold_terms());
+        }
     }
 }

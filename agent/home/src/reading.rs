@@ -5,61 +5,50 @@ use std::ops::Bound;
 use std::sync::Arc;
 
 use levada_journal::Slot;
-use levada_proto::{Failure, FailureKind, Pattern, RunId, Value};
+use levada_proto::{Failure, FailureKind, RunId, Value};
 use levada_system::{LARGE_BYTES, blocking_if_large};
 use tokio::time::sleep;
 
+use crate::filter::Filter;
 use crate::history::{History, read_page};
 use crate::home::Home;
 use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::payload;
-use crate::record::{End, Micros, Status};
+use crate::record::End;
+use crate::refusal::Refusal;
 use crate::run::{Run, State};
+use crate::shared::database::Lookup;
+use crate::slots::Slots;
 
 const READ_RETRIES: usize = 8;
 const RECENT_ENDS: usize = 4;
 
-#[derive(Default)]
-pub struct Filter {
-    pub workflow: Option<String>,
-    /// Selects only the runs of workflows that match this.
-    pub within: Option<Pattern>,
-    pub status: Option<Status>,
-    pub key: Option<String>,
-    pub parent: Option<RunId>,
-    /// Selects only the runs that come before this, by creation time and then id.
-    pub before: Option<(Micros, RunId)>,
-}
-
 impl<H: Host> Home<H> {
+    /// Finds a run in this node's memory. [`Home::locate`] asks the database too.
     pub fn find(&self, id: RunId) -> Option<Run> {
         self.history.lock().get(id).cloned()
     }
 
-    /// Lists up to `limit` runs that pass the filter, newest first.
-    pub async fn list(
-        &self,
-        Filter { workflow, within, status, key, parent, before }: &Filter,
-        limit: usize,
-    ) -> Vec<Run> {
-        let is_wanted = |run: &Run| {
-            before.is_none_or(|before| (run.head.created_at, run.id) < before)
-                && workflow.as_deref().is_none_or(|workflow| *workflow == *run.head.workflow)
-                && within.as_ref().is_none_or(|within| within.matches(&run.head.workflow))
-                && status.is_none_or(|status| status == run.status())
-                && parent.is_none_or(|id| run.head.parent.as_ref().is_some_and(|own| own.run == id))
-                && key
-                    .as_deref()
-                    .is_none_or(|key| run.head.key.as_ref().is_some_and(|own| *own.text == *key))
-        };
+    /// Finds a run here or in the database.
+    pub async fn locate(&self, id: RunId) -> Result<Option<Run>, Refusal> {
+        if let Some(run) = self.find(id).filter(|run| !run.is_in_doubt()) {
+            return Ok(Some(run));
+        }
+        let shared = Box::pin(self.look_up(Lookup::Id(id))).await?;
+        Ok(shared.or_else(|| self.find(id)).filter(|run| !run.head.is_key_only))
+    }
+
+    /// Lists up to `limit` runs in this node's memory that pass the filter, newest first.
+    pub async fn list(&self, filter: &Filter, limit: usize) -> Vec<Run> {
+        let is_wanted = |run: &Run| filter.passes(run.id, &run.head, run.status());
         self.scan(|history, from, found| {
             read_page(history.newest_first(from), is_wanted, found, limit)
         })
         .await
     }
 
-    /// Lists the wanted children of a run.
+    /// Lists the wanted children of a run that are in memory.
     pub(crate) async fn children(&self, parent: RunId, is_wanted: fn(&Run) -> bool) -> Vec<Run> {
         self.scan(|history, from, found| {
             read_page(history.children(parent, from), is_wanted, found, usize::MAX)
@@ -82,27 +71,27 @@ impl<H: Host> Home<H> {
 
     pub(crate) async fn read_input(
         &self,
-        id: RunId,
+        slots: &Slots<'_, H>,
         version: &H::Version,
     ) -> Result<Value, Box<Failure>> {
         let lost = || Failure::new(FailureKind::Crashed, "the journal has lost its input");
-        self.read_value(id, version, Slot::Input).await?.ok_or_else(lost)
+        self.read_value(slots, version, Slot::Input).await?.ok_or_else(lost)
     }
 
     /// Reads the value in a slot, if there is one. The value's bytes go into that version's part of
-    /// the store.
+    /// the store. If the database is away, the failure is of the kind `Cancelled`.
     pub(crate) async fn read_value(
         &self,
-        id: RunId,
+        slots: &Slots<'_, H>,
         version: &H::Version,
         slot: Slot,
     ) -> Result<Option<Value>, Box<Failure>> {
-        let Some(journal) = self.journal.as_ref().filter(|journal| journal.has(id, &slot)) else {
+        if !slots.may_have(&slot) {
             return Ok(None);
-        };
+        }
         let read = async || {
             let _permit = self.load_permits.acquire().await;
-            let Some(bytes) = journal.read(id, slot.clone()).await? else { return Ok(None) };
+            let Some(bytes) = slots.read(slot.clone()).await? else { return Ok(None) };
             payload::read_value(bytes, |piece| self.host.store_bytes(version, piece))
                 .await
                 .map(Some)
@@ -114,25 +103,29 @@ impl<H: Host> Home<H> {
                 Ok(value) => return Ok(value),
                 Err(error) => error,
             };
+            if error.kind() == io::ErrorKind::NotConnected {
+                return Err(unread(&error));
+            }
             let is_final =
                 matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::NotFound);
             let Some(delay) = delays.next().filter(|_| !is_final) else {
-                tracing::error!("run {id} cannot go on: {error}");
-                let message = format!("it cannot be recovered: {error}");
-                return Err(Failure::new(FailureKind::Crashed, message));
+                tracing::error!("run {} cannot go on: {error}", slots.run);
+                return Err(unread(&error));
             };
             sleep(delay).await;
         }
     }
 
     /// Returns the run's end, or None while the run is under way, as it is again if it has been
-    /// redriven since it was looked up. Fails with `NotFound` if it has been forgotten since.
+    /// redriven since it was looked up. Fails with `NotFound` if it has been forgotten since, and
+    /// with `NotConnected` if the database is away.
     pub async fn end_of(&self, run: &Run) -> io::Result<Option<Arc<End>>> {
-        let journal = match (&run.state, &self.journal) {
-            (State::Live(live), _) => return Ok(live.end.get().and_then(|end| end.clone().ok())),
-            (State::InMemory(end), _) => return Ok(Some(end.clone())),
-            (State::OnDisk, journal) => journal.as_ref().ok_or(io::ErrorKind::NotFound)?,
-        };
+        match &run.state {
+            State::Live(live) => return Ok(live.end.get().and_then(|end| end.clone().ok())),
+            State::InMemory(end) => return Ok(Some(end.clone())),
+            State::Elsewhere(_) => return Ok(None),
+            State::OnDisk => {}
+        }
         let (key, now) = ((run.id, run.head.redrives), self.host.clock());
         let _permit = self.load_permits.acquire().await;
         if let Some((_, end, used_at)) =
@@ -141,8 +134,14 @@ impl<H: Host> Home<H> {
             *used_at = now;
             return Ok(Some(end.clone()));
         }
-        let Some(bytes) = journal.read(run.id, Slot::End).await.map_err(io::Error::other)? else {
-            return match self.find(run.id) {
+        let keep_if_away = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotConnected => error,
+            _ => io::Error::other(error),
+        };
+        let Some(bytes) = self.slots(run.id, None).read(Slot::End).await.map_err(keep_if_away)?
+        else {
+            let away = |why: Refusal| io::Error::new(io::ErrorKind::NotConnected, why);
+            return match self.locate(run.id).await.map_err(away)? {
                 None => Err(io::ErrorKind::NotFound.into()),
                 Some(now) if now.head.redrives != run.head.redrives => Ok(None),
                 Some(_) => Err(io::Error::other("the journal has lost its result")),
@@ -150,11 +149,23 @@ impl<H: Host> Home<H> {
         };
         let length = bytes.len() as u64;
         let end = Arc::new(blocking_if_large(length, move || payload::read_end(bytes)).await?);
+        // The run may have been redriven to another end since it was looked up.
+        if run.head.ended.is_some_and(|known| known.at != end.ended.at) {
+            return Ok(None);
+        }
         if length > LARGE_BYTES {
             let recent = &mut self.recent.lock().0;
             recent.truncate(RECENT_ENDS - 1);
             recent.push_front((key, end.clone(), now));
         }
         Ok(Some(end))
+    }
+}
+
+/// Words a failed read of a run's slots. It is of the kind `Cancelled` if the database is away.
+pub(crate) fn unread(error: &io::Error) -> Box<Failure> {
+    match error.kind() {
+        io::ErrorKind::NotConnected => Failure::new(FailureKind::Cancelled, error.to_string()),
+        _ => Failure::new(FailureKind::Crashed, format!("it cannot be recovered: {error}")),
     }
 }

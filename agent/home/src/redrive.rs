@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levada_journal::{Change, Slot};
-use levada_proto::{Durability, Failure, RunId};
+use levada_proto::{Durability, Failure, FailureKind, RunId};
 use tokio::time::timeout;
 
+use crate::admission::check_parent_stays;
 use crate::home::Home;
 use crate::host::{Host, Target};
 use crate::lifecycle::{Beginning, Prepared, RunTask};
@@ -17,6 +18,8 @@ use crate::refusal::Refusal;
 use crate::replay::{Rewrite, StepCounts, Subject};
 use crate::request::Redrive;
 use crate::run::Run;
+use crate::shared::database::Condition;
+use crate::shared::{Hold, Session};
 
 /// How long a redrive waits for its versions to load, since their code may have to be fetched
 /// first.
@@ -32,13 +35,13 @@ impl<H: Host> Home<H> {
     /// Starts a failed or cancelled run again. This may not be acknowledged before
     /// [`Run::wait_until_durable`].
     pub async fn redrive(self: &Arc<Self>, id: RunId, how: &Redrive) -> Result<Run, Refusal> {
-        self.check_parent(id)?;
+        self.check_parent(id).await?;
         self.drive_again(id, how).await
     }
 
     /// Returns what a redrive would do, and leaves the run as it is.
     pub async fn preview_redrive(&self, id: RunId, how: &Redrive) -> Result<Preview, Refusal> {
-        self.check_parent(id)?;
+        self.check_parent(id).await?;
         let (head, _, counts) = self.prepare_redrive(id, how).await?;
         Ok(Preview { version: head.version, counts })
     }
@@ -54,21 +57,31 @@ impl<H: Host> Home<H> {
         prepared.changes.extend([payload::put_head(&head), Change::Clear(Slot::End)]);
         let mut history = self.history.lock();
         // Another redrive may have come first.
-        let now = &history.get(id).ok_or(Refusal::Unknown)?.head;
-        if now.ended.is_none() || now.redrives != prepared.before.redrives {
-            return Err(Refusal::NotFailed);
+        let redrives = prepared.before.redrives;
+        match history.get(id).map(|now| &now.head) {
+            Some(now) if now.ended.is_none() || now.redrives != redrives => {
+                return Err(Refusal::NotFailed);
+            }
+            None if self.shared().is_none() => return Err(Refusal::Unknown),
+            _ => {}
         }
-        self.check_room(&history, &head.workflow, head.durability)?;
-        let run = history.begin(id, head);
+        check_parent_stays(&history, head.parent.as_deref())?;
+        let term = self.check_room(&history, &head.workflow, head.durability)?;
+        let run =
+            history.begin(id, head, term.map(|term| Hold::new(term, Condition::Ended(redrives))));
         drop(history);
         RunTask::begin(self, run.clone(), Beginning::Redriven(Box::new(prepared)));
         Ok(run)
     }
 
-    fn check_parent(&self, id: RunId) -> Result<(), Refusal> {
-        let parent = self.find(id).and_then(|run| Some(run.head.parent?.run));
-        let parent = parent.filter(|parent| self.is_under_way(*parent));
-        parent.map_or(Ok(()), |parent| Err(Refusal::ParentUnderWay(parent)))
+    async fn check_parent(&self, id: RunId) -> Result<(), Refusal> {
+        let Some(parent) = self.locate(id).await?.and_then(|run| run.head.parent) else {
+            return Ok(());
+        };
+        match self.locate(parent.run).await? {
+            Some(parent) if parent.head.ended.is_none() => Err(Refusal::ParentUnderWay(parent.id)),
+            _ => Ok(()),
+        }
     }
 
     async fn prepare_redrive(
@@ -76,30 +89,57 @@ impl<H: Host> Home<H> {
         id: RunId,
         how: &Redrive,
     ) -> Result<(Head, Prepared<H>, StepCounts), Refusal> {
-        let before = self.find(id).ok_or(Refusal::Unknown)?.head;
+        let before = self.locate(id).await?.ok_or(Refusal::Unknown)?.head;
         if before.ended.is_none_or(|ended| ended.status == Status::Succeeded) {
             return Err(Refusal::NotFailed);
+        } else if before.durability == Durability::None {
+            return Err(Refusal::NotDurable);
         }
-        let journal = self.journal_for(before.durability).ok_or(Refusal::NotDurable)?;
+        let redrives = before.redrives;
+        let refusal = match self.work_out_redrive(id, before, how).await {
+            Err(refusal @ (Refusal::Unreadable(_) | Refusal::Disk(_))) => refusal,
+            outcome => return outcome,
+        };
+        // The records may have changed while they were read.
+        Err(match self.locate(id).await? {
+            None => Refusal::Unknown,
+            Some(now) if now.head.redrives != redrives => Refusal::NotFailed,
+            Some(_) => refusal,
+        })
+    }
+
+    async fn work_out_redrive(
+        &self,
+        id: RunId,
+        before: Head,
+        how: &Redrive,
+    ) -> Result<(Head, Prepared<H>, StepCounts), Refusal> {
         let (own, latest) = self.load_versions(&before, how).await?;
         let version = latest.as_ref().map_or(&own, |latest| &latest.version);
         let graph = &H::workflow(version).graph;
         let ops = |step: &String| graph.ops_of_step(step).ok_or(Refusal::UnknownStep(step.clone()));
         let from = how.from.as_ref().map(ops).transpose()?;
 
-        let unreadable = |failure: Box<Failure>| match self.find(id) {
-            None => Refusal::Unknown,
-            Some(now) if now.head.redrives != before.redrives => Refusal::NotFailed,
-            Some(_) => Refusal::Unreadable(failure.message),
+        let unreadable = |failure: Box<Failure>| match failure.kind {
+            FailureKind::Cancelled => Refusal::Unavailable(failure.message),
+            _ => Refusal::Unreadable(failure.message),
         };
-        self.open_bundles(id).await.map_err(|error| Refusal::Disk(error.to_string()))?;
-        let input = self.read_input(id, version).await.map_err(unreadable)?;
-        let subject = |version| Subject { home: self, id, head: &before, version, input: &input };
+        // Opening the bundles writes, which the journal must not once it is being moved.
+        self.database_trouble().map_or(Ok(()), |why| Err(Refusal::Unavailable(why)))?;
+        let term =
+            self.shared().map(Session::open_term).transpose().map_err(Refusal::Unavailable)?;
+        let hold = term.map(|term| Hold::new(term, Condition::Ended(before.redrives)));
+        let slots = &self.slots(id, None);
+        let opened = self.open_bundles(slots, hold.as_ref()).await;
+        opened.map_err(|error| Refusal::of(&error, Refusal::Disk))?;
+        let input = self.read_input(slots, version).await.map_err(unreadable)?;
+        let subject =
+            |version| Subject { home: self, id, slots, head: &before, version, input: &input };
         let replay =
             Box::pin(subject(&own).redrive(&subject(version), from)).await.map_err(unreadable)?;
         let mut mailbox = Mailbox::default();
-        let loaded = mailbox.load(Some(journal), id).await;
-        loaded.map_err(|error| Refusal::Unreadable(error.to_string()))?;
+        let loaded = mailbox.load(Some(self.slots(id, None))).await;
+        loaded.map_err(|error| Refusal::of(&error, Refusal::Unreadable))?;
         let Rewrite { mut changes, records, wait_moves, drops_a_wait, counts } =
             replay.into_rewrite(&H::workflow(&own).graph).await;
         let frees_all = before.durability == Durability::Run || drops_a_wait;

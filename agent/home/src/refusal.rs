@@ -1,5 +1,7 @@
 //! Why a home refuses a request.
 
+use std::io::{self, ErrorKind};
+
 use levada_proto::RunId;
 
 use crate::record::Status;
@@ -30,6 +32,14 @@ pub enum Refusal {
     KeyReused,
     #[error("run {0} began with this Idempotency-Key, on another node")]
     KeyElsewhere(RunId),
+    /// The database is away, or this node cannot use it yet.
+    #[error("{0}")]
+    Unavailable(String),
+    #[error("the run is moving to another node; try again")]
+    Moved,
+    /// The database has an earlier run with the key.
+    #[error("a run has just begun with this Idempotency-Key; try again")]
+    KeyTaken,
     #[error("no such run is kept")]
     Unknown,
     #[error("only a run that failed or was cancelled can be redriven")]
@@ -52,4 +62,15 @@ pub enum Refusal {
     MailboxFull,
     #[error("it is a child of run {0}, which is still under way")]
     ParentUnderWay(RunId),
+}
+
+impl Refusal {
+    /// Words a failed read or write. `other` is for one that has nothing to do with the database.
+    pub(crate) fn of(error: &io::Error, other: fn(String) -> Self) -> Self {
+        match error.kind() {
+            ErrorKind::NotConnected => Self::Unavailable(error.to_string()),
+            ErrorKind::ConnectionAborted => Self::Moved,
+            _ => other(error.to_string()),
+        }
+    }
 }

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use levada_proto::RunId;
+use levada_proto::{NodeId, RunId};
 use tokio::sync::{Mutex, Notify, SetOnce};
+use tokio::time::Instant;
 
 use crate::mailbox::{Mailbox, SignalWakers};
 use crate::record::{End, Head, Status};
 use crate::refusal::Refusal;
+use crate::shared::Hold;
+use crate::shared::database::Found;
 
 /// A run as it was when it was looked up.
 #[derive(Clone)]
@@ -26,14 +29,49 @@ impl Run {
         tokio::select! {
             biased;
             durable = live.durable.wait() => durable.clone(),
-            why = live.unwritable.wait() => Err(Refusal::NotYetDurable(self.id, why.clone())),
+            refusal = live.unwritable.wait() => {
+                live.was_refused.store(true, Ordering::Relaxed);
+                Err(refusal.clone())
+            }
         }
     }
 
-    /// Returns once the run has ended, and its end may be acknowledged.
+    /// Returns once the run has ended, and its end may be acknowledged. For a run that is at
+    /// another home, or leaves for one, it fails with [`Refusal::Moved`].
     pub async fn wait(&self) -> Result<(), Refusal> {
-        let State::Live(live) = &self.state else { return Ok(()) };
-        live.end.wait().await.clone().map(drop)
+        match &self.state {
+            State::Live(live) => live.end.wait().await.clone().map(drop),
+            State::Elsewhere(_) => Err(Refusal::Moved),
+            State::InMemory(_) | State::OnDisk => Ok(()),
+        }
+    }
+
+    /// Returns the home of a run that is under way at another, or None within that if it has none.
+    pub fn other_home(&self) -> Option<Option<NodeId>> {
+        if let State::Elsewhere(home) = self.state { Some(home) } else { None }
+    }
+
+    pub(crate) fn live(&self) -> Option<&Arc<Live>> {
+        if let State::Live(live) = &self.state { Some(live) } else { None }
+    }
+
+    /// Returns true if another home may have taken the run over, so that this copy may be behind.
+    pub fn is_in_doubt(&self) -> bool {
+        let term = self.live().and_then(|live| Some(&live.hold.as_ref()?.term));
+        term.is_some_and(|term| term.is_lost() || *term.leased_until.lock() <= Instant::now())
+    }
+
+    pub(crate) fn is_departing(&self) -> bool {
+        self.live().is_some_and(|live| live.departure.initialized())
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        self.live().is_some_and(|live| live.waits.load(Ordering::Relaxed) > 0)
+    }
+
+    /// Has the run's task stop without ending the run, so that a home can recover it.
+    pub(crate) fn depart(&self) {
+        self.live().inspect(|live| _ = live.departure.set(()));
     }
 
     /// Asks the run to stop. It may yet end otherwise, as `wait` will show. `force` cuts its
@@ -47,8 +85,16 @@ impl Run {
         match (&self.state, self.head.ended) {
             (_, Some(ended)) => ended.status,
             (State::Live(live), _) if live.has_started.load(Ordering::Relaxed) => Status::Running,
+            (State::Elsewhere(_), _) => Status::Running,
             _ => Status::Queued,
         }
+    }
+}
+
+impl From<Found> for Run {
+    fn from(Found { id, head, home }: Found) -> Self {
+        let state = if head.ended.is_some() { State::OnDisk } else { State::Elsewhere(home) };
+        Self { id, head, state }
     }
 }
 
@@ -56,15 +102,24 @@ impl Run {
 pub(crate) enum State {
     Live(Arc<Live>),
     InMemory(Arc<End>),
+    /// It has ended, and is in the journal or the database.
     OnDisk,
+    /// It is under way at that home, or waits for one.
+    Elsewhere(Option<NodeId>),
 }
 
 /// The state that a run's task shares with those who wait for the run.
 #[derive(Default)]
 pub(crate) struct Live {
     pub durable: SetOnce<Result<(), Refusal>>,
-    /// Why a run that is written late could not be written. It may yet become durable.
-    pub unwritable: SetOnce<String>,
+    /// Why the run could not be written so far. It may yet become durable.
+    pub unwritable: SetOnce<Refusal>,
+    /// True if a client has been told that.
+    pub was_refused: AtomicBool,
+    /// Set if the run is in the database.
+    pub hold: Option<Hold>,
+    /// Set when the run must leave this home.
+    pub departure: SetOnce<()>,
     /// The run's end, or an error if the run was refused.
     pub end: SetOnce<Result<Arc<End>, Refusal>>,
     pub has_started: AtomicBool,

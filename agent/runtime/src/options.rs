@@ -20,7 +20,7 @@ pub struct Options {
     pub default_image: String,
     /// The folder with a `hosts.toml` for each registry, as containerd has it.
     pub hosts_dir: PathBuf,
-    /// The variables that processes do not inherit, besides `LEVADA_TOKEN`.
+    /// The variables that processes do not inherit, besides `LEVADA_TOKEN` and `LEVADA_DATABASE`.
     pub hidden_variables: Vec<String>,
 }
 

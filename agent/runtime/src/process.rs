@@ -220,7 +220,10 @@ fn command(launch: &Launch, line: &[OsString], hidden: &[String]) -> Command {
     let mut command = Command::new(&line[0]);
     command.args(&line[1..]).current_dir(&launch.folder).process_group(0);
     hidden.iter().for_each(|name| _ = command.env_remove(name));
-    command.env_remove("LEVADA_TOKEN").envs(launch.default_env.iter().chain(&launch.env).cloned());
+    command
+        .env_remove("LEVADA_TOKEN")
+        .env_remove("LEVADA_DATABASE")
+        .envs(launch.default_env.iter().chain(&launch.env).cloned());
     command.envs(package_paths(launch));
     command
 }

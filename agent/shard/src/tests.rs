@@ -90,6 +90,7 @@ impl Node {
             redrives: 0,
             id_redrives: 0,
             durability: Durability::None,
+            term: None,
             max_value_bytes: u64::MAX,
             replays: false,
             scheduled_at: None,

@@ -3,10 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use levada_net::tls::{CONTROLLER_NAME, Pin};
-use levada_net::{link, token};
+use levada_net::tls::Pin;
+use levada_net::{leader, token};
 use levada_proto::cluster::{Capacity, Cluster};
 use levada_proto::control::{Claim, Greeting, Identity, Membership, Welcome};
 use levada_proto::{Role, Token};
@@ -14,10 +14,8 @@ use levada_system::{blocking, plans, stored};
 use rcgen::KeyPair;
 use serde::{Deserialize, Serialize};
 
+use crate::database::AddressFile;
 use crate::error::Error;
-
-/// How long a newcomer goes on trying a controller that does not answer.
-const PATIENCE: Duration = Duration::from_secs(60);
 
 /// How a daemon becomes a member, if it is not one yet.
 #[derive(Serialize, Deserialize)]
@@ -87,7 +85,7 @@ impl Joining {
         capacity: Capacity,
     ) -> Result<Membership, Error> {
         let token = self.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
-        let target = token.and_then(|token| token::pin_of(token).zip(token::controller_of(token)));
+        let target = token.and_then(|token| token::pin_of(token).zip(token::controllers_of(token)));
         let joined_with = token.map(|token| Token::new(token, Role::Join).id());
         if let Some(mut membership) = saved.membership()? {
             match target {
@@ -95,17 +93,19 @@ impl Joining {
                     return Err(Error::OtherCluster);
                 }
                 // A token that this node has not seen before may say that the controller has moved.
-                Some((_, controller)) if joined_with != membership.joined_with => {
-                    (membership.controller, membership.joined_with) = (controller, joined_with);
+                Some((_, mut controllers)) if joined_with != membership.joined_with => {
+                    (membership.controller, membership.joined_with) =
+                        (controllers.remove(0), joined_with);
+                    membership.standbys = controllers;
                     saved.save_membership(membership.clone()).await?;
                 }
                 _ => {}
             }
             return Ok(membership);
         }
-        let (token, (pin, controller)) =
+        let (token, (pin, controllers)) =
             (token.ok_or(Error::NotAMember)?, target.ok_or(Error::NotAJoinToken)?);
-        let (key, address) = (saved.key()?, address(controller)?);
+        let (key, address) = (saved.key()?, address(controllers[0])?);
         let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
         let claim = Claim::Newcomer {
             token: token.to_owned(),
@@ -113,33 +113,19 @@ impl Joining {
             name: self.name.clone().unwrap_or(host),
             public_key: key.public_key_raw().to_vec(),
         };
-        let answer = ask_to_join(controller, pin, &Greeting { claim, address, capacity }).await;
-        let answer = answer.map_err(|cause| Error::Join { controller, cause })?;
-        let Welcome { node, name, root, certificate } = answer.map_err(Error::Refused)?;
+        let answer =
+            leader::ask_to_join(&controllers, pin, &Greeting { claim, address, capacity }).await;
+        let answer = answer
+            .map_err(|cause| Error::Join { controller: leader::list(&controllers), cause })?;
+        let Welcome { node, name, root, certificate, database } = answer.map_err(Error::Refused)?;
         tracing::info!("joined the cluster as {name}");
         let identity = Identity { root, certificate, key: key.serialize_der() };
-        let membership = Membership { node, name, identity, controller, joined_with };
+        database
+            .iter()
+            .try_for_each(|address| AddressFile::new(&saved.0, &identity.key).save(address))?;
+        let (controller, standbys) = (controllers[0], controllers[1..].to_vec());
+        let membership = Membership { node, name, identity, controller, standbys, joined_with };
         saved.save_membership(membership.clone()).await?;
         Ok(membership)
     }
-}
-
-async fn ask_to_join(
-    controller: SocketAddr,
-    pin: Pin,
-    greeting: &Greeting,
-) -> io::Result<Result<Welcome, String>> {
-    let endpoint = link::newcomer_endpoint(controller, pin)?;
-    let deadline = Instant::now() + PATIENCE;
-    let connection = loop {
-        match link::connect(&endpoint, controller, CONTROLLER_NAME).await {
-            Err(error) if error.kind() == io::ErrorKind::TimedOut && Instant::now() < deadline => {
-                tracing::warn!("waiting for the controller at {controller}: {error}");
-            }
-            connection => break connection?,
-        }
-    };
-    let (mut send, mut receive) = connection.open_bi().await?;
-    link::write_frame(&mut send, greeting).await?;
-    link::read_frame(&mut receive).await
 }

@@ -23,7 +23,11 @@ pub(crate) async fn take_keys_over(
     let mut view = admission.cluster.clone();
     loop {
         let cluster = view.borrow_and_update().clone();
-        let own = cluster.coordinators.iter().filter(|(_, coordinator)| coordinator.node == *node);
+        // With a database, the former coordinator brings its keys there itself.
+        let own = cluster
+            .coordinators
+            .iter()
+            .filter(|(_, coordinator)| coordinator.node == *node && cluster.database.is_none());
         let due: Vec<_> = own
             .filter_map(|(workflow, coordinator)| {
                 Some(((workflow.clone(), coordinator.since), coordinator.from?))

@@ -7,6 +7,7 @@ mod join;
 mod kept_runs;
 mod keys;
 mod link;
+mod moving_in;
 mod reconciler;
 mod reports;
 
@@ -14,5 +15,6 @@ pub use join::Joining;
 pub(crate) use join::{Saved, next_boot};
 pub(crate) use keys::take_keys_over;
 pub(crate) use link::Link;
+pub(crate) use moving_in::MovingIn;
 pub(crate) use reconciler::Reconciler;
 pub(crate) use reports::Reporter;

@@ -5,7 +5,7 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_proto::cluster::Cluster;
+use levada_proto::cluster::{Cluster, Stage};
 use levada_proto::control::Report;
 use levada_proto::{NodeId, PlanId};
 use tokio::sync::watch;
@@ -93,6 +93,12 @@ impl Reconciler {
         let (cluster, catalog) = (follower.cluster(), Arc::new(catalog));
         // The shard takes its inputs in order, so it has the plans before any run that needs them.
         self.shard.send(Input::Adopt(catalog.clone()));
+        for retired in cluster.in_stage(Stage::Retired).filter(|_| cluster.database.is_some()) {
+            let is_leaving = |node| cluster.member(node).is_none_or(|member| member.draining);
+            if retired.plan.nodes().any(is_leaving) {
+                self.shard.tell_engine(levada_engine::Event::Vacate(retired.id));
+            }
+        }
         self.serving.send_modify(|serving| serving.update(catalog, closed));
         self.in_force.send_replace(cluster.clone());
         // Runs that are recovered should find their peers.

@@ -48,6 +48,8 @@ impl Reporter {
             let runs_containers = self.runtime.kind() == Kind::Containerd;
             let mut report =
                 Report { capacity, handed, runs_containers, ..reports.borrow_and_update().clone() };
+            report.has_moved_in = self.home.has_moved_in();
+            report.lacks_database = self.home.database_trouble().is_some();
             if report.draining {
                 report.runs = kept_runs::all(&self.home);
             }

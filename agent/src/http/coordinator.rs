@@ -13,7 +13,7 @@ use levada_proto::NodeId;
 use levada_system::blocking;
 
 use super::nodes::{FromPeer, Nodes, to_agent};
-use crate::admission::Admission;
+use crate::admission::{Admission, Rejection};
 use crate::rates::Rates;
 use crate::triggers::Timetables;
 
@@ -29,7 +29,8 @@ pub(super) enum Route {
     Elsewhere(NodeId, bool),
 }
 
-/// Decides which node answers for a key. Only the workflow's coordinator takes a new key.
+/// Decides which node answers for a key. Without a database, only the workflow's coordinator takes
+/// a new key.
 pub(super) fn route(
     admission: &Admission,
     workflow: &Arc<str>,
@@ -43,6 +44,12 @@ pub(super) fn route(
             format!("a run began with this Idempotency-Key, but {why}"),
         ))
     };
+    if admission.home.database().is_some() && is_from_peer && request.headers().contains_key(REPEAT)
+    {
+        return Ok(Route::Repeat(key.clone()));
+    } else if admission.shares_keys(workflow) {
+        return Ok(Route::New);
+    }
     let cluster = admission.cluster.borrow().clone();
     match admission.home.with_key(workflow, key) {
         Some(run) if run.home == admission.node => Ok(Route::Repeat(key.clone())),
@@ -62,6 +69,9 @@ pub(super) fn route(
                 .get(&**workflow)
                 .filter(|_| cluster.active(workflow).is_some())
             {
+                None if cluster.active(workflow).is_some() => {
+                    Err(Rejection::NotCoordinator(workflow.to_string()).into())
+                }
                 None => {
                     admission.check_open()?;
                     Err(views::unknown_workflow(workflow))
@@ -144,6 +154,9 @@ async fn hand_keys_on(
     let (workflow, since) = path?.0;
     if admission.cluster.borrow().revision < since {
         return Err(Problem::unavailable("this node may still take new keys"));
+    }
+    if admission.home.database_trouble().is_some() || admission.home.database().is_some() {
+        return Err(Problem::unavailable("this node's keys go to the database"));
     }
     let heads = admission.home.hand_keys_on(&workflow).await;
     Ok(blocking(move || json_response(heads)).await)

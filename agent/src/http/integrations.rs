@@ -34,7 +34,7 @@ pub(super) async fn hook(
         input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;
     let input = Value::record([("headers", headers), ("body", body)]);
     let run = NewRun { charge: Box::new(charge), ..NewRun::new(input, trace) };
-    runs::acknowledge_without_result(starter.admission.admit(workflow, run)?).await
+    runs::acknowledge_without_result(starter.admission.admit(workflow, run).await?).await
 }
 
 fn as_value(headers: &HeaderMap) -> Value {

@@ -1,4 +1,4 @@
-//! The list of runs, gathered from every node.
+//! The list of runs, gathered from every node and the database.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::describe::RunSummary;
 use super::nodes::{FromPeer, Gathered};
 use super::paging::{not_a_cursor, page_size};
+use super::problems::refused;
 use super::state::Records;
 
 const DEFAULT_PAGE: usize = 50;
@@ -61,15 +62,26 @@ pub(super) async fn list(
     let parent = parent.map_err(|()| Problem::bad_request("`parent` must be a run's id"))?;
     // One run more than the limit is listed, to tell whether a page follows.
     let filter = Filter { workflow, within: caller.workflow.clone(), status, key, parent, before };
-    let own = records.home.list(&filter, limit + 1).await;
+    let mut own = records.home.list(&filter, limit + 1).await;
+    let is_from_peer = request.extensions.get::<FromPeer>().is_some();
+    // A node that still uses its journal learns of the runs in the database from the others.
+    let has_journals =
+        || records.nodes.cluster.borrow().database.iter().any(|it| !it.journals.is_empty());
+    if is_from_peer && has_journals() {
+        own.extend(records.home.list_shared(&filter, limit + 1).await.map_err(refused)?);
+    }
     let own = Runs { runs: own.iter().map(RunSummary::of).collect(), ..Runs::default() };
-    if request.extensions.get::<FromPeer>().is_some() {
+    if is_from_peer {
         return Ok(json_response(own));
     }
     let Gathered { answers, missing_nodes } =
         records.nodes.gather(async { own }, |node| records.nodes.ask(node, request.clone())).await;
-    let mut runs: Vec<_> = answers.into_iter().flat_map(|(_, page)| page.runs).collect();
+    // Of a run that is listed twice, the first entry stays. A home that was replaced may be behind.
+    let shared = records.home.list_shared(&filter, limit + 1).await.map_err(refused)?;
+    let in_memory = answers.into_iter().flat_map(|(_, page)| page.runs);
+    let mut runs: Vec<_> = shared.iter().map(RunSummary::of).chain(in_memory).collect();
     runs.sort_by_cached_key(|run| Reverse(place_of(run)));
+    runs.dedup_by(|one, other| one.id == other.id);
     let last = runs.get(limit).and(runs.get(limit - 1));
     let next = last.and_then(place_of).map(|(at, id)| format!("{at:x}.{id}"));
     runs.truncate(limit);

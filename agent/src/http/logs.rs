@@ -102,7 +102,7 @@ pub(super) async fn list(
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (run, Wanted { step, items, redrive, limit, cursor }) =
-        (runs::find(&records.home, &id?.0, &caller)?, query?.0);
+        (runs::find(&records.home, &id?.0, &caller).await?, query?.0);
     let (run, ended, limit) =
         (run.id, run.head.ended.is_some(), page_size(limit, DEFAULT_LINES, MAX_LINES)?);
     let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;

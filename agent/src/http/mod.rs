@@ -5,6 +5,7 @@ mod coordinator;
 mod describe;
 mod dropped;
 mod graph;
+mod homes;
 mod input;
 mod integrations;
 mod keys;

@@ -1,5 +1,5 @@
-//! Asks other daemons: the controller for changes to the cluster, a run's home about that run, and
-//! every node for what it has.
+//! Asks other daemons: the controller for changes to the cluster, and one node or all for what
+//! they have.
 
 use std::io;
 use std::sync::Arc;
@@ -9,18 +9,16 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::request::Parts;
 use axum::http::{StatusCode, header};
-use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::TryStreamExt;
 use futures_util::future::{join, join_all};
 use levada_api::{ClusterView, Problem};
 use levada_api::{WholeBody, join_chunks};
 use levada_proto::cluster::Member;
-use levada_proto::{NodeId, RunId, control};
+use levada_proto::{NodeId, control};
 use levada_system::blocking_if_large;
 use serde::de::DeserializeOwned;
 
-use super::problems::unknown_run;
 use crate::controller::ControllerHandle;
 use crate::peers::Peers;
 
@@ -90,27 +88,6 @@ impl Nodes {
         uri: String,
     ) -> Option<T> {
         self.ask(node, Request::get(uri).body(()).ok()?.into_parts().0).await
-    }
-}
-
-/// Passes a request about a run on to its home, unless that is this node.
-pub(super) async fn to_home(
-    State(nodes): State<Arc<Nodes>>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Problem> {
-    let run = request.uri().path().split('/').nth(3).and_then(|id| id.parse::<RunId>().ok());
-    match run.filter(|run| run.home != nodes.own) {
-        None => Ok(next.run(request).await),
-        Some(run) if nodes.cluster.borrow().member(run.home).is_none() => {
-            Err(match nodes.controller.is_connected() {
-                true => unknown_run(&run.to_string()),
-                false => {
-                    Problem::unavailable("this node knows no such home, but it may be out of date")
-                }
-            })
-        }
-        Some(run) => to_agent(&nodes, run.home, request, "is this run's home").await,
     }
 }
 

@@ -17,7 +17,11 @@ pub(super) fn refused(refusal: Refusal) -> Problem {
         }
         Refusal::Disk(_) | Refusal::NotYetDurable(..) => StatusCode::INSUFFICIENT_STORAGE,
         Refusal::KeyReused | Refusal::SignalKeyReused => StatusCode::UNPROCESSABLE_ENTITY,
-        Refusal::KeyElsewhere(_) | Refusal::Loading => StatusCode::SERVICE_UNAVAILABLE,
+        Refusal::KeyElsewhere(_)
+        | Refusal::Loading
+        | Refusal::Unavailable(_)
+        | Refusal::Moved
+        | Refusal::KeyTaken => StatusCode::SERVICE_UNAVAILABLE,
         Refusal::KeyOnly(..) => StatusCode::GONE,
         Refusal::Unknown => StatusCode::NOT_FOUND,
         Refusal::UnknownStep(_) => StatusCode::BAD_REQUEST,

@@ -58,7 +58,7 @@ pub(super) async fn redrive(
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let (id, Wanted { wait, version, from, dry_run }) =
-        (find(&starter.runs.home, &id?.0, &caller)?.id, query?.0);
+        (find(&starter.runs.home, &id?.0, &caller).await?.id, query?.0);
     if version.as_deref().is_some_and(|version| version != "latest") {
         return Err(Problem::bad_request("`version` must be `latest`, or be left out"));
     }

@@ -10,7 +10,8 @@ use levada_workflow::pack::MAX_TAR_BYTES;
 use serde_json::{Map, Value};
 
 use super::describe::Run;
-use super::nodes::{FromPeer, Nodes, to_controller, to_home};
+use super::homes::to_home;
+use super::nodes::{FromPeer, Nodes, to_controller};
 use super::state::{Monitoring, Records, RunStarter, Runs};
 use super::{
     coordinator, graph, integrations, list, logs, page, redrive, runs, starting, steps, usage,
@@ -53,7 +54,10 @@ impl Api {
             .merge(with(one_runs_records(), &records))
             .merge(with(redriving(), &starter))
             .map(|router| {
-                router.route_layer(middleware::from_fn_with_state(nodes.clone(), to_home))
+                router.route_layer(middleware::from_fn_with_state(
+                    (nodes.clone(), records.home.clone()),
+                    to_home,
+                ))
             });
         let own = at_home
             .merge(with(starting_runs(), &starter))

@@ -72,14 +72,16 @@ impl Wait {
         }
     }
 
-    async fn on(self, run: &Run) -> Result<(), Problem> {
-        match self {
-            Self::No => Ok(()),
-            Self::For(limit) => {
-                tokio::time::timeout(limit, run.wait()).await.unwrap_or(Ok(())).map_err(refused)
-            }
-            Self::ToTheEnd => run.wait().await.map_err(refused),
-        }
+    /// Waits for the run's end at whichever home, and returns the run.
+    async fn on(self, home: &Home, run: Run) -> Result<Run, Problem> {
+        let waited = match self {
+            Self::No => Ok(run),
+            Self::For(limit) => tokio::time::timeout(limit, home.wait_anywhere(run.clone()))
+                .await
+                .unwrap_or(Ok(run)),
+            Self::ToTheEnd => home.wait_anywhere(run).await,
+        };
+        waited.map_err(refused)
     }
 }
 
@@ -108,22 +110,27 @@ pub(super) async fn wait_for(
     wait: Wait,
 ) -> Result<(Run, Option<Arc<End>>), Problem> {
     loop {
-        tokio::select! {
+        let id = run.id;
+        run = tokio::select! {
             biased;
-            waited = wait.on(&run) => waited?,
+            waited = wait.on(&runs.home, run) => waited?,
             () = runs.closing.cancelled() => {
-                let detail = format!("run {} is waiting, and its home is stopping", run.id);
+                let detail = format!("run {id} is waiting, and its home is stopping");
                 return Err(Problem::unavailable(detail));
             }
-        }
+        };
         match runs.home.end_of(&run).await {
             // The run was redriven just now.
             Ok(None) if run.head.ended.is_some() => {
-                run = runs.home.find(run.id).ok_or_else(|| unknown_run(&run.id.to_string()))?
+                let now = runs.home.locate(id).await.map_err(refused)?;
+                run = now.ok_or_else(|| unknown_run(&id.to_string()))?
             }
             Ok(end) => return Ok((run, end)),
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
                 return Err(unknown_run(&run.id.to_string()));
+            }
+            Err(error) if error.kind() == io::ErrorKind::NotConnected => {
+                return Err(Problem::unavailable(error.to_string()));
             }
             Err(error) => {
                 let detail = format!("the result of run {} cannot be read: {error}", run.id);
@@ -140,7 +147,7 @@ pub(super) async fn show(
     caller: Caller,
     query: Result<Query<Showing>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (run, Showing { wait, output }) = (find(&runs.home, &id?.0, &caller)?, query?.0);
+    let (run, Showing { wait, output }) = (find(&runs.home, &id?.0, &caller).await?, query?.0);
     let (run, end) = wait_for(&runs, run, Wait::parse(wait.as_deref())?).await?;
     let describe = match output {
         Some(false) => describe::without_output,
@@ -155,7 +162,7 @@ pub(super) async fn blob(
     caller: Caller,
 ) -> Result<Response, Problem> {
     let (id, blob) = path?.0;
-    let (_, end) = wait_for(&runs, find(&runs.home, &id, &caller)?, Wait::No).await?;
+    let (_, end) = wait_for(&runs, find(&runs.home, &id, &caller).await?, Wait::No).await?;
     let found = end
         .as_ref()
         .zip(blob.parse().ok())
@@ -171,10 +178,12 @@ pub(super) async fn cancel(
     caller: Caller,
     query: Result<Query<Cancelling>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let run = find(&runs.home, &id?.0, &caller)?;
+    let run = find(&runs.home, &id?.0, &caller).await?;
     if run.cancel(query?.force) {
         runs.audit.record(caller.entry("cancel", run.id, Some(&run.head.workflow))).await;
     }
+    // A cancel is not on record, so it must be sent again if the run moves before it has ended.
+    runs.closing.run_until_cancelled(run.wait()).await.transpose().map_err(refused)?;
     let (run, end) = wait_for(&runs, run, Wait::ToTheEnd).await?;
     match end.as_ref().map(|end| end.ended.status).filter(|status| *status != Status::Cancelled) {
         None => Ok(describe::respond(run, end, describe::run).await),
@@ -192,7 +201,7 @@ pub(super) async fn signal(
     request: Request,
 ) -> Result<Response, Problem> {
     let (id, name) = path?.0;
-    let (run, key) = (find(&runs.home, &id, &caller)?, keys::read(request.headers())?);
+    let (run, key) = (find(&runs.home, &id, &caller).await?, keys::read(request.headers())?);
     levada_workflow::check_signal(&name).map_err(Problem::bad_request)?;
     let (payload, _charge) = input::read(request, None, &runs.inputs).await?;
     let key = match key {
@@ -205,7 +214,8 @@ pub(super) async fn signal(
 }
 
 /// Finds a run, and refuses it if its workflow is outside the token's pattern.
-pub(super) fn find(home: &Home, id: &str, caller: &Caller) -> Result<Run, Problem> {
-    let run = id.parse().ok().and_then(|id| home.find(id)).ok_or_else(|| unknown_run(id))?;
+pub(super) async fn find(home: &Home, id: &str, caller: &Caller) -> Result<Run, Problem> {
+    let run = home.locate(id.parse().map_err(|()| unknown_run(id))?).await.map_err(refused)?;
+    let run = run.ok_or_else(|| unknown_run(id))?;
     caller.check(&run.head.workflow).map(|()| run)
 }

@@ -100,13 +100,24 @@ async fn admit_request(
                 .map(Started::Elsewhere);
         }
         Some(Route::Repeat(key)) => {
-            return Box::pin(repeat(&starter.runs, &workflow, key, request))
-                .await
-                .map(Started::Here);
+            let dropped = Problem::unavailable("the key's run was dropped just now; try again");
+            return Box::pin(repeat(&starter.runs, &workflow, key, request, dropped)).await;
         }
         Some(Route::New) | None => {}
     }
-    let version = starter.admission.precheck(&workflow)?;
+    let version = match (starter.admission.precheck(&workflow), &key) {
+        (Err(rejection), Some(key)) if starter.admission.shares_keys(&workflow) => {
+            return Box::pin(repeat(
+                &starter.runs,
+                &workflow,
+                key.clone(),
+                request,
+                rejection.into(),
+            ))
+            .await;
+        }
+        (version, _) => version?,
+    };
     let trace = starter.recorder.traces.begin(Some(request.headers()));
     let (input, charge) =
         input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;
@@ -116,20 +127,19 @@ async fn admit_request(
     };
     let (is_awaited, charge) = (wait != Wait::No, Box::new(charge));
     let run = NewRun { key, is_awaited, charge, ..NewRun::new(input, trace) };
-    Ok(Started::Here(starter.admission.admit(&workflow, run)?))
+    Ok(Started::Here(starter.admission.admit(&workflow, run).await?))
 }
 
 /// Finds the run that began with a key. Even a node that takes no new runs answers, and even for a
-/// workflow that has been deleted.
+/// workflow that has been deleted. `otherwise` is the answer if there is no such run.
 async fn repeat(
     runs: &Runs,
     workflow: &Arc<str>,
     key: Arc<str>,
     request: Request,
-) -> Result<Run, Problem> {
+    otherwise: Problem,
+) -> Result<Started, Problem> {
     let (input, _charge) = input::read(request, None, &runs.inputs).await?;
-    let first = runs.home.repeat(workflow, &keys::bind(key, &input).await?);
-    first
-        .ok_or_else(|| Problem::unavailable("the key's run was dropped just now; try again"))?
-        .map_err(refused)
+    let first = runs.home.repeat(workflow, &keys::bind(key, &input).await?).await;
+    first.ok_or(otherwise)?.map(Started::Here).map_err(refused)
 }

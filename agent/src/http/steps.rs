@@ -127,7 +127,7 @@ pub(super) async fn list(
     caller: Caller,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let run = runs::find(&records.home, &id?.0, &caller)?;
+    let run = runs::find(&records.home, &id?.0, &caller).await?;
     let (run, accepted_at) = (run.id, run.head.created_at);
     let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
     let _permit = PERMITS.acquire().await;

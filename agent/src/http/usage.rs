@@ -49,6 +49,8 @@ pub(super) struct Load {
     store_quota_bytes: u64,
     /// Nodes that are up, but to which it has no connection.
     unreachable: Vec<String>,
+    /// Why it cannot write to the cluster's database, if it cannot.
+    database_problem: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -96,6 +98,12 @@ pub(super) async fn ready(
     State(monitoring): State<Arc<Monitoring>>,
 ) -> Result<&'static str, Problem> {
     monitoring.admission.check_open()?;
+    // A leader shows that the database is there for others. If it is away for all, this node is as
+    // good as any, and still takes runs that are not durable.
+    let trouble = monitoring.admission.home.database_trouble();
+    if let Some(why) = trouble.filter(|_| monitoring.nodes.controller.is_connected()) {
+        return Err(Problem::unavailable(why));
+    }
     match monitoring.admission.home.disk_trouble() {
         Some(why) => Err(Problem::unavailable(format!("the journal has no room: {why}"))),
         None => Ok("ready\n"),
@@ -122,7 +130,15 @@ async fn measure(monitoring: &Monitoring) -> Load {
     metrics.journal_full.set(monitoring.admission.home.disk_trouble().is_some().into());
     metrics.used_bytes.set(used_bytes as i64);
     metrics.peers_unreachable.set(unreachable.len() as i64);
+    let home = &monitoring.admission.home;
+    let database_problem = home.database_trouble();
+    metrics.database.is_away.set(database_problem.is_some().into());
+    metrics
+        .database
+        .statements
+        .inc_by(home.database().map_or(0, |it| it.client.take_statement_count()));
     Load {
+        database_problem,
         version: env!("CARGO_PKG_VERSION").into(),
         instances: instances.slots,
         calls: calls as u64,

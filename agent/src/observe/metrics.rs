@@ -39,6 +39,14 @@ pub(crate) struct Metrics {
     pub io_uring: IntGauge,
     pub journal_syncs: IntCounter,
     pub journal_full: IntGauge,
+    pub database: DatabaseMetrics,
+}
+
+pub(crate) struct DatabaseMetrics {
+    pub is_away: IntGauge,
+    pub statements: IntCounter,
+    pub runs_taken_over: IntCounter,
+    pub replacements: IntCounter,
 }
 
 /// A workflow's series, and the versions that count in them.
@@ -87,6 +95,18 @@ impl Metrics {
                 "journal_syncs_total",
                 "Times that the journal waited for the disk",
             ),
+            database: DatabaseMetrics {
+                is_away: gauge("database_away", "1 while it cannot write to the database"),
+                statements: counter("database_statements_total", "Sent, without heartbeats"),
+                runs_taken_over: counter(
+                    "runs_taken_over_total",
+                    "From homes that were lost or left",
+                ),
+                replacements: counter(
+                    "home_replaced_total",
+                    "Times that others took its runs over",
+                ),
+            },
             registry,
         })
     }

@@ -16,6 +16,7 @@ use levada_system::stored;
 use quinn::Endpoint;
 
 use crate::cluster::{Saved, next_boot};
+use crate::database::AddressFile;
 use crate::error::Error;
 use crate::host::{self, Allowance, Budget};
 use crate::options::{Mode, Options, RunSettings};
@@ -101,6 +102,10 @@ impl Node {
 
     pub fn id(&self) -> NodeId {
         self.membership.node
+    }
+
+    pub fn database_file(&self) -> AddressFile {
+        AddressFile::new(&self.data_dir, &self.membership.identity.key)
     }
 
     /// Returns the folder that each start empties.

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use axum::Router;
 use levada_api::ClusterView;
+use levada_database::Client;
 use levada_dispatch::Resources;
 use levada_instance::{InstanceContext, LogSink, Packages, sdk};
 use levada_memory::MemoryManager;
 use levada_proto::cluster::url;
+use levada_proto::control::DatabaseAddress;
 use levada_runtime::Runtime;
 use levada_store::{Disk, Quota, Remote, Store, Tier};
 use levada_system::stored;
@@ -21,8 +23,9 @@ use tokio_util::sync::CancellationToken;
 use super::node::Node;
 use crate::admission::Admission;
 use crate::audit::AuditOutbox;
-use crate::cluster::{Link, Reconciler, Reporter, take_keys_over};
+use crate::cluster::{Link, MovingIn, Reconciler, Reporter, take_keys_over};
 use crate::controller::ControllerHandle;
+use crate::database::DatabaseHandle;
 use crate::driver::{Driver, Effects, Outlets};
 use crate::error::Error;
 use crate::home::{Home, HomeHost};
@@ -67,6 +70,7 @@ struct Builder<'a> {
     shard: ShardHandle,
     metrics: Arc<Metrics>,
     recorder: Arc<Recorder>,
+    database: DatabaseHandle,
 }
 
 impl Parts {
@@ -83,9 +87,15 @@ impl Parts {
         let versions = builder.versions(&instances, &store);
         let home = builder.home(versions.handle()).await?;
         let (peers, peer_routes) = builder.peers();
-        let rates = Arc::new(Rates::new(node.id(), in_force.subscribe(), peers.clone()));
+        let rates = Arc::new(Rates::new(
+            node.id(),
+            in_force.subscribe(),
+            peers.clone(),
+            builder.database.clone(),
+        ));
         let admission = builder.admission(&home);
         let timetables = builder.start_schedules(&admission, &peers)?;
+        let offered = builder.start_moving_in(&home, &timetables)?;
 
         let audit_file = node.kept_dir.as_ref().map(|dir| dir.join("audit.json"));
         let audit = AuditOutbox::start(audit_file, controller.clone())?;
@@ -135,6 +145,8 @@ impl Parts {
             cluster: described,
             in_force: builder.cluster.clone(),
             handle: controller.clone(),
+            database: builder.database.clone(),
+            offered,
         };
         let outlets = Outlets { instances, peers, rates, recorder: recorder.clone(), draining };
         let (effects, activity) = (Effects::new(outlets, shard), Arc::default());
@@ -168,7 +180,16 @@ impl<'a> Builder<'a> {
             &membership.name,
         )?;
         let (controller, metrics) = (ControllerHandle::default(), Metrics::new());
-        Ok(Self { node, cluster, serving, controller, shard, metrics, recorder })
+        Ok(Self {
+            node,
+            cluster,
+            serving,
+            controller,
+            shard,
+            metrics,
+            recorder,
+            database: DatabaseHandle::default(),
+        })
     }
 
     fn store(&self) -> Result<(Arc<Quota>, Store), Error> {
@@ -230,6 +251,7 @@ impl<'a> Builder<'a> {
             store: store.clone(),
             metrics: self.metrics.clone(),
             controller: self.controller.clone(),
+            database: self.database.clone(),
             packs_dir: self.node.cache_dir("packs"),
             folders_dir: self.node.work_dir().join("versions"),
         })
@@ -248,7 +270,10 @@ impl<'a> Builder<'a> {
             serving: self.serving.clone(),
             cluster: self.cluster.clone(),
             recorder: self.recorder.clone(),
+            metrics: self.metrics.clone(),
         };
+        let client = node.database_file().load()?.as_ref().map(Client::new).transpose()?;
+        let database = client.map(|client| self.database.set(client, runs.retention().age));
         let had_peers = node.saved_cluster.as_ref().is_some_and(|saved| saved.members.len() > 1);
         let options = levada_home::Options {
             node: node.id(),
@@ -258,8 +283,32 @@ impl<'a> Builder<'a> {
             max_keys: (capacity.memory_bytes / KEYS_SHARE / KEY_BYTES) as usize,
             retention: runs.retention(),
             former_leases: if had_peers { levada_engine::LEASE } else { Duration::ZERO },
+            move_patience: runs.stop_timeout(),
         };
-        Ok(Home::open(host, journal, options)?)
+        Ok(Home::open(host, journal, database, options)?)
+    }
+
+    /// Starts the task that takes up a database, and returns where to send that one's address.
+    fn start_moving_in(
+        &self,
+        home: &Arc<Home>,
+        timetables: &Arc<Timetables>,
+    ) -> Result<watch::Sender<Option<DatabaseAddress>>, Error> {
+        let (node, file) = (self.node, Arc::new(self.node.database_file()));
+        let offered = watch::Sender::new(file.load()?);
+        let moving_in = MovingIn {
+            node: node.id(),
+            cluster: self.cluster.clone(),
+            offered: offered.subscribe(),
+            file,
+            database: self.database.clone(),
+            home: home.clone(),
+            timetables: timetables.clone(),
+            packs_dir: node.cache_dir("packs"),
+            history_age: node.runs.retention().age,
+        };
+        tokio::spawn(moving_in.run());
+        Ok(offered)
     }
 
     /// Starts the peers. Also returns the cell for the routes that answer them, which are built

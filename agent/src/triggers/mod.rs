@@ -2,6 +2,7 @@
 
 mod handover;
 mod schedules;
+mod sharing;
 mod timetable;
 mod timetables;
 

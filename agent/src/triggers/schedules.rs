@@ -4,13 +4,16 @@
 //! the run and before it has saved the timetable, the firing starts no second run.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use levada_home::database::Lookup;
 use levada_home::{Key, Refusal};
 use levada_workflow::{Overlap, Schedule};
 
 use super::handover;
+use super::sharing::SharedTables;
 use super::timetable::{Skipped, Timetable};
 use super::timetables::{Name, Timetables};
 use crate::admission::{Admission, NewRun, Rejection};
@@ -32,6 +35,7 @@ pub(crate) struct Schedules {
     /// For each workflow, the time since which this node has been able to fire its schedules.
     awake_since: BTreeMap<String, i64>,
     last_look: i64,
+    shared: SharedTables,
 }
 
 impl Schedules {
@@ -41,13 +45,22 @@ impl Schedules {
         peers: Peers,
         recorder: Arc<Recorder>,
     ) -> Self {
-        Self { admission, timetables, peers, recorder, awake_since: BTreeMap::new(), last_look: 0 }
+        Self {
+            admission,
+            timetables,
+            peers,
+            recorder,
+            awake_since: BTreeMap::new(),
+            last_look: 0,
+            shared: SharedTables::default(),
+        }
     }
 
     pub async fn fire_forever(mut self) {
         loop {
-            let is_behind = self.fire_due().await;
-            if let Err(error) = self.timetables.save().await {
+            let is_behind = self.fire_due().await.inspect_err(|error| tracing::debug!("{error}"));
+            let is_behind = is_behind.unwrap_or(false);
+            if let Err(error) = self.save().await {
                 tracing::debug!("{error}");
             }
             let into_second =
@@ -57,13 +70,24 @@ impl Schedules {
         }
     }
 
+    async fn save(&mut self) -> io::Result<()> {
+        let on_disk = self.timetables.save().await;
+        let Some(database) = self.admission.home.database() else { return on_disk };
+        self.shared.save(&database.client, &self.timetables).await
+    }
+
     /// Fires what is due. Returns true if some firing is still waiting to start its run.
-    async fn fire_due(&mut self) -> bool {
+    async fn fire_due(&mut self) -> io::Result<bool> {
         let (Serving { catalog, closed }, cluster) =
             (self.admission.serving.borrow().clone(), self.admission.cluster.borrow().clone());
         if closed.is_some() {
             self.awake_since.clear();
-            return false;
+            return Ok(false);
+        }
+        let (home, node) = (self.admission.home.clone(), self.admission.node);
+        home.database_trouble().map_or(Ok(()), |why| Err(io::Error::other(why)))?;
+        if let Some(database) = home.database() {
+            self.shared.load(&database.client, &self.timetables, &cluster, node).await?;
         }
         self.forget_unneeded();
         let (now, mut awake, mut is_behind) = (seconds(SystemTime::now()), BTreeMap::new(), false);
@@ -80,26 +104,29 @@ impl Schedules {
                 // The workflow is not loaded yet, or its handover is not complete.
                 continue;
             };
-            let awake_since = self.awake_since.get(workflow).copied().unwrap_or(now - 1);
+            // A firing that falls into a takeover is only late.
+            let woke_at = if home.database().is_some() { 0 } else { now - 1 };
+            let awake_since = self.awake_since.get(workflow).copied().unwrap_or(woke_at);
             awake.insert(workflow.clone(), awake_since);
             for schedule in &deployed.version.workflow.schedules {
                 let name = Name { workflow, since: coordinator.since, schedule: &schedule.id };
                 let mut table = (self.timetables.get(name))
                     .unwrap_or_else(|| self.first_table(deployed, schedule, coordinator.chosen_at));
-                let mut is_running = self.is_running(workflow, schedule, &mut table).await;
+                let mut is_running = self.is_running(workflow, schedule, &mut table).await?;
                 count(deployed, table.advance(schedule, now, awake_since, is_running));
                 while let Some(instant) = table.due(schedule, is_running)
                     && self.fire(deployed, schedule, instant).await
                 {
                     table.last = table.queue.pop_front();
-                    is_running = self.is_running(workflow, schedule, &mut table).await;
+                    is_running =
+                        self.is_running(workflow, schedule, &mut table).await.unwrap_or(true);
                 }
                 is_behind |= table.is_behind(schedule, now);
                 self.timetables.set(name, table);
             }
         }
         (self.awake_since, self.last_look) = (awake, now);
-        is_behind
+        Ok(is_behind)
     }
 
     /// Keeps the tables of schedules that this node fires, and those that it has yet to hand over.
@@ -145,20 +172,43 @@ impl Schedules {
     }
 
     /// Returns true if the schedule's last run is under way, and so holds up the next firing.
-    async fn is_running(&self, workflow: &str, schedule: &Schedule, table: &mut Timetable) -> bool {
+    async fn is_running(
+        &self,
+        workflow: &str,
+        schedule: &Schedule,
+        table: &mut Timetable,
+    ) -> io::Result<bool> {
         let last = table.last.filter(|_| schedule.overlap != Overlap::Allow);
-        match last
-            .and_then(|last| self.admission.home.with_key(&workflow.into(), &key(schedule, last)))
-        {
-            None => false,
-            Some(run) if run.home == self.admission.node => self.admission.home.is_under_way(run),
-            Some(run) => {
-                let is_under_way = handover::is_under_way(&self.peers, run).await;
-                // The former coordinator is not asked again once the run has ended.
-                table.last = last.filter(|_| is_under_way);
-                is_under_way
-            }
+        if let Some(instant) = last.filter(|_| self.admission.home.database().is_some()) {
+            let key = &key(schedule, instant);
+            let run = self
+                .admission
+                .home
+                .look_up(Lookup::Key { workflow, key })
+                .await
+                .map_err(io::Error::other)?;
+            let is_under_way =
+                run.is_some_and(|run| run.head.ended.is_none() && !run.head.is_key_only);
+            // The database is not asked again once the run has ended.
+            table.last = last.filter(|_| is_under_way);
+            return Ok(is_under_way);
         }
+        Ok(
+            match last.and_then(|last| {
+                self.admission.home.with_key(&workflow.into(), &key(schedule, last))
+            }) {
+                None => false,
+                Some(run) if run.home == self.admission.node => {
+                    self.admission.home.is_under_way(run)
+                }
+                Some(run) => {
+                    let is_under_way = handover::is_under_way(&self.peers, run).await;
+                    // The former coordinator is not asked again once the run has ended.
+                    table.last = last.filter(|_| is_under_way);
+                    is_under_way
+                }
+            },
+        )
     }
 
     /// Starts the run of one firing. Returns false if that must be tried again.
@@ -178,7 +228,7 @@ impl Schedules {
             scheduled_at: Some(instant as u64),
             ..NewRun::new(schedule.input.clone(), self.recorder.traces.begin(None))
         };
-        match self.admission.admit(&deployment.workflow, run) {
+        match self.admission.admit(&deployment.workflow, run).await {
             Ok(run) => run.wait_until_durable().await.is_ok(),
             Err(Rejection::Refused(Refusal::KeyElsewhere(_) | Refusal::KeyOnly(..))) => true,
             Err(_) => false,

@@ -78,6 +78,18 @@ impl Timetables {
             .collect::<BTreeMap<_, _>>()
     }
 
+    /// Returns the tables by workflow and `Coordinator::since`, and then by schedule.
+    pub(super) fn by_coordinator(&self) -> BTreeMap<(String, u64), BTreeMap<String, Timetable>> {
+        let mut all = BTreeMap::<_, BTreeMap<_, _>>::new();
+        for (name, table) in self.tables.lock().iter() {
+            if let Some(Name { workflow, since, schedule }) = Name::parse(name) {
+                let own = all.entry((workflow.to_owned(), since)).or_default();
+                own.insert(schedule.to_owned(), table.clone());
+            }
+        }
+        all
+    }
+
     /// Writes the file if a table has changed.
     pub(super) async fn save(&self) -> io::Result<()> {
         let Some(file) = self.file.clone() else { return Ok(()) };

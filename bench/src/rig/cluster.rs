@@ -1,4 +1,4 @@
-//! A controller and three agents, each in a network namespace.
+//! A controller and its agents, as daemons.
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
@@ -9,7 +9,7 @@ use levada_system::random_hex;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Api, Child, Levada, Machine, Network, scratch_on_disk};
+use super::{Api, Child, Levada, Machine, Network, free_address, scratch_on_disk};
 
 pub struct Daemon {
     pub api: Api,
@@ -54,6 +54,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
+    /// Starts an agent on each of the network's nodes.
     /// Unless it `is_measured`, the controller has no metrics, so plans never change.
     pub fn start(levada: &Levada, network: &Network, port: u16, is_measured: bool) -> Result<Self> {
         let listen = SocketAddr::from((Ipv4Addr::UNSPECIFIED, port)).to_string();
@@ -74,6 +75,20 @@ impl Cluster {
         };
         let agents = network.nodes.iter().map(agent).collect::<Result<_>>()?;
         Ok(Self { agents, controller, levada: levada.clone() })
+    }
+
+    /// Starts one agent on loopback, with its runs in that database.
+    pub fn with_database(levada: &Levada, url: &str) -> Result<Self> {
+        let address = free_address()?;
+        let flags = ["--listen", &address.to_string(), "--database", url];
+        let controller = Daemon::controller(levada, &Machine::HOST, address.port(), &flags)?;
+        let (scratch, address) = (scratch_on_disk()?, free_address()?);
+        let mut command = levada.agent_command("agent", scratch.path())?;
+        command.args(["--listen", &address.to_string(), "--runtime", "process"]);
+        command.args(["--join", &controller.join_token()?]);
+        let agent =
+            Daemon::start(&mut command, Api { address, ..controller.api.clone() }, scratch)?;
+        Ok(Self { agents: vec![agent], controller, levada: levada.clone() })
     }
 
     /// The agent that takes the runs.

@@ -18,6 +18,7 @@ const LIMIT: Duration = Duration::from_secs(180);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Peer {
+    Dbos,
     RayCompiled,
     RayTasks,
     Temporal,
@@ -26,6 +27,7 @@ pub enum Peer {
 impl Peer {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Dbos => "DBOS",
             Self::RayCompiled => "Ray Compiled Graphs",
             Self::RayTasks => "Ray tasks",
             Self::Temporal => "Temporal",
@@ -35,7 +37,17 @@ impl Peer {
     /// Starts it for this workload alone, and leaves none of its processes. The inner error says
     /// why it cannot run here.
     pub fn measure(self, workload: &str) -> Result<Result<Summary, String>> {
+        self.measure_with(workload, &[])
+    }
+
+    /// As `measure`, with these variables in its environment.
+    pub fn measure_with(
+        self,
+        workload: &str,
+        env: &[(&str, String)],
+    ) -> Result<Result<Summary, String>> {
         let script: &[&str] = match self {
+            Self::Dbos => &["on_dbos.py"],
             Self::RayCompiled => &["on_ray.py", "compiled"],
             Self::RayTasks => &["on_ray.py", "tasks"],
             Self::Temporal => &["on_temporal.py"],
@@ -43,7 +55,7 @@ impl Peer {
         let mut command = Command::new("python3");
         command.arg(Path::new(crate::SOURCES).join("peers/sandbox.py")).args(script).arg(workload);
         command.args([warm_up_time(), measuring_time()].map(|time| time.as_secs_f64().to_string()));
-        let mut child = Child::spawn(&mut command)?;
+        let mut child = Child::spawn(command.envs(env.iter().cloned()))?;
         let status = child.wait(LIMIT)?.context("the script did not end")?;
         if status.code() == Some(UNAVAILABLE) {
             levada_rig::skip(&child.last_words());

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod cold;
+mod database;
 mod durability;
 mod everyday;
 mod floor;
@@ -34,6 +35,8 @@ enum Method {
     Versus(&'static versus::Contest),
     Everyday(&'static everyday::Job),
     Alone(fn(&Levada, &mut Report) -> Result<()>),
+    /// As `Alone`, and it is told whether to measure its peer too.
+    WithPeer(fn(&Levada, bool, &mut Report) -> Result<()>),
     Paper(fn(&paper::Lab, &mut Report) -> Result<()>),
     /// As `Paper`, and it takes turns with the other build by itself.
     Paired(fn(&paper::Lab, Option<&Levada>, &mut Report) -> Result<()>),
@@ -76,6 +79,7 @@ pub const ALL: &[Experiment] = &[
     row("records", Method::Alone(records::measure)),
     row("moving", Method::Alone(moving::measure)),
     row("durability", Method::Alone(durability::measure)),
+    row("database", Method::WithPeer(database::measure)),
     row("behind", Method::Paired(paper::behind::measure)),
     row("overload", Method::Alone(overload::measure)),
     row("stalls", Method::Alone(stalls::measure)),
@@ -89,6 +93,7 @@ impl Experiment {
         options: &Options,
         report: &mut Report,
     ) -> Result<()> {
+        let has_peers = !options.no_peers && options.compare.is_none();
         match (&self.method, other) {
             (Method::Versus(contest), Some(other)) => contest.between_builds(levada, other, report),
             (Method::Versus(contest), None) => {
@@ -106,9 +111,8 @@ impl Experiment {
                 report.compare(OTHER_BUILD, its);
                 Ok(())
             }
-            (Method::Everyday(job), None) => {
-                job.measure(levada, !options.no_peers && options.compare.is_none(), report)
-            }
+            (Method::Everyday(job), None) => job.measure(levada, has_peers, report),
+            (Method::WithPeer(measure), None) => measure(levada, has_peers, report),
             (Method::Alone(measure), None) => measure(levada, report),
             (Method::Paper(measure), None) => match paper::Lab::new(levada, options, report)? {
                 Some(lab) => measure(&lab, report),

@@ -36,6 +36,7 @@ impl ConnectionArguments {
         // With both a URL and a token given, an unreadable file of logins is no error.
         let logins = Logins::read()
             .or_else(|error| url.and(token.as_ref()).map(|_| Logins::default()).ok_or(error))?;
+        let is_named = url.is_some();
         let url = url.or(logins.current()).unwrap_or(DEFAULT_URL);
         let saved = logins.get(url).unwrap_or_default();
         let pin = pin_from_env()?.or(token.as_deref().and_then(pin_of));
@@ -44,6 +45,8 @@ impl ConnectionArguments {
             Login {
                 pin: pin.map(|pin| pin.to_string()).or(saved.pin),
                 token: token.unwrap_or(saved.token),
+                // Whoever names a daemon wants to hear from that one.
+                controllers: if is_named { Vec::new() } else { saved.controllers },
             },
         )
     }

@@ -19,6 +19,9 @@ pub struct Login {
     pub token: String,
     /// The pin of the cluster's root certificate.
     pub pin: Option<String>,
+    /// The URLs of the cluster's controllers, if it has a database. They stand in for a lost one.
+    #[serde(default)]
+    pub controllers: Vec<String>,
 }
 
 impl Logins {
@@ -50,6 +53,18 @@ impl Logins {
         let mut logins = Self { current: Some(url.clone()), ..Self::read()? };
         logins.by_url.insert(url, login);
         Ok(stored::save(&path, &logins).map(|()| path)?)
+    }
+
+    /// Updates the controllers of each saved login with this token.
+    pub fn set_controllers(token: &str, controllers: &[String]) -> Result<()> {
+        let mut logins = Self::read()?;
+        let own = logins.by_url.values_mut().filter(|login| login.token == token);
+        let stale: Vec<_> = own.filter(|login| login.controllers != controllers).collect();
+        if stale.is_empty() {
+            return Ok(());
+        }
+        stale.into_iter().for_each(|login| login.controllers = controllers.to_vec());
+        Ok(stored::save(&path()?, &logins)?)
     }
 
     /// Undoes a `save` of that URL, where `self` is what was saved before it. Later logins stay.

@@ -1,6 +1,7 @@
 //! The client of the HTTP API.
 
 mod connection;
+mod controllers;
 mod input;
 mod logins;
 mod output;
@@ -11,12 +12,15 @@ use anyhow::{Context, Result, anyhow};
 pub use connection::{ConnectionArguments, DEFAULT_URL, pin_from_env, token_from_env, web_url};
 pub use input::{Input, InputArguments};
 use levada_net::tls::{MEMBER_NAME, Pin};
+use levada_proto::cluster::CONTROLLERS_HEADER;
 pub use logins::{Login, Logins};
 pub use output::OutputArguments;
+use parking_lot::Mutex;
 use reqwest::{Body, Method, RequestBuilder, Response, StatusCode, Url, header, redirect};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use tokio::sync::OnceCell;
 
 use crate::commands::Usage;
 
@@ -36,10 +40,14 @@ pub struct Client {
     http: reqwest::Client,
     url: Url,
     token: String,
+    /// The cluster's controllers, as last heard of.
+    controllers: Mutex<Vec<String>>,
+    /// Where requests for `url` go: there, or to a controller in its place.
+    answering: OnceCell<Url>,
 }
 
 impl Client {
-    pub fn new(url: &str, Login { token, pin }: Login) -> Result<Self> {
+    pub fn new(url: &str, Login { token, pin, controllers }: Login) -> Result<Self> {
         let url = web_url(url)
             .ok_or_else(|| Usage(format!("`{url}` is not a URL such as {DEFAULT_URL}")))?;
         // No proxy should see the token.
@@ -53,7 +61,12 @@ impl Client {
             None if url.scheme() == "http" => http.tls_certs_only([]),
             None => http,
         };
-        Ok(Self { http: http.redirect(redirect::Policy::none()).build()?, url, token })
+        let http = http.redirect(redirect::Policy::none()).build()?;
+        Ok(Self { http, url, token, controllers: controllers.into(), answering: OnceCell::new() })
+    }
+
+    pub fn controllers(&self) -> Vec<String> {
+        self.controllers.lock().clone()
     }
 
     /// Calls a route under `/v1`, and returns its JSON, or null if there is none.
@@ -177,12 +190,7 @@ impl Client {
             .headers()
             .get(header::LOCATION)
             .and_then(|value| web_url(value.to_str().ok()?));
-        // A token goes unencrypted only from one place on this machine to another.
-        let is_local = |url: &Url| {
-            url.socket_addrs(|| None).is_ok_and(|all| all.iter().all(|a| a.ip().is_loopback()))
-        };
-        let is_safe =
-            |agent: &Url| agent.scheme() == "https" || is_local(agent) && is_local(&self.url);
+        let is_safe = |agent: &Url| controllers::may_get_token(agent, &self.url);
         if let Some(agent) =
             location.filter(is_safe).filter(|_| response.status() == StatusCode::TEMPORARY_REDIRECT)
         {
@@ -198,7 +206,35 @@ impl Client {
     }
 
     async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        request.bearer_auth(&self.token).send().await.map_err(|error| {
+        let (mut request, known) = (request.bearer_auth(&self.token).build()?, self.controllers());
+        let answering = self
+            .answering
+            .get_or_init(|| controllers::first_to_answer(&self.http, &self.url, &known))
+            .await;
+        if let Some(rest) = request
+            .url()
+            .as_str()
+            .strip_prefix(self.url.as_str())
+            .filter(|_| *answering != self.url)
+        {
+            *request.url_mut() = answering.join(rest)?;
+        }
+        let response = self.execute(request).await?;
+        if let Some(listed) =
+            response.headers().get(CONTROLLERS_HEADER).and_then(|it| it.to_str().ok())
+        {
+            let listed: Vec<String> = listed.split(", ").map(str::to_owned).collect();
+            if listed != known {
+                // Without a saved login, or a file that can be written, this command still works.
+                _ = Logins::set_controllers(&self.token, &listed);
+                *self.controllers.lock() = listed;
+            }
+        }
+        Ok(response)
+    }
+
+    async fn execute(&self, request: reqwest::Request) -> Result<Response> {
+        self.http.execute(request).await.map_err(|error| {
             let url = error.url().unwrap_or(&self.url).origin().ascii_serialization();
             let (is_connect, cause) = (error.is_connect(), anyhow!(error).root_cause().to_string());
             let advice = match is_connect {

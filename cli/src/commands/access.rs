@@ -25,7 +25,7 @@ pub enum TokenCommand {
     /// Make a token, and print it
     Create {
         /// What it may do
-        #[arg(long, value_parser = ["admin", "deploy", "invoke", "signal", "read", "metrics", "hook", "join"])]
+        #[arg(long, value_parser = ["admin", "deploy", "invoke", "signal", "read", "metrics", "hook", "join", "controller"])]
         role: String,
         /// What lists and the audit log call it
         #[arg(long)]
@@ -33,7 +33,7 @@ pub enum TokenCommand {
         /// The workflows that it may reach: a name, or a pattern such as 'data-*'
         #[arg(long, value_name = "PATTERN")]
         workflow: Option<String>,
-        /// How long it lasts [default: 1h for join, else for ever]
+        /// How long it lasts [default: 1h for join and controller, else for ever]
         #[arg(long, value_name = "DURATION")]
         ttl: Option<String>,
         #[command(flatten)]
@@ -57,9 +57,11 @@ pub async fn login(LoginArguments { address, connection }: LoginArguments) -> Re
     let login = Login {
         pin: pin_from_env()?.or(levada_net::token::pin_of(&token)).map(|pin| pin.to_string()),
         token,
+        controllers: Vec::new(),
     };
-    Client::new(&url, login.clone())?.check_token().await?;
-    let path = Logins::save(&url, login)?;
+    let client = Client::new(&url, login.clone())?;
+    client.check_token().await?;
+    let path = Logins::save(&url, Login { controllers: client.controllers(), ..login })?;
     progress::say(format_args!("Logged in to {url}; the token is in {}", path.display()));
     Ok(())
 }

@@ -77,7 +77,7 @@ pub async fn execute(Arguments { dirs, listen, data_dir, cluster }: Arguments) -
         let entry = if is_chosen { String::new() } else { format!("#token={token}") };
         say(format_args!("Its page is {url}/{entry}"));
         replaced = Logins::read().ok().map(|before| (before, url.clone()));
-        match Logins::save(&url, Login { token, pin: None }) {
+        match Logins::save(&url, Login { token, ..Login::default() }) {
             Ok(path) => say(format_args!("Its token is saved in {}", path.display())),
             Err(error) => {
                 say(format_args!("warning: {error:#}; set LEVADA_TOKEN to choose the token"))

@@ -55,6 +55,7 @@ pub async fn execute(Arguments { listen, json, connection }: Arguments) -> Resul
         ("clocks", known.and_then(Cluster::clocks).unwrap_or_else(doctor::clock)),
         ("peers", peers(cluster.as_ref())),
     ]);
+    findings.extend(known.into_iter().flat_map(Cluster::database));
     if json {
         let checks = findings.iter().map(|(name, Finding { detail, remedy })| {
             json!({"name": name, "ok": remedy.is_none(), "detail": detail, "remedy": remedy})
@@ -128,6 +129,60 @@ impl Cluster {
         };
         let node = items(&self.nodes["nodes"]).iter().find(is_here)?;
         Some(Finding::good(format!("node {} listens at {listen}", text(&node["name"]))))
+    }
+
+    /// Checks the database and the controllers, if the cluster has a database.
+    fn database(&self) -> Vec<(&'static str, Finding)> {
+        let database = &self.nodes["database"];
+        if database.is_null() {
+            return Vec::new();
+        }
+        let cut_off = items(&self.usage["nodes"]).iter().filter_map(|node| {
+            let detail =
+                format!("at {}, {}", text(&node["name"]), node["database_problem"].as_str()?);
+            Some(Finding::bad(
+                detail,
+                "start PostgreSQL or promote its standby, and let every node connect to it",
+            ))
+        });
+        let risks = items(&database["risks"])
+            .iter()
+            .map(|it| Finding::bad(text(&it["detail"]), text(&it["remedy"])));
+        let rewound = database["rewound_at"].as_str().map(|at| {
+            let remedy = "check the runs, deploys, tokens and secrets of the time before that";
+            Finding::bad(format!("at {at} it was found to have gone back in time"), remedy)
+        });
+        let moving =
+            Some(&database["moving_in"]).filter(|nodes| !items(nodes).is_empty()).map(|nodes| {
+                Finding::bad(
+                    format!("it lacks the journals of {}", text(nodes)),
+                    "start those agents, and give them a minute",
+                )
+            });
+        let mut findings: Vec<_> =
+            cut_off.chain(risks).chain(rewound).chain(moving).map(|it| ("database", it)).collect();
+        if findings.is_empty() {
+            let detail = format!("{} commits to a synchronous standby", text(&database["server"]));
+            findings.push(("database", Finding::good(detail)));
+        }
+        let with = |status: &str| {
+            items(&self.nodes["controllers"])
+                .iter()
+                .filter(|it| it["status"] == status)
+                .collect::<Vec<_>>()
+        };
+        let leader = with("leader").first().map(|it| text(&it["url"])).unwrap_or_default();
+        findings.push((
+            "controllers",
+            match with("standby").len() {
+                0 => Finding::bad(
+                    format!("{leader} leads, and no other is up"),
+                    "start another, with `levada controller --join`",
+                ),
+                count => Finding::good(format!("{leader} leads, and {count} more can take over")),
+            },
+        ));
+        findings
     }
 
     /// Compares the nodes' clocks. Returns `None` if there are fewer than two.

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use reqwest::Method;
 
-use super::table::{ListArguments, items, size, text};
+use super::table::{ListArguments, items, size, table, text};
 use crate::client::{Client, ConnectionArguments};
 use crate::progress;
 
@@ -39,7 +39,28 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
             size(&node["store_quota_bytes"]),
         ]
     };
-    arguments.show("nodes", head, row).await
+    arguments.show_with("nodes", head, row, shared_parts).await
+}
+
+/// Describes the controllers, the database and the takeovers, if the cluster has a database.
+fn shared_parts(list: &serde_json::Value) -> Result<String> {
+    let database = &list["database"];
+    if database.is_null() {
+        return Ok(String::new());
+    }
+    let controllers =
+        items(&list["controllers"]).iter().map(|it| ["url", "status"].map(|key| text(&it[key])));
+    let mut parts = vec![table(["CONTROLLER", "STATUS"], controllers)?];
+    let moving = Some(&database["moving_in"]).filter(|nodes| !items(nodes).is_empty());
+    let status = moving.map_or("has all runs".into(), |nodes| {
+        format!("waits for the journals of {}", text(nodes))
+    });
+    parts.push(table(["DATABASE", "STATUS"], [[text(&database["server"]), status]].into_iter())?);
+    if let takeovers @ [_, ..] = items(&database["takeovers"]) {
+        let rows = takeovers.iter().map(|it| ["at", "from", "runs"].map(|key| text(&it[key])));
+        parts.push(table(["TAKEOVER", "FROM", "RUNS"], rows)?);
+    }
+    Ok(format!("\n\n{}", parts.join("\n\n")))
 }
 
 pub async fn drain(

@@ -56,7 +56,7 @@ pub async fn execute(Arguments { dir, with, input, output, cluster }: Arguments)
         }
         controller.open().await?;
         let client = |member: &Member| {
-            Client::new(&url(member.address), Login { token: token.clone(), pin: None })
+            Client::new(&url(member.address), Login { token: token.clone(), ..Login::default() })
         };
         let agents = controller.cluster().members.iter().map(client).collect::<Result<Vec<_>>>()?;
         let run = agents[0].start(&name, &input, true, None);

@@ -27,12 +27,23 @@ impl ListArguments {
         head: [&str; N],
         row: impl Fn(&Value) -> [String; N],
     ) -> Result<()> {
+        self.show_with(name, head, row, |_| Ok(String::new())).await
+    }
+
+    /// Does the same as `show`, with `below` after the table.
+    pub async fn show_with<const N: usize>(
+        self,
+        name: &str,
+        head: [&str; N],
+        row: impl Fn(&Value) -> [String; N],
+        below: fn(&Value) -> Result<String>,
+    ) -> Result<()> {
         let list = self.connection.client()?.call(Method::GET, &[name], "").await?;
         warn(&list);
         answer(if self.json {
             format!("{list:#}")
         } else {
-            table(head, items(&list[name]).iter().map(row))?
+            table(head, items(&list[name]).iter().map(row))? + &below(&list)?
         })
     }
 }

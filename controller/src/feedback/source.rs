@@ -22,6 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub(super) type Readings = BTreeMap<NodeId, Vec<Sample>>;
 
 /// How to reach a Prometheus.
+#[derive(Clone)]
 pub struct Prometheus {
     pub url: Url,
     /// A file with a bearer token. It is read for each query, so the token can be replaced.

@@ -52,9 +52,9 @@ pub(super) async fn list(
     let since = SystemTime::now().checked_sub(age).unwrap_or(UNIX_EPOCH);
     let is_wanted = move |entry: &Entry| {
         let is_reached = entry.workflow.as_deref().is_some_and(|name| caller.reaches(name));
-        entry.at >= since && (is_reached || caller.workflow.is_none())
+        is_reached || caller.workflow.is_none()
     };
-    let found = log.read(is_wanted).await.map_err(Error::from)?;
+    let found = log.read(since, limit, is_wanted).await.map_err(Error::from)?;
     let describe =
         |Entry { at, token_id, token_name, action, target, workflow }| shapes::AuditEntry {
             at: Time::to_the_second(at),

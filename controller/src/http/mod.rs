@@ -12,9 +12,9 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::routing::{any, delete, get, post, put};
 use axum::{Extension, Router};
-use levada_api::{Caller, metrics_response, with_body_limit};
+use levada_api::{Caller, ClusterView, metrics_response, with_body_limit};
 use levada_workflow::pack::MAX_TAR_BYTES;
-use redirect::to_an_agent;
+use redirect::{Agents, to_an_agent};
 use respond::Answer;
 
 use crate::audit::AuditLog;
@@ -55,6 +55,25 @@ pub(crate) fn routes(parts: Parts) -> Router {
         .route("/v1/tokens", post(access::create_token))
         .route("/v1/tokens/{id}", delete(access::revoke_token))
         .route("/v1/audit", get(auditing::list))
+        .with_state(cluster.clone())
+        .layer(Extension(audit));
+    complete(
+        own,
+        Agents { cluster: cluster.ledger.view(), sessions: Some(cluster.sessions.subscribe()) },
+    )
+}
+
+/// Returns the routes of a controller that does not lead, from the cluster as it last knew it.
+pub(crate) fn standby_routes(cluster: ClusterView) -> Result<Router, prometheus::Error> {
+    let registry = crate::metrics::of_standby()?;
+    let metrics = async move |caller: Caller| metrics_response(&registry, &caller);
+    let own = Router::new().route("/metrics", get(metrics));
+    Ok(complete(own, Agents { cluster, sessions: None }))
+}
+
+/// Adds the routes that every controller has.
+fn complete(own: Router, agents: Agents) -> Router {
+    let redirects = Router::new()
         .route("/v1/workflows/{name}/runs", any(to_an_agent))
         .route("/v1/workflows/{name}/invoke", any(to_an_agent))
         .route("/v1/hooks/{token}", any(to_an_agent))
@@ -64,16 +83,16 @@ pub(crate) fn routes(parts: Parts) -> Router {
         .route("/v1/workflows/{name}/graph", any(to_an_agent))
         .route("/v1/usage", any(to_an_agent))
         .route("/openapi.json", any(to_an_agent))
-        .with_state(cluster.clone())
-        .layer(Extension(audit));
-    let guarded = levada_api::complete(own.into(), get("ready\n"), cluster.ledger.view());
-    guarded.router.route("/", get(to_an_agent).with_state(cluster))
+        .with_state(agents.clone());
+    let guarded =
+        levada_api::complete(own.merge(redirects).into(), get("ready\n"), agents.cluster.clone());
+    guarded.router.route("/", get(to_an_agent).with_state(agents))
 }
 
 async fn show_metrics(
     State((cluster, metrics)): State<(ClusterHandle, Arc<Metrics>)>,
     caller: Caller,
 ) -> Answer {
-    metrics.count_nodes(&cluster.current());
+    metrics.describe(&cluster.current());
     metrics_response(&metrics.registry, &caller)
 }

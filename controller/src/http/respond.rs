@@ -1,5 +1,7 @@
 //! Turns the outcomes of changes into HTTP responses.
 
+use std::io::ErrorKind;
+
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use levada_api::{Problem, views};
@@ -31,9 +33,14 @@ impl From<Error> for Problem {
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
             Error::Refused { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Conflict(_) => StatusCode::CONFLICT,
-            Error::NoNodes | Error::NodeLost => StatusCode::SERVICE_UNAVAILABLE,
-            Error::Forbidden(_) | Error::BadJoinToken | Error::Removed | Error::IdTaken(_) => {
-                StatusCode::FORBIDDEN
+            Error::NoNodes | Error::NodeLost | Error::Deposed => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Forbidden(_)
+            | Error::BadJoinToken
+            | Error::BadControllerToken
+            | Error::Removed
+            | Error::IdTaken(_) => StatusCode::FORBIDDEN,
+            Error::Io(cause) if cause.kind() == ErrorKind::NotConnected => {
+                StatusCode::SERVICE_UNAVAILABLE
             }
             Error::Io(_) | Error::Certificate(_) => StatusCode::INTERNAL_SERVER_ERROR,
         };

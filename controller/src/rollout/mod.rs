@@ -38,6 +38,8 @@ pub(crate) async fn roll_out(
         });
         if let Ok(verdict) = timeout(POLL_INTERVAL, verdict).await {
             break verdict;
+        } else if handle.ledger.deposed.is_cancelled() {
+            return Err(Error::Deposed);
         }
     };
     let activate = |state: &mut State| {

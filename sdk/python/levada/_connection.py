@@ -16,6 +16,7 @@ _DEFAULT_URL = "http://127.0.0.1:7400"
 _MEMBER_NAME = "member.levada"
 _PINNED = ["http/1.1", "levada-pin"]
 _TIMEOUT_SECONDS = 90
+_PROBE_SECONDS = 2
 _MOST_REDIRECTS = 3
 
 
@@ -37,6 +38,10 @@ class Connection:
         logins = {} if url and token.startswith("lv1.") else _saved_logins()
         self.url = (url or logins.get("current") or _DEFAULT_URL).rstrip("/")
         saved = _login_for(self.url, logins)
+        # These stand in for a saved URL that does not answer, if the token goes there as safely.
+        others = [] if url else saved.get("controllers", [])
+        schemes = ("https:", self.url.split("/")[0])
+        self._others: list[str] = [it for it in others if it.startswith(schemes)]
         self._token = token or saved.get("token", "")
         self._pin = token.split(".")[2] if token.startswith("lv1.") else saved.get("pin")
         authority = os.environ.get("LEVADA_CA")
@@ -45,7 +50,7 @@ class Connection:
     def request(
         self, method: str, path: str, body: bytes = b"", headers: dict[str, str] | None = None
     ) -> bytes:
-        url = urlsplit(self.url + path)
+        url = urlsplit(self._answering() + path)
         encoded = {name: value.encode() for name, value in (headers or {}).items()}
         encoded["Authorization"] = f"Bearer {self._token}".encode()
         for _ in range(_MOST_REDIRECTS):
@@ -64,6 +69,18 @@ class Connection:
         if response.status >= 300:
             raise RequestFailed(response.status, _detail(answer))
         return answer
+
+    def _answering(self) -> str:
+        """Returns the URL, or that of another controller if nothing listens there."""
+        for other in [self.url, *self._others] if self._others else []:
+            url = urlsplit(other)
+            try:
+                socket.create_connection((url.hostname, url.port or 443), _PROBE_SECONDS).close()
+            except OSError:
+                continue
+            self.url = other
+            break
+        return self.url
 
     def _connect(self, url: SplitResult) -> http.client.HTTPConnection:
         host = url.hostname or ""

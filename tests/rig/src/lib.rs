@@ -1,16 +1,19 @@
-//! A private containerd, and a registry that holds a Python image, for tests. Internal to Levada.
+//! A private containerd, a registry that holds a Python image, and a private PostgreSQL, for tests.
+//! Internal to Levada.
 //!
-//! It needs root and the Debian packages `containerd`, `runc`, `docker-registry`, `mmdebstrap`,
+//! The first two need root and the Debian packages `containerd`, `runc`, `docker-registry`, `mmdebstrap`,
 //! `iproute2`, `nftables` and `slirp4netns`.
 
 mod containerd;
 mod image;
 mod network;
+mod postgres;
 mod program;
 mod registry;
 mod traces;
 
 pub use containerd::Containerd;
+pub use postgres::Postgres;
 
 /// Says why a test does nothing. In CI, where every test must run, it panics instead.
 pub fn skip(reason: &str) {

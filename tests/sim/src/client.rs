@@ -1,5 +1,6 @@
 //! A client that wants one result, and holds the cluster to all that it has acknowledged.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use levada_home::{End, Home, Key, Redrive, Refusal, Request, Run, Signal, Status};
@@ -11,12 +12,13 @@ use crate::node::Machine;
 use crate::nonces::value;
 use crate::places::is_in_a_catch;
 use crate::versions::{ON_FAILURE, Version};
-use crate::world::World;
+use crate::world::{Storage, World};
 
 pub(crate) struct Client {
     world: Arc<World>,
     number: usize,
     node: NodeId,
+    first_node: NodeId,
     has_key: bool,
     run: Option<RunId>,
     /// The run's number of redrives, as last acknowledged.
@@ -34,6 +36,7 @@ impl Client {
             world: world.clone(),
             number,
             node,
+            first_node: node,
             has_key,
             run: None,
             redrives: 0,
@@ -47,38 +50,66 @@ impl Client {
     pub async fn get_result(mut self) -> Self {
         loop {
             sleep(self.world.delay(11)).await;
+            self.wander();
             let Some(agent) = self.world.agent(self.node) else { continue };
-            let Some(home) = agent.home.get().and_then(|home| home.upgrade()) else { continue };
-            tokio::select! {
-                           biased;
-                           () = agent.crashed.wait() => {}
-                           outcome = self.ask(&home) => match outcome {
-                               Ok(true) => return self,
-                               Ok(false) => {}
-                               Err(Refusal::Disk(_) | Refusal::NotYetDurable(..)) => {
-            self.world.count("runs refused by a disk")
+            let Some(home) = agent.home() else { continue };
+            let outcome = tokio::select! {
+                biased;
+                () = agent.crashed.wait() => continue,
+                outcome = self.ask(&home) => outcome,
+            };
+            match outcome {
+                Ok(true) => return self,
+                Ok(false) | Err(Refusal::Full | Refusal::Moved | Refusal::KeyTaken) => {}
+                Err(Refusal::Disk(_) | Refusal::NotYetDurable(..)) => {
+                    self.world.count("runs refused by a disk")
+                }
+                Err(Refusal::Unavailable(_)) => {
+                    self.world.count("requests refused for the database")
+                }
+                // A redrive whose outcome it never heard has come first.
+                Err(Refusal::NotFailed) if self.world.storage != Storage::Journals => {}
+                Err(Refusal::Unknown | Refusal::KeyOnly(..)) => {
+                    self.check_gave_way();
+                    return self;
+                }
+                Err(other) => panic!("{other}"),
             }
-                               Err(Refusal::Full) => {}
-                               Err(Refusal::Unknown | Refusal::KeyOnly(..)) => {
-                                   self.check_gave_way();
-                                   return self;
-                               }
-                               Err(other) => panic!("{other}"),
-                           },
-                       }
+        }
+    }
+
+    /// Sometimes turns to another node, if both have all their runs in the database.
+    fn wander(&mut self) {
+        let world = &self.world;
+        if world.storage != Storage::Journals
+            && world.versions.durability() != Durability::None
+            && world.chance(4)
+        {
+            let (other, tables) = (world.any_node(), world.tables.lock());
+            if tables.has_moved_in(self.node) && tables.has_moved_in(other) {
+                self.node = other;
+            }
         }
     }
 
     async fn ask(&mut self, home: &Arc<Home<Machine>>) -> Result<bool, Refusal> {
         let (world, is_awaited) = (self.world.clone(), self.world.chance(2));
         let is_durable = world.versions.durability() != Durability::None;
-        let run = match self.run.and_then(|id| home.find(id)) {
-            Some(run) if !self.has_key => run,
+        let known = match self.run.filter(|_| !self.has_key) {
+            Some(id) => home.locate(id).await?,
+            None => None,
+        };
+        let run = match known {
+            Some(run) => run,
             None if self.run.is_some() && is_durable && !self.has_key => {
                 return Err(Refusal::Unknown);
             }
-            _ => home.accept(self.request(is_awaited))?,
+            None => home.accept_once(self.request(is_awaited)).await?,
         };
+        if let Some(other) = run.other_home() {
+            self.node = other.unwrap_or(self.node);
+            return Ok(false);
+        }
         self.send_signals(home, &run).await?;
         if !is_awaited || timeout(world.delay(13), run.wait()).await.is_err() {
             run.wait_until_durable().await?;
@@ -90,7 +121,12 @@ impl Client {
         }
         run.wait().await?;
         self.note_acknowledged(&run);
-        let end = home.end_of(&run).await.map_err(|_| Refusal::Unknown)?.expect("it has ended");
+        let end = match home.end_of(&run).await {
+            Ok(Some(end)) => end,
+            Ok(None) if world.storage != Storage::Journals => return Ok(false),
+            Err(error) if error.kind() == ErrorKind::NotConnected => return Ok(false),
+            other => other.map_err(|_| Refusal::Unknown)?.expect("it has ended"),
+        };
         let text = format!("{end:?}");
         assert_eq!(
             *self.end.get_or_insert(text.clone()),
@@ -112,7 +148,9 @@ impl Client {
     fn check_gave_way(&self) {
         let has_ended = self.run.is_none_or(|run| self.world.watch.lock().ending.contains(&run));
         assert!(
-            has_ended && self.world.disk(self.node).has_been_full(),
+            has_ended
+                && self.world.disk(self.first_node).has_been_full()
+                && self.world.storage != Storage::Database,
             "an acknowledged run is lost"
         );
         self.world.count("runs dropped for a full disk");

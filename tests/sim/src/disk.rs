@@ -83,6 +83,12 @@ impl Disk {
         self.0.lock().has_been_full
     }
 
+    /// Simulates the loss of the disk, and a new one in its place.
+    pub fn replace(&self) {
+        let mut state = self.0.lock();
+        (state.names, state.synced_names) = Default::default();
+    }
+
     /// Simulates a power cut: each name and sector that was not synced is kept or lost by chance.
     pub fn lose_power(&self) {
         let State { rng, names, synced_names, files, .. } = &mut *self.0.lock();

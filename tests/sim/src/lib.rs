@@ -1,5 +1,5 @@
 //! A whole cluster in one thread and in virtual time: the real shard, journal and recovery code, on
-//! disks and a network that fail as a seed says.
+//! disks, a network and a database that fail as a seed says.
 //!
 //! `world` holds it all, `node` is one boot of an agent and `instances` runs its calls. `client`
 //! starts runs and checks what it is told, and `outside` checks what the calls did to the world.
@@ -9,6 +9,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+pub mod database;
 pub mod disk;
 mod instances;
 mod network;
@@ -17,6 +18,7 @@ mod nonces;
 mod outside;
 mod places;
 mod plans;
+pub mod tables;
 mod versions;
 mod world;
 
@@ -39,10 +41,17 @@ pub fn in_virtual_time<T>(work: impl Future<Output = T>) -> T {
 
 /// Simulates each seed, and sums their counters. If a seed fails, panics and names it.
 pub fn run(seeds: Range<u64>) -> Counters {
-    let tallies = levada_model::check_seeds(seeds, |seed| in_virtual_time(world::play(seed)));
+    let tallies =
+        levada_model::check_seeds(seeds, |seed| in_virtual_time(world::play(seed, false)));
     let mut counters = Counters::new();
     for (what, count) in tallies.into_iter().flatten() {
         *counters.entry(what).or_default() += count;
     }
     counters
+}
+
+/// Returns true if the seed fails with a fault planted in the database's fence.
+pub fn finds_broken_fence(seed: u64) -> bool {
+    world::Storage::of(seed) != world::Storage::Journals
+        && std::panic::catch_unwind(|| in_virtual_time(world::play(seed, true))).is_err()
 }

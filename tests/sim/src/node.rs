@@ -8,15 +8,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_dispatch::Resources;
 use levada_engine::{Event, Notice, Start, Wait};
-use levada_home::{Home, Host, Micros, Notices, Options, Retention, Status, Target};
+use levada_home::{
+    Home, Host, Incident, Micros, Notices, Options, Retention, Stance, Status, Target,
+};
 use levada_journal::{Journal, OpenError};
-use levada_proto::{Blob, Epoch, NodeId, RunId};
+use levada_proto::{Blob, Epoch, NodeId, RunId, TermId};
 use levada_shard::{Effect, Input, Shard};
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc};
 use tokio::time::{Instant, sleep, sleep_until};
 
+use crate::database::Connection;
 use crate::disk::Disk;
 use crate::instances::Instances;
 use crate::nonces::json;
@@ -38,12 +41,13 @@ pub(crate) const HISTORY_AGE: Duration = Duration::from_secs(24 * 3600);
 
 pub(crate) struct Agent {
     pub world: Arc<World>,
-    node: NodeId,
+    pub node: NodeId,
     pub origin: Instant,
     pub frozen_until: Mutex<Instant>,
+    pub draining_until: Mutex<Instant>,
     pub instances: Mutex<Instances>,
     pub shard: Mutex<Shard<Version>>,
-    pub home: OnceLock<std::sync::Weak<Home<Machine>>>,
+    home: OnceLock<std::sync::Weak<Home<Machine>>>,
     pub crashed: SetOnce<()>,
     /// The shard's inputs. A `Start` comes with the channel for its epoch's notices.
     inbox: mpsc::UnboundedSender<(Input<Version>, Option<Notices>)>,
@@ -63,6 +67,7 @@ impl Agent {
             node,
             origin: Instant::now(),
             frozen_until: Instant::now().into(),
+            draining_until: Instant::now().into(),
             instances: Mutex::default(),
             shard: shard.into(),
             home: OnceLock::new(),
@@ -84,6 +89,17 @@ impl Agent {
 
     pub fn is_frozen(&self) -> bool {
         Instant::now() < *self.frozen_until.lock()
+    }
+
+    pub async fn thaw(&self) {
+        while self.is_frozen() {
+            let thaws_at = *self.frozen_until.lock();
+            sleep_until(thaws_at).await;
+        }
+    }
+
+    pub fn home(&self) -> Option<Arc<Home<Machine>>> {
+        self.home.get()?.upgrade()
     }
 
     pub fn spawn(self: &Arc<Self>, task: impl Future<Output = ()> + Send + 'static) {
@@ -116,8 +132,11 @@ impl Agent {
             max_keys: usize::MAX,
             retention,
             former_leases: levada_engine::LEASE,
+            move_patience: Duration::from_secs(1),
         };
-        let home = Home::open(Machine(self.clone()), Some(opened), options).unwrap();
+        let database =
+            self.world.sharing.lock().contains(&self.node).then(|| Connection(self.clone()));
+        let home = Home::open(Machine(self.clone()), Some(opened), database, options).unwrap();
         _ = self.home.set(Arc::downgrade(&home));
     }
 
@@ -140,19 +159,24 @@ impl Agent {
                 Some(input) = inputs.recv() => Some(input),
                 () = sleep(Duration::from_millis(self.world.chance(8).into())), if is_behind => None,
             };
-            while self.is_frozen() {
-                let thaws_at = *self.frozen_until.lock();
-                sleep_until(thaws_at).await;
-            }
+            self.thaw().await;
             let (shard, now) = (&mut *self.shard.lock(), self.origin.elapsed());
             if let Some((input, notices)) = input {
                 if let (Input::Start(version, start), Some(notices)) = (&input, notices) {
                     self.world.tell_story(format_args!("{} begins {next_epoch:?}", start.run));
                     runs.insert(
                         start.run,
-                        Own { version: version.clone(), epoch: next_epoch, notices },
+                        Own {
+                            version: version.clone(),
+                            epoch: next_epoch,
+                            term: start.term,
+                            notices,
+                        },
                     );
-                    self.world.watch.lock().latest.insert(start.run, next_epoch);
+                    // A home that was replaced may begin an epoch, but none of its calls.
+                    if !self.world.has_ended(start.term) {
+                        self.world.watch.lock().latest.insert(start.run, next_epoch);
+                    }
                     next_epoch.serial += 1;
                 }
                 if matches!(input, Input::Timer) {
@@ -196,7 +220,9 @@ impl Agent {
         world.tell_story(format_args!("{run} {}", outline(notice)));
         watch.ending.extend(matches!(notice, Notice::Ended(_)).then_some(run));
         watch.closed.extend(notice.is_last().then_some(own.epoch));
-        if let Notice::Await { step, wait: Wait::Child { .. }, place, lineage, .. } = notice {
+        if let Notice::Await { step, wait: Wait::Child { .. }, place, lineage, .. } = notice
+            && !world.has_ended(own.term)
+        {
             let version = &own.version;
             let position = Position::of(&version.workflow.graph, place.op, &place.scope);
             watch
@@ -232,11 +258,13 @@ fn outline(notice: &Notice) -> String {
 struct Own {
     version: Arc<Version>,
     epoch: Epoch,
+    term: Option<TermId>,
     notices: Notices,
 }
 
 impl Host for Machine {
     type Files = Disk;
+    type Database = Connection;
     type Version = Arc<Version>;
 
     fn workflow(version: &Arc<Version>) -> &Workflow {
@@ -248,7 +276,7 @@ impl Host for Machine {
     }
 
     fn random(&self) -> u64 {
-        fastrand::Rng::with_seed(self.clock()).u64(..)
+        self.0.world.nonces.lock().u64(..)
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
@@ -273,7 +301,7 @@ impl Host for Machine {
 
     fn start(&self, version: &Arc<Version>, mut start: Start, notices: Notices) {
         let world = &self.0.world;
-        let home = self.0.home.get().and_then(|home| home.upgrade()).expect("it is calling");
+        let home = self.0.home().expect("it is calling");
         let head = home.find(start.run).expect("it is under way").head;
         world.started.lock().extend(head.key.map(|key| (key.text.clone(), start.run)));
         if let Some(parent) = head.parent {
@@ -290,4 +318,27 @@ impl Host for Machine {
     }
 
     fn count(&self, _: &Arc<Version>, _: Option<(Status, Duration)>) {}
+
+    fn count_departure(&self, _: &Arc<Version>) {
+        self.0.world.count("runs that left their home");
+    }
+
+    fn count_incident(&self, incident: Incident) {
+        self.0.world.count(match incident {
+            Incident::Takeover(_) => "takeovers",
+            Incident::TermLost(_) => "homes replaced",
+        })
+    }
+
+    fn extend_lease(&self, term: TermId, until: Instant) {
+        self.0.tell(Event::Leased(term, until - self.0.origin));
+    }
+
+    fn stance(&self) -> Stance {
+        if Instant::now() < *self.0.draining_until.lock() {
+            Stance::Leaving
+        } else {
+            Stance::Serving
+        }
+    }
 }

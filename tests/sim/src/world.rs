@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use levada_home::database::TERM_LEASE;
 use levada_home::{Filter, Micros};
 use levada_journal::{Journal, Name};
-use levada_proto::{Durability, NodeId, RunId};
+use levada_proto::{Durability, NodeId, RunId, TermId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::{JoinError, JoinHandle, JoinSet};
@@ -15,11 +16,13 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::Counters;
 use crate::client::Client;
+use crate::database::Connection;
 use crate::disk::{Disk, Health};
 use crate::instances::Watch;
 use crate::network::{Network, lower};
 use crate::node::{Agent, HISTORY_AGE};
 use crate::outside::Outside;
+use crate::tables::Tables;
 use crate::versions::Versions;
 
 /// How long a node may be frozen before the others count it as lost.
@@ -32,7 +35,33 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// The time that the cluster gets to settle: longer than any delay and the heartbeat after it.
 const SETTLING: Duration = Duration::from_secs(30);
 
+/// Where a seed's cluster keeps its runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Storage {
+    Journals,
+    Database,
+    /// In journals at first, and then in the database.
+    MovingIn,
+}
+
+impl Storage {
+    pub fn of(seed: u64) -> Self {
+        match seed % 31 {
+            6..17 => Self::Database,
+            17..21 => Self::MovingIn,
+            _ => Self::Journals,
+        }
+    }
+}
+
 pub(crate) struct World {
+    pub storage: Storage,
+    pub tables: Mutex<Tables>,
+    /// The nodes that know of the database.
+    pub sharing: Mutex<BTreeSet<NodeId>>,
+    /// Until when each node cannot reach the database.
+    cut_from_database: Mutex<BTreeMap<NodeId, Instant>>,
+    pub nonces: Mutex<fastrand::Rng>,
     pub versions: Versions,
     pub nodes: u16,
     /// The odds of a failure: one call in this many fails.
@@ -56,7 +85,7 @@ pub(crate) struct World {
     tasks: mpsc::UnboundedSender<JoinHandle<()>>,
 }
 
-pub(crate) async fn play(seed: u64) -> Counters {
+pub(crate) async fn play(seed: u64, has_broken_fence: bool) -> Counters {
     let nodes = 1 + (seed % 5) as u16;
     let versions = Versions::new(seed, nodes);
     let mut outside = Outside::new(versions.durability());
@@ -66,7 +95,17 @@ pub(crate) async fn play(seed: u64) -> Counters {
         && versions.first.workflow.graph.outer_try().is_none()
         && seed % 11 < 4;
     let (tasks, spawned) = mpsc::unbounded_channel();
+    let (storage, mut tables) = (Storage::of(seed), Tables::default());
+    tables.has_broken_fence = has_broken_fence;
     let world = Arc::new(World {
+        storage,
+        tables: tables.into(),
+        sharing: BTreeSet::from_iter(
+            (0..nodes).map(NodeId).filter(|_| storage == Storage::Database),
+        )
+        .into(),
+        cut_from_database: Mutex::default(),
+        nonces: fastrand::Rng::with_seed(!seed).into(),
         versions,
         nodes,
         bad_luck: [100, 12, 5][(seed % 13 % 3) as usize],
@@ -119,6 +158,9 @@ impl World {
         ));
         self.all_nodes().for_each(|node| self.start(node));
         self.spawn(self.clone().keep_connecting());
+        for node in self.all_nodes().filter(|_| self.storage == Storage::MovingIn) {
+            self.later(self.delay(14), move |world| world.move_in(node));
+        }
         let count = self.rng.lock().usize(1..=6);
         let clients: JoinSet<_> =
             (0..count).map(|number| Client::new(self, number).get_result()).collect();
@@ -135,9 +177,11 @@ impl World {
         self.is_troubled.store(false, Ordering::Relaxed);
         let clients = timeout(PATIENCE, clients.join_all()).await.expect("a run never ended");
 
-        let homes = || self.all_nodes().map(|node| self.agent(node)?.home.get()?.upgrade());
+        let homes = || self.all_nodes().map(|node| self.agent(node)?.home());
         let all_ended = async {
-            while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0)) {
+            while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0))
+                || !self.tables.lock().have_all_ended()
+            {
                 // Cancel runs that wait, since those that were never acknowledged get no signals.
                 let waits = self.versions.first.case().yaml.contains("\"wait\"");
                 for home in homes().flatten().filter(|_| waits) {
@@ -188,11 +232,12 @@ impl World {
     /// Injects one random fault.
     fn inject_fault(self: &Arc<Self>) {
         let (node, other, lasts) = (self.any_node(), self.any_node(), self.delay(14));
-        let kind = self.rng.lock().u32(..12);
+        let kind = self.rng.lock().u32(..if self.storage == Storage::Journals { 12 } else { 20 });
         self.note_trouble(lasts);
         self.tell_story(format_args!("blow {kind} to {node:?} and {other:?}, for {lasts:?}"));
         match kind {
-            10.. => self.freeze(node, lasts),
+            10..12 => self.freeze(node, lasts),
+            12.. => self.inject_shared_fault(kind - 12, node, lasts),
             0..4 => self.crash(node, kind < 3),
             4..8 if node != other => {
                 self.count("links cut");
@@ -215,6 +260,52 @@ impl World {
                 self.later(lasts, move |world| world.disk(node).set_health(Health::Sound));
             }
         }
+    }
+
+    /// Injects one of eight faults that only a cluster with a database outlives.
+    fn inject_shared_fault(self: &Arc<Self>, kind: u32, node: NodeId, lasts: Duration) {
+        // Long enough for a lease to run out.
+        let long = lasts + TERM_LEASE;
+        self.note_trouble(long);
+        let cut =
+            |node, lasts| _ = self.cut_from_database.lock().insert(node, Instant::now() + lasts);
+        match kind {
+            0 | 1 if self.tables.lock().has_moved_in(node) => {
+                self.count("disks lost");
+                self.crash(node, false);
+                self.disk(node).replace();
+            }
+            2 => self.freeze(node, long),
+            3 | 4 => cut(node, long),
+            5 => {
+                self.count("outages of the database");
+                self.all_nodes().for_each(|node| cut(node, lasts));
+            }
+            _ => self
+                .agent(node)
+                .iter()
+                .for_each(|it| *it.draining_until.lock() = Instant::now() + lasts),
+        }
+    }
+
+    fn move_in(&self, node: NodeId) {
+        self.count("journals moved in");
+        self.note_trouble(Duration::ZERO);
+        self.tell_story(format_args!("{node:?} moves in"));
+        self.sharing.lock().insert(node);
+        if let Some((agent, home)) =
+            self.agent(node).and_then(|agent| Some((agent.clone(), agent.home()?)))
+        {
+            home.share(Connection(agent));
+        }
+    }
+
+    pub fn is_cut_from_database(&self, node: NodeId) -> bool {
+        self.cut_from_database.lock().get(&node).is_some_and(|until| Instant::now() < *until)
+    }
+
+    pub fn has_ended(&self, term: Option<TermId>) -> bool {
+        term.is_some_and(|term| !self.tables.lock().is_live(term))
     }
 
     /// Freezes a node's agent for a while. Its instances go on.

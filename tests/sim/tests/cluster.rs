@@ -2,7 +2,7 @@
 fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_model::seeds(0..2000);
     let counters = levada_sim::run(seeds);
-    assert!(levada_model::has_few_seeds() || counters.len() == 30, "it met only {counters:#?}");
+    assert!(levada_model::has_few_seeds() || counters.len() == 39, "it met only {counters:#?}");
 }
 
 #[test]
@@ -19,4 +19,10 @@ fn a_node_that_gets_stuck_as_the_run_succeeds_leaves_no_state() {
 #[test]
 fn a_record_whose_write_failed_does_not_come_back_after_its_call_has_run_again() {
     levada_sim::run(62932..62933);
+}
+
+#[test]
+fn a_fault_in_the_databases_fence_is_found() {
+    let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
+    println!("found by seed {}", found.expect("no seed has failed"));
 }

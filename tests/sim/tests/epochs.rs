@@ -4,14 +4,17 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use levada_engine::{Event, Notice, Recall, Start};
-use levada_home::{Home, Host, Micros, Notices, Options, Request, Retention, Status, Target};
+use levada_home::{
+    Home, Host, Micros, Notices, Options, Request, Retention, Stance, Status, Target,
+};
 use levada_journal::Journal;
 use levada_proto::peer::RequestId;
-use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, Value};
+use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, TermId, Value};
 use levada_sim::disk::Disk;
 use levada_sim::in_virtual_time;
 use levada_workflow::Workflow;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::time::Instant;
 
 const YAML: &str = "{name: app, functions: {a: {handler: m.a}}, steps: [{call: a}]}";
 const NODE: NodeId = NodeId(0);
@@ -23,6 +26,7 @@ struct Script {
 
 impl Host for Script {
     type Files = Disk;
+    type Database = levada_sim::database::Connection;
     type Version = Workflow;
 
     fn workflow(version: &Workflow) -> &Workflow {
@@ -62,6 +66,12 @@ impl Host for Script {
     }
 
     fn count(&self, _: &Workflow, _: Option<(Status, Duration)>) {}
+
+    fn extend_lease(&self, _: TermId, _: Instant) {}
+
+    fn stance(&self) -> Stance {
+        Stance::Serving
+    }
 }
 
 fn request(serial: u64) -> RequestId {
@@ -83,8 +93,9 @@ async fn recalled_after_a_break(disk: Disk) -> Option<Value> {
         max_keys: 0,
         retention,
         former_leases: Duration::ZERO,
+        move_patience: Duration::ZERO,
     };
-    let home = Home::open(Script { epochs, events }, Some(opened), options).unwrap();
+    let home = Home::open(Script { epochs, events }, Some(opened), None, options).unwrap();
     let target = Target {
         workflow: "app".into(),
         version_id: "1".into(),

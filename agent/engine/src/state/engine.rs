@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::calls::OpenCall;
 use super::closings::Closings;
 use super::frame::Run;
-use super::leases::Leases;
+use super::leases::{Grantor, Leases};
 use super::links::Links;
 use super::liveness::Liveness;
 use super::outboxes::Outboxes;
@@ -21,7 +21,7 @@ pub(crate) enum Timer {
     Call(CallId),
     LiveEpochs,
     Leave,
-    Renew(NodeId),
+    Renew(Grantor),
     Close(Epoch),
     Successes,
 }

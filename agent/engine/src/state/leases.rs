@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use levada_proto::NodeId;
+use levada_proto::{NodeId, TermId};
 
 use crate::types::{Lease, Time};
 
+/// A home, and its term if the lease is for its runs in the database.
+pub(crate) type Grantor = (NodeId, Option<TermId>);
+
 #[derive(Default)]
 pub(crate) struct Leases {
-    /// The leases that this node keeps renewing, by home.
-    pub held: BTreeMap<NodeId, Held>,
+    /// The leases that this node keeps renewing.
+    pub held: BTreeMap<Grantor, Held>,
+    /// This node's own latest term, with its lease from the database.
+    pub own: Option<(TermId, Lease)>,
     /// The time at which the latest lease granted to each other node runs out.
     pub granted: BTreeMap<NodeId, Time>,
     /// For each node, the serial of the first epoch that began here after that node was last lost.
@@ -19,6 +24,12 @@ pub(crate) struct Leases {
 impl Leases {
     pub fn granted_until(&self, node: NodeId) -> Time {
         self.granted.get(&node).copied().unwrap_or_default()
+    }
+
+    /// Returns this node's lease for a term. That of an earlier term has run out for good.
+    pub fn own_for(&self, term: TermId) -> Lease {
+        let own = self.own.as_ref().filter(|(latest, _)| *latest == term);
+        own.map(|(_, lease)| lease.clone()).unwrap_or_default()
     }
 
     /// Returns the number of held leases, each of which has a timer.

@@ -17,5 +17,5 @@ pub(crate) use closings::Closing;
 pub use engine::Engine;
 pub(crate) use engine::Timer;
 pub(crate) use frame::Run;
-pub(crate) use leases::Held;
+pub(crate) use leases::{Grantor, Held};
 pub(crate) use outboxes::Record;

@@ -37,9 +37,9 @@ fn a_version_is_needed_until_its_last_run_has_succeeded_or_is_forgotten() {
     let mut history = history(u64::MAX);
     let needed =
         |history: &History| Vec::from_iter(history.by_version().durable_versions()).join(" ");
-    history.begin(id(1), head("app", "a", "run"));
-    history.begin(id(2), head("app", "b", "step"));
-    history.begin(id(3), head("app", "c", "none"));
+    history.begin(id(1), head("app", "a", "run"), None);
+    history.begin(id(2), head("app", "b", "step"), None);
+    history.begin(id(3), head("app", "c", "none"), None);
     assert_eq!(needed(&history), "a b");
     assert!(history.by_version().has_volatile());
 
@@ -50,7 +50,7 @@ fn a_version_is_needed_until_its_last_run_has_succeeded_or_is_forgotten() {
     assert!(!history.by_version().has_volatile());
 
     // A redrive moves it to another version.
-    history.begin(id(2), head("app", "d", "step"));
+    history.begin(id(2), head("app", "d", "step"), None);
     assert_eq!(needed(&history), "d");
     end(&mut history, 2, with_key("k", head("app", "d", "step")), Status::Cancelled);
     history.evict(history.evictable(None)[1]);
@@ -62,8 +62,8 @@ fn a_version_is_needed_until_its_last_run_has_succeeded_or_is_forgotten() {
 fn kept_runs_are_counted_by_version_with_the_newest_as_examples() {
     let mut history = history(u64::MAX);
     (1..=5).for_each(|serial| end(&mut history, serial, head("app", "a", "run"), Status::Failed));
-    history.begin(id(6), head("app", "a", "none"));
-    history.begin(id(7), head("app", "b", "run"));
+    history.begin(id(6), head("app", "a", "none"), None);
+    history.begin(id(7), head("app", "b", "run"), None);
     let all = history.by_version().count(|_| true);
     assert_eq!(all.redrivable.to_string(), "runs 0-0-5, 0-0-4, 0-0-3 and 2 more");
     assert_eq!(all.unfinished.to_string(), "runs 0-0-6, 0-0-7");
@@ -136,7 +136,7 @@ fn a_full_disk_drops_the_oldest_successes_first_and_spares_a_redriven_run() {
     let expected = (1..count).step_by(2).chain((0..count).step_by(2));
     assert!(ranks.iter().map(|rank| rank.id.serial).eq(expected));
 
-    history.begin(id(0), head("a", "v", "run"));
+    history.begin(id(0), head("a", "v", "run"), None);
     ranks.into_iter().for_each(|rank| history.evict(rank));
     assert_eq!(Vec::from_iter(history.newest_first(Unbounded).map(|(id, _)| *id)), [id(0)]);
 }

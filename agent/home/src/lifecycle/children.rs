@@ -1,5 +1,6 @@
 //! Child runs. Each has its parent's home, and is found again by the step that started it.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use futures_util::future::join_all;
@@ -19,6 +20,8 @@ use crate::record::{End, Parent, Status};
 use crate::refusal::Refusal;
 use crate::request::{Redrive, Request};
 use crate::run::Run;
+use crate::shared::RETRY_DELAY;
+use crate::shared::database::Lookup;
 
 const MAX_DEPTH: u32 = 100;
 
@@ -48,12 +51,12 @@ impl<H: Host> RunTask<H> {
     pub(super) async fn stop_child(&self, child: &Run) {
         child.cancel(false);
         tokio::select! {
-                    biased;
-                    _ = child.wait() => return,
-                    () = self.live.forced.wait() => {
-        _ = child.cancel(true);
+            biased;
+            _ = child.wait() => return,
+            () = self.live.forced.wait() => {
+                child.cancel(true);
+            }
         }
-                }
         _ = child.wait().await;
     }
 }
@@ -76,13 +79,18 @@ impl<H: Host> StepRequest<'_, H> {
     async fn run_child(&self, workflow: &str, input: Value) -> Outcome {
         let task = self.task;
         // With no records, each epoch does all its steps again.
-        let number = if task.journal().is_none() { self.breaks } else { 0 };
+        let number = if !task.is_durable() { self.breaks } else { 0 };
         let name = self.former_id().await?;
         let name = name.unwrap_or_else(|| task.child_name(&self.step, number).into());
         let key = Key::new(name, &input).await.map_err(failed)?;
+        // A run that is not durable has no child from before, and so needs no database for a first try.
+        let mut may_exist = task.is_durable();
         for delay in retry_delays() {
-            let found = match self.find_or_start(workflow, &key, &input).await? {
-                Ok(child) => self.follow(child).await?,
+            let found = match self.find_or_start(workflow, &key, &input, may_exist).await? {
+                Ok(child) => {
+                    may_exist = true;
+                    self.follow(child).await?
+                }
                 Err(refusal) => Err(refusal),
             };
             match found {
@@ -106,9 +114,13 @@ impl<H: Host> StepRequest<'_, H> {
         workflow: &str,
         key: &Key,
         input: &Value,
+        may_exist: bool,
     ) -> Done<Result<Run, Refusal>> {
         let RunTask { home, id, head, .. } = self.task;
-        let known = home.history.lock().child(*id, &key.text).cloned();
+        let mut known = home.history.lock().child(*id, &key.text).cloned();
+        if known.is_none() && may_exist {
+            known = Box::pin(self.find_shared_child(&key.text)).await?;
+        }
         let is_unwanted = self.withdrawn.initialized();
         if let Some(child) = known {
             let is_same = child.head.parent.as_ref().is_some_and(|parent| {
@@ -140,6 +152,17 @@ impl<H: Host> StepRequest<'_, H> {
         Ok(home.accept(Request { parent, trace: head.span(*id), ..Request::new(target, input) }))
     }
 
+    /// Looks for a child in the database. It waits for that even if the step is withdrawn, as the
+    /// child's result may yet count.
+    async fn find_shared_child(&self, name: &str) -> Done<Option<Run>> {
+        loop {
+            match self.task.home.look_up(Lookup::Child { parent: self.task.id, name }).await {
+                Err(_) => self.until_over(sleep(RETRY_DELAY)).await?,
+                Ok(found) => return Ok(found),
+            }
+        }
+    }
+
     /// Waits for a child's end, and cancels the child if the step is withdrawn. The child goes on
     /// if only the epoch ends.
     async fn follow(&self, child: Run) -> Done<Result<(Run, Arc<End>), Refusal>> {
@@ -151,7 +174,14 @@ impl<H: Host> StepRequest<'_, H> {
         }
         let unread =
             |why| failed(format!("the result of its child run {} cannot be read: {why}", child.id));
-        let end = self.task.home.end_of(&child).await.map_err(unread)?;
+        let end = loop {
+            match self.task.home.end_of(&child).await {
+                Err(error) if error.kind() == ErrorKind::NotConnected => {
+                    self.until_over(sleep(RETRY_DELAY)).await?
+                }
+                read => break read.map_err(unread)?,
+            }
+        };
         Ok(end.map(|end| (child, end)).ok_or(Refusal::Unknown))
     }
 

@@ -12,6 +12,7 @@ use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::payload;
 use crate::record::{End, Head, Status};
+use crate::refusal::Refusal;
 use crate::run::{Run, State};
 
 /// When an end has failed to be written this often, its workflow takes no new runs until the end is
@@ -21,6 +22,9 @@ const TRIES_BEFORE_REFUSING: u32 = 4;
 impl<H: Host> RunTask<H> {
     /// Commits the run's end, adds it to the history, and only then wakes those who wait for it.
     pub(super) async fn finish(&self, outcome: Outcome, version: Option<&H::Version>) {
+        if self.live.departure.initialized() && outcome.is_err() {
+            return Box::pin(self.leave(version)).await;
+        }
         self.live.mailbox.lock().await.close();
         self.stop_children().await;
         let now = self.home.host.clock().max(self.head.created_at);
@@ -29,30 +33,45 @@ impl<H: Host> RunTask<H> {
         let outcome = self.check_size("the run's result", kept).and(outcome);
         let cost = weight.reading_cost();
         let mut end = Arc::new(blocking_if_large(cost, move || End::new(outcome, now)).await);
-        if self.journal().is_some() {
-            Box::pin(self.write_end(&mut end)).await;
+        if self.is_durable() && !Box::pin(self.write_end(&mut end)).await {
+            return Box::pin(self.leave(version)).await;
         }
         let took = self.head.duration_at(now);
         version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
         if self.head.trace.is_some() {
             self.home.host.trace(self.id, &self.head, &end);
         }
-        let (state, bytes) = match self.journal() {
-            Some(_) => (State::OnDisk, self.bytes_on_disk()),
-            None => (State::InMemory(end.clone()), end.bytes()),
+        let (state, bytes) = match self.is_durable() {
+            true => (State::OnDisk, self.bytes_on_disk()),
+            false => (State::InMemory(end.clone()), end.bytes()),
         };
         let head = Head { ended: Some(end.ended), ..self.head.clone() };
         self.set_behind(false);
         let mut history = self.home.history.lock();
-        history.add_ended(Run { id: self.id, head, state }, bytes);
+        match self.live.hold {
+            Some(_) => _ = history.remove(self.id),
+            None => history.add_ended(Run { id: self.id, head, state }, bytes),
+        }
         history.make_room(now);
         _ = self.live.end.set(Ok(end));
         _ = self.live.durable.set(Ok(()));
     }
 
+    /// Writes what the run has finished, if it still may, and drops the run from this home.
+    async fn leave(&self, version: Option<&H::Version>) {
+        // A signal that is being written comes first.
+        drop(self.live.mailbox.lock().await);
+        _ = self.write_calls(|| true).await;
+        self.set_behind(false);
+        version.inspect(|version| self.home.host.count_departure(version));
+        self.home.history.lock().remove(self.id);
+        _ = self.live.end.set(Err(Refusal::Moved));
+        _ = self.live.durable.set(Err(Refusal::Moved));
+    }
+
     /// Writes the run's end, waiting for room on the disk if needed. A cancel is the way out for an
-    /// output or an input that the disk will never hold.
-    async fn write_end(&self, end: &mut Arc<End>) {
+    /// output or an input that the disk will never hold. Returns false if the run must leave first.
+    async fn write_end(&self, end: &mut Arc<End>) -> bool {
         let mut calls = match end.ended.status {
             Status::Succeeded => Vec::new(),
             _ => self.last_calls().await,
@@ -61,7 +80,7 @@ impl<H: Host> RunTask<H> {
         let mut stuck = None;
         for (delay, tries) in retry_delays().zip(1..) {
             let Err(error) = self.commit(&self.end_changes(end, &calls).await).await else {
-                return;
+                break;
             };
             // Try to write the input, so that a client who waits can at least be given the run's
             // id.
@@ -81,12 +100,14 @@ impl<H: Host> RunTask<H> {
             }
             tokio::select! {
                 biased;
+                () = self.live.departure.wait() => return false,
                 () = self.live.cancelled.wait(), if end.ended.status != Status::Cancelled => {
                     *end = Arc::new(End::new(Err(cancelled()), end.ended.at));
                 }
                 () = sleep(delay) => {}
             }
         }
+        true
     }
 
     /// Returns the changes that record the run's end. A run that did not succeed keeps its input,

@@ -31,10 +31,10 @@ pub(super) type Done<T> = Result<T, Box<Failure>>;
 
 impl<H: Host> StepRequest<'_, H> {
     pub async fn recall(&self, key: &str) -> Done<Option<Value>> {
-        if self.task.journal().is_none() {
+        if !self.task.is_durable() {
             return Ok(None);
         }
-        self.task.home.read_value(self.task.id, self.version, Slot::Step(key.into())).await
+        self.task.home.read_value(&self.task.slots(), self.version, Slot::Step(key.into())).await
     }
 
     /// Looks up the record of a call or a `try`.
@@ -68,7 +68,7 @@ impl<H: Host> StepRequest<'_, H> {
 
     /// Writes a record that the run cannot do without. `also` goes in the same commit.
     pub async fn record(&self, key: &str, value: &Value, also: Vec<Change>) -> Done<()> {
-        if self.task.journal().is_none() {
+        if !self.task.is_durable() {
             return Ok(());
         }
         // Past the limit the run is stopped, and its `finally` blocks may write as many again.

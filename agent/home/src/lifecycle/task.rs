@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::time::Duration;
 
 use levada_engine::{MAX_RECORDS, too_large};
-use levada_journal::{Change, Journal, Slot, lacks_room};
+use levada_journal::{Change, Slot, lacks_room};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
@@ -18,6 +18,7 @@ use crate::payload;
 use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::run::{Live, Run, State};
+use crate::slots::Slots;
 
 /// How a run's task begins: with a new, a redriven or a recovered run.
 pub(crate) enum Beginning<H: Host> {
@@ -49,6 +50,21 @@ pub(crate) struct RunTask<H: Host> {
     pub(super) is_in_doubt: AtomicBool,
 }
 
+impl<H: Host> Home<H> {
+    /// Recovers runs that are in the history already, each beside all its unfinished ancestors.
+    pub(crate) fn resume(self: &Arc<Self>, runs: Vec<Run>) {
+        for run in runs {
+            // Cancel a child whose parent is gone: the parent was not durable, or not yet. A
+            // redriven child has no parent waiting for it.
+            let parent = run.head.parent.as_ref().filter(|_| run.head.redrives == 0);
+            if parent.is_some_and(|parent| !self.is_under_way(parent.run)) {
+                run.cancel(false);
+            }
+            RunTask::begin(self, run, Beginning::Recovered);
+        }
+    }
+}
+
 impl<H: Host> RunTask<H> {
     /// Spawns the run's task.
     pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
@@ -75,6 +91,12 @@ impl<H: Host> RunTask<H> {
         }
         match &beginning {
             Beginning::New { input, writes_late: true, .. } => self.backlog.hold_input(input),
+            // Its client was told that the database is away, and has no key to find it by.
+            Beginning::New { .. }
+                if self.head.key.is_none() && self.live.was_refused.load(Ordering::Relaxed) =>
+            {
+                return self.finish(Err(cancelled()), None).await;
+            }
             _ => _ = self.live.durable.set(Ok(())),
         }
         let (version, input, replays, _charge) = match beginning {
@@ -112,7 +134,7 @@ impl<H: Host> RunTask<H> {
 
     async fn write_beginning(&self, beginning: &mut Beginning<H>) -> io::Result<()> {
         let changes = match beginning {
-            Beginning::New { input, writes_late: false, .. } if self.journal().is_some() => {
+            Beginning::New { input, writes_late: false, .. } if self.is_durable() => {
                 let input = payload::put_value(Slot::Input, input.clone()).await;
                 vec![payload::put_head(&self.head), input]
             }
@@ -123,15 +145,22 @@ impl<H: Host> RunTask<H> {
     }
 
     pub(super) async fn commit(&self, changes: &[Change]) -> io::Result<()> {
-        let committed = Box::pin(self.home.commit(self.id, changes)).await;
+        let committed = Box::pin(self.home.commit(self.id, self.live.hold.as_ref(), changes)).await;
         self.is_in_doubt.fetch_or(committed.is_err(), Ordering::Relaxed);
         committed
     }
 
     fn refuse(&self, beginning: Beginning<H>, error: &io::Error) {
-        let refusal = Refusal::Disk(error.to_string());
+        let refusal = match (error.kind(), &beginning) {
+            (io::ErrorKind::AlreadyExists, Beginning::Redriven(_)) => Refusal::NotFailed,
+            (io::ErrorKind::AlreadyExists, _) => Refusal::KeyTaken,
+            // The commit may or may not have been applied.
+            (io::ErrorKind::ConnectionAborted, _) => Refusal::Unavailable(error.to_string()),
+            _ => Refusal::Disk(error.to_string()),
+        };
         let mut history = self.home.history.lock();
         match beginning {
+            _ if self.live.hold.is_some() => _ = history.remove(self.id),
             Beginning::Redriven(prepared) => {
                 let run = Run { id: self.id, head: prepared.before, state: State::OnDisk };
                 history.add_ended(run, self.bytes_on_disk())
@@ -151,7 +180,7 @@ impl<H: Host> RunTask<H> {
             Failure::new(FailureKind::Crashed, format!("its version cannot be loaded: {why}"))
         };
         let version = self.home.host.load(&self.head.version).await.map_err(unloadable)?;
-        let input = self.home.read_input(self.id, &version).await?;
+        let input = self.home.read_input(&self.slots(), &version).await?;
         Ok((version, input))
     }
 
@@ -160,13 +189,14 @@ impl<H: Host> RunTask<H> {
     }
 
     /// Awaits `work`, but drops it at a cancel or at the run's timeout. If there may be handlers to
-    /// run first, only a forced cancel drops it.
+    /// run first, only a forced cancel drops it. The run's departure always does.
     pub(super) async fn unless_stopped<T>(
         &self,
         work: impl Future<Output = Result<T, Box<Failure>>>,
     ) -> Result<T, Box<Failure>> {
         tokio::select! {
             biased;
+            () = self.live.departure.wait() => Err(cancelled()),
             failure = self.stopped(), if !self.head.has_handlers => Err(failure),
             () = self.live.forced.wait(), if self.head.has_handlers => Err(cancelled()),
             done = work => done,
@@ -204,8 +234,13 @@ impl<H: Host> RunTask<H> {
         Duration::from_micros(self.home.host.clock().saturating_sub(self.head.driven_at))
     }
 
-    pub(super) fn journal(&self) -> Option<&Journal<H::Files>> {
-        self.home.journal_for(self.head.durability)
+    pub(super) fn is_durable(&self) -> bool {
+        self.head.durability != Durability::None
+    }
+
+    /// Returns the slots of a run that is durable.
+    pub(super) fn slots(&self) -> Slots<'_, H> {
+        self.home.slots(self.id, Some(&self.live))
     }
 
     pub(super) fn is_by_step(&self) -> bool {
@@ -213,7 +248,7 @@ impl<H: Host> RunTask<H> {
     }
 
     pub(super) fn bytes_on_disk(&self) -> u64 {
-        self.journal().map_or(0, |journal| journal.bytes_of(self.id))
+        self.home.journal.as_ref().map_or(0, |journal| journal.bytes_of(self.id))
     }
 }
 

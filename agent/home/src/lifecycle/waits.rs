@@ -97,13 +97,14 @@ impl<H: Host> StepRequest<'_, H> {
         let (task, mut mailbox) = (self.task, self.task.live.mailbox.lock().await);
         let lost =
             |why| Failure::new(FailureKind::Crashed, format!("its signals cannot be read: {why}"));
-        mailbox.load(task.journal(), task.id).await.map_err(lost)?;
+        mailbox.load(task.is_durable().then(|| task.slots())).await.map_err(lost)?;
         let Some((number, kept)) = mailbox.first(name, deadline) else { return Ok(None) };
-        if task.journal().is_none() {
+        if !task.is_durable() {
             mailbox.take(number);
             return Ok(Some(kept));
         }
-        let payload = task.home.read_value(task.id, self.version, Slot::SignalPayload(number));
+        let slots = task.slots();
+        let payload = task.home.read_value(&slots, self.version, Slot::SignalPayload(number));
         let (payload, is_for_good) = (payload.await?.unwrap_or_default(), task.is_by_step());
         self.record(&self.step, &payload, mailbox.taking(number, &self.step, is_for_good)).await?;
         mailbox.note_taken(number, &self.step, is_for_good);

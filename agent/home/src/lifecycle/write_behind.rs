@@ -18,6 +18,7 @@ use super::task::RunTask;
 use crate::host::Host;
 use crate::pacing::{LAST_RETRY, retry_delays};
 use crate::payload;
+use crate::refusal::Refusal;
 use crate::replay::omitted_key;
 
 /// The age at which a run begins to write behind.
@@ -105,7 +106,10 @@ impl<H: Host> RunTask<H> {
                 (state.input, state.with_input) = (None, Vec::new());
                 _ = self.live.durable.set(Ok(()));
             }
-            Err(error) => _ = self.live.unwritable.set(error.to_string()),
+            Err(_) if self.live.hold.is_some() => {}
+            Err(error) => {
+                _ = self.live.unwritable.set(Refusal::NotYetDurable(self.id, error.to_string()))
+            }
         }
         written
     }
@@ -125,7 +129,7 @@ impl<H: Host> RunTask<H> {
 
     /// Writes batches for as long as there are any and `goes_on` returns true. A batch that fails
     /// goes to the back of the queue.
-    async fn write_calls(&self, goes_on: impl Fn() -> bool) -> io::Result<()> {
+    pub(super) async fn write_calls(&self, goes_on: impl Fn() -> bool) -> io::Result<()> {
         if goes_on() {
             self.write_input().await?;
         }

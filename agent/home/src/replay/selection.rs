@@ -16,7 +16,7 @@ use crate::host::Host;
 impl<H: Host> Subject<'_, H> {
     /// Chooses the records for an epoch that follows a crash or a lost node.
     pub async fn recover(&self) -> Read<Replay> {
-        let stored = self.stored().await;
+        let stored = self.stored().await?;
         let wanted = Walk::new(self, &stored, Purpose::Recovery).finish().await?.0;
         let mut replay = Replay::new(stored, wanted).await;
         for record in replay.stored.records() {
@@ -51,7 +51,7 @@ impl<H: Host> Subject<'_, H> {
     /// Chooses the records for a redrive on the version of `next`, which may be this one. The ops
     /// in `from` are done again.
     pub async fn redrive(&self, next: &Subject<'_, H>, from: Option<Range<OpId>>) -> Read<Replay> {
-        let stored = self.stored().await;
+        let stored = self.stored().await?;
         let wanted = if std::ptr::eq(self.graph(), next.graph()) && from.is_none() {
             Walk::new(self, &stored, Purpose::Redrive).finish().await?.0
         } else {

@@ -9,7 +9,9 @@ use levada_workflow::Graph;
 use super::stored::Stored;
 use crate::home::Home;
 use crate::host::Host;
+use crate::reading::unread;
 use crate::record::Head;
+use crate::slots::Slots;
 
 pub(crate) type Read<T> = Result<T, Box<Failure>>;
 
@@ -17,6 +19,7 @@ pub(crate) type Read<T> = Result<T, Box<Failure>>;
 pub(crate) struct Subject<'a, H: Host> {
     pub home: &'a Home<H>,
     pub id: RunId,
+    pub slots: &'a Slots<'a, H>,
     /// The run's head, as it was when the records were written.
     pub head: &'a Head,
     pub version: &'a H::Version,
@@ -34,7 +37,7 @@ impl<H: Host> Subject<'_, H> {
     }
 
     pub(super) async fn read(&self, key: &str) -> Read<Value> {
-        let value = self.home.read_value(self.id, self.version, Slot::Step(key.into())).await?;
+        let value = self.home.read_value(self.slots, self.version, Slot::Step(key.into())).await?;
         value.ok_or_else(|| unreadable(key))
     }
 
@@ -55,11 +58,8 @@ impl<H: Host> Subject<'_, H> {
         })
     }
 
-    pub(super) async fn stored(&self) -> Stored {
-        let slots = match &self.home.journal {
-            Some(journal) => journal.slots(self.id, Slot::Input).await,
-            None => Vec::new(),
-        };
-        Stored::new(self.graph(), slots).await
+    pub(super) async fn stored(&self) -> Read<Stored> {
+        let slots = self.slots.list(Slot::Input, |_| true).await.map_err(|error| unread(&error))?;
+        Ok(Stored::new(self.graph(), slots).await)
     }
 }

@@ -58,6 +58,7 @@ fn messages_a_run(workflow: &Arc<Workflow>, plan: &Plan, count: u16) -> Result<f
             redrives: 0,
             id_redrives: 0,
             durability: Durability::Run,
+            term: None,
             max_value_bytes: u64::MAX,
             replays: false,
             scheduled_at: None,

@@ -1,17 +1,20 @@
 //! `controller`.
 
-use std::net::IpAddr;
-use std::path::PathBuf;
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::ArgMatches;
-use levada_controller::{ADMIN_TOKEN_FILE, Controller, Prometheus, Tuning};
+use levada_controller::{
+    ADMIN_TOKEN_FILE, Candidate, Controller, DatabaseOptions, Prometheus, Tuning,
+};
 use levada_proto::cluster::url;
 use serde::Deserialize;
 
 use super::options::{listen, merged, own_certificate, parse, required};
 use crate::client::{token_from_env, web_url};
+use crate::commands::Usage;
 use crate::logging;
 use crate::signals::Signals;
 
@@ -30,6 +33,20 @@ pub struct Arguments {
     /// The address at which others reach it, if --listen does not say
     #[arg(long, value_name = "IP")]
     advertise: Option<IpAddr>,
+    /// Keep the cluster and its runs in this PostgreSQL database, and move in what it has so far
+    #[arg(
+        long,
+        value_name = "postgres://USER:PASSWORD@HOST/NAME",
+        env = "LEVADA_DATABASE",
+        hide_env_values = true
+    )]
+    database: Option<String>,
+    /// For a further controller, from `levada token create --role controller`; needed once
+    #[arg(long, value_name = "TOKEN")]
+    join: Option<String>,
+    /// How much of the ended runs the database keeps [default: 1Gi a node, at least 16Gi]
+    #[arg(long, value_name = "SIZE")]
+    history_size: Option<String>,
     /// Read metrics from this Prometheus, and not from the agents
     #[arg(long, value_name = "URL")]
     prometheus: Option<String>,
@@ -97,15 +114,43 @@ pub async fn execute(arguments: Arguments, flags: &ArgMatches) -> Result<()> {
             cooling_off: cooling_off.unwrap_or(usual.cooling_off),
         },
     };
+    let address =
+        given.database.filter(|url| !url.is_empty()).as_deref().map(levada_database::address_of);
+    let database = DatabaseOptions {
+        address: address.transpose().map_err(|why| Usage(format!("--database: {why}")))?,
+        join: given.join.filter(|token| !token.trim().is_empty()),
+        history_bytes: parse(
+            "history-size",
+            given.history_size,
+            "a size such as 100Gi",
+            levada_workflow::parse_size,
+        )?,
+    };
     let mut signals = Signals::catch()?;
-    let controller = Controller::start(options).await?;
-    let url = controller.cluster().controller.map(url).unwrap_or_default();
-    let token_file = data_dir.join(ADMIN_TOKEN_FILE);
+    if database.apply_to(&data_dir) {
+        let candidate = tokio::select! {
+            started = Candidate::start(options, database) => started?,
+            _ = signals.next() => return Ok(()),
+        };
+        announce(candidate.address, &data_dir);
+        signals.next().await;
+        candidate.stop().await;
+    } else {
+        if database.history_bytes.is_some() {
+            required("database", None::<()>)?;
+        }
+        let controller = Controller::start(options).await?;
+        controller.cluster().controller.inspect(|address| announce(*address, &data_dir));
+        signals.next().await;
+    }
+    Ok(())
+}
+
+fn announce(address: SocketAddr, data_dir: &Path) {
+    let (url, token_file) = (url(address), data_dir.join(ADMIN_TOKEN_FILE));
     if token_file.exists() {
         tracing::info!("to use it: levada login {url} < {}", token_file.display());
     }
     tracing::info!("the controller is at {url}");
     _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
-    signals.next().await;
-    Ok(())
 }

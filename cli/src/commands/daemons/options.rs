@@ -33,8 +33,12 @@ pub fn read_config<T: Default + DeserializeOwned>(path: Option<&Path>) -> Result
     let Some(path) = path else { return Ok(T::default()) };
     let text = std::fs::read_to_string(path)
         .map_err(|error| Usage(format!("cannot read {}: {error}", path.display())))?;
-    toml::from_str(&text)
-        .map_err(|error| Usage(format!("{}: {}", path.display(), error.to_string().trim_end())))
+    toml::from_str(&text).map_err(|error| {
+        // The error quotes a line, and the database's may have a password.
+        let shown = error.to_string();
+        let lines: Vec<_> = shown.lines().filter(|line| !line.contains("postgres")).collect();
+        Usage(format!("{}: {}", path.display(), lines.join("\n").trim_end()))
+    })
 }
 
 pub fn required<T>(name: &str, value: Option<T>) -> Result<T, Usage> {

@@ -1,0 +1,57 @@
+//! The database goes away, or goes back in time.
+
+use serde_json::json;
+
+use super::{deploy_order, finish_order, start_order, start_waiting};
+use crate::harness::{Cluster, assert_says, eventually};
+
+#[test]
+fn while_the_database_is_away_durable_runs_wait_and_the_others_go_on() {
+    let Some((mut postgres, cluster)) = Cluster::with_database(2, "") else { return };
+    deploy_order(&cluster);
+    cluster.deploy("quick", "durability: none\nsteps: [{value: '${ input + 1 }'}]", "");
+    let api = cluster.agent(0);
+    let id = start_waiting(&api, 1);
+
+    postgres.crash();
+    eventually("it to notice", || (api.metric("database_away", &[]) == 1.0).then_some(()));
+    let refused = api.post("/v1/workflows/order/runs", &json!(2));
+    assert_says(&refused.json(503).to_string(), &["database"]);
+    assert!(refused.headers.contains_key("retry-after"));
+    // By then every lease has run out.
+    eventually("the leader to step down", || {
+        (cluster.api().metric("leader", &[]) == 0.0).then_some(())
+    });
+    assert_eq!(api.output("quick", &json!(1)), 2);
+
+    postgres.restart();
+    finish_order(&cluster.user, &api, &id, 1);
+    start_order(&api, 3);
+    let listed = api.get("/v1/runs?workflow=order").json(200);
+    assert_eq!(listed["runs"].as_array().unwrap().len(), 2, "{listed}");
+    cluster.deploy("later", "steps: [{value: 1}]", "");
+}
+
+#[test]
+fn a_database_that_has_gone_back_in_time_is_reported_and_the_cluster_goes_on() {
+    let Some((postgres, cluster)) = Cluster::with_database(1, "") else { return };
+    deploy_order(&cluster);
+    let api = cluster.agent(0);
+    let kept = start_waiting(&api, 1);
+    let mut backup = postgres.back_up();
+    let lost = start_waiting(&api, 2);
+
+    drop(postgres);
+    backup.restart();
+    eventually("the report", || {
+        let nodes = cluster.api().get("/v1/nodes");
+        String::from_utf8_lossy(&nodes.body).contains("gone back in time").then_some(())
+    });
+    assert_eq!(cluster.api().metric("database_rewound", &[]), 1.0);
+    let doctor = cluster.levada("doctor").output().unwrap();
+    assert_says(&String::from_utf8_lossy(&doctor.stdout), &["gone back in time", "has no standby"]);
+    finish_order(&cluster.user, &api, &kept, 1);
+    eventually("the later run to be unknown", || {
+        (api.get(&format!("/v1/runs/{lost}")).status == 404).then_some(())
+    });
+}
