@@ -75,10 +75,20 @@ impl Admission {
         let parent = None;
         let request =
             Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge };
-        Ok(match request.key {
-            Some(_) => Box::pin(self.home.accept_once(request)).await?,
-            None => self.home.accept(request)?,
-        })
+        if request.key.is_none() {
+            return Ok(self.home.accept(request)?);
+        }
+        match Box::pin(self.home.accept_once(request)).await {
+            // The key has come into the database before its run.
+            Err(Refusal::KeyOnly(run, _)) if self.is_yet_to_move_in(run.home) => {
+                Err(Rejection::NotCoordinator(workflow.into()))
+            }
+            outcome => Ok(outcome?),
+        }
+    }
+
+    fn is_yet_to_move_in(&self, node: NodeId) -> bool {
+        self.cluster.borrow().database.as_ref().is_some_and(|it| it.journals.contains(&node))
     }
 
     /// Returns true if this node looks for the workflow's keys in the database.

@@ -116,7 +116,9 @@ begin
             as listed (commit, run, action, slot, bytes, large, length)
     loop
         if change.large is not null then
-            update levada.large_values set term = null where id = change.large;
+            update levada.large_values set term = null
+            where id = change.large
+                and change.length = (select sum(octet_length(data)) from levada.chunks where value = change.large);
             if not found then
                 raise 'the database has gone back in time' using errcode = 'LV002';
             end if;

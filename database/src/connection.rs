@@ -21,15 +21,19 @@ const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 /// The start that each host has on the next, so that a dead one costs no more than this.
 const HEAD_START: Duration = Duration::from_millis(100);
 
+const NO_ANSWER: &str = "no answer, or no standby to commit to";
+
 /// The server ends a session whose client has gone. Plans that are made while a table is small
 /// must stay good as it grows, so they avoid scans.
 const SESSION: &str = "
     set tcp_keepalives_idle = 5; set tcp_keepalives_interval = 1; set tcp_keepalives_count = 3;
     set default_transaction_isolation = 'read committed'; set jit = off;
-    set enable_seqscan = off; set enable_hashjoin = off; set enable_mergejoin = off";
+    set enable_seqscan = off; set enable_hashjoin = off; set enable_mergejoin = off;
+    set lock_timeout = '2s'";
 
 /// This writes, and so waits for the synchronous standby. A primary that was replaced never
-/// answers. One that has restarted shows nothing that the standby lacks.
+/// answers. One that has restarted shows nothing that the standby lacks. Later handshakes give up
+/// on the row's lock, or their sessions would pile up behind the one that waits.
 const HANDSHAKE: &str = "
     update levada.installation set connections = connections + 1 returning cluster, oldest_version";
 
@@ -57,8 +61,7 @@ impl Connection {
             }
             let index = (first + rank) % count;
             let opened = timeout(CONNECT_TIMEOUT, Self::open_at(settings, index)).await;
-            let opened =
-                opened.unwrap_or_else(|_| Err("no answer, or no standby to commit to".into()));
+            let opened = opened.unwrap_or_else(|_| Err(NO_ANSWER.into()));
             opened.map_err(|why| format!("{}: {why}", settings.servers[index].name))
         };
         let (mut attempts, mut causes) = (FuturesUnordered::new(), Vec::new());
@@ -85,8 +88,16 @@ impl Connection {
         let (cluster, oldest_version) = match connection.client.query_one(HANDSHAKE, &[]).await {
             Ok(row) => (row.get::<_, Option<String>>(0), row.get(1)),
             Err(why) if why.code() == Some(&SqlState::UNDEFINED_TABLE) => (None, 0),
+            Err(why) if why.code() == Some(&SqlState::LOCK_NOT_AVAILABLE) => {
+                return Err(NO_ANSWER.into());
+            }
             Err(why) => return Err(describe(&why)),
         };
+        connection
+            .client
+            .batch_execute("reset lock_timeout")
+            .await
+            .map_err(|why| describe(&why))?;
         match (&settings.cluster, cluster) {
             _ if oldest_version > SCHEMA_VERSION => Err("a newer Levada has changed it".into()),
             (Some(_), None) => Err("it holds no cluster; check its name, or restore it".into()),

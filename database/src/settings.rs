@@ -49,7 +49,8 @@ impl Settings {
             return Err("write it like postgres://USER:PASSWORD@HOST1,HOST2/DATABASE".into());
         }
         // Part of the password would be taken for a host, and so be logged.
-        if url.matches('@').count() > 1 {
+        let before_host = url.rsplit_once('@').map_or("", |(before, _)| before);
+        if before_host.contains('@') || before_host.contains("password=") {
             return Err("write an @ in the user or the password as %40".into());
         }
         let Parts { rest, mode, root } = split(url);
@@ -158,6 +159,7 @@ mod tests {
         for (url, cause) in [
             ("mysql://me:s3cret@one", "write it like"),
             ("postgres://me:a@s3cret@one", "%40"),
+            ("postgres://one?user=me&password=a@s3cret", "%40"),
             ("postgres://me:s3cret@one:port", "port"),
             ("postgres://me:s3cret@one?colour=red", "colour"),
             ("postgres://me:s3cret@one?sslmode=yes", "sslmode must be"),

@@ -36,7 +36,7 @@ usage: cargo xtask TASK
   dist                       make the .deb, the tarball and the Python wheel, in target/dist
   test-dist [root|units|git]...
                              install them in a fresh root and under systemd, and install from git
-  sim [COUNT]                simulate a failing cluster with that many seeds, by default 100,000
+  sim [COUNT [FIRST]]        simulate a failing cluster with that many seeds, by default 100,000
   probes [--check]           rebuild the eBPF object, or check that it matches its source
   test-vm [--kernel 6.1|6.12]... [FILTER...]
                              run the tests of memory and cgroups on cgroup v2, under QEMU
@@ -61,7 +61,7 @@ fn main() -> ExitCode {
         (Some("layers"), []) => Workspace::locate().and_then(|at| layers::check(&at)),
         (Some("dist"), []) => Workspace::locate().and_then(|at| dist::build(&at)).map(drop),
         (Some("test-dist"), options) => dist::test(options),
-        (Some("sim"), count @ ([] | [_])) => simulate(count),
+        (Some("sim"), seeds @ ([] | [_] | [_, _])) => simulate(seeds),
         (Some("probes"), []) => probes::rebuild(),
         (Some("probes"), [flag]) if flag == "--check" => probes::check(),
         (Some("test-vm"), options) => vm::run_from_options(options),
@@ -99,11 +99,11 @@ fn demo(texts: Option<&Path>) -> Result<()> {
     Err(run.announce().exec()).context("could not start levada")
 }
 
-fn simulate(count: &[OsString]) -> Result<()> {
+fn simulate(seeds: &[OsString]) -> Result<()> {
     let mut cargo = Workspace::locate()?.cargo();
     cargo
         .args(["run", "--profile", "checked", "--locked", "--package", "levada-sim", "--"])
-        .args(count)
+        .args(seeds)
         .run()
 }
 

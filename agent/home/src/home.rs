@@ -16,9 +16,10 @@ use crate::disk_health::Disk;
 use crate::history::{Counts, History};
 use crate::host::Host;
 use crate::recent::Recent;
+use crate::refusal::Refusal;
 use crate::retention::Retention;
 use crate::run::Live;
-use crate::shared::Session;
+use crate::shared::{MOVING_IN, Session};
 use crate::slots::{Slots, Source};
 
 pub struct Options {
@@ -115,6 +116,17 @@ impl<H: Host> Home<H> {
 
     pub(crate) fn shared(&self) -> Option<&Session<H::Database>> {
         self.session.get().filter(|session| session.is_in_use.load(Ordering::Relaxed))
+    }
+
+    /// Returns a check that fails if the journal has been on its way into the database at any time
+    /// from now on. What was read meanwhile may be incomplete.
+    pub(crate) fn watch_for_move(&self) -> impl Fn() -> Result<(), Refusal> {
+        let has_moved_in = || Some(self.shared()?.has_moved_in.load(Ordering::Relaxed));
+        let before = has_moved_in();
+        move || match before != Some(false) && before == has_moved_in() {
+            true => Ok(()),
+            false => Err(Refusal::Unavailable(MOVING_IN.into())),
+        }
     }
 
     /// Returns the slots of a durable run. `live` is its state, if it is under way here.

@@ -13,8 +13,8 @@ use crate::key::Key;
 use crate::refusal::Refusal;
 use crate::request::Request;
 use crate::run::Run;
-use crate::shared::Session;
 use crate::shared::database::{Database, Lookup};
+use crate::shared::{MOVING_IN, Session};
 
 /// How often a run at another home is looked at: soon at first, and less often as it goes on.
 const FIRST_LOOK: Duration = Duration::from_millis(10);
@@ -68,9 +68,7 @@ impl<H: Host> Home<H> {
                 Ok(Some(here.unwrap_or_else(|| found.into())))
             }
             Ok(None) if had_moved_in => Ok(None),
-            Ok(None) => {
-                Err(Refusal::Unavailable("this node is moving its runs into the database".into()))
-            }
+            Ok(None) => Err(Refusal::Unavailable(MOVING_IN.into())),
             Err(error) => Err(Refusal::Unavailable(error.to_string())),
         }
     }

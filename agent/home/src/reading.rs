@@ -138,9 +138,13 @@ impl<H: Host> Home<H> {
             io::ErrorKind::NotConnected => error,
             _ => io::Error::other(error),
         };
-        let Some(bytes) = self.slots(run.id, None).read(Slot::End).await.map_err(keep_if_away)?
-        else {
-            let away = |why: Refusal| io::Error::new(io::ErrorKind::NotConnected, why);
+        let away = |why: Refusal| io::Error::new(io::ErrorKind::NotConnected, why);
+        let check_unmoved = self.watch_for_move();
+        let read = self.slots(run.id, None).read(Slot::End).await;
+        if !matches!(read, Ok(Some(_))) {
+            check_unmoved().map_err(away)?;
+        }
+        let Some(bytes) = read.map_err(keep_if_away)? else {
             return match self.locate(run.id).await.map_err(away)? {
                 None => Err(io::ErrorKind::NotFound.into()),
                 Some(now) if now.head.redrives != run.head.redrives => Ok(None),

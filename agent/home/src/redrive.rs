@@ -96,7 +96,10 @@ impl<H: Host> Home<H> {
             return Err(Refusal::NotDurable);
         }
         let redrives = before.redrives;
-        let refusal = match self.work_out_redrive(id, before, how).await {
+        let check_unmoved = self.watch_for_move();
+        let outcome = self.work_out_redrive(id, before, how).await;
+        check_unmoved()?;
+        let refusal = match outcome {
             Err(refusal @ (Refusal::Unreadable(_) | Refusal::Disk(_))) => refusal,
             outcome => return outcome,
         };

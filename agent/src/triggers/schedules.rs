@@ -13,7 +13,7 @@ use levada_home::{Key, Refusal};
 use levada_workflow::{Overlap, Schedule};
 
 use super::handover;
-use super::sharing::SharedTables;
+use super::sharing::{SharedTables, is_replaced};
 use super::timetable::{Skipped, Timetable};
 use super::timetables::{Name, Timetables};
 use crate::admission::{Admission, NewRun, Rejection};
@@ -115,6 +115,7 @@ impl Schedules {
                 let mut is_running = self.is_running(workflow, schedule, &mut table).await?;
                 count(deployed, table.advance(schedule, now, awake_since, is_running));
                 while let Some(instant) = table.due(schedule, is_running)
+                    && self.may_fire(workflow, coordinator.since).await
                     && self.fire(deployed, schedule, instant).await
                 {
                     table.last = table.queue.pop_front();
@@ -127,6 +128,12 @@ impl Schedules {
         }
         (self.awake_since, self.last_look) = (awake, now);
         Ok(is_behind)
+    }
+
+    /// Returns false if this node may have been replaced as the coordinator, and not yet heard so.
+    async fn may_fire(&self, workflow: &str, since: u64) -> bool {
+        let Some(database) = self.admission.home.database() else { return true };
+        matches!(is_replaced(&database.client, workflow, since).await, Ok(false))
     }
 
     /// Keeps the tables of schedules that this node fires, and those that it has yet to hand over.

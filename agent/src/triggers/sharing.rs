@@ -49,6 +49,8 @@ impl SharedTables {
                     timetables.set(name, table.clone());
                 }
             }
+            // This shuts the former coordinator out.
+            write(client, workflow, since, &tables).await?;
             self.0.insert(workflow.clone(), (since, tables));
         }
         Ok(())
@@ -76,6 +78,12 @@ impl Timetables {
         }
         Ok(())
     }
+}
+
+/// Returns true if a later coordinator has taken the workflow's schedules.
+pub(super) async fn is_replaced(client: &Client, workflow: &str, since: u64) -> io::Result<bool> {
+    let sql = "select from levada.timetables where workflow = $1 and since > $2";
+    Ok(client.query_row(Purpose::Lookup, sql, &[&workflow, &(since as i64)]).await?.is_some())
 }
 
 async fn write(client: &Client, workflow: &str, since: u64, tables: &Tables) -> io::Result<()> {

@@ -3,10 +3,12 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::process::Command;
+use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use levada_system::random_hex;
-use serde_json::Value;
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::{Api, Child, Levada, Machine, Network, free_address, scratch_on_disk};
@@ -35,7 +37,17 @@ impl Daemon {
     }
 
     pub fn join_token(&self) -> Result<String> {
-        let request = self.api.post("/v1/tokens", r#"{"role":"join"}"#);
+        self.token("join")
+    }
+
+    /// Kills it as a power cut would, and deletes its data.
+    pub fn kill(self) -> Result<()> {
+        let pid = Pid::from_raw(self.child.id().try_into()?).context("it has an id")?;
+        Ok(kill_process(pid, Signal::KILL)?)
+    }
+
+    fn token(&self, role: &str) -> Result<String> {
+        let request = self.api.post("/v1/tokens", &json!({"role": role}).to_string());
         let made: Value = serde_json::from_slice(&self.api.connect()?.exchange(&request)?)?;
         Ok(made["token"].as_str().context("no token came")?.into())
     }
@@ -77,18 +89,50 @@ impl Cluster {
         Ok(Self { agents, controller, levada: levada.clone() })
     }
 
-    /// Starts one agent on loopback, with its runs in that database.
-    pub fn with_database(levada: &Levada, url: &str) -> Result<Self> {
+    /// Starts that many agents on loopback, with their runs in that database.
+    pub fn with_database(levada: &Levada, url: &str, agents: usize) -> Result<Self> {
         let address = free_address()?;
         let flags = ["--listen", &address.to_string(), "--database", url];
         let controller = Daemon::controller(levada, &Machine::HOST, address.port(), &flags)?;
+        let join = controller.join_token()?;
+        let agent = |_| {
+            let (scratch, address) = (scratch_on_disk()?, free_address()?);
+            let mut command = levada.agent_command("agent", scratch.path())?;
+            command.args([
+                "--listen",
+                &address.to_string(),
+                "--runtime",
+                "process",
+                "--join",
+                &join,
+            ]);
+            Daemon::start(&mut command, Api { address, ..controller.api.clone() }, scratch)
+        };
+        let agents = (0..agents).map(agent).collect::<Result<_>>()?;
+        Ok(Self { agents, controller, levada: levada.clone() })
+    }
+
+    /// Starts a further controller, which later requests go to, and returns the former one.
+    pub fn replace_controller(&mut self) -> Result<Daemon> {
         let (scratch, address) = (scratch_on_disk()?, free_address()?);
-        let mut command = levada.agent_command("agent", scratch.path())?;
-        command.args(["--listen", &address.to_string(), "--runtime", "process"]);
-        command.args(["--join", &controller.join_token()?]);
-        let agent =
-            Daemon::start(&mut command, Api { address, ..controller.api.clone() }, scratch)?;
-        Ok(Self { agents: vec![agent], controller, levada: levada.clone() })
+        let mut command = self.levada.command(scratch.path());
+        command.args(["controller", "--data-dir"]).arg(scratch.path().join("data"));
+        command.args([
+            "--listen",
+            &address.to_string(),
+            "--join",
+            &self.controller.token("controller")?,
+        ]);
+        let mut next =
+            Daemon::start(&mut command, Api { address, ..self.controller.api.clone() }, scratch)?;
+        while !self.api().get("/v1/nodes")?.contains(&address.to_string()) {
+            ensure!(
+                next.child.wait(Duration::from_millis(50))?.is_none(),
+                "{}",
+                next.child.last_words()
+            );
+        }
+        Ok(std::mem::replace(&mut self.controller, next))
     }
 
     /// The agent that takes the runs.

@@ -67,14 +67,18 @@ impl Upkeep {
     }
 
     async fn delete_once(&self, measures_at: &mut Instant) -> io::Result<()> {
-        let client = &self.audit.client;
+        let (client, cluster) = (&self.audit.client, self.ledger.cluster());
         if *measures_at <= Instant::now() {
             *measures_at = Instant::now() + MEASURE_INTERVAL;
-            let usual = MEMBER_BYTES * self.ledger.cluster().members.len().max(16) as u64;
+            let usual = MEMBER_BYTES * cluster.members.len().max(16) as u64;
             history::make_room(client, self.history_bytes.unwrap_or(usual)).await?;
-            history::drop_packs(client, self.ledger.read(State::version_ids).await).await?;
+            // A journal that is yet to move in may need packs that no row names.
+            if cluster.database.as_ref().is_some_and(|database| database.journals.is_empty()) {
+                history::drop_packs(client, self.ledger.read(State::version_ids).await).await?;
+            }
             self.audit.drop_oldest().await?;
         }
+        history::drop_half_moved(client, &cluster.removed).await?;
         history::expire(client).await
     }
 }

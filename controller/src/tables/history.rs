@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::io;
 
 use levada_database::{Client, Purpose, ToSql};
-use levada_proto::RunId;
 use levada_proto::control::KeptRuns;
+use levada_proto::{NodeId, RunId};
 
 /// The most runs that one statement drops.
 const BATCH: i64 = 500;
@@ -122,6 +122,15 @@ pub(crate) async fn make_room(client: &Client, limit: u64) -> io::Result<()> {
         sizes.insert((bytes - freed, workflow));
     }
     Ok(())
+}
+
+/// Deletes the runs that these nodes had begun to move in, and can no longer finish.
+pub(crate) async fn drop_half_moved(client: &Client, removed: &BTreeSet<NodeId>) -> io::Result<()> {
+    let terms = Vec::from_iter(removed.iter().map(|node| -1 - i64::from(node.0)));
+    let sql = "
+        with dropped as (delete from levada.runs where term = any ($1) returning id)
+        insert into levada.dropped_runs select id from dropped on conflict do nothing";
+    client.query(Purpose::Bulk, sql, &[&terms]).await.map(drop)
 }
 
 /// Deletes the packs that neither the controller nor a run has needed for an hour. That leaves time

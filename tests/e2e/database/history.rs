@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde_json::json;
 
-use crate::harness::{Cluster, eventually};
+use crate::harness::{Cluster, Finish, eventually};
 
 const CHECK: &str = "
 functions: {f: {handler: main.f}}
@@ -51,4 +51,15 @@ fn runs_past_their_age_leave_nothing_in_the_database() {
     eventually("the rows to go", || (rows() == ["0"; 5]).then_some(()));
     assert_eq!(api.get(&format!("/v1/runs/{}", first["id"].as_str().unwrap())).status, 404);
     assert_ne!(api.run("check", &json!(1))["id"], first["id"]);
+}
+
+#[test]
+fn runs_that_a_removed_node_had_half_moved_in_are_dropped() {
+    let Some((postgres, cluster)) = Cluster::with_database(1, "") else { return };
+    cluster.deploy("check", CHECK, PYTHON);
+    cluster.agent(0).run("check", &json!(2));
+    postgres.query("update levada.runs set term = (select -1 - max(node) from levada.terms)");
+    cluster.levada("drain n0 --remove --lose-runs").ends_with(0);
+    let slots = || postgres.query("select count(*) from levada.slots");
+    eventually("the rows to go", || (slots() == "0").then_some(()));
 }

@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use super::{deploy_order, finish_order, start_order, start_waiting};
-use crate::harness::{Cluster, assert_says, eventually};
+use super::{deploy_order, ended, finish_order, post_patiently, start_order, start_waiting};
+use crate::harness::{Cluster, assert_says, eventually, own_address};
 
 #[test]
 fn while_the_database_is_away_durable_runs_wait_and_the_others_go_on() {
@@ -54,4 +54,21 @@ fn a_database_that_has_gone_back_in_time_is_reported_and_the_cluster_goes_on() {
     eventually("the later run to be unknown", || {
         (api.get(&format!("/v1/runs/{lost}")).status == 404).then_some(())
     });
+}
+
+#[test]
+fn sessions_do_not_pile_up_while_the_standby_is_away() {
+    let Some((postgres, cluster)) = Cluster::with_database(2, "") else { return };
+    cluster.deploy("one", "steps: [{value: 1}]", "");
+    postgres.wait_for_standbys();
+    let given_up = || postgres.log().matches("due to lock timeout").count();
+    eventually("many attempts", || (given_up() > 12).then_some(()));
+    let waiting = "select count(*) from pg_stat_activity where wait_event_type = 'Lock'";
+    assert!(postgres.query(waiting).parse::<u32>().unwrap() <= 12);
+    let refusal = cluster.agent(0).post("/v1/workflows/one/runs", &json!({})).json(503);
+    assert_says(&refusal.to_string(), &["database"]);
+
+    let _standby = postgres.start_standby(own_address());
+    let run = post_patiently(&cluster.agent(0), "key", "/v1/workflows/one/runs", &json!({}));
+    assert_eq!(ended(&cluster.agent(1), run["id"].as_str().unwrap())["output"], 1);
 }

@@ -298,3 +298,24 @@ fn a_lost_homes_runs_are_spread_over_the_others_and_it_can_write_no_more() {
         assert!(shares[0] + shares[1] == 300 && (100..200).contains(&shares[0]), "{shares:?}");
     });
 }
+
+#[test]
+fn a_value_that_lacks_a_chunk_shows_that_the_database_has_gone_back_in_time() {
+    with_postgres(async |real| {
+        let term = TermId(1);
+        real.begin_term(term, NodeId(1)).await.unwrap();
+        real.upload(term, 7, 1, b"second").await.unwrap();
+        let changes =
+            vec![SlotChange::Put(Slot::Input, Content::Uploaded { value: 7, length: 11 })];
+        let commit = [Commit {
+            run: id(1),
+            condition: Condition::New,
+            head: Some(head(1, 0, None)),
+            changes,
+        }];
+        let fence = Fence { term, batch: 1 };
+        assert_eq!(real.commit(fence, &commit).await.unwrap(), Err(Loss::Rewound));
+        real.upload(term, 7, 0, b"first").await.unwrap();
+        assert_eq!(real.commit(fence, &commit).await.unwrap(), Ok(Vec::new()));
+    });
+}

@@ -10,5 +10,5 @@ mod session;
 mod term;
 
 pub(crate) use hold::Hold;
-pub(crate) use session::Session;
+pub(crate) use session::{MOVING_IN, Session};
 pub(crate) use term::{Queue, RETRY_DELAY, Term};

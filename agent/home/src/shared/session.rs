@@ -13,6 +13,8 @@ use super::term::Term;
 /// The most large values that are uploaded at once. Each may need a piece of a value in memory.
 const UPLOADS_AT_ONCE: usize = 4;
 
+pub(crate) const MOVING_IN: &str = "this node is moving its runs into the database";
+
 pub(crate) struct Session<D> {
     pub database: D,
     /// The term that takes new runs. None between terms, and until the journal has been moved in.
@@ -62,7 +64,7 @@ impl<D> Session<D> {
         }
         self.term.lock().clone().ok_or_else(|| match self.has_moved_in.load(Relaxed) {
             true => "this node is beginning a new term in the database".into(),
-            false => "this node is moving its runs into the database".into(),
+            false => MOVING_IN.into(),
         })
     }
 

@@ -74,7 +74,8 @@ impl<H: Host> Home<H> {
     /// Recovers runs that the term has claimed.
     pub(super) async fn adopt(self: &Arc<Self>, term: &Arc<Term>, claimed: Vec<(RunId, Head)>) {
         // A task from an earlier term, or of a redrive that will be refused, may still be here.
-        while let formers = Vec::from_iter(claimed.iter().filter_map(|(id, _)| self.find(*id)))
+        let former = |(id, _): &(RunId, Head)| self.find(*id).filter(|run| run.live().is_some());
+        while let formers = Vec::from_iter(claimed.iter().filter_map(former))
             && !formers.is_empty()
         {
             for former in formers {

@@ -26,10 +26,7 @@ struct Rounds {
 
 pub fn measure(levada: &Levada, has_peers: bool, report: &mut Report) -> Result<()> {
     for has_standby in [false, true] {
-        let Some(primary) = Postgres::start() else {
-            report.note("Skipped: PostgreSQL is not installed.");
-            return Ok(());
-        };
+        let Some(primary) = super::postgres(report) else { return Ok(()) };
         let standby_address = free_address()?;
         let standby = has_standby.then(|| primary.start_standby(standby_address));
         if standby.is_some() {
@@ -47,7 +44,7 @@ fn contest(
     has_peers: bool,
     report: &mut Report,
 ) -> Result<()> {
-    let cluster = Cluster::with_database(levada, &postgres.url())?;
+    let cluster = Cluster::with_database(levada, &postgres.url(), 1)?;
     for (mode, _) in MODES {
         cluster.deploy(Variant::with_durability(CHAIN10.workflow, mode, mode)?.path())?;
     }
