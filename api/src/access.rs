@@ -59,7 +59,10 @@ pub(crate) async fn admit(
         ),
     };
     let token = text.and_then(|text| Token::find(&cluster.borrow().tokens, text).cloned());
-    let token = token.ok_or_else(|| Problem::new(StatusCode::UNAUTHORIZED, detail))?;
+    let token = token.ok_or_else(|| match cluster.borrow().revision {
+        0 => Problem::unavailable("this node has just joined, and does not know the tokens yet"),
+        _ => Problem::new(StatusCode::UNAUTHORIZED, detail),
+    })?;
     if !allows(&token, request.method(), request.uri().path()) {
         return Err(Problem::forbidden());
     }

@@ -153,6 +153,7 @@ impl State {
             };
             if let Some(other) =
                 other.filter(|id| *id != coordinator.node && Some(*id) != coordinator.from)
+                && !self.cluster.has_moved_in(other)
             {
                 changed |=
                     self.former_coordinators.entry(workflow.clone()).or_default().insert(other);

@@ -55,10 +55,10 @@ fn runs_past_their_age_leave_nothing_in_the_database() {
 
 #[test]
 fn runs_that_a_removed_node_had_half_moved_in_are_dropped() {
-    let Some((postgres, cluster)) = Cluster::with_database(1, "") else { return };
+    let Some((postgres, cluster)) = Cluster::with_database(2, "") else { return };
     cluster.deploy("check", CHECK, PYTHON);
     cluster.agent(0).run("check", &json!(2));
-    postgres.query("update levada.runs set term = (select -1 - max(node) from levada.terms)");
+    postgres.query("update levada.runs set term = (select -1 - min(node) from levada.terms)");
     cluster.levada("drain n0 --remove --lose-runs").ends_with(0);
     let slots = || postgres.query("select count(*) from levada.slots");
     eventually("the rows to go", || (slots() == "0").then_some(()));

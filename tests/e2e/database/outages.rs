@@ -19,9 +19,8 @@ fn while_the_database_is_away_durable_runs_wait_and_the_others_go_on() {
     assert_says(&refused.json(503).to_string(), &["database"]);
     assert!(refused.headers.contains_key("retry-after"));
     // By then every lease has run out.
-    eventually("the leader to step down", || {
-        (cluster.api().metric("leader", &[]) == 0.0).then_some(())
-    });
+    let leads = || cluster.api().metric("leader", &[]) == 1.0;
+    eventually("the leader to step down", || (!leads()).then_some(()));
     assert_eq!(api.output("quick", &json!(1)), 2);
 
     postgres.restart();
@@ -29,6 +28,7 @@ fn while_the_database_is_away_durable_runs_wait_and_the_others_go_on() {
     start_order(&api, 3);
     let listed = api.get("/v1/runs?workflow=order").json(200);
     assert_eq!(listed["runs"].as_array().unwrap().len(), 2, "{listed}");
+    eventually("it to lead again", || leads().then_some(()));
     cluster.deploy("later", "steps: [{value: 1}]", "");
 }
 
