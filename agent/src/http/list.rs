@@ -74,8 +74,13 @@ pub(super) async fn list(
     if is_from_peer {
         return Ok(json_response(own));
     }
-    let Gathered { answers, missing_nodes } =
+    let Gathered { answers, mut missing_nodes } =
         records.nodes.gather(async { own }, |node| records.nodes.ask(node, request.clone())).await;
+    // A node that is down has no runs but those in the database.
+    let cluster = records.nodes.cluster.borrow().clone();
+    for member in cluster.members.iter().filter(|it| !it.up && cluster.has_moved_in(it.id)) {
+        missing_nodes.retain(|name| *name != member.name);
+    }
     // Of a run that is listed twice, the first entry stays. A home that was replaced may be behind.
     let shared = records.home.list_shared(&filter, limit + 1).await.map_err(refused)?;
     let in_memory = answers.into_iter().flat_map(|(_, page)| page.runs);

@@ -30,6 +30,10 @@ fn a_lost_homes_runs_and_keys_go_on_at_the_others() {
         cluster.levada("nodes").ends_with(0).0.contains("TAKEOVER").then_some(())
     });
 
+    eventually("a list that lacks nothing", || {
+        (other.get("/v1/runs").json(200)["missing_nodes"] == json!([])).then_some(())
+    });
+
     // Nothing is at stake on the lost node, so it needs no `--lose-runs`.
     cluster.levada("drain n0 --remove").ends_with(0);
     assert_eq!(start_order(&other, 20), keyed[0]);
