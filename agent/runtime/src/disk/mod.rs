@@ -123,10 +123,9 @@ impl Watch {
         // The others are not blamed for space that is on its way back.
         let is_owed = |held: Usage| spare.bytes < held.bytes / 2 || spare.files < held.files / 2;
         self.killed.take_if(|(at, held)| at.elapsed() > TIME_TO_FREE || !is_owed(*held));
-        if let Some((_, held)) = self.killed {
-            spare.bytes = spare.bytes.max(held.bytes / 2);
-            spare.files = spare.files.max(held.files / 2);
-        }
+        let half = |(_, held): (_, Usage)| Usage { bytes: held.bytes / 2, files: held.files / 2 };
+        let owed = self.killed.map(half).unwrap_or_default();
+        (spare.bytes, spare.files) = (spare.bytes.max(owed.bytes), spare.files.max(owed.files));
         let gone = std::mem::replace(&mut self.free, free).less(free);
         let is_due =
             |(at, bytes): (Instant, u64)| at.elapsed() > MEASURE_ALL_EVERY && bytes != free.bytes;
@@ -140,16 +139,14 @@ impl Watch {
         for (folder, most) in &mut self.folders {
             let Some(folder) = folder.upgrade() else { continue };
             let bound = most.map(|most| most.plus(gone));
-            let fits = |usage: &Usage| folder.judge(*usage, spare).is_none();
-            let measure = || {
-                // A function can make files faster than their sizes can be read.
-                let may_have_too_many = bound.is_none_or(|bound| bound.files > spare.files);
-                let counted = may_have_too_many.then(|| Usage::files_of(&folder.path));
-                counted
-                    .filter(|it| !fits(it))
-                    .unwrap_or_else(|| Usage::of(&folder.path, folder.instance.pid()))
+            let bound = bound.filter(|usage| folder.judge(*usage, spare).is_none());
+            let most_files = || {
+                let now = Disk::of(&folder.path).map_or(u64::MAX, |disk| disk.spare.files);
+                spare.files = spare.files.min(now.max(owed.files));
+                spare.files
             };
-            let used = *most.insert(bound.filter(fits).unwrap_or_else(measure));
+            let measure = || Usage::of(&folder.path, folder.instance.pid(), most_files);
+            let used = *most.insert(bound.unwrap_or_else(measure));
             if let Some(limit) = folder.limit_bytes {
                 pause = pause
                     .min(time_to_write(limit.saturating_sub(used.bytes)).max(PAUSE_NEAR_LIMIT));
@@ -158,7 +155,8 @@ impl Watch {
                 too_large.push((used, folder));
             }
         }
-        let Some((used, folder)) = too_large.into_iter().max_by_key(|(used, _)| used.bytes) else {
+        let size = |used: Usage| used.bytes.max(used.files.saturating_mul(BYTES_A_FILE));
+        let Some((used, folder)) = too_large.into_iter().max_by_key(|(used, _)| size(*used)) else {
             return pause;
         };
         // Another folder may have been emptied while these were measured.
@@ -168,10 +166,8 @@ impl Watch {
             folder.end(verdict);
             self.killed = Some((Instant::now(), used));
         }
-        // A count of files alone says nothing of the folder's bytes.
-        if used.bytes == 0 {
-            self.folders.iter_mut().for_each(|(_, most)| *most = None);
-        }
+        // A measurement that stopped early is no upper bound.
+        self.folders.iter_mut().for_each(|(_, most)| *most = None);
         PAUSE_NEAR_FULL
     }
 }

@@ -13,6 +13,7 @@ use crate::descriptors::links;
 
 /// Instances leave a 20th of the disk free, or this much if that is less, as the store does.
 const MAX_RESERVE_BYTES: u64 = 1 << 30;
+const FILES_BETWEEN_CHECKS: u64 = 1024;
 
 /// An amount of the two things of which a file system can run out.
 #[derive(Clone, Copy, Default)]
@@ -39,24 +40,27 @@ impl Disk {
 }
 
 impl Usage {
-    /// Counts a folder's files, and not their bytes. That is many times as quick. Blocks.
-    pub fn files_of(folder: &Path) -> Self {
-        Self { bytes: 0, files: WalkDir::new(folder).into_iter().count() as u64 }
-    }
-
-    /// Measures a folder, with the deleted files that the instance `pid` still holds open or mapped. Blocks.
-    pub fn of(folder: &Path, pid: u32) -> Self {
+    /// Measures a folder, with the deleted files that the instance `pid` still holds open or mapped.
+    /// Blocks.
+    ///
+    /// A function can make files faster than they can be measured. So this asks now and then how
+    /// many are allowed, and stops when it has seen more.
+    pub fn of(folder: &Path, pid: u32, mut most_files: impl FnMut() -> u64) -> Self {
         let (mut usage, mut linked) = (Self::default(), HashSet::new());
-        let mut add = |file: &Metadata| {
+        let mut add = |usage: &mut Self, file: &Metadata| {
             if file.nlink() == 1 || linked.insert(file.ino()) {
-                usage = usage.plus(Self { bytes: file.blocks() * 512, files: 1 });
+                *usage = usage.plus(Self { bytes: file.blocks() * 512, files: 1 });
             }
         };
         let mut is_too_deep = false;
-        for entry in WalkDir::new(folder).min_depth(1).same_file_system(true) {
+        let entries = WalkDir::new(folder).min_depth(1).same_file_system(true);
+        for (entry, count) in entries.into_iter().zip(1..) {
             match entry.and_then(|entry| entry.metadata()).map_err(io::Error::from) {
-                Ok(file) => add(&file),
+                Ok(file) => add(&mut usage, &file),
                 Err(error) => is_too_deep |= error.kind() == io::ErrorKind::InvalidFilename,
+            }
+            if count % FILES_BETWEEN_CHECKS == 0 && usage.files > most_files() {
+                return usage;
             }
         }
         let folder = &folder.canonicalize().unwrap_or(folder.into());
@@ -69,7 +73,7 @@ impl Usage {
                     || fs::read_link(&link).is_ok_and(|path| path.starts_with(folder))
             };
             if file.nlink() == 0 && Some(file.dev()) == device && is_own() {
-                add(&file);
+                add(&mut usage, &file);
             }
         }
         // What lies deeper than a path can name cannot be measured, and so is not allowed.
