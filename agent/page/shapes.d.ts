@@ -99,6 +99,7 @@ interface NodeUsage {
   asked_bytes: number;
   used_bytes: number;
   reclaimed_bytes: number;
+  gained_bytes: number;
   store_bytes: number;
   store_quota_bytes: number;
   unreachable: string[];

@@ -152,8 +152,13 @@ impl Versions {
     }
 
     /// Removes what nothing uses any more, and lets failed loads be tried again. Runs that are
-    /// kept may yet need the packs of `pinned`.
-    pub async fn remove_unused(&mut self, cluster: &Cluster, pinned: BTreeSet<Arc<str>>) {
+    /// kept may yet need the packs of `pinned`. Returns the sizes of those that stay for no other
+    /// reason.
+    pub async fn remove_unused(
+        &mut self,
+        cluster: &Cluster,
+        pinned: BTreeSet<Arc<str>>,
+    ) -> BTreeMap<Arc<str>, u64> {
         let unused = self.loads.extract_if(.., |id, load| {
             let is_deployed =
                 cluster.deployments.iter().any(|deployment| deployment.version.id == *id);
@@ -192,20 +197,24 @@ impl Versions {
                 .packages
                 .remove_unused(|version| wanted.iter().any(|id| id == version));
             let entries = [&loader.packs_dir, &loader.folders_dir].map(std::fs::read_dir);
+            let mut sizes = BTreeMap::new();
             for path in entries.into_iter().flatten().flatten().flatten().map(|entry| entry.path())
             {
                 let name = path.file_stem().and_then(|name| name.to_str()).unwrap_or_default();
                 // A hidden file is a pack that is being written.
-                let is_pinned = path.starts_with(&loader.packs_dir) && pinned.contains(name);
-                if !(wanted.iter().any(|id| id == name)
-                    || is_pinned
-                    || is_loading && name.starts_with('.'))
-                {
-                    _ = std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path));
+                if wanted.iter().any(|id| id == name) || is_loading && name.starts_with('.') {
+                    continue;
+                }
+                match pinned.get(name).filter(|_| path.starts_with(&loader.packs_dir)) {
+                    Some(id) => sizes.extend(path.metadata().map(|pack| (id.clone(), pack.len()))),
+                    None => {
+                        _ = std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path))
+                    }
                 }
             }
+            sizes
         })
-        .await;
+        .await
     }
 }
 

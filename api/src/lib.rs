@@ -12,6 +12,7 @@ pub mod openapi;
 mod problem;
 mod routes;
 pub mod shapes;
+mod unread;
 pub mod views;
 
 use std::sync::Arc;

@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::serve::Listener;
+use futures_util::TryFutureExt;
 use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use levada_net::tls::Credentials;
@@ -20,6 +22,8 @@ use tokio_io_timeout::TimeoutStream;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tower_http::timeout::RequestBodyTimeout;
+
+use crate::unread;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// The time limit for a request's whole head, counted from the end of the last answer, and for any
@@ -81,7 +85,11 @@ async fn answer(
 ) {
     let mut stream = TimeoutStream::new(stream);
     stream.set_write_timeout(Some(patience));
-    let service = TowerToHyperService::new(RequestBodyTimeout::new(routes, patience));
+    let routes = TowerToHyperService::new(RequestBodyTimeout::new(routes, patience));
+    let service = service_fn(move |request| {
+        let (request, ending) = unread::watch(request);
+        routes.call(request).map_ok(|response| ending.announce(response))
+    });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(patience).max_header_size(MAX_HEAD_BYTES);
     let mut connection = pin!(http.serve_connection(TokioIo::new(Box::pin(stream)), service));
@@ -125,5 +133,40 @@ mod tests {
         assert!(sent_after(half_a_body).await.starts_with("HTTP/1.1 400"));
         assert_eq!(sent_after("GET /large HTTP/1.1\r\n\r\n").await.len(), 4096);
         assert!(sent_after("GET /slow HTTP/1.1\r\n\r\n").await.starts_with("HTTP/1.1 200"));
+    }
+
+    /// Sends a whole request that no route takes. Returns the answer's head, and the client.
+    async fn refused(headers: &str, bytes: usize) -> (String, tokio::io::DuplexStream) {
+        let (mut client, server) = tokio::io::duplex(4096);
+        tokio::spawn(answer(server, Router::new(), PATIENCE, CancellationToken::new()));
+        let request = format!("POST / HTTP/1.1\r\n{headers}\r\n\r\n{}", "x".repeat(bytes));
+        client.write_all(request.as_bytes()).await.expect("it should read the body");
+        (head_from(&mut client).await, client)
+    }
+
+    async fn head_from(client: &mut tokio::io::DuplexStream) -> String {
+        let mut head = String::new();
+        while !head.ends_with("\r\n\r\n") {
+            head.push(client.read_u8().await.expect("it should answer").into());
+        }
+        head
+    }
+
+    #[tokio::test]
+    async fn a_refusal_keeps_the_connection_or_says_that_it_closes() {
+        let (head, mut client) = refused("content-length: 500000", 500_000).await;
+        assert!(head.starts_with("HTTP/1.1 404") && !head.contains("close"), "{head}");
+        client.write_all(b"GET / HTTP/1.1\r\n\r\n").await.unwrap();
+        assert!(head_from(&mut client).await.starts_with("HTTP/1.1 404"));
+
+        let waits = ("content-length: 5\r\nexpect: 100-continue", 0);
+        for (headers, bytes) in [("content-length: 5000000", 5_000_000), waits] {
+            let (head, mut client) = refused(headers, bytes).await;
+            assert!(
+                head.starts_with("HTTP/1.1 404") && head.contains("connection: close"),
+                "{head}"
+            );
+            assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
+        }
     }
 }

@@ -33,6 +33,13 @@ def use(mib, by="faults", hold=0):
         time.sleep(hold)
     return mib
 
+def together(crowd, **how):
+    """Waits until 18 calls are running, so that they all grow at once."""
+    open(f"{crowd}/{os.getpid()}", "w").close()
+    while len(os.listdir(crowd)) < 18:
+        time.sleep(0.05)
+    return use(**how)
+
 def make(mib): return bytes([7]) * (mib << 20)
 def size(data: memoryview): return len(data) >> 20 if data[0] == data[-1] == 7 else -1
 "#;
@@ -254,4 +261,63 @@ output: ${ values }";
     eventually("the log", || (ran() >= jumps).then_some(()));
     println!("of {jumps} jumps, {} ran twice", ran() - jumps);
     assert!(spilled_mib > 0.0);
+}
+
+/// `JUMPS=1000` gives the full count.
+#[test]
+fn eighteen_calls_fit_where_seven_would_and_all_jump_together_within_the_node() {
+    if !is_root() {
+        return;
+    }
+    let rounds =
+        std::env::var("JUMPS").map_or(1, |count| count.parse::<usize>().unwrap().div_ceil(18));
+    let (user, mark) = (User::new(), new_mark());
+    let yaml = format!(
+        "functions: {{{mark}: {{handler: main.together, env: {{BALLAST: 29}}}}}}
+steps: [{{foreach: '${{ input }}', as: how, steps: [{{call: {mark}, with: '${{ how }}'}}]}}]"
+    );
+    let (_dev, api) = dev(&user, "process", "memory = '2Gi'\nreclaim_after = 2", &[("app", &yaml)]);
+    let open = user.path("open");
+    std::fs::create_dir(&open).unwrap();
+    (0..18).for_each(|n| user.write(&format!("open/{n}"), ""));
+    let used_mib = || {
+        let usage = |cgroup: PathBuf| {
+            let files = ["memory.usage_in_bytes", "memory.current"];
+            files.iter().find_map(|file| std::fs::read_to_string(cgroup.join(file)).ok())
+        };
+        cgroups(&mark)
+            .into_iter()
+            .filter_map(usage)
+            .flat_map(|text| text.trim().parse::<f64>())
+            .sum::<f64>()
+            / MIB
+    };
+    let mut most_mib = 0.0;
+    for round in 0..rounds {
+        // Small calls make it forget the last round's peak.
+        api.output("app", &json!(vec![json!({"crowd": open, "mib": 0}); 40]));
+        let crowd = user.path(&format!("crowd{round}"));
+        std::fs::create_dir(&crowd).unwrap();
+        // With the ballast and the interpreter, that is 90% of its memory.
+        let how = |n: usize| json!({"crowd": crowd, "mib": 195, "by": (["faults", "calls"][n % 2]), "hold": 0.1});
+        let input = Value::from_iter((0..18).map(how));
+        std::thread::scope(|scope| {
+            let run = scope.spawn(|| api.output("app", &input));
+            while !run.is_finished() {
+                most_mib = used_mib().max(most_mib);
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            }
+            assert_eq!(run.join().unwrap(), json!(vec![195; 18]), "round {round}");
+        });
+    }
+    let [paused, repeated] =
+        ["calls_paused_total", "calls_repeated_total"].map(|name| api.metric(name, &[]));
+    println!(
+        "of {} jumps, {paused} waited and {repeated} ran twice, in {most_mib:.0} MiB",
+        rounds * 18
+    );
+    assert!(
+        paused > 0.0 && (600.0..2048.0).contains(&most_mib),
+        "{paused} waited, in {most_mib} MiB"
+    );
 }

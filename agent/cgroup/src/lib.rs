@@ -12,6 +12,7 @@ mod file;
 mod hierarchy;
 mod memory;
 mod parent;
+mod pause;
 mod v1;
 mod v2;
 
@@ -19,3 +20,4 @@ pub use cgroup::Cgroup;
 pub use controller::Warning;
 pub use memory::Memory;
 pub use parent::{Parent, sweep};
+pub use pause::Paused;

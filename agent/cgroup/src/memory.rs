@@ -4,9 +4,12 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::process::Signal;
+
 use crate::controller::{Controller, Warning};
 use crate::file::failed;
 use crate::hierarchy::{Folders, Version};
+use crate::pause::{self, Paused};
 use crate::{v1, v2};
 
 /// The least room above usage, which gives a warning time to fire before the limit is hit.
@@ -84,6 +87,23 @@ impl Memory {
     /// grows with how far it went past the limit, to two seconds at most.
     pub fn restore(&self) -> io::Result<()> {
         self.controller.restore()
+    }
+
+    /// Stops its processes until [`Memory::resume`]. It takes no lock, and does not wait for them.
+    ///
+    /// A lowered limit alone would not do: v2 lets a process creep past it, and v1 cannot tell a
+    /// page fault that waited from a system call that failed.
+    pub fn pause(&self) {
+        pause::signal(&self.dir, Signal::STOP);
+    }
+
+    /// Tells how far a pause has got, and whether a function could notice it. It blocks.
+    pub fn inspect_pause(&self) -> Paused {
+        pause::inspect(&self.dir)
+    }
+
+    pub fn resume(&self) {
+        pause::signal(&self.dir, Signal::CONT);
     }
 
     /// Returns true if it hit a lowered limit since the last call, so that an allocation may have

@@ -28,6 +28,8 @@ pub(crate) struct Entry<V> {
     /// When the call was submitted, and later when an instance last took it.
     pub since: Time,
     pub began_at: Option<Time>,
+    /// When it last went on after waiting for memory, or `Time::MAX` while it waits.
+    pub resumed_at: Time,
     queued_at: Time,
     cold_start: Duration,
     /// Starts up to this time are already counted in `cold_start`.
@@ -61,6 +63,7 @@ impl<V: Version> Entry<V> {
             trace: None,
             since: now,
             began_at: None,
+            resumed_at: Time::ZERO,
             queued_at: now,
             cold_start: Duration::ZERO,
             counted_until: now,
@@ -86,7 +89,7 @@ impl<V: Version> Entry<V> {
     /// call in the same way for a timeout as for any other cancellation.
     pub fn why_cancelled(&self, now: Time) -> Box<Failure> {
         let timeout = self.call.timeout;
-        match self.began_at.filter(|at| now - *at >= timeout) {
+        match self.began_at.filter(|at| now.saturating_sub(self.resumed_at.max(*at)) >= timeout) {
             Some(_) => {
                 let message = format!("it took longer than its `timeout` of {timeout:?}");
                 Box::new(Failure {

@@ -12,11 +12,12 @@ use levada_workflow::Protocol;
 use rustc_hash::FxHashMap;
 
 use crate::calls::{CallRecord, Entry};
+use crate::holdings::{Capacity, Resources};
 use crate::ids::{InstanceId, PoolId, Version};
 use crate::interface::Effect;
 use crate::pool::Settings;
 use crate::rate::RateLimiter;
-use crate::scaler::{Order, Resources, Scaler};
+use crate::scaler::{Order, Scaler};
 use crate::warming::Warming;
 
 /// Queues calls, gives them to instances, and tells the engine how they ended.
@@ -41,7 +42,7 @@ pub struct Dispatcher<V> {
 }
 
 impl<V: Version> Dispatcher<V> {
-    pub fn new(capacity: Resources) -> Self {
+    pub fn new(capacity: Capacity) -> Self {
         Self {
             calls: FxHashMap::default(),
             cancelled: 0,
@@ -65,6 +66,7 @@ impl<V: Version> Dispatcher<V> {
         for (index, function) in version.workflow().functions.iter().enumerate() {
             let pool = PoolId::of(&**version, index);
             let settings = Settings {
+                workflow: version.workflow().name.as_str().into(),
                 max_instances: function.max_instances.unwrap_or(u32::MAX),
                 memory_bytes: function.memory_bytes,
                 grace: function.grace,
@@ -281,6 +283,7 @@ impl<V: Version> Dispatcher<V> {
                 Order::Pipeline(id, call) => self.deliver(id, call),
                 Order::Begin(call) => self.begin(call, now),
                 Order::Cancel(id, call) => self.effects.push_back(Effect::Cancel(id, call)),
+                Order::Sample(id) => self.effects.push_back(Effect::Sample(id)),
                 Order::Withdraw(id) => self.effects.push_back(Effect::Withdraw(id)),
             }
         }
@@ -318,7 +321,9 @@ impl<V: Version> Dispatcher<V> {
         self.effects.push_back(Effect::CallTaken { version, op, queued_for });
         if entry.function().protocol != Protocol::Exec {
             entry.began_at = Some(now);
-            self.events.push_back(Event::CallStarted(call));
+            let is_paused = entry.instance.is_some_and(|id| self.scaler.is_paused(id));
+            entry.resumed_at = if is_paused { Time::MAX } else { Time::ZERO };
+            self.events.extend((!is_paused).then_some(Event::CallStarted(call)));
         }
     }
 

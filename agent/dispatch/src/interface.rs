@@ -14,6 +14,9 @@ pub const PIPELINE_DEPTH: usize = 32;
 /// An instance gives back pipelined calls that have waited this long in it.
 pub const PIPELINE_PATIENCE: Duration = Duration::from_millis(2);
 
+/// How long an instance is watched for `Effect::Sample`.
+pub const SAMPLE_TIME: Duration = Duration::from_millis(20);
+
 /// What the dispatcher asks its caller to do or to record.
 pub enum Effect<V> {
     /// Start an instance of that function. Its last report must be `Gone`.
@@ -26,6 +29,8 @@ pub enum Effect<V> {
     Withdraw(InstanceId),
     /// Tell the instance that this call is cancelled, and interrupt it after half of its `grace`.
     Cancel(InstanceId, CallId),
+    /// Measure how much of its calls' time the instance wants a core, and report `Sampled`.
+    Sample(InstanceId),
     /// Grant no token of the function's `rate` for that long, on any node.
     HoldRate { version: Arc<V>, function: usize, time: Duration },
     /// Wait for a token of the function's `rate`, and then tell the dispatcher.
@@ -36,6 +41,8 @@ pub enum Effect<V> {
     CallTaken { version: Arc<V>, op: OpId, queued_for: Duration },
     /// For the metrics: a call hit its lowered memory limit, and runs again.
     CallRepeated { version: Arc<V>, function: usize },
+    /// For the metrics: a call waits for memory to grow in.
+    CallPaused { version: Arc<V>, function: usize },
     /// For the metrics and the step log: a call has ended.
     CallEnded(CallRecord<V>, Outcome),
 }
@@ -55,6 +62,16 @@ pub enum Report {
     Located(CallId, String),
     /// Another call has kept this one from running, so its timeout begins anew.
     HeldUp(CallId),
+    /// Of this much time in calls, the instance ran on a core or was queued for one that long.
+    Sampled {
+        computing: Duration,
+        of: Duration,
+    },
+    /// The instance's memory limit has moved, or it has begun or ceased to wait for a higher one.
+    Memory {
+        limit_bytes: u64,
+        is_paused: bool,
+    },
     /// The process of an `exec` call has started.
     Begun(CallId),
     Answered {
@@ -72,7 +89,7 @@ pub enum Report {
     Lost(Option<Box<Failure>>),
     /// The instance's call was refused memory that had been reclaimed, and must run again.
     HitLoweredLimit,
-    /// A secret has changed or the instance leaks, so another instance must take the call.
+    /// A secret has changed, or the instance leaks or cannot have its memory back. Another must take the call.
     Outdated,
     /// Nothing of the instance is left, and its slot is free.
     Gone,

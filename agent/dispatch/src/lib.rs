@@ -10,7 +10,9 @@
 
 mod call_time;
 mod calls;
+mod core_use;
 mod dispatcher;
+mod holdings;
 mod ids;
 mod interface;
 mod pool;
@@ -20,6 +22,6 @@ mod warming;
 
 pub use calls::CallRecord;
 pub use dispatcher::Dispatcher;
+pub use holdings::{Capacity, Resources};
 pub use ids::{InstanceId, PoolId, Version};
-pub use interface::{Effect, PIPELINE_DEPTH, PIPELINE_PATIENCE, Report};
-pub use scaler::Resources;
+pub use interface::{Effect, PIPELINE_DEPTH, PIPELINE_PATIENCE, Report, SAMPLE_TIME};

@@ -1,14 +1,16 @@
 //! The instances and the queue of one function, and how many instances it should have.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use levada_engine::Time;
 
 use crate::call_time::CallTime;
+use crate::core_use::CoreUse;
 use crate::ids::InstanceId;
 
-const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// The idle timeout of a function's last instance. It is longer, as the next call would have to
 /// wait for a start.
 const LAST_IDLE_TIMEOUT: Duration = Duration::from_secs(600);
@@ -23,8 +25,10 @@ const SURELY_SLOW: Duration = Duration::from_millis(200);
 /// The agent's own work for a call, which bounds how many instances it can keep busy.
 const AGENT_SECONDS_A_CALL: f64 = 10e-6;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Settings {
+    /// The workflow's name. All its versions have one share of the node.
+    pub workflow: Arc<str>,
     pub max_instances: u32,
     pub memory_bytes: u64,
     pub grace: Duration,
@@ -53,6 +57,15 @@ pub(crate) struct Pool<C> {
     pub call_time: CallTime,
     /// The time up to which all answers are in. A call that seems to run past it may have ended.
     pub heard_up_to: Time,
+    /// The memory limit that one of its instances last reported.
+    pub latest_limit_bytes: Option<u64>,
+    /// Since when it has wanted an instance for which there is no room.
+    pub refused_since: Option<Time>,
+    cores: u32,
+    core_use: CoreUse,
+    /// The most instances that can use the cores, by `core_use`.
+    useful_instances: u32,
+    next_sample_at: Time,
     /// How long slow calls have been queued since the last start was asked for.
     waited: Duration,
     queued_since: Option<Time>,
@@ -61,7 +74,7 @@ pub(crate) struct Pool<C> {
 }
 
 impl<C> Pool<C> {
-    pub fn new(settings: Settings) -> Self {
+    pub fn new(settings: Settings, cores: u32) -> Self {
         Self {
             settings,
             min_instances: Some(0),
@@ -74,6 +87,12 @@ impl<C> Pool<C> {
             start_time: None,
             call_time: CallTime::default(),
             heard_up_to: Time::ZERO,
+            latest_limit_bytes: None,
+            refused_since: None,
+            cores,
+            core_use: CoreUse::default(),
+            useful_instances: CoreUse::default().useful_instances(cores),
+            next_sample_at: Time::ZERO,
             waited: Duration::ZERO,
             queued_since: None,
             failed_starts: 0,
@@ -88,6 +107,41 @@ impl<C> Pool<C> {
     /// True if a call or a new plan waits for this pool, so that it may evict idle instances.
     pub fn has_demand(&self) -> bool {
         !self.queue.is_empty() || self.warming > 0 && self.start_time.is_none() && self.size() == 0
+    }
+
+    pub fn lacks_first_instance(&self) -> bool {
+        self.size() == 0 && self.has_demand()
+    }
+
+    /// Returns the most instances that it could use beyond those that it has, and at least one.
+    pub fn instances_wanted(&self) -> u32 {
+        let for_queue = (self.queue.len() as u32).div_ceil(self.settings.calls_at_once);
+        let most = self.settings.max_instances.min(self.useful_instances);
+        for_queue.saturating_sub(self.starting).min(most.saturating_sub(self.size())).max(1)
+    }
+
+    /// Returns false if the pool has grown past its use, so that its other instances should idle.
+    pub fn has_core_to_spare(&self) -> bool {
+        (self.busy.len() as u32) < self.useful_instances.max(self.min_instances.unwrap_or(0))
+    }
+
+    /// Returns true, once in a while, if a sample could let queued calls begin sooner.
+    pub fn take_due_sample(&mut self, now: Time) -> bool {
+        let is_due = !self.queue.is_empty()
+            && now >= self.next_sample_at
+            && !self.busy.is_empty()
+            && self.settings.max_instances > 2 * self.cores
+            // A queue that will soon be gone is not worth it.
+            && (self.size() >= 2 * self.cores || self.call_time.recent().is_none());
+        if is_due {
+            self.next_sample_at = now + self.core_use.interval();
+        }
+        is_due
+    }
+
+    pub fn note_sample(&mut self, computing: Duration, of: Duration) {
+        self.core_use.note(computing, of, self.call_time.recent().unwrap_or_default());
+        self.useful_instances = self.core_use.useful_instances(self.cores);
     }
 
     pub fn has_spare(&self) -> bool {
@@ -107,6 +161,7 @@ impl<C> Pool<C> {
 
     pub fn begin_start(&mut self) {
         self.starting += 1;
+        self.refused_since = None;
         (self.waited, self.queued_since) = (Duration::ZERO, None);
     }
 
@@ -142,7 +197,8 @@ impl<C> Pool<C> {
             return true;
         }
         now >= self.paused_until
-            && (self.size() < self.min_instances.unwrap_or(0) || self.waiting_is_slower(now))
+            && (self.size() < self.min_instances.unwrap_or(0)
+                || self.size() < self.useful_instances && self.waiting_is_slower(now))
     }
 
     /// True if some call would still be queued by the time that a new instance had started.

@@ -7,19 +7,13 @@ use std::time::Duration;
 use levada_engine::Time;
 use rustc_hash::FxHashMap;
 
+use crate::holdings::{Capacity, Holdings, Resources};
 use crate::ids::{InstanceId, PoolId};
 use crate::interface::PIPELINE_PATIENCE;
 use crate::pool::{Pool, Settings};
 
 /// An instance that has been idle this long gives way to any function with calls waiting.
 const EVICTABLE_AFTER: Duration = Duration::from_secs(1);
-
-/// What a node can hold, or what its instances take.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Resources {
-    pub slots: u32,
-    pub memory_bytes: u64,
-}
 
 /// What the scaler tells the dispatcher to do.
 #[derive(Debug, PartialEq, Eq)]
@@ -34,12 +28,16 @@ pub(crate) enum Order<C> {
     Withdraw(InstanceId),
     /// Tell the instance that this call of its is cancelled.
     Cancel(InstanceId, C),
+    /// Have the instance measure how much of its calls' time it wants a core.
+    Sample(InstanceId),
     Stop(InstanceId),
 }
 
 struct Instance<C> {
     pool: PoolId,
     state: State<C>,
+    /// Its function's `memory`, or less while its limit is lowered.
+    limit_bytes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -66,15 +64,18 @@ struct Pipelined<C> {
 
 /// The pools and their instances. Calls are served in the order of `C`.
 pub(crate) struct Scaler<C> {
-    capacity: Resources,
+    cores: u32,
+    /// The slots and the `memory` of the instances that are not gone.
     used: Resources,
+    holdings: Holdings,
     pools: BTreeMap<PoolId, Pool<C>>,
     instances: FxHashMap<InstanceId, Instance<C>>,
     pipelines: FxHashMap<InstanceId, VecDeque<Pipelined<C>>>,
     shared: FxHashMap<InstanceId, Shared<C>>,
     /// Pools that want another instance.
     growing: BTreeSet<PoolId>,
-    stopping: u32,
+    /// Instances that cannot go on until others have freed memory.
+    paused: BTreeSet<InstanceId>,
     /// Instances whose call was cancelled, with when the call began and when its grace period ends.
     graces: Vec<(InstanceId, Time, Time)>,
     last_instance: u64,
@@ -92,16 +93,17 @@ struct Shared<C> {
 }
 
 impl<C: Copy + Ord> Scaler<C> {
-    pub fn new(capacity: Resources) -> Self {
+    pub fn new(capacity: Capacity) -> Self {
         Self {
-            capacity,
+            cores: capacity.cores,
             used: Resources::default(),
+            holdings: Holdings::new(capacity),
             pools: BTreeMap::new(),
             instances: FxHashMap::default(),
             pipelines: FxHashMap::default(),
             shared: FxHashMap::default(),
             growing: BTreeSet::new(),
-            stopping: 0,
+            paused: BTreeSet::new(),
             graces: Vec::new(),
             last_instance: 0,
             wake_at: None,
@@ -124,7 +126,10 @@ impl<C: Copy + Ord> Scaler<C> {
 
     pub fn add_pool(&mut self, id: PoolId, settings: Settings) {
         // A version may come back while its last instances are still ending.
-        let pool = self.pools.entry(id).or_insert_with(|| Pool::new(settings));
+        let pool = self.pools.entry(id).or_insert_with(|| {
+            self.holdings.add_pool(&settings.workflow);
+            Pool::new(settings.clone(), self.cores)
+        });
         (pool.settings, pool.start_time) = (settings, None);
     }
 
@@ -197,7 +202,7 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 
     pub fn started(&mut self, id: InstanceId, took: Duration, now: Time) {
-        let Some(&Instance { pool, state: State::Starting }) = self.instances.get(&id) else {
+        let Some(&Instance { pool, state: State::Starting, .. }) = self.instances.get(&id) else {
             return;
         };
         self.pool(pool).note_start(took);
@@ -208,7 +213,7 @@ impl<C: Copy + Ord> Scaler<C> {
     /// Notes a failed start. Returns the calls that fail with it: all queued ones, unless another
     /// instance is up.
     pub fn start_failed(&mut self, id: InstanceId, now: Time) -> Vec<C> {
-        let Some(&Instance { pool: pool_id, state: State::Starting }) = self.instances.get(&id)
+        let Some(&Instance { pool: pool_id, state: State::Starting, .. }) = self.instances.get(&id)
         else {
             return Vec::new();
         };
@@ -220,7 +225,8 @@ impl<C: Copy + Ord> Scaler<C> {
 
     /// Notes an instance's answer. Returns the answered call, unless it was cancelled.
     pub fn answered(&mut self, id: InstanceId, took: Option<Duration>, now: Time) -> Option<C> {
-        let &Instance { pool, state: State::Busy { since, .. } } = self.instances.get(&id)? else {
+        let &Instance { pool, state: State::Busy { since, .. }, .. } = self.instances.get(&id)?
+        else {
             return None;
         };
         self.pool(pool).note_call(took.unwrap_or(now.saturating_sub(since)));
@@ -230,7 +236,7 @@ impl<C: Copy + Ord> Scaler<C> {
     /// Notes that an instance is done with its call, begun or not. Returns the call, unless it was
     /// cancelled.
     pub fn released(&mut self, id: InstanceId, now: Time) -> Option<C> {
-        let &Instance { pool, state: State::Busy { .. } } = self.instances.get(&id)? else {
+        let &Instance { pool, state: State::Busy { .. }, .. } = self.instances.get(&id)? else {
             return None;
         };
         let next = self.advance_pipeline(id, now).unwrap_or(State::Idle);
@@ -238,15 +244,14 @@ impl<C: Copy + Ord> Scaler<C> {
         if self.pool(pool).settings.max_instances == 0 {
             self.stop(id);
         }
-        // Other pools grow first, so that a busy function cannot keep the node to itself.
-        self.grow_pools(now);
+        self.offer_room(pool, now);
         self.serve(pool, now);
         call
     }
 
     /// Notes that an instance has died. Returns the call that it was running.
     pub fn lost(&mut self, id: InstanceId, now: Time) -> Option<C> {
-        if let Instance { pool, state: State::Idle } = *self.instances.get(&id)? {
+        if let Instance { pool, state: State::Idle, .. } = *self.instances.get(&id)? {
             // It died with no call to blame, so its replacement would die too.
             self.pool(pool).note_failed_start(now);
         }
@@ -254,7 +259,7 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 
     fn stop(&mut self, id: InstanceId) -> Option<C> {
-        let &Instance { pool, state } = self.instances.get(&id)?;
+        let &Instance { pool, state, .. } = self.instances.get(&id)?;
         if matches!(state, State::Stopping) {
             return None;
         }
@@ -267,13 +272,14 @@ impl<C: Copy + Ord> Scaler<C> {
 
     /// Notes that a stopped instance has ended, which frees its slot.
     pub fn gone(&mut self, id: InstanceId, now: Time) {
-        let Some(Instance { pool: pool_id, .. }) = self.instances.remove(&id) else { return };
+        let Some(Instance { pool: pool_id, limit_bytes, .. }) = self.instances.remove(&id) else {
+            return;
+        };
         let pool = self.pool(pool_id);
         pool.stopping -= 1;
         let memory_bytes = pool.settings.memory_bytes;
-        self.stopping -= 1;
-        self.used.slots -= 1;
-        self.used.memory_bytes -= memory_bytes;
+        self.used -= Resources::of_one(memory_bytes);
+        self.holdings.ending -= Resources::of_one(limit_bytes);
         self.serve(pool_id, now);
         self.grow_pools(now);
         self.drop_if_closed(pool_id);
@@ -306,6 +312,7 @@ impl<C: Copy + Ord> Scaler<C> {
             }
             self.serve(id, now);
         }
+        self.grow_pools(now);
     }
 
     /// Notes that every call that had ended by `time` has been reported.
@@ -323,7 +330,7 @@ impl<C: Copy + Ord> Scaler<C> {
         while !is_shared
             && !self.fill_pipelines(id, now)
             && let pool = self.pool(id)
-            && let Some(&(_, instance)) = pool.idle.last()
+            && let Some(&(_, instance)) = pool.idle.last().filter(|_| pool.has_core_to_spare())
             && let Some(call) = pool.queue.pop_first()
         {
             self.change(instance, State::Busy { since: now, call: Some(call) }, now);
@@ -331,67 +338,29 @@ impl<C: Copy + Ord> Scaler<C> {
         }
         let pool = self.pool(id);
         pool.note_queue(now);
-        if pool.wants_another(now) {
-            self.growing.insert(id);
+        let is_empty = pool.size() == 0;
+        // A pool that has been refused is looked at again when room is freed, and at each tick.
+        if pool.wants_another(now) && (self.growing.insert(id) || is_empty) {
             self.grow_pools(now);
         }
+        self.sample(id, now);
         let pool = &self.pools[&id];
         if let Some(start_time) = pool.start_time.filter(|_| !pool.queue.is_empty()) {
             self.wake_by(now + (start_time / 8).max(Duration::from_millis(1)));
         }
     }
 
-    /// Starts instances for the pools that want one, the smallest first, and makes room where that
-    /// is fair.
-    fn grow_pools(&mut self, now: Time) {
-        while !self.growing.is_empty() {
-            self.growing
-                .retain(|id| self.pools.get(id).is_some_and(|pool| pool.wants_another(now)));
-            let need = |id: &PoolId| {
-                let pool = &self.pools[id];
-                (!pool.has_demand(), pool.size(), pool.queue.first().copied())
-            };
-            let Some(id) = self.growing.iter().copied().min_by_key(need) else { return };
-            let memory_bytes = self.pools[&id].settings.memory_bytes;
-            let fits = self.used.slots < self.capacity.slots
-                && self.used.memory_bytes.saturating_add(memory_bytes)
-                    <= self.capacity.memory_bytes;
-            // `memory` is a ceiling that a function may never reach, so an empty node always tries
-            // it.
-            if fits || self.used.slots == 0 {
-                self.start(id);
-                continue;
-            }
-            if self.stopping == 0
-                && let Some(victim) = self.instance_to_evict(id, now)
-            {
-                self.stop(victim);
-            }
-            return;
-        }
-    }
-
-    /// Returns the longest-idle instance that should give way to this pool's waiting calls.
-    fn instance_to_evict(&self, for_pool: PoolId, now: Time) -> Option<InstanceId> {
-        let size = self.pools.get(&for_pool).filter(|pool| pool.has_demand())?.size();
-        let candidates = self.pools.iter().filter_map(|(id, pool)| {
-            let &(since, instance) = pool.idle.first().filter(|_| *id != for_pool)?;
-            let spare = pool.has_spare();
-            let fair = pool.size() > size + 1 || now >= since + EVICTABLE_AFTER;
-            (size == 0 || spare && fair).then_some((!spare, since, instance))
-        });
-        candidates.min().map(|(_, _, instance)| instance)
-    }
-
     fn start(&mut self, pool_id: PoolId) {
         let pool = self.pool(pool_id);
         pool.begin_start();
-        let memory_bytes = pool.settings.memory_bytes;
-        self.used.slots += 1;
-        self.used.memory_bytes += memory_bytes;
+        let Settings { ref workflow, memory_bytes, .. } = self.pools[&pool_id].settings;
+        self.used += Resources::of_one(memory_bytes);
+        self.holdings.add(workflow, Resources::of_one(memory_bytes));
         self.last_instance += 1;
         let id = InstanceId(self.last_instance);
-        self.instances.insert(id, Instance { pool: pool_id, state: State::Starting });
+        let instance =
+            Instance { pool: pool_id, state: State::Starting, limit_bytes: memory_bytes };
+        self.instances.insert(id, instance);
         self.orders.push_back(Order::Start(id, pool_id));
     }
 
@@ -418,7 +387,10 @@ impl<C: Copy + Ord> Scaler<C> {
             }
             State::Stopping => {
                 pool.stopping += 1;
-                self.stopping += 1;
+                let taken = Resources::of_one(instance.limit_bytes);
+                self.holdings.remove(&pool.settings.workflow, taken);
+                self.holdings.ending += taken;
+                self.paused.remove(&id);
             }
         }
         left
@@ -431,6 +403,7 @@ impl<C: Copy + Ord> Scaler<C> {
     fn drop_if_closed(&mut self, id: PoolId) {
         let pool = &self.pools[&id];
         if pool.settings.max_instances == 0 && pool.size() + pool.stopping == 0 {
+            self.holdings.remove_pool(&pool.settings.workflow);
             self.pools.remove(&id);
         }
     }
@@ -444,8 +417,12 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 }
 
+mod measures;
 mod pipeline;
+mod room;
 mod shared;
+#[cfg(test)]
+mod simulation;
 #[cfg(test)]
 mod tests;
 mod warm;

@@ -80,6 +80,11 @@ impl ByVersion {
         durable.map(|(version, _)| version.clone()).collect()
     }
 
+    /// Returns the newest of a version's runs that can be redriven.
+    pub fn newest_redrivable(&self, version: &str) -> Option<RunId> {
+        self.0.get(version)?.redrivable.last().copied()
+    }
+
     /// Counts the runs of the wanted versions.
     pub fn count(&self, is_wanted: impl Fn(&str) -> bool) -> KeptRuns {
         let mut kept = KeptRuns::default();

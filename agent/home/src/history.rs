@@ -50,6 +50,9 @@ pub(crate) struct History {
     in_memory: RetentionQueue,
     /// The retention queue of `key_only`, which is limited by age alone.
     for_keys: RetentionQueue,
+    /// The size of the code that is kept for redrives alone, by version, with the run that counts
+    /// for it. That is the version's newest, so the code counts until its last run goes.
+    kept_code: BTreeMap<Arc<str>, (RunId, u64)>,
     large_bytes: u64,
     node: NodeId,
     /// The runs that are yet to be cleared from the journal, each with the head, if any, that stays
@@ -75,6 +78,7 @@ impl History {
                 MEMORY_BYTES / MEMORY_RUNS,
             ),
             for_keys: RetentionQueue::new(Retention { bytes: u64::MAX, ..retention }, 0),
+            kept_code: BTreeMap::new(),
             large_bytes: (retention.bytes / LARGE_SHARE).max(DISK_FLOOR_BYTES),
             node,
             forgotten: VecDeque::new(),
@@ -246,6 +250,9 @@ impl History {
             for queue in [on_disk, large_on_disk, in_memory, for_keys] {
                 queue.remove(place(id, &head));
             }
+            if let Some(&(_, bytes)) = self.kept_code.get(&head.version).filter(|it| it.0 == id) {
+                self.count_code_of(head.version.clone(), bytes);
+            }
         } else if let Some(counts) = self.active.get_mut(&head.workflow) {
             counts.under_way -= 1;
             if counts.under_way == 0 {
@@ -253,6 +260,30 @@ impl History {
             }
         }
         Some(head)
+    }
+
+    /// Has the code of these versions count toward the history's size, and that of no others.
+    pub fn count_code(&mut self, sizes: BTreeMap<Arc<str>, u64>) {
+        for (id, bytes) in std::mem::take(&mut self.kept_code).into_values() {
+            self.recount(id, |counted| counted - bytes);
+        }
+        sizes.into_iter().for_each(|(version, bytes)| self.count_code_of(version, bytes));
+    }
+
+    fn count_code_of(&mut self, version: Arc<str>, bytes: u64) {
+        self.kept_code.remove(&version);
+        if let Some(id) = self.by_version.newest_redrivable(&version) {
+            self.recount(id, |counted| counted + bytes);
+            self.kept_code.insert(version, (id, bytes));
+        }
+    }
+
+    /// Changes what an ended run on disk counts for.
+    fn recount(&mut self, id: RunId, change: impl Fn(u64) -> u64) {
+        let place = place(id, &self.runs[&id].head);
+        let bytes = change(self.on_disk.remove(place) + self.large_on_disk.remove(place));
+        let is_large = bytes > self.large_bytes;
+        (if is_large { &mut self.large_on_disk } else { &mut self.on_disk }).add(place, bytes);
     }
 
     /// Forgets up to a [`PAGE`] of the runs that are past the limits on size. Returns true if there

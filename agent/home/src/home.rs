@@ -1,6 +1,6 @@
 //! The home's state, and the questions that are answered from memory at once.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -85,6 +85,11 @@ impl<H: Host> Home<H> {
     /// Returns the versions that a recovery or a redrive may load.
     pub fn needed_versions(&self) -> BTreeSet<Arc<str>> {
         self.history.lock().by_version().durable_versions()
+    }
+
+    /// Takes the sizes of the versions that are kept for runs alone. They count toward the history.
+    pub fn count_code(&self, sizes: BTreeMap<Arc<str>, u64>) {
+        self.history.lock().count_code(sizes);
     }
 
     /// Returns the versions of all runs that are unfinished or can be redriven.

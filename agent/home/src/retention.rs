@@ -74,9 +74,9 @@ impl RetentionQueue {
         self.bytes += bytes;
     }
 
-    /// Removes a run, if it is in the queue.
-    pub fn remove(&mut self, Place { workflow, id, ended_at, has_failed }: Place) {
-        let Some(rows) = self.by_workflow.get_mut(workflow) else { return };
+    /// Removes a run, and returns what it counted for. That is 0 if it was not in the queue.
+    pub fn remove(&mut self, Place { workflow, id, ended_at, has_failed }: Place) -> u64 {
+        let Some(rows) = self.by_workflow.get_mut(workflow) else { return 0 };
         let row = &mut rows[usize::from(has_failed)];
         let bytes = row.runs.remove(&(ended_at, id)).unwrap_or(0);
         row.bytes -= bytes;
@@ -84,6 +84,7 @@ impl RetentionQueue {
         if rows.iter().all(|row| row.runs.is_empty()) {
             self.by_workflow.remove(workflow);
         }
+        bytes
     }
 
     /// Returns the next run to forget, if the queue is too full. Room is made in the workflow that

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use levada_dispatch::{InstanceId, Report};
 use levada_engine::Call;
-use levada_memory::InstanceMemory;
+use levada_memory::{Booking, InstanceMemory, Lending};
 use levada_runtime::Sandbox;
-use levada_workflow::Function;
+use levada_workflow::{Function, Protocol};
 use tokio::sync::mpsc;
 
 use crate::context::{InstanceContext, ShardLink};
@@ -21,6 +21,7 @@ pub(crate) struct Instance {
     /// An index into the workflow's functions.
     pub function: usize,
     pub overseer: Arc<Overseer>,
+    pub booking: Arc<Booking>,
 }
 
 pub(crate) enum Command {
@@ -63,11 +64,14 @@ impl Instance {
     }
 
     pub fn measure_memory(&self, sandbox: &Sandbox) -> Arc<InstanceMemory> {
-        let memory = self.context.memory.measure(&self.version.memory[self.function], sandbox);
-        // To hit a lowered limit would repeat all the calls that share the instance.
-        if self.function().calls_per_instance > 1 {
-            memory.keep_limit();
-        }
-        memory
+        let lending = match self.function() {
+            // To hit a lowered limit would repeat all the calls that share the instance.
+            Function { calls_per_instance: 2.., .. } => Lending::Never,
+            // Its next call's process starts with all its `memory`.
+            Function { protocol: Protocol::Exec, .. } => Lending::ToTheStore,
+            _ => Lending::ToInstancesToo,
+        };
+        let function = &self.version.memory[self.function];
+        self.context.memory.measure(function, sandbox, self.booking.clone(), lending)
     }
 }

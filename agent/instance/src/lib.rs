@@ -26,6 +26,7 @@ pub mod sdk;
 mod serve;
 mod share;
 mod supervisor;
+mod threads;
 mod version;
 mod waiting;
 

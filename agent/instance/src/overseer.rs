@@ -1,5 +1,6 @@
 //! Watches an instance's calls from beside them: it passes cancels on, asks where a call is as its
-//! timeout nears, and ends an instance in which the kernel has killed a process.
+//! timeout nears, ends an instance in which the kernel has killed a process, and samples its use of
+//! the cores.
 //!
 //! It is a task of its own, so a call costs it only an entry in a table.
 
@@ -9,18 +10,20 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use levada_cgroup::Memory;
-use levada_dispatch::{InstanceId, Report};
+use levada_dispatch::{InstanceId, Report, SAMPLE_TIME};
 use levada_engine::{Call, CallId};
 use levada_runtime::{Sandbox, Signaller};
+use levada_system::blocking;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use serde::Deserialize;
 use tokio::net::UnixDatagram;
 use tokio::sync::Notify;
-use tokio::time::sleep_until;
+use tokio::time::{sleep, sleep_until};
 
 use crate::context::ShardLink;
 use crate::mask::Mask;
+use crate::threads::Threads;
 
 /// The longest time between two looks, while calls are running.
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -52,6 +55,24 @@ struct State {
     /// True if SIGTERM would end other calls too.
     is_shared: bool,
     is_asleep: bool,
+    /// The first process of the instance, or of its latest `exec` call.
+    pid: Option<u32>,
+    /// The sample under way.
+    sample: Option<Sample>,
+}
+
+/// How long calls have been running in the sampled process.
+#[derive(Default)]
+struct Sample {
+    in_calls: Duration,
+    busy_since: Option<Instant>,
+}
+
+impl Sample {
+    fn note(&mut self, is_busy: bool) {
+        self.in_calls += self.busy_since.map_or(Duration::ZERO, |since| since.elapsed());
+        self.busy_since = is_busy.then(Instant::now);
+    }
 }
 
 struct Running {
@@ -85,6 +106,8 @@ impl Overseer {
     pub fn watch(&self, sandbox: &Sandbox) {
         let state = &mut *self.state.lock();
         (state.signaller, state.memory) = (sandbox.signaller(), sandbox.memory());
+        state.pid = sandbox.pid();
+        state.sample.iter_mut().for_each(|sample| *sample = Sample::default());
     }
 
     pub fn connect(
@@ -108,13 +131,41 @@ impl Overseer {
         let running =
             Running { timeout: call.timeout, locate_at: locate_at(call.timeout), hold_ups: 0 };
         state.running.insert(call.id, running);
+        state.note_for_sample();
         if std::mem::take(&mut state.is_asleep) || call.timeout < 2 * (INTERVAL + LEAD) {
             self.has_news.notify_one();
         }
     }
 
     pub fn end_call(&self, call: CallId) {
-        self.state.lock().running.remove(&call);
+        let state = &mut *self.state.lock();
+        state.running.remove(&call);
+        state.note_for_sample();
+    }
+
+    /// Watches the instance for a moment, and reports how much of its calls' time it wanted a core.
+    pub async fn sample(self: Arc<Self>) {
+        if self.state.lock().sample.is_some() {
+            return;
+        }
+        self.state.lock().sample = Some(Sample::default());
+        let before = self.read_threads().await;
+        self.state.lock().note_for_sample();
+        self.state.lock().sample.iter_mut().for_each(|sample| sample.in_calls = Duration::ZERO);
+        sleep(SAMPLE_TIME).await;
+        let (after, sample) = (self.read_threads().await, self.state.lock().sample.take());
+        let mut sample = sample.unwrap_or_default();
+        sample.note(false);
+        let computing = after.computing_since(&before, sample.in_calls);
+        // The process of a short `exec` call may be gone.
+        if !after.is_empty() {
+            (self.shard.report)(self.id, Report::Sampled { computing, of: sample.in_calls });
+        }
+    }
+
+    async fn read_threads(&self) -> Threads {
+        let pid = self.state.lock().pid;
+        blocking(move || pid.map(Threads::read).unwrap_or_default()).await
     }
 
     pub fn cancel(&self, call: CallId) {
@@ -194,6 +245,12 @@ impl Overseer {
 }
 
 impl State {
+    fn note_for_sample(&mut self) {
+        if let Some(sample) = &mut self.sample {
+            sample.note(!self.running.is_empty());
+        }
+    }
+
     /// Gives an order. Returns false if it must be given again, as the socket is full.
     fn give(&self, order: Order, call: CallId) -> bool {
         let is_running = self.running.contains_key(&call);

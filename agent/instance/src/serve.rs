@@ -12,6 +12,7 @@ use levada_memory::InstanceMemory;
 use levada_runtime::{Exit, Sandbox};
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::connection::Connection;
 use crate::failures::{died, explain, start_timed_out, while_loading};
@@ -46,6 +47,11 @@ impl Instance {
         stop: oneshot::Receiver<()>,
     ) {
         let memory = self.measure_memory(&sandbox);
+        let (id, shard) = (self.id, self.shard.clone());
+        let tell = move |limit_bytes, is_paused| {
+            (shard.report)(id, Report::Memory { limit_bytes, is_paused })
+        };
+        let _following = AbortOnDropHandle::new(tokio::spawn(memory.clone().follow(tell)));
         self.overseer.watch(&sandbox);
         // The SDK builds a result in its own memory, so a larger one is meant to fill the agent's.
         let max_return_bytes =
@@ -117,6 +123,7 @@ impl Instance {
         output.catch_up();
         // The peak while it loaded says nothing of a call.
         progress.memory.take_peak();
+        progress.memory.allow_lowering();
         let function = self.function();
         let is_shared = function.calls_per_instance > 1 && connection.lanes().is_some();
         self.overseer.connect(connection.open_control().await?, &launched.mask, is_shared)?;
@@ -148,10 +155,10 @@ impl Instance {
                     },
                 },
             };
-            if slot.is_none() && self.is_outdated(launched) {
+            let has_room = progress.memory.begin_call();
+            if slot.is_none() && (!has_room || self.is_outdated(launched)) {
                 return Ok(Ending::Reported(Report::Outdated));
             }
-            progress.memory.begin_call();
             output.begin_call(&call);
             let began = Instant::now();
             self.overseer.begin_call(&call);

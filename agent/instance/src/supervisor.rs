@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use levada_dispatch::{InstanceId, Report};
 use levada_engine::{Call, CallId};
+use levada_memory::Booking;
 use levada_proto::{Failure, FailureKind};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
@@ -24,6 +25,8 @@ use crate::version::LoadedVersion;
 const USUAL_LAUNCH: Duration = Duration::from_millis(500);
 /// How long a stop waits for a launch to end. An agent that exits sooner leaves half a container.
 const LAUNCH_GRACE: Duration = Duration::from_secs(4);
+/// How long a start waits quietly for the memory of an instance that has just gone.
+const BOOKING_PATIENCE: Duration = Duration::from_millis(50);
 
 /// The handle of an instance's task, whose last report is `Gone`.
 pub struct Supervisor {
@@ -42,13 +45,24 @@ impl Supervisor {
         version: Arc<LoadedVersion>,
         function: usize,
     ) -> Self {
-        let ((commands, inbox), (stop, stopped)) = (mpsc::unbounded_channel(), oneshot::channel());
+        let ((commands, inbox), (stop, mut stopped)) =
+            (mpsc::unbounded_channel(), oneshot::channel());
         let grace = version.workflow.functions[function].grace;
         let overseer = Arc::new(Overseer::new(id, shard.clone(), grace));
         let _overseeing = AbortOnDropHandle::new(tokio::spawn(overseer.clone().run()));
-        let instance =
-            Instance { id, context, shard, version, function, overseer: overseer.clone() };
-        tokio::spawn(instance.supervise(Inbox(inbox), stopped));
+        let own_overseer = overseer.clone();
+        tokio::spawn(async move {
+            let full_bytes = version.workflow.functions[function].memory_bytes;
+            let report = |report| (shard.report)(id, report);
+            let booking = tokio::select! {
+                biased;
+                booking = book(&context, full_bytes, report) => booking,
+                _ = &mut stopped => return report(Report::Gone),
+            };
+            let overseer = own_overseer;
+            let instance = Instance { id, context, shard, version, function, overseer, booking };
+            instance.supervise(Inbox(inbox), stopped).await;
+        });
         Self { commands, overseer, _overseeing, stop: Some(stop) }
     }
 
@@ -67,9 +81,30 @@ impl Supervisor {
         self.overseer.cancel(call);
     }
 
+    /// Has the instance report how much of its calls' time it wants a core.
+    pub fn sample(&self) {
+        tokio::spawn(self.overseer.clone().sample());
+    }
+
     pub fn stop(&mut self) {
         self.stop = None;
     }
+}
+
+/// Books a new instance's memory. If others have grown into that, the scaler is told to free some.
+async fn book(
+    context: &InstanceContext,
+    limit_bytes: u64,
+    report: impl Fn(Report),
+) -> Arc<Booking> {
+    let mut booking = pin!(context.memory.book(limit_bytes));
+    if let Ok(booking) = timeout(BOOKING_PATIENCE, &mut booking).await {
+        return booking;
+    }
+    report(Report::Memory { limit_bytes, is_paused: true });
+    let booking = booking.await;
+    report(Report::Memory { limit_bytes, is_paused: false });
+    booking
 }
 
 impl Instance {
@@ -107,6 +142,7 @@ impl Instance {
                     _ = tokio::fs::remove_dir_all(&dir).await;
                 });
                 let is_undone = timeout(grace, &mut undo).await.is_ok();
+                self.booking.release();
                 self.report(Report::Gone);
                 if !is_undone {
                     undo.await;

@@ -4,18 +4,22 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use levada_cgroup::Warning;
-use levada_store::Quota;
+use levada_cgroup::{Paused, Warning};
+use levada_system::blocking;
 use parking_lot::Mutex;
 use prometheus::IntGauge;
 
 use crate::footprint::{Footprint, Lowered, STEP_BYTES};
 use crate::guard::Guard;
-use crate::limit::Limit;
+use crate::ledger::Booking;
+use crate::limit::{Lending, Limit};
 use crate::source::Source;
 
 /// How long quick calls share one reading. Without the probes, a reading takes system calls.
 const SLOW_READING_INTERVAL: Duration = Duration::from_millis(20);
+
+/// How often, and how many times, a pause is checked for having taken effect.
+const PAUSE_CHECKS: (Duration, u32) = (Duration::from_millis(5), 400);
 
 /// Returns the gauges of the latest and the highest peak, given the name of their source.
 type PeakGauges = dyn Fn(&str) -> [IntGauge; 2] + Send + Sync;
@@ -36,7 +40,6 @@ impl FunctionMemory {
 
 /// What all instances on a node share for reclaiming memory.
 pub(crate) struct Reclaimer {
-    pub quota: Arc<Quota>,
     pub guard: Guard,
     /// The number of a function's calls after which its limits are lowered.
     pub after_calls: u32,
@@ -51,8 +54,10 @@ pub struct InstanceMemory {
     limit: Option<Arc<Limit>>,
     /// Tells the guard that the instance is near its lowered limit.
     warning: Mutex<Option<Warning>>,
-    is_lowering: AtomicBool,
-    keeps_its_limit: AtomicBool,
+    /// True while no new lowering may begin.
+    is_held: AtomicBool,
+    /// True if a pause may have changed what a system call returned.
+    was_disturbed: AtomicBool,
     last_reading: Mutex<Option<(Instant, u64)>>,
     /// The gauges of the latest peak and of the highest.
     gauges: [IntGauge; 2],
@@ -63,10 +68,11 @@ impl InstanceMemory {
         reclaimer: Arc<Reclaimer>,
         function: Arc<FunctionMemory>,
         source: Source,
+        booking: Arc<Booking>,
+        lending: Lending,
     ) -> Self {
-        let limit =
-            source.cgroup().map(|it| Arc::new(Limit::new(it.clone(), reclaimer.quota.clone())));
-        let (gauges, (warning, is_lowering, keeps_its_limit, last_reading)) =
+        let limit = source.cgroup().map(|it| Arc::new(Limit::new(it.clone(), booking, lending)));
+        let (gauges, (warning, was_disturbed, last_reading)) =
             ((function.gauges)(source.name()), Default::default());
         Self {
             reclaimer,
@@ -74,16 +80,55 @@ impl InstanceMemory {
             source,
             limit,
             warning,
-            is_lowering,
-            keeps_its_limit,
+            is_held: true.into(),
+            was_disturbed,
             last_reading,
             gauges,
         }
     }
 
-    /// Has the limit never be lowered.
-    pub fn keep_limit(&self) {
-        self.keeps_its_limit.store(true, Ordering::Relaxed);
+    /// Tells of each change to the limit, and whether the instance is paused. A paused instance goes
+    /// on only through this.
+    pub async fn follow(self: Arc<Self>, tell: impl Fn(u64, bool)) {
+        let Some(limit) = &self.limit else { return };
+        loop {
+            limit.changed.notified().await;
+            while limit.is_paused.load(Ordering::SeqCst) {
+                tell(limit.booked_bytes(), true);
+                self.complete_pause(limit).await;
+                limit.booking.ledger.when_freed(|| limit.restore().then_some(())).await;
+                // The guard may pause it once more at any point, so the flag is cleared first.
+                limit.is_paused.store(false, Ordering::SeqCst);
+                limit.cgroup.resume();
+            }
+            tell(limit.booked_bytes(), false);
+        }
+    }
+
+    /// Waits until every thread has stopped, also in processes that were forked meanwhile.
+    async fn complete_pause(&self, limit: &Limit) {
+        let mut paused = Paused::NotYet;
+        for _ in 0..PAUSE_CHECKS.1 {
+            let cgroup = limit.cgroup.clone();
+            paused = blocking(move || (cgroup.pause(), cgroup.inspect_pause()).1).await;
+            if paused != Paused::NotYet {
+                break;
+            }
+            tokio::time::sleep(PAUSE_CHECKS.0).await;
+        }
+        self.was_disturbed.fetch_or(paused != Paused::Cleanly, Ordering::SeqCst);
+    }
+
+    /// Lets the limit be lowered from now on. An instance that is loading keeps all its `memory`, as
+    /// a pause would count against its `start_timeout`.
+    pub fn allow_lowering(self: &Arc<Self>) {
+        self.allow_lowering_later();
+        self.lower_if_due();
+    }
+
+    /// Lets the limit be lowered if the instance lasts until the manager's next round.
+    pub fn allow_lowering_later(&self) {
+        self.is_held.store(false, Ordering::Release);
     }
 
     /// Returns the peak since this was last asked.
@@ -91,18 +136,22 @@ impl InstanceMemory {
         self.source.take_peak()
     }
 
-    /// Raises the limit if another instance of its function has grown.
-    pub fn begin_call(&self) {
-        let reclaimed = self.limit.as_ref().map_or(0, |limit| limit.reclaimed_bytes());
-        if reclaimed > 0 && reclaimed >= self.reclaimable(self.wanted()) + STEP_BYTES {
-            self.restore();
+    /// Raises the limit if another instance of its function has grown. Returns false if there is no
+    /// room for that.
+    pub fn begin_call(&self) -> bool {
+        let Some(limit) = &self.limit else { return true };
+        let reclaimed = limit.reclaimed_bytes();
+        if reclaimed == 0 || reclaimed < self.reclaimable(self.wanted()) + STEP_BYTES {
+            return true;
         }
+        limit.restore().then(|| self.source.warn_at(None)).is_some()
     }
 
     /// True if the instance was refused memory at a lowered limit. Its function then gets all of
     /// its `memory`, until the refusal is forgotten like any other peak.
     pub fn has_hit_lowered_limit(&self) -> bool {
-        let was_refused = self.source.cgroup().is_some_and(|cgroup| cgroup.take_refused());
+        let was_refused = self.source.cgroup().is_some_and(|cgroup| cgroup.take_refused())
+            || self.was_disturbed.load(Ordering::SeqCst);
         if was_refused {
             self.note_peak(self.function.full_bytes);
         }
@@ -157,38 +206,33 @@ impl InstanceMemory {
 
     fn lower_if_due(self: &Arc<Self>) {
         if let Some(limit) = &self.limit
-            && !self.keeps_its_limit.load(Ordering::Relaxed)
+            && limit.may_be_lowered()
             && let Some(wanted) = self.wanted()
             && self.reclaimable(Some(wanted)) >= limit.reclaimed_bytes() + STEP_BYTES
-            && !self.has_grown()
-            && !self.is_lowering.swap(true, Ordering::Acquire)
+            && !self.is_held.swap(true, Ordering::Acquire)
         {
-            let memory = self.clone();
+            let (memory, limit) = (self.clone(), limit.clone());
             // Setting a warning can take the kernel many milliseconds.
             tokio::task::spawn_blocking(move || {
-                if memory.lower(wanted).is_none() {
-                    memory.restore();
+                let is_below = limit.cgroup.usage().is_ok_and(|usage| usage < wanted.warning_bytes);
+                if is_below && memory.lower(&limit, wanted).is_none() {
+                    limit.raise();
+                    memory.source.warn_at(None);
                 }
-                memory.is_lowering.store(false, Ordering::Release);
+                memory.is_held.store(false, Ordering::Release);
             });
         }
     }
 
-    fn lower(&self, wanted: Lowered) -> Option<()> {
-        let (limit, guard) = (self.limit.as_ref()?, &self.reclaimer.guard);
-        limit.cgroup.usage().ok().filter(|usage| *usage < wanted.warning_bytes)?;
+    fn lower(&self, limit: &Arc<Limit>, wanted: Lowered) -> Option<()> {
+        let guard = &self.reclaimer.guard;
         guard.add(limit);
         self.source.warn_at(Some(wanted.warning_bytes));
-        limit.lower(wanted, self.reclaimable(Some(wanted))).then_some(())?;
+        limit.lower(wanted).then_some(())?;
         let warning = limit.cgroup.warning(wanted.warning_bytes).ok()?;
         guard.listen(&warning, limit.cgroup.id()).ok()?;
         *self.warning.lock() = Some(warning);
         Some(())
-    }
-
-    fn restore(&self) {
-        self.source.warn_at(None);
-        self.limit.iter().for_each(|limit| limit.restore());
     }
 
     fn wanted(&self) -> Option<Lowered> {

@@ -13,12 +13,15 @@ use tokio::sync::OnceCell;
 
 use crate::guard::Guard;
 use crate::instance::{FunctionMemory, InstanceMemory, Reclaimer};
+use crate::ledger::{Booking, Ledger};
+use crate::limit::Lending;
 use crate::source::Source;
 
 const RECLAIM_AFTER_CALLS: u32 = 20;
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct MemoryManager {
+    ledger: Arc<Ledger>,
     reclaimer: Arc<Reclaimer>,
     /// The probes, which are loaded for the first instance. None inside if they cannot be used.
     probes: OnceCell<Option<Probes>>,
@@ -28,12 +31,14 @@ pub struct MemoryManager {
 impl MemoryManager {
     pub fn start(
         quota: Arc<Quota>,
+        instance_bytes: u64,
         reclaim_after: Option<u32>,
         no_probes: bool,
     ) -> io::Result<Arc<Self>> {
         let after_calls = reclaim_after.unwrap_or(RECLAIM_AFTER_CALLS);
         let manager = Arc::new(Self {
-            reclaimer: Arc::new(Reclaimer { quota, guard: Guard::start()?, after_calls }),
+            ledger: Ledger::new(instance_bytes, quota),
+            reclaimer: Arc::new(Reclaimer { guard: Guard::start()?, after_calls }),
             probes: OnceCell::new_with(no_probes.then_some(None)),
             instances: Mutex::default(),
         });
@@ -52,11 +57,18 @@ impl MemoryManager {
         self.probes.get_or_init(load).await;
     }
 
+    /// Books the `memory` of a new instance, as soon as that much is free.
+    pub async fn book(&self, full_bytes: u64) -> Arc<Booking> {
+        Arc::new(self.ledger.when_freed(|| self.ledger.book(full_bytes)).await)
+    }
+
     /// Begins to measure an instance, by the best means that this host allows.
     pub fn measure(
         &self,
         function: &Arc<FunctionMemory>,
         sandbox: &Sandbox,
+        booking: Arc<Booking>,
+        lending: Lending,
     ) -> Arc<InstanceMemory> {
         let probes = self.probes.get().and_then(Option::as_ref);
         let source = match sandbox.memory() {
@@ -66,8 +78,8 @@ impl MemoryManager {
                 None => Source::Cgroup(cgroup),
             },
         };
-        let memory =
-            Arc::new(InstanceMemory::new(self.reclaimer.clone(), function.clone(), source));
+        let (reclaimer, function) = (self.reclaimer.clone(), function.clone());
+        let memory = Arc::new(InstanceMemory::new(reclaimer, function, source, booking, lending));
         let mut instances = self.instances.lock();
         instances.retain(|instance| instance.strong_count() > 0);
         instances.push(Arc::downgrade(&memory));

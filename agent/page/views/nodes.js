@@ -42,7 +42,8 @@ function card(node, usage) {
 }
 
 /** @param {NodeUsage} usage */
-function meters({ asked_bytes, used_bytes, reclaimed_bytes, store_bytes, store_quota_bytes }) {
+function meters(usage) {
+  const { asked_bytes, used_bytes, reclaimed_bytes, store_bytes, store_quota_bytes } = usage;
   const whole = Math.max(asked_bytes, used_bytes);
   /** @param {string} name @param {number} bytes @param {number} of */
   const meter = (name, bytes, of, more = "") => [
@@ -60,6 +61,7 @@ function meters({ asked_bytes, used_bytes, reclaimed_bytes, store_bytes, store_q
     meter("Asked", asked_bytes, whole),
     meter("Used", used_bytes, whole),
     meter("Reclaimed", reclaimed_bytes, whole),
+    meter("Gained", usage.gained_bytes, whole),
     meter("Store", store_bytes, store_quota_bytes, ` of ${size(store_quota_bytes)}`),
   );
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use levada_dispatch::{CallRecord, Dispatcher, Resources, Version};
+use levada_dispatch::{CallRecord, Capacity, Dispatcher, Version};
 use levada_engine::{Action, Engine, Event, Notice, Time};
 use levada_proto::{Failure, FailureKind, NodeId, PlanId, RunId};
 use rustc_hash::FxHashMap;
@@ -26,7 +26,7 @@ pub struct Shard<V> {
 
 impl<V: Version> Shard<V> {
     /// Makes a shard. `boot` must be higher each time this node starts.
-    pub fn new(node: NodeId, boot: u64, capacity: Resources) -> Self {
+    pub fn new(node: NodeId, boot: u64, capacity: Capacity) -> Self {
         Self {
             engine: Engine::new(node, boot),
             dispatcher: Dispatcher::new(capacity),

@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use levada_dispatch::{Effect as Dispatch, InstanceId, PoolId, Report, Resources, Version};
+use levada_dispatch::{Capacity, Effect as Dispatch, InstanceId, PoolId, Report, Version};
 use levada_engine::{Call, Evaluation, Event, Notice, Start, Time};
 use levada_proto::cluster::{self, Deployment, Stage};
 use levada_proto::{Durability, NodeId, Plan, PlanId, RunId, Value};
@@ -52,7 +52,8 @@ fn run(serial: u64) -> RunId {
 
 impl Node {
     fn new() -> Self {
-        let shard = Shard::new(NodeId(0), 1, Resources { slots: 1, memory_bytes: u64::MAX });
+        let shard =
+            Shard::new(NodeId(0), 1, Capacity { slots: 1, memory_bytes: u64::MAX, cores: 1 });
         let (now, delivered, withdrawn, token_requests, evaluations, ends, draining) =
             Default::default();
         Self { shard, now, delivered, withdrawn, token_requests, evaluations, ends, draining }

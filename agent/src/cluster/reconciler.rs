@@ -63,7 +63,8 @@ impl Reconciler {
                 () = self.versions.progress() => {}
                 Some(Ok(event)) = tasks.join_next() => follower.handle(event),
                 _ = cleanup.tick() => {
-                    self.versions.remove_unused(follower.cluster(), self.home.needed_versions()).await;
+                    let pinned = self.home.needed_versions();
+                    self.home.count_code(self.versions.remove_unused(follower.cluster(), pinned).await);
                     if !follower.is_saved() {
                         self.save(&mut follower).await;
                     }

@@ -123,6 +123,7 @@ impl Effects {
             Dispatch::Deliver(id, call) => self.with_instance(id, |task| task.deliver(call)),
             Dispatch::Withdraw(id) => self.with_instance(id, |task| task.withdraw()),
             Dispatch::Cancel(id, call) => self.with_instance(id, |task| task.cancel(call)),
+            Dispatch::Sample(id) => self.with_instance(id, |task| task.sample()),
             Dispatch::HoldRate { version, function, time } => {
                 let (rates, workflow) = (self.outlets.rates.clone(), version.workflow.clone());
                 tokio::spawn(async move {
@@ -144,6 +145,7 @@ impl Effects {
                 version.metrics.step(op).queue.observe(queued_for.as_secs_f64())
             }
             Dispatch::CallRepeated { version, function } => version.metrics.call_repeated(function),
+            Dispatch::CallPaused { version, function } => version.metrics.call_paused(function),
             Dispatch::CallEnded(record, outcome) => {
                 if let Some(took) = record.answered_after {
                     record

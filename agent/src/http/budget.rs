@@ -1,58 +1,98 @@
 //! A bound on the memory that inputs take, from their upload to the end of their runs.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use parking_lot::Mutex;
 
 /// Inputs up to this size always pass, since the number of runs bounds them.
-const SMALL_BYTES: u64 = 32 << 10;
+pub(super) const SMALL_BYTES: u64 = 32 << 10;
 
 pub(crate) struct InputBudget {
     limit_bytes: u64,
-    used_bytes: AtomicU64,
+    used: Mutex<Used>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Used {
+    bytes: u64,
+    /// One input at a time may be larger than the whole budget. It is not in `bytes`, so that it
+    /// shuts no others out.
+    oversized: u32,
 }
 
 /// One input's share of the budget, which is released when this is dropped.
 pub(super) struct Charge {
     budget: Arc<InputBudget>,
-    bytes: AtomicU64,
-    refused: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    bytes: u64,
+    /// The size that the input is known to reach.
+    expected_bytes: u64,
+    share: Used,
+    was_refused: bool,
 }
 
 impl InputBudget {
     pub fn new(limit_bytes: u64) -> Arc<Self> {
-        Arc::new(Self { limit_bytes, used_bytes: 0.into() })
+        Arc::new(Self { limit_bytes, used: Mutex::default() })
     }
 
     pub(super) fn open(self: &Arc<Self>) -> Charge {
-        Charge { budget: self.clone(), bytes: 0.into(), refused: false.into() }
+        Charge { budget: self.clone(), state: Mutex::default() }
+    }
+
+    fn share_for(&self, bytes: u64, expected_bytes: u64) -> Used {
+        match bytes {
+            ..=SMALL_BYTES => Used::default(),
+            _ if bytes.max(expected_bytes) > self.limit_bytes => Used { bytes: 0, oversized: 1 },
+            _ => Used { bytes, oversized: 0 },
+        }
+    }
+
+    /// True if an input may go from one share to another.
+    fn allows(&self, from: Used, to: Used) -> bool {
+        let used = self.used.lock();
+        (to.bytes <= from.bytes || used.bytes - from.bytes + to.bytes <= self.limit_bytes)
+            && (to.oversized <= from.oversized || used.oversized == 0)
     }
 }
 
 impl Charge {
-    /// Adds to the share, or returns false if the budget has no room. A lone large input always
-    /// fits.
+    /// Notes the length that a client has announced, and returns false if that has no room now. It
+    /// takes no room, as the client may never send it.
+    pub fn expect(&self, bytes: u64) -> bool {
+        self.state.lock().expected_bytes = bytes;
+        self.budget.allows(Used::default(), self.budget.share_for(bytes, bytes))
+    }
+
+    /// Adds to the share, or returns false if the budget has no room.
     pub fn add(&self, bytes: u64) -> bool {
-        let (own, used) =
-            (self.bytes.load(Ordering::Relaxed), self.budget.used_bytes.load(Ordering::Relaxed));
-        let fits = own + bytes <= SMALL_BYTES
-            || used == counted(own)
-            || used + bytes <= self.budget.limit_bytes;
+        let state = &mut *self.state.lock();
+        let share = self.budget.share_for(state.bytes + bytes, state.expected_bytes);
+        let fits = self.budget.allows(state.share, share);
         match fits {
-            true => self.set(own + bytes),
-            false => self.refused.store(true, Ordering::Relaxed),
+            true => self.change(state, state.bytes + bytes, share),
+            false => state.was_refused = true,
         }
         fits
     }
 
     pub fn set(&self, bytes: u64) {
-        self.budget.used_bytes.fetch_add(counted(bytes), Ordering::Relaxed);
-        self.budget
-            .used_bytes
-            .fetch_sub(counted(self.bytes.swap(bytes, Ordering::Relaxed)), Ordering::Relaxed);
+        self.change(&mut self.state.lock(), bytes, self.budget.share_for(bytes, 0));
     }
 
     pub fn was_refused(&self) -> bool {
-        self.refused.load(Ordering::Relaxed)
+        self.state.lock().was_refused
+    }
+
+    fn change(&self, state: &mut State, bytes: u64, share: Used) {
+        let used = &mut *self.budget.used.lock();
+        used.bytes = used.bytes - state.share.bytes + share.bytes;
+        used.oversized = used.oversized - state.share.oversized + share.oversized;
+        (state.bytes, state.share) = (bytes, share);
     }
 }
 
@@ -62,6 +102,21 @@ impl Drop for Charge {
     }
 }
 
-fn counted(bytes: u64) -> u64 {
-    if bytes > SMALL_BYTES { bytes } else { 0 }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MIB: u64 = 1 << 20;
+
+    #[test]
+    fn only_what_has_arrived_takes_room_and_one_oversized_input_shuts_no_others_out() {
+        let budget = InputBudget::new(10 * MIB);
+        let [slow, huge, usual, late] = [(); 4].map(|()| budget.open());
+        assert!(slow.expect(500 * MIB) && slow.add(3));
+        assert!(huge.expect(200 * MIB) && huge.add(100 * MIB));
+        assert!(usual.expect(9 * MIB) && usual.add(9 * MIB));
+        assert!(!late.expect(2 * MIB) && !late.expect(20 * MIB) && !slow.add(MIB));
+        drop(huge);
+        assert!(slow.add(MIB) && late.expect(MIB) && late.add(MIB) && !late.add(MIB));
+    }
 }

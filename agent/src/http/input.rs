@@ -18,7 +18,7 @@ use levada_proto::{Blob, Value};
 use levada_store::BufferPool;
 use levada_system::blocking_if_large;
 
-use super::budget::{Charge, InputBudget};
+use super::budget::{Charge, InputBudget, SMALL_BYTES};
 
 /// The memory that a parsed value takes, roughly, as a multiple of its text's length.
 const PARSED_FACTOR: u64 = 8;
@@ -54,16 +54,13 @@ async fn read_charged(
     let limit = if raw || form { INPUT_BYTES } else { INPUT_JSON_BYTES };
     match declared_length(headers) {
         Some(length) if length > limit as u64 => return Err(too_large()),
-        Some(length) => charge.add(length).then_some(()).ok_or_else(crowded)?,
-        None => {
+        Some(length) if !charge.expect(length) => return Err(crowded()),
+        Some(length) if length <= SMALL_BYTES => _ = charge.add(length),
+        _ => {
             let charge = charge.clone();
             let pay = move |chunk: Bytes| {
-                ready(
-                    charge
-                        .add(chunk.len() as u64)
-                        .then_some(chunk)
-                        .ok_or_else(|| axum::Error::new("no room")),
-                )
+                let paid = charge.add(chunk.len() as u64).then_some(chunk);
+                ready(paid.ok_or_else(|| axum::Error::new("no room")))
             };
             request = request.map(|body| Body::from_stream(body.into_data_stream().and_then(pay)));
         }

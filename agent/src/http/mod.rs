@@ -15,6 +15,7 @@ mod nodes;
 mod page;
 mod paging;
 mod problems;
+mod readiness;
 mod redrive;
 mod routes;
 mod runs;
@@ -25,5 +26,6 @@ mod usage;
 
 pub(crate) use budget::InputBudget;
 pub(crate) use nodes::Nodes;
+pub(crate) use readiness::Readiness;
 pub(crate) use routes::Api;
 pub(crate) use state::{Monitoring, Records, RunStarter, Runs};

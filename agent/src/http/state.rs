@@ -7,6 +7,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::budget::InputBudget;
 use super::nodes::Nodes;
+use super::readiness::Readiness;
 use crate::admission::Admission;
 use crate::audit::AuditOutbox;
 use crate::home::Home;
@@ -43,6 +44,7 @@ pub(crate) struct Monitoring {
     pub admission: Arc<Admission>,
     pub nodes: Arc<Nodes>,
     pub memory: Arc<MemoryManager>,
+    pub readiness: Arc<Readiness>,
     pub metrics: Arc<Metrics>,
     pub shard: ShardHandle,
 }

@@ -1,6 +1,7 @@
 //! How each node is doing now.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use axum::extract::State;
 use axum::response::Response;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use super::nodes::Gathered;
 use super::state::Monitoring;
+use crate::version::Closed;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Usage {
@@ -42,8 +44,11 @@ pub(super) struct Load {
     asked_bytes: u64,
     /// What they hold.
     used_bytes: u64,
-    /// Taken from their limits, for the store.
+    /// Taken from their limits, for the store and for more instances.
     reclaimed_bytes: u64,
+    /// How far `asked_bytes` is beyond what would fit if nothing were reclaimed.
+    #[serde(default)]
+    gained_bytes: u64,
     /// Live values in the store's memory.
     store_bytes: u64,
     store_quota_bytes: u64,
@@ -97,6 +102,9 @@ pub(super) async fn metrics(
 pub(super) async fn ready(
     State(monitoring): State<Arc<Monitoring>>,
 ) -> Result<&'static str, Problem> {
+    if !monitoring.readiness.check(Instant::now()) {
+        return Err(Problem::unavailable(Closed::Stopping.to_string()));
+    }
     monitoring.admission.check_open()?;
     // A leader shows that the database is there for others. If it is away for all, this node is as
     // good as any, and still takes runs that are not durable.
@@ -145,6 +153,7 @@ async fn measure(monitoring: &Monitoring) -> Load {
         asked_bytes: instances.memory_bytes,
         used_bytes,
         reclaimed_bytes: metrics.reclaimed_bytes.get() as u64,
+        gained_bytes: metrics.gained_bytes.get() as u64,
         store_bytes: metrics.store_bytes[Tier::Memory as usize].get() as u64,
         store_quota_bytes: metrics.store_quota_bytes.get() as u64,
         unreachable,

@@ -26,6 +26,7 @@ pub(crate) struct Metrics {
     pub asked_bytes: IntGauge,
     pub used_bytes: IntGauge,
     pub reclaimed_bytes: IntGauge,
+    pub gained_bytes: IntGauge,
     pub peers_unreachable: IntGauge,
     pub peer_messages: IntCounter,
     pub peer_transfer_bytes: IntCounter,
@@ -73,6 +74,10 @@ impl Metrics {
             asked_bytes: gauge("memory_asked_bytes", "The `memory` of all instances"),
             used_bytes: gauge("memory_used_bytes", "What they hold now"),
             reclaimed_bytes: gauge("memory_reclaimed_bytes", "Taken from instances' limits"),
+            gained_bytes: gauge(
+                "memory_gained_bytes",
+                "The part of that which more instances have",
+            ),
             peers_unreachable: gauge(
                 "peers_unreachable",
                 "Nodes that are up, but out of this one's reach",

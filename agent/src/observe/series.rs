@@ -27,6 +27,7 @@ pub(super) struct WorkflowSeries {
     pub instances: IntGaugeVec,
     pub cold_starts: IntCounterVec,
     pub calls_repeated: IntCounterVec,
+    pub calls_paused: IntCounterVec,
     pub memory_peak: IntGaugeVec,
     pub memory_highest: IntGaugeVec,
     pub waiting: IntGaugeVec,
@@ -80,6 +81,7 @@ impl WorkflowSeries {
                 "Refused reclaimed memory, and run again",
                 function,
             )?,
+            calls_paused: counter("calls_paused_total", "Waited for memory to grow in", function)?,
             memory_peak: gauge(
                 "function_memory_peak_bytes",
                 "Of its latest call",
@@ -107,7 +109,12 @@ impl WorkflowSeries {
             &self.waiting,
         ]));
         all.extend(boxed(&[&self.runs, &self.recoveries, &self.skipped_firings]));
-        all.extend(boxed(&[&self.edge_bytes, &self.cold_starts, &self.calls_repeated]));
+        all.extend(boxed(&[
+            &self.edge_bytes,
+            &self.cold_starts,
+            &self.calls_repeated,
+            &self.calls_paused,
+        ]));
         all
     }
 
@@ -125,7 +132,9 @@ impl WorkflowSeries {
         for series in [&self.step_duration, &self.step_queue] {
             retain_labels(series, is_known);
         }
-        for series in [&self.edge_bytes, &self.cold_starts, &self.calls_repeated] {
+        for series in
+            [&self.edge_bytes, &self.cold_starts, &self.calls_repeated, &self.calls_paused]
+        {
             retain_labels(series, is_known);
         }
         for series in [&self.instances, &self.memory_peak, &self.memory_highest, &self.waiting] {

@@ -62,6 +62,7 @@ impl VersionMetrics {
         self.series.cold_starts.with_label_values(&labels).inc();
         // Prometheus sees the first increase only of a series that was there before.
         self.series.calls_repeated.with_label_values(&labels);
+        self.series.calls_paused.with_label_values(&labels);
         let count = self.series.instances.with_label_values(&labels);
         count.inc();
         count
@@ -70,6 +71,13 @@ impl VersionMetrics {
     pub fn call_repeated(&self, function: usize) {
         self.series
             .calls_repeated
+            .with_label_values(&[&self.workflow.functions[function].name])
+            .inc();
+    }
+
+    pub fn call_paused(&self, function: usize) {
+        self.series
+            .calls_paused
             .with_label_values(&[&self.workflow.functions[function].name])
             .inc();
     }

@@ -3,7 +3,7 @@
 mod node;
 mod parts;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use node::Node;
 use parts::Parts;
@@ -36,7 +36,7 @@ pub fn run(options: Options, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
 }
 
 async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
-    let Parts { link, reconciler, driver, http, closing, store, recorder } = parts;
+    let Parts { link, reconciler, driver, http, readiness, closing, store, recorder } = parts;
     let (shard, home) = (reconciler.shard.clone(), reconciler.home.clone());
     let (serving, report) = (reconciler.serving.clone(), reconciler.report.clone());
     let (controller, is_daemon) = (link.handle.clone(), node.saved.is_some());
@@ -44,6 +44,13 @@ async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result
     let close = || serving.send_modify(|serving| serving.closed = Some(Closed::Stopping));
     let finish_work = async {
         report.send_modify(|report| report.leaving = true);
+        let notice = readiness.give_notice(Instant::now()).min(node.runs.stop_timeout() / 2);
+        if !notice.is_zero() {
+            tracing::info!(
+                "taking runs for {notice:.0?} more, until balancers have seen /readyz fail"
+            );
+            tokio::time::sleep(notice).await;
+        }
         close();
         loop {
             shard.send(Input::Leave);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use axum::Router;
 use levada_api::ClusterView;
 use levada_database::Client;
-use levada_dispatch::Resources;
+use levada_dispatch::Capacity;
 use levada_instance::{InstanceContext, LogSink, Packages, sdk};
 use levada_memory::MemoryManager;
 use levada_proto::cluster::url;
@@ -55,6 +55,7 @@ pub(super) struct Parts {
     pub reconciler: Reconciler,
     pub driver: JoinHandle<()>,
     pub http: JoinHandle<()>,
+    pub readiness: Arc<http::Readiness>,
     /// Makes the HTTP server answer the clients that are waiting, and then end.
     pub closing: CancellationToken,
     pub store: Store,
@@ -102,6 +103,7 @@ impl Parts {
         let closing = CancellationToken::new();
         let (starter, records, monitoring) =
             builder.http(&admission, &peers, &instances.memory, audit, &closing);
+        let readiness = monitoring.readiness.clone();
         let api = http::Api { starter, records, monitoring, timetables, rates: rates.clone() };
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers);
@@ -155,13 +157,25 @@ impl Parts {
         if node.saved.is_some() {
             tracing::info!("node {} is at {}", node.membership.name, url(node.address));
         }
-        Ok(Self { link, reconciler, driver, http, closing, store, recorder: builder.recorder })
+        Ok(Self {
+            link,
+            reconciler,
+            driver,
+            http,
+            readiness,
+            closing,
+            store,
+            recorder: builder.recorder,
+        })
     }
 }
 
 fn new_shard(node: &Node) -> Shard {
-    let capacity =
-        Resources { slots: node.capacity.slots, memory_bytes: node.budget.instance_bytes };
+    let capacity = Capacity {
+        slots: node.capacity.slots,
+        memory_bytes: node.budget.instance_bytes,
+        cores: node.capacity.cores,
+    };
     Shard::new(node.id(), node.boot, capacity)
 }
 
@@ -196,7 +210,8 @@ impl<'a> Builder<'a> {
         let (node @ Node { budget, allowance, .. }, metrics) = (self.node, &self.metrics);
         let disk = Disk::start("store")?;
         metrics.io_uring.set(disk.uses_io_uring().into());
-        let gauges = [metrics.store_quota_bytes.clone(), metrics.reclaimed_bytes.clone()];
+        let gauges = [&metrics.store_quota_bytes, &metrics.reclaimed_bytes, &metrics.gained_bytes]
+            .map(Clone::clone);
         let quota = Arc::new(Quota::new(budget.floor_bytes, budget.reserve_bytes, gauges));
         let open_remote = |url| {
             let owner = format!("{}-{}", node.runtime.owner, node.id().0);
@@ -224,6 +239,7 @@ impl<'a> Builder<'a> {
             runtime: Arc::new(Runtime::connect(node.runtime.clone()).await?),
             memory: MemoryManager::start(
                 quota.clone(),
+                node.budget.instance_bytes,
                 allowance.reclaim_after,
                 allowance.no_probes,
             )?,
@@ -388,6 +404,7 @@ impl<'a> Builder<'a> {
             admission: admission.clone(),
             nodes,
             memory: memory.clone(),
+            readiness: Arc::default(),
             metrics: metrics.clone(),
             shard: shard.clone(),
         };

@@ -18,7 +18,7 @@ fn store(disk: Disk) -> Store {
     let gauge = || IntGauge::new("any", "any").unwrap();
     Store::start(
         Options {
-            quota: Arc::new(Quota::new(8 << 20, 0, [gauge(), gauge()])),
+            quota: Arc::new(Quota::new(8 << 20, 0, [gauge(), gauge(), gauge()])),
             max_buffers: 16,
             disk,
             spill_dir: std::env::temp_dir(),

@@ -17,6 +17,7 @@ mod paper;
 mod partition;
 mod probes;
 mod records;
+mod sharing;
 mod stalls;
 mod start;
 mod versus;
@@ -84,6 +85,8 @@ pub const ALL: &[Experiment] = &[
     row("listing", Method::Alone(database::listing::measure)),
     row("behind", Method::Paired(paper::behind::measure)),
     row("overload", Method::Alone(overload::measure)),
+    row("density", Method::Alone(sharing::density)),
+    row("fairness", Method::Alone(sharing::fairness)),
     row("stalls", Method::Alone(stalls::measure)),
 ];
 

@@ -101,3 +101,21 @@ fn on_a_disk_with_no_room_to_make_a_waiter_is_answered_and_new_runs_are_refused(
         assert_eq!((status_of(&api, &earlier), api.metric("journal_full", &[])), (200, 0.0));
     });
 }
+
+#[test]
+fn the_code_that_failed_runs_keep_counts_toward_the_history() {
+    let cluster = crate::harness::Cluster::start(1, "", "--history-size 4Mi");
+    let api = cluster.agent(0);
+    let fail_anew = |version: u8| {
+        cluster.user.write("app/weights", vec![version; 3 << 20]);
+        cluster.deploy("app", "steps: [{fail: no}]", "");
+        format!("/v1/runs/{}", api.run("app", &json!({}))["id"].as_str().unwrap())
+    };
+    let runs = Vec::from_iter((0..6).map(fail_anew));
+    let packs = || std::fs::read_dir(cluster.user.path("n0/packs")).unwrap().count();
+    eventually("two packs to be left", || (packs() == 2).then_some(()));
+    assert_eq!(
+        Vec::from_iter(runs.iter().map(|run| api.get(run).status)),
+        [404, 404, 404, 404, 200, 200]
+    );
+}

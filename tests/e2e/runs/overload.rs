@@ -1,7 +1,12 @@
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{PYTHON, chain, ended, remove, start};
-use crate::harness::{User, assert_says, eventually};
+use crate::harness::{Cluster, TOKEN, User, assert_says, eventually};
 
 #[test]
 fn a_full_agent_says_when_to_retry_keeps_room_for_other_workflows_and_ends_what_it_took() {
@@ -56,4 +61,38 @@ fn a_value_too_large_to_keep_fails_its_run_and_not_the_agent() {
         assert_says(error["message"].as_str().unwrap(), &[what, "at most 64 MiB"]);
     }
     assert_eq!(api.output("passed", &json!({})), 1);
+}
+
+#[test]
+fn a_slow_upload_takes_no_room_from_other_inputs() {
+    let user = User::new();
+    user.workflow("app", "steps: [{value: 1}]", "");
+    user.write("agent.toml", "memory = '2Gi'");
+    let (_dev, api) = user.dev("app --config agent.toml");
+    let mut slow = TcpStream::connect(&api.url["http://".len()..]).unwrap();
+    let headers =
+        format!("authorization: Bearer {TOKEN}\r\ncontent-type: application/octet-stream");
+    let head = format!(
+        "POST /v1/workflows/app/runs HTTP/1.1\r\n{headers}\r\ncontent-length: {}",
+        200 << 20
+    );
+    write!(slow, "{head}\r\n\r\n").unwrap();
+    slow.write_all(&vec![0; 150 << 20]).unwrap();
+    assert_eq!(api.output("app", &json!("x".repeat(1 << 20))), 1);
+}
+
+#[test]
+fn a_stopping_agent_takes_runs_until_a_balancer_has_seen_it_fail() {
+    let mut cluster = Cluster::start(1, "", "");
+    cluster.deploy("app", "steps: [{value: 1}]", "");
+    let api = cluster.agent(0);
+    for _ in 0..3 {
+        std::thread::sleep(Duration::from_millis(600));
+        assert_eq!(api.get("/readyz").status, 200);
+    }
+    let mut agent = cluster.agents[0].take().unwrap();
+    agent.signal(Signal::TERM);
+    agent.wait_for("until balancers have seen");
+    assert_eq!((api.get("/readyz").status, api.output("app", &json!({}))), (503, json!(1)));
+    assert!(agent.wait().success());
 }

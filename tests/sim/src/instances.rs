@@ -97,6 +97,7 @@ impl Agent {
             }
             // Its functions go on to their end, as one that is deaf to a cancel does.
             Effect::Cancel(..) => {}
+            Effect::Sample(_) | Effect::CallPaused { .. } => {}
             Effect::CallTaken { .. } | Effect::CallRepeated { .. } | Effect::CallEnded(..) => {}
         }
     }

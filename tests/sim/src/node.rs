@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
-use levada_dispatch::Resources;
+use levada_dispatch::Capacity;
 use levada_engine::{Event, Notice, Start, Wait};
 use levada_home::{
     Home, Host, Incident, Micros, Notices, Options, Retention, Stance, Status, Target,
@@ -58,7 +58,8 @@ pub(crate) struct Machine(Arc<Agent>);
 
 impl Agent {
     pub fn begin(world: &Arc<World>, node: NodeId, boot: u64) -> Arc<Self> {
-        let capacity = Resources { slots: [1, 3, 64, 64][world.below(4)], memory_bytes: u64::MAX };
+        let capacity =
+            Capacity { slots: [1, 3, 64, 64][world.below(4)], memory_bytes: u64::MAX, cores: 32 };
         let (mut shard, (inbox, inputs)) =
             (Shard::new(node, boot, capacity), mpsc::unbounded_channel());
         shard.handle(Input::Adopt(world.versions.catalog()), Duration::ZERO);

@@ -39,6 +39,13 @@ impl<V: Version> Dispatcher<V> {
                 }
                 self.events.push_back(Event::CallStarted(call));
             }
+            Report::Sampled { computing, of } => self.scaler.sampled(id, computing, of, now),
+            Report::Memory { limit_bytes, is_paused } => {
+                if self.scaler.is_paused(id) != is_paused {
+                    self.pause_or_resume(id, is_paused, now);
+                }
+                self.scaler.memory_changed(id, limit_bytes, is_paused, now);
+            }
             Report::CannotShare => self.scaler.cannot_share(id),
             Report::Retiring => self.scaler.retire(id),
             Report::Located(call, trace) => {
@@ -89,6 +96,24 @@ impl<V: Version> Dispatcher<V> {
                 self.starts.remove(&id);
                 self.scaler.gone(id, now);
             }
+        }
+    }
+
+    /// Stops the timeout of a call that waits for memory, or begins it anew when the call goes on.
+    fn pause_or_resume(&mut self, id: InstanceId, is_paused: bool, now: Time) {
+        let Some(call) = self.scaler.running_call(id) else { return };
+        let entry = self.calls.get_mut(&call).expect("the scaler has only calls of the table");
+        // A call that waits for a rate token has not begun.
+        if entry.began_at.is_none() {
+            return;
+        }
+        entry.resumed_at = if is_paused { Time::MAX } else { now };
+        self.events.push_back(Event::CallRequeued(call));
+        if is_paused {
+            let (version, function) = (entry.version.clone(), entry.call.function);
+            self.effects.push_back(Effect::CallPaused { version, function });
+        } else {
+            self.events.push_back(Event::CallStarted(call));
         }
     }
 

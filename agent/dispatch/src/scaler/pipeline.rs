@@ -16,9 +16,10 @@ const PIPELINED_WORK: Duration = Duration::from_micros(250);
 impl<C: Copy + Ord> Scaler<C> {
     /// Gives queued calls to busy instances. Returns true if that leaves none in the queue.
     pub(super) fn fill_pipelines(&mut self, id: PoolId, now: Time) -> bool {
-        let pool = self.pools.get_mut(&id).expect("it is being served");
         // An instance that is never idle could not give way to another function.
-        let may = pool.settings.pipelines && self.growing.is_empty() && !pool.queue.is_empty();
+        let may = !self.may_have_to_give_way(id);
+        let pool = self.pools.get_mut(&id).expect("it is being served");
+        let may = may && pool.settings.pipelines && !pool.queue.is_empty();
         let Some(usual) = pool.call_time.recent().filter(|_| may) else {
             return pool.queue.is_empty();
         };

@@ -73,7 +73,7 @@ impl<C: Copy + Ord> Scaler<C> {
         if let Some(began) = began.filter(|_| was_answered) {
             self.pool(pool).note_call(now.saturating_sub(began));
         }
-        self.grow_pools(now);
+        self.offer_room(pool, now);
         self.serve(pool, now);
         began.map(|_| call)
     }

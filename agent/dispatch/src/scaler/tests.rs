@@ -26,11 +26,17 @@ struct Node {
 
 impl Node {
     fn new(slots: u32, max_instances: u32) -> Self {
-        let mut scaler = Scaler::new(Resources { slots, memory_bytes: 100 });
+        let mut scaler = Scaler::new(Capacity { slots, memory_bytes: 100, cores: 32 });
         for (pool, memory_bytes) in [(0, 1), (1, 1), (2, 40), (3, 500)] {
             let grace = Duration::from_secs(1);
-            let settings =
-                Settings { max_instances, memory_bytes, grace, pipelines: true, calls_at_once: 1 };
+            let settings = Settings {
+                workflow: "app".into(),
+                max_instances,
+                memory_bytes,
+                grace,
+                pipelines: true,
+                calls_at_once: 1,
+            };
             scaler.add_pool(PoolId(pool), settings);
         }
         let (now, due, calls, pipelined) = Default::default();
@@ -96,7 +102,7 @@ impl Node {
                 self.most_pipelined = self.most_pipelined.max(self.pipelined.len());
                 (PIPELINE_PATIENCE, id, Due::Overdue(call))
             }
-            Order::Begin(_) | Order::Withdraw(_) | Order::Cancel(..) => return,
+            Order::Begin(_) | Order::Withdraw(_) | Order::Sample(_) | Order::Cancel(..) => return,
             Order::Stop(id) => {
                 self.take_pipelined(id);
                 self.due.retain(|due| due.1 != id);
@@ -454,7 +460,7 @@ fn a_pool_can_open_again_before_its_instances_have_ended() {
     let mut node = Node::new(64, u32::MAX);
     node.submit(0, 1, 1000);
     node.pass(0.1);
-    let settings = node.scaler.pools[&PoolId(0)].settings;
+    let settings = node.scaler.pools[&PoolId(0)].settings.clone();
     node.scaler.close_pool(PoolId(0));
     node.scaler.add_pool(PoolId(0), settings);
     node.submit(0, 1, 1000);

@@ -31,7 +31,7 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 
     pub fn starting_pool(&self, id: InstanceId) -> Option<PoolId> {
-        let Instance { pool, state } = self.instances.get(&id)?;
+        let Instance { pool, state, .. } = self.instances.get(&id)?;
         matches!(state, State::Starting).then_some(*pool)
     }
 

@@ -140,3 +140,27 @@ fn a_full_disk_drops_the_oldest_successes_first_and_spares_a_redriven_run() {
     ranks.into_iter().for_each(|rank| history.evict(rank));
     assert_eq!(Vec::from_iter(history.newest_first(Unbounded).map(|(id, _)| *id)), [id(0)]);
 }
+
+#[test]
+fn kept_code_counts_until_its_last_run_has_gone() {
+    const MIB: u64 = 1 << 20;
+    let mut history = history(10 * MIB);
+    let versions = ["a", "b", "c", "d", "e", "f"];
+    for serial in 0..18 {
+        end(
+            &mut history,
+            serial,
+            head("app", versions[serial as usize / 3], "run"),
+            Status::Failed,
+        );
+    }
+    let mut kept_with = |sizes: &[(&str, u64)]| {
+        history.count_code(sizes.iter().map(|(id, mib)| (Arc::from(*id), mib * MIB)).collect());
+        while history.make_room(AGE / 2) {}
+        Vec::from_iter(history.by_version().durable_versions()).join("")
+    };
+    assert_eq!(kept_with(&[("a", 2), ("b", 2)]), "abcdef");
+    assert_eq!(kept_with(&[("c", 2), ("d", 2), ("e", 2), ("f", 2)]), "abcdef");
+    assert_eq!(kept_with(&versions.map(|id| (id, 2))), "cdef");
+    assert_eq!(kept_with(&versions.map(|id| (id, 50))), "f", "the last failure stays");
+}

@@ -103,6 +103,7 @@ impl Instance {
         output.begin_call(call);
         self.report(Report::Begun(call.id));
         let memory = self.measure_memory(&sandbox);
+        memory.allow_lowering_later();
         self.overseer.watch(&sandbox);
         self.overseer.begin_call(call);
         let ended = stopped.run_until_cancelled(communicate(&mut sandbox, stdin)).await;
