@@ -80,7 +80,7 @@ impl Limit {
     /// Lowers the limit, and gives others the rest. One thread at a time may do so. If this returns
     /// false, the caller must `raise`.
     pub fn lower(&self, wanted: Lowered) -> bool {
-        let Booking { ledger, full_bytes } = &*self.booking;
+        let Booking { ledger, full_bytes, .. } = &*self.booking;
         let lower = || {
             let restores = self.restores.load(SeqCst);
             if !self.may_be_lowered() || self.cgroup.lower(wanted.limit_bytes).is_err() {

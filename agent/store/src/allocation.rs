@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 
 use crate::allocator::{Allocator, Class, Idle, Tier};
-use crate::buffer::{Buffer, Writer};
+use crate::buffer::{Buffer, Fill, Writer};
 use crate::clearing::Clearing;
 use crate::disk::read_blocking;
 
@@ -124,9 +124,9 @@ impl Drop for Allocation {
             return self.allocator.free_on_disk(self.buffer.clone());
         };
         let clearing = self.earlier_clearing.take().unwrap_or_else(|| match class.writer {
-            Writer::Instance(_) => Clearing::begin(&self.buffer, self.length),
+            Writer::Instance(_, Fill::Zeros) => Clearing::begin(&self.buffer, self.length),
             // The agent fills all that it lends.
-            Writer::Agent => Clearing::default(),
+            Writer::Agent | Writer::Instance(_, Fill::Any) => Clearing::default(),
         });
         self.allocator.give_back(self.buffer.clone(), class, filled, clearing);
     }

@@ -34,7 +34,15 @@ enum Mapping {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Writer {
     Agent,
-    Instance(u64),
+    Instance(u64, Fill),
+}
+
+/// What an instance needs to find in a buffer that it is granted.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Fill {
+    Zeros,
+    /// It overwrites every byte before its function sees any, so its earlier values may stay.
+    Any,
 }
 
 /// Makes shared memory whose size cannot change, so that a mapping of it cannot fault.
@@ -51,7 +59,7 @@ impl Buffer {
         let file = sealed_memory(capacity)?;
         let map = match writer {
             Writer::Agent => Mapping::Own(MmapRaw::map_raw(&file)?),
-            Writer::Instance(_) => Mapping::Foreign(MmapRaw::map_raw(&file)?),
+            Writer::Instance(..) => Mapping::Foreign(MmapRaw::map_raw(&file)?),
         };
         Ok(Self { map, ..Self::new(id, capacity, file)? })
     }

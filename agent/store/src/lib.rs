@@ -22,7 +22,7 @@ mod value;
 
 pub use allocation::Loan;
 pub use allocator::{Options, Tier};
-pub use buffer::{Buffer, sealed_memory};
+pub use buffer::{Buffer, Fill, sealed_memory};
 pub use disk::Disk;
 pub use pool::{BufferPool, Opened, open};
 pub use quota::Quota;

@@ -12,7 +12,7 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::allocation::{Allocation, DISK_CHUNK_BYTES, Loan};
 use crate::allocator::Allocator;
-use crate::buffer::Writer;
+use crate::buffer::{Fill, Writer};
 use crate::tiers::{Location, no_room};
 use crate::value::{StoredValue, Values};
 
@@ -41,10 +41,12 @@ impl BufferPool {
 
     /// Returns a buffer for an instance to write. If there is none, the instance sends the bytes
     /// instead.
-    pub async fn grant(&self, instance: u64, length: usize) -> Option<Loan> {
+    pub async fn grant(&self, instance: u64, length: usize, fill: Fill) -> Option<Loan> {
         let in_memory = match length {
             0 => return None,
-            _ if self.can_lend(length) => self.allocate(Writer::Instance(instance), length).await,
+            _ if self.can_lend(length) => {
+                self.allocate(Writer::Instance(instance, fill), length).await
+            }
             _ => None,
         };
         let allocation = match in_memory {

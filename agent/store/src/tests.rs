@@ -66,8 +66,9 @@ fn with_and_without_io_uring(test: impl AsyncFn(Store)) {
 async fn a_buffer_is_used_again_only_by_its_own_writer_and_pool() {
     let store = store(Disk::default());
     let (ours, theirs) = (store.new_pool(), store.new_pool());
-    let id_of =
-        async |pool: &BufferPool, instance| pool.grant(instance, MIB).await.unwrap().buffer().id;
+    let id_of = async |pool: &BufferPool, instance| {
+        pool.grant(instance, MIB, Fill::Zeros).await.unwrap().buffer().id
+    };
     let first = id_of(&ours, 1).await;
     assert_ne!(id_of(&ours, 2).await, first);
     assert_ne!(id_of(&theirs, 1).await, first);
@@ -89,7 +90,7 @@ fn values_fill_memory_then_the_disk_and_are_then_refused() {
         assert!(pool.adopt(vec![3; 4 * MIB].into()).await.unwrap_err().contains("--spill-limit"));
         let mut stream = &vec![3; 4 * MIB + 1][..];
         assert!(pool.receive(&mut stream, 4 * MIB).await.unwrap().is_err() && stream.len() == 1);
-        assert!(pool.grant(1, usize::MAX).await.is_none());
+        assert!(pool.grant(1, usize::MAX, Fill::Zeros).await.is_none());
         assert!(is_all(&first, 1) && is_all(&second, 2));
         drop((first, second));
         assert_eq!(live_mib(&store), [0, 0]);
@@ -114,14 +115,14 @@ async fn no_more_memory_is_lent_than_can_never_be_called_back() {
     let store = store(Disk::default());
     allocator(&store).options.quota.grow(100 << 20);
     let pool = store.new_pool();
-    let (_first, value) = (pool.grant(1, 7 * MIB).await, adopt(&pool, 1, 3).await);
-    let _others = (pool.grant(1, 2 * MIB).await, pool.lend(&value).await);
+    let (_first, value) = (pool.grant(1, 7 * MIB, Fill::Zeros).await, adopt(&pool, 1, 3).await);
+    let _others = (pool.grant(1, 2 * MIB, Fill::Zeros).await, pool.lend(&value).await);
     assert_eq!(live_mib(&store), [7, 5]);
 }
 
 #[tokio::test]
 async fn a_reader_cannot_write_and_a_writer_cannot_resize() {
-    let loan = store(Disk::default()).new_pool().grant(1, MIB).await.unwrap();
+    let loan = store(Disk::default()).new_pool().grant(1, MIB, Fill::Zeros).await.unwrap();
     assert!(File::from(loan.buffer().descriptor(false).unwrap()).write(b"x").is_err());
     assert!(File::from(loan.buffer().descriptor(true).unwrap()).set_len(1).is_err());
 }
@@ -130,7 +131,10 @@ async fn a_reader_cannot_write_and_a_writer_cannot_resize() {
 fn a_buffer_gives_its_pages_or_blocks_back_though_an_instance_has_it_open() {
     with_and_without_io_uring(async |store| {
         let pool = store.new_pool();
-        let loans = [pool.grant(1, 6 * MIB).await.unwrap(), pool.grant(1, 6 * MIB).await.unwrap()];
+        let loans = [
+            pool.grant(1, 6 * MIB, Fill::Zeros).await.unwrap(),
+            pool.grant(1, 6 * MIB, Fill::Zeros).await.unwrap(),
+        ];
         let readers =
             loans.each_ref().map(|loan| File::from(loan.buffer().descriptor(false).unwrap()));
         let allocated = || {
@@ -149,7 +153,7 @@ fn a_buffer_gives_its_pages_or_blocks_back_though_an_instance_has_it_open() {
 fn what_the_agent_has_read_does_not_change_when_the_instance_writes_again() {
     with_and_without_io_uring(async |store| {
         let pool = store.new_pool();
-        let loan = pool.grant(1, 3 * MIB).await.unwrap();
+        let loan = pool.grant(1, 3 * MIB, Fill::Zeros).await.unwrap();
         let instance = File::from(loan.buffer().descriptor(true).unwrap());
         let pattern: Vec<u8> = (0..3 * MIB - 5).map(|at| (at % 251) as u8).collect();
         instance.write_all_at(&pattern, 0).unwrap();
@@ -161,5 +165,22 @@ fn what_the_agent_has_read_does_not_change_when_the_instance_writes_again() {
         instance.write_all_at(&vec![0; MIB], 0).unwrap();
         assert!(whole == pattern && chunk == pattern[1..][..chunk.len()]);
         assert!(blob.contents().unwrap() == pattern && live_mib(&store) == [0, 2]);
+    });
+}
+
+#[test]
+fn a_buffer_that_was_not_cleared_never_goes_to_a_grant_of_zeros() {
+    with_and_without_io_uring(async |store| {
+        let pool = store.new_pool();
+        let first_byte = async |contents| {
+            let loan = pool.grant(1, MIB / 8, fill).await.unwrap();
+            let (instance, mut byte) = (File::from(loan.buffer().descriptor(true).unwrap()), [0]);
+            instance.read_exact_at(&mut byte, 0).unwrap();
+            instance.write_all_at(&[7], 0).unwrap();
+            byte[0]
+        };
+        for (fill, found) in [(Fill::Any, 0), (Fill::Zeros, 0), (Fill::Any, 7), (Fill::Zeros, 0)] {
+            assert_eq!(first_byte(fill).await, found);
+        }
     });
 }

@@ -10,6 +10,7 @@ from sys import getrefcount
 
 from ._channel import ALLOC, BODY, FORGET, GRANTED, INLINE, MAP, Channel, framed, unpack_numbers
 
+_OVERWRITES = 1 << 63
 _MADV_POPULATE_WRITE = 23
 # The table of mappings, and the argument of `getrefcount`.
 _OWN_REFERENCES = 2
@@ -48,9 +49,13 @@ class Buffers:
         elif kind != GRANTED:
             raise SystemExit(f"levada: unexpected frame of kind {kind} from the agent")
 
-    def allocate(self, sizes: list[int]) -> tuple[int, ...]:
-        """A buffer for each size, or `INLINE` where the agent has none."""
-        self._channel.send(framed(ALLOC, pack(f"<{len(sizes)}Q", *sizes)))
+    def allocate(self, sizes: list[int], *, overwrites: bool = False) -> tuple[int, ...]:
+        """A buffer for each size, or `INLINE` where the agent has none.
+
+        They hold zeros, unless the caller says that it overwrites every byte.
+        """
+        asked = [size | _OVERWRITES for size in sizes] if overwrites else sizes
+        self._channel.send(framed(ALLOC, pack(f"<{len(sizes)}Q", *asked)))
         kind, frame = self._channel.receive()
         while kind != GRANTED:
             self.handle(kind, frame)

@@ -101,7 +101,8 @@ def _put_inline(part: Part, blob: Blob) -> None:
 def _copy(sources: Sequence[tuple[Part, Blob]], buffers: Buffers) -> None:
     if not sources:
         return
-    numbers = buffers.allocate([part.length for part, _ in sources])
+    overwrites = all(not isinstance(blob, Streamed) or blob.has_no_gaps for _, blob in sources)
+    numbers = buffers.allocate([part.length for part, _ in sources], overwrites=overwrites)
     for (part, blob), number in zip(sources, numbers):
         part.buffer = number
         if number == INLINE:

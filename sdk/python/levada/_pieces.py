@@ -32,6 +32,8 @@ class Streamed:
     """Bytes that are made only when it is known where they go."""
 
     length: int
+    # True if `write_to` writes every byte. A copy of records leaves their padding as it was.
+    has_no_gaps = False
 
     def write_to(self, target: memoryview) -> None:
         raise NotImplementedError

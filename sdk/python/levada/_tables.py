@@ -56,6 +56,8 @@ def _library(name: str) -> Any:
 
 
 class _ArrowFile(Streamed):
+    has_no_gaps = True
+
     def __init__(self, table: Any) -> None:
         self._arrow = arrow = sys.modules["pyarrow"]
         if isinstance(table, arrow.RecordBatch):

@@ -154,7 +154,8 @@ class FakeAgent:
                     socket.send_fds(self.socket, [frame(CONTROL, b"")], [theirs.fileno()])
                 return None
             if kind == ALLOC:
-                self._grant(struct.unpack(f"<{length // 8}Q", body.read()))
+                sizes = struct.unpack(f"<{length // 8}Q", body.read())
+                self._grant([size % (1 << 63) for size in sizes])
                 continue
             (count,) = struct.unpack("<I", body.read(4))
             self.held = list(struct.unpack(f"<{count}I", body.read(4 * count)))

@@ -104,7 +104,7 @@ fn on_a_disk_with_no_room_to_make_a_waiter_is_answered_and_new_runs_are_refused(
 
 #[test]
 fn the_code_that_failed_runs_keep_counts_toward_the_history() {
-    let cluster = crate::harness::Cluster::start(1, "", "--history-size 4Mi");
+    let cluster = Cluster::start(1, "", "--history-size 4Mi");
     let api = cluster.agent(0);
     let fail_anew = |version: u8| {
         cluster.user.write("app/weights", vec![version; 3 << 20]);

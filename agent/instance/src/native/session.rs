@@ -11,7 +11,7 @@ use levada_engine::{Call, Outcome};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::value::{Part, PartKind, ValueError};
 use levada_proto::{Blob, Failure, FailureKind, Value};
-use levada_store::{Buffer, Loan, Opened};
+use levada_store::{Buffer, Fill, Loan, Opened};
 use levada_system::blocking_if_large;
 use levada_workflow::Workflow;
 use rustc_hash::FxHashMap;
@@ -27,6 +27,8 @@ use crate::output::CallOutput;
 
 /// The largest buffer that an instance may ask for. It keeps the store's sums from overflowing.
 const MAX_BUFFER_BYTES: u64 = 1 << 40;
+/// Set in a size of `Alloc` if the instance will overwrite all those bytes.
+const OVERWRITES: u64 = 1 << 63;
 
 /// The state of calls to one instance. It must outlive the instance's processes, which may use its
 /// buffers to the last.
@@ -279,8 +281,10 @@ impl Session {
         for size in sizes {
             // A refusal waits for nothing, so a long list would keep the thread to itself.
             tokio::task::coop::consume_budget().await;
+            let fill = if size & OVERWRITES == 0 { Fill::Zeros } else { Fill::Any };
+            let size = size & !OVERWRITES;
             let loan = match size {
-                ..=MAX_BUFFER_BYTES => self.pool.grant(self.writer, size as usize).await,
+                ..=MAX_BUFFER_BYTES => self.pool.grant(self.writer, size as usize, fill).await,
                 _ => None,
             };
             let buffer = loan.as_ref().map(|loan| loan.buffer().clone());
