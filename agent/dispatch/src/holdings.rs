@@ -164,7 +164,7 @@ impl Holdings {
         Resources { slots: slots.div_ceil(part), memory_bytes }
     }
 
-    fn share_of(&self, held: Resources) -> f64 {
+    pub fn share_of(&self, held: Resources) -> f64 {
         let of_slots = f64::from(held.slots) / f64::from(self.capacity.slots.max(1));
         of_slots.max(held.memory_bytes as f64 / self.capacity.memory_bytes.max(1) as f64)
     }

@@ -172,7 +172,7 @@ fn what_the_agent_has_read_does_not_change_when_the_instance_writes_again() {
 fn a_buffer_that_was_not_cleared_never_goes_to_a_grant_of_zeros() {
     with_and_without_io_uring(async |store| {
         let pool = store.new_pool();
-        let first_byte = async |contents| {
+        let first_byte = async |fill| {
             let loan = pool.grant(1, MIB / 8, fill).await.unwrap();
             let (instance, mut byte) = (File::from(loan.buffer().descriptor(true).unwrap()), [0]);
             instance.read_exact_at(&mut byte, 0).unwrap();

@@ -13,6 +13,9 @@ use crate::pool::SPARE_IDLE_TIMEOUT;
 /// instances.
 const PATIENCE: Duration = Duration::from_secs(10);
 
+/// The part of the node that functions' last warm instances may keep from pools that could grow.
+const WARM_SHARE: f64 = 0.25;
+
 /// An instance that could give way. The least of these goes first.
 #[derive(PartialEq, PartialOrd)]
 struct Candidate {
@@ -66,8 +69,18 @@ impl<C: Copy + Ord> Scaler<C> {
         });
         let rank = |id: &PoolId| {
             let pool = &self.pools[id];
-            let share = self.holdings.share(&pool.settings.workflow).to_bits();
-            (!pool.has_demand(), pool.size() > 0, share, pool.size(), pool.queue.first().copied())
+            let (share, since) =
+                (self.holdings.share(&pool.settings.workflow), pool.refused_since.unwrap_or(now));
+            let is_starving = pool.size() == 0 && now > since + PATIENCE;
+            let share = if is_starving { 0 } else { share.to_bits() };
+            (
+                !pool.has_demand(),
+                pool.size() > 0,
+                share,
+                pool.size(),
+                since,
+                pool.queue.first().copied(),
+            )
         };
         let mut pools = Vec::from_iter(self.growing.iter().copied());
         pools.sort_by_cached_key(rank);
@@ -123,7 +136,7 @@ impl<C: Copy + Ord> Scaler<C> {
         }
         let is_first = coming == 0 && self.pools[&id].lacks_first_instance();
         let may_break_promises = is_first && !self.has_room_beside_minimums(&need);
-        let mut victims: Vec<InstanceId> = Vec::new();
+        let (mut victims, lone) = (Vec::<InstanceId>::new(), self.lone_idle_instances());
         // Calls that have run for long may run for long yet, so nothing is kept waiting for them.
         for candidate in self.candidates(id, (waited / 2).max(EVICTABLE_AFTER), now) {
             let &Instance { pool: pool_id, limit_bytes, .. } = &self.instances[&candidate.id];
@@ -136,8 +149,8 @@ impl<C: Copy + Ord> Scaler<C> {
                 _ if is_first => is_spare || is_own || may_break_promises,
                 _ if !is_spare => false,
                 Candidate { is_in_use: false, since, .. } => {
-                    let is_modest = holdings.share(&need.workflow) < 0.5;
-                    size > 1 || is_own || is_modest || now >= since + SPARE_IDLE_TIMEOUT
+                    let is_crowded = holdings.share_of(lone) > WARM_SHARE;
+                    size > 1 || is_own || is_crowded || now >= since + SPARE_IDLE_TIMEOUT
                 }
                 _ if is_own => size > self.pools[&id].size() + coming + 1,
                 _ => size > 1 && holdings.stays_ahead(workflow, taken, &need),
@@ -152,6 +165,15 @@ impl<C: Copy + Ord> Scaler<C> {
             }
         }
         coming > 0
+    }
+
+    /// Sums the instances that are idle, and the only ones of their functions.
+    fn lone_idle_instances(&self) -> Resources {
+        let mut sum = Resources::default();
+        for (_, id) in self.pools.values().filter(|it| it.size() == 1).flat_map(|it| &it.idle) {
+            sum += Resources::of_one(self.instances[id].limit_bytes);
+        }
+        sum
     }
 
     /// Lists the instances of other pools that are idle, or have been busy for less than `young`.

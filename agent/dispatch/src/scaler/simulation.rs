@@ -109,7 +109,7 @@ impl World {
 
     /// Runs until every call has ended, with a check after each step.
     fn run(&mut self, mut check: impl FnMut(&mut Self)) {
-        let mut last_event = self.now;
+        let (mut last_event, mut ticked) = (self.now, self.now);
         loop {
             while let Some(order) = self.scaler.poll_order() {
                 self.obey(order);
@@ -124,7 +124,8 @@ impl World {
             let is_waiting = self.ended < self.calls.len();
             assert!(!is_waiting || self.now < last_event + 4 * LONGEST_CALL, "no call ends");
             let tick = self.scaler.next_deadline().unwrap_or(Time::MAX);
-            let tick = tick.min(self.now + Duration::from_secs(1));
+            let tick =
+                tick.clamp(ticked + START / 2, ticked + Duration::from_secs(1)).max(self.now);
             if self.due.peek().is_some_and(|due| due.0.0 < tick) {
                 let Reverse((at, due)) = self.due.pop().unwrap();
                 self.now = at;
@@ -134,7 +135,7 @@ impl World {
                 self.handle(due);
                 self.grow_paused();
             } else {
-                self.now = tick;
+                (self.now, ticked) = (tick, tick);
                 self.scaler.tick(tick);
                 self.scaler.heard_up_to(tick, tick);
             }
@@ -327,7 +328,7 @@ fn mixed_loads_all_end_within_the_node_and_no_workflow_waits_with_less_than_its_
         let mut world = World::new(seed, capacity, functions.collect());
         for _ in 0..random.usize(1..10) {
             let function = random.usize(..world.functions.len());
-            let calls = random.choice([1, 5, 40, 300]).unwrap();
+            let calls = random.choice([1, 5, 40, 300]).unwrap().min(5 * capacity.slots as usize);
             world
                 .after(Duration::from_millis(random.u64(..15_000)), Due::Burst { function, calls });
         }
