@@ -132,6 +132,10 @@ impl Holdings {
         self.share_of(giver) >= self.share_of(taker)
     }
 
+    pub fn fits(&self, memory_bytes: u64) -> bool {
+        memory_bytes <= self.capacity.memory_bytes
+    }
+
     pub fn has_room(&self, need: &Need) -> bool {
         let mut taken = self.held;
         taken += self.ending;

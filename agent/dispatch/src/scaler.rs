@@ -74,8 +74,8 @@ pub(crate) struct Scaler<C> {
     shared: FxHashMap<InstanceId, Shared<C>>,
     /// Pools that want another instance.
     growing: BTreeSet<PoolId>,
-    /// Instances that cannot go on until others have freed memory.
-    paused: BTreeSet<InstanceId>,
+    /// Instances that cannot go on until others have freed memory, with when each was paused.
+    paused: BTreeMap<InstanceId, Time>,
     /// Instances whose call was cancelled, with when the call began and when its grace period ends.
     graces: Vec<(InstanceId, Time, Time)>,
     last_instance: u64,
@@ -103,7 +103,7 @@ impl<C: Copy + Ord> Scaler<C> {
             pipelines: FxHashMap::default(),
             shared: FxHashMap::default(),
             growing: BTreeSet::new(),
-            paused: BTreeSet::new(),
+            paused: BTreeMap::new(),
             graces: Vec::new(),
             last_instance: 0,
             wake_at: None,
@@ -418,6 +418,7 @@ impl<C: Copy + Ord> Scaler<C> {
 }
 
 mod measures;
+mod pauses;
 mod pipeline;
 mod room;
 mod shared;

@@ -84,7 +84,7 @@ impl Instance {
             Ending::Broke(_) if progress.loaded && !was_delivered => {
                 self.report(Report::Lost(None))
             }
-            Ending::Broke(_) if progress.memory.has_hit_lowered_limit() => {
+            Ending::Broke(_) if progress.memory.has_hit_lowered_limit(true) => {
                 self.report(Report::HitLoweredLimit)
             }
             Ending::Broke(error) => {
@@ -174,7 +174,7 @@ impl Instance {
                 already_checked -= 1;
             } else {
                 already_checked = pipeline.answered();
-                if progress.memory.has_hit_lowered_limit() {
+                if progress.memory.has_hit_lowered_limit(outcome.is_err()) {
                     // The function may have swallowed the error, so neither its answer nor its
                     // state is trusted.
                     return Ok(Ending::Reported(Report::HitLoweredLimit));

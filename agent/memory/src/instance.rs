@@ -56,6 +56,10 @@ pub struct InstanceMemory {
     warning: Mutex<Option<Warning>>,
     /// True while no new lowering may begin.
     is_held: AtomicBool,
+    /// True if a lowering has failed since the manager's last round.
+    was_refused: AtomicBool,
+    /// True if the instance has been paused since its last call ended.
+    was_paused: AtomicBool,
     /// True if a pause may have changed what a system call returned.
     was_disturbed: AtomicBool,
     last_reading: Mutex<Option<(Instant, u64)>>,
@@ -72,7 +76,7 @@ impl InstanceMemory {
         lending: Lending,
     ) -> Self {
         let limit = source.cgroup().map(|it| Arc::new(Limit::new(it.clone(), booking, lending)));
-        let (gauges, (warning, was_disturbed, last_reading)) =
+        let (gauges, (warning, was_refused, was_paused, was_disturbed, last_reading)) =
             ((function.gauges)(source.name()), Default::default());
         Self {
             reclaimer,
@@ -81,6 +85,8 @@ impl InstanceMemory {
             limit,
             warning,
             is_held: true.into(),
+            was_refused,
+            was_paused,
             was_disturbed,
             last_reading,
             gauges,
@@ -95,6 +101,7 @@ impl InstanceMemory {
             limit.changed.notified().await;
             while limit.is_paused.load(Ordering::SeqCst) {
                 tell(limit.booked_bytes(), true);
+                self.was_paused.store(true, Ordering::SeqCst);
                 self.complete_pause(limit).await;
                 limit.booking.ledger.when_freed(|| limit.restore().then_some(())).await;
                 // The guard may pause it once more at any point, so the flag is cleared first.
@@ -149,13 +156,16 @@ impl InstanceMemory {
 
     /// True if the instance was refused memory at a lowered limit. Its function then gets all of
     /// its `memory`, until the refusal is forgotten like any other peak.
-    pub fn has_hit_lowered_limit(&self) -> bool {
-        let was_refused = self.source.cgroup().is_some_and(|cgroup| cgroup.take_refused())
-            || self.was_disturbed.load(Ordering::SeqCst);
-        if was_refused {
+    ///
+    /// A call that `has_failed` after a pause counts too, as a pause can interrupt a system call.
+    pub fn has_hit_lowered_limit(&self, has_failed: bool) -> bool {
+        let has_hit = self.source.cgroup().is_some_and(|cgroup| cgroup.take_refused())
+            || self.was_disturbed.load(Ordering::SeqCst)
+            || has_failed && self.was_paused.load(Ordering::SeqCst);
+        if has_hit {
             self.note_peak(self.function.full_bytes);
         }
-        was_refused
+        has_hit
     }
 
     /// Returns the call's peak, and lowers the limit if that is due.
@@ -163,6 +173,7 @@ impl InstanceMemory {
         let peak = self.end_last_call();
         if let Some(limit) = self.limit.as_ref().filter(|_| self.has_grown()) {
             limit.has_grown.store(false, Ordering::SeqCst);
+            self.was_paused.store(false, Ordering::SeqCst);
         }
         self.lower_if_due();
         peak
@@ -179,6 +190,7 @@ impl InstanceMemory {
     /// Raises a limit whose warning was missed, and lowers that of an idle instance.
     pub(crate) fn maintain(self: &Arc<Self>) {
         self.limit.iter().filter(|limit| limit.is_past_warning()).for_each(|limit| limit.grow());
+        self.was_refused.store(false, Ordering::Relaxed);
         self.lower_if_due();
     }
 
@@ -207,6 +219,7 @@ impl InstanceMemory {
     fn lower_if_due(self: &Arc<Self>) {
         if let Some(limit) = &self.limit
             && limit.may_be_lowered()
+            && !self.was_refused.load(Ordering::Relaxed)
             && let Some(wanted) = self.wanted()
             && self.reclaimable(Some(wanted)) >= limit.reclaimed_bytes() + STEP_BYTES
             && !self.is_held.swap(true, Ordering::Acquire)
@@ -216,6 +229,7 @@ impl InstanceMemory {
             tokio::task::spawn_blocking(move || {
                 let is_below = limit.cgroup.usage().is_ok_and(|usage| usage < wanted.warning_bytes);
                 if is_below && memory.lower(&limit, wanted).is_none() {
+                    memory.was_refused.store(true, Ordering::Relaxed);
                     limit.raise();
                     memory.source.warn_at(None);
                 }

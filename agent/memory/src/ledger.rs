@@ -23,7 +23,7 @@ pub(crate) struct Ledger {
     /// Each lowered instance's `memory`, and how much of that is reclaimed, by its cgroup's id.
     lowered: Mutex<FxHashMap<u64, (u64, Arc<AtomicU64>)>>,
     pub quota: Arc<Quota>,
-    freed: Notify,
+    pub freed: Notify,
 }
 
 /// An instance's `memory`, which is booked in the ledger until this is dropped.

@@ -134,6 +134,10 @@ impl Limit {
         ledger.adjust(booked, self.for_instances(returned));
         ledger.quota.shrink(returned);
         self.changed.notify_one();
+        if self.is_paused.load(SeqCst) {
+            // Whoever waits to resume the instance has nothing left to wait for.
+            ledger.freed.notify_waiters();
+        }
         true
     }
 

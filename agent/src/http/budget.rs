@@ -80,8 +80,12 @@ impl Charge {
         fits
     }
 
+    /// Sets the share of an input that has arrived whole. One that came as oversized stays so if it
+    /// would fill the budget otherwise.
     pub fn set(&self, bytes: u64) {
-        self.change(&mut self.state.lock(), bytes, self.budget.share_for(bytes, 0));
+        let (state, share) = (&mut *self.state.lock(), self.budget.share_for(bytes, 0));
+        let stays_oversized = state.share.oversized > 0 && !self.budget.allows(state.share, share);
+        self.change(state, bytes, if stays_oversized { state.share } else { share });
     }
 
     pub fn was_refused(&self) -> bool {
@@ -116,6 +120,8 @@ mod tests {
         assert!(huge.expect(200 * MIB) && huge.add(100 * MIB));
         assert!(usual.expect(9 * MIB) && usual.add(9 * MIB));
         assert!(!late.expect(2 * MIB) && !late.expect(20 * MIB) && !slow.add(MIB));
+        huge.set(5 * MIB);
+        assert!(late.expect(MIB), "the budget is not overdrawn");
         drop(huge);
         assert!(slow.add(MIB) && late.expect(MIB) && late.add(MIB) && !late.add(MIB));
     }

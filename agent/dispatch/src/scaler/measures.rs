@@ -13,7 +13,7 @@ const SAMPLED_AT_ONCE: usize = 8;
 
 impl<C: Copy + Ord> Scaler<C> {
     pub fn is_paused(&self, id: InstanceId) -> bool {
-        self.paused.contains(&id)
+        self.paused.contains_key(&id)
     }
 
     /// Returns the call that an instance is running, unless it is shared.
@@ -34,9 +34,9 @@ impl<C: Copy + Ord> Scaler<C> {
         self.holdings.remove(&pool.settings.workflow, Resources::of_one(before));
         self.holdings.add(&pool.settings.workflow, Resources::of_one(limit_bytes));
         match is_paused {
-            true => self.paused.insert(id),
-            false => self.paused.remove(&id),
-        };
+            true => _ = self.paused.entry(id).or_insert(now),
+            false => _ = self.paused.remove(&id),
+        }
         self.grow_pools(now);
     }
 
@@ -45,7 +45,7 @@ impl<C: Copy + Ord> Scaler<C> {
         let pool = self.pools.get_mut(&id).expect("it is being served");
         if pool.take_due_sample(now) {
             // A paused instance would look as if its function waited.
-            let busy = pool.busy.iter().filter(|(_, id)| !self.paused.contains(id));
+            let busy = pool.busy.iter().filter(|(_, id)| !self.paused.contains_key(id));
             let stride = pool.busy.len().div_ceil(SAMPLED_AT_ONCE);
             self.orders.extend(busy.step_by(stride).map(|&(_, id)| Order::Sample(id)));
         }

@@ -11,7 +11,7 @@ use crate::pool::SPARE_IDLE_TIMEOUT;
 
 /// How long a function waits for room before that is kept even from other functions' first
 /// instances.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 
 /// The part of the node that functions' last warm instances may keep from pools that could grow.
 const WARM_SHARE: f64 = 0.25;
@@ -53,7 +53,7 @@ impl<C: Copy + Ord> Scaler<C> {
     /// Starts instances for the pools that want one, and makes room where that is fair.
     pub(super) fn grow_pools(&mut self, now: Time) {
         if !self.paused.is_empty() {
-            return self.free_memory();
+            return self.serve_paused(now);
         }
         while !self.growing.is_empty() && self.grow_one(now) {}
     }
@@ -101,6 +101,17 @@ impl<C: Copy + Ord> Scaler<C> {
             }
         }
         false
+    }
+
+    /// Starts the first instances of the functions that have none, where there is room already.
+    pub(super) fn start_first_instances(&mut self, now: Time) {
+        for id in Vec::from_iter(self.growing.iter().copied()) {
+            let Some(pool) = self.pools.get_mut(&id) else { continue };
+            let is_wanted = pool.lacks_first_instance() && pool.wants_another(now);
+            if is_wanted && self.holdings.has_room(&self.need(id, 0)) {
+                self.start(id);
+            }
+        }
     }
 
     fn need(&self, id: PoolId, growth_bytes: u64) -> Need {
@@ -200,7 +211,7 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 
     /// Returns when the oldest call of a busy instance began.
-    fn began(&self, id: InstanceId, since: Time) -> Time {
+    pub(super) fn began(&self, id: InstanceId, since: Time) -> Time {
         self.shared.get(&id).and_then(|it| it.running.values().min().copied()).unwrap_or(since)
     }
 
@@ -222,20 +233,5 @@ impl<C: Copy + Ord> Scaler<C> {
             holdings.add(&pool.settings.workflow, Resources { slots, memory_bytes });
         }
         holdings.has_room(need)
-    }
-
-    /// Frees memory for paused instances, by one instance at a time and the largest first.
-    fn free_memory(&mut self) {
-        if self.holdings.ending.slots > 0 {
-            return;
-        }
-        let rank = |(id, instance): (&InstanceId, &Instance<C>)| match instance.state {
-            State::Idle => Some((true, self.paused.contains(id), instance.limit_bytes, *id)),
-            State::Sharing { .. } => Some((false, false, instance.limit_bytes, *id)),
-            _ => None,
-        };
-        if let Some((.., id)) = self.instances.iter().filter_map(rank).max() {
-            self.retire(id);
-        }
     }
 }

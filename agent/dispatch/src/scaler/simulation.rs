@@ -423,3 +423,26 @@ fn no_workflow_takes_the_min_instances_of_another() {
     }
     world.run(|world| assert_eq!(world.instances_of(0), 3));
 }
+
+#[test]
+fn calls_that_wait_to_grow_hold_up_no_other_workflow() {
+    let quick = |workflow| Function { full_bytes: 32 * MIB, ..sleeper(workflow, START) };
+    let small = |workflow| Function { lowered_bytes: 32 * MIB, ..quick(workflow) };
+    let batch = Function { lowered_bytes: 71 * MIB, ..sleeper(0, LONGEST_CALL) };
+    let functions = vec![batch, Function { min_instances: 1, ..small(1) }, small(2)];
+    let mut world = World::new(0, SMALL_NODE, functions);
+    world.after(Duration::ZERO, Due::Burst { function: 0, calls: 40 });
+    world.after(Duration::from_secs(4), Due::Burst { function: 2, calls: 1 });
+    let mut was_paused_meanwhile = false;
+    world.run(|world| {
+        if world.now > Time::ZERO + Duration::from_secs(2) {
+            world.functions[0].grows_once_in = 1;
+        }
+        was_paused_meanwhile |=
+            world.queued[2] + world.instances_of(2) as usize > 0 && !world.paused.is_empty();
+        assert_eq!(world.instances_of(1), 1);
+    });
+    let call = &world.calls[40];
+    assert!(was_paused_meanwhile);
+    assert_eq!(call.began_at.unwrap() - call.came_at, START);
+}

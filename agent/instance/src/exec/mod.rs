@@ -109,7 +109,7 @@ impl Instance {
         let ended = stopped.run_until_cancelled(communicate(&mut sandbox, stdin)).await;
         self.overseer.end_call(call.id);
         let (has_hit_lowered_limit, peak) =
-            (memory.has_hit_lowered_limit(), memory.end_last_call());
+            (memory.has_hit_lowered_limit(false), memory.end_last_call());
         drop(memory);
         sandbox.remove().await;
         output.finish().await;
