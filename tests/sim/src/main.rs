@@ -2,6 +2,9 @@
 
 use std::process::ExitCode;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let number = |index, usual: u64| std::env::args().nth(index).map_or(Ok(usual), |it| it.parse());
     let (Ok(count), Ok(first)) = (number(1, 100_000), number(2, 0)) else {
