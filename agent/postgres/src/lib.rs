@@ -7,6 +7,7 @@
 
 mod batch;
 mod finding;
+mod record;
 mod runs;
 mod slots;
 

@@ -14,6 +14,7 @@ use levada_journal::Slot;
 use levada_proto::{NodeId, RunId, TermId};
 
 use crate::batch::Batch;
+use crate::record::commit_one_record;
 use crate::{finding, slots};
 
 pub struct Postgres {
@@ -62,6 +63,9 @@ impl Database for Postgres {
         fence: Fence,
         commits: &[Commit],
     ) -> io::Result<Result<Vec<usize>, Loss>> {
+        if commit_one_record(&self.client, fence, commits).await? {
+            return Ok(Ok(Vec::new()));
+        }
         let Batch { commits, positions, runs, actions, slots, data, larges, lengths } =
             &Batch::new(commits, self.history_age);
         let sql = "select levada.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";

@@ -100,6 +100,12 @@ fn commit(rng: &mut Rng) -> Commit {
     Commit { run: id(serial), condition, head, changes }
 }
 
+/// A batch of just this has a statement of its own.
+fn record(rng: &mut Rng) -> Commit {
+    let (run, changes) = (id(rng.u64(..RUNS)), vec![change(rng)]);
+    Commit { run, condition: Condition::Held, head: None, changes }
+}
+
 fn shown(found: impl IntoIterator<Item = Found>) -> Vec<String> {
     found.into_iter().map(|Found { id, head, home }| format!("{id} {home:?} {head:?}")).collect()
 }
@@ -187,7 +193,10 @@ async fn play(real: &Postgres, seed: u64, seen: &mut BTreeMap<String, u32>) {
                 expected.map(|runs| if runs.is_empty() { "nothing claimed" } else { "claimed" })
             }
             _ => {
-                let commits: Vec<_> = (0..rng.usize(1..5)).map(|_| commit(rng)).collect();
+                let commits: Vec<_> = match rng.u32(..4) {
+                    0 => vec![record(rng)],
+                    _ => (0..rng.usize(1..5)).map(|_| commit(rng)).collect(),
+                };
                 let expected = model.commit(fence, &commits);
                 // The second is what a home sends when the answer to the first was lost.
                 for _ in 0..2 {
