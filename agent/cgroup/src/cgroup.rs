@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io, mem, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Signal, kill_process};
 
+use crate::contents::{children, members};
 use crate::file::{failed, set};
 use crate::hierarchy::{Folders, Version};
 use crate::{Memory, v1, v2};
@@ -116,15 +117,4 @@ fn kill(dir: &Path) {
         let _ = kill_process(pid, Signal::KILL);
     }
     children(dir).iter().for_each(|child| kill(child));
-}
-
-pub(crate) fn members(dir: &Path) -> Vec<Pid> {
-    let text = fs::read_to_string(dir.join("cgroup.procs")).unwrap_or_default();
-    text.lines().filter_map(|pid| Pid::from_raw(pid.parse().ok()?)).collect()
-}
-
-pub(crate) fn children(dir: &Path) -> Vec<PathBuf> {
-    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-    let dirs = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-    dirs.map(|entry| entry.path()).collect()
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{fs, io};
 
-use crate::cgroup::members;
+use crate::contents::members;
 use crate::file::{failed, set};
 
 const LEAF: &str = "levada-self";

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod cgroup;
+mod contents;
 mod controller;
 mod delegation;
 mod file;

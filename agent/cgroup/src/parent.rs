@@ -6,6 +6,7 @@ use std::time::Duration;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 
 use crate::cgroup::{self, Cgroup};
+use crate::contents;
 use crate::delegation;
 use crate::file::failed;
 use crate::hierarchy::{Folders, Version};
@@ -56,7 +57,7 @@ impl Parent {
 pub fn sweep(owner: &str) -> io::Result<()> {
     let Ok(folders) = origin() else { return Ok(()) };
     let prefix = prefix(owner);
-    let found: Vec<_> = (folders.iter().flat_map(|dir| cgroup::children(dir)))
+    let found: Vec<_> = (folders.iter().flat_map(|dir| contents::children(dir)))
         .filter(|dir| dir.file_name().is_some_and(|it| it.to_string_lossy().starts_with(&prefix)))
         .collect();
     cgroup::remove_all(&found, SWEEP_TIMEOUT)
