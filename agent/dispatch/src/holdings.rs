@@ -165,7 +165,8 @@ impl Holdings {
         }
         let least_bytes = KEPT_BYTES.min(self.capacity.memory_bytes / 4).max(need.growth_bytes);
         let memory_bytes = (memory_bytes / u64::from(part)).max(least_bytes);
-        Resources { slots: slots.div_ceil(part), memory_bytes }
+        // A node with two or three slots cannot spare one.
+        Resources { slots: slots.div_ceil(part).min(self.capacity.slots / 4), memory_bytes }
     }
 
     pub fn share_of(&self, held: Resources) -> f64 {

@@ -169,12 +169,19 @@ fn nft(rule: &str) {
 
 /// Sends a request with a key to one agent after another, until one accepts it.
 fn post_anywhere(agents: &[Api], key: &str, path: &str, body: &Value) -> Value {
+    let mut attempts = 0;
     let answer = eventually(path, || {
+        attempts += 1;
         let api = fastrand::choice(agents).unwrap().with_key(key);
         let answer = api.try_send("POST", path, "application/json", body.to_string().as_bytes());
         answer.ok().filter(|answer| answer.status != 503)
     });
-    answer.json(if answer.status == 200 { 200 } else { 202 })
+    answer.json(match answer.status {
+        200 => 200,
+        // A signal whose answer was lost has let its run end. The run's output shows that it came.
+        409 if attempts > 1 && path.contains("/signals/") => 409,
+        _ => 202,
+    })
 }
 
 /// `FAULTS=500` gives the full round, and `SEED` the same blows again.

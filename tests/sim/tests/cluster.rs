@@ -22,6 +22,11 @@ fn a_record_whose_write_failed_does_not_come_back_after_its_call_has_run_again()
 }
 
 #[test]
+fn a_child_that_moves_while_its_parent_starts_over_does_not_work_beside_its_successor() {
+    levada_sim::run(41341..41342);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

@@ -31,11 +31,27 @@ fn failed(why: impl ToString) -> Box<Failure> {
 
 impl<H: Host> RunTask<H> {
     /// Stops the run's live children, also those of epochs that took another path. No child
-    /// outlives its parent.
+    /// outlives its parent: one that is moving now is cancelled when it arrives without that.
     pub(super) async fn stop_children(&self) {
         let live = self.home.children(self.id, |child| child.head.ended.is_none()).await;
         if !live.is_empty() {
             Box::pin(join_all(live.iter().map(|child| self.stop_child(child)))).await;
+        }
+    }
+
+    /// Waits until the children that have left this home have ended, and stops those that come
+    /// back. Otherwise they would work beside the children that take their places.
+    pub(super) async fn stop_loose_children(&self) {
+        let loose = std::mem::take(&mut *self.loose_children.lock());
+        for id in loose {
+            loop {
+                match self.home.look_up(Lookup::Id(id)).await {
+                    Ok(Some(child)) if child.head.ended.is_none() => self.stop_child(&child).await,
+                    Ok(_) => break,
+                    Err(_) => {}
+                }
+                sleep(RETRY_DELAY).await;
+            }
         }
     }
 
@@ -52,12 +68,14 @@ impl<H: Host> RunTask<H> {
         child.cancel(false);
         tokio::select! {
             biased;
-            _ = child.wait() => return,
+            _ = child.wait() => {}
             () = self.live.forced.wait() => {
                 child.cancel(true);
             }
         }
-        _ = child.wait().await;
+        if child.wait().await.is_ok() {
+            self.loose_children.lock().remove(&child.id);
+        }
     }
 }
 
@@ -89,6 +107,9 @@ impl<H: Host> StepRequest<'_, H> {
             let found = match self.find_or_start(workflow, &key, &input, may_exist).await? {
                 Ok(child) => {
                     may_exist = true;
+                    if !task.is_durable() && child.head.durability != Durability::None {
+                        task.loose_children.lock().insert(child.id);
+                    }
                     self.follow(child).await?
                 }
                 Err(refusal) => Err(refusal),
@@ -172,6 +193,7 @@ impl<H: Host> StepRequest<'_, H> {
         if let Err(refusal) = child.wait().await {
             return Ok(Err(refusal));
         }
+        self.task.loose_children.lock().remove(&child.id);
         let unread =
             |why| failed(format!("the result of its child run {} cannot be read: {why}", child.id));
         let end = loop {

@@ -9,7 +9,7 @@ use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
 use tokio::time::sleep;
 
 use super::step_request::Done;
-use super::task::RunTask;
+use super::task::{RunTask, cancelled};
 use crate::filter::Filter;
 use crate::host::Host;
 use crate::mailbox::Mailbox;
@@ -30,6 +30,7 @@ impl<H: Host> RunTask<H> {
         if !self.is_durable() {
             self.live.mailbox.lock().await.begin_epoch();
             self.stop_children().await;
+            self.stop_loose_children().await;
             return Ok(false);
         }
         until_it_works(|| self.write_input()).await;
@@ -41,6 +42,10 @@ impl<H: Host> RunTask<H> {
         let mut replay = subject.recover().await?;
         let disowned = self.disown_children(&mut replay).await?;
         join_all(disowned.iter().map(|child| self.stop_child(child))).await;
+        if self.live.departure.initialized() {
+            // Those children may have left unstopped, so the next home must disown them.
+            return Err(cancelled());
+        }
 
         let Rewrite { mut changes, records, wait_moves, .. } =
             replay.into_rewrite(&H::workflow(version).graph).await;

@@ -1,5 +1,6 @@
 //! The state of a run's task, and its course from the first write to the end.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -8,6 +9,7 @@ use std::time::Duration;
 use levada_engine::{MAX_RECORDS, too_large};
 use levada_journal::{Change, Slot, lacks_room};
 use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
+use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
 
@@ -48,6 +50,9 @@ pub(crate) struct RunTask<H: Host> {
     is_behind: AtomicBool,
     /// True if a commit has failed since the last recovery. It may yet show after a crash.
     pub(super) is_in_doubt: AtomicBool,
+    /// For a run that is not durable, the durable children whose end it has not seen. Those can
+    /// leave this home without it.
+    pub(super) loose_children: Mutex<BTreeSet<RunId>>,
 }
 
 impl<H: Host> Home<H> {
@@ -79,6 +84,7 @@ impl<H: Host> RunTask<H> {
             backlog: Backlog::default(),
             is_behind: false.into(),
             is_in_doubt: false.into(),
+            loose_children: Mutex::default(),
         };
         home.host.spawn(task.run(beginning));
     }
