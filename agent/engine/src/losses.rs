@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use levada_proto::peer::{MessageKind, RunContext};
-use levada_proto::{Epoch, NodeId, PlanId};
+use levada_proto::{Durability, Epoch, NodeId, PlanId};
 
 use crate::actions::Notice;
 use crate::state::{Engine, Stage, Timer};
@@ -61,8 +61,9 @@ impl Engine {
     /// Makes the runs that wait leave a plan, so that they hold up no node of it that is draining.
     pub(crate) fn vacate(&mut self, plan: PlanId) {
         let waiting = self.runs_where(|run| {
-            let RunContext { epoch, plan: own, term, .. } = run.context;
-            epoch.home == self.node() && own == plan && term.is_some() && run.waits > 0
+            let RunContext { epoch, plan: own, term, durability, .. } = run.context;
+            let is_in_database = term.is_some() && durability != Durability::None;
+            epoch.home == self.node() && own == plan && is_in_database && run.waits > 0
         });
         waiting.into_iter().for_each(|epoch| self.abort(epoch, Notice::Broken(None)));
     }

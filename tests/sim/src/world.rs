@@ -175,7 +175,8 @@ impl World {
         }
         sleep(self.delay(13)).await;
         self.is_troubled.store(false, Ordering::Relaxed);
-        let clients = timeout(PATIENCE, clients.join_all()).await.expect("a run never ended");
+        let clients = timeout(PATIENCE, clients.join_all()).await;
+        let clients = clients.unwrap_or_else(|_| panic!("a run never ended: {:?}", self.loads()));
 
         let homes = || self.all_nodes().map(|node| self.agent(node)?.home());
         let all_ended = async {
@@ -211,6 +212,17 @@ impl World {
         self.clock_ahead.store(HISTORY_AGE.as_micros() as Micros, Ordering::Relaxed);
         sleep(SETTLING).await;
         self.check_disks_are_bare().await;
+    }
+
+    /// Tells what each node has under way.
+    fn loads(&self) -> Vec<String> {
+        let agents = self.all_nodes().filter_map(|node| self.agent(node));
+        let describe = |agent: Arc<Agent>| {
+            let (load, instances) = (agent.shard.lock().load(), agent.instances.lock().len());
+            let runs = agent.home().map_or(0, |home| home.under_way());
+            format!("{:?}: {runs} runs, {} calls, {instances} instances", agent.node, load.calls)
+        };
+        agents.map(describe).collect()
     }
 
     async fn check_disks_are_bare(&self) {

@@ -27,6 +27,11 @@ fn a_child_that_moves_while_its_parent_starts_over_does_not_work_beside_its_succ
 }
 
 #[test]
+fn a_replaced_home_begins_no_call_of_a_child_that_is_not_durable() {
+    levada_sim::run(80669..80670);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

@@ -90,7 +90,7 @@ impl<H: Host> RunTask<H> {
                     redrives: self.head.redrives,
                     id_redrives: self.head.id_redrives(),
                     durability: self.head.durability,
-                    term: self.live.hold.as_ref().map(|hold| hold.term.id),
+                    term: self.term(),
                     max_value_bytes: self.home.options.max_value_bytes,
                     replays,
                     scheduled_at: self.head.scheduled_at,

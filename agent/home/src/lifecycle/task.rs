@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use levada_engine::{MAX_RECORDS, too_large};
 use levada_journal::{Change, Slot, lacks_room};
-use levada_proto::{Durability, Failure, FailureKind, RunId, Value};
+use levada_proto::{Durability, Failure, FailureKind, RunId, TermId, Value};
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
@@ -126,6 +126,19 @@ impl<H: Host> RunTask<H> {
         };
         let (outcome, ()) = tokio::join!(biased; run_epochs, self.write_behind(&over));
         self.finish(outcome, Some(&version)).await;
+    }
+
+    /// Returns the term whose lease the run's calls need. A child that is not durable has its
+    /// parent's, since the parent's next home would start another in its place.
+    pub(super) fn term(&self) -> Option<TermId> {
+        let term_of = |live: &Live| Some(live.hold.as_ref()?.term.id);
+        if self.is_durable() {
+            return term_of(&self.live);
+        }
+        let parent_of = |head: &Head| self.home.find(head.parent.as_ref()?.run);
+        let mut ancestors =
+            std::iter::successors(parent_of(&self.head), |run| parent_of(&run.head));
+        term_of(ancestors.find(|run| run.head.durability != Durability::None)?.live()?)
     }
 
     /// Begins the count of records anew, with those that a replay keeps. Returns whether there are

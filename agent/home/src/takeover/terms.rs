@@ -114,7 +114,8 @@ impl<H: Host> Home<H> {
         }
     }
 
-    /// Stops the runs of a term that is lost. Their children that are not durable end with them.
+    /// Stops the runs of a term that is lost. Their children that are not durable end with them,
+    /// by force, as no call of theirs may begin any more.
     async fn give_up_runs(&self, loss: Loss) {
         let mut runs = self.history.lock().durable_under_way();
         runs.retain(|run| run.live().is_some_and(|live| live.hold.is_some()));
@@ -134,7 +135,7 @@ impl<H: Host> Home<H> {
         for run in runs {
             tokio::task::coop::consume_budget().await;
             let volatile = self.children(run.id, |child| child.head.durability == Durability::None);
-            volatile.await.iter().for_each(|child| _ = child.cancel(false));
+            volatile.await.iter().for_each(|child| _ = child.cancel(true));
         }
     }
 }
