@@ -208,6 +208,8 @@ impl<C: Copy + Ord> Scaler<C> {
         self.pool(pool).note_start(took);
         self.change(id, State::Idle, now);
         self.serve(pool, now);
+        // The calls that it was started for may be gone.
+        self.offer_room(pool, now);
     }
 
     /// Notes a failed start. Returns the calls that fail with it: all queued ones, unless another

@@ -32,6 +32,11 @@ fn a_replaced_home_begins_no_call_of_a_child_that_is_not_durable() {
 }
 
 #[test]
+fn an_instance_whose_calls_were_cancelled_while_it_started_gives_way_at_once() {
+    levada_sim::run(73422..73423);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));
