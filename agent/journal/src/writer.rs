@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use parking_lot::RwLockWriteGuard;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
 
 use crate::batch::{Batch, Entry, Position};
 use crate::errors::{copy_of, lacks_room};
@@ -16,6 +17,8 @@ use crate::replay::Found;
 use crate::shared::Shared;
 
 const RETRY_DELAY: Duration = Duration::from_millis(250);
+/// The first pause before a compaction that has failed is tried again without a commit.
+const FIRST_PAUSE: Duration = Duration::from_secs(5);
 /// On a full disk, one part in this many of the last segment is kept for commits that make room.
 const RESERVE_SHARE: u32 = 16;
 
@@ -75,17 +78,28 @@ impl<F: Files> Writer<F> {
     }
 
     async fn write_all(mut self, mut spares: mpsc::Receiver<(u32, F::File)>) {
-        let (mut open, mut is_failing) = (None, false);
+        let (mut open, mut is_failing, mut pause) = (None, false, FIRST_PAUSE);
         let half = self.shared.options.segment_bytes as usize / 2;
         loop {
             let mut batch = Batch::new();
-            // While writes fail, only a commit is a reason to try again.
-            let mut next = match self.should_compact() && !is_failing {
-                true => self.queue.try_recv().ok(),
-                false => match self.queue.recv().await {
-                    None => return,
-                    commit => commit,
-                },
+            let should_compact = self.should_compact();
+            let mut next = if should_compact && !is_failing {
+                self.queue.try_recv().ok()
+            } else if should_compact || self.first < self.oldest {
+                // Each failed write uses up a segment, so the pauses have no upper bound.
+                match timeout(pause, self.queue.recv()).await {
+                    Ok(None) => return,
+                    Ok(commit) => commit,
+                    Err(_) => {
+                        pause *= 2;
+                        _ = self.remove_segments().await;
+                        None
+                    }
+                }
+            } else {
+                pause = FIRST_PAUSE;
+                let Some(commit) = self.queue.recv().await else { return };
+                Some(commit)
             };
             let oldest = self.compact(&mut batch).await.unwrap_or_else(|error| {
                 tracing::error!("cannot compact the journal: {error}");
@@ -270,16 +284,22 @@ impl<F: Files> Writer<F> {
     }
 
     async fn remove_unused(&mut self) -> io::Result<()> {
+        self.remove_segments().await?;
+        while let Some(&number) = self.unused.last() {
+            self.shared.files.remove(Name::Payload(number)).await?;
+            self.unused.pop();
+        }
+        Ok(())
+    }
+
+    /// Removes the segments that are not needed, oldest first, since a segment may clear what an
+    /// earlier one holds.
+    async fn remove_segments(&mut self) -> io::Result<()> {
         let files = &self.shared.files;
-        // Remove segments oldest first, since a segment may clear what an earlier one holds.
         while self.first < self.oldest {
             files.remove(Name::Segment(self.first)).await?;
             files.sync_names().await?;
             self.first += 1;
-        }
-        while let Some(&number) = self.unused.last() {
-            files.remove(Name::Payload(number)).await?;
-            self.unused.pop();
         }
         Ok(())
     }

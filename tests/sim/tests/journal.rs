@@ -171,6 +171,30 @@ fn compaction_bounds_the_log_around_a_run_that_stays() {
 }
 
 #[test]
+fn a_log_that_gets_no_more_commits_shrinks_once_its_disk_works_again() {
+    levada_model::check_seeds(levada_model::seeds(0..50), |seed| {
+        in_virtual_time(async {
+            let disk = Disk::new(seed);
+            let (journal, _) = open(&disk, false).await.unwrap();
+            for serial in 0..100 {
+                journal.commit(id(serial), put(Slot::Head, head(serial))).await.unwrap();
+            }
+            disk.set_health(Health::Failing);
+            let clear = |serial| (id(serial), vec![Change::ClearFrom(Slot::Head)]);
+            for serials in Vec::from_iter(0..100).rchunks(10) {
+                while journal.forget(serials.iter().copied().map(clear).collect()).await.is_err() {
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            disk.set_health(Health::Sound);
+            settle().await;
+            assert!(disk.contents().len() <= 3, "{:?}", disk.contents().keys());
+        })
+    });
+}
+
+#[test]
 fn slots_that_are_moved_keep_their_bytes_through_compaction_and_restarts() {
     in_virtual_time(async {
         let disk = Disk::new(0);
