@@ -37,6 +37,11 @@ fn an_instance_whose_calls_were_cancelled_while_it_started_gives_way_at_once() {
 }
 
 #[test]
+fn a_cancel_does_not_undo_a_failure_whose_handler_has_run() {
+    levada_sim::run(144831..144832);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

@@ -77,7 +77,7 @@ impl<H: Host> RunTask<H> {
             _ => self.last_calls().await,
         };
         self.drop_calls();
-        let mut stuck = None;
+        let (mut stuck, mut is_cancelled) = (None, end.ended.status == Status::Cancelled);
         for (delay, tries) in retry_delays().zip(1..) {
             let Err(error) = self.commit(&self.end_changes(end, &calls).await).await else {
                 break;
@@ -89,7 +89,7 @@ impl<H: Host> RunTask<H> {
                 tracing::error!("the end of run {} cannot be written: {error}", self.id);
                 stuck.replace(self.home.refuse_for_now(&self.head.workflow, self.id, &error));
             }
-            if end.ended.status == Status::Cancelled && tries >= TRIES_BEFORE_REFUSING {
+            if is_cancelled && tries >= TRIES_BEFORE_REFUSING {
                 calls.clear();
                 if self.backlog.drop_input() {
                     tracing::error!(
@@ -101,8 +101,10 @@ impl<H: Host> RunTask<H> {
             tokio::select! {
                 biased;
                 () = self.live.departure.wait() => return false,
-                () = self.live.cancelled.wait(), if end.ended.status != Status::Cancelled => {
-                    *end = Arc::new(End::new(Err(cancelled()), end.ended.at));
+                () = self.live.cancelled.wait(), if !is_cancelled => {
+                    // A run that has failed stays so, as its `on_failure` has run. Only its data goes.
+                    let failure = end.failure.clone().unwrap_or_else(cancelled);
+                    (*end, is_cancelled) = (Arc::new(End::new(Err(failure), end.ended.at)), true);
                 }
                 () = sleep(delay) => {}
             }
