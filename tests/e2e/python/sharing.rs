@@ -44,11 +44,18 @@ fn logs(api: &Api, run: &str) -> Vec<String> {
 
 fn each_call_has_its_own(user: &User, runtime: &str, python: &str, count: usize) {
     let settings =
-        "calls_per_instance: 1000, max_instances: 1, memory: 1Gi, timeout: 25s, grace: 4s";
+        "calls_per_instance: 1000, max_instances: 1, memory: 1Gi, timeout: 60s, grace: 4s";
     user.workflow("app", &one_call(settings), python);
     let (_dev, api) = user.dev(&format!("app --runtime {runtime}"));
     let start = |n| api.post("/v1/workflows/app/runs", &json!({"n": n, "count": count})).json(202);
-    let runs = Vec::from_iter((0..count).map(|n| start(n)["id"].as_str().unwrap().to_owned()));
+    let start = &|&n: &usize| start(n)["id"].as_str().unwrap().to_owned();
+    // All must have begun before the first times out, so the starts share their disk syncs.
+    let numbers = Vec::from_iter(0..count);
+    let runs: Vec<String> = std::thread::scope(|scope| {
+        let spawn = |part| scope.spawn(move || Vec::from_iter(<[usize]>::iter(part).map(start)));
+        let clients = Vec::from_iter(numbers.chunks(count.div_ceil(8)).map(spawn));
+        clients.into_iter().flat_map(|client| client.join().unwrap()).collect()
+    });
     for run in runs.iter().skip(1).step_by(30) {
         eventually("its second line", || (logs(&api, run).len() == 2).then_some(()));
         api.post(&format!("/v1/runs/{run}/cancel"), &Value::Null);

@@ -42,6 +42,11 @@ fn a_cancel_does_not_undo_a_failure_whose_handler_has_run() {
 }
 
 #[test]
+fn a_redrive_just_after_a_restart_waits_for_the_leases_from_before_it() {
+    levada_sim::run(202577..202578);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

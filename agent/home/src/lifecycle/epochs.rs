@@ -73,6 +73,13 @@ impl<H: Host> RunTask<H> {
             };
             let work = async {
                 let replays = match replays.take() {
+                    // A run that was cancelled just after a restart may still have calls on lease.
+                    Some(replays)
+                        if self.head.redrives > 0 && Instant::now() < self.home.recovers_from =>
+                    {
+                        sleep_until(self.home.recovers_from).await;
+                        replays
+                    }
                     Some(replays) => replays,
                     None => {
                         let pause = (PAUSE_STEP * breaks.saturating_sub(1)).min(LONGEST_PAUSE);
