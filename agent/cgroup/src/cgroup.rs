@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{fs, io, mem, thread};
 
-use rustix::process::{Signal, kill_process};
+use rustix::process::Signal;
 
-use crate::contents::{children, members};
+use crate::contents::{children, signal};
 use crate::file::{failed, set};
 use crate::hierarchy::{Folders, Version};
 use crate::{Memory, v1, v2};
@@ -110,11 +110,7 @@ fn remove(dir: &Path) -> io::Result<()> {
 
 fn kill(dir: &Path) {
     // Only v2 has it, from Linux 5.14.
-    if set(dir, "cgroup.kill", 1).is_ok() {
-        return;
+    if set(dir, "cgroup.kill", 1).is_err() {
+        signal(dir, Signal::KILL);
     }
-    for pid in members(dir) {
-        let _ = kill_process(pid, Signal::KILL);
-    }
-    children(dir).iter().for_each(|child| kill(child));
 }

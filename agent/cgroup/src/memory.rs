@@ -10,7 +10,7 @@ use crate::controller::{Controller, Warning};
 use crate::file::failed;
 use crate::hierarchy::{Folders, Version};
 use crate::pause::{self, Paused};
-use crate::{v1, v2};
+use crate::{contents, v1, v2};
 
 /// The least room above usage, which gives a warning time to fire before the limit is hit.
 const HEADROOM_BYTES: u64 = 16 << 20;
@@ -94,7 +94,7 @@ impl Memory {
     /// A lowered limit alone would not do: v2 lets a process creep past it, and v1 cannot tell a
     /// page fault that waited from a system call that failed.
     pub fn pause(&self) {
-        pause::signal(&self.dir, Signal::STOP);
+        contents::signal(&self.dir, Signal::STOP);
     }
 
     /// Tells how far a pause has got, and whether a function could notice it. It blocks.
@@ -103,7 +103,7 @@ impl Memory {
     }
 
     pub fn resume(&self) {
-        pause::signal(&self.dir, Signal::CONT);
+        contents::signal(&self.dir, Signal::CONT);
     }
 
     /// Returns true if it hit a lowered limit since the last call, so that an allocation may have

@@ -1,12 +1,12 @@
-//! Pauses a cgroup's processes by signal, which works alike on both versions.
+//! Tells how far a pause by `SIGSTOP` has got, and what it has done to system calls.
 
 use std::fs;
 use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Pid;
 
-use crate::contents::{children, members};
+use crate::contents::processes;
 
 const READS: [libc::c_long; 5] =
     [libc::SYS_read, libc::SYS_readv, libc::SYS_pread64, libc::SYS_preadv, libc::SYS_preadv2];
@@ -21,10 +21,6 @@ pub enum Paused {
     InARead,
     /// A thread is still running.
     NotYet,
-}
-
-pub(crate) fn signal(dir: &Path, signal: Signal) {
-    processes(dir).into_iter().for_each(|pid| _ = kill_process(pid, signal));
 }
 
 pub(crate) fn inspect(dir: &Path) -> Paused {
@@ -46,9 +42,4 @@ fn inspect_thread(thread: &Path) -> Paused {
         true => Paused::InARead,
         false => Paused::Cleanly,
     }
-}
-
-fn processes(dir: &Path) -> Vec<Pid> {
-    let below = children(dir).into_iter().flat_map(|child| processes(&child));
-    members(dir).into_iter().chain(below).collect()
 }

@@ -31,7 +31,7 @@ fn failed(why: impl ToString) -> Box<Failure> {
 
 impl<H: Host> RunTask<H> {
     /// Stops the run's live children, also those of epochs that took another path. No child
-    /// outlives its parent: one that is moving now is cancelled when it arrives without that.
+    /// outlives its parent. One that is moving now is cancelled by its next home.
     pub(super) async fn stop_children(&self) {
         let live = self.home.children(self.id, |child| child.head.ended.is_none()).await;
         if !live.is_empty() {
