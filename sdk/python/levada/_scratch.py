@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import os
 import sys
 import time
@@ -32,6 +33,7 @@ class Scratch:
         self._from_loading: set[str] = set()
         self._declared: set[str] = set()
         self._sweeper: Sweeper | None = None
+        self._sweeping = _thread.allocate_lock()
 
     def keep_what_loading_made(self) -> None:
         """A path that a global names and loading has not made is for each call to make anew."""
@@ -91,13 +93,15 @@ class Scratch:
             self._tidy_since_ns = changed_ns
 
     def _sweep(self, folder: str, names: list[str]) -> bool:
-        if self._sweeper is None:
-            if not names:
-                return True
-            from ._sweeping import Sweeper
+        # Searches at once would each go through the others' lists, and soon fill the memory.
+        with self._sweeping:
+            if self._sweeper is None:
+                if not names:
+                    return True
+                from ._sweeping import Sweeper
 
-            self._sweeper = Sweeper(self._declared)
-        return self._sweeper.sweep(folder, names, self._spellings)
+                self._sweeper = Sweeper(self._declared)
+            return self._sweeper.sweep(folder, names, self._spellings)
 
     @staticmethod
     def _listing(folder: str) -> list[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import threading
 import time
 from collections.abc import Collection, Iterable
 
@@ -30,28 +29,22 @@ class Sweeper:
         self._waiting: set[str] = set()
         """What the next search will judge. Its paths are relative, or it would find them."""
         self._free_at = 0.0
-        self._lock = threading.Lock()
 
     def sweep(self, folder: str, names: Collection[str], spellings: tuple[str, ...]) -> bool:
         """Judges these entries of a folder. False if some must wait for a later search.
 
         `spellings` are the paths of the temporary folder, and `folder` is relative to it.
         """
-        with self._lock:
-            for name in names:
-                place = os.path.join(folder, name)
-                if (
-                    name in self._disposable
-                    or name in self._declared
-                    or name.startswith("argument-")
-                ):
-                    _remove(os.path.join(spellings[0], place))
-                elif place not in self._kept:
-                    self._waiting.add(place)
-            has_time = time.monotonic() + _ALLOWANCE_SECONDS / _SEARCH_SHARE > self._free_at
-            if self._waiting and (has_time or not all(map(_HIDDEN.fullmatch, self._waiting))):
-                self._search(spellings)
-            return not self._waiting
+        for name in names:
+            place = os.path.join(folder, name)
+            if name in self._disposable or name in self._declared or name.startswith("argument-"):
+                _remove(os.path.join(spellings[0], place))
+            elif place not in self._kept:
+                self._waiting.add(place)
+        has_time = time.monotonic() + _ALLOWANCE_SECONDS / _SEARCH_SHARE > self._free_at
+        if self._waiting and (has_time or not all(map(_HIDDEN.fullmatch, self._waiting))):
+            self._search(spellings)
+        return not self._waiting
 
     def _search(self, spellings: tuple[str, ...]) -> None:
         began = time.monotonic()
