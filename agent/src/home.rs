@@ -9,6 +9,7 @@ use levada_engine::{Event, Start};
 use levada_home::database::Loss;
 use levada_home::{End, Head, Host, Incident, Micros, Notices, Stance, Status, Target};
 use levada_postgres::Postgres;
+use levada_proto::limits::INLINE_BYTES;
 use levada_proto::{Blob, RunId, TermId};
 use levada_workflow::Workflow;
 use tokio::time::Instant;
@@ -89,6 +90,9 @@ impl Host for HomeHost {
     }
 
     async fn store_bytes(&self, version: &Arc<Version>, bytes: Bytes) -> Blob {
+        // A small piece must not keep the whole of its record in memory.
+        let bytes =
+            if bytes.len() <= INLINE_BYTES { Bytes::copy_from_slice(&bytes) } else { bytes };
         version.loaded.buffers.adopt(bytes.clone()).await.unwrap_or(Blob::Heap(bytes))
     }
 

@@ -1,6 +1,6 @@
 //! What this machine has room for, and the agent's own share of it.
 
-use levada_proto::Pattern;
+use levada_instance::Equipment;
 use levada_proto::cluster::Capacity;
 use serde::{Deserialize, Serialize};
 
@@ -34,8 +34,7 @@ pub struct Allowance {
     /// never.
     pub reclaim_after: Option<u32>,
     pub no_probes: bool,
-    /// The workflows whose containers may share the host's network.
-    pub host_network: Vec<Pattern>,
+    pub equipment: Equipment,
     /// Where installed packages outlast the agent, if its own folder does not.
     pub package_cache: Option<std::path::PathBuf>,
 }
@@ -60,7 +59,8 @@ impl Allowance {
         let instance_bytes =
             (memory_bytes - reserve_bytes).checked_sub(floor_bytes).ok_or(Error::FloorTooHigh)?;
         let slots = self.slots.unwrap_or((cores * SLOTS_A_CORE).max(MIN_SLOTS));
-        let capacity = Capacity { slots, cores, memory_bytes, quota_bytes: floor_bytes };
+        let capacity =
+            Capacity { slots, cores, memory_bytes, quota_bytes: floor_bytes, gained_bytes: 0 };
         Ok((capacity, Budget { instance_bytes, floor_bytes, reserve_bytes }))
     }
 }

@@ -1,7 +1,7 @@
 //! The journal's folder on the real disk.
 
 use std::fs::{self, DirBuilder, File};
-use std::io;
+use std::io::{self, BufReader};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +14,9 @@ use levada_system::{blocking, stored};
 use prometheus::IntCounter;
 
 use crate::error::Error;
+
+/// A larger value is mapped and not read, so that it takes none of the agent's own memory.
+const MAPPED_BYTES: usize = 4 << 20;
 
 pub(crate) struct Folder {
     path: PathBuf,
@@ -109,8 +112,13 @@ impl Files for Folder {
             |path: &Path| File::open(path).and_then(|file| Ok((file.metadata()?.len(), file)));
         let (size, file) = self.at(name, "read", open).await?;
         let length = length.min(size.saturating_sub(offset)) as usize;
-        let read = self.disk.read(&Arc::new(file), length, offset).await;
-        read.map(Bytes::from).map_err(stored::at("read", &self.path.join(name.to_string())))
+        let read = match name {
+            Name::Payload(_) if offset == 0 && length > MAPPED_BYTES => {
+                blocking(move || map_and_load(&file, length)).await
+            }
+            _ => self.disk.read(&Arc::new(file), length, offset).await.map(Bytes::from),
+        };
+        read.map_err(stored::at("read", &self.path.join(name.to_string())))
     }
 
     async fn seal(&self, name: Name, length: u64) -> io::Result<()> {
@@ -135,4 +143,11 @@ impl Files for Folder {
         };
         read.map_err(io::Error::other)
     }
+}
+
+/// Maps a value's file, which never changes. It is read through first, so that a bad disk gives an
+/// error here, and the agent's thread finds its pages in the cache. Blocks.
+fn map_and_load(file: &File, length: usize) -> io::Result<Bytes> {
+    io::copy(&mut BufReader::with_capacity(1 << 20, file), &mut io::sink())?;
+    levada_store::map_file(file, length)
 }

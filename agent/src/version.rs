@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use levada_instance::LoadedVersion;
+use levada_proto::PlanId;
 use levada_workflow::Workflow;
 use tokio::sync::watch;
 
@@ -21,6 +22,10 @@ pub(crate) struct Version {
 impl levada_dispatch::Version for Version {
     fn number(&self) -> u32 {
         self.number
+    }
+
+    fn plan_at_home(&self) -> PlanId {
+        PlanId::at_home(&self.loaded.id)
     }
 
     fn workflow(&self) -> &Arc<Workflow> {

@@ -2,25 +2,23 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use levada_database::packs;
 use levada_instance::{InstanceContext, LoadedVersion};
 use levada_memory::FunctionMemory;
 use levada_proto::cluster::{self, Cluster};
 use levada_store::Store;
-use levada_system::{blocking, stored};
+use levada_system::blocking;
 use levada_workflow::pack::{self, Pack};
 use levada_workflow::{FILE_NAME, Overrides, Workflow};
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
-use crate::controller::ControllerHandle;
-use crate::database::DatabaseHandle;
 use crate::images::ImageKeeper;
 use crate::observe::Metrics;
+use crate::packs::Packs;
 use crate::version::Version;
 
 const RETRY_DELAY: Duration = Duration::from_secs(5);
@@ -80,10 +78,7 @@ pub(crate) struct Loader {
     pub instances: Arc<InstanceContext>,
     pub store: Store,
     pub metrics: Arc<Metrics>,
-    pub controller: ControllerHandle,
-    pub database: DatabaseHandle,
-    /// The folder of packs, which outlives this process.
-    pub packs_dir: PathBuf,
+    pub packs: Arc<Packs>,
     /// The folder of unpacked versions. Functions may have written to them, so each start makes
     /// them afresh.
     pub folders_dir: PathBuf,
@@ -108,6 +103,16 @@ impl Versions {
 
     pub fn handle(&self) -> VersionsHandle {
         self.handle.clone()
+    }
+
+    pub fn packs(&self) -> Arc<Packs> {
+        self.loader.packs.clone()
+    }
+
+    pub fn loaded(&self) -> impl Iterator<Item = &Arc<Version>> {
+        self.loads
+            .values()
+            .filter_map(|load| if let Load::Done(it) = load { Some(it) } else { None })
     }
 
     /// Returns the state of a version's load, and begins the load if there is none. A version that
@@ -182,11 +187,9 @@ impl Versions {
         let is_loading = !self.tasks.is_empty();
         // The images of a version that is loading are not known yet.
         if !is_loading {
-            let loaded = self.loads.values().filter_map(|load| match load {
-                Load::Done(version) => Some(version.loaded.images.values()),
-                _ => None,
-            });
-            self.images.keep_only(loaded.flatten().chain(&cluster.kept_images).cloned().collect());
+            let loaded = self.loaded().flat_map(|version| version.loaded.images.values());
+            let images = loaded.chain(&cluster.kept_images).cloned().collect();
+            self.images.keep_only(images);
         }
         blocking(move || {
             // A large graph takes long to free.
@@ -196,7 +199,7 @@ impl Versions {
                 .instances
                 .packages
                 .remove_unused(|version| wanted.iter().any(|id| id == version));
-            let entries = [&loader.packs_dir, &loader.folders_dir].map(std::fs::read_dir);
+            let entries = [&loader.packs.dir, &loader.folders_dir].map(std::fs::read_dir);
             let mut sizes = BTreeMap::new();
             for path in entries.into_iter().flatten().flatten().flatten().map(|entry| entry.path())
             {
@@ -205,7 +208,7 @@ impl Versions {
                 if wanted.iter().any(|id| id == name) || is_loading && name.starts_with('.') {
                     continue;
                 }
-                match pinned.get(name).filter(|_| path.starts_with(&loader.packs_dir)) {
+                match pinned.get(name).filter(|_| path.starts_with(&loader.packs.dir)) {
                     Some(id) => sizes.extend(path.metadata().map(|pack| (id.clone(), pack.len()))),
                     None => {
                         _ = std::fs::remove_dir_all(&path).or_else(|_| std::fs::remove_file(&path))
@@ -230,12 +233,12 @@ impl Loader {
             // The folder's `levada.yaml` may have been edited since, and every agent must compile
             // the same graph.
             Some(folder) => {
-                let source = self.controller.fetch_pack(&id).await?;
+                let source = self.packs.controller.fetch_pack(&id).await?;
                 let staged = self.instances.runtime.stage(&folder, &own_folder).await;
                 (Some(source), staged.map_err(io::Error::other)?)
             }
             None => {
-                let pack = self.pack(&id).await?;
+                let pack = self.packs.get(&id).await?;
                 let unpack = move || Pack::unpack(&pack, &own_folder).map(|()| own_folder);
                 (None, blocking(unpack).await?)
             }
@@ -273,37 +276,5 @@ impl Loader {
             packages: Default::default(),
         });
         Ok(Version { number, workflow, loaded, metrics })
-    }
-
-    /// Reads a pack from the disk, or if it is missing or damaged there, from the database or the
-    /// controller.
-    async fn pack(&self, id: &str) -> io::Result<Vec<u8>> {
-        let (path, id) = (self.packs_dir.join(format!("{id}.tar")), id.to_owned());
-        let read = |path: &Path, id: &str| {
-            std::fs::read(path).ok().filter(|pack| pack::version_of(pack) == id)
-        };
-        let (kept, path, id) = blocking(move || (read(&path, &id), path, id)).await;
-        if let Some(pack) = kept {
-            return Ok(pack);
-        }
-        let shared = match self.database.get() {
-            Some(database) => packs::get(database, &id).await?,
-            None => None,
-        };
-        let pack = match shared {
-            Some(pack) => pack,
-            None => self.controller.fetch_pack(&id).await?,
-        };
-        self.metrics.packs_fetched.inc();
-        blocking(move || {
-            if pack::version_of(&pack) != id {
-                return Err(io::Error::new(
-                    io::ErrorKind::InvalidData,
-                    "the controller's copy of its code is missing or damaged",
-                ));
-            }
-            stored::replace(&path, &pack).map(|()| pack)
-        })
-        .await
     }
 }

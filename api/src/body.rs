@@ -8,7 +8,7 @@ use axum::extract::{DefaultBodyLimit, FromRequest, Request};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{Next, from_fn};
 use axum::routing::MethodRouter;
-use futures_util::TryStreamExt;
+use futures_util::{Stream, TryStreamExt};
 use http_body_util::LengthLimitError;
 use levada_system::blocking_if_large;
 
@@ -21,9 +21,13 @@ impl<S: Sync> FromRequest<S> for WholeBody {
     type Rejection = Problem;
 
     async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
-        let chunks = request.into_limited_body().into_data_stream().try_collect().await;
-        Ok(Self(join_chunks(chunks.map_err(unreadable)?).await))
+        Ok(Self(join_chunks(body_chunks(request).try_collect().await?).await))
     }
+}
+
+/// Returns a body's chunks as they arrive, up to its limit.
+pub fn body_chunks(request: Request) -> impl Stream<Item = Result<Bytes, Problem>> {
+    request.into_limited_body().into_data_stream().map_err(unreadable)
 }
 
 fn unreadable(error: axum::Error) -> Problem {

@@ -24,7 +24,7 @@ use axum::http::{StatusCode, header};
 use axum::middleware;
 use axum::response::{IntoResponse, Response};
 use axum::routing::MethodRouter;
-pub use body::{WholeBody, declared_length, join_chunks, with_body_limit};
+pub use body::{WholeBody, body_chunks, declared_length, join_chunks, with_body_limit};
 use levada_proto::cluster::Cluster;
 pub use listener::{raise_open_files, serve};
 pub use problem::Problem;

@@ -124,6 +124,8 @@ pub struct FunctionMemory {
     /// What it asks for.
     pub memory_bytes: u64,
     pub peak_bytes: Option<u64>,
+    /// What an instance takes of its node, once its limit has come down towards that peak.
+    pub counted_bytes: u64,
     pub suggested_bytes: Option<u64>,
     /// Set for a function that mostly waits, and takes one call at a time.
     pub suggested_calls_per_instance: Option<u64>,
@@ -183,6 +185,12 @@ pub struct Node {
     pub slots: u32,
     pub memory_bytes: u64,
     pub store_quota_bytes: u64,
+    /// How far the `memory` of its instances is beyond what would fit if none were reclaimed.
+    pub gained_bytes: u64,
+    pub labels: BTreeMap<String, String>,
+    /// How many of each kind. This and `volumes` have only what the token's workflows may use.
+    pub devices: BTreeMap<String, u32>,
+    pub volumes: Vec<String>,
 }
 
 #[derive(Serialize, JsonSchema)]

@@ -7,7 +7,7 @@ use axum::response::Response;
 use levada_proto::cluster::{
     Cluster, Database, Deployment, Member, Risk, Secret, Stage, Takeover, scheme, url,
 };
-use levada_proto::{EdgeVerdict, Group, NodeId, Plan, Token};
+use levada_proto::{EdgeVerdict, Group, NodeId, Pattern, Plan, Token};
 use levada_system::blocking;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -131,7 +131,11 @@ fn describe_plan(cluster: &Cluster, deployment: &Deployment) -> shapes::Plan {
 }
 
 fn nodes(cluster: &Cluster, caller: &Token) -> shapes::Nodes {
-    let node = |member @ Member { name, address, capacity, .. }: &Member| shapes::Node {
+    let may_use = |workflows: &[Pattern]| {
+        let overlaps = |own: &Pattern| workflows.iter().any(|it| it.covers(own) || own.covers(it));
+        caller.workflow.as_ref().is_none_or(overlaps)
+    };
+    let node = |member @ Member { name, address, capacity, offer, .. }: &Member| shapes::Node {
         name: name.clone(),
         status: member.status(),
         url: url(*address),
@@ -139,6 +143,14 @@ fn nodes(cluster: &Cluster, caller: &Token) -> shapes::Nodes {
         slots: capacity.slots,
         memory_bytes: capacity.memory_bytes,
         store_quota_bytes: capacity.quota_bytes,
+        gained_bytes: capacity.gained_bytes,
+        labels: offer.labels.clone(),
+        devices: (offer.devices.iter().filter(|(_, devices)| may_use(&devices.workflows)))
+            .map(|(kind, devices)| (kind.clone(), devices.count))
+            .collect(),
+        volumes: (offer.volumes.iter().filter(|(_, workflows)| may_use(workflows)))
+            .map(|(name, _)| name.clone())
+            .collect(),
     };
     let without_coordinator =
         reached(cluster, caller).filter_map(|active| cluster.why_no_coordinator(&active.workflow));

@@ -76,6 +76,7 @@ impl Controller {
                     name,
                     address,
                     capacity: Capacity::default(),
+                    offer: Arc::default(),
                     up: false,
                     draining: false,
                 };

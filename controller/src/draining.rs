@@ -155,6 +155,9 @@ fn obstacles(cluster: &Cluster, sessions: &Sessions, member: &Member) -> Vec<Str
     if !report.runs.unfinished.is_empty() {
         obstacles.push(format!("its {} to end", report.runs.unfinished));
     }
+    if report.guest_calls > 0 {
+        obstacles.push("the calls that it runs for other nodes to end".into());
+    }
     let keys = coordinators::to_hand_on(cluster, member.id);
     obstacles.extend(keys.map(|workflow| format!("the keys of `{workflow}` to move")));
     let plans = cluster.deployments.iter().filter(|it| it.plan.nodes().any(|id| id == member.id));

@@ -16,6 +16,8 @@ pub enum Error {
     Conflict(String),
     #[error("it cannot start on node {node}: {cause}")]
     Refused { node: String, cause: String },
+    #[error("no node can run `{function}`: {causes}. An agent's --config file says what it offers")]
+    Unfit { function: String, causes: String },
     #[error("no node is up to take work; `levada nodes` shows them")]
     NoNodes,
     #[error("a node went down meanwhile; try again")]

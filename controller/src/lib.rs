@@ -24,6 +24,7 @@ mod ledger;
 mod link;
 mod members;
 mod metrics;
+mod needs;
 mod options;
 mod packs;
 mod parts;

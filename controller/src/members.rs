@@ -25,7 +25,7 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    /// Admits a newcomer, or updates a member's address and capacity. The caller has checked that a
+    /// Admits a newcomer, or updates a member's address, capacity and offer. The caller has checked that a
     /// member's certificate names it.
     pub async fn welcome(
         &self,
@@ -38,6 +38,7 @@ impl Members {
             name: String::new(),
             address,
             capacity,
+            offer: known.offer.clone(),
             up: false,
             draining: false,
         };
@@ -64,7 +65,8 @@ impl Members {
                 let member = Member { id: node, name: known.name.clone(), ..member };
                 self.learn_from(&member, &key, &known).await?;
                 self.edit_member(node, |known| {
-                    (known.address, known.capacity) = (address, capacity)
+                    (known.address, known.capacity) = (address, capacity);
+                    known.offer = member.offer.clone();
                 })
                 .await;
                 node

@@ -1,11 +1,11 @@
 //! The controller's periodic work: it brings the cluster in line with what the agents report.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use levada_proto::NodeId;
-use levada_proto::cluster::{Cluster, Stage};
+use levada_proto::cluster::{Cluster, Deployment, Stage, Version};
+use levada_proto::{NodeId, Plan, PlanId};
 use tokio::sync::Notify;
 
 use crate::coordinators;
@@ -58,7 +58,7 @@ impl Reviewer {
             self.cluster.ledger.change(move_keys).await?;
         }
         self.continue_restore().await?;
-
+        self.bring_back_versions(&cluster).await?;
         self.forget_unused_plans(&cluster).await
     }
 
@@ -86,8 +86,13 @@ impl Reviewer {
             });
             let (up, capacity) = seen.unwrap_or((false, None));
             // The quota moves all the time, and each change here goes to every agent's disk.
-            let known = member.capacity.quota_bytes;
-            let capacity = capacity.filter(|now| now.quota_bytes.abs_diff(known) > known / 4);
+            let known = member.capacity;
+            let capacity = capacity.filter(|now| {
+                let gain = now.gained_bytes.abs_diff(known.gained_bytes);
+                now.quota_bytes.abs_diff(known.quota_bytes) > known.quota_bytes / 4
+                    || gain > (known.gained_bytes / 4).max(known.memory_bytes / 32)
+                    || gain > 0 && now.gained_bytes == 0
+            });
             if up != member.up {
                 tracing::info!("node {} is {}", member.name, if up { "up" } else { "down" });
             }
@@ -153,6 +158,40 @@ impl Reviewer {
             Ok(())
         };
         self.cluster.ledger.change(advance).await
+    }
+
+    /// Has every node load the versions whose runs need other nodes than their homes. Each comes
+    /// back as a retired deployment, and so goes when those runs have ended.
+    async fn bring_back_versions(&self, cluster: &Cluster) -> Result<(), Error> {
+        let is_missing = |cluster: &Cluster, version: &str| {
+            cluster.deployments.iter().all(|it| it.id != PlanId::at_home(version))
+        };
+        let wanted: BTreeSet<_> = (self.cluster.sessions.borrow().values())
+            .flat_map(|session| &session.report.wanted)
+            .filter(|(_, version)| is_missing(cluster, version))
+            .cloned()
+            .collect();
+        if wanted.is_empty() {
+            return Ok(());
+        }
+        let bring_back = |State { cluster, .. }: &mut State| {
+            for (workflow, id) in wanted {
+                let now = SystemTime::now();
+                cluster.deployments.push(Arc::new(Deployment {
+                    id: PlanId::at_home(&id),
+                    stage: Stage::Retired,
+                    workflow,
+                    version: Version { id, folder: None, images: [].into(), deployed_at: now },
+                    plan: Plan::default().into(),
+                    revision: 1,
+                    reason: "its runs need other nodes than their homes".into(),
+                    made_at: now,
+                    warm: None,
+                }));
+            }
+            Ok(())
+        };
+        self.cluster.ledger.change(bring_back).await
     }
 
     /// Forgets the retired deployments that no agent has runs of any more.

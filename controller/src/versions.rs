@@ -12,11 +12,11 @@ use levada_workflow::{FILE_NAME, OpKind, Workflow};
 
 use crate::error::Error;
 use crate::handle::ClusterHandle;
-use crate::images;
 use crate::packs::{Packs, Upload};
 use crate::planner::{Locked, Planner, is_awaited};
 use crate::rollout::{Check, Proposal, retire, roll_out};
 use crate::state::State;
+use crate::{images, needs};
 
 /// How many versions of a workflow are kept, the active one included.
 const KEPT_VERSIONS: usize = 10;
@@ -68,7 +68,13 @@ impl Versions {
             return Ok(Outcome { changed: false, warnings });
         }
         let version = Version { id, folder: None, images, deployed_at: SystemTime::now() };
-        let deployed = self.switch(&mut locked, workflow, version, check, |_| {}).await;
+        let deploy = async {
+            if check == Check::Handlers {
+                needs::check_loadable(&self.cluster.current(), &workflow)?;
+            }
+            self.switch(&mut locked, workflow, version, check, |_| {}).await
+        };
+        let deployed = deploy.await;
         drop(adding);
         if let Err(error) = self.remove_unused_packs().await {
             tracing::warn!("cannot remove unused packs: {error}");
@@ -124,6 +130,7 @@ impl Versions {
         check: Check,
         edit_history: impl Fn(&mut Vec<Version>),
     ) -> Result<(), Error> {
+        needs::check(&self.cluster.current(), &workflow, check)?;
         let measured = locked.measured.clone();
         let (known, reason) = match (&measured, Measurements::estimated(&workflow)) {
             (Some(_), _) => (measured.clone(), "planned from the runs of the version before"),

@@ -13,7 +13,7 @@ use levada_proto::peer::{Kept, Message, MessageKind, Sequence};
 use levada_proto::value::{Part, PartKind};
 use levada_proto::{Blob, Failure, FailureKind, PlanId, Value};
 
-/// Where large parts go.
+/// Where the parts of values go.
 pub trait Destination {
     /// Reads a part. The part is consumed even if there is no room, which the inner error explains.
     fn receive(
@@ -64,17 +64,19 @@ pub fn put_small(out: &mut Vec<u8>, message: Message) -> io::Result<()> {
 }
 
 /// Makes the message that replaces one whose value cannot be moved. It fails only the value's own
-/// run, and not even that if the value was just for a record.
+/// run, and not even that if the value was just for a record, or for a call that its owner can run.
 pub fn without_value(sequence: Sequence, mut kind: MessageKind, why: String) -> Message {
-    if let MessageKind::Finished { kept, .. } = &mut kind {
-        *kept = Kept::Lost;
-        return Message { sequence, kind, value: Value::Null };
+    match &mut kind {
+        MessageKind::Finished { kept, .. } => *kept = Kept::Lost,
+        MessageKind::Offload { call, .. } => call.arguments_error = Some(why),
+        other => {
+            if let Some((epoch, _)) = other.reader() {
+                let failure = Failure::new(FailureKind::OutOfMemory, why);
+                *other = MessageKind::Failed { epoch, failure };
+            }
+        }
     }
-    let failed = |(epoch, _)| MessageKind::Failed {
-        epoch,
-        failure: Failure::new(FailureKind::OutOfMemory, why),
-    };
-    Message { sequence, kind: kind.reader().map(failed).unwrap_or(kind), value: Value::Null }
+    Message { sequence, kind, value: Value::Null }
 }
 
 /// Reads a message. Large parts go straight into the tier in which their readers will find them.
@@ -101,9 +103,7 @@ pub async fn read<R: Destination>(
                 continue;
             }
         };
-        let blob = if let Some(destination) =
-            destination.as_ref().filter(|_| length > INLINE_BYTES as u64)
-        {
+        let blob = if let Some(destination) = &destination {
             destination.receive(stream, length as usize).await?.unwrap_or_else(|why| {
                 no_room = Some(why);
                 Blob::from(Vec::new())

@@ -8,7 +8,7 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{NodeId, Pattern, PlanId, SharedPlan, Token};
+use crate::{NodeId, Offer, Pattern, PlanId, SharedPlan, Token};
 
 /// The header in which controllers with a database list all their URLs, with commas between them.
 pub const CONTROLLERS_HEADER: &str = "levada-controllers";
@@ -140,6 +140,8 @@ pub struct Member {
     /// The node's address, for both HTTP and QUIC.
     pub address: SocketAddr,
     pub capacity: Capacity,
+    #[serde(default)]
+    pub offer: Arc<Offer>,
     pub up: bool,
     pub draining: bool,
 }
@@ -204,6 +206,9 @@ pub struct Capacity {
     pub memory_bytes: u64,
     /// The memory that the store may use for values.
     pub quota_bytes: u64,
+    /// How far the `memory` of its instances is beyond what would fit if none were reclaimed.
+    #[serde(default)]
+    pub gained_bytes: u64,
 }
 
 /// A version of a workflow with one plan.

@@ -14,7 +14,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::cluster::{Capacity, Cluster, Coordinator, Member};
-use crate::{NodeId, PlanId, RunId};
+use crate::{NodeId, Offer, PlanId, RunId};
 
 pub const HEARTBEAT: Duration = Duration::from_secs(1);
 
@@ -70,6 +70,8 @@ pub struct Enrolment {
 pub struct LastKnown {
     /// The member's own name.
     pub name: String,
+    /// What the member offers now.
+    pub offer: Arc<Offer>,
     pub revision: u64,
     pub members: Vec<Member>,
     pub removed: BTreeSet<NodeId>,
@@ -77,9 +79,10 @@ pub struct LastKnown {
 }
 
 impl LastKnown {
-    pub fn new(name: &str, cluster: &Cluster) -> Self {
+    pub fn new(name: &str, offer: Arc<Offer>, cluster: &Cluster) -> Self {
         Self {
             name: name.to_owned(),
+            offer,
             revision: cluster.revision,
             members: cluster.members.clone(),
             removed: cluster.removed.clone(),
@@ -145,6 +148,11 @@ pub struct Report {
     pub prepared: Vec<(PlanId, Result<(), String>)>,
     /// Retired deployments of which this agent is home to no run.
     pub drained: Vec<PlanId>,
+    /// The versions that are not deployed, and have runs here with calls that only other nodes can
+    /// run. Each is a workflow's name and a version's id.
+    pub wanted: Vec<(String, String)>,
+    /// The number of calls that it runs for other nodes. They are counted only while it is draining.
+    pub guest_calls: usize,
     /// True once this node knows that it is draining, and so accepts no more runs.
     pub draining: bool,
     /// The runs whose home is this node. They are counted only while it is draining.

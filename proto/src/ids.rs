@@ -1,3 +1,6 @@
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -9,6 +12,14 @@ pub struct NodeId(pub u16);
 /// One placement of one version of a workflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PlanId(pub u64);
+
+impl PlanId {
+    /// Returns the id of a version's empty plan, which runs each step at the run's home. Other plans
+    /// count up from 1.
+    pub fn at_home(version: &str) -> Self {
+        Self(1 << 63 | FxBuildHasher.hash_one(version))
+    }
+}
 
 /// A vertex of a workflow's compiled graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -24,3 +24,8 @@ pub fn input_too_large() -> String {
     let (json, all) = (INPUT_JSON_BYTES >> 20, INPUT_BYTES >> 20);
     format!("an input may hold {json} MiB of JSON, {INPUT_FILES} files and {all} MiB in all")
 }
+
+/// Returns the room that a lowered memory limit leaves above a function's peak.
+pub fn memory_margin_bytes(peak_bytes: u64) -> u64 {
+    (27 << 20) + peak_bytes / 4
+}

@@ -23,6 +23,11 @@ impl Pattern {
         ))
     }
 
+    /// Returns the pattern that matches every workflow.
+    pub fn any() -> Self {
+        Self("*".into())
+    }
+
     pub fn matches(&self, workflow: &str) -> bool {
         self.name().map_or_else(|| WildMatch::new(&self.0).matches(workflow), |own| own == workflow)
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::offload::{Balance, Enlistment, GuestEnd, GuestProgress, OffloadId, OffloadedCall};
 use crate::{
     Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, TermId, Value,
 };
@@ -103,44 +104,136 @@ pub enum MessageKind {
     },
     /// To a `try`: a step has failed in the part with this `Finish`. The message's value is the
     /// data.
-    Raised { epoch: Epoch, finish: OpId, scope: Scope, failure: Arc<Failure> },
+    Raised {
+        epoch: Epoch,
+        finish: OpId,
+        scope: Scope,
+        failure: Arc<Failure>,
+    },
     /// From a `try`: stop the steps of the part with this `Finish`.
-    CancelScope { context: RunContext, finish: OpId, scope: Scope, reason: Arc<Failure> },
+    CancelScope {
+        context: RunContext,
+        finish: OpId,
+        scope: Scope,
+        reason: Arc<Failure>,
+    },
     /// To the home: a step outside any `try` has failed. The message's value is the failure's data.
-    Failed { epoch: Epoch, failure: Box<Failure> },
+    Failed {
+        epoch: Epoch,
+        failure: Box<Failure>,
+    },
     /// To the home: this epoch cannot go on with that node.
-    NodeUnreachable { epoch: Epoch, node: NodeId },
+    NodeUnreachable {
+        epoch: Epoch,
+        node: NodeId,
+    },
     /// To a home: messages between the sender and `other` may have been lost, in the home's epochs
     /// up to `upto`.
-    LinkLost { other: NodeId, upto: Epoch },
+    LinkLost {
+        other: NodeId,
+        upto: Epoch,
+    },
     /// From the home: stop this epoch's calls, hand over its records and drop its state. With
     /// `is_awaited`, the answer waits until the calls inside `try` blocks have stopped.
-    Abort { epoch: Epoch, is_awaited: bool },
+    Abort {
+        epoch: Epoch,
+        is_awaited: bool,
+    },
     /// Answers `Abort`, with how many `Finished` the sender has sent in that epoch.
-    Aborted { epoch: Epoch, records: u64 },
+    Aborted {
+        epoch: Epoch,
+        records: u64,
+    },
     /// From the home: send the records that are held for this epoch, and each later one at once.
-    Collect { epoch: Epoch },
+    Collect {
+        epoch: Epoch,
+    },
     /// To the home: a call has finished with the message's value, and nobody waits for its record.
-    Finished { epoch: Epoch, plan: PlanId, op: OpId, scope: Scope, kept: Kept },
+    Finished {
+        epoch: Epoch,
+        plan: PlanId,
+        op: OpId,
+        scope: Scope,
+        kept: Kept,
+    },
     /// From a home: these epochs have succeeded, so their records are not needed.
-    Succeeded { epochs: Vec<Epoch> },
+    Succeeded {
+        epochs: Vec<Epoch>,
+    },
     /// To a home: asks for a lease for the runs of that term, which will count from this time of
     /// the sender's.
-    Renew { asked_at: Duration, term: Option<TermId> },
+    Renew {
+        asked_at: Duration,
+        term: Option<TermId>,
+    },
     /// Answers `Renew`. The lease covers no epoch before `first`: those broke when the home lost
     /// the receiver.
-    Renewed { asked_at: Duration, term: Option<TermId>, length: Duration, first: Epoch },
+    Renewed {
+        asked_at: Duration,
+        term: Option<TermId>,
+        length: Duration,
+        first: Epoch,
+    },
     /// From a home: of its epochs before `next`, only these serials are live. Newer `beat`s win.
-    Live { beat: u64, next: Epoch, serials: Vec<u64> },
+    Live {
+        beat: u64,
+        next: Epoch,
+        serials: Vec<u64>,
+    },
     /// To the home: put the message's value on disk as this call's record.
-    Record { request: RequestId, op: OpId, scope: Scope },
+    Record {
+        request: RequestId,
+        op: OpId,
+        scope: Scope,
+    },
     /// Answers `Record`: the value is on disk, or `refusal` says why it never will be.
-    Recorded { request: RequestId, refusal: Option<Box<Failure>> },
+    Recorded {
+        request: RequestId,
+        refusal: Option<Box<Failure>>,
+    },
     /// To the home: asks whether this call has a record.
-    Recall { request: RequestId, op: OpId, scope: Scope },
+    Recall {
+        request: RequestId,
+        op: OpId,
+        scope: Scope,
+    },
     /// Answers `Recall`. If `found`, the record is the message's value. If not, the call may keep
     /// its id from before a redrive, `former_id`.
-    Recalled { request: RequestId, found: bool, former_id: Option<Arc<str>> },
+    Recalled {
+        request: RequestId,
+        found: bool,
+        former_id: Option<Arc<str>>,
+    },
+    Balance(Balance),
+    /// To the home: the sender wants to offload calls of this epoch to that node.
+    Enlist {
+        epoch: Epoch,
+        helper: NodeId,
+    },
+    /// Answers `Enlist`.
+    Enlisted {
+        epoch: Epoch,
+        helper: NodeId,
+        answer: Enlistment,
+    },
+    /// To a helper: run this call, with the message's value as its arguments.
+    Offload {
+        context: RunContext,
+        call: Box<OffloadedCall>,
+    },
+    /// To a helper: stop this call.
+    CancelGuest(OffloadId),
+    /// To an owner. Of one call's reports, that with the highest `number` is the latest.
+    GuestProgress {
+        id: OffloadId,
+        number: u32,
+        progress: GuestProgress,
+    },
+    /// To an owner: the helper is done with this call.
+    GuestEnded {
+        id: OffloadId,
+        end: GuestEnd,
+    },
     /// The sender is stopping, and should be given no new work.
     Leaving,
     /// Answers `Leaving`, once none of the sender's runs needs the receiver.
@@ -152,14 +245,21 @@ impl MessageKind {
     pub fn is_upkeep(&self) -> bool {
         matches!(
             self,
-            Self::Live { .. } | Self::Succeeded { .. } | Self::Renew { .. } | Self::Renewed { .. }
+            Self::Live { .. }
+                | Self::Succeeded { .. }
+                | Self::Renew { .. }
+                | Self::Renewed { .. }
+                | Self::Balance(_)
         )
     }
 
     /// Returns the epoch and the plan of a message whose value steps will read.
     pub fn reader(&self) -> Option<(Epoch, PlanId)> {
         match self {
-            Self::Ended { context, .. } => Some((context.epoch, context.plan)),
+            Self::Ended { context, .. } | Self::Offload { context, .. } => {
+                Some((context.epoch, context.plan))
+            }
+            Self::GuestEnded { id, .. } => Some((id.epoch, id.plan)),
             Self::Finished { epoch, plan, .. } => Some((*epoch, *plan)),
             Self::Record { request, .. } | Self::Recalled { request, .. } => {
                 Some((request.epoch, request.plan))

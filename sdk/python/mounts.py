@@ -1,4 +1,6 @@
-"""`mounts.py [FROM AT]... -- COMMAND...` runs a command that sees each FROM at its AT.
+"""`mounts.py [KIND FROM AT]... -- COMMAND...` runs a command that sees each FROM at its AT.
+
+A KIND is `file`, or for a volume `rw` or `ro`.
 
 No mount point is made on the host. In a mount namespace of its own it builds a new root, in which
 each folder on the way to an AT is a fresh one that holds mounts of all that the real one does.
@@ -11,7 +13,8 @@ import os
 import sys
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
-MS_BIND, MS_REC, MS_UNBINDABLE, MS_SLAVE = 1 << 12, 1 << 14, 1 << 17, 1 << 19
+MS_BIND, MS_REC, MS_UNBINDABLE, MS_PRIVATE, MS_SLAVE = 1 << 12, 1 << 14, 1 << 17, 1 << 18, 1 << 19
+SYS_MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
 
 libc = ctypes.CDLL(None, use_errno=True)
 
@@ -24,6 +27,14 @@ def check(result: int, what: str) -> None:
 def mount(source: str, target: str, flags: int, kind: bytes | None = None) -> None:
     paths = os.fsencode(source), os.fsencode(target)
     check(libc.mount(*paths, kind, ctypes.c_ulong(flags), None), target)
+
+
+def protect(path: str) -> None:
+    """Makes a mount read-only, with all below it. What the host mounts there later stays out."""
+    attributes = (ctypes.c_uint64 * 4)(MOUNT_ATTR_RDONLY, 0, MS_PRIVATE)
+    size = ctypes.c_size_t(ctypes.sizeof(attributes))
+    name = os.fsencode(path)
+    check(libc.syscall(SYS_MOUNT_SETATTR, AT_FDCWD, name, AT_RECURSIVE, attributes, size), path)
 
 
 def enter_namespace() -> None:
@@ -74,8 +85,9 @@ def place(placed: dict[str, str]) -> None:
 
 def main() -> None:
     end = sys.argv.index("--")
-    pairs, command = sys.argv[1:end], sys.argv[end + 1 :]
-    placed = {os.path.realpath(at): source for source, at in zip(pairs[::2], pairs[1::2])}
+    words, command = sys.argv[1:end], sys.argv[end + 1 :]
+    paths = [os.path.realpath(at) for at in words[2::3]]
+    kinds, placed = dict(zip(paths, words[::3])), dict(zip(paths, words[1::3]))
     # A long path to the socket goes through the agent's descriptors, which a user namespace hides.
     folder, name = os.path.split(os.environ["LEVADA_SOCKET"])
     if folder.startswith("/proc/"):
@@ -86,8 +98,14 @@ def main() -> None:
         enter_namespace()
     except OSError as error:
         print(f"levada: this host cannot place {', '.join(placed)}: {error}", file=sys.stderr)
+        # Without its volume, a function would read or write the wrong folder.
+        if any(kind != "file" for kind in kinds.values()):
+            sys.exit(1)
     else:
         place(placed)
+        for path, kind in kinds.items():
+            if kind == "ro":
+                protect(path)
     os.execv(command[0], command)
 
 

@@ -92,7 +92,8 @@ fn a_full_disk_is_a_clear_error_and_the_next_run_works() {
     assert_eq!((&error["kind"], &error["step"]), (&json!("out_of_memory"), &json!("make")));
     assert_says(error["message"].as_str().unwrap(), &["over its quota", "No space left on device"]);
     wait_until_empty(&api);
-    assert_eq!(api.output("app", &json!([1, 8])), true);
+    // The kernel may take a moment to free a file that a cancelled call was being given.
+    eventually("room", || (api.run("app", &json!([1, 8]))["output"] == true).then_some(()));
 }
 
 /// Starts an S3 server, and returns it with its address.

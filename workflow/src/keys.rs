@@ -105,6 +105,9 @@ pub(crate) const FUNCTION: &[Key] = &[
     key("rate", Shape::Text, "The most calls started, over all nodes, such as `10/s`."),
     key("secrets", NAMES, "Names of secrets, which it gets as variables."),
     key("files", Shape::Map(&Shape::Text), "Absolute paths, each with the file or folder to see there."),
+    key("node_labels", Shape::Map(&Shape::Word), "It runs only on nodes with these labels."),
+    key("devices", Shape::Map(&Shape::Count(1)), "How many of its node's devices of each kind an instance has to itself."),
+    key("volumes", Shape::Map(&Shape::Word), "Absolute paths, each with the name of the node's volume to see there."),
     key("avoid", NAMES, "Functions that must not share its node."),
 ];
 

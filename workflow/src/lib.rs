@@ -31,7 +31,9 @@ use std::time::Duration;
 
 pub use expr::{SliceExceeded, TimeSlice};
 pub use firings::Firings;
-pub use function::{Function, Network, PlacedFile, Protocol, Retry, can_place_at};
+pub use function::{
+    Function, Network, PlacedFile, PlacedVolume, Protocol, Retry, can_place_at, check_offered_name,
+};
 pub use graph::{
     Body, BodyId, Call, Case, Estimate, Formula, Graph, Link, Op, OpKind, Source, Try,
 };

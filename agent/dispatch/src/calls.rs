@@ -30,7 +30,7 @@ pub(crate) struct Entry<V> {
     pub began_at: Option<Time>,
     /// When it last went on after waiting for memory, or `Time::MAX` while it waits.
     pub resumed_at: Time,
-    queued_at: Time,
+    pub queued_at: Time,
     cold_start: Duration,
     /// Starts up to this time are already counted in `cold_start`.
     counted_until: Time,
@@ -53,6 +53,7 @@ pub struct CallRecord<V> {
 
 impl<V: Version> Entry<V> {
     pub fn new(version: &Arc<V>, call: Call, now: Time) -> Self {
+        let queued_at = now.saturating_sub(call.queued_for);
         Self {
             call: Arc::new(call),
             version: version.clone(),
@@ -61,10 +62,10 @@ impl<V: Version> Entry<V> {
             missed_deliveries: 0,
             deferrals: 0,
             trace: None,
-            since: now,
+            since: queued_at,
             began_at: None,
             resumed_at: Time::ZERO,
-            queued_at: now,
+            queued_at,
             cold_start: Duration::ZERO,
             counted_until: now,
         }

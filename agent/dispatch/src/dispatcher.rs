@@ -1,20 +1,21 @@
 //! Follows each call from the engine to an instance and back, and carries out the scaler's orders.
 
+mod offloads;
 mod reports;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
-use levada_engine::{Call, CallId, Event, Outcome, Time};
-use levada_proto::{Failure, FailureKind, PlanId, RunId};
+use levada_engine::{Call, CallId, CallSource, Event, Outcome, Time};
+use levada_proto::{Failure, FailureKind, Offer, PlanId, RunId};
 use levada_workflow::Protocol;
 use rustc_hash::FxHashMap;
 
 use crate::calls::{CallRecord, Entry};
 use crate::holdings::{Capacity, Resources};
-use crate::ids::{InstanceId, PoolId, Version};
-use crate::interface::Effect;
+use crate::ids::{DeviceId, InstanceId, PoolId, Version};
+use crate::interface::{Effect, GUEST_PATIENCE};
 use crate::pool::Settings;
 use crate::rate::RateLimiter;
 use crate::scaler::{Order, Scaler};
@@ -30,6 +31,12 @@ pub struct Dispatcher<V> {
     awaiting_lease: Vec<CallId>,
     /// Calls whose functions have asked to be tried again, with when.
     deferred: BTreeSet<(Time, CallId)>,
+    /// What this node offers.
+    offer: Arc<Offer>,
+    /// The pools whose functions cannot run on this node, each with the calls that wait for another.
+    stranded: BTreeMap<PoolId, BTreeSet<CallId>>,
+    /// Other nodes' calls that may be given back, with when to see whether they are still queued.
+    guests: BTreeSet<(Time, CallId)>,
     rate_limiters: FxHashMap<PoolId, RateLimiter>,
     scaler: Scaler<CallId>,
     /// The versions that have pools, by their number.
@@ -42,14 +49,22 @@ pub struct Dispatcher<V> {
 }
 
 impl<V: Version> Dispatcher<V> {
-    pub fn new(capacity: Capacity) -> Self {
+    pub fn new(capacity: Capacity, offer: Arc<Offer>) -> Self {
+        let mut scaler = Scaler::new(capacity);
+        for (kind, devices) in &offer.devices {
+            let id = |number| DeviceId { kind: kind.clone(), number };
+            scaler.add_devices((0..devices.count).map(id));
+        }
         Self {
             calls: FxHashMap::default(),
             cancelled: 0,
             awaiting_lease: Vec::new(),
             deferred: BTreeSet::new(),
             rate_limiters: FxHashMap::default(),
-            scaler: Scaler::new(capacity),
+            offer,
+            stranded: BTreeMap::new(),
+            guests: BTreeSet::new(),
+            scaler,
             versions: FxHashMap::default(),
             starts: FxHashMap::default(),
             warming: Warming::default(),
@@ -72,7 +87,11 @@ impl<V: Version> Dispatcher<V> {
                 grace: function.grace,
                 pipelines: version.can_pipeline(index) && function.spacing.is_none(),
                 calls_at_once: function.calls_per_instance,
+                devices: function.needs.devices.clone(),
             };
+            if !self.offer.meets(&settings.workflow, &function.needs) {
+                self.stranded.insert(pool, BTreeSet::new());
+            }
             self.scaler.add_pool(pool, settings);
             self.rate_limiters.extend(function.spacing.map(|gap| (pool, RateLimiter::new(gap))));
         }
@@ -86,11 +105,22 @@ impl<V: Version> Dispatcher<V> {
             for function in 0..version.workflow().functions.len() {
                 let pool = PoolId::of(&*version, function);
                 let limited = self.rate_limiters.remove(&pool).map(RateLimiter::into_waiting);
-                for call in limited.into_iter().flatten().chain(self.scaler.close_pool(pool)) {
+                let stranded = self.stranded.remove(&pool).into_iter().flatten();
+                for call in limited
+                    .into_iter()
+                    .flatten()
+                    .chain(stranded)
+                    .chain(self.scaler.close_pool(pool))
+                {
                     self.calls.remove(&call);
                 }
             }
         }
+    }
+
+    /// Returns true if this node meets the needs of a function, whose version has been added.
+    pub fn can_run(&self, version: &V, function: usize) -> bool {
+        !self.stranded.contains_key(&PoolId::of(version, function))
     }
 
     /// Sets how many instances stay when idle. With None, no plan puts the function on this node,
@@ -128,6 +158,9 @@ impl<V: Version> Dispatcher<V> {
     /// once the scaler has chosen an instance.
     pub fn submit(&mut self, version: &Arc<V>, call: Call, now: Time) {
         let id = call.id;
+        if call.source == CallSource::Overflow {
+            self.guests.insert((now + GUEST_PATIENCE, id));
+        }
         self.calls.insert(id, Entry::new(version, call, now));
         self.enqueue(id, now);
     }
@@ -172,6 +205,7 @@ impl<V: Version> Dispatcher<V> {
         self.cancelled += 1;
         self.effects.push_back(Effect::CallEnded(entry.record(now), Err(entry.why_cancelled(now))));
         let (pool, instance) = (entry.pool(), entry.instance);
+        self.stranded.entry(pool).and_modify(|calls| _ = calls.remove(&call));
         let is_with_instance = self.scaler.cancel(pool, instance, call, now);
         let reserved = self.leave_rate_limiter(pool, call, now);
         reserved.inspect(|instance| _ = self.release(*instance, call, now));
@@ -192,6 +226,7 @@ impl<V: Version> Dispatcher<V> {
         for pool in Vec::from_iter(self.rate_limiters.keys().copied()) {
             self.submit_next_limited(pool, now);
         }
+        self.give_back_guests(now);
         self.announce_warm();
     }
 
@@ -238,7 +273,13 @@ impl<V: Version> Dispatcher<V> {
     fn enqueue(&mut self, call: CallId, now: Time) {
         let entry = &self.calls[&call];
         let pool = entry.pool();
-        if !entry.call.may_begin(now) {
+        if let Some(stranded) = self.stranded.get_mut(&pool) {
+            match entry.call.source {
+                CallSource::Own => _ = stranded.insert(call),
+                // This node has restarted with another offer since it said that it had room.
+                _ => self.give_back(call),
+            }
+        } else if !entry.call.may_begin(now) {
             self.leave_rate_limiter(pool, call, now);
             self.awaiting_lease.push(call);
         } else if let Some(limiter) = self.rate_limiters.get_mut(&pool) {
@@ -272,7 +313,13 @@ impl<V: Version> Dispatcher<V> {
                     let (number, function) = pool.split();
                     let version = self.versions[&number].clone();
                     self.starts.insert(id, now..now);
-                    self.effects.push_back(Effect::StartInstance { id, version, function });
+                    let devices = self.scaler.devices_of(id);
+                    self.effects.push_back(Effect::StartInstance {
+                        id,
+                        version,
+                        function,
+                        devices,
+                    });
                 }
                 Order::Stop(id) => self.effects.push_back(Effect::StopInstance(id)),
                 Order::Run(id, call) if self.reserve_for_token(id, call) => {}

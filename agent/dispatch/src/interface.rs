@@ -7,12 +7,16 @@ use levada_engine::{Call, CallId, Outcome};
 use levada_proto::{Failure, OpId, PlanId};
 
 use crate::calls::CallRecord;
-use crate::ids::{InstanceId, PoolId};
+use crate::ids::{DeviceId, InstanceId, PoolId};
 
 /// The most calls that an instance holds, including the running one.
 pub const PIPELINE_DEPTH: usize = 32;
 /// An instance gives back pipelined calls that have waited this long in it.
 pub const PIPELINE_PATIENCE: Duration = Duration::from_millis(2);
+/// How long a call waits before it may be offloaded, and the least that offloading must save.
+pub const OFFLOAD_DELAY: Duration = Duration::from_millis(100);
+/// How long another node's call may be queued here with no instance starting, before it goes back.
+pub(crate) const GUEST_PATIENCE: Duration = Duration::from_secs(1);
 
 /// How long an instance is watched for `Effect::Sample`.
 pub const SAMPLE_TIME: Duration = Duration::from_millis(20);
@@ -20,7 +24,7 @@ pub const SAMPLE_TIME: Duration = Duration::from_millis(20);
 /// What the dispatcher asks its caller to do or to record.
 pub enum Effect<V> {
     /// Start an instance of that function. Its last report must be `Gone`.
-    StartInstance { id: InstanceId, version: Arc<V>, function: usize },
+    StartInstance { id: InstanceId, version: Arc<V>, function: usize, devices: Vec<DeviceId> },
     /// End the instance at once.
     StopInstance(InstanceId),
     /// Have the instance run this call, after those that it already has.
@@ -43,6 +47,8 @@ pub enum Effect<V> {
     CallRepeated { version: Arc<V>, function: usize },
     /// For the metrics: a call waits for memory to grow in.
     CallPaused { version: Arc<V>, function: usize },
+    /// For the metrics: a call goes to another node.
+    CallOffloaded { version: Arc<V>, function: usize },
     /// For the metrics and the step log: a call has ended.
     CallEnded(CallRecord<V>, Outcome),
 }

@@ -3,6 +3,7 @@
 //!
 //! [`Dispatcher`] holds the one table of `calls`. A call waits there for its lease, then for its
 //! function's `rate`, and then in its function's `pool`, until the `scaler` has an instance for it.
+//! A call that would wait long, or that cannot run on this node, may be offloaded to another.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -23,5 +24,7 @@ mod warming;
 pub use calls::CallRecord;
 pub use dispatcher::Dispatcher;
 pub use holdings::{Capacity, Resources};
-pub use ids::{InstanceId, PoolId, Version};
-pub use interface::{Effect, PIPELINE_DEPTH, PIPELINE_PATIENCE, Report, SAMPLE_TIME};
+pub use ids::{DeviceId, InstanceId, PoolId, Version};
+pub use interface::{
+    Effect, OFFLOAD_DELAY, PIPELINE_DEPTH, PIPELINE_PATIENCE, Report, SAMPLE_TIME,
+};

@@ -1,6 +1,6 @@
 //! The instances and the queue of one function, and how many instances it should have.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -36,6 +36,8 @@ pub(crate) struct Settings {
     pub pipelines: bool,
     /// How many calls an instance runs at once.
     pub calls_at_once: u32,
+    /// How many devices of each kind an instance has to itself.
+    pub devices: BTreeMap<String, u32>,
 }
 
 pub(crate) struct Pool<C> {
@@ -127,8 +129,7 @@ impl<C> Pool<C> {
 
     /// Returns true, once in a while, if a sample could let queued calls begin sooner.
     pub fn take_due_sample(&mut self, now: Time) -> bool {
-        let is_due = !self.queue.is_empty()
-            && now >= self.next_sample_at
+        let is_due = now >= self.next_sample_at
             && !self.busy.is_empty()
             && self.settings.max_instances > 2 * self.cores
             // A queue that will soon be gone is not worth it.
@@ -142,6 +143,35 @@ impl<C> Pool<C> {
     pub fn note_sample(&mut self, computing: Duration, of: Duration) {
         self.core_use.note(computing, of, self.call_time.recent().unwrap_or_default());
         self.useful_instances = self.core_use.useful_instances(self.cores);
+    }
+
+    /// Returns how many more instances would be of use, if the node had room for them.
+    pub fn headroom(&self, now: Time) -> u32 {
+        let most = self.settings.max_instances.min(self.useful_instances);
+        if now < self.paused_until { 0 } else { most.saturating_sub(self.size()) }
+    }
+
+    /// Returns how many queued calls would begin sooner on a node with room, even after `delay` and
+    /// a start there. That is none while the pool can grow, or if its calls are quick.
+    pub fn overflow(&self, delay: Duration) -> u32 {
+        let is_full = self.refused_since.is_some() || self.size() >= self.useful_instances;
+        if !is_full || self.size() + self.stopping >= self.settings.max_instances {
+            return 0;
+        }
+        let age = |busy: Option<&(Time, _)>| busy.map(|it| self.heard_up_to.saturating_sub(it.0));
+        let call = match self.call_time.recent() {
+            _ if self.size() == 0 => return self.queue.len() as u32,
+            // If even the newest call is overdue, calls have become slower.
+            Some(usual) => usual.max(age(self.busy.last()).unwrap_or_default()),
+            None => age(self.busy.first()).unwrap_or_default(),
+        };
+        if call < WAIT_FOR_A_CORE {
+            return 0;
+        }
+        let rounds = (self.start_time.unwrap_or_default() + delay).div_duration_f64(call);
+        let free =
+            (self.busy.len() as f64 * rounds) as u32 + self.starting + self.idle.len() as u32;
+        (self.queue.len() as u32).saturating_sub(free.saturating_mul(self.settings.calls_at_once))
     }
 
     pub fn has_spare(&self) -> bool {

@@ -8,7 +8,7 @@ use levada_engine::Time;
 use rustc_hash::FxHashMap;
 
 use crate::holdings::{Capacity, Holdings, Resources};
-use crate::ids::{InstanceId, PoolId};
+use crate::ids::{DeviceId, InstanceId, PoolId};
 use crate::interface::PIPELINE_PATIENCE;
 use crate::pool::{Pool, Settings};
 
@@ -38,6 +38,9 @@ struct Instance<C> {
     state: State<C>,
     /// Its function's `memory`, or less while its limit is lowered.
     limit_bytes: u64,
+    devices: Vec<DeviceId>,
+    /// When its start ended.
+    ready_at: Time,
 }
 
 #[derive(Clone, Copy)]
@@ -68,6 +71,8 @@ pub(crate) struct Scaler<C> {
     /// The slots and the `memory` of the instances that are not gone.
     used: Resources,
     holdings: Holdings,
+    /// The numbers of the devices that no instance has, by kind.
+    free_devices: BTreeMap<String, BTreeSet<u32>>,
     pools: BTreeMap<PoolId, Pool<C>>,
     instances: FxHashMap<InstanceId, Instance<C>>,
     pipelines: FxHashMap<InstanceId, VecDeque<Pipelined<C>>>,
@@ -98,6 +103,7 @@ impl<C: Copy + Ord> Scaler<C> {
             cores: capacity.cores,
             used: Resources::default(),
             holdings: Holdings::new(capacity),
+            free_devices: BTreeMap::new(),
             pools: BTreeMap::new(),
             instances: FxHashMap::default(),
             pipelines: FxHashMap::default(),
@@ -206,6 +212,7 @@ impl<C: Copy + Ord> Scaler<C> {
             return;
         };
         self.pool(pool).note_start(took);
+        self.instances.entry(id).and_modify(|instance| instance.ready_at = now);
         self.change(id, State::Idle, now);
         self.serve(pool, now);
         // The calls that it was started for may be gone.
@@ -274,9 +281,11 @@ impl<C: Copy + Ord> Scaler<C> {
 
     /// Notes that a stopped instance has ended, which frees its slot.
     pub fn gone(&mut self, id: InstanceId, now: Time) {
-        let Some(Instance { pool: pool_id, limit_bytes, .. }) = self.instances.remove(&id) else {
+        let Some(Instance { pool: pool_id, limit_bytes, devices, .. }) = self.instances.remove(&id)
+        else {
             return;
         };
+        self.add_devices(devices);
         let pool = self.pool(pool_id);
         pool.stopping -= 1;
         let memory_bytes = pool.settings.memory_bytes;
@@ -345,7 +354,9 @@ impl<C: Copy + Ord> Scaler<C> {
         if pool.wants_another(now) && (self.growing.insert(id) || is_empty) {
             self.grow_pools(now);
         }
-        self.sample(id, now);
+        if !self.pools[&id].queue.is_empty() {
+            self.sample(id, now);
+        }
         let pool = &self.pools[&id];
         if let Some(start_time) = pool.start_time.filter(|_| !pool.queue.is_empty()) {
             self.wake_by(now + (start_time / 8).max(Duration::from_millis(1)));
@@ -360,8 +371,14 @@ impl<C: Copy + Ord> Scaler<C> {
         self.holdings.add(workflow, Resources::of_one(memory_bytes));
         self.last_instance += 1;
         let id = InstanceId(self.last_instance);
-        let instance =
-            Instance { pool: pool_id, state: State::Starting, limit_bytes: memory_bytes };
+        let (state, devices) = (State::Starting, self.take_devices(pool_id));
+        let instance = Instance {
+            pool: pool_id,
+            state,
+            limit_bytes: memory_bytes,
+            devices,
+            ready_at: Time::MAX,
+        };
         self.instances.insert(id, instance);
         self.orders.push_back(Order::Start(id, pool_id));
     }
@@ -419,7 +436,9 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 }
 
+mod devices;
 mod measures;
+mod overflow;
 mod pauses;
 mod pipeline;
 mod room;

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
 
+use levada_proto::offload::Balance;
 use levada_proto::peer::{Message, RequestId};
 use levada_proto::{Failure, NodeId, OpId, PlanId, RunId, Value};
 
@@ -16,6 +17,8 @@ pub enum Action {
     Call(Call),
     /// Stops a call. `Event::CallEnded` must follow once the call has stopped, with any outcome.
     CancelCall(CallId),
+    /// A peer asks for room for its calls, or has room for this node's.
+    Balance(NodeId, Balance),
     /// Calls that were waiting for their lease may now begin.
     LeaseExtended,
     Send(NodeId, Message),
@@ -85,7 +88,7 @@ impl Notice {
 }
 
 /// One attempt at calling a function.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Call {
     pub id: CallId,
     pub run: RunId,
@@ -103,6 +106,20 @@ pub struct Call {
     /// The lease under which the call may begin. None if the run's home is this node.
     pub lease: Option<Lease>,
     pub lineage: Lineage,
+    /// How long it has already waited, before it was offloaded or given back.
+    pub queued_for: Duration,
+    pub source: CallSource,
+}
+
+/// Why a call is on this node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CallSource {
+    /// Its op is here.
+    Own,
+    /// Its owner had no room for it, and takes it back if it would wait here too.
+    Overflow,
+    /// Its owner cannot run it.
+    Stranded,
 }
 
 impl Call {

@@ -13,11 +13,6 @@ use crate::types::{OpEnd, Place};
 
 /// How many items of a `foreach` with no `concurrency` are under way at once.
 pub const DEFAULT_WINDOW: u32 = 1024;
-/// Past this many open items in a run on one node, each `foreach` goes one item at a time. Without
-/// it, nested windows would multiply.
-const MAX_OPEN_ITEMS: u32 = 4096;
-/// Like `MAX_OPEN_ITEMS`, but counted over all runs.
-const MAX_OPEN_ITEMS_IN_ALL: u32 = 65_536;
 
 impl Run {
     /// Returns the number of a loop's next iteration, and how the previous one ended.
@@ -155,11 +150,11 @@ impl Engine {
         else {
             unreachable!("only a foreach has a window")
         };
-        while let Some(run) = self.runs.get_mut(&block.epoch) {
+        while let crowded = self.is_crowded(block.epoch)
+            && let Some(run) = self.runs.get_mut(&block.epoch)
+        {
             let is_catching_up = run.is_catching_up();
             let cancellation = run.cancellation(&block).filter(|_| !is_catching_up);
-            let crowded =
-                run.open_items >= MAX_OPEN_ITEMS || self.open_items >= MAX_OPEN_ITEMS_IN_ALL;
             let window = concurrency.unwrap_or(DEFAULT_WINDOW);
             let foreach = run.foreach(&block).expect("the block is under way");
             foreach.failure_token =

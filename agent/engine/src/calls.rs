@@ -7,39 +7,51 @@ use levada_proto::peer::{FailureToken, RunContext};
 use levada_proto::{Durability, Failure, FailureKind, Value};
 use levada_workflow::Retry;
 
-use crate::actions::{Action, Call};
+use crate::actions::{Action, Call, CallSource};
 use crate::failures::locate;
 use crate::routes::Routes;
 use crate::state::{Engine, OpenCall, Stage, Timer, call_settings};
-use crate::types::{CallId, Lineage, Outcome};
+use crate::types::{CallId, Lineage, Outcome, Place};
 
 impl Engine {
     /// Begins one attempt of a call, with `call.kept` as its arguments.
     pub(crate) fn begin_call(&mut self, routes: &Routes, call: OpenCall) {
         let OpenCall { place, kept: arguments, attempt, former_id, .. } = call;
-        let &levada_workflow::Call { function, timeout, ref retry, .. } =
-            call_settings(routes, place.op);
-        let kept = if attempt < retry.attempts { arguments.clone() } else { Value::Null };
+        let may_retry = attempt < call_settings(routes, place.op).retry.attempts;
+        let kept = if may_retry { arguments.clone() } else { Value::Null };
         let queued = OpenCall::new(place.clone(), kept, Stage::Queued);
         let id = self.open_call(OpenCall { attempt, former_id: former_id.clone(), ..queued });
+        let call = Call { attempt, former_id, ..self.new_call(routes, id, place, arguments) };
+        self.actions.push_back(Action::Call(call));
+    }
+
+    /// Describes the first attempt at a call, with this node's lease for its run.
+    pub(crate) fn new_call(
+        &mut self,
+        routes: &Routes,
+        id: CallId,
+        place: Place,
+        arguments: Value,
+    ) -> Call {
+        let &levada_workflow::Call { function, timeout, .. } = call_settings(routes, place.op);
         let RunContext { run, redrives, id_redrives, plan, span, term, .. } =
             self.runs[&place.epoch].context;
-        let lineage = Lineage { after: self.cause, span, redrives };
-        let lease = self.lease_from((place.epoch.home, term));
-        self.actions.push_back(Action::Call(Call {
+        Call {
             id,
             run,
             id_redrives,
-            former_id,
+            former_id: None,
             plan,
             function,
-            place,
-            attempt,
+            attempt: 1,
             timeout,
             arguments,
-            lease,
-            lineage,
-        }));
+            lineage: Lineage { after: self.cause, span, redrives },
+            lease: self.lease_from((place.epoch.home, term)),
+            place,
+            queued_for: Duration::ZERO,
+            source: CallSource::Own,
+        }
     }
 
     pub(crate) fn call_started(&mut self, id: CallId) {
@@ -82,7 +94,8 @@ impl Engine {
         if should_retry(retry, call.attempt, &failure) {
             let until = self.now.saturating_add(backoff(retry, call.attempt, self.jitter.f64()));
             self.cause = call.after;
-            let id = self.open_call(OpenCall { stage: Stage::BackingOff { until }, ..call });
+            let stage = Stage::BackingOff { until };
+            let id = self.open_call(OpenCall { stage, offload: None, ..call });
             self.timers.insert((until, Timer::Call(id)));
         } else {
             failure.attempts = call.attempt;
@@ -105,14 +118,14 @@ impl Engine {
         let OpenCall { ref place, attempt, .. } = self.calls[&id];
         let mut failure = timed_out(routes, &self.calls[&id]);
         if routes.graph().guards(place.op).next().is_none() {
-            self.actions.push_back(Action::CancelCall(id));
+            self.cancel_attempt(id);
             return self.call_ended(id, Err(failure));
         }
         // No handler may run beside the call, so its op ends only once it has stopped. Its siblings
         // can stop at once.
         if should_retry(&call_settings(routes, place.op).retry, attempt, &failure) {
             self.set_stage(id, Stage::Stopping);
-            return self.actions.push_back(Action::CancelCall(id));
+            return self.cancel_attempt(id);
         }
         failure.attempts = attempt;
         let (failure, place) = (locate(routes, place, failure).into(), place.clone());
@@ -130,7 +143,7 @@ impl Engine {
             Stage::Queued | Stage::Running { .. } => {
                 call.failure_token = Some(failure_token);
                 self.set_stage(id, Stage::Stopping);
-                self.actions.push_back(Action::CancelCall(id));
+                self.cancel_attempt(id);
             }
             Stage::BackingOff { .. } => {
                 let place = call.place.clone();
@@ -157,8 +170,10 @@ impl Engine {
 
     /// Cancels a call whose epoch is over.
     pub(crate) fn cancel_call(&mut self, routes: &Routes, id: CallId) {
-        let Some(OpenCall { stage, place, .. }) = self.close_call(id) else { return };
+        let Some(OpenCall { stage, place, offload, .. }) = self.close_call(id) else { return };
         match stage {
+            // The helper hears of the epoch's end from the home, and answers for the call.
+            _ if offload.is_some() => return,
             Stage::Queued | Stage::Running { .. } => self.actions.push_back(Action::CancelCall(id)),
             Stage::Stopping => {}
             _ => return,
@@ -170,8 +185,7 @@ impl Engine {
 
     /// Adds a call to the table of open calls, under a new id.
     pub(crate) fn open_call(&mut self, call: OpenCall) -> CallId {
-        self.next_call += 1;
-        let id = CallId(self.next_call);
+        let id = self.new_call_id();
         let run = self.runs.get_mut(&call.place.epoch).expect("a call's run is live");
         run.calls.insert((call.place.scope.clone(), id));
         self.calls.insert(id, OpenCall { after: self.cause, ..call });

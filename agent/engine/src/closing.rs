@@ -17,8 +17,13 @@ impl Engine {
         self.hand_over_records(epoch);
         let Some(mut run) = self.drop_run(epoch) else { return };
         run.drop_frames();
-        let others: Vec<NodeId> =
-            run.routes.nodes.iter().copied().filter(|node| *node != epoch.home).collect();
+        let others: Vec<NodeId> = run
+            .routes
+            .nodes
+            .union(&run.enlisted)
+            .copied()
+            .filter(|node| *node != epoch.home)
+            .collect();
         let answers = others.iter().map(|node| (*node, None)).collect();
         let lost = others.iter().copied().filter(|node| !self.links.is_up(*node)).collect();
         let closing = Closing { run, notice, answers, lost };

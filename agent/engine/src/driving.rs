@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use levada_proto::offload::GuestProgress;
 use levada_proto::peer::{Message, MessageKind, RunContext};
 use levada_proto::{Mark, NodeId, Plan, PlanId, Scope};
 use levada_workflow::{BodyId, Workflow};
@@ -66,6 +67,19 @@ impl Engine {
     pub fn handle(&mut self, event: Event, now: Time) {
         (self.now, self.cause) = (now, Mark::default());
         match event {
+            Event::CallStarted(id) if self.is_guest(id) => {
+                self.report_guest(id, GuestProgress::Started)
+            }
+            Event::CallRequeued(id) if self.is_guest(id) => {
+                self.report_guest(id, GuestProgress::Queued)
+            }
+            Event::CallLocated(id, trace) if self.is_guest(id) => {
+                self.report_guest(id, GuestProgress::Located(trace))
+            }
+            Event::CallEnded(id, outcome) if self.is_guest(id) => {
+                self.guest_ended(id, Some(outcome))
+            }
+            Event::CallGivenBack(id) => self.guest_ended(id, None),
             Event::CallStarted(id) => self.call_started(id),
             Event::CallRequeued(id) => self.call_requeued(id),
             Event::CallLocated(id, trace) => {

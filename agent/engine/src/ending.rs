@@ -76,6 +76,7 @@ impl Engine {
     /// Drops the epochs of other homes that are known to be over.
     pub(crate) fn drop_those_over(&mut self) {
         for epoch in self.runs_where(|run| self.liveness.is_over(run.context.epoch)) {
+            self.warn_owners(epoch);
             self.drop_run(epoch);
         }
         // An epoch that this node has given up by itself keeps its records for the home's abort.
@@ -105,6 +106,7 @@ impl Engine {
         for (_, call) in &run.calls {
             self.cancel_call(&run.routes, *call);
         }
+        self.drop_guests(&run);
         Some(run)
     }
 }

@@ -16,6 +16,8 @@ pub enum Event {
     /// Where the call's function is, as its timeout nears. That becomes the timeout's trace.
     CallLocated(CallId, String),
     CallEnded(CallId, Outcome),
+    /// A guest call is not running, and will not be run here.
+    CallGivenBack(CallId),
     Message(NodeId, Message),
     /// The link to the node is down, and messages to and from it may have been lost. Every node
     /// counts as lost at first.

@@ -6,7 +6,7 @@
 //! `records` and `write_behind` have the home keep values. `failures` stops the steps around a
 //! failure, `tries` handles the failure, `ending` and `closing` clear away a run that failed,
 //! `losses` finds those that a lost node or link has broken, and `leases` keeps such a node from
-//! beginning calls.
+//! beginning calls. `offloading` has another node run a call, and `guests` is that node's side.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -16,15 +16,18 @@ mod actions;
 mod blocks;
 mod calls;
 mod closing;
+mod crowding;
 mod decide;
 mod driving;
 mod ending;
 mod evaluation;
 mod events;
 mod failures;
+mod guests;
 mod leases;
 mod losses;
 mod messages;
+mod offloading;
 mod placement;
 mod plans;
 mod progress;
@@ -37,7 +40,7 @@ mod types;
 mod waits;
 mod write_behind;
 
-pub use actions::{Action, Call, Notice};
+pub use actions::{Action, Call, CallSource, Notice};
 pub use blocks::DEFAULT_WINDOW;
 pub use decide::run_value;
 pub use evaluation::{Evaluated, Evaluation};

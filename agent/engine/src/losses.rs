@@ -28,11 +28,16 @@ impl Engine {
         }
     }
 
+    pub fn is_leaving(&self) -> bool {
+        self.released_by.is_some()
+    }
+
     /// True if this node may stop after `leave`: it has no call, and no other home that it can
     /// reach has a run that needs it.
     pub fn is_released(&self) -> bool {
         let by_all = |nodes: &BTreeSet<_>| self.links.up().iter().all(|node| nodes.contains(node));
         self.released_by.as_ref().is_some_and(by_all)
+            && self.guests.is_empty()
             && self.calls.values().all(|call| matches!(call.stage, Stage::Waiting))
     }
 
@@ -80,6 +85,8 @@ impl Engine {
         for upto in self.liveness.latest_epochs() {
             self.tell(upto.home, MessageKind::LinkLost { other: node, upto });
         }
+        self.helper_lost(node);
+        self.owner_lost(node);
     }
 
     pub(crate) fn node_back(&mut self, node: NodeId) {
@@ -111,6 +118,7 @@ impl Engine {
     /// Breaks off an epoch because `node` cannot be reached from here, or cannot do its part.
     pub(crate) fn break_epoch(&mut self, epoch: Epoch, node: NodeId) {
         if epoch.home != self.node() {
+            self.warn_owners(epoch);
             self.abandon_run(epoch);
             self.tell(epoch.home, MessageKind::NodeUnreachable { epoch, node });
         } else if self.runs.contains_key(&epoch) {

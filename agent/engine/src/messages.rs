@@ -84,6 +84,17 @@ impl Engine {
                 let recall = if found { Recall::Found(value) } else { Recall::Missing(former_id) };
                 self.hear_home(request, Ok(recall))
             }
+            MessageKind::Balance(balance) => self.actions.push_back(Action::Balance(from, balance)),
+            MessageKind::Enlist { epoch, helper } => self.enlist(from, epoch, helper),
+            MessageKind::Enlisted { epoch, helper, answer } => {
+                self.hear_enlisted(epoch, helper, answer)
+            }
+            MessageKind::Offload { context, call } => self.take_guest(from, context, *call, value),
+            MessageKind::CancelGuest(id) => self.cancel_guest(from, id),
+            MessageKind::GuestProgress { id, number, progress } => {
+                self.hear_guest_progress(from, id, number, progress)
+            }
+            MessageKind::GuestEnded { id, end } => self.hear_guest_end(id, end, value),
             MessageKind::Leaving => self.handle_leaving(from),
             MessageKind::Released => {
                 self.released_by.iter_mut().for_each(|nodes| _ = nodes.insert(from))
@@ -93,7 +104,7 @@ impl Engine {
 
     /// Returns the epoch's routes, and creates its state if the epoch is new to this node. Returns
     /// None if the epoch is over, or its plan is unknown here.
-    fn join_run(&mut self, context: RunContext) -> Option<Arc<Routes>> {
+    pub(crate) fn join_run(&mut self, context: RunContext) -> Option<Arc<Routes>> {
         let (epoch, node) = (context.epoch, self.node());
         if let Some(run) = self.runs.get(&epoch) {
             return Some(run.routes.clone());

@@ -140,10 +140,13 @@ impl Engine {
         self.forget_if_done(place.epoch);
     }
 
-    /// Drops another home's epoch if it has no frame left here.
+    /// Drops another home's epoch if it has no frame or guest call left here.
     pub(crate) fn forget_if_done(&mut self, epoch: Epoch) {
         if epoch.home != self.node()
-            && self.runs.get(&epoch).is_some_and(|run| run.frame_count() == 0)
+            && self
+                .runs
+                .get(&epoch)
+                .is_some_and(|run| run.frame_count() == 0 && run.guests.is_empty())
         {
             self.runs.remove(&epoch);
         }

@@ -198,7 +198,7 @@ fn detached(mut json: Json) -> Result<Json, ValueError> {
     for (_, blob) in &mut json.blobs {
         *blob = match copies.entry(blob.identity()) {
             Entry::Occupied(copy) => copy.get().clone(),
-            Entry::Vacant(slot) => slot.insert(blob.contents()?.to_vec().into()).clone(),
+            Entry::Vacant(slot) => slot.insert(blob.detached()?).clone(),
         };
     }
     json.text.shrink_to_fit();

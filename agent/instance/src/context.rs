@@ -8,9 +8,9 @@ use std::time::Instant;
 use futures_util::future::BoxFuture;
 use levada_dispatch::{InstanceId, Report};
 use levada_memory::MemoryManager;
-use levada_proto::Pattern;
 use levada_runtime::Runtime;
 
+use crate::equipment::Equipment;
 use crate::output::LogSink;
 use crate::packages::Packages;
 use crate::polling::Polling;
@@ -22,8 +22,7 @@ pub struct InstanceContext {
     pub secrets: Arc<dyn Secrets>,
     pub logs: LogSink,
     pub packages: Packages,
-    /// The workflows whose containers may share the host's network.
-    pub host_network: Vec<Pattern>,
+    pub equipment: Equipment,
     pub node_name: String,
     pub sdk_dir: PathBuf,
     pub instances_dir: PathBuf,

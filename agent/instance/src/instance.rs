@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use levada_dispatch::{InstanceId, Report};
+use levada_dispatch::{DeviceId, InstanceId, Report};
 use levada_engine::Call;
 use levada_memory::{Booking, InstanceMemory, Lending};
 use levada_runtime::Sandbox;
@@ -20,6 +20,7 @@ pub(crate) struct Instance {
     pub version: Arc<LoadedVersion>,
     /// An index into the workflow's functions.
     pub function: usize,
+    pub devices: Vec<DeviceId>,
     pub overseer: Arc<Overseer>,
     pub booking: Arc<Booking>,
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use levada_runtime::{Error as RuntimeError, Kind, Launch, Network, Program, Sandbox};
+use levada_runtime::{Error as RuntimeError, Launch, Network, Program, Sandbox};
 use levada_workflow::{self as workflow, Protocol};
 use tokio::net::UnixListener;
 use tokio_util::sync::CancellationToken;
@@ -69,7 +69,6 @@ impl Instance {
     pub async fn launch(&self, dir: &Path) -> io::Result<Launched> {
         let (function, context) = (self.function(), &self.context);
         let (mut launch, revisions) = (self.describe(dir), self.secret_revisions());
-        self.check_network(&launch)?;
         let mut secrets = Vec::new();
         for name in &function.secrets {
             secrets.push((
@@ -95,6 +94,9 @@ impl Instance {
             printer,
         ))
         .await?;
+        // These come after the packages, whose installer gets neither.
+        context.equipment.add_volumes(function, &mut launch);
+        let mut launch = self.add_devices(launch).await?;
         std::fs::create_dir_all(dir)?;
         let connection = match function.protocol {
             Protocol::Native => self.listen(dir, secrets)?,
@@ -127,18 +129,16 @@ impl Instance {
         Ok((sandbox, Output::forward(pipe, self.printer(&self.function().name, mask.clone()))))
     }
 
-    fn check_network(&self, launch: &Launch) -> io::Result<()> {
-        let (context, name) = (&self.context, &self.version.workflow.name);
-        let is_allowed = context.host_network.iter().any(|pattern| pattern.matches(name));
-        if launch.network != Network::Host || context.runtime.kind() == Kind::Process || is_allowed
-        {
-            return Ok(());
-        }
-        Err(io::Error::other(format!(
-            "`{}` has `network: host`, and the `host_network` of node {} does not list `{name}`",
-            self.function().name,
-            context.node_name
-        )))
+    async fn add_devices(&self, mut launch: Launch) -> io::Result<Launch> {
+        let (context, devices) = (self.context.clone(), self.devices.clone());
+        let cost = if devices.is_empty() { 0 } else { u64::MAX };
+        let add = move || {
+            context
+                .equipment
+                .add_devices(&devices, context.runtime.kind(), &mut launch)
+                .map(|()| launch)
+        };
+        levada_system::blocking_if_large(cost, add).await.map_err(io::Error::other)
     }
 
     fn printer(&self, name: &str, mask: Mask) -> Printer {
@@ -168,6 +168,8 @@ impl Instance {
                 .iter()
                 .map(|file| (folder.join(&file.from), file.at.clone()))
                 .collect(),
+            volumes: Vec::new(),
+            devices: Default::default(),
             packages: None,
             has_pipes: function.protocol == Protocol::Exec,
             memory_bytes: function.memory_bytes,

@@ -9,6 +9,7 @@
 mod call_context;
 mod connection;
 mod context;
+mod equipment;
 mod exec;
 mod failures;
 mod health;
@@ -31,6 +32,7 @@ mod version;
 mod waiting;
 
 pub use context::{InstanceContext, Secrets, ShardLink};
+pub use equipment::{DeviceSettings, Equipment, VolumeSettings};
 pub use native::ring::has_call_ring;
 pub use output::LogSink;
 pub use packages::Packages;

@@ -145,13 +145,16 @@ impl Overseer {
 
     /// Watches the instance for a moment, and reports how much of its calls' time it wanted a core.
     pub async fn sample(self: Arc<Self>) {
-        if self.state.lock().sample.is_some() {
-            return;
+        match &mut self.state.lock().sample {
+            Some(_) => return,
+            sample => *sample = Some(Sample::default()),
         }
-        self.state.lock().sample = Some(Sample::default());
         let before = self.read_threads().await;
-        self.state.lock().note_for_sample();
-        self.state.lock().sample.iter_mut().for_each(|sample| sample.in_calls = Duration::ZERO);
+        {
+            let state = &mut *self.state.lock();
+            state.note_for_sample();
+            state.sample.iter_mut().for_each(|sample| sample.in_calls = Duration::ZERO);
+        }
         sleep(SAMPLE_TIME).await;
         let (after, sample) = (self.read_threads().await, self.state.lock().sample.take());
         let mut sample = sample.unwrap_or_default();

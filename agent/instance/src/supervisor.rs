@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use levada_dispatch::{InstanceId, Report};
+use levada_dispatch::{DeviceId, InstanceId, Report};
 use levada_engine::{Call, CallId};
 use levada_memory::Booking;
 use levada_proto::{Failure, FailureKind};
@@ -44,6 +44,7 @@ impl Supervisor {
         id: InstanceId,
         version: Arc<LoadedVersion>,
         function: usize,
+        devices: Vec<DeviceId>,
     ) -> Self {
         let ((commands, inbox), (stop, mut stopped)) =
             (mpsc::unbounded_channel(), oneshot::channel());
@@ -60,7 +61,8 @@ impl Supervisor {
                 _ = &mut stopped => return report(Report::Gone),
             };
             let overseer = own_overseer;
-            let instance = Instance { id, context, shard, version, function, overseer, booking };
+            let instance =
+                Instance { id, context, shard, version, function, devices, overseer, booking };
             instance.supervise(Inbox(inbox), stopped).await;
         });
         Self { commands, overseer, _overseeing, stop: Some(stop) }

@@ -1,11 +1,10 @@
 //! What a function has used lately, and the limit that follows from it.
 
+use levada_proto::limits::memory_margin_bytes;
+
 /// The length of a span, in multiples of `reclaim_after` calls. A peak is remembered for one to two
 /// spans.
 const MEMORY_SPAN: u64 = 5;
-
-/// A lowered limit is this much above the peak, with a quarter of the peak on top.
-const MARGIN_BYTES: u64 = 27 << 20;
 
 /// The smallest change to a limit that is worth making.
 pub(crate) const STEP_BYTES: u64 = 16 << 20;
@@ -38,7 +37,7 @@ impl Footprint {
     /// `memory`.
     pub(crate) fn lowered(&self, memory_bytes: u64, reclaim_after: u32) -> Option<Lowered> {
         let peak = self.peaks[0].max(self.peaks[1]);
-        let margin = MARGIN_BYTES + peak / 4;
+        let margin = memory_margin_bytes(peak);
         let is_known = reclaim_after > 0 && self.calls >= reclaim_after.into() && peak > 0;
         let lowered = Lowered {
             limit_bytes: (peak + margin).next_multiple_of(1 << 20),

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Error, Namespace, Network};
+use crate::{DeviceEdits, Error, Namespace, Network};
 
 /// The option by which Python also keeps C libraries from holding back what they print.
 pub(crate) const UNBUFFERED: &str = "-u";
@@ -37,6 +37,9 @@ pub struct Launch {
     pub default_env: Vec<(String, String)>,
     /// The paths that the instance sees elsewhere: each is the host's path, and the instance's.
     pub mounts: Vec<(PathBuf, PathBuf)>,
+    pub volumes: Vec<Volume>,
+    /// What gives a container its devices.
+    pub devices: DeviceEdits,
     /// The folder of installed Python packages.
     pub packages: Option<PathBuf>,
     /// True if its stdin and stdout go to [`crate::Sandbox::take_pipes`].
@@ -50,7 +53,21 @@ pub struct Launch {
     pub namespace: Option<Arc<Namespace>>,
 }
 
+/// A folder of the host's that an instance sees, with all that is mounted below it.
+#[derive(Clone, Debug)]
+pub struct Volume {
+    /// An absolute path.
+    pub from: PathBuf,
+    pub at: PathBuf,
+    pub is_writable: bool,
+}
+
 impl Launch {
+    /// True if the instance sees some path of the host's at another.
+    pub(crate) fn has_mounts(&self) -> bool {
+        !self.mounts.is_empty() || !self.volumes.is_empty()
+    }
+
     /// Returns a copy with absolute paths, since neither an instance nor containerd shares the
     /// agent's working directory.
     pub(crate) fn with_absolute_paths(&self) -> Result<Launch, Error> {

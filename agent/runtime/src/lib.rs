@@ -5,6 +5,7 @@
 
 mod containerd;
 mod descriptors;
+mod devices;
 mod disk;
 mod error;
 mod exit;
@@ -23,9 +24,10 @@ mod streams;
 mod template;
 
 pub use descriptors::descriptors;
+pub use devices::{Device, DeviceEdits};
 pub use error::Error;
 pub use exit::Exit;
-pub use launch::{Launch, Program};
+pub use launch::{Launch, Program, Volume};
 pub use network::{Namespace, Network, check_network_tools};
 pub use options::{Kind, Options};
 pub use python::{ask_python, find_on_path};

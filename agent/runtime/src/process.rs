@@ -126,7 +126,7 @@ impl Group {
             };
             let template = || Some((template_command(launch, hidden)?, read_only_folder(launch)));
             if is_sdk
-                && launch.mounts.is_empty()
+                && !launch.has_mounts()
                 && let Some((fork, latch)) = templates.fork(launch, template, &variables, &writer)
             {
                 return Ok((group(Leader::Fork(fork)), (output, None), Some(latch)));
@@ -266,11 +266,17 @@ pub(crate) fn command_line(launch: &Launch) -> Result<Vec<OsString>, Error> {
             [program.into()].into_iter().chain(words[1..].iter().map(Into::into)).collect()
         }
     };
-    if launch.mounts.is_empty() {
+    if !launch.has_mounts() {
         return Ok(line);
     }
-    let pairs = launch.mounts.iter().flat_map(|(from, to)| [from.into(), to.into()]);
-    Ok(python("mounts.py")?.into_iter().chain(pairs).chain(["--".into()]).chain(line).collect())
+    let files = launch.mounts.iter().map(|(from, at)| ("file", from, at));
+    let volumes = launch
+        .volumes
+        .iter()
+        .map(|it| (if it.is_writable { "rw" } else { "ro" }, &it.from, &it.at));
+    let mounts =
+        files.chain(volumes).flat_map(|(kind, from, at)| [kind.into(), from.into(), at.into()]);
+    Ok(python("mounts.py")?.into_iter().chain(mounts).chain(["--".into()]).chain(line).collect())
 }
 
 fn variable(launch: &Launch, name: &str) -> Option<String> {

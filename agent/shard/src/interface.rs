@@ -26,10 +26,21 @@ pub enum Input<V> {
     Adopt(Arc<Catalog<V>>),
     /// Load the functions that an adopted plan puts here. The dispatcher's `Warmed` follows.
     Warm(Deployed<V>),
+    Balancing(Balancing),
     /// Ask other homes to give this node no more work.
     Leave,
     /// End every instance, and begin nothing more.
     Stop,
+}
+
+/// Whether a node offloads calls, and takes those of others.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Balancing {
+    #[default]
+    Off,
+    /// It offloads calls, and takes none.
+    Outward,
+    Both,
 }
 
 pub enum Effect<V> {
@@ -57,6 +68,8 @@ pub enum Effect<V> {
 pub struct Load {
     /// The number of calls that are queued or running.
     pub calls: usize,
+    /// How many of those it runs for other nodes.
+    pub guest_calls: usize,
     /// The number of things that the engine remembers about runs.
     pub engine_entries: usize,
     /// The slots of its instances, and the `memory` that they have asked for.

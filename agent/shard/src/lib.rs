@@ -8,6 +8,7 @@
 
 #![forbid(unsafe_code)]
 
+mod balancer;
 mod catalog;
 mod interface;
 mod plans;
@@ -17,6 +18,6 @@ mod tests;
 mod waits;
 
 pub use catalog::{Catalog, Deployed};
-pub use interface::{Effect, Input, Load};
+pub use interface::{Balancing, Effect, Input, Load};
 pub use shard::Shard;
 pub use waits::{WaitKind, WaitRecord};

@@ -48,7 +48,7 @@ impl<V: Version> Plans<V> {
             self.entries.entry(*id).or_insert_with(|| {
                 engine.add_plan(*id, version.workflow().clone(), &deployment.plan);
                 dispatcher.add_version(version);
-                Entry::new(version, deployed.functions_on(self.node))
+                Entry::new(version, functions_here(deployed, self.node, dispatcher))
             });
         }
         self.entries.retain(|id, entry| {
@@ -101,15 +101,15 @@ impl<V: Version> Plans<V> {
                 [Some(function.min_instances), in_use, measured.get(&function.name).copied()];
             (index, counts.into_iter().flatten().fold(1, u32::max))
         };
-        new.functions_on(self.node).into_iter().map(wanted).collect()
+        functions_here(new, self.node, dispatcher).into_iter().map(wanted).collect()
     }
 
     pub fn version(&self, plan: PlanId) -> Option<&Arc<V>> {
         self.entries.get(&plan).map(|entry| &entry.version)
     }
 
-    /// Chooses the plan for a new epoch. A version that is no longer active runs on this node
-    /// alone, as the others may have dropped it.
+    /// Chooses the plan for a new epoch. A version that is no longer active has all its ops on
+    /// this node, as the others may have dropped it.
     pub fn begin_epoch(
         &mut self,
         version: &Arc<V>,
@@ -118,7 +118,7 @@ impl<V: Version> Plans<V> {
     ) -> PlanId {
         let id = match self.catalog.active.get(&version.workflow().name) {
             Some(active) if active.version.number() == version.number() => active.deployment.id,
-            _ => PlanId(u64::MAX - u64::from(version.number())),
+            _ => version.plan_at_home(),
         };
         let entry = self.entries.entry(id).or_insert_with(|| {
             engine.add_plan(id, version.workflow().clone(), &Plan::default());
@@ -142,4 +142,15 @@ impl<V: Version> Plans<V> {
         let draining = self.entries.iter().filter(|(_, it)| !it.is_active && it.home_runs > 0);
         draining.map(|(id, _)| *id).collect()
     }
+}
+
+/// Returns the functions that a plan puts on this node, and that can run here.
+fn functions_here<V: Version>(
+    deployed: &Deployed<V>,
+    node: NodeId,
+    dispatcher: &Dispatcher<V>,
+) -> BTreeSet<usize> {
+    let mut functions = deployed.functions_on(node);
+    functions.retain(|function| dispatcher.can_run(&deployed.version, *function));
+    functions
 }

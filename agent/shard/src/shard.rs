@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use levada_dispatch::{CallRecord, Capacity, Dispatcher, Version};
 use levada_engine::{Action, Engine, Event, Notice, Time};
-use levada_proto::{Failure, FailureKind, NodeId, PlanId, RunId};
+use levada_proto::{Failure, FailureKind, NodeId, Offer, PlanId, RunId};
 use rustc_hash::FxHashMap;
 
-use crate::interface::{Effect, Input, Load};
+use crate::balancer::Balancer;
+use crate::interface::{Balancing, Effect, Input, Load};
 use crate::plans::Plans;
 use crate::waits::{WaitRecord, Waits};
 
@@ -17,6 +18,7 @@ pub struct Shard<V> {
     engine: Engine,
     dispatcher: Dispatcher<V>,
     plans: Plans<V>,
+    balancer: Balancer,
     /// For each run whose home is here, the plan of its live epoch.
     home_runs: FxHashMap<RunId, PlanId>,
     waits: Waits<V>,
@@ -26,10 +28,11 @@ pub struct Shard<V> {
 
 impl<V: Version> Shard<V> {
     /// Makes a shard. `boot` must be higher each time this node starts.
-    pub fn new(node: NodeId, boot: u64, capacity: Capacity) -> Self {
+    pub fn new(node: NodeId, boot: u64, capacity: Capacity, offer: Arc<Offer>) -> Self {
         Self {
             engine: Engine::new(node, boot),
-            dispatcher: Dispatcher::new(capacity),
+            dispatcher: Dispatcher::new(capacity, offer),
+            balancer: Balancer::default(),
             plans: Plans::new(node),
             home_runs: FxHashMap::default(),
             waits: Waits::new(),
@@ -42,10 +45,13 @@ impl<V: Version> Shard<V> {
     pub fn handle(&mut self, input: Input<V>, now: Time) {
         let Self { engine, dispatcher, plans, .. } = self;
         match input {
-            Input::Start(..) | Input::Adopt(_) if self.is_stopping => {}
+            Input::Start(..) | Input::Adopt(_) | Input::Balancing(_) if self.is_stopping => {}
             Input::Start(version, start) => {
                 let plan = plans.begin_epoch(&version, engine, dispatcher);
                 self.home_runs.insert(start.run, plan);
+                if plan == version.plan_at_home() {
+                    self.effects.push_back(Effect::Draining(plans.draining()));
+                }
                 engine.start_run(plan, start, now);
             }
             Input::Engine(event) => {
@@ -68,6 +74,7 @@ impl<V: Version> Shard<V> {
                 }
                 engine.handle(Event::Timer, now);
                 dispatcher.tick(now);
+                self.balancer.tick(engine, dispatcher, now);
             }
             Input::HeardUpTo(time) => dispatcher.heard_up_to(time, now),
             Input::Adopt(catalog) => {
@@ -78,9 +85,14 @@ impl<V: Version> Shard<V> {
                 let wanted = plans.instances_to_warm(&new, dispatcher, now);
                 dispatcher.warm(new.deployment.id, &new.version, &wanted, now);
             }
-            Input::Leave => engine.leave(now),
+            Input::Balancing(mode) if !engine.is_leaving() => self.balancer.mode = mode,
+            Input::Balancing(_) => {}
+            Input::Leave => {
+                self.balancer.mode = Balancing::Outward;
+                engine.leave(now);
+            }
             Input::Stop => {
-                self.is_stopping = true;
+                (self.is_stopping, self.balancer) = (true, Balancer::default());
                 dispatcher.retain_versions(|_| false, now);
             }
         }
@@ -113,7 +125,11 @@ impl<V: Version> Shard<V> {
 
     /// Returns when `Input::Timer` is next needed.
     pub fn next_deadline(&self) -> Option<Time> {
-        self.engine.next_deadline().into_iter().chain(self.dispatcher.next_deadline()).min()
+        let Self { engine, dispatcher, balancer, .. } = self;
+        [engine.next_deadline(), dispatcher.next_deadline(), balancer.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Returns true if the next `Input::Timer` may time a call out.
@@ -134,6 +150,7 @@ impl<V: Version> Shard<V> {
     pub fn load(&self) -> Load {
         Load {
             calls: self.dispatcher.active_calls(),
+            guest_calls: self.engine.guest_count(),
             engine_entries: self.engine.live_entries(),
             instances: self.dispatcher.resources_used(),
         }
@@ -173,7 +190,15 @@ impl<V: Version> Shard<V> {
         match action {
             Action::Call(call) => {
                 if let Some(version) = self.plans.version(call.plan).filter(|_| !self.is_stopping) {
+                    let is_stranded = !self.dispatcher.can_run(version, call.function);
+                    self.balancer.call_queued(is_stranded && call.queued_for.is_zero(), now);
                     self.dispatcher.submit(version, call, now)
+                }
+            }
+            Action::Balance(peer, balance) => {
+                let Self { engine, dispatcher, plans, balancer, .. } = self;
+                if let Some(version) = plans.version(balance.plan) {
+                    balancer.hear(peer, balance, &**version, engine, dispatcher, now);
                 }
             }
             Action::CancelCall(call) => self.dispatcher.cancel(call, now),

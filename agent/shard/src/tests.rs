@@ -19,6 +19,10 @@ impl Version for Loaded {
         self.0
     }
 
+    fn plan_at_home(&self) -> PlanId {
+        PlanId(u64::MAX - u64::from(self.0))
+    }
+
     fn workflow(&self) -> &Arc<Workflow> {
         &self.1
     }
@@ -52,8 +56,12 @@ fn run(serial: u64) -> RunId {
 
 impl Node {
     fn new() -> Self {
-        let shard =
-            Shard::new(NodeId(0), 1, Capacity { slots: 1, memory_bytes: u64::MAX, cores: 1 });
+        let shard = Shard::new(
+            NodeId(0),
+            1,
+            Capacity { slots: 1, memory_bytes: u64::MAX, cores: 1 },
+            Arc::default(),
+        );
         let (now, delivered, withdrawn, token_requests, evaluations, ends, draining) =
             Default::default();
         Self { shard, now, delivered, withdrawn, token_requests, evaluations, ends, draining }

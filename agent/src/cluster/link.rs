@@ -105,7 +105,11 @@ impl Link {
         )
         .await?;
         let known = self.last_known();
-        link::write_frame(&mut send, &LastKnown::new(&self.membership.name, &known)).await?;
+        link::write_frame(
+            &mut send,
+            &LastKnown::new(&self.membership.name, self.reporter.offer.clone(), &known),
+        )
+        .await?;
         match link::read_frame(&mut receive).await? {
             Ok(Welcome { database: None, .. }) if self.database.get().is_some() => {
                 return Err(io::Error::other(

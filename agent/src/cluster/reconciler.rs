@@ -5,9 +5,12 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
+use levada_dispatch::Version as _;
 use levada_proto::cluster::{Cluster, Stage};
 use levada_proto::control::Report;
-use levada_proto::{NodeId, PlanId};
+use levada_proto::{NodeId, Offer, PlanId};
+use levada_shard::Balancing;
+use levada_workflow::Workflow;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
@@ -31,6 +34,7 @@ const CLEANUP_INTERVAL: Duration = Duration::from_secs(2);
 
 pub(crate) struct Reconciler {
     pub saved: Option<Saved>,
+    pub offer: Arc<Offer>,
     pub versions: Versions,
     pub home: Arc<Home>,
     pub peers: Peers,
@@ -100,6 +104,10 @@ impl Reconciler {
                 self.shard.tell_engine(levada_engine::Event::Vacate(retired.id));
             }
         }
+        self.shard.send(Input::Balancing(match closed {
+            None => Balancing::Both,
+            Some(_) => Balancing::Outward,
+        }));
         self.serving.send_modify(|serving| serving.update(catalog, closed));
         self.in_force.send_replace(cluster.clone());
         // Runs that are recovered should find their peers.
@@ -126,10 +134,22 @@ impl Reconciler {
         }
         // A retired plan counts as drained only by what the shard says after it has the catalog.
         self.shard.query(|_, _| ()).await;
-        let report = follower.report(&self.draining.borrow_and_update());
+        let draining = self.draining.borrow_and_update().clone();
+        let report =
+            Report { wanted: self.wanted_versions(&draining), ..follower.report(&draining) };
         self.report.send_if_modified(|known| {
             let report = Report { leaving: known.leaving, ..report };
             std::mem::replace(known, report) != *known
         });
+    }
+
+    /// Lists the versions that are not deployed, have runs here, and need another node.
+    fn wanted_versions(&self, draining: &[PlanId]) -> Vec<(String, String)> {
+        let wanted = self.versions.loaded().filter(|version| {
+            let Workflow { name, functions, .. } = &*version.workflow;
+            draining.contains(&version.plan_at_home())
+                && functions.iter().any(|function| !self.offer.meets(name, &function.needs))
+        });
+        wanted.map(|version| (version.workflow.name.clone(), version.loaded.id.clone())).collect()
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::sync::Arc;
 
 use levada_net::link;
+use levada_proto::Offer;
 use levada_proto::cluster::{Capacity, Cluster};
 use levada_proto::control::{HEARTBEAT, PinnedImage, Question, Report};
 use levada_runtime::{Kind, Runtime};
@@ -16,10 +17,13 @@ use super::kept_runs;
 use crate::admission::Handovers;
 use crate::home::Home;
 use crate::observe::Metrics;
+use crate::shard::ShardHandle;
 use crate::versions::VersionsHandle;
 
 pub(crate) struct Reporter {
     pub capacity: Capacity,
+    pub offer: Arc<Offer>,
+    pub shard: ShardHandle,
     pub runtime: Arc<Runtime>,
     pub quota: Arc<Quota>,
     pub metrics: Arc<Metrics>,
@@ -43,7 +47,11 @@ impl Reporter {
         reports.mark_unchanged();
         loop {
             let has_changed = tokio::time::timeout(HEARTBEAT, reports.changed()).await.is_ok();
-            let capacity = Capacity { quota_bytes: self.quota.bytes(), ..self.capacity };
+            let capacity = Capacity {
+                quota_bytes: self.quota.bytes(),
+                gained_bytes: self.metrics.gained_bytes.get() as u64,
+                ..self.capacity
+            };
             let handed = self.handovers.borrow().iter().cloned().collect();
             let runs_containers = self.runtime.kind() == Kind::Containerd;
             let mut report =
@@ -52,6 +60,8 @@ impl Reporter {
             report.lacks_database = self.home.database_trouble().is_some();
             if report.draining {
                 report.runs = kept_runs::all(&self.home);
+                let load = self.shard.query(|shard, _| shard.load()).await;
+                report.guest_calls = load.unwrap_or_default().guest_calls;
             }
             self.metrics
                 .controller_messages

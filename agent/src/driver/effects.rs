@@ -114,9 +114,10 @@ impl Effects {
     /// Carries out an effect of the dispatcher.
     fn dispatch(&mut self, effect: Dispatch<Version>) {
         match effect {
-            Dispatch::StartInstance { id, version, function } => {
+            Dispatch::StartInstance { id, version, function, devices } => {
                 let (context, link) = (self.outlets.instances.clone(), self.link.clone());
-                let task = Supervisor::start(context, link, id, version.loaded.clone(), function);
+                let task =
+                    Supervisor::start(context, link, id, version.loaded.clone(), function, devices);
                 self.instances.insert(id, (task, version.metrics.instance_started(function)));
             }
             Dispatch::StopInstance(id) => self.with_instance(id, Supervisor::stop),
@@ -146,6 +147,9 @@ impl Effects {
             }
             Dispatch::CallRepeated { version, function } => version.metrics.call_repeated(function),
             Dispatch::CallPaused { version, function } => version.metrics.call_paused(function),
+            Dispatch::CallOffloaded { version, function } => {
+                version.metrics.call_offloaded(function)
+            }
             Dispatch::CallEnded(record, outcome) => {
                 if let Some(took) = record.answered_after {
                     record

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use levada_proto::limits::INLINE_BYTES;
 use parking_lot::Mutex;
 
 /// Inputs up to this size always pass, since the number of runs bounds them.
@@ -78,6 +79,17 @@ impl Charge {
             false => state.was_refused = true,
         }
         fits
+    }
+
+    /// Takes bytes off the share that have left the heap.
+    pub fn refund(&self, bytes: u64) {
+        let left = self.state.lock().bytes.saturating_sub(bytes);
+        self.set(left);
+    }
+
+    /// Returns the size past which bytes should go to the disk as they arrive.
+    pub fn upload_threshold(&self) -> u64 {
+        (self.budget.limit_bytes / 4).max(INLINE_BYTES as u64)
     }
 
     /// Sets the share of an input that has arrived whole. One that came as oversized stays so if it

@@ -149,7 +149,7 @@ pub(super) fn error(failure: &Failure, data: &str) -> RunError {
     }
 }
 
-/// Answers with one of the blobs of a run's output. They are on the heap, so reading cannot fail.
+/// Answers with one of the blobs of a run's output. They are not in the store, so reading cannot fail.
 pub(super) fn bytes(blob: &Blob) -> Response {
     ([(header::CONTENT_TYPE, "application/octet-stream")], blob.contents().unwrap_or_default())
         .into_response()

@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::future::ready;
+use std::mem::take;
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::{DefaultBodyLimit, FromRequest, Multipart, Request};
 use axum::http::{StatusCode, header};
 use bytes::Bytes;
-use futures_util::TryStreamExt;
-use levada_api::{Problem, WholeBody, declared_length, join_chunks};
-use levada_proto::limits::{
-    INLINE_BYTES, INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large,
-};
+use futures_util::{Stream, TryStreamExt};
+use levada_api::{Problem, WholeBody, body_chunks, declared_length, join_chunks};
+use levada_proto::limits::{INPUT_BYTES, INPUT_FILES, INPUT_JSON_BYTES, input_too_large};
 use levada_proto::value::{Entries, ValueError, Weight};
 use levada_proto::{Blob, Value};
 use levada_store::BufferPool;
@@ -22,6 +22,16 @@ use super::budget::{Charge, InputBudget, SMALL_BYTES};
 
 /// The memory that a parsed value takes, roughly, as a multiple of its text's length.
 const PARSED_FACTOR: u64 = 8;
+/// The least that is written to the disk at once.
+const WRITE_BYTES: u64 = 256 << 10;
+
+/// Where an input's bytes go.
+#[derive(Clone, Copy)]
+struct Destination<'a> {
+    buffers: Option<&'a BufferPool>,
+    /// The size past which they go to the disk as they arrive.
+    threshold: u64,
+}
 
 /// Reads an input, and charges it to the budget. Without `buffers`, large bytes stay on the heap.
 pub(super) async fn read(
@@ -34,9 +44,8 @@ pub(super) async fn read(
         _ if charge.was_refused() => return Err(crowded()),
         input => input?,
     };
-    let Weight { text_bytes, blob_bytes, blobs, .. } = input.weight();
-    let most_on_heap = buffers.map_or(u64::MAX, |_| u64::from(blobs) * INLINE_BYTES as u64);
-    charge.set(text_bytes * PARSED_FACTOR + blob_bytes.min(most_on_heap));
+    let Weight { text_bytes, blob_bytes, .. } = input.weight();
+    charge.set(text_bytes * PARSED_FACTOR + if buffers.is_some() { 0 } else { blob_bytes });
     Ok((input, charge))
 }
 
@@ -52,9 +61,16 @@ async fn read_charged(
         |wanted: &str| media_type.is_some_and(|given| given.trim().eq_ignore_ascii_case(wanted));
     let (raw, form) = (is("application/octet-stream"), is("multipart/form-data"));
     let limit = if raw || form { INPUT_BYTES } else { INPUT_JSON_BYTES };
-    match declared_length(headers) {
+    let declared = declared_length(headers);
+    let threshold = charge.upload_threshold();
+    let length = declared.unwrap_or(threshold + 1).min(limit as u64);
+    let is_large = (raw || form) && length > threshold;
+    let has_disk = is_large && buffers.is_some_and(|it| it.has_room_on_disk(length as usize));
+    let threshold = if has_disk { threshold } else { u64::MAX };
+    let destination = Destination { buffers, threshold };
+    match declared {
         Some(length) if length > limit as u64 => return Err(too_large()),
-        Some(length) if !charge.expect(length) => return Err(crowded()),
+        Some(length) if !has_disk && !charge.expect(length) => return Err(crowded()),
         Some(length) if length <= SMALL_BYTES => _ = charge.add(length),
         _ => {
             let charge = charge.clone();
@@ -67,19 +83,46 @@ async fn read_charged(
     }
     DefaultBodyLimit::max(limit).apply(&mut request);
     if form {
-        return read_form(Multipart::from_request(request, &()).await?, buffers, charge).await;
+        return read_form(Multipart::from_request(request, &()).await?, destination, charge).await;
     }
-    let WholeBody(body) = WholeBody::from_request(request, &()).await?;
-    if raw { stored(body, buffers).await } else { parse(body, charge).await }
+    if raw {
+        return store(body_chunks(request), declared.unwrap_or(0), destination, charge).await;
+    }
+    parse(WholeBody::from_request(request, &()).await?.0, charge).await
 }
 
-async fn stored(bytes: Bytes, buffers: Option<&BufferPool>) -> Result<Value, Problem> {
-    let Some(buffers) = buffers else { return Ok(Value::Bytes(Blob::Heap(bytes))) };
-    buffers
-        .adopt(bytes)
-        .await
-        .map(Value::Bytes)
-        .map_err(|why| Problem::new(StatusCode::INSUFFICIENT_STORAGE, why))
+/// Reads bytes into the store. Many go to the disk as they arrive, so that neither their size nor a
+/// slow client costs memory. `expected_bytes` is their length, if that is known.
+async fn store(
+    chunks: impl Stream<Item = Result<Bytes, Problem>>,
+    expected_bytes: u64,
+    Destination { buffers, threshold }: Destination<'_>,
+    charge: &Charge,
+) -> Result<Value, Problem> {
+    let no_room = |why| Problem::new(StatusCode::INSUFFICIENT_STORAGE, why);
+    let (mut chunks, mut held, mut held_bytes) = (pin!(chunks), Vec::new(), 0);
+    let mut upload = None;
+    while let Some(chunk) = chunks.try_next().await? {
+        held_bytes += chunk.len() as u64;
+        held.push(chunk);
+        if held_bytes < WRITE_BYTES {
+            continue;
+        } else if upload.is_none() && held_bytes.max(expected_bytes) > threshold {
+            upload = buffers.and_then(|buffers| buffers.upload().ok());
+        }
+        if let Some(upload) = &mut upload {
+            upload.write(join_chunks(take(&mut held)).await).await.map_err(no_room)?;
+            charge.refund(take(&mut held_bytes));
+        }
+    }
+    let bytes = join_chunks(held).await;
+    let blob = match (upload, buffers) {
+        (Some(mut upload), _) => upload.write(bytes).await.and_then(|()| upload.finish()),
+        (None, Some(buffers)) => buffers.adopt(bytes).await,
+        (None, None) => return Ok(Value::Bytes(Blob::Heap(bytes))),
+    };
+    charge.refund(held_bytes);
+    blob.map(Value::Bytes).map_err(no_room)
 }
 
 fn too_large() -> Problem {
@@ -111,7 +154,7 @@ async fn parse(body: Bytes, charge: &Charge) -> Result<Value, Problem> {
 /// bytes, and parts `NAME[]` set it to a list of `{name, data}`.
 async fn read_form(
     mut form: Multipart,
-    buffers: Option<&BufferPool>,
+    destination: Destination<'_>,
     charge: &Charge,
 ) -> Result<Value, Problem> {
     let mut json = None;
@@ -125,12 +168,11 @@ async fn read_form(
         }
         let name = part.name().ok_or(Problem::bad_request("a part has no name"))?.to_owned();
         let file_name = part.file_name().unwrap_or_default().to_owned();
-        let bytes = join_chunks(part.try_collect().await?).await;
         if name == "input" && json.is_none() {
-            json = Some(parse(bytes, charge).await?);
+            json = Some(parse(join_chunks(part.try_collect().await?).await, charge).await?);
             continue;
         }
-        let data = stored(bytes, buffers).await?;
+        let data = store(part.err_into(), 0, destination, charge).await?;
         match name.strip_suffix("[]") {
             Some(folder) => folders.entry(folder.to_owned()).or_default().push((file_name, data)),
             None => files.push((name, data)),

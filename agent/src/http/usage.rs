@@ -124,7 +124,7 @@ async fn measure(monitoring: &Monitoring) -> Load {
         monitoring.shard.query(|shard, _| shard.load()),
         monitoring.memory.used_bytes()
     );
-    let levada_shard::Load { calls, engine_entries, instances } = load.unwrap_or_default();
+    let levada_shard::Load { calls, engine_entries, instances, .. } = load.unwrap_or_default();
     let (cluster, metrics) = (monitoring.nodes.cluster.borrow().clone(), &monitoring.metrics);
     let peers =
         cluster.members.iter().filter(|member| member.up && member.id != monitoring.nodes.own);

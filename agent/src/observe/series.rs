@@ -28,6 +28,7 @@ pub(super) struct WorkflowSeries {
     pub cold_starts: IntCounterVec,
     pub calls_repeated: IntCounterVec,
     pub calls_paused: IntCounterVec,
+    pub calls_offloaded: IntCounterVec,
     pub memory_peak: IntGaugeVec,
     pub memory_highest: IntGaugeVec,
     pub waiting: IntGaugeVec,
@@ -82,6 +83,11 @@ impl WorkflowSeries {
                 function,
             )?,
             calls_paused: counter("calls_paused_total", "Waited for memory to grow in", function)?,
+            calls_offloaded: counter(
+                "calls_offloaded_total",
+                "Sent to another node to run",
+                function,
+            )?,
             memory_peak: gauge(
                 "function_memory_peak_bytes",
                 "Of its latest call",
@@ -114,6 +120,7 @@ impl WorkflowSeries {
             &self.cold_starts,
             &self.calls_repeated,
             &self.calls_paused,
+            &self.calls_offloaded,
         ]));
         all
     }
@@ -132,9 +139,13 @@ impl WorkflowSeries {
         for series in [&self.step_duration, &self.step_queue] {
             retain_labels(series, is_known);
         }
-        for series in
-            [&self.edge_bytes, &self.cold_starts, &self.calls_repeated, &self.calls_paused]
-        {
+        for series in [
+            &self.edge_bytes,
+            &self.cold_starts,
+            &self.calls_repeated,
+            &self.calls_paused,
+            &self.calls_offloaded,
+        ] {
             retain_labels(series, is_known);
         }
         for series in [&self.instances, &self.memory_peak, &self.memory_highest, &self.waiting] {

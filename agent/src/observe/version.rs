@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use levada_proto::OpId;
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
-use prometheus::{Histogram, IntCounter, IntGauge};
+use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge};
 use rustc_hash::FxHashMap;
 
 use super::series::WorkflowSeries;
@@ -69,17 +69,19 @@ impl VersionMetrics {
     }
 
     pub fn call_repeated(&self, function: usize) {
-        self.series
-            .calls_repeated
-            .with_label_values(&[&self.workflow.functions[function].name])
-            .inc();
+        self.count(&self.series.calls_repeated, function);
     }
 
     pub fn call_paused(&self, function: usize) {
-        self.series
-            .calls_paused
-            .with_label_values(&[&self.workflow.functions[function].name])
-            .inc();
+        self.count(&self.series.calls_paused, function);
+    }
+
+    pub fn call_offloaded(&self, function: usize) {
+        self.count(&self.series.calls_offloaded, function);
+    }
+
+    fn count(&self, counters: &IntCounterVec, function: usize) {
+        counters.with_label_values(&[&self.workflow.functions[function].name]).inc();
     }
 
     pub fn skipped_firings(&self, reason: &str) -> IntCounter {

@@ -82,6 +82,11 @@ impl Peers {
         self.peers.borrow().get(&node).is_some_and(|peer| peer.connection.borrow().is_some())
     }
 
+    pub fn connected(&self) -> Vec<NodeId> {
+        let all = Vec::from_iter(self.peers.borrow().keys().copied());
+        all.into_iter().filter(|node| self.is_connected(*node)).collect()
+    }
+
     pub fn set_members(&self, members: &[Member]) {
         self.peers.send_modify(|peers| {
             for (id, peer) in

@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use levada_net::link;
 use levada_net::tls::{Admit, Credentials, Pin};
-use levada_proto::NodeId;
 use levada_proto::cluster::{Capacity, Cluster};
 use levada_proto::control::Membership;
+use levada_proto::{NodeId, Offer};
 use levada_runtime::Runtime;
 use levada_system::stored;
 use quinn::Endpoint;
@@ -31,6 +31,7 @@ pub(super) struct Node {
     pub endpoint: Endpoint,
     pub credentials: Arc<Credentials>,
     pub capacity: Capacity,
+    pub offer: Arc<Offer>,
     pub budget: Budget,
     pub allowance: Allowance,
     pub runs: RunSettings,
@@ -84,6 +85,7 @@ impl Node {
             boot: next_boot(kept_dir.as_deref())?,
             saved_cluster: saved.as_ref().map(Saved::cluster).transpose()?.flatten().map(Arc::new),
             endpoint: link::endpoint(udp, &credentials, Admit::Members)?,
+            offer: Arc::new(allowance.equipment.offer(runtime.kind)),
             membership,
             address,
             credentials,

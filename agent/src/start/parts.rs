@@ -30,6 +30,7 @@ use crate::driver::{Driver, Effects, Outlets};
 use crate::error::Error;
 use crate::home::{Home, HomeHost};
 use crate::observe::{Metrics, Recorder, watch_pauses};
+use crate::packs::Packs;
 use crate::peers::{LinkContext, Peers};
 use crate::rates::Rates;
 use crate::secrets::SecretCache;
@@ -85,9 +86,9 @@ impl Parts {
 
         let (quota, store) = builder.store()?;
         let instances = builder.instance_context(&quota).await?;
-        let versions = builder.versions(&instances, &store);
-        let home = builder.home(versions.handle()).await?;
         let (peers, peer_routes) = builder.peers();
+        let versions = builder.versions(&instances, &store, &peers);
+        let home = builder.home(versions.handle()).await?;
         let rates = Arc::new(Rates::new(
             node.id(),
             in_force.subscribe(),
@@ -106,7 +107,7 @@ impl Parts {
         let readiness = monitoring.readiness.clone();
         let api = http::Api { starter, records, monitoring, timetables, rates: rates.clone() };
         let (routes, for_peers) = api.routes();
-        _ = peer_routes.set(for_peers);
+        _ = peer_routes.set(for_peers.merge(versions.packs().routes()));
         let listener = tokio::net::TcpListener::from_std(listener)?;
         let http = tokio::spawn(levada_api::serve(
             listener,
@@ -117,6 +118,8 @@ impl Parts {
 
         let reporter = Reporter {
             capacity: node.capacity,
+            offer: node.offer.clone(),
+            shard: shard.clone(),
             runtime: instances.runtime.clone(),
             quota,
             metrics: metrics.clone(),
@@ -127,6 +130,7 @@ impl Parts {
         };
         let reconciler = Reconciler {
             saved: node.saved.clone(),
+            offer: node.offer.clone(),
             versions,
             home,
             peers: peers.clone(),
@@ -176,7 +180,7 @@ fn new_shard(node: &Node) -> Shard {
         memory_bytes: node.budget.instance_bytes,
         cores: node.capacity.cores,
     };
-    Shard::new(node.id(), node.boot, capacity)
+    Shard::new(node.id(), node.boot, capacity, node.offer.clone())
 }
 
 impl<'a> Builder<'a> {
@@ -254,21 +258,25 @@ impl<'a> Builder<'a> {
                 is_daemon: node.saved.is_some(),
             },
             packages: Packages::open(node.cache_dir("packages"), allowance.package_cache.clone()),
-            host_network: allowance.host_network.clone(),
+            equipment: allowance.equipment.clone(),
             node_name: membership.name.clone(),
             sdk_dir,
             instances_dir: node.work_dir().join("instances"),
         }))
     }
 
-    fn versions(&self, instances: &Arc<InstanceContext>, store: &Store) -> Versions {
+    fn versions(&self, instances: &Arc<InstanceContext>, store: &Store, peers: &Peers) -> Versions {
         Versions::new(Loader {
             instances: instances.clone(),
             store: store.clone(),
             metrics: self.metrics.clone(),
-            controller: self.controller.clone(),
-            database: self.database.clone(),
-            packs_dir: self.node.cache_dir("packs"),
+            packs: Arc::new(Packs {
+                dir: self.node.cache_dir("packs"),
+                controller: self.controller.clone(),
+                database: self.database.clone(),
+                peers: peers.clone(),
+                fetched: self.metrics.packs_fetched.clone(),
+            }),
             folders_dir: self.node.work_dir().join("versions"),
         })
     }

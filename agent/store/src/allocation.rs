@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use bytes::Bytes;
 
 use crate::allocator::{Allocator, Class, Idle, Tier};
-use crate::buffer::{Buffer, Fill, Writer};
+use crate::buffer::{Buffer, Fill, Writer, map_file};
 use crate::clearing::Clearing;
 use crate::disk::read_blocking;
 
@@ -30,6 +30,8 @@ pub(crate) struct Allocation {
     /// Set until it is ready for use. If it is dropped before that, it needs no other clearing.
     earlier_clearing: Option<Clearing>,
     loans: AtomicUsize,
+    /// True for a file that no instance can write or shorten, so that the agent may map it.
+    is_agents_file: bool,
 }
 
 impl Allocation {
@@ -63,8 +65,20 @@ impl Allocation {
 
     /// Allocates a file with all its blocks, so that an instance that writes it meets no full disk.
     pub async fn on_disk(allocator: &Arc<Allocator>, length: usize) -> io::Result<Self> {
-        let allocation = Self::new(allocator, allocator.take_on_disk(length)?, length, None);
+        let buffer = match allocator.take_on_disk(length) {
+            Err(_) if allocator.wait_for_disk().await => allocator.take_on_disk(length),
+            taken => taken,
+        };
+        let allocation = Self::new(allocator, buffer?, length, None);
         allocation.fill().await.map(|()| allocation)
+    }
+
+    /// Takes a buffer on disk that the agent has filled.
+    pub fn of_file(allocator: &Arc<Allocator>, buffer: Arc<Buffer>) -> Self {
+        let length = buffer.capacity;
+        let mut allocation = Self::new(allocator, buffer, length, None);
+        allocation.is_agents_file = true;
+        allocation
     }
 
     fn new(
@@ -80,6 +94,7 @@ impl Allocation {
             reuse,
             earlier_clearing: None,
             loans: 0.into(),
+            is_agents_file: false,
         };
         allocator.live_bytes(new.tier()).add(length as i64);
         new
@@ -147,11 +162,23 @@ impl Loan {
         &self.0.buffer
     }
 
-    /// Reads its first bytes, with no copy if only the agent can write to them. It blocks.
-    pub(crate) fn read(&self, length: usize) -> io::Result<Bytes> {
-        match self.read_memory(0..length) {
-            Some(bytes) => Ok(bytes),
-            None => read_blocking(&self.buffer().file, length, 0).map(Bytes::from),
+    /// Returns its first bytes with no copy, if only the agent can write to them.
+    pub(crate) fn borrow(&self, length: usize) -> Option<Bytes> {
+        if self.0.is_agents_file {
+            let contents = map_file(&self.buffer().file, length).ok()?;
+            return Some(Bytes::from_owner(MappedFile { contents, _allocation: self.0.clone() }));
+        }
+        self.0.bytes().and_then(|_| self.read_memory(0..length))
+    }
+
+    /// Copies a range to the heap. It blocks.
+    pub(crate) fn copy(&self, range: Range<usize>) -> io::Result<Vec<u8>> {
+        match self.0.bytes() {
+            Some(bytes) => Ok(bytes[range].to_vec()),
+            None => self.buffer().copy_out(range.clone()).map_or_else(
+                || read_blocking(&self.buffer().file, range.len(), range.start as u64),
+                Ok,
+            ),
         }
     }
 
@@ -189,5 +216,17 @@ struct Mapped(Loan);
 impl AsRef<[u8]> for Mapped {
     fn as_ref(&self) -> &[u8] {
         self.0.0.bytes().unwrap_or_default()
+    }
+}
+
+/// A file that the agent has mapped, which is not freed meanwhile.
+struct MappedFile {
+    contents: Bytes,
+    _allocation: Arc<Allocation>,
+}
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.contents
     }
 }

@@ -1,5 +1,6 @@
 //! Makes buffers within the store's limits, and keeps idle ones for the next value.
 
+use std::fs::File;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -9,15 +10,19 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use prometheus::IntGauge;
 use rustc_hash::FxHashMap;
+use tokio::sync::watch;
 
 use crate::buffer::{Buffer, Writer};
 use crate::clearing::Clearing;
 use crate::disk::Disk;
+use crate::heap::HeapCount;
 use crate::quota::Quota;
 
 /// Disk space that is left to the journal: this much, or on a small disk one part in this many.
 const KEPT_FREE_BYTES: u64 = 1 << 30;
 const KEPT_FREE_SHARE: u64 = 20;
+
+const FREEING_PATIENCE: Duration = Duration::from_millis(500);
 
 /// How long an unused buffer keeps its memory.
 pub(crate) const IDLE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -55,6 +60,12 @@ pub(crate) struct Allocator {
     pub freed: AtomicU64,
     /// The shared memory that is on loan.
     pub lent_bytes: AtomicU64,
+    /// The small values on the heap.
+    pub small_values: HeapCount,
+    /// The copies of large values on the heap.
+    pub copies: HeapCount,
+    /// How many files on disk are being freed.
+    freeing_on_disk: watch::Sender<usize>,
 }
 
 #[derive(Default)]
@@ -87,7 +98,13 @@ pub(crate) struct Idle {
 
 impl Allocator {
     pub fn new(options: Options) -> Arc<Self> {
-        Arc::new(Self { options, state: Mutex::default(), freed: 0.into(), lent_bytes: 0.into() })
+        let (state, freed, lent_bytes, small_values, copies, freeing_on_disk) = Default::default();
+        Arc::new(Self { options, state, freed, lent_bytes, small_values, copies, freeing_on_disk })
+    }
+
+    /// Returns the part of the quota that small values leave for buffers. They count in whole MiB.
+    fn quota_bytes(&self) -> u64 {
+        self.options.quota.bytes().saturating_sub(self.small_values.bytes() >> 20 << 20)
     }
 
     pub fn live_bytes(&self, tier: Tier) -> &IntGauge {
@@ -95,7 +112,7 @@ impl Allocator {
     }
 
     pub fn is_over_quota(&self) -> bool {
-        self.state.lock().memory_bytes > self.options.quota.bytes()
+        self.state.lock().memory_bytes > self.quota_bytes()
     }
 
     pub fn is_out_of_files(&self) -> bool {
@@ -110,6 +127,51 @@ impl Allocator {
 
     /// Makes a buffer on disk, if the disk and the limits have room for it.
     pub fn take_on_disk(&self, length: usize) -> io::Result<Arc<Buffer>> {
+        self.reserve_on_disk(length)?;
+        let buffer = self.add_on_disk(|id| Buffer::on_disk(id, length, &self.options.spill_dir));
+        buffer.inspect_err(|_| self.release_on_disk(length))
+    }
+
+    /// Makes a buffer of a file, whose bytes have been reserved.
+    pub fn adopt_on_disk(&self, file: &File, length: usize) -> io::Result<Arc<Buffer>> {
+        self.add_on_disk(|id| Buffer::new(id, length, file.try_clone()?))
+    }
+
+    fn add_on_disk(&self, make: impl FnOnce(u32) -> io::Result<Buffer>) -> io::Result<Arc<Buffer>> {
+        let state = &mut *self.state.lock();
+        if state.buffers >= self.options.max_buffers {
+            return Err(io::Error::other("too many files are open"));
+        }
+        state.add_buffer(make)
+    }
+
+    pub fn reserve_on_disk(&self, length: usize) -> io::Result<()> {
+        self.check_free_disk(length)?;
+        let spilled_bytes = &mut self.state.lock().spilled_bytes;
+        if spilled_bytes.saturating_add(length as u64) > self.options.max_spilled_bytes {
+            return Err(io::Error::other("it would go over --spill-limit"));
+        }
+        *spilled_bytes += length as u64;
+        Ok(())
+    }
+
+    /// Waits a little for the files that are being freed to give their blocks back. Returns false if
+    /// there are none.
+    pub async fn wait_for_disk(&self) -> bool {
+        let mut count = self.freeing_on_disk.subscribe();
+        let is_freeing = *count.borrow() > 0;
+        if is_freeing {
+            _ = tokio::time::timeout(FREEING_PATIENCE, count.wait_for(|count| *count == 0)).await;
+        }
+        is_freeing
+    }
+
+    pub fn release_on_disk(&self, length: usize) {
+        self.state.lock().spilled_bytes -= length as u64;
+    }
+
+    /// Checks that the disk would still have the journal's room after so many bytes.
+    fn check_free_disk(&self, length: usize) -> io::Result<()> {
         let disk = rustix::fs::statvfs(&self.options.spill_dir)?;
         let kept_free =
             (disk.f_blocks.saturating_mul(disk.f_frsize) / KEPT_FREE_SHARE).min(KEPT_FREE_BYTES);
@@ -119,21 +181,13 @@ impl Allocator {
         {
             return Err(rustix::io::Errno::NOSPC.into());
         }
-        let (state, options) = (&mut *self.state.lock(), &self.options);
-        if state.spilled_bytes.saturating_add(length as u64) > options.max_spilled_bytes {
-            return Err(io::Error::other("it would go over --spill-limit"));
-        } else if state.buffers >= options.max_buffers {
-            return Err(io::Error::other("too many files are open"));
-        }
-        let buffer = state.add_buffer(|id| Buffer::on_disk(id, length, &options.spill_dir))?;
-        state.spilled_bytes += length as u64;
-        Ok(buffer)
+        Ok(())
     }
 
     /// Returns a buffer of shared memory, with pages promised for all of `length`. None if that would
     /// go over the quota.
     pub fn take_in_memory(&self, class: Class, length: usize) -> Option<Idle> {
-        let (state, quota) = (&mut *self.state.lock(), self.options.quota.bytes());
+        let (state, quota) = (&mut *self.state.lock(), self.quota_bytes());
         let has_room = |state: &State| {
             state.buffers < self.options.max_buffers && state.memory_bytes + length as u64 <= quota
         };
@@ -198,11 +252,14 @@ impl Allocator {
         self.freed.fetch_add(1, Ordering::Relaxed);
         let (disk, length) = (self.options.disk.clone(), buffer.capacity.next_multiple_of(1 << 16));
         if let Ok(tokio) = tokio::runtime::Handle::try_current() {
+            let freeing = (!buffer.is_in_memory()).then(|| self.freeing_on_disk.clone());
+            freeing.iter().for_each(|count| count.send_modify(|count| *count += 1));
             // The buffer is unmapped afterwards, when it has no pages left to make that slow.
             tokio.spawn(async move {
                 // A clearing that went on would bring the pages back.
                 clearing.wait().await;
-                disk.punch(&buffer.file, length as u64).await.map(|()| drop(buffer))
+                _ = disk.punch(&buffer.file, length as u64).await;
+                freeing.iter().for_each(|count| count.send_modify(|count| *count -= 1));
             });
         }
     }

@@ -9,7 +9,9 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
-use memmap2::{Advice, MmapRaw};
+use bytes::Bytes;
+use levada_proto::value::drop_elsewhere_if_large;
+use memmap2::{Advice, Mmap, MmapOptions, MmapRaw};
 use rustix::fs::{MemfdFlags, Mode, SealFlags};
 
 pub struct Buffer {
@@ -54,6 +56,29 @@ pub fn sealed_memory(bytes: usize) -> io::Result<File> {
     Ok(file)
 }
 
+/// Maps the first bytes of a file that only the agent writes, and never shortens. The pages are the
+/// kernel's cache, which it can drop, and so are no part of the agent's own memory.
+pub fn map_file(file: &File, length: usize) -> io::Result<Bytes> {
+    // SAFETY: no byte is read before it has been written, and none is written twice.
+    let map = unsafe { MmapOptions::new().len(length).map(file) }?;
+    Ok(Bytes::from_owner(MappedFile(Some(map))))
+}
+
+struct MappedFile(Option<Mmap>);
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_deref().unwrap_or_default()
+    }
+}
+
+impl Drop for MappedFile {
+    /// The mapping may be the last use of a large file, which takes long to free.
+    fn drop(&mut self) {
+        drop_elsewhere_if_large(self.as_ref().len() as u64, &mut self.0);
+    }
+}
+
 impl Buffer {
     pub(crate) fn in_memory(id: u32, capacity: usize, writer: Writer) -> io::Result<Self> {
         let file = sealed_memory(capacity)?;
@@ -70,7 +95,7 @@ impl Buffer {
         Self::new(id, capacity, tempfile::tempfile_in(dir)?)
     }
 
-    fn new(id: u32, capacity: usize, file: File) -> io::Result<Self> {
+    pub(crate) fn new(id: u32, capacity: usize, file: File) -> io::Result<Self> {
         // This keeps another user from reopening a read-only descriptor for writing.
         rustix::fs::fchmod(&file, Mode::RUSR)?;
         Ok(Self { id, capacity, file: Arc::new(file), map: Mapping::None })

@@ -5,21 +5,25 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
-use levada_proto::Blob;
 use levada_proto::limits::INLINE_BYTES;
-use levada_system::blocking;
+use levada_proto::value::Part;
+use levada_proto::{Blob, Value};
+use levada_system::{blocking, blocking_if_large};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::allocation::{Allocation, DISK_CHUNK_BYTES, Loan};
 use crate::allocator::Allocator;
 use crate::buffer::{Fill, Writer};
 use crate::tiers::{Location, no_room};
+use crate::upload::Upload;
 use crate::value::{StoredValue, Values};
 
 /// The largest value that may pass through the heap on its way to the remote store.
 const MAX_HEAP_BYTES: usize = 2 << 30;
 /// The largest copy that is made on the caller's thread.
 const QUICK_COPY_BYTES: usize = 1 << 20;
+/// The most JSON that stays parsed, where its tree is not counted.
+const PARSED_BYTES: u64 = 256;
 
 #[derive(Clone)]
 pub struct BufferPool {
@@ -62,17 +66,17 @@ impl BufferPool {
         match length {
             _ if length > allocation.length => None,
             // Small values are always on the heap, where messages can take them in.
-            ..=INLINE_BYTES => loan.read(length).ok().map(Blob::Heap),
+            ..=INLINE_BYTES => loan.copy(0..length).ok().map(Blob::from),
             _ => Some(self.values.add(self.id, length, Location::Local(allocation.clone()))),
         }
     }
 
-    /// Moves large bytes from the heap to the store, so that they count against its quota and need
-    /// not be copied for each reader.
+    /// Puts bytes in the store, so that they count against its quota. Large ones leave the heap,
+    /// and need not be copied for each reader.
     pub async fn adopt(&self, bytes: Bytes) -> Result<Blob, String> {
         let length = bytes.len();
         if length <= INLINE_BYTES {
-            return Ok(Blob::Heap(bytes));
+            return self.values.small.keep(&self.values.tiers, bytes).await.map(Blob::Heap);
         }
         match self.allocate(Writer::Agent, length).await {
             Some(mut allocation) => {
@@ -90,6 +94,34 @@ impl BufferPool {
         }
     }
 
+    /// Puts a parsed value's JSON in the store as text, unless there is little of it.
+    pub async fn adopt_value(&self, value: Value) -> Result<Value, String> {
+        let text_bytes = value.weight().text_bytes;
+        if text_bytes <= PARSED_BYTES {
+            return Ok(value);
+        }
+        let mut parts = blocking_if_large(text_bytes, move || value.to_parts()).await;
+        if let Some(Part { blob, .. }) = parts.first_mut()
+            && let Blob::Heap(text) = blob
+        {
+            *blob = self.adopt(std::mem::take(text)).await?;
+        }
+        Value::from_parts(parts).map_err(|error| error.to_string())
+    }
+
+    /// Returns true if the disk could take a value of that length now.
+    pub fn has_room_on_disk(&self, length: usize) -> bool {
+        let allocator = self.allocator();
+        let reserved =
+            allocator.reserve_on_disk(length).map(|()| allocator.release_on_disk(length));
+        reserved.is_ok() && !allocator.is_out_of_files()
+    }
+
+    /// Begins a value that goes to the disk as it arrives.
+    pub fn upload(&self) -> io::Result<Upload> {
+        Upload::begin(self.values.clone(), self.id)
+    }
+
     /// Reads a value from a stream straight into its tier. The value is consumed even if no tier
     /// has room.
     pub async fn receive(
@@ -100,7 +132,7 @@ impl BufferPool {
         if length <= INLINE_BYTES {
             let mut bytes = vec![0; length];
             stream.read_exact(&mut bytes).await?;
-            return Ok(Ok(bytes.into()));
+            return Ok(self.adopt(bytes.into()).await);
         }
         if let Some(mut allocation) = self.allocate(Writer::Agent, length).await {
             stream.read_exact(allocation.bytes_mut()).await?;

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use prometheus::IntGauge;
 use tokio::sync::Notify;
 
+const MIN_HEAP_BYTES: u64 = 8 << 20;
+
 pub struct Quota {
     floor_bytes: u64,
     /// The most shared memory that may be on loan. Buffers that calls have mapped cannot spill, so
@@ -32,6 +34,12 @@ impl Quota {
     pub fn bytes(&self) -> u64 {
         let [reclaimed, gained] = self.parts();
         self.floor_bytes + (reclaimed - gained)
+    }
+
+    /// Returns the most that small values may take on the heap, and as much again for copies of
+    /// large ones. It is within the floor, since what is on the heap cannot spill later.
+    pub(crate) fn heap_bytes(&self) -> u64 {
+        (self.floor_bytes / 2).max(MIN_HEAP_BYTES)
     }
 
     /// Adds reclaimed memory, once an instance's limit has really been lowered by this much.

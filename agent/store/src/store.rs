@@ -39,6 +39,7 @@ impl Store {
             let shrunk = allocator.options.quota.shrunk.notified();
             _ = tokio::time::timeout(MAINTENANCE_INTERVAL, shrunk).await;
             allocator.free_idle_at(Some(Instant::now()));
+            self.0.small.close_unused();
             let spilled = self.spill_to_quota().await;
             if let (Err(why), false) = (&spilled, has_warned) {
                 tracing::warn!("the store stays over its quota: {why}");

@@ -8,6 +8,7 @@ use levada_system::blocking;
 
 use crate::allocation::{Allocation, Loan};
 use crate::allocator::{Allocator, Tier};
+use crate::copies::copy;
 use crate::remote::{Object, Remote};
 
 #[derive(Clone)]
@@ -59,7 +60,10 @@ impl Tiers {
         match on_disk.await {
             Ok(allocation) => Ok(Location::Local(Arc::new(allocation))),
             Err(error) => {
-                self.put_remote(no_room(length, &error), blocking(move || loan.read(length))).await
+                let allocator = self.allocator.clone();
+                let read =
+                    move || loan.borrow(length).map_or_else(|| copy(&allocator, &loan, length), Ok);
+                self.put_remote(no_room(length, &error), blocking(read)).await
             }
         }
     }

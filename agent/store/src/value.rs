@@ -11,11 +11,14 @@ use parking_lot::Mutex;
 
 use crate::allocation::Loan;
 use crate::allocator::Tier;
+use crate::copies;
+use crate::small::SmallValues;
 use crate::tiers::{Location, Tiers};
 
 /// All the values in a store.
 pub(crate) struct Values {
     pub tiers: Tiers,
+    pub small: SmallValues,
     /// The live values, by their length and serial.
     by_size: Mutex<BTreeMap<(usize, u64), Weak<StoredValue>>>,
     last_serial: AtomicU64,
@@ -23,7 +26,8 @@ pub(crate) struct Values {
 
 impl Values {
     pub fn new(tiers: Tiers) -> Arc<Self> {
-        Arc::new(Self { tiers, by_size: Mutex::default(), last_serial: 0.into() })
+        let (small, by_size, last_serial) = Default::default();
+        Arc::new(Self { tiers, small, by_size, last_serial })
     }
 
     pub fn next_serial(&self) -> u64 {
@@ -90,10 +94,20 @@ impl Stored for StoredValue {
     }
 
     fn read(&self) -> Result<Bytes, String> {
+        let borrowed = match self.location_to_read() {
+            Location::Local(allocation) => Loan::new(allocation).borrow(self.length),
+            Location::Remote(_) => None,
+        };
+        borrowed.map_or_else(|| self.copy(), Ok)
+    }
+
+    fn copy(&self) -> Result<Bytes, String> {
         match self.location_to_read() {
             Location::Remote(object) => object.get_blocking(),
-            Location::Local(allocation) => (Loan::new(allocation).read(self.length))
-                .map_err(|error| format!("cannot read the disk: {error}")),
+            Location::Local(allocation) => {
+                copies::copy(&self.values.tiers.allocator, &Loan::new(allocation), self.length)
+                    .map_err(|error| format!("cannot read the disk: {error}"))
+            }
         }
     }
 }

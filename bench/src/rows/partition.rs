@@ -91,8 +91,9 @@ fn distance_from_best(seed: u64) -> Result<[f64; 2]> {
 }
 
 pub fn nodes(count: u16, slots: u32, quota_bytes: u64) -> Vec<Node> {
-    let capacity = Capacity { slots, cores: 8, memory_bytes: 1 << 40, quota_bytes };
-    (0..count).map(|id| Node { id: NodeId(id), capacity, busy: 0.0 }).collect()
+    let capacity =
+        Capacity { slots, cores: 8, memory_bytes: 1 << 40, quota_bytes, gained_bytes: 0 };
+    (0..count).map(|id| Node { id: NodeId(id), capacity, ..Node::default() }).collect()
 }
 
 /// Each step takes 0.1 to 10 ms, gives 1 KiB to 32 MiB, and reads two of the `reach` before it.

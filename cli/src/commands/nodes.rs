@@ -25,7 +25,7 @@ pub struct DrainArguments {
 }
 
 pub async fn list(arguments: ListArguments) -> Result<()> {
-    let head = ["NAME", "STATUS", "URL", "CORES", "SLOTS", "MEMORY", "QUOTA"];
+    let head = ["NAME", "STATUS", "URL", "CORES", "SLOTS", "MEMORY", "QUOTA", "GAINED"];
     let row = |node: &serde_json::Value| {
         let [name, status, url, cores, slots] =
             ["name", "status", "url", "cores", "slots"].map(|key| text(&node[key]));
@@ -37,9 +37,27 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
             slots,
             size(&node["memory_bytes"]),
             size(&node["store_quota_bytes"]),
+            size(&node["gained_bytes"]),
         ]
     };
-    arguments.show_with("nodes", head, row, shared_parts).await
+    arguments.show_with("nodes", head, row, |list| Ok(offers(list)? + &shared_parts(list)?)).await
+}
+
+/// Describes the labels, devices and volumes of the nodes that have any.
+fn offers(list: &serde_json::Value) -> Result<String> {
+    let pairs = |map: &serde_json::Value| {
+        let entries = map.as_object().into_iter().flatten();
+        Vec::from_iter(entries.map(|(name, value)| format!("{name}={}", text(value)))).join(", ")
+    };
+    let rows = items(&list["nodes"]).iter().map(|node| {
+        let volumes = Vec::from_iter(items(&node["volumes"]).iter().map(text)).join(", ");
+        [text(&node["name"]), pairs(&node["labels"]), pairs(&node["devices"]), volumes]
+    });
+    let rows = Vec::from_iter(rows.filter(|row| row[1..].iter().any(|cell| !cell.is_empty())));
+    if rows.is_empty() {
+        return Ok(String::new());
+    }
+    Ok(format!("\n\n{}", table(["NAME", "LABELS", "DEVICES", "VOLUMES"], rows.into_iter())?))
 }
 
 /// Describes the controllers, the database and the takeovers, if the cluster has a database.

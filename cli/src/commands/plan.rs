@@ -79,13 +79,17 @@ fn prose(name: &str, plan: &Value) -> Result<String> {
                 text(&function["name"]),
                 size(&function["memory_bytes"]),
                 size(&function["peak_bytes"]),
+                size(&function["counted_bytes"]),
                 suggested,
             ]
         };
         write!(
             out,
             "\n\n{}",
-            table(["FUNCTION", "ASKED", "PEAK", "SUGGESTED"], measured.into_iter().map(row))?
+            table(
+                ["FUNCTION", "ASKED", "PEAK", "COUNTS FOR", "SUGGESTED"],
+                measured.into_iter().map(row)
+            )?
         )?;
     }
     for function in items(&plan["functions"]) {

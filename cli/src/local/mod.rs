@@ -102,6 +102,9 @@ impl LocalCluster {
         let agents =
             controller.enrol(arguments.nodes, token).await?.into_iter().map(|membership| {
                 let (node, name) = (membership.node.0, membership.name.clone());
+                let mut allowance = allowance.clone();
+                // The agents share a machine, and a device must have one owner.
+                allowance.equipment.devices.retain(|_, _| node == 0);
                 let options = levada_agent::Options {
                     mode: Mode::Local(membership),
                     data_dir: work_dir.join(node.to_string()),
@@ -112,7 +115,7 @@ impl LocalCluster {
                     },
                     listen: if node == 0 { listen } else { SocketAddr::new(listen.ip(), 0) },
                     advertise: None,
-                    allowance: allowance.clone(),
+                    allowance,
                     runs: runs.clone(),
                     certificate: None,
                     runtime: runtime.clone(),

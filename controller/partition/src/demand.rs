@@ -60,7 +60,7 @@ impl Demand {
     pub fn with(&self, shape: &WeightedGraph, other: &Self) -> (f64, f64) {
         other.functions.iter().fold((self.instances, self.memory_bytes), |sum, (function, more)| {
             let extra = self.extra_instances(shape, *function, *more);
-            (sum.0 + extra, sum.1 + extra * shape.function(*function).memory_bytes as f64)
+            (sum.0 + extra, sum.1 + extra * shape.fitness[*function].memory_bytes)
         })
     }
 
@@ -82,7 +82,35 @@ impl Demand {
 
     /// Returns the most nodes that these steps may take, which leaves some for their rivals.
     pub fn node_limit(&self, shape: &WeightedGraph) -> usize {
-        (shape.nodes.len() / (1 + self.rival_count(shape))).max(1)
+        let share = shape.nodes.len() / (1 + self.rival_count(shape));
+        share.min(self.fit_nodes(shape).len()).max(1)
+    }
+
+    /// Lists the nodes that can run all of these steps.
+    pub fn fit_nodes(&self, shape: &WeightedGraph) -> Vec<usize> {
+        let mut nodes = Vec::from_iter(0..shape.nodes.len());
+        for fitness in self.functions.keys().map(|function| &shape.fitness[*function]) {
+            if fitness.is_pinned() {
+                nodes.retain(|node| fitness.allows(*node));
+            }
+        }
+        nodes
+    }
+
+    /// Returns how many devices a node lacks for one instance of each function here and in `other`.
+    /// Such functions would take turns, and load again each time.
+    pub fn missing_devices(&self, shape: &WeightedGraph, other: &Self, node: &Node) -> usize {
+        let mut wanted: BTreeMap<&str, u32> = BTreeMap::new();
+        if !node.offer.devices.is_empty() {
+            let others = other.functions.keys().filter(|it| !self.functions.contains_key(it));
+            let needs = self.functions.keys().chain(others).map(|it| &shape.function(*it).needs);
+            for (kind, count) in needs.flat_map(|needs| &needs.devices) {
+                let sum = wanted.entry(kind).or_default();
+                *sum = sum.saturating_add(*count);
+            }
+        }
+        let missing = |(kind, count): (_, u32)| count.saturating_sub(node.offer.device_count(kind));
+        wanted.into_iter().map(|it| missing(it) as usize).sum()
     }
 
     /// Returns the number of nodes that it takes to carry this load.
@@ -90,7 +118,7 @@ impl Demand {
         let most = |of: fn(&Node) -> f64| shape.nodes.iter().map(of).fold(1.0, f64::max);
         let wanted = self.functions.values().map(|(_, wanted)| wanted).sum::<f64>();
         let by_function = self.functions.iter().filter_map(|(function, (_, wanted))| {
-            Some(wanted / f64::from(shape.function(*function).max_instances?))
+            Some(wanted / f64::from(shape.fitness[*function].max_instances?))
         });
         let by_node = (wanted / most(Node::free_slots)).max(self.load / most(Node::width));
         ((by_function.fold(by_node, f64::max) - SLACK).ceil() as usize)
@@ -100,7 +128,7 @@ impl Demand {
     /// Returns how far the wanted instances exceed `max_instances`, summed over the functions.
     pub fn backlog(&self, shape: &WeightedGraph) -> f64 {
         let backlogs = self.functions.iter().filter_map(|(function, (_, wanted))| {
-            Some(excess(wanted - SLACK, shape.function(*function).max_instances?.into()))
+            Some(excess(wanted - SLACK, shape.fitness[*function].max_instances?.into()))
         });
         backlogs.sum()
     }
@@ -108,7 +136,7 @@ impl Demand {
     fn add_function(&mut self, shape: &WeightedGraph, function: usize, more: (f64, f64)) {
         let extra = self.extra_instances(shape, function, more);
         self.instances += extra;
-        self.memory_bytes += extra * shape.function(function).memory_bytes as f64;
+        self.memory_bytes += extra * shape.fitness[function].memory_bytes;
         let known = self.functions.entry(function).or_default();
         *known = (known.0 + more.0, known.1 + more.1);
     }
@@ -117,8 +145,8 @@ impl Demand {
     fn extra_instances(&self, shape: &WeightedGraph, function: usize, more: (f64, f64)) -> f64 {
         let settings = shape.function(function);
         let instances = |(burst, wanted): (f64, f64)| {
-            let most = settings.max_instances.map_or(f64::MAX, f64::from);
-            (burst.max(wanted) - SLACK).ceil().clamp(settings.min_instances.max(1).into(), most)
+            let most = shape.fitness[function].max_instances.map_or(f64::MAX, f64::from);
+            (burst.max(wanted) - SLACK).ceil().max(settings.min_instances.max(1).into()).min(most)
         };
         match self.functions.get(&function) {
             Some(known) => instances((known.0 + more.0, known.1 + more.1)) - instances(*known),
@@ -128,14 +156,16 @@ impl Demand {
 }
 
 /// Returns how far the instances, memory and stored bytes exceed the node's, or 0 if they fit.
+/// Instances and stored values draw on the same memory.
 pub(crate) fn overflow(
     node: &Node,
     (instances, memory_bytes): (f64, f64),
     stored_bytes: f64,
 ) -> f64 {
+    let quota_bytes = node.capacity.quota_bytes as f64;
     excess(instances, node.free_slots())
-        + excess(memory_bytes, node.capacity.memory_bytes as f64)
-        + excess(stored_bytes, node.capacity.quota_bytes as f64)
+        + excess(memory_bytes + stored_bytes.min(quota_bytes), node.capacity.memory_bytes as f64)
+        + excess(stored_bytes, quota_bytes)
 }
 
 /// Returns the fraction of `amount` that is over the limit.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use levada_proto::{EdgeVerdict, Explanation};
+use levada_workflow::Function;
 
 use crate::merge::{Merged, Verdict};
 use crate::pack::Layout;
@@ -81,6 +82,7 @@ fn reason(shape: &WeightedGraph, verdict: Option<Verdict>) -> String {
             let [one, other] = [one, other].map(|function| &shape.function(function).name);
             format!("`avoid` keeps `{one}` and `{other}` apart")
         }
+        Some(Verdict::Needs) => "no node has the labels, volumes and devices for both".to_owned(),
         Some(Verdict::Spread) => "a heavy foreach is spread over several nodes".to_owned(),
         Some(Verdict::Slower) => "they are faster on the cores of two nodes".to_owned(),
     }
@@ -88,7 +90,12 @@ fn reason(shape: &WeightedGraph, verdict: Option<Verdict>) -> String {
 
 /// Returns a warning for each constraint that the layout breaks.
 pub(crate) fn warnings(shape: &WeightedGraph, layout: &Layout) -> Vec<String> {
-    let mut warnings = Vec::new();
+    let stranded = shape.steps.iter().filter(|step| shape.fitness[step.function].is_stranded);
+    let mut warnings = Vec::from_iter(stranded.map(|step| {
+        let Function { name, needs, .. } = shape.function(step.function);
+        let lack = shape.nodes[0].offer.lack(&shape.workflow.name, needs).unwrap_or_default();
+        format!("no node of this plan can run `{name}` (one {lack}), so its calls wait for one")
+    }));
     for (node, taken) in shape.nodes.iter().zip(rate::demands(shape, layout)) {
         for (one, other) in
             taken.rivalries(shape, &taken).filter(|(one, other)| one < other).take(10)
@@ -97,6 +104,11 @@ pub(crate) fn warnings(shape: &WeightedGraph, layout: &Layout) -> Vec<String> {
             warnings.push(format!(
                 "`{one}` and `{other}` share a node despite `avoid`: there are too few nodes"
             ));
+        }
+        if taken.missing_devices(shape, &taken, node) > 0 {
+            warnings.push(
+                "a node has too few devices for all its functions, so they take turns".to_owned(),
+            );
         }
         if taken.instances > node.free_slots()
             || taken.memory_bytes > node.capacity.memory_bytes as f64

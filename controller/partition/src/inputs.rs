@@ -1,15 +1,18 @@
 //! What the partitioner is given: nodes, measurements, and which functions must be kept apart.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use levada_proto::NodeId;
 use levada_proto::cluster::Capacity;
-use levada_workflow::Function;
+use levada_proto::limits::memory_margin_bytes;
+use levada_proto::{NodeId, Offer};
+use levada_workflow::{Function, Protocol};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Node {
     pub id: NodeId,
     pub capacity: Capacity,
+    pub offer: Arc<Offer>,
     /// The number of instances that other workflows keep busy on the node.
     pub busy: f64,
 }
@@ -26,6 +29,15 @@ pub struct Measurements {
     pub homes: BTreeMap<NodeId, f64>,
     /// The speed between nodes, if any large value has crossed.
     pub bytes_per_second: Option<f64>,
+    /// The most memory that a call of each function has used.
+    pub peak_bytes: BTreeMap<String, u64>,
+}
+
+/// Returns the memory that an instance takes of its node, once its limit has followed its peak.
+pub fn counted_bytes(function: &Function, peak_bytes: Option<u64>) -> u64 {
+    let makes_room = function.calls_per_instance == 1 && function.protocol != Protocol::Exec;
+    let lowered = peak_bytes.filter(|_| makes_room).map(|peak| peak + memory_margin_bytes(peak));
+    lowered.unwrap_or(u64::MAX).min(function.memory_bytes)
 }
 
 #[derive(Clone, Copy, Debug, Default)]

@@ -10,6 +10,7 @@
 mod demand;
 mod estimate;
 mod explain;
+mod fitness;
 mod hash;
 mod inputs;
 mod merge;
@@ -18,7 +19,7 @@ mod rate;
 mod shape;
 
 use explain::Choice;
-pub use inputs::{Contention, Measurements, Node, StepMeasurements};
+pub use inputs::{Contention, Measurements, Node, StepMeasurements, counted_bytes};
 use levada_proto::{Plan, Strategy};
 use levada_workflow::Workflow;
 use pack::Layout;
@@ -73,7 +74,8 @@ impl<'a> Partitioner<'a> {
         Plan { explanation, ..layout.to_plan(shape, strategy) }
     }
 
-    /// Rates a plan. Returns `None` if it lacks a step, or uses a node that is not there.
+    /// Rates a plan. Returns `None` if it lacks a step, or uses a node that is not there or
+    /// cannot run its step.
     pub fn rate(&self, plan: &Plan) -> Option<Rating> {
         let layout = Layout::of_plan(&self.shape, plan);
         layout.is_whole(&self.shape).then(|| rate::rate(&self.shape, &layout))

@@ -25,9 +25,16 @@ pub(crate) struct UnplacedGroup {
 pub(crate) enum Verdict {
     Critical,
     OneForeach,
-    Slots { instances: f64, memory_bytes: f64 },
-    Quota { bytes: f64 },
+    Slots {
+        instances: f64,
+        memory_bytes: f64,
+    },
+    Quota {
+        bytes: f64,
+    },
     Rivals(usize, usize),
+    /// No node meets the needs of both.
+    Needs,
     Spread,
     Slower,
 }
@@ -156,6 +163,9 @@ impl Merger<'_> {
             }
             demand.add(shape, &clump.demand);
         }
+        if demand.fit_nodes(shape).len() < 2 {
+            return None;
+        }
         // Only calls are measured, so the number of items comes from the calls directly inside.
         let own = steps.iter().map(|step| &shape.steps[*step]);
         let own = own.filter(|step| graph.foreach_at(step.op, depth + 1).is_none());
@@ -196,6 +206,13 @@ impl Merger<'_> {
         }
         let mut both = one.demand.clone();
         both.add(shape, &other.demand);
+        let has_devices =
+            |node: &&Node| one.demand.missing_devices(shape, &other.demand, node) == 0;
+        let nodes = both.fit_nodes(shape).into_iter().map(|node| &shape.nodes[node]);
+        let nodes = Vec::from_iter(nodes.filter(has_devices));
+        if nodes.is_empty() {
+            return Some(Verdict::Needs);
+        }
         both.stored_bytes += self.newly_stored(&self.edges_between(a, b));
         let Demand { instances, memory_bytes, stored_bytes, work, .. } =
             match both.nodes_needed(shape) {
@@ -203,7 +220,7 @@ impl Merger<'_> {
                 nodes => both.share(shape, nodes, false),
             };
         let fits = |bytes| {
-            shape.nodes.iter().any(|node| overflow(node, (instances, memory_bytes), bytes) == 0.0)
+            nodes.iter().any(|node| overflow(node, (instances, memory_bytes), bytes) == 0.0)
         };
         if !fits(0.0) {
             Some(Verdict::Slots { instances, memory_bytes })

@@ -56,7 +56,11 @@ impl Layout {
                     .filter(|step| block(*step).is_some() && block(*step) == block(steps[0]));
                 inside.eq(BTreeSet::from_iter(steps.iter().copied()))
             };
-            if let Some(nodes) = nodes.collect()
+            let can_run = |node: &usize| {
+                steps.iter().all(|step| shape.fitness[shape.steps[*step].function].allows(*node))
+            };
+            if let Some(nodes) = nodes.collect::<Option<Vec<_>>>()
+                && nodes.iter().all(can_run)
                 && !steps.is_empty()
                 && spread.is_none_or(is_a_block)
             {
@@ -93,12 +97,19 @@ impl Layout {
 /// Puts each group on nodes, the most constrained group first. Each takes the nodes that break the
 /// fewest limits, then those nearest its data and its warm instances, then the fullest.
 pub(crate) fn best_fit(shape: &WeightedGraph, merged: &Merged, warm: &Layout) -> Layout {
-    let mut groups: Vec<UnplacedGroup> =
-        merged.groups.iter().filter(|c| !c.steps.is_empty()).cloned().collect();
+    let groups = merged.groups.iter().filter(|group| !group.steps.is_empty());
     let urgency = |UnplacedGroup { demand, .. }: &UnplacedGroup| {
-        [demand.rival_count(shape) as f64, demand.instances, demand.stored_bytes, demand.work]
+        let unfit_nodes = shape.nodes.len() - demand.fit_nodes(shape).len();
+        [
+            (unfit_nodes + demand.rival_count(shape)) as f64,
+            demand.instances,
+            demand.stored_bytes,
+            demand.work,
+        ]
     };
-    groups.sort_by(|a, b| compare(&urgency(a), &urgency(b)).then(b.steps.cmp(&a.steps)));
+    let mut ranked = Vec::from_iter(groups.map(|group| (urgency(group), group)));
+    ranked.sort_by(|a, b| compare(&a.0, &b.0).then(b.1.steps.cmp(&a.1.steps)));
+    let mut groups = Vec::from_iter(ranked.into_iter().map(|(_, group)| group.clone()));
     let mut layout = Layout::new(shape);
     let mut taken = vec![Demand::default(); shape.nodes.len()];
     while let Some(clump) = groups.pop() {
@@ -114,14 +125,16 @@ pub(crate) fn best_fit(shape: &WeightedGraph, merged: &Merged, warm: &Layout) ->
             let crowding = (node.busy + there.load + share.load) / node.width();
             let delay = (there.work + share.work) / node.width() - merged.path_seconds;
             [
-                there.rivalries(shape, &share).count() as f64,
+                (there.rivalries(shape, &share).count()
+                    + there.missing_devices(shape, &share, node)) as f64,
                 overflow(node, after, there.stored_bytes + share.stored_bytes + stored_bytes)
                     - before,
                 (crowding - 1.0).max(0.0) * merged.path_seconds + delay.max(0.0) - seconds,
                 node.free_slots() - after.0,
             ]
         };
-        let mut ranked: Vec<_> = (0..shape.nodes.len()).map(|node| (score(node), node)).collect();
+        let mut ranked: Vec<_> =
+            demand.fit_nodes(shape).into_iter().map(|node| (score(node), node)).collect();
         ranked.select_nth_unstable_by(count - 1, |a, b| compare(&a.0, &b.0).then(a.1.cmp(&b.1)));
         let overfills = ranked[..count].iter().any(|(score, _)| score[1] > 0.0);
         if overfills && steps.len() > 1 && spread.is_none() && shape.nodes.len() > count {

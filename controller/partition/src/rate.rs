@@ -9,7 +9,8 @@ use crate::shape::WeightedGraph;
 /// The cost of a layout. Lower is better, and the fields are compared in order.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub struct Rating {
-    /// The number of pairs of functions that share a node and should not.
+    /// The number of pairs of functions that share a node and should not, and of the devices that
+    /// they must take turns with.
     pub rivalries: usize,
     /// How far the worst node is asked for more than it has, in tenths.
     pub overflow: u32,
@@ -33,7 +34,12 @@ pub(crate) fn rate(shape: &WeightedGraph, layout: &Layout) -> Rating {
     // Steps that the graph lets run side by side still share their node's cores.
     let busiest = nodes().map(|(node, taken)| taken.work / node.width()).fold(0.0, f64::max);
     Rating {
-        rivalries: taken.iter().map(|taken| taken.rivalries(shape, taken).count() / 2).sum(),
+        rivalries: nodes()
+            .map(|(node, taken)| {
+                taken.rivalries(shape, taken).count() / 2
+                    + taken.missing_devices(shape, taken, node)
+            })
+            .sum(),
         overflow: (overflows.fold(0.0, f64::max) * 10.0).ceil() as u32,
         seconds: critical_path(shape, layout, &taken).0.max(busiest),
     }

@@ -5,6 +5,7 @@ use levada_proto::limits::INLINE_BYTES;
 use levada_workflow::{Function, Link, OpKind, Workflow};
 use petgraph::graph::{DiGraph, NodeIndex};
 
+use crate::fitness::Fitness;
 use crate::{Contention, Measurements, Node};
 
 /// The latency of a message between nodes, without the time for its bytes.
@@ -18,6 +19,8 @@ pub(crate) struct WeightedGraph<'a> {
     pub workflow: &'a Workflow,
     pub contention: &'a dyn Contention,
     pub nodes: &'a [Node],
+    /// The fitness of each function.
+    pub fitness: Vec<Fitness>,
     pub steps: Vec<Step<'a>>,
     /// Each op, and the end of each block, in topological order.
     pub vertices: Vec<Vertex>,
@@ -98,10 +101,13 @@ impl<'a> WeightedGraph<'a> {
             }
         }
         let homes = nodes.iter().map(|node| measured.homes.get(&node.id).copied().unwrap_or(0.0));
+        let fitness =
+            workflow.functions.iter().map(|it| Fitness::new(workflow, it, measured, nodes));
         Self {
             workflow,
             contention,
             nodes,
+            fitness: fitness.collect(),
             steps,
             vertices,
             edges,
@@ -135,8 +141,8 @@ impl<'a> WeightedGraph<'a> {
     /// Returns how long a step's calls take in one run, on `partitions` nodes like `node`.
     pub fn span(&self, step: usize, node: &Node, partitions: usize) -> f64 {
         let Step { seconds, calls, window, function, .. } = self.steps[step];
-        let function = self.function(function);
-        let allowed = function.max_instances.map_or(f64::MAX, f64::from).min(node.free_slots());
+        let (function, fitness) = (self.function(function), &self.fitness[function]);
+        let allowed = fitness.max_instances.map_or(f64::MAX, f64::from).min(node.free_slots());
         let at_once =
             ((node.width() / function.cpu).clamp(1.0, allowed) * partitions as f64).min(window);
         seconds * (calls / at_once).max(calls.min(1.0))

@@ -2,7 +2,7 @@
 
 use levada_partition::{Measurements, Node, Partitioner, StepMeasurements};
 use levada_proto::cluster::Capacity;
-use levada_proto::{NodeId, Plan, Strategy};
+use levada_proto::{NodeId, Offer, Plan, Strategy};
 use levada_workflow::Workflow;
 
 const MIB: u64 = 1 << 20;
@@ -20,9 +20,14 @@ fn workflow(settings_of_a: &str, steps: &str) -> Workflow {
 }
 
 fn nodes(slots: u32, quota_mib: u64) -> Vec<Node> {
-    let capacity =
-        Capacity { slots, cores: 2, memory_bytes: 1 << 36, quota_bytes: quota_mib * MIB };
-    (0..3).map(|id| Node { id: NodeId(id), capacity, busy: 0.0 }).collect()
+    let capacity = Capacity {
+        slots,
+        cores: 2,
+        memory_bytes: 1 << 36,
+        quota_bytes: quota_mib * MIB,
+        gained_bytes: 0,
+    };
+    (0..3).map(|id| Node { id: NodeId(id), capacity, ..Node::default() }).collect()
 }
 
 /// Returns measurements of steps of 5 ms, in runs that go one at a time through node 1.
@@ -30,6 +35,7 @@ fn measured(a_to_b: u64, b_to_c: u64) -> Measurements {
     let step = StepMeasurements { seconds: 0.005, queue_seconds: 0.0, calls: 1.0 };
     let edges = [("a", "b", a_to_b), ("b", "c", b_to_c)];
     Measurements {
+        peak_bytes: Default::default(),
         runs_per_second: 10.0,
         run_seconds: 0.05,
         steps: ["a", "b", "c"].map(|name| (name.to_owned(), step)).into(),
@@ -129,4 +135,29 @@ fn too_few_nodes_for_avoid_is_a_warning() {
     let (workflow, nodes) = (workflow("avoid: c", CHAIN), nodes(64, 256));
     let plan = Partitioner::new(&workflow, &Measurements::default(), &nodes[..1]).by_hash();
     assert!(plan.explanation.warnings[0].starts_with("`a` and `c` share a node"), "{plan:?}");
+}
+
+#[test]
+fn steps_go_only_where_their_needs_are_met_and_others_join_them() {
+    let (workflow, mut nodes) = (workflow("node_labels: {gpu: a100}", CHAIN), nodes(64, 256));
+    let plans = |nodes: &[Node]| {
+        let partitioner = Partitioner::new(&workflow, &measured(8 * MIB, 8 * MIB), nodes);
+        [partitioner.by_hash(), partitioner.best(None)]
+    };
+    let [_, stranded] = plans(&nodes);
+    assert!(stranded.explanation.warnings[0].contains("can run `a`"), "{stranded:?}");
+    let labels = [("gpu".into(), "a100".into())].into();
+    nodes[2].offer = Offer { labels, ..Offer::default() }.into();
+    let [hashed, best] = plans(&nodes);
+    assert!(sketch(&hashed).starts_with("a@2") && best.explanation.warnings.is_empty());
+    assert_eq!(sketch(&best), "abc@2");
+    assert_eq!(Partitioner::new(&workflow, &measured(0, 0), &nodes).rate(&stranded), None);
+}
+
+#[test]
+fn a_measured_peak_makes_room_for_a_group_that_would_not_fit() {
+    let (workflow, nodes) = (workflow("memory: 64Gi", CHAIN), nodes(64, 256));
+    let peak_bytes = [("a".into(), 35 * MIB)].into();
+    let measured = Measurements { peak_bytes, ..measured(8 * MIB, 8 * MIB) };
+    assert_eq!(sketch(&Partitioner::new(&workflow, &measured, &nodes).best(None)), "abc@1");
 }

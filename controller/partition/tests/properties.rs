@@ -6,8 +6,8 @@ use fastrand::Rng;
 use levada_partition::{Measurements, Node, Partitioner, StepMeasurements};
 use levada_proto::cluster::Capacity;
 use levada_proto::limits::INLINE_BYTES;
-use levada_proto::{NodeId, Plan};
-use levada_workflow::{Link, OpKind, Workflow};
+use levada_proto::{NodeId, Offer, OfferedDevices, Pattern, Plan};
+use levada_workflow::{Function, Link, OpKind, Workflow};
 
 #[test]
 fn plans_are_whole_lawful_repeatable_and_no_worse_than_hash() {
@@ -15,6 +15,52 @@ fn plans_are_whole_lawful_repeatable_and_no_worse_than_hash() {
     let outcomes = levada_model::check_seeds(seeds, check);
     let met: BTreeSet<&str> = outcomes.into_iter().flatten().collect();
     assert!(levada_model::has_few_seeds() || met.len() == 6, "the plans met only {met:?}");
+}
+
+#[test]
+fn no_plan_puts_a_step_on_a_node_that_lacks_what_it_needs() {
+    levada_model::check_seeds(levada_model::seeds(0..300), |seed| {
+        let rng = &mut Rng::with_seed(seed);
+        let mut file: serde_json::Value =
+            serde_json::from_str(&levada_model::case(seed).yaml).unwrap();
+        file["functions"]["digest"]["devices"] = serde_json::json!({"gpu": rng.u32(1..3)});
+        file["functions"]["wrap"]["node_labels"] = serde_json::json!({"rack": "b"});
+        let workflow = Workflow::parse(&file.to_string(), "levada.yaml".as_ref()).unwrap();
+        let equipped = |rng: &mut Rng, id| {
+            let gpus = OfferedDevices { count: rng.u32(..4), workflows: vec![Pattern::any()] };
+            let labels = [("rack".into(), if rng.bool() { "a" } else { "b" }.into())].into();
+            let offer =
+                Offer { labels, devices: [("gpu".into(), gpus)].into(), ..Offer::default() };
+            Node { offer: offer.into(), ..node(rng, id) }
+        };
+        // The same nodes come back with other offers.
+        let (mut earlier, count) = (None, rng.u16(1..7));
+        for _ in 0..2 {
+            let nodes = Vec::from_iter((0..count).map(|id| equipped(rng, id)));
+            let partitioner = Partitioner::new(&workflow, &measure(rng, &workflow), &nodes);
+            let best = partitioner.best(earlier.as_ref());
+            for plan in [&partitioner.by_hash(), &best] {
+                for (node, functions) in functions_by_node(&workflow, plan) {
+                    for Function { name, needs, .. } in
+                        functions.iter().map(|it| &workflow.functions[*it])
+                    {
+                        let is_fit = |node: &Node| node.offer.meets(&workflow.name, needs);
+                        let is_reported = plan
+                            .explanation
+                            .warnings
+                            .concat()
+                            .contains(&format!("can run `{name}`"));
+                        assert_eq!(nodes.iter().any(is_fit), !is_reported);
+                        assert!(
+                            is_fit(&nodes[usize::from(node.0)]) || is_reported,
+                            "`{name}` on {node:?}"
+                        );
+                    }
+                }
+            }
+            earlier = Some(best);
+        }
+    });
 }
 
 /// Checks one seed, and returns the notable cases that it met.
@@ -72,8 +118,14 @@ fn check(seed: u64) -> Vec<&'static str> {
 
 fn node(rng: &mut Rng, id: u16) -> Node {
     let (slots, quota_bytes) = (1 << rng.u32(..7), 1 << rng.u32(20..32));
-    let capacity = Capacity { slots, cores: rng.u32(1..9), memory_bytes: 1 << 40, quota_bytes };
-    Node { id: NodeId(id), capacity, busy: 0.0 }
+    let capacity = Capacity {
+        slots,
+        cores: rng.u32(1..9),
+        memory_bytes: 1 << 40,
+        quota_bytes,
+        gained_bytes: 0,
+    };
+    Node { id: NodeId(id), capacity, ..Node::default() }
 }
 
 fn measure(rng: &mut Rng, workflow: &Workflow) -> Measurements {

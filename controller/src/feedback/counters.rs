@@ -123,6 +123,7 @@ impl Growth {
             edges: edges.into_iter().map(|(edge, bytes)| (edge, bytes / runs)).collect(),
             homes: homes.into_iter().map(|(node, accepted)| (node, accepted / runs)).collect(),
             bytes_per_second,
+            peak_bytes: BTreeMap::new(),
         }
     }
 

@@ -31,7 +31,7 @@ impl From<Error> for Problem {
                 StatusCode::NOT_FOUND
             }
             Error::Invalid(_) => StatusCode::BAD_REQUEST,
-            Error::Refused { .. } => StatusCode::UNPROCESSABLE_ENTITY,
+            Error::Refused { .. } | Error::Unfit { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Conflict(_) => StatusCode::CONFLICT,
             Error::NoNodes | Error::NodeLost | Error::Deposed => StatusCode::SERVICE_UNAVAILABLE,
             Error::Forbidden(_)

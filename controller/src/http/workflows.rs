@@ -90,7 +90,9 @@ pub(super) async fn memory(
     let (cluster, name) = (versions.cluster.current(), name?.0);
     let active = cluster.active(&name).ok_or_else(|| views::unknown_workflow(&name))?;
     let describe =
-        |&Function { name: ref function, memory_bytes, protocol, calls_per_instance, .. }| {
+        |all @ &Function {
+             name: ref function, memory_bytes, protocol, calls_per_instance, ..
+         }| {
             let peak_bytes = usage.peak_bytes(&name, function);
             // Suggest 1.5 times the peak, as later inputs may be larger.
             let suggested_bytes =
@@ -102,6 +104,7 @@ pub(super) async fn memory(
                 name: function.clone(),
                 memory_bytes,
                 peak_bytes,
+                counted_bytes: levada_partition::counted_bytes(all, peak_bytes),
                 suggested_bytes,
                 suggested_calls_per_instance,
             }

@@ -5,12 +5,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use levada_partition::Measurements;
-use levada_proto::NodeId;
+use levada_proto::{NodeId, Offer};
 use levada_workflow::Workflow;
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::judge::Judge;
 use super::window::Window;
+
+/// The nodes that take work, each with what it offers.
+pub(super) type WorkingNodes = Vec<(NodeId, Arc<Offer>)>;
 
 /// What the planner knows of one workflow.
 #[derive(Default)]
@@ -21,11 +24,11 @@ pub(crate) struct Planning {
     pub(super) judge: Judge,
     pub(super) window: Window,
     /// The nodes that took work when the plan was last checked.
-    pub(super) nodes: Vec<NodeId>,
+    pub(super) nodes: WorkingNodes,
     /// When to try again, after a new plan could not be rolled out.
     pub(super) retry_at: Option<Instant>,
     /// The nodes that were there when that attempt began. A change of them ends the wait.
-    pub(super) failed_with: Vec<NodeId>,
+    pub(super) failed_with: WorkingNodes,
 }
 
 impl Planning {

@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 use judge::{Reading, Reason};
 use levada_partition::{Measurements, Node, Partitioner};
 use levada_proto::cluster::{Cluster, Deployment, Stage};
-use levada_proto::{NodeId, Plan, Strategy};
+use levada_proto::{Needs, Plan, Strategy};
 use levada_system::blocking;
-use levada_workflow::Workflow;
+use levada_workflow::{Function, Workflow};
 pub(crate) use locks::{Locked, is_awaited};
-use locks::{Locks, Planning};
+use locks::{Locks, Planning, WorkingNodes};
 use prometheus::IntCounterVec;
 use window::{LAG, Window};
 
@@ -78,6 +78,7 @@ impl Planner {
             Node {
                 id: member.id,
                 capacity: report.map_or(member.capacity, |report| report.capacity),
+                offer: member.offer.clone(),
                 busy: self.usage.busy_with_others(member.id, workflow),
             }
         });
@@ -162,7 +163,7 @@ impl Planner {
         let (graph, current) = (workflow.clone(), active.plan.clone());
         let change = match trigger {
             Trigger::Nodes => {
-                locked.nodes = nodes.iter().map(|node| node.id).collect();
+                locked.nodes = nodes.iter().map(|node| (node.id, node.offer.clone())).collect();
                 let measured = locked.measured.clone();
                 let plan = move || plan_for_nodes(&graph, measured.as_deref(), &nodes, &current);
                 blocking(plan).await.map(|plan| (plan, Reason::Nodes))
@@ -171,7 +172,13 @@ impl Planner {
                 let Some((growth, time)) = self.fill_window(active, locked, growth) else {
                     return Ok(());
                 };
-                let measured = Arc::new(growth.measurements(time.as_secs_f64(), bytes_per_second));
+                let peak = |Function { name, .. }: &Function| {
+                    Some((name.clone(), self.usage.peak_bytes(&workflow.name, name)?))
+                };
+                let measured = Arc::new(Measurements {
+                    peak_bytes: workflow.functions.iter().filter_map(peak).collect(),
+                    ..growth.measurements(time.as_secs_f64(), bytes_per_second)
+                });
                 locked.measured = Some(measured.clone());
                 let mut judge = std::mem::take(&mut locked.judge);
                 let change;
@@ -246,8 +253,9 @@ impl Planner {
     }
 }
 
-fn working_nodes(cluster: &Cluster) -> Vec<NodeId> {
-    cluster.members.iter().filter(|member| member.takes_work()).map(|member| member.id).collect()
+fn working_nodes(cluster: &Cluster) -> WorkingNodes {
+    let members = cluster.members.iter().filter(|member| member.takes_work());
+    members.map(|member| (member.id, member.offer.clone())).collect()
 }
 
 /// Returns a plan for these nodes, or `None` if the current one will do.
@@ -266,5 +274,7 @@ fn plan_for_nodes(
         }
         None => partitioner.by_hash(),
     };
-    (plan.groups != current.groups).then_some(plan)
+    let has_other_warnings = plan.explanation.warnings != current.explanation.warnings;
+    let has_needs = workflow.functions.iter().any(|it| it.needs != Needs::default());
+    (plan.groups != current.groups || has_needs && has_other_warnings).then_some(plan)
 }

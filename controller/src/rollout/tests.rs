@@ -20,6 +20,7 @@ impl World {
             name: format!("n{id}"),
             address: ([127, 0, 0, 1], id).into(),
             capacity: Capacity::default(),
+            offer: Default::default(),
             up: true,
             draining: false,
         };

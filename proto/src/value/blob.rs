@@ -16,6 +16,11 @@ pub trait Stored: Any + Send + Sync {
     /// Reads all the bytes, which never change afterwards. Blocks. An error is a sentence for
     /// people.
     fn read(&self) -> Result<Bytes, String>;
+
+    /// Does what `read` does, but the bytes hold on to no part of the store.
+    fn copy(&self) -> Result<Bytes, String> {
+        self.read().map(|bytes| Bytes::copy_from_slice(&bytes))
+    }
 }
 
 /// Immutable bytes, on the heap or in the store.
@@ -63,6 +68,14 @@ impl Blob {
         match self {
             Self::Heap(bytes) => Ok(bytes.clone()),
             Self::Stored(stored) => stored.read().map_err(ValueError::Unreadable),
+        }
+    }
+
+    /// Returns a copy that holds on to nothing of the store, and to no larger message. Blocks.
+    pub fn detached(&self) -> Result<Self, ValueError> {
+        match self {
+            Self::Heap(bytes) => Ok(bytes.to_vec().into()),
+            Self::Stored(stored) => stored.copy().map(Self::Heap).map_err(ValueError::Unreadable),
         }
     }
 }

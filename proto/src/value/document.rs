@@ -12,6 +12,11 @@ pub(super) const HOLE: &[u8] = b"\"\"";
 /// follows. No JSON begins so, and the document travels and is stored like any other.
 pub(super) const FORMAT_MARK: &[u8] = b"\"\"\0";
 
+/// Once a text is this long, only the smallest documents are copied into it. The others stay where
+/// they are, as holes, so that gathering many results takes no second copy of them all.
+const PASTING_BYTES: usize = 16 << 20;
+const ALWAYS_PASTED_BYTES: usize = 4 << 10;
+
 /// Returns the format that a document's text holds, if it is one.
 pub(super) fn format_in(text: &Blob) -> Option<&[u8]> {
     if let Blob::Heap(text) = text { text.strip_prefix(FORMAT_MARK) } else { None }
@@ -116,6 +121,7 @@ impl Writer {
             Value::Packed(document)
                 if let Blob::Heap(text) = &document.text
                     && text.len() <= limits::INLINE_BYTES
+                    && (self.text.len() <= PASTING_BYTES || text.len() <= ALWAYS_PASTED_BYTES)
                     && !text.starts_with(FORMAT_MARK) =>
             {
                 let shift = self.text.len() as u32;

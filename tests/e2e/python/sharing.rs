@@ -44,7 +44,7 @@ fn logs(api: &Api, run: &str) -> Vec<String> {
 
 fn each_call_has_its_own(user: &User, runtime: &str, python: &str, count: usize) {
     let settings =
-        "calls_per_instance: 1000, max_instances: 1, memory: 1Gi, timeout: 60s, grace: 4s";
+        "calls_per_instance: 1000, max_instances: 1, memory: 1Gi, timeout: 30s, grace: 4s";
     user.workflow("app", &one_call(settings), python);
     let (_dev, api) = user.dev(&format!("app --runtime {runtime}"));
     let start = |n| api.post("/v1/workflows/app/runs", &json!({"n": n, "count": count})).json(202);

@@ -1,12 +1,14 @@
 use std::io::Write;
 use std::net::TcpStream;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use serde_json::json;
 
 use super::{PYTHON, chain, ended, remove, start};
-use crate::harness::{Cluster, TOKEN, User, assert_says, eventually};
+use crate::harness::{Cluster, TOKEN, User, assert_says, eventually, status_kib, under_load};
 
 #[test]
 fn a_full_agent_says_when_to_retry_keeps_room_for_other_workflows_and_ends_what_it_took() {
@@ -95,4 +97,83 @@ fn a_stopping_agent_takes_runs_until_a_balancer_has_seen_it_fail() {
     agent.wait_for("until balancers have seen");
     assert_eq!((api.get("/readyz").status, api.output("app", &json!({}))), (503, json!(1)));
     assert!(agent.wait().success());
+}
+
+/// Runs `work`, and returns the most of its own memory that the agent had meanwhile, in MiB.
+fn peak_heap_mib(user: &User, work: impl FnOnce()) -> usize {
+    let (agent, peak) = (user.pids_of("local-agent")[0], AtomicUsize::new(0));
+    let look = |_| {
+        peak.fetch_max(status_kib(agent, "RssAnon") >> 10, Relaxed);
+        std::thread::sleep(Duration::from_millis(5));
+    };
+    under_load(1, look, work);
+    peak.into_inner()
+}
+
+#[test]
+fn many_small_values_spill_and_arrive_whole() {
+    let yaml = "
+functions: {make: {handler: main.make, memory: 64Mi}, check: {handler: main.check, memory: 64Mi}}
+steps:
+  - {id: made, foreach: '${ lists.range(4000) }', as: n, steps: [{call: make, with: {n: '${ n }'}}]}
+  - {id: right, foreach: '${ made }', as: it, index: n, steps: [{call: check, with: {n: '${ n }', it: '${ it }'}}]}
+output: ${ right.all(it, it) }";
+    let python =
+        "def make(n): return (str(n) * 60000)[:60000] if n % 2 else {'data': n.to_bytes(2, 'big') * 30000}
+def check(n, it): return it == make(n)";
+    let user = User::new();
+    user.workflow("app", yaml, python);
+    user.write("agent.toml", "memory = '512Mi'");
+    let (_dev, api) = user.dev("app --config agent.toml");
+    let peak = peak_heap_mib(&user, || assert_eq!(api.output("app", &json!({})), true));
+    assert!(peak < 110, "229 MiB of values took {peak} MiB");
+    eventually("an empty store", || (api.total("store_bytes", &[]) == 0.0).then_some(()));
+}
+
+#[test]
+fn large_inputs_and_outputs_and_slow_downloads_take_little_of_the_agents_memory() {
+    let yaml = "
+functions: {part: {handler: main.part, memory: 128Mi}}
+steps: [{call: part, with: {data: '${ input }'}}]";
+    let user = User::new();
+    user.workflow("app", yaml, "def part(data: memoryview): return data[-(30 << 20):]");
+    user.write("agent.toml", "memory = '512Mi'");
+    let (_dev, api) = user.dev("app --config agent.toml --data-dir data");
+    let (mut input, mut downloads) = (vec![0; 150 << 20], Vec::new());
+    let peak = peak_heap_mib(&user, || {
+        for number in 1..=6 {
+            *input.last_mut().unwrap() = number;
+            let run =
+                api.send("POST", "/v1/workflows/app/runs", "application/octet-stream", &input);
+            let id = run.json(202)["id"].as_str().unwrap().to_owned();
+            assert_eq!(ended(&api, &id)["status"], "succeeded");
+            let path = format!("/v1/runs/{id}/blobs/0");
+            assert!(api.get(&path).body == input[120 << 20..]);
+            let mut unread = TcpStream::connect(&api.url["http://".len()..]).unwrap();
+            write!(unread, "GET {path} HTTP/1.1\r\nauthorization: Bearer {TOKEN}\r\n\r\n").unwrap();
+            downloads.push(unread);
+        }
+    });
+    assert!(peak < 100, "{peak} MiB");
+}
+
+#[test]
+fn items_that_only_wait_leave_other_runs_their_window() {
+    let user = User::new();
+    let waits = "durability: none\nsteps: [{foreach: '${ lists.range(1024) }', as: n, steps: [{sleep: 1h}]}]";
+    user.workflow("waits", waits, "");
+    let meets = "functions: {f: {handler: main.f, calls_per_instance: 4}}
+steps: [{foreach: [1, 2, 3, 4], as: n, steps: [{call: f}]}]";
+    user.workflow(
+        "meets",
+        meets,
+        "import threading\nall = threading.Barrier(4)\ndef f(): all.wait(30)",
+    );
+    let (_dev, api) = user.dev("waits meets");
+    (0..64).for_each(|_| _ = start(&api, "waits", &json!({})));
+    eventually("every item to wait", || {
+        (api.metric("engine_entries", &[]) > 3.0 * 65_536.0).then_some(())
+    });
+    std::thread::sleep(Duration::from_millis(200));
+    api.output("meets", &json!({}));
 }

@@ -5,10 +5,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use levada_dispatch::{Effect, InstanceId, PIPELINE_PATIENCE, Report};
+use levada_dispatch::{DeviceId, Effect, InstanceId, PIPELINE_PATIENCE, Report};
 use levada_engine::{Call, Outcome};
 use levada_proto::{Epoch, Failure, FailureKind, RunId};
 use levada_shard::Input;
+use levada_workflow::Function;
 
 use crate::node::Agent;
 use crate::nonces::{json, value};
@@ -26,6 +27,7 @@ pub(crate) type Instances = BTreeMap<InstanceId, Instance>;
 
 pub(crate) struct Instance {
     version: Arc<Version>,
+    devices: Vec<DeviceId>,
     is_busy: bool,
     /// The calls that it has not begun.
     pipeline: VecDeque<Arc<Call>>,
@@ -62,8 +64,10 @@ impl Agent {
     pub fn dispatch(self: &Arc<Self>, effect: Effect<Version>) {
         let (world, agent) = (&self.world, self.clone());
         match effect {
-            Effect::StartInstance { id, version, .. } => {
-                let instance = Instance { version, is_busy: false, pipeline: VecDeque::new() };
+            Effect::StartInstance { id, version, function, devices } => {
+                self.check_needs(&version.workflow.functions[function], &devices);
+                let instance =
+                    Instance { version, devices, is_busy: false, pipeline: VecDeque::new() };
                 self.instances.lock().insert(id, instance);
                 let took = QUICKEST_START + world.delay(if world.chance(10) { 12 } else { 4 });
                 world.later(took, move |_| agent.report(id, Report::Started { took }));
@@ -97,8 +101,23 @@ impl Agent {
             }
             // Its functions go on to their end, as one that is deaf to a cancel does.
             Effect::Cancel(..) => {}
-            Effect::Sample(_) | Effect::CallPaused { .. } => {}
+            Effect::Sample(_) | Effect::CallPaused { .. } | Effect::CallOffloaded { .. } => {}
             Effect::CallTaken { .. } | Effect::CallRepeated { .. } | Effect::CallEnded(..) => {}
+        }
+    }
+
+    /// Checks that a new instance is on a node that its function asks for, with devices of its own.
+    fn check_needs(&self, Function { name, needs, .. }: &Function, devices: &[DeviceId]) {
+        let offer = &self.world.offers[usize::from(self.node.0)];
+        let has_labels = needs.labels.iter().all(|(name, value)| offer.labels[name] == *value);
+        assert!(has_labels, "`{name}` began on a node without its labels");
+        assert_eq!(devices.len() as u32, needs.devices.values().sum::<u32>());
+        for device in devices {
+            let is_taken = self.instances.lock().values().any(|it| it.devices.contains(device));
+            assert!(
+                device.number < offer.device_count(&device.kind) && !is_taken,
+                "{device:?} is not free"
+            );
         }
     }
 

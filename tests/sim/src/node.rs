@@ -12,8 +12,10 @@ use levada_home::{
     Home, Host, Incident, Micros, Notices, Options, Retention, Stance, Status, Target,
 };
 use levada_journal::{Journal, OpenError};
+use levada_proto::offload::GuestEnd;
+use levada_proto::peer::MessageKind;
 use levada_proto::{Blob, Epoch, NodeId, RunId, TermId};
-use levada_shard::{Effect, Input, Shard};
+use levada_shard::{Balancing, Effect, Input, Shard};
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc};
@@ -60,9 +62,12 @@ impl Agent {
     pub fn begin(world: &Arc<World>, node: NodeId, boot: u64) -> Arc<Self> {
         let capacity =
             Capacity { slots: [1, 3, 64, 64][world.below(4)], memory_bytes: u64::MAX, cores: 32 };
-        let (mut shard, (inbox, inputs)) =
-            (Shard::new(node, boot, capacity), mpsc::unbounded_channel());
-        shard.handle(Input::Adopt(world.versions.catalog()), Duration::ZERO);
+        let mut shard = Shard::new(node, boot, capacity, world.offers[usize::from(node.0)].clone());
+        let (inbox, inputs) = mpsc::unbounded_channel();
+        if world.offloads {
+            shard.handle(Input::Balancing(Balancing::Both), Duration::ZERO);
+        }
+        shard.handle(Input::Adopt(world.versions.catalog(false)), Duration::ZERO);
         let agent = Arc::new(Self {
             world: world.clone(),
             node,
@@ -77,6 +82,10 @@ impl Agent {
         });
         agent.spawn(agent.clone().drive(inputs, boot));
         agent.spawn(agent.clone().open(boot));
+        if world.is_pinned {
+            let (agent, catalog) = (agent.clone(), world.versions.catalog(true));
+            world.later(world.delay(13), move |_| agent.send(Input::Adopt(catalog)));
+        }
         agent
     }
 
@@ -197,7 +206,17 @@ impl Agent {
     fn carry_out(self: &Arc<Self>, effect: Effect<Version>, runs: &BTreeMap<RunId, Own>) {
         match effect {
             Effect::Dispatch(effect) => self.dispatch(effect),
-            Effect::Send(to, message) => self.world.send(self.node, to, message),
+            Effect::Send(to, message) => {
+                if let MessageKind::GuestEnded { end, .. } = &message.kind {
+                    self.world.count(match end {
+                        GuestEnd::Succeeded | GuestEnd::Failed(_) => "guest calls ended",
+                        GuestEnd::GivenBack => "guest calls given back",
+                        GuestEnd::Refused => "guest calls refused",
+                        GuestEnd::Dropped => "guest calls dropped",
+                    });
+                }
+                self.world.send(self.node, to, message)
+            }
             Effect::Evaluate(evaluation) => {
                 self.world.count("costly expressions");
                 let agent = self.clone();

@@ -4,10 +4,11 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
+use levada_dispatch::Version as _;
 use levada_home::Target;
 use levada_model::Case;
 use levada_proto::cluster::{self, Deployment, Stage};
-use levada_proto::{Durability, Plan, PlanId};
+use levada_proto::{Durability, Offer, OfferedDevices, Pattern, Plan, PlanId};
 use levada_shard::{Catalog, Deployed};
 use levada_workflow::Workflow;
 use serde_json::json;
@@ -39,7 +40,7 @@ pub(crate) struct Versions {
 }
 
 impl Versions {
-    pub fn new(seed: u64, nodes: u16) -> Self {
+    pub fn new(seed: u64, nodes: u16, is_pinned: bool) -> Self {
         let deploy = |number, yaml: &str, case, choice: u64| {
             let mut workflow = Workflow::parse(yaml, "levada.yaml".as_ref()).unwrap();
             // A shard has one active version for each name, and here both versions are active.
@@ -60,6 +61,11 @@ impl Versions {
             if has_on_failure {
                 let with = json!({"salt": 0, "data": "${ error.attempts }"});
                 file["on_failure"] = json!([{"id": ON_FAILURE, "call": "digest", "with": with}]);
+            }
+            if is_pinned {
+                file["functions"]["digest"]["devices"] = json!({"gpu": 1});
+                file["functions"]["spread"]["devices"] = json!({"gpu": 1});
+                file["functions"]["wrap"]["node_labels"] = json!({"rack": "b"});
             }
             if seed % 19 < 5 {
                 make_costly(&mut file, seed);
@@ -82,21 +88,22 @@ impl Versions {
         [&self.first, &self.edited, &self.child]
     }
 
-    pub fn catalog(&self) -> Arc<Catalog<Version>> {
-        let deploy = |version: &Arc<Version>| {
+    /// Returns what is deployed. `brings_back` adds the first version's plan for runs at their homes,
+    /// as the controller does when those need other nodes.
+    pub fn catalog(&self, brings_back: bool) -> Arc<Catalog<Version>> {
+        let deploy = |version: &Arc<Version>, id, plan: &Plan| {
             let is_retired = self.is_first_retired && Arc::ptr_eq(version, &self.first);
             let deployment = Deployment {
-                id: version.plan_id,
+                id,
                 stage: if is_retired { Stage::Retired } else { Stage::Active },
                 workflow: version.workflow.name.clone(),
                 version: cluster::Version {
                     id: String::new(),
-
                     folder: None,
                     images: [].into(),
                     deployed_at: UNIX_EPOCH,
                 },
-                plan: version.plan.clone().into(),
+                plan: plan.clone().into(),
                 revision: 1,
                 reason: String::new(),
                 made_at: UNIX_EPOCH,
@@ -104,7 +111,10 @@ impl Versions {
             };
             Deployed { deployment: Arc::new(deployment), version: version.clone() }
         };
-        Arc::new(self.all().map(deploy).into_iter().collect())
+        let planned = self.all().map(|version| deploy(version, version.plan_id, &version.plan));
+        let at_home = (brings_back && self.is_first_retired)
+            .then(|| deploy(&self.first, self.first.plan_at_home(), &Plan::default()));
+        Arc::new(planned.into_iter().chain(at_home).collect())
     }
 
     /// Returns the version with this id, which is also that of its plan.
@@ -115,6 +125,23 @@ impl Versions {
     pub fn durability(&self) -> Durability {
         self.first.workflow.durability
     }
+}
+
+/// Returns what each node offers. Some node meets each need of a seed whose functions are pinned.
+pub(crate) fn offers(seed: u64, nodes: u16) -> Vec<Arc<Offer>> {
+    let mut rng = fastrand::Rng::with_seed(seed.rotate_left(32));
+    let [with_gpus, in_rack] = [(); 2].map(|()| rng.u16(..nodes));
+    let offer = |node| {
+        let count = rng.choice([1, 2, 8]).filter(|_| node == with_gpus || rng.u8(..3) == 0);
+        let gpus = count.map(|count| OfferedDevices { count, workflows: vec![Pattern::any()] });
+        let rack = if node == in_rack || rng.u8(..3) == 0 { "b" } else { "a" };
+        Arc::new(Offer {
+            labels: [("rack".into(), rack.into())].into(),
+            devices: gpus.map(|gpus| ("gpu".into(), gpus)).into_iter().collect(),
+            ..Offer::default()
+        })
+    };
+    (0..nodes).map(offer).collect()
 }
 
 /// Makes some of a file's expressions too costly for a shard's thread, with the same values.
@@ -140,6 +167,10 @@ fn make_costly(node: &mut serde_json::Value, seed: u64) {
 impl levada_dispatch::Version for Version {
     fn number(&self) -> u32 {
         self.plan_id.0 as u32
+    }
+
+    fn plan_at_home(&self) -> PlanId {
+        PlanId(u64::MAX - self.plan_id.0)
     }
 
     fn workflow(&self) -> &Arc<Workflow> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use levada_home::database::TERM_LEASE;
 use levada_home::{Filter, Micros};
 use levada_journal::{Journal, Name};
-use levada_proto::{Durability, NodeId, RunId, TermId};
+use levada_proto::{Durability, NodeId, Offer, RunId, TermId};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::task::{JoinError, JoinHandle, JoinSet};
@@ -23,7 +23,7 @@ use crate::network::{Network, lower};
 use crate::node::{Agent, HISTORY_AGE};
 use crate::outside::Outside;
 use crate::tables::Tables;
-use crate::versions::Versions;
+use crate::versions::{Versions, offers};
 
 /// How long a node may be frozen before the others count it as lost.
 const SILENCE: Duration = Duration::from_secs(3);
@@ -68,6 +68,11 @@ pub(crate) struct World {
     pub bad_luck: u32,
     /// Whether shards run out of time in the middle of their work, and pipeline their calls.
     pub is_slow: bool,
+    /// Whether nodes offload calls to each other.
+    pub offloads: bool,
+    /// Whether functions have needs that only some nodes meet.
+    pub is_pinned: bool,
+    pub offers: Vec<Arc<Offer>>,
     pub network: Mutex<Network>,
     pub outside: Mutex<Outside>,
     pub watch: Mutex<Watch>,
@@ -87,7 +92,8 @@ pub(crate) struct World {
 
 pub(crate) async fn play(seed: u64, has_broken_fence: bool) -> Counters {
     let nodes = 1 + (seed % 5) as u16;
-    let versions = Versions::new(seed, nodes);
+    let (offloads, is_pinned) = (seed % 41 < 13, seed % 41 < 5);
+    let versions = Versions::new(seed, nodes, is_pinned);
     let mut outside = Outside::new(versions.durability());
     // Not with a `try` around the whole workflow, which would hold its output to the same small
     // limit.
@@ -110,6 +116,9 @@ pub(crate) async fn play(seed: u64, has_broken_fence: bool) -> Counters {
         nodes,
         bad_luck: [100, 12, 5][(seed % 13 % 3) as usize],
         is_slow: seed % 17 < 6,
+        offloads,
+        is_pinned,
+        offers: offers(seed, nodes),
         network: Mutex::default(),
         outside: outside.into(),
         watch: Mutex::default(),
@@ -255,8 +264,8 @@ impl World {
                 self.count("links cut");
                 self.network.lock().cut.insert(lower((node, other)));
                 self.break_link((node, other));
-                // Some stay cut to the end, and runs must end all the same.
-                if kind < 7 {
+                // Some stay cut to the end, and runs that any node can run must end all the same.
+                if kind < 7 || self.is_pinned {
                     self.later(lasts, move |world| {
                         _ = world.network.lock().cut.remove(&lower((node, other)))
                     });

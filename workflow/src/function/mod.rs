@@ -1,11 +1,14 @@
 //! A workflow's functions and their settings.
 
+mod needs;
 mod retry;
 mod surroundings;
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use levada_proto::Needs;
+pub use needs::{PlacedVolume, check_offered_name};
 pub use retry::Retry;
 pub(crate) use surroundings::MAX_ENV_BYTES;
 pub use surroundings::{PlacedFile, can_place_at};
@@ -61,6 +64,9 @@ pub struct Function {
     pub spacing: Option<Duration>,
     pub secrets: Vec<String>,
     pub files: Vec<PlacedFile>,
+    pub volumes: Vec<PlacedVolume>,
+    /// What its `node_labels`, `devices`, `volumes` and `network` ask of a node.
+    pub needs: Needs,
     /// The functions that must not share its node, whichever of the two said so. Sorted.
     pub avoid: Vec<usize>,
     /// Where its handler or command stands in the file.
@@ -143,6 +149,9 @@ fn read(entry: &Entry, defaults: &Function, all: &[Entry]) -> Result<Function, M
         }
         function.calls_per_instance = 1;
     }
+    needs::check_overlaps(&function.volumes, &function.files)?;
+    function.needs.volumes = function.volumes.iter().map(|volume| volume.name.clone()).collect();
+    function.needs.host_network = function.network == Network::Host;
     Ok(function)
 }
 
@@ -176,6 +185,8 @@ impl Function {
             spacing: None,
             secrets: Vec::new(),
             files: Vec::new(),
+            volumes: Vec::new(),
+            needs: Needs::default(),
             avoid: Vec::new(),
             program_span: 0..0,
         }
@@ -197,6 +208,9 @@ impl Function {
                 "rate" => self.spacing = Some(spacing(node)?),
                 "secrets" => self.secrets = surroundings::secrets(node)?,
                 "files" => self.files = surroundings::files(node)?,
+                "volumes" => self.volumes = needs::volumes(node)?,
+                "devices" => self.needs.devices = needs::devices(node)?,
+                "node_labels" => self.needs.labels = needs::labels(node)?,
                 "image" => self.image = Some(node.short_text(what)?.to_owned()),
                 "memory" => self.memory_bytes = units::size_bytes(node, what)?,
                 "cpu" => self.cpu = cores(node)?,

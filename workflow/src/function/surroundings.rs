@@ -47,6 +47,23 @@ fn is_plain(path: &Path) -> bool {
         && !path.as_os_str().as_encoded_bytes().contains(&0)
 }
 
+/// Checks that something can be placed at a path, beside the `others`. Returns its plain form.
+pub(super) fn check_place<'a>(
+    at: &Path,
+    span: &Span,
+    mut others: impl Iterator<Item = &'a Path>,
+) -> Result<PathBuf, Mistake> {
+    let why = if !can_place_at(at) {
+        format!("it must be an absolute path with no `..`, outside {}", TAKEN_PATHS.join(", "))
+    } else if let Some(other) = others.find(|other| at.starts_with(other) || other.starts_with(at))
+    {
+        format!("it overlaps `{}`", other.display())
+    } else {
+        return Ok(at.components().collect());
+    };
+    Err(Mistake::new(span.clone(), format!("nothing can be placed at `{}`: {why}", at.display())))
+}
+
 pub(super) fn files(node: &Node) -> Result<Vec<PlacedFile>, Mistake> {
     let (entries, mut files) = (node.entries("`files`")?, Vec::<PlacedFile>::new());
     if entries.len() > MAX_FILES {
@@ -55,29 +72,14 @@ pub(super) fn files(node: &Node) -> Result<Vec<PlacedFile>, Mistake> {
             .help("place a folder"));
     }
     for Entry { key, key_span, value } in entries {
-        let (at, from) = (Path::new(key), Path::new(value.short_text("each of `files`")?));
-        let refuse = |why: &str| {
-            Err(Mistake::new(key_span.clone(), format!("nothing can be placed at `{key}`: {why}")))
-        };
-        if !can_place_at(at) {
-            return refuse(&format!(
-                "it must be an absolute path with no `..`, outside {}",
-                TAKEN_PATHS.join(", ")
-            ));
-        } else if let Some(other) =
-            files.iter().find(|other| at.starts_with(&other.at) || other.at.starts_with(at))
-        {
-            return refuse(&format!("it overlaps `{}`", other.at.display()));
-        } else if !is_plain(from) {
+        let from = Path::new(value.short_text("each of `files`")?);
+        let at = check_place(key.as_ref(), key_span, files.iter().map(|file| &*file.at))?;
+        if !is_plain(from) {
             return Err(
                 value.mistake("this must be a path within the workflow's folder, with no `..`")
             );
         }
-        files.push(PlacedFile {
-            from: from.into(),
-            at: at.components().collect(),
-            span: value.span.clone(),
-        });
+        files.push(PlacedFile { from: from.into(), at, span: value.span.clone() });
     }
     Ok(files)
 }

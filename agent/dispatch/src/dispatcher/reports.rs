@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use levada_engine::{CallId, Event, Outcome, Time};
+use levada_engine::{CallId, CallSource, Event, Outcome, Time};
 use levada_proto::{Failure, FailureKind, Value};
 
 use super::Dispatcher;
@@ -141,6 +141,11 @@ impl<V: Version> Dispatcher<V> {
         let began = self.starts.get(&id).map_or(now, |start| start.start);
         for call in self.scaler.start_failed(id, now) {
             let entry = self.calls.get_mut(&call).expect("the scaler has only calls of the table");
+            // Its owner may well be able to start the function.
+            if entry.call.source == CallSource::Overflow {
+                self.give_back(call);
+                continue;
+            }
             entry.count_cold_start(began..now);
             let record = entry.record(now);
             self.end(record, Err(Box::new(failure.clone())));

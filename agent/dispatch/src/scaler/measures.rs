@@ -40,7 +40,7 @@ impl<C: Copy + Ord> Scaler<C> {
         self.grow_pools(now);
     }
 
-    /// Has a pool's busy instances sampled, if its calls are queued and it is time to.
+    /// Has a pool's busy instances sampled, if it is time to.
     pub(super) fn sample(&mut self, id: PoolId, now: Time) {
         let pool = self.pools.get_mut(&id).expect("it is being served");
         if pool.take_due_sample(now) {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use levada_engine::Time;
 
+use super::devices::competes;
 use super::{EVICTABLE_AFTER, Instance, Scaler, State};
 use crate::holdings::{Need, Resources};
 use crate::ids::{InstanceId, PoolId};
@@ -45,7 +46,10 @@ impl<C: Copy + Ord> Scaler<C> {
                 return false;
             };
             let [ours, theirs] = [own, other].map(|it| self.holdings.share(&it.settings.workflow));
-            other.size() == 0 || theirs < ours || theirs == ours && other.size() < own.size()
+            let is_smaller = other.size() < own.size();
+            other.size() == 0
+                || theirs < ours
+                || is_smaller && (theirs == ours || competes(own, other))
         };
         !self.paused.is_empty() || self.growing.iter().any(has_claim)
     }
@@ -90,11 +94,16 @@ impl<C: Copy + Ord> Scaler<C> {
             if is_kept && !self.pools[&id].lacks_first_instance() {
                 break;
             }
-            if self.holdings.has_room(&need) {
+            let has_devices = self.has_devices(id);
+            if has_devices && self.holdings.has_room(&need) {
                 self.start(id);
                 return true;
             }
             let waited = now - *self.pool(id).refused_since.get_or_insert(now);
+            if !has_devices {
+                self.free_devices_for(id, waited, now);
+                continue;
+            }
             is_kept = is_kept || self.make_room(id, &need, waited, now);
             if is_kept && waited > PATIENCE {
                 break;
@@ -108,13 +117,13 @@ impl<C: Copy + Ord> Scaler<C> {
         for id in Vec::from_iter(self.growing.iter().copied()) {
             let Some(pool) = self.pools.get_mut(&id) else { continue };
             let is_wanted = pool.lacks_first_instance() && pool.wants_another(now);
-            if is_wanted && self.holdings.has_room(&self.need(id, 0)) {
+            if is_wanted && self.has_devices(id) && self.holdings.has_room(&self.need(id, 0)) {
                 self.start(id);
             }
         }
     }
 
-    fn need(&self, id: PoolId, growth_bytes: u64) -> Need {
+    pub(super) fn need(&self, id: PoolId, growth_bytes: u64) -> Need {
         let pool = &self.pools[&id];
         let full_bytes = pool.settings.memory_bytes;
         let likely_bytes =
@@ -128,7 +137,7 @@ impl<C: Copy + Ord> Scaler<C> {
         }
     }
 
-    fn most_growth(&self) -> u64 {
+    pub(super) fn most_growth(&self) -> u64 {
         let growth = |it: &Instance<C>| self.pools[&it.pool].settings.memory_bytes - it.limit_bytes;
         self.instances.values().map(growth).max().unwrap_or(0)
     }
@@ -216,7 +225,7 @@ impl<C: Copy + Ord> Scaler<C> {
     }
 
     /// Stops an idle instance. A shared one may never be idle, so after a while it retires.
-    fn give_way(&mut self, id: InstanceId, waited: Duration) {
+    pub(super) fn give_way(&mut self, id: InstanceId, waited: Duration) {
         match self.instances[&id].state {
             State::Idle => _ = self.stop(id),
             State::Sharing { .. } if waited > EVICTABLE_AFTER => self.retire(id),

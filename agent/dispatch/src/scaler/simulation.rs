@@ -10,6 +10,7 @@ use super::*;
 use crate::interface::SAMPLE_TIME;
 
 const MIB: u64 = 1 << 20;
+const GPUS: u32 = 3;
 const START: Duration = Duration::from_millis(50);
 const LONGEST_CALL: Duration = Duration::from_secs(3);
 /// How long a workflow may have less than its share: for calls to end, and instances to start.
@@ -25,11 +26,13 @@ struct Function {
     /// One call in this many needs all its `memory`.
     grows_once_in: u32,
     min_instances: u32,
+    gpus: u32,
 }
 
 struct Process {
     function: usize,
     limit_bytes: u64,
+    gpus: Vec<DeviceId>,
     call: Option<usize>,
     is_stopping: bool,
 }
@@ -69,6 +72,7 @@ struct World {
 impl World {
     fn new(seed: u64, capacity: Capacity, functions: Vec<Function>) -> Self {
         let mut scaler = Scaler::new(capacity);
+        scaler.add_devices((0..GPUS).map(|number| DeviceId { kind: "gpu".into(), number }));
         for (index, function) in functions.iter().enumerate() {
             let settings = Settings {
                 workflow: function.workflow.to_string().into(),
@@ -77,6 +81,9 @@ impl World {
                 grace: Duration::ZERO,
                 pipelines: false,
                 calls_at_once: 1,
+                devices: BTreeMap::from_iter(
+                    (function.gpus > 0).then(|| ("gpu".into(), function.gpus)),
+                ),
             };
             scaler.add_pool(PoolId(index as u64), settings);
             scaler.set_min_instances(
@@ -146,7 +153,12 @@ impl World {
         match order {
             Order::Start(id, PoolId(function)) => {
                 let function = function as usize;
-                let process = Process { function, limit_bytes: 0, call: None, is_stopping: false };
+                let gpus = self.scaler.devices_of(id);
+                let mut taken = self.processes.values().flat_map(|process| &process.gpus);
+                assert!(!taken.any(|gpu| gpus.contains(gpu)), "two instances have one GPU");
+                assert_eq!(gpus.len() as u32, self.functions[function].gpus);
+                let process =
+                    Process { function, limit_bytes: 0, gpus, call: None, is_stopping: false };
                 self.processes.insert(id, process);
                 self.ask_for_all(id);
             }
@@ -288,7 +300,9 @@ impl World {
             self.functions.iter().map(|it| self.part(1, it.full_bytes)).fold(0.0, f64::max);
         let waiting = self.functions.iter().enumerate().filter(|(index, function)| {
             let is_slow = function.time > 4 * START && !function.computes;
-            self.queued[*index] > 0 && (is_slow || self.instances_of(*index) == 0)
+            self.queued[*index] > 0
+                && function.gpus == 0
+                && (is_slow || self.instances_of(*index) == 0)
         });
         let behind =
             waiting.map(|it| it.1.workflow).filter(|it| share(*it) + 4.0 * instance < largest);
@@ -315,6 +329,7 @@ fn random_function(random: &mut Rng, workflow: usize) -> Function {
         computes: random.u8(..4) == 0,
         grows_once_in: random.choice([1, 10, u32::MAX, u32::MAX]).unwrap(),
         min_instances: u32::from(random.u8(..8) == 0),
+        gpus: random.choice([0, 0, 0, 0, 1, 2]).unwrap(),
     }
 }
 
@@ -346,6 +361,7 @@ fn sleeper(workflow: usize, time: Duration) -> Function {
         computes: false,
         grows_once_in,
         min_instances: 0,
+        gpus: 0,
     }
 }
 
@@ -445,4 +461,40 @@ fn calls_that_wait_to_grow_hold_up_no_other_workflow() {
     let call = &world.calls[40];
     assert!(was_paused_meanwhile);
     assert_eq!(call.began_at.unwrap() - call.came_at, START);
+}
+
+#[test]
+fn functions_take_turns_with_scarce_devices_and_load_seldom() {
+    let model = |workflow, gpus| Function { gpus, ..sleeper(workflow, START) };
+    let mut world = World::new(0, NODE, vec![model(0, 1), model(1, GPUS)]);
+    world.after(Duration::ZERO, Due::Burst { function: 0, calls: 600 });
+    world.after(Duration::from_secs(1), Due::Burst { function: 1, calls: 100 });
+    world.run(|_| {});
+    let first_waits = world.calls[600].began_at.unwrap() - world.calls[600].came_at;
+    assert!(first_waits < Duration::from_secs(2), "{first_waits:?}");
+    assert!(world.scaler.last_instance < 30, "{} starts", world.scaler.last_instance);
+}
+
+#[test]
+fn no_instance_gives_up_its_devices_in_vain() {
+    let model = |workflow, gpus| Function { gpus, ..sleeper(workflow, START) };
+    let mut world = World::new(0, NODE, vec![model(0, 1), model(1, 3)]);
+    world.scaler.add_devices((GPUS..7).map(|number| DeviceId { kind: "gpu".into(), number }));
+    world.after(Duration::ZERO, Due::Burst { function: 1, calls: 1 });
+    world.after(START, Due::Burst { function: 0, calls: 2000 });
+    world.after(Duration::from_millis(900), Due::Burst { function: 1, calls: 300 });
+    world.run(|_| {});
+    assert!(world.scaler.last_instance < 12, "{} starts", world.scaler.last_instance);
+}
+
+#[test]
+fn a_function_without_work_leaves_its_device_to_one_with_a_queue() {
+    let model = |workflow| Function { gpus: 1, ..sleeper(workflow, Duration::from_secs(5)) };
+    let mut world = World::new(0, NODE, vec![model(0), model(1)]);
+    world.after(Duration::ZERO, Due::Burst { function: 0, calls: 1 });
+    world.after(Duration::from_secs(8), Due::Burst { function: 1, calls: GPUS as usize });
+    world.run(|_| {});
+    let last = world.calls.last().unwrap();
+    let waited = last.began_at.unwrap() - last.came_at;
+    assert!(waited < Duration::from_secs(2), "{waited:?}");
 }

@@ -36,6 +36,7 @@ impl Node {
                 grace,
                 pipelines: true,
                 calls_at_once: 1,
+                devices: BTreeMap::new(),
             };
             scaler.add_pool(PoolId(pool), settings);
         }

@@ -7,6 +7,7 @@ use levada_proto::peer::FailureToken;
 use levada_proto::{Mark, OpId, Value};
 use levada_workflow::OpKind;
 
+use super::offloads::Offload;
 use crate::routes::Routes;
 use crate::types::{Place, Time};
 
@@ -27,6 +28,8 @@ pub(crate) struct OpenCall {
     pub after: Mark,
     /// Where its function was as its timeout neared.
     pub trace: Option<Box<str>>,
+    /// Set while this attempt is with another node.
+    pub offload: Option<Box<Offload>>,
 }
 
 impl OpenCall {
@@ -40,6 +43,7 @@ impl OpenCall {
             failure_token: None,
             after: Mark::default(),
             trace: None,
+            offload: None,
         }
     }
 

@@ -11,6 +11,7 @@ use super::frame::Run;
 use super::leases::{Grantor, Leases};
 use super::links::Links;
 use super::liveness::Liveness;
+use super::offloads::Guest;
 use super::outboxes::Outboxes;
 use crate::actions::Action;
 use crate::plans::PlannedWorkflow;
@@ -36,8 +37,13 @@ pub struct Engine {
     /// The live epoch of each run whose home is here.
     pub(crate) home_epochs: FxHashMap<RunId, Epoch>,
     pub(crate) calls: FxHashMap<CallId, OpenCall>,
+    /// The calls that were lately offloaded to each helper, some of which may not have reached it.
+    pub(crate) in_transit: BTreeMap<NodeId, Vec<CallId>>,
+    pub(crate) guests: BTreeMap<CallId, Guest>,
     /// The sum of `Run::open_items` over all runs.
     pub(crate) open_items: u32,
+    /// How many of those belonged to runs that only wait, and when to count them again.
+    pub(crate) waiting_items: (u32, Time),
     pub(crate) outboxes: Outboxes,
     pub(crate) closings: Closings,
     pub(crate) leases: Leases,
@@ -67,7 +73,10 @@ impl Engine {
             runs: FxHashMap::default(),
             home_epochs: FxHashMap::default(),
             calls: FxHashMap::default(),
+            in_transit: BTreeMap::new(),
+            guests: BTreeMap::new(),
             open_items: 0,
+            waiting_items: (0, Time::ZERO),
             outboxes: Outboxes::default(),
             closings: Closings::default(),
             leases: Leases::default(),
@@ -90,7 +99,18 @@ impl Engine {
         let frames = self.runs.values().map(|run| 1 + run.frame_count()).sum::<usize>();
         let others = self.home_epochs.len() + self.open_items as usize + self.liveness.tombstones();
         let timers = self.timers.len() - self.leases.count();
-        frames + self.calls.len() + self.outboxes.count() + self.closings.count() + timers + others
+        let calls = self.calls.len() + self.guests.len();
+        frames + calls + self.outboxes.count() + self.closings.count() + timers + others
+    }
+
+    /// Lists the nodes to which there is a link, in the order of their ids.
+    pub fn peers(&self) -> Vec<NodeId> {
+        self.links.up()
+    }
+
+    pub(crate) fn new_call_id(&mut self) -> CallId {
+        self.next_call += 1;
+        CallId(self.next_call)
     }
 
     pub(crate) fn node(&self) -> NodeId {

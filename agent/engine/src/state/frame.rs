@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use levada_proto::offload::Enlistment;
 use levada_proto::peer::{FailureToken, RunContext};
 use levada_proto::{Durability, Failure, Mark, NodeId, OpId, Scope, Value};
 use levada_workflow::{BodyId, OpKind};
@@ -31,6 +32,12 @@ pub(crate) struct Run {
     pub is_collected: bool,
     /// The number of records that each node has sent. Kept only at the home.
     pub records_heard: BTreeMap<NodeId, u64>,
+    /// The helpers that this node has asked for, each with the answer if it has come.
+    pub helpers: BTreeMap<NodeId, Option<Enlistment>>,
+    /// The helpers that any node may have used. Kept only at the home.
+    pub enlisted: BTreeSet<NodeId>,
+    /// This node's ids of the guest calls, by their owners and serials.
+    pub guests: BTreeMap<(NodeId, u64), CallId>,
 }
 
 /// The state of one open body in one scope.
@@ -72,6 +79,9 @@ impl Run {
             open_items: 0,
             is_collected: false,
             records_heard: BTreeMap::new(),
+            helpers: BTreeMap::new(),
+            enlisted: BTreeSet::new(),
+            guests: BTreeMap::new(),
         }
     }
 

@@ -8,6 +8,7 @@ mod frame;
 mod leases;
 mod links;
 mod liveness;
+mod offloads;
 mod outboxes;
 mod ready;
 
@@ -18,4 +19,5 @@ pub use engine::Engine;
 pub(crate) use engine::Timer;
 pub(crate) use frame::Run;
 pub(crate) use leases::{Grantor, Held};
+pub(crate) use offloads::{Guest, Offload};
 pub(crate) use outboxes::Record;

@@ -23,6 +23,11 @@ impl Ready {
         self.queue.push_back((place, cause));
     }
 
+    /// True if no op is ready or being evaluated.
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty() && self.deferred.is_empty() && self.evaluation.is_none()
+    }
+
     /// Takes the next op. The run has then left the run queue.
     pub fn pop(&mut self) -> Option<(Place, Mark)> {
         self.is_scheduled = false;

@@ -221,7 +221,7 @@ impl Cluster {
                     let delay = Duration::from_micros(1 << self.rng.u32(..23));
                     self.schedule(delay, to.0.into(), Event::Message(NodeId(node as u16), message));
                 }
-                Action::Passed { .. } | Action::LeaseExtended => {}
+                Action::Passed { .. } | Action::LeaseExtended | Action::Balance(..) => {}
                 Action::Evaluate(evaluation) => {
                     self.evaluations += 1;
                     if let Some(evaluated) = evaluation.run() {

@@ -160,7 +160,9 @@ impl Instance {
         }
         };
         let value = blocking_if_large(length, parse).await?;
-        files.read_result(value, &self.version.buffers).await
+        let value = files.read_result(value, &self.version.buffers).await?;
+        let stored = self.version.buffers.adopt_value(value).await;
+        stored.map_err(|why| Failure::new(FailureKind::OutOfMemory, why))
     }
 }
 

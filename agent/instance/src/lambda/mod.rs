@@ -160,17 +160,16 @@ async fn event(arguments: Value) -> Result<Bytes, Box<Failure>> {
 
 /// Reads a response. One that is not JSON is bytes, unless it claims to be JSON.
 async fn result(Payload { body, claims_json }: Payload, version: &LoadedVersion) -> Outcome {
-    let text = body.clone();
+    let (text, out_of_memory) = (body.clone(), |why| Failure::new(FailureKind::OutOfMemory, why));
     match blocking_if_large(text.len() as u64, move || Value::from_json(&text)).await {
-        Ok(value) => Ok(value),
+        Ok(value) => version.buffers.adopt_value(value).await.map_err(out_of_memory),
         Err(_) if body.is_empty() => Ok(Value::Null),
         Err(ValueError::Syntax(why)) if claims_json => Err(Failure::new(
             FailureKind::Exception,
             format!("its response has a JSON `Content-Type`, but is not valid JSON: {why}"),
         )),
         Err(ValueError::Syntax(_)) => {
-            let stored = version.buffers.adopt(body).await;
-            stored.map(Value::Bytes).map_err(|why| Failure::new(FailureKind::OutOfMemory, why))
+            version.buffers.adopt(body).await.map(Value::Bytes).map_err(out_of_memory)
         }
         Err(error) => Err(Failure::new(FailureKind::Exception, error.to_string())),
     }

@@ -11,7 +11,7 @@ use levada_engine::{Call, Outcome};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::value::{Part, PartKind, ValueError};
 use levada_proto::{Blob, Failure, FailureKind, Value};
-use levada_store::{Buffer, Fill, Loan, Opened};
+use levada_store::{Buffer, Fill, Loan, Opened, UNCOUNTED_BYTES};
 use levada_system::blocking_if_large;
 use levada_workflow::Workflow;
 use rustc_hash::FxHashMap;
@@ -298,16 +298,25 @@ impl Session {
     }
 
     async fn assemble(&self, sent: Vec<SentPart>) -> io::Result<Outcome> {
-        let mut parts = Vec::with_capacity(sent.len());
+        let (mut parts, has_several) = (Vec::with_capacity(sent.len()), sent.len() > 1);
         for SentPart { kind, offset, contents } in sent {
             let blob = match contents {
-                Contents::Inline(bytes) if bytes.len() <= INLINE_BYTES => Blob::Heap(bytes),
-                // No buffer could be granted. The remote store may take it.
-                Contents::Inline(bytes) => match Box::pin(self.pool.adopt(bytes)).await {
-                    Ok(blob) => blob,
-                    Err(why) => return Ok(Err(Failure::new(FailureKind::OutOfMemory, why))),
-                },
+                // A small part must not keep the others' bytes on the heap.
+                Contents::Inline(bytes) if has_several && bytes.len() <= INLINE_BYTES => {
+                    bytes.to_vec().into()
+                }
+                Contents::Inline(bytes) => Blob::Heap(bytes),
                 Contents::Buffer { id, length } => self.written(id, length)?,
+            };
+            // A large part is on the heap only if no buffer could be granted.
+            let blob = match blob {
+                Blob::Heap(bytes) if bytes.len() > UNCOUNTED_BYTES => {
+                    match Box::pin(self.pool.adopt(bytes)).await {
+                        Ok(blob) => blob,
+                        Err(why) => return Ok(Err(Failure::new(FailureKind::OutOfMemory, why))),
+                    }
+                }
+                other => other,
             };
             parts.push(Part { kind, offset, blob });
         }

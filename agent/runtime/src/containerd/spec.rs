@@ -10,8 +10,9 @@ use serde_json::{Value, json};
 
 use super::images::Defaults;
 use super::{cgroup, seccomp};
+use crate::devices::DeviceNode;
 use crate::launch::{UNBUFFERED, search_paths};
-use crate::{Error, Launch, Program, network};
+use crate::{DeviceEdits, Error, Launch, Program, Volume, network};
 
 pub(crate) const NOBODY: u32 = 65534;
 const MAX_PIDS: u32 = 1024;
@@ -48,6 +49,12 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
         host_name = format!("levada-{}", id.rsplit('-').next().unwrap_or_default());
     }
     let (args, cwd) = command_line(launch, image);
+    let edits = &launch.devices;
+    let (devices, device_rules): (Vec<_>, Vec<_>) = edits.device_nodes.iter().map(device).unzip();
+    // runc adds null, zero, random and the like.
+    let device_rules = Vec::from_iter(
+        [json!({ "allow": false, "access": "rwm" })].into_iter().chain(device_rules),
+    );
 
     Ok(json!({
         "ociVersion": "1.0.2",
@@ -56,7 +63,7 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
             "args": args,
             "cwd": cwd,
             "env": environment(launch, image),
-            "user": { "uid": NOBODY, "gid": NOBODY },
+            "user": { "uid": NOBODY, "gid": NOBODY, "additionalGids": edits.additional_gids },
             // Empty, not absent: then the bounding set is cleared too.
             "capabilities": {},
             "noNewPrivileges": true,
@@ -64,7 +71,9 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
         },
         "hostname": host_name,
         "mounts": mounts(launch, &host_name)?,
+        "hooks": hooks(edits),
         "linux": {
+            "devices": devices,
             "namespaces": namespaces,
             // Relative, to nest under containerd's; one level, since runc leaves parents behind.
             "cgroupsPath": id,
@@ -72,14 +81,31 @@ pub(super) fn build(id: &str, launch: &Launch, image: &Defaults) -> Result<Value
                 "memory": memory,
                 "cpu": { "shares": cpu_shares },
                 "pids": { "limit": MAX_PIDS },
-                // runc adds null, zero, random and the like.
-                "devices": [{ "allow": false, "access": "rwm" }],
+                "devices": device_rules,
             },
             "maskedPaths": get_default_maskedpaths(),
             "readonlyPaths": get_default_readonly_paths(),
             "seccomp": seccomp::profile(),
         },
     }))
+}
+
+/// Returns a device's file, which belongs to the container's user, and the rule that allows it.
+fn device(DeviceNode { path, kind, major, minor, permissions, .. }: &DeviceNode) -> (Value, Value) {
+    let access = permissions.as_deref().unwrap_or("rw");
+    (
+        json!({ "path": path, "type": kind, "major": major, "minor": minor, "fileMode": 0o600, "uid": NOBODY, "gid": NOBODY }),
+        json!({ "allow": true, "type": kind, "major": major, "minor": minor, "access": access }),
+    )
+}
+
+fn hooks(edits: &DeviceEdits) -> BTreeMap<&str, Vec<Value>> {
+    let mut hooks: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for hook in &edits.hooks {
+        let entry = json!({ "path": hook.path, "args": hook.args, "env": hook.env, "timeout": hook.timeout });
+        hooks.entry(&*hook.hook_name).or_default().push(entry);
+    }
+    hooks
 }
 
 /// Returns the command line and the working directory.
@@ -155,6 +181,17 @@ fn mounts(launch: &Launch, host_name: &str) -> Result<Vec<Value>, Error> {
     for (from, at) in others.chain(packages).chain(launch.mounts.clone()) {
         mounts.push(bind(&from, &at.to_string_lossy(), "ro")?);
     }
+    for Volume { from, at, is_writable } in &launch.volumes {
+        // `rro` makes what is mounted below read-only too.
+        let access: &[_] = if *is_writable { &["rw"] } else { &["ro", "rro"] };
+        let options = [&["rbind", "rprivate", "nosuid", "nodev"], access].concat();
+        let mut mount = bind(from, &at.to_string_lossy(), "")?;
+        mount["options"] = json!(options);
+        mounts.push(mount);
+    }
+    mounts.extend(launch.devices.mounts.iter().map(|it| {
+        json!({ "type": it.kind, "source": it.host_path, "destination": it.container_path, "options": it.options })
+    }));
     Ok(mounts)
 }
 

@@ -66,6 +66,8 @@ impl Fixture {
             program: Program::Python("boot.py"),
             default_env: Vec::new(),
             mounts: Vec::new(),
+            volumes: Vec::new(),
+            devices: Default::default(),
             packages: None,
             has_pipes: false,
             folder: self.dir.path().join("sdk"),

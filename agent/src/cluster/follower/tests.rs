@@ -26,7 +26,15 @@ fn cluster(draining: bool, plans: &[(u64, Stage, u32)]) -> Arc<Cluster> {
         warm: None,
     };
     let (address, capacity) = (([127, 0, 0, 1], 1).into(), Capacity::default());
-    let member = Member { id: NODE, name: "n".into(), address, capacity, up: true, draining };
+    let member = Member {
+        id: NODE,
+        name: "n".into(),
+        address,
+        capacity,
+        offer: Arc::default(),
+        up: true,
+        draining,
+    };
     let deployments = plans.iter().map(deploy).map(Arc::new).collect();
     Arc::new(Cluster { members: vec![member], deployments, ..Cluster::default() })
 }

@@ -24,7 +24,7 @@ use crate::rig::http::PATIENCE;
 use crate::rig::{Daemon, Levada, Machine, Process, free_address};
 
 const CAPACITY: Capacity =
-    Capacity { slots: 64, cores: 8, memory_bytes: 1 << 36, quota_bytes: 1 << 32 };
+    Capacity { slots: 64, cores: 8, memory_bytes: 1 << 36, quota_bytes: 1 << 32, gained_bytes: 0 };
 /// Of a workflow, on each node.
 const STEPS: usize = 3;
 /// One thread makes the handshakes of them all.

@@ -91,7 +91,7 @@ fn settle(engines: &mut [Engine], home: NodeId) -> Result<u64> {
                     events.push_back((to, Event::Message(node, message)));
                 }
                 Action::Notice(_, Notice::Ended(outcome)) => has_succeeded = outcome.is_ok(),
-                Action::Passed { .. } | Action::LeaseExtended => {}
+                Action::Passed { .. } | Action::LeaseExtended | Action::Balance(..) => {}
                 other => bail!("nothing here should lead to {other:?}"),
             }
         }

@@ -1,12 +1,15 @@
 //! `agent`.
 
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::ArgMatches;
-use levada_agent::{Allowance, Joining, Mode, RunSettings, TraceSettings};
+use levada_agent::{
+    Allowance, DeviceSettings, Equipment, Joining, Mode, RunSettings, TraceSettings, VolumeSettings,
+};
 use levada_proto::Pattern;
 use levada_workflow::{parse_duration, parse_size};
 use serde::Deserialize;
@@ -44,6 +47,17 @@ pub struct Arguments {
     /// Workflows whose containers may have `network: host`, such as legacy-* [default: none]
     #[arg(long, value_name = "PATTERN")]
     host_network: Option<Vec<String>>,
+    #[arg(skip)]
+    #[serde(default)]
+    labels: BTreeMap<String, String>,
+    #[arg(skip)]
+    #[serde(default)]
+    volumes: BTreeMap<String, VolumeSettings>,
+    #[arg(skip)]
+    #[serde(default)]
+    devices: BTreeMap<String, DeviceSettings>,
+    #[arg(skip)]
+    cdi_dirs: Option<Vec<PathBuf>>,
     /// For its instances and its store [default: the machine's]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
@@ -104,7 +118,7 @@ pub struct Arguments {
     /// The least that it logs [default: info]
     #[arg(long, value_enum, value_name = "LEVEL")]
     log_level: Option<logging::Level>,
-    /// A TOML file of these options, with _ for -
+    /// A TOML file of these options, with _ for -, and of its labels, volumes and devices
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     config: Option<PathBuf>,
@@ -171,13 +185,21 @@ impl Arguments {
         let pattern = |text: &String| {
             Pattern::new(text).map_err(|why| Usage(format!("--host-network has `{text}`: {why}")))
         };
-        Ok(Allowance {
+        let equipment = Equipment {
+            labels: self.labels.clone(),
+            volumes: self.volumes.clone(),
+            devices: self.devices.clone(),
+            cdi_dirs: self.cdi_dirs.clone(),
             host_network: self
                 .host_network
                 .iter()
                 .flatten()
                 .map(pattern)
                 .collect::<Result<_, _>>()?,
+        };
+        equipment.check().map_err(|why| Usage(format!("in the --config file, {why}")))?;
+        Ok(Allowance {
+            equipment,
             package_cache: None,
             slots: self.slots.map(u32::from),
             memory_bytes: size_or_zero("memory", &self.memory)?,
