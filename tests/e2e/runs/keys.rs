@@ -78,6 +78,8 @@ fn drain_hands_the_keys_on() {
     let (old, new) = (home_of(&first), 1 - home_of(&first));
     let drain = cluster.user.spawn(&mut cluster.levada(&format!("drain n{old}")));
     cluster.wait_for_status(old, "draining");
+    // The agent hears of it a moment after the controller.
+    eventually("the drain", || (cluster.agent(old).get("/readyz").status == 503).then_some(()));
 
     let second = eventually("the new coordinator", || {
         let answer = cluster.agent(new).with_key("second").post(RUNS, &json!(2));

@@ -108,7 +108,8 @@ fn the_packaged_configurations_and_the_manual_have_every_option() {
             assert_says(&manual, &[&format!("`--{flag}")]);
         }
         // The file is read whole before the address is looked at.
-        user.write("all.toml", &config);
+        let gpus = r#""nvidia.com/gpu=0", "nvidia.com/gpu=1""#;
+        user.write("all.toml", config.replace("/srv/genomes", "/").replace(gpus, "'/dev/zero'"));
         let said = user.levada(daemon).args(["--config", "all.toml", "--listen", "-"]).fails(2);
         assert_says(&said, &["--listen must be"]);
     }
