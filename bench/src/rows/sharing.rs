@@ -67,7 +67,7 @@ pub fn fairness(levada: &Levada, report: &mut Report) -> Result<()> {
         file["steps"] = json!([{"foreach": "${ lists.range(1000) }", "as": "x", "steps": [call]}]);
     })?;
     let quick = modest("quick", 0.02, |_| {})?;
-    let levada = levada.configured(pick("", "slots = 8"));
+    let levada = levada.configured(pick("", "slots = 8")).on_two_nodes();
     levada.with_dev(&[batch.path(), quick.path()], |dev| {
         let alone = time_quick_runs(&dev.api)?;
         fill(&dev.api)?;
@@ -83,17 +83,21 @@ pub fn fairness(levada: &Levada, report: &mut Report) -> Result<()> {
     })
 }
 
-/// Starts the batch, and returns when it gets no more instances.
+/// Starts the batch, and returns when it gets no more instances on either node.
 fn fill(api: &Api) -> Result<()> {
     api.connect()?.exchange(&api.post("/v1/workflows/batch/runs", "{}"))?;
-    let (mut before, began) = (0.0, Instant::now());
+    let (mut before, began) = ([0.0; 2], Instant::now());
     loop {
         sleep(Duration::from_secs(1));
-        let now = api.metric_with("instances", "workflow=\"batch\"")?;
-        if now > 4.0 && now == std::mem::replace(&mut before, now) {
+        let own = api.metric_with("instances", "workflow=\"batch\"")?;
+        let now = [own, api.metric("calls_offloaded_total")?];
+        if now.iter().all(|count| *count > 4.0) && now == std::mem::replace(&mut before, now) {
             return Ok(());
         }
-        ensure!(began.elapsed() < Duration::from_secs(60), "the batch has {now} instances");
+        ensure!(
+            began.elapsed() < Duration::from_secs(60),
+            "the batch's instances and offloaded calls are {now:?}"
+        );
     }
 }
 
