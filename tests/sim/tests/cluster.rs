@@ -47,6 +47,11 @@ fn a_redrive_just_after_a_restart_waits_for_the_leases_from_before_it() {
 }
 
 #[test]
+fn an_idle_instance_gives_up_the_only_device_when_its_turn_ends() {
+    levada_sim::run(178475..178476);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

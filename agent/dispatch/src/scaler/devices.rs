@@ -92,8 +92,11 @@ impl<C: Copy + Ord> Scaler<C> {
             let rank = (!pool.has_spare(), !is_unused, pool.size() == 1, idle_since.is_none());
             (is_fair && can_stop && needy.has_demand()).then_some((rank, *victim))
         });
-        if let Some((_, victim)) = victims.min() {
-            self.give_way(victim, waited);
+        match victims.min() {
+            Some((_, victim)) => self.give_way(victim, waited),
+            // A turn ends with no event, and a device should not idle until the next second's tick.
+            None if needy.lacks_first_instance() => self.wake_by(now + EVICTABLE_AFTER / 8),
+            None => {}
         }
     }
 
