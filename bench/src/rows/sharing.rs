@@ -1,5 +1,6 @@
 //! Workflows that share a node: how many calls fit, and what a batch does to a quick run.
 
+use std::collections::BTreeMap;
 use std::thread::{scope, sleep};
 use std::time::{Duration, Instant};
 
@@ -83,21 +84,24 @@ pub fn fairness(levada: &Levada, report: &mut Report) -> Result<()> {
     })
 }
 
-/// Starts the batch, and returns when it gets no more instances on either node.
+/// Starts the batch, and returns when no more of its calls begin on either node.
 fn fill(api: &Api) -> Result<()> {
-    api.connect()?.exchange(&api.post("/v1/workflows/batch/runs", "{}"))?;
-    let (mut before, began) = ([0.0; 2], Instant::now());
+    let run = api.connect()?.exchange(&api.post("/v1/workflows/batch/runs", "{}"))?;
+    let run: Value = serde_json::from_slice(&run)?;
+    let path = format!("/v1/runs/{}/steps", run["id"].as_str().context("the run has no id")?);
+    let (mut before, began) = (BTreeMap::new(), Instant::now());
     loop {
         sleep(Duration::from_secs(1));
-        let own = api.metric_with("instances", "workflow=\"batch\"")?;
-        let now = [own, api.metric("calls_offloaded_total")?];
-        if now.iter().all(|count| *count > 4.0) && now == std::mem::replace(&mut before, now) {
+        let (steps, mut running) = (api.json(&path)?, BTreeMap::<String, u32>::new());
+        let steps = steps["steps"].as_array().context("no steps came")?.iter();
+        for step in steps.filter(|step| step["status"] == "running" && step["step"] == "work") {
+            *running.entry(step["node"].to_string()).or_default() += 1;
+        }
+        if running.values().filter(|calls| **calls > 4).count() == 2 && running == before {
             return Ok(());
         }
-        ensure!(
-            began.elapsed() < Duration::from_secs(60),
-            "the batch's instances and offloaded calls are {now:?}"
-        );
+        ensure!(began.elapsed() < Duration::from_secs(60), "the batch has only {running:?}");
+        before = running;
     }
 }
 
