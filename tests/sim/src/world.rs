@@ -188,10 +188,19 @@ impl World {
         let clients = clients.unwrap_or_else(|_| panic!("a run never ended: {:?}", self.loads()));
 
         let homes = || self.all_nodes().map(|node| self.agent(node)?.home());
+        let is_quiet = || {
+            homes().all(|home| home.is_some_and(|home| home.under_way() == 0))
+                && self.tables.lock().have_all_ended()
+        };
+        // A run that is moving in is at no home for a moment, so the quiet must last.
+        let stays_quiet = async || {
+            is_quiet() && {
+                sleep(SETTLING).await;
+                is_quiet()
+            }
+        };
         let all_ended = async {
-            while !homes().all(|home| home.is_some_and(|home| home.under_way() == 0))
-                || !self.tables.lock().have_all_ended()
-            {
+            while !stays_quiet().await {
                 // Cancel runs that wait, since those that were never acknowledged get no signals.
                 let waits = self.versions.first.case().yaml.contains("\"wait\"");
                 for home in homes().flatten().filter(|_| waits) {
@@ -204,7 +213,6 @@ impl World {
             }
         };
         timeout(PATIENCE, all_ended).await.expect("a run that nobody waits for never ended");
-        sleep(SETTLING).await;
         for agent in self.all_nodes().filter_map(|node| self.agent(node)) {
             let load = agent.shard.lock().load();
             assert_eq!((load.engine_entries, load.calls), (0, 0), "a shard has state left");

@@ -52,6 +52,11 @@ fn an_idle_instance_gives_up_the_only_device_when_its_turn_ends() {
 }
 
 #[test]
+fn an_unacknowledged_run_that_waits_while_it_moves_in_can_be_cancelled_afterwards() {
+    levada_sim::run(292846..292847);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));
