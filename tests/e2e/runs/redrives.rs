@@ -55,6 +55,17 @@ fn a_redrive_keeps_each_block_that_succeeded_and_begins_anew_one_that_was_cleane
 }
 
 #[test]
+fn a_block_that_caught_its_first_items_failure_is_kept_beside_a_longer_foreach() {
+    let steps = "[{foreach: [x, y], as: n, steps: [<a n>]},
+        {try: [{foreach: [1, 2], as: m, concurrency: 1, steps: [<b>, {fail: no}]}], catch: [<c>]}, <d>]";
+    let user = User::new();
+    user.workflow("app", &workflow("", steps), PYTHON);
+    let (_dev, api) = user.dev("app");
+    let run = failed_at(&user, &api, "d");
+    assert_eq!((redrive(&api, &run, "&from=d"), names_called(&user)), (json!("d"), "d".to_owned()));
+}
+
+#[test]
 fn a_redrive_after_a_failed_cleanup_does_not_repeat_the_steps_that_had_succeeded() {
     let user = User::new();
     user.workflow("app", &workflow("", "[{try: [<a>], finally: [<b>, <c>]}]"), PYTHON);

@@ -57,6 +57,11 @@ fn an_unacknowledged_run_that_waits_while_it_moves_in_can_be_cancelled_afterward
 }
 
 #[test]
+fn the_items_of_one_foreach_do_not_pass_for_those_of_another_in_a_redrive() {
+    levada_sim::run(415919..415920);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

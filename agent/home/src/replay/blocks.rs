@@ -88,7 +88,7 @@ impl<H: Host> Walk<'_, H> {
             // An item with no record matters only if it may have been under way.
             let may_have_begun = unfinished == 0
                 || unfinished < concurrency.unwrap_or(DEFAULT_WINDOW) && self.interrupted < MAX_IDS;
-            let value = match self.has_records(body, &position)
+            let value = match self.has_records(op, body, &position)
                 || may_have_begun && !self.has_idled_too_long()
             {
                 true => self.body(body, &position, item.clone()).await?,
@@ -110,6 +110,7 @@ impl<H: Host> Walk<'_, H> {
     /// Walks a `loop`, and returns its value if the records finish it.
     pub async fn repeat(
         &mut self,
+        op: OpId,
         first: &Formula,
         condition: &Formula,
         body: BodyId,
@@ -121,7 +122,7 @@ impl<H: Host> Walk<'_, H> {
             let inner = position.inside(iteration, Some(iteration));
             next = match self.holds(condition, position, &state).await {
                 Some(false) => return Ok(Some(state)),
-                Some(true) if self.has_records(body, &inner) || !self.has_idled_too_long() => {
+                Some(true) if self.has_records(op, body, &inner) || !self.has_idled_too_long() => {
                     self.body(body, &inner, state).await?
                 }
                 _ => None,
@@ -158,14 +159,14 @@ impl<H: Host> Walk<'_, H> {
         Some(blocking_if_large(cost, move || match_items(&digests, &earlier)).await)
     }
 
-    fn has_records(&mut self, body: BodyId, position: &Position) -> bool {
+    fn has_records(&mut self, op: OpId, body: BodyId, position: &Position) -> bool {
         if let Some(earlier) = self.earlier() {
-            return position.path.as_ref().is_some_and(|path| earlier.paths.contains(path));
+            return self.address(op, position).is_some_and(|it| earlier.recorded.contains(&it));
         }
         let has_some =
             self.stored.inside(&position.scope, ops_in(self.graph, body)).next().is_some();
         if has_some && matches!(self.purpose, Purpose::Survey) {
-            self.survey.paths.extend(position.path.clone());
+            self.survey.recorded.extend(self.address(op, position));
         }
         has_some
     }

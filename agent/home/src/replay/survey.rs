@@ -20,8 +20,8 @@ pub(super) struct Survey {
     pub tries: FxHashMap<Address, Seen<Try>>,
     /// The digests of the items of each `foreach`.
     pub lists: FxHashMap<Address, Arc<Vec<Option<Digest>>>>,
-    /// The items and iterations that have records inside.
-    pub paths: FxHashSet<Scope>,
+    /// The items and iterations that have records inside, each under its block's name.
+    pub recorded: FxHashSet<Address>,
 }
 
 /// What a survey has found of a step or a `try`.

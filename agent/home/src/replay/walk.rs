@@ -174,7 +174,7 @@ impl<'a, H: Host> Walk<'a, H> {
             OpKind::Switch(cases) => self.switch(cases, position).await?,
             OpKind::Foreach { list, .. } => self.foreach(op, list, position).await?,
             OpKind::Loop { first, condition, body } => {
-                self.repeat(first, condition, *body, position).await?
+                self.repeat(op, first, condition, *body, position).await?
             }
             OpKind::Try(parts) => self.attempt(op, *parts, position).await?,
         };
