@@ -62,6 +62,11 @@ fn the_items_of_one_foreach_do_not_pass_for_those_of_another_in_a_redrive() {
 }
 
 #[test]
+fn a_parent_that_has_moved_in_replaces_the_child_that_its_move_cancelled() {
+    levada_sim::run(576017..576018);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

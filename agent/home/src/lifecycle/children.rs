@@ -153,7 +153,11 @@ impl<H: Host> StepRequest<'_, H> {
                 ended.status == Status::Cancelled
                     || ended.status == Status::Failed && ended.at <= head.driven_at
             });
-            if !is_same {
+            // The run's departure has cancelled it, and the run has come back before its end.
+            let is_ending = child.head.durability == Durability::None
+                && child.head.ended.is_none()
+                && child.live().is_some_and(|live| live.cancelled.initialized());
+            if !is_same || is_ending && !is_unwanted {
                 self.until_over(self.task.stop_child(&child)).await?;
             } else if !is_stale || is_unwanted {
                 return Ok(Ok(child));
