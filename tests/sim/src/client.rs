@@ -10,6 +10,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::node::Machine;
 use crate::nonces::value;
+use crate::outside::Excuse;
 use crate::places::is_in_a_catch;
 use crate::versions::{ON_FAILURE, Version};
 use crate::world::{Storage, World};
@@ -172,7 +173,9 @@ impl Client {
         let from = self.is_stuck_in_a_catch(run, end).then(|| "s1".to_owned()).or(from);
         let is_new = takes_latest && Arc::ptr_eq(&self.version(run), &versions.first);
         for step in from.iter().chain(is_new.then_some(&versions.edited_step)) {
-            world.outside.lock().excuse(run.id, versions.first.may_follow(step));
+            let (redrives, may_repeat) =
+                (run.head.redrives, Box::new(versions.first.may_follow(step)));
+            world.outside.lock().excuse(Excuse { run: run.id, redrives, may_repeat });
         }
         world.tell_story(format_args!(
             "{} is redriven from {from:?}, latest: {takes_latest}",

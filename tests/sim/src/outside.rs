@@ -36,6 +36,19 @@ pub(crate) struct Attempt {
     pub is_owed: bool,
 }
 
+/// Lets a run do again some steps that it began up to its redrive of this number.
+pub(crate) struct Excuse {
+    pub run: RunId,
+    pub redrives: u32,
+    pub may_repeat: Box<dyn Fn(&str) -> bool + Send>,
+}
+
+impl Excuse {
+    fn covers(&self, Attempt { run, redrives, position, .. }: &Attempt) -> bool {
+        *run == self.run && *redrives <= self.redrives && (self.may_repeat)(&position.key.0)
+    }
+}
+
 struct Execution {
     attempt: Attempt,
     /// The executions whose values it was given.
@@ -66,12 +79,13 @@ pub(crate) struct Outside {
     /// Each call's latest execution, whose effect stands.
     latest: BTreeMap<(RunId, CallKey), usize>,
     by_id: BTreeMap<String, usize>,
+    excuses: Vec<Excuse>,
 }
 
 impl Outside {
     pub fn new(durability: Durability) -> Self {
-        let (troubles, all, latest, by_id) = Default::default();
-        Self { durability, leaves_values_out: false, troubles, all, latest, by_id }
+        let (troubles, all, latest, by_id, excuses) = Default::default();
+        Self { durability, leaves_values_out: false, troubles, all, latest, by_id, excuses }
     }
 
     /// Checks and executes a call, and returns its value. `case` is the version that the run is on.
@@ -82,7 +96,8 @@ impl Outside {
         let found = follows.map(|key| (key.clone(), self.latest(run, key))).collect();
         let (salt, data) = (arguments["salt"].as_u64().unwrap(), &arguments["data"]);
         let result = levada_model::call(&attempt.function, salt, data);
-        let (is_undone, is_excused, finished) = (false, false, None);
+        let is_excused = self.excuses.iter().any(|excuse| excuse.covers(&attempt));
+        let (is_undone, finished) = (false, None);
         let new = Execution { attempt, read, found, is_undone, is_excused, finished };
         if let Some(before) = self.latest(run, &key) {
             self.check_repeat(&self.all[before], &new);
@@ -97,11 +112,10 @@ impl Outside {
         with_nonce(result, index)
     }
 
-    /// Lets the run do again the steps for which `may_repeat` holds.
-    pub fn excuse(&mut self, run: RunId, may_repeat: impl Fn(&str) -> bool) {
-        for execution in self.all.iter_mut().filter(|execution| execution.attempt.run == run) {
-            execution.is_excused |= may_repeat(&execution.attempt.position.key.0);
-        }
+    /// Applies an excuse to the calls so far, and to those that a lost home's peers may yet begin.
+    pub fn excuse(&mut self, excuse: Excuse) {
+        self.all.iter_mut().for_each(|it| it.is_excused |= excuse.covers(&it.attempt));
+        self.excuses.push(excuse);
     }
 
     /// Checks that one execution of the workflow could have left the world so, and given this

@@ -67,6 +67,11 @@ fn a_parent_that_has_moved_in_replaces_the_child_that_its_move_cancelled() {
 }
 
 #[test]
+fn a_step_that_is_redriven_from_gets_a_new_id_though_its_old_call_began_late() {
+    levada_sim::run(985822..985823);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));
