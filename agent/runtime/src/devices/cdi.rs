@@ -92,8 +92,8 @@ pub(super) fn look_up(devices: &[(&str, &str)], dirs: &[PathBuf]) -> Result<Devi
     let files = Vec::from_iter(dirs.iter().flat_map(|dir| files_in(dir)).map(|path| read(&path)));
     let mut used = BTreeSet::new();
     for &(kind, name) in devices {
-        let mut of_kind = files.iter().flatten().enumerate().filter(|(_, file)| file.kind == kind);
-        let found = of_kind.by_ref().filter_map(|(number, file)| {
+        let of_kind = files.iter().flatten().enumerate().filter(|(_, file)| file.kind == kind);
+        let found = of_kind.filter_map(|(number, file)| {
             Some((number, file, file.devices.iter().find(|device| device.name == name)?))
         });
         let Some((number, file, device)) = found.last() else {
