@@ -23,6 +23,7 @@ mod starting;
 mod state;
 mod steps;
 mod usage;
+mod values;
 
 pub(crate) use budget::InputBudget;
 pub(crate) use nodes::Nodes;

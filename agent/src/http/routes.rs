@@ -15,6 +15,7 @@ use super::nodes::{FromPeer, Nodes, to_controller};
 use super::state::{Monitoring, Records, RunStarter, Runs};
 use super::{
     coordinator, graph, integrations, list, logs, page, redrive, runs, starting, steps, usage,
+    values,
 };
 use crate::rates::Rates;
 use crate::triggers::Timetables;
@@ -53,6 +54,7 @@ impl Api {
         let at_home = with(one_run(), &starter.runs)
             .merge(with(one_runs_records(), &records))
             .merge(with(redriving(), &starter))
+            .merge(values::routes(&starter, &records))
             .map(|router| {
                 router.route_layer(middleware::from_fn_with_state(
                     (nodes.clone(), records.home.clone()),
@@ -72,7 +74,7 @@ impl Api {
         let Routes { router, operations } = levada_api::complete(own, ready, nodes.cluster.clone());
         _ = described.set(operations);
         let for_peers = coordinator::routes(starter.admission.clone(), timetables, rates)
-            .route("/peer/steps/{run}", get(steps::tell_peer).with_state(records.clone()))
+            .merge(steps::peer_routes(records.clone()))
             .route("/peer/logs/{run}", get(logs::tell_peer).with_state(records))
             .route("/peer/traffic/{workflow}", get(graph::tell_peer).with_state(monitoring.clone()))
             .route("/peer/usage", get(usage::tell_peer).with_state(monitoring));
@@ -103,8 +105,6 @@ fn one_run() -> Routes<Arc<Runs>> {
     Routes::default()
         .add(runs::show, Operation::get("/v1/runs/{id}", "getRun", "A run")
             .query::<runs::Showing>().answers(200, RUN))
-        .add(runs::blob, Operation::get("/v1/runs/{id}/blobs/{blob}", "getBlob", "Bytes of a run's output")
-            .answers(200, Content::BYTES))
         .add(runs::cancel, Operation::post("/v1/runs/{id}/cancel", "cancelRun", "Stop a run")
             .query::<runs::Cancelling>().answers(200, RUN))
         .add(runs::signal, Operation::post("/v1/runs/{id}/signals/{name}", "signalRun", "Send a run a signal")

@@ -156,22 +156,6 @@ pub(super) async fn show(
     Ok(describe::respond(run, end, describe).await)
 }
 
-pub(super) async fn blob(
-    State(runs): State<Arc<Runs>>,
-    path: Segments<(String, String)>,
-    caller: Caller,
-) -> Result<Response, Problem> {
-    let (id, blob) = path?.0;
-    let (_, end) = wait_for(&runs, find(&runs.home, &id, &caller).await?, Wait::No).await?;
-    let found = end
-        .as_ref()
-        .zip(blob.parse().ok())
-        .and_then(|(end, index): (_, usize)| end.value.blobs.get(index));
-    let (_, bytes) =
-        found.ok_or_else(|| Problem::not_found(format!("run {id} has no blob `{blob}`")))?;
-    Ok(describe::bytes(bytes))
-}
-
 pub(super) async fn cancel(
     State(runs): State<Arc<Runs>>,
     id: Segments<String>,

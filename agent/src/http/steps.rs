@@ -4,9 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use axum::Router;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::response::Response;
+use axum::routing::get;
 use levada_api::shapes::Time;
 use levada_api::{Caller, Problem, Segments, json_response};
 use levada_proto::RunId;
@@ -140,7 +142,12 @@ pub(super) async fn list(
     Ok(blocking(move || json_response(arrange(known, accepted_at, limit))).await)
 }
 
-pub(super) async fn tell_peer(
+/// Returns the routes that only peers reach.
+pub(super) fn peer_routes(records: Arc<Records>) -> Router {
+    Router::new().route("/peer/steps/{run}", get(tell_peer)).with_state(records)
+}
+
+async fn tell_peer(
     State(records): State<Arc<Records>>,
     id: Segments<String>,
 ) -> Result<Response, Problem> {

@@ -17,6 +17,7 @@ mod reference;
 mod run;
 mod runs;
 mod secrets;
+mod show;
 mod table;
 mod timeline;
 mod validate;
@@ -50,7 +51,7 @@ pub enum Command {
     /// List runs, newest first
     Runs(runs::ListArguments),
     /// Show a run, with a timeline of its steps
-    Show(runs::ShowArguments),
+    Show(show::Arguments),
     /// Print what a run's functions printed, from all nodes
     Logs(logs::Arguments),
     /// Stop a run
@@ -118,7 +119,7 @@ impl Command {
             Self::Dev(arguments) => block_on(dev::execute(arguments)),
             Self::Invoke(arguments) => block_on(invoke::execute(arguments)),
             Self::Runs(arguments) => block_on(runs::list(arguments)),
-            Self::Show(arguments) => block_on(runs::show(arguments)),
+            Self::Show(arguments) => block_on(show::execute(arguments)),
             Self::Logs(arguments) => block_on(logs::execute(arguments)),
             Self::Cancel(arguments) => block_on(runs::cancel(arguments)),
             Self::Redrive(arguments) => block_on(redrive::run(arguments)),
