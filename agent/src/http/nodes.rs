@@ -45,6 +45,16 @@ pub(super) struct Gathered<T> {
 }
 
 impl Nodes {
+    #[allow(dead_code)]
+    pub fn new(
+        own: NodeId,
+        cluster: ClusterView,
+        peers: Peers,
+        controller: ControllerHandle,
+    ) -> Self {
+        Self { own, cluster, peers, controller }
+    }
+
     /// Asks every node. `own` answers for this one, and `ask` for each of the others.
     pub(super) async fn gather<T, F: Future<Output = Option<T>>>(
         &self,
