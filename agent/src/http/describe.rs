@@ -21,18 +21,18 @@ use serde_json::{Value, json};
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub(super) struct RunSummary {
     pub id: String,
-    workflow: String,
+    pub workflow: String,
     version: String,
     /// Its idempotency key.
     key: Option<String>,
     /// Of a child run.
-    parent: Option<String>,
+    pub parent: Option<String>,
     /// `queued`, `running`, `succeeded`, `failed` or `cancelled`.
-    status: String,
+    pub status: String,
     pub created_at: Time,
     ended_at: Option<Time>,
     /// How often it has been redriven.
-    redrives: u32,
+    pub redrives: u32,
     /// How long it ran, without the time from each failure to its redrive. Null until it has ended.
     duration_seconds: Option<f64>,
 }

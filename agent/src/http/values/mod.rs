@@ -18,6 +18,12 @@ pub(super) fn routes(starter: &Arc<RunStarter>, _records: &Arc<Records>) -> Rout
         .map(|router| router.with_state(starter.runs.clone()))
 }
 
+/// Returns the routes that only peers reach.
+#[allow(dead_code)]
+pub(super) fn peer_routes(_starter: &Arc<RunStarter>, _records: &Arc<Records>) -> axum::Router {
+    axum::Router::new()
+}
+
 async fn blob(
     State(runs): State<Arc<super::Runs>>,
     path: Segments<(String, String)>,
