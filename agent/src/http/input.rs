@@ -54,6 +54,11 @@ async fn read_charged(
     buffers: Option<&BufferPool>,
     charge: &Arc<Charge>,
 ) -> Result<Value, Problem> {
+    // A rerun brings its input as a value.
+    if let Some(input) = request.extensions_mut().remove::<Value>() {
+        let has_room = charge.add(input.weight().text_bytes * PARSED_FACTOR);
+        return has_room.then_some(input).ok_or_else(crowded);
+    }
     let headers = request.headers();
     let text_of = |name| headers.get(name).and_then(|value| value.to_str().ok());
     let media_type = text_of(header::CONTENT_TYPE).and_then(|text| text.split(';').next());
