@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use levada_api::ClusterView;
-use levada_home::{Key, Refusal, Request, Run};
+use levada_home::{Key, Refusal, Request, Run, check_input};
 use levada_proto::{NodeId, Span, Value};
 use tokio::sync::watch;
 
@@ -65,16 +65,30 @@ pub(crate) enum Rejection {
 
 impl Admission {
     /// Starts a run of the active version, or finds the one that began with its key. It does not
-    /// wait between its checks and the run's start, so nothing can change there.
+    /// wait between its last checks and the run's start, so nothing can change there.
     pub async fn admit(&self, workflow: &str, run: NewRun) -> Result<Run, Rejection> {
         let NewRun { input, key, scheduled_at, trace, is_awaited, charge } = run;
-        let target = target(self.active(workflow)?.version);
+        let (target, queue) = loop {
+            let version = self.active(workflow)?.version;
+            let queue = check_input(&version.workflow, &input).await;
+            if Arc::ptr_eq(&version, &self.active(workflow)?.version) {
+                break (target(version), queue);
+            }
+        };
+        let queue = match (queue, &key) {
+            // The key's run may have begun on a version that took its input.
+            (Err(refusal), Some(key)) => {
+                let first = Box::pin(self.home.repeat(&target.workflow, key)).await;
+                return Ok(first.unwrap_or(Err(refusal))?);
+            }
+            (queue, _) => queue?,
+        };
         if key.is_some() && !self.shares_keys(workflow) {
             self.check_coordinator(workflow)?;
         }
         let parent = None;
         let request =
-            Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge };
+            Request { target, key, parent, scheduled_at, trace, input, queue, is_awaited, charge };
         if request.key.is_none() {
             return Ok(self.home.accept(request)?);
         }
@@ -94,6 +108,15 @@ impl Admission {
     /// Returns true if this node looks for the workflow's keys in the database.
     pub fn shares_keys(&self, workflow: &str) -> bool {
         self.home.database().is_some() && self.cluster.borrow().shares_keys(workflow)
+    }
+
+    /// Returns the other node that should be the home of the version's runs, if one should. Without
+    /// a database, runs that queue are at their coordinator, so no other node can hold up a queue.
+    pub fn better_home(&self, version: &Version) -> Option<NodeId> {
+        version.workflow.concurrency.as_ref()?;
+        let cluster = self.cluster.borrow();
+        let coordinator = cluster.coordinators.get(&version.workflow.name)?.node;
+        (cluster.database.is_none() && coordinator != self.node).then_some(coordinator)
     }
 
     /// Checks whether a run would be admitted now, so that a refusal need not wait for a large

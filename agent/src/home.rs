@@ -1,26 +1,34 @@
 //! What the runs whose home is this node need of the rest of the agent.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::to_bytes;
+use axum::extract::Request;
 use bytes::Bytes;
 use levada_api::ClusterView;
 use levada_engine::{Event, Start};
 use levada_home::database::Loss;
+use levada_home::queues::{Answer, Question};
 use levada_home::{End, Head, Host, Incident, Micros, Notices, Stance, Status, Target};
 use levada_postgres::Postgres;
 use levada_proto::limits::INLINE_BYTES;
-use levada_proto::{Blob, RunId, TermId};
+use levada_proto::{Blob, NodeId, RunId, TermId};
 use levada_workflow::Workflow;
 use tokio::time::Instant;
 
 use crate::journal::Folder;
 use crate::observe::{Metrics, Recorder};
+use crate::peers::Peers;
 use crate::shard::ShardHandle;
 use crate::version::{Closed, Serving, ServingView, Version};
 use crate::versions::VersionsHandle;
 
 pub(crate) type Home = levada_home::Home<HomeHost>;
+
+/// Where peers ask this node's home about queues.
+pub(crate) const QUEUES_PATH: &str = "/peer/queues";
 
 pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
     let workflow = &version.workflow;
@@ -39,6 +47,7 @@ pub(crate) struct HomeHost {
     pub versions: VersionsHandle,
     pub serving: ServingView,
     pub cluster: ClusterView,
+    pub peers: Peers,
     pub recorder: Arc<Recorder>,
     pub metrics: Arc<Metrics>,
 }
@@ -119,6 +128,30 @@ impl Host for HomeHost {
             Some(Closed::Starting) => Stance::Starting,
             Some(Closed::Draining | Closed::Stopping) => Stance::Leaving,
         }
+    }
+
+    fn coordinator(&self, workflow: &str) -> Option<(NodeId, u64)> {
+        let coordinator = *self.cluster.borrow().coordinators.get(workflow)?;
+        coordinator.from.is_none().then_some((coordinator.node, coordinator.since))
+    }
+
+    async fn ask_peer(&self, node: NodeId, question: Question) -> io::Result<Answer> {
+        if self.cluster.borrow().member(node).is_none() {
+            return Err(io::ErrorKind::NotFound.into());
+        }
+        let request = Request::post(QUEUES_PATH).body(serde_json::to_vec(&question)?.into());
+        let response = self.peers.ask(node, request.map_err(io::Error::other)?).await;
+        let response = response.map_err(io::Error::other)?;
+        if !response.status().is_success() {
+            return Err(io::Error::other(format!("it answered {}", response.status())));
+        }
+        let body = to_bytes(response.into_body(), usize::MAX).await.map_err(io::Error::other)?;
+        Ok(serde_json::from_slice(&body)?)
+    }
+
+    fn may_start_queued(&self) -> bool {
+        self.serving.borrow().closed != Some(Closed::Stopping)
+            && self.cluster.borrow().database.as_ref().is_none_or(|it| it.journals.is_empty())
     }
 
     fn count_departure(&self, version: &Arc<Version>) {

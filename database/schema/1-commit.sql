@@ -18,7 +18,13 @@ create type levada.run_commit as (
     expires_at bigint,
     is_key_only bool,
     bytes bigint,
-    head text
+    head text,
+    queue text,
+    entry bigint,
+    -- Set only for a run from a journal.
+    place bigint,
+    -- The commit is refused if its queue has this many other runs.
+    skips_from bigint
 );
 
 -- Adds a run's row, unless its id or its key is taken.
@@ -26,7 +32,8 @@ create function levada.add_run(c levada.run_commit, holder bigint) returns bool 
 begin
     insert into levada.runs values (
         c.id, holder, null, c.workflow, c.version, c.status, c.redrives, c.key, c.parent, c.child_name,
-        c.created_at, c.ended_at, c.expires_at, c.is_key_only, c.bytes, c.head
+        c.created_at, c.ended_at, c.expires_at, c.is_key_only, c.bytes, c.head, c.queue, c.entry,
+        case when c.queue is not null then coalesce(c.place, nextval('levada.places')) end
     ) on conflict do nothing;
     return found;
 end $$;
@@ -58,6 +65,12 @@ create function levada.commit_run(c levada.run_commit, own bigint) returns bool 
 declare
     holder bigint := case when c.ended_at is null then own end;
 begin
+    if c.skips_from is not null then
+        perform from levada.runs where queue = c.queue and id <> c.id offset c.skips_from - 1 limit 1;
+        if found then
+            return false;
+        end if;
+    end if;
     if c.condition = 'import' then
         return levada.import_run(c, own);
     elsif c.condition = 'release' then
@@ -81,35 +94,47 @@ begin
     end if;
     if c.status in ('failed', 'cancelled') then
         c.bytes := c.bytes + (select coalesce(sum(length), 0) from levada.slots where run = c.id);
+    elsif c.status = 'succeeded' then
+        -- Its input stays if it is small.
+        c.bytes := c.bytes + coalesce(
+            (select length from levada.slots where run = c.id and slot = '\x02' and length <= 131072), 0
+        );
     end if;
     update levada.runs
     set term = holder, claimed_in = null, version = c.version, status = c.status, redrives = c.redrives,
-        ended_at = c.ended_at, expires_at = c.expires_at, bytes = c.bytes, head = c.head
+        ended_at = c.ended_at, expires_at = c.expires_at, bytes = c.bytes, head = c.head,
+        queue = c.queue, entry = c.entry,
+        place = case when entry = c.entry then place when c.queue is not null then nextval('levada.places') end
     where id = c.id;
     return true;
 end $$;
 
 -- Applies a batch once, and returns the positions of the commits that it has refused. The arrays
--- list the changes to slots, each with the position of its commit.
+-- list the changes to slots, each with the position of its commit. `joins_queues` is true if any
+-- commit adds an entry to a queue.
 create function levada.commit_batch(
-    own bigint, number bigint, commits text,
+    own bigint, number bigint, commits text, joins_queues bool,
     positions int[], runs bytea[], actions text[], slots bytea[], data bytea[], larges bigint[], lengths bigint[]
 ) returns int[] language plpgsql as $$
 #variable_conflict use_column
 declare
     c levada.run_commit;
     change record;
-    place int := 0;
+    position_in_batch int := 0;
     refusals int[] := '{}';
 begin
     if not levada.advance(own, number) then
         return (select refused from levada.terms where id = own);
     end if;
+    if joins_queues then
+        -- Entries must become visible in the order of their places. One lock for all queues cannot deadlock.
+        perform pg_advisory_xact_lock('levada.places'::regclass::oid::bigint);
+    end if;
     for c in select * from json_populate_recordset(null::levada.run_commit, commits::json) loop
         if not levada.commit_run(c, own) then
-            refusals := refusals || place;
+            refusals := refusals || position_in_batch;
         end if;
-        place := place + 1;
+        position_in_batch := position_in_batch + 1;
     end loop;
     for change in
         select * from unnest(positions, runs, actions, slots, commit_batch.data, larges, lengths)

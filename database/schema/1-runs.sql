@@ -21,7 +21,11 @@ create table levada.runs (
     is_key_only bool not null,
     bytes bigint not null,
     -- JSON.
-    head text not null
+    head text not null,
+    -- An unfinished run's `concurrency` queue, the id of its entry, and its place in the order.
+    queue text collate "C",
+    entry bigint,
+    place bigint
 ) with (autovacuum_vacuum_scale_factor = 0.02);
 
 create index runs_listed on levada.runs (workflow, status, created_at, id) where not is_key_only;
@@ -30,6 +34,10 @@ create index runs_by_parent on levada.runs (parent, child_name) where parent is 
 create index runs_by_term on levada.runs (term) where term is not null;
 create index runs_by_expiry on levada.runs (expires_at) where expires_at is not null;
 create index runs_by_version on levada.runs (version) where status <> 'succeeded' and not is_key_only;
+create index runs_by_queue on levada.runs (queue, place) where queue is not null;
+
+-- Runs from journals bring places below zero, and so stand before all others.
+create sequence levada.places;
 
 -- A run's input, end, records and signals. Each has its `data` here, or names a `large` value.
 create table levada.slots (

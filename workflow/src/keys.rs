@@ -2,7 +2,7 @@
 
 use levada_proto::Durability;
 
-use crate::{Missed, Network, Overlap, Protocol};
+use crate::{Missed, Network, Overlap, Protocol, WhenFull};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Key {
@@ -64,6 +64,8 @@ pub(crate) const MISSED: [(&str, Missed); 3] =
     [("skip", Missed::Skip), ("latest", Missed::Latest), ("all", Missed::All)];
 pub(crate) const OVERLAPS: [(&str, Overlap); 3] =
     [("skip", Overlap::Skip), ("queue", Overlap::Queue), ("allow", Overlap::Allow)];
+pub(crate) const WHEN_FULL: [(&str, WhenFull); 3] =
+    [("queue", WhenFull::Queue), ("skip", WhenFull::Skip), ("replace", WhenFull::Replace)];
 
 const STEPS: Shape = Shape::List(&Shape::Step);
 const NAMES: Shape = Shape::OneOrMore(&Shape::Text);
@@ -82,6 +84,15 @@ pub(crate) const FILE: &[Key] = &[
     key("timeout", Shape::Duration, "Of a whole run. By default none."),
     key("durability", Shape::Choice(&names(DURABILITIES)), "What outlives a crash. By default `step` with a `finally`, `sleep` or `wait`, and else `run`."),
     key("schedules", Shape::List(&Shape::Record(SCHEDULE)), "When it starts by itself."),
+    key("input_schema", Shape::Map(&Shape::Any), "A JSON Schema that each run's input must fit. `format: binary` marks a file."),
+    key("concurrency", Shape::Record(CONCURRENCY), "How many runs may be under way in the whole cluster."),
+];
+
+#[rustfmt::skip]
+pub(crate) const CONCURRENCY: &[Key] = &[
+    required("limit", Shape::Count(1), "The most runs under way."),
+    key("key", Shape::Any, "An expression over `input`. The limit then holds for each of its values."),
+    key("when_full", Shape::Choice(&names(WHEN_FULL)), "What a further run does. By default `queue`."),
 ];
 
 #[rustfmt::skip]

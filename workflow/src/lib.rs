@@ -5,10 +5,12 @@
 //!
 //! This crate is internal to Levada and promises no stable API.
 
+mod concurrency;
 mod expr;
 mod firings;
 mod function;
 mod graph;
+mod input_schema;
 mod keys;
 mod lower;
 mod mistake;
@@ -27,8 +29,10 @@ mod yaml;
 
 use std::io::Read;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use concurrency::{Concurrency, Queue, WhenFull};
 pub use expr::{SliceExceeded, TimeSlice};
 pub use firings::Firings;
 pub use function::{
@@ -37,6 +41,7 @@ pub use function::{
 pub use graph::{
     Body, BodyId, Call, Case, Estimate, Formula, Graph, Link, Op, OpKind, Source, Try,
 };
+pub use input_schema::InputSchema;
 use levada_proto::Durability;
 pub use mistake::Invalid;
 use mistake::Mistake;
@@ -64,6 +69,8 @@ pub struct Workflow {
     pub durability: Durability,
     pub functions: Vec<Function>,
     pub schedules: Vec<Schedule>,
+    pub input_schema: Option<Arc<InputSchema>>,
+    pub concurrency: Option<Concurrency>,
     pub graph: Graph,
     /// The text that this was compiled from.
     pub source: String,
@@ -114,6 +121,8 @@ impl Workflow {
             durability,
             functions,
             schedules,
+            input_schema: file.input_schema.map(Arc::new),
+            concurrency: file.concurrency,
             graph,
             source: source.to_owned(),
             warnings: warnings::find(&root)

@@ -4,14 +4,14 @@ use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::expr::Template;
+use crate::expr::{Template, TimeSlice};
 use crate::function::{self, Function, Retry};
 use crate::keys::{self, STEP_KINDS};
 use crate::mistake::{Mistake, Span};
 use crate::tolerance::Tolerance;
 use crate::yaml::{Fields, Kind, Node};
-use crate::{Estimate, Schedule, names, units};
-use levada_proto::Durability;
+use crate::{Concurrency, Estimate, InputSchema, Schedule, names, units};
+use levada_proto::{Durability, Value};
 
 pub(crate) struct File {
     pub name: String,
@@ -22,6 +22,8 @@ pub(crate) struct File {
     pub output: Option<Template>,
     pub on_failure: Option<Vec<Step>>,
     pub schedules: Vec<Schedule>,
+    pub input_schema: Option<InputSchema>,
+    pub concurrency: Option<Concurrency>,
     pub has_finally: bool,
 }
 
@@ -130,7 +132,7 @@ impl File {
         // Cleaning up and waiting mark the workflows in which even a second's work must not repeat.
         let is_delicate = reader.has_finally.get() || reader.waits.get();
         let usual = if is_delicate { Durability::Step } else { Durability::Run };
-        Ok(Self {
+        let file = Self {
             name: name.text,
             timeout,
             durability: durability.unwrap_or(usual),
@@ -138,9 +140,23 @@ impl File {
             on_failure,
             output: fields.get("output").map(Template::read).transpose()?,
             schedules: fields.get("schedules").map_or(Ok(Vec::new()), Schedule::read_all)?,
+            input_schema: fields.get("input_schema").map(InputSchema::read).transpose()?,
+            concurrency: fields.get("concurrency").map(Concurrency::read).transpose()?,
             has_finally: reader.has_finally.get(),
             functions,
-        })
+        };
+        let schedules = fields.get("schedules").map_or(&[][..], Node::one_or_more);
+        for (Schedule { input, .. }, node) in file.schedules.iter().zip(schedules) {
+            file.check_input(input)
+                .map_err(|why| node.mistake(format!("this schedule cannot start runs: {why}")))?;
+        }
+        Ok(file)
+    }
+
+    fn check_input(&self, input: &Value) -> Result<(), String> {
+        self.input_schema.iter().try_for_each(|schema| schema.check(input))?;
+        let queue = |it: &Concurrency| it.queue(&self.name, input, &TimeSlice::unlimited());
+        self.concurrency.as_ref().map(queue).transpose().map(drop)
     }
 }
 

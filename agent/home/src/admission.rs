@@ -1,15 +1,17 @@
 //! Accepts new runs, within the limits on how many may be under way.
 
+use std::iter::successors;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use levada_proto::{Durability, RunId};
+use levada_workflow::Queue;
 
 use crate::history::{Counts, History};
 use crate::home::Home;
 use crate::host::{Host, Target};
 use crate::lifecycle::{Beginning, RunTask};
-use crate::record::{Head, Parent};
+use crate::record::{Head, Parent, QueueEntry};
 use crate::refusal::Refusal;
 use crate::request::Request;
 use crate::run::Run;
@@ -30,7 +32,7 @@ impl<H: Host> Home<H> {
     /// acknowledged before [`Run::wait_until_durable`]. With a database, that is also when a key is
     /// found to be taken; [`Home::accept_once`] deals with that.
     pub fn accept(self: &Arc<Self>, request: Request<H>) -> Result<Run, Refusal> {
-        let Request { target, key, parent, scheduled_at, trace, input, is_awaited, charge } =
+        let Request { target, key, parent, scheduled_at, trace, input, queue, is_awaited, charge } =
             request;
         let Target { workflow, version_id, version, durability, timeout, has_handlers } = target;
         let nonce = self.host.random().max(1);
@@ -39,8 +41,11 @@ impl<H: Host> Home<H> {
         if let Some(first) = own_key.and_then(|key| self.first_with(&history, &workflow, key)) {
             return first;
         }
+        let entry = self.queue_entry(&history, parent.as_ref(), queue);
         let durability = match durability {
             _ if self.journal.is_none() => Durability::None,
+            // A queue must outlive a crash.
+            Durability::None if entry.is_some() => Durability::Run,
             // Only a run that is in the database can keep its key from all other nodes.
             Durability::None if key.is_some() && self.shared().is_some() => Durability::Run,
             stated => stated,
@@ -50,8 +55,9 @@ impl<H: Host> Home<H> {
         if own_key.is_some() && history.key_count() >= self.options.max_keys {
             return Err(Refusal::TooManyKeys(self.options.max_keys));
         }
-        // With a key or step records, a repeat after a crash must find the same run.
-        let writes_late = is_awaited && key.is_none() && durability == Durability::Run;
+        // With a key, a queue or step records, a crash must not lose the run.
+        let writes_late =
+            is_awaited && key.is_none() && entry.is_none() && durability == Durability::Run;
         let (serial, now) = history.next_serial(self.host.clock());
         let id = RunId { home: self.options.node, boot: self.options.boot, serial, nonce };
         let key = key.map(Arc::new);
@@ -65,6 +71,7 @@ impl<H: Host> Home<H> {
             parent: parent.map(Arc::new),
             scheduled_at,
             trace,
+            entry,
             created_at: now,
             driven_at: now,
             redrives: 0,
@@ -78,6 +85,26 @@ impl<H: Host> Home<H> {
         drop(history);
         RunTask::begin(self, run.clone(), Beginning::New { version, input, writes_late, charge });
         Ok(run)
+    }
+
+    /// Makes a run's entry in its queue. A descendant of a run in the same queue gets none, as it
+    /// would wait for a run that waits for it.
+    pub(crate) fn queue_entry(
+        &self,
+        history: &History,
+        parent: Option<&Parent>,
+        queue: Option<Queue>,
+    ) -> Option<Arc<QueueEntry>> {
+        let queue = queue?;
+        let head_of = |parent: Option<&Parent>| {
+            history.get(parent?.run).map(|run| &run.head).filter(|head| head.ended.is_none())
+        };
+        let ancestors = successors(head_of(parent), |head| head_of(head.parent.as_deref()));
+        let is_nested =
+            ancestors.filter_map(|head| head.entry.as_ref()).any(|it| it.queue.name == queue.name);
+        // It must fit in a signed column.
+        let id = self.host.random() >> 1;
+        (!is_nested).then(|| Arc::new(QueueEntry { id, queue, started_at: None }))
     }
 
     /// Returns how many more runs this home may take over.

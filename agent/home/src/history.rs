@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::by_version::ByVersion;
 use crate::pacing::PAGE;
-use crate::record::{Head, Micros, Status};
+use crate::record::{Head, Micros, QUEUE_TABLE, QueueEntry, Status};
 use crate::retention::{Place, Rank, Retention, RetentionQueue};
 use crate::run::{Live, Run, State};
 use crate::shared::Hold;
@@ -27,7 +27,7 @@ const MEMORY_RUNS: u64 = 10_000;
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Counts {
     pub under_way: usize,
-    /// The number of those runs with a sleep, a wait or a child under way.
+    /// The number of those runs that are in a queue, or have a sleep, a wait or a child under way.
     pub waiting: usize,
 }
 
@@ -106,7 +106,7 @@ impl History {
             }
         }
         let is_known = |id: &RunId| self.runs.contains_key(id) || self.key_only.contains_key(id);
-        let strays = journal.runs().into_iter().filter(|id| !is_known(id));
+        let strays = journal.runs().into_iter().filter(|id| !is_known(id) && *id != QUEUE_TABLE);
         self.forgotten = strays.map(|id| (id, None)).collect();
         unended
     }
@@ -214,6 +214,14 @@ impl History {
         let run = Run { id, head, state: State::Live(Arc::new(Live { hold, ..Live::default() })) };
         self.insert(run.clone());
         run
+    }
+
+    /// Notes that a run has had its turn in its queue.
+    pub fn note_start(&mut self, id: RunId, entry: Arc<QueueEntry>) {
+        if let Some(run) = self.runs.get_mut(&id) {
+            run.live().inspect(|live| _ = live.started_entry.set(entry));
+            run.refresh();
+        }
     }
 
     /// Keeps a run that is not under way here.

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use crate::disk_health::Disk;
 use crate::history::{Counts, History};
 use crate::host::Host;
+use crate::queues::{Coordinated, Members};
 use crate::recent::Recent;
 use crate::refusal::Refusal;
 use crate::retention::Retention;
@@ -53,6 +54,9 @@ pub struct Home<H: Host> {
     pub(crate) disk: Disk,
     /// Held while bundles are opened.
     pub(crate) opening: tokio::sync::Mutex<()>,
+    /// This home's runs in `concurrency` queues, by workflow.
+    pub(crate) queues: Mutex<BTreeMap<Arc<str>, Members>>,
+    pub(crate) coordinated: Coordinated,
     pub(crate) recovers_from: Instant,
     /// How many runs may have finished calls whose records are yet to be written.
     pub(crate) runs_behind: AtomicUsize,

@@ -1,16 +1,18 @@
 //! What a home needs of the rest of the agent.
 
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use levada_engine::{Event, Notice, Start};
 use levada_journal::Files;
-use levada_proto::{Blob, Durability, RunId, TermId};
+use levada_proto::{Blob, Durability, NodeId, RunId, TermId};
 use levada_workflow::Workflow;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::queues::{Answer, Question};
 use crate::record::{End, Head, Micros, Status};
 use crate::shared::database::{Database, Loss};
 
@@ -62,6 +64,9 @@ pub trait Host: Send + Sync + 'static {
     /// Counts a run that had begun here, and goes on at another home.
     fn count_departure(&self, _version: &Self::Version) {}
 
+    /// Notes that a run which a schedule started has failed.
+    fn count_scheduled_failure(&self, _workflow: &str, _at: Micros) {}
+
     fn count_incident(&self, _incident: Incident) {}
 
     /// Reports the end of a run that is traced.
@@ -71,6 +76,22 @@ pub trait Host: Send + Sync + 'static {
     fn extend_lease(&self, term: TermId, until: Instant);
 
     fn stance(&self) -> Stance;
+
+    /// Returns the workflow's coordinator, and the cluster's revision from which it has been that.
+    /// Returns None while its queues are being handed on.
+    fn coordinator(&self, workflow: &str) -> Option<(NodeId, u64)>;
+
+    /// Has another node's home [answer](crate::Home::answer) a question. It fails with `NotFound`
+    /// only if that node has been removed.
+    fn ask_peer(
+        &self,
+        node: NodeId,
+        question: Question,
+    ) -> impl Future<Output = io::Result<Answer>> + Send;
+
+    /// Returns false while the agent is stopping, and while some journal, which may hold runs that
+    /// have started, has yet to be moved into the database.
+    fn may_start_queued(&self) -> bool;
 }
 
 /// What a home does about the runs in the database.

@@ -1,9 +1,10 @@
-//! Idempotency keys, and handing them on to a workflow's next coordinator.
+//! Idempotency keys, and handing them and the queues on to a workflow's next coordinator.
 
 use std::io;
 use std::sync::Arc;
 
 use levada_proto::RunId;
+use serde::{Deserialize, Serialize};
 use tokio::task::coop::consume_budget;
 use tokio::task::yield_now;
 
@@ -13,9 +14,18 @@ use crate::host::Host;
 use crate::key::Key;
 use crate::pacing::PAGE;
 use crate::payload;
+use crate::queues::Listed;
 use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::run::{Run, State};
+
+/// What a workflow's coordinator hands on to the next.
+#[derive(Serialize, Deserialize)]
+pub struct Handover {
+    /// The heads of the runs that have keys.
+    heads: Vec<(RunId, Head)>,
+    entries: Vec<Listed>,
+}
 
 impl<H: Host> Home<H> {
     /// Returns the run that began with this key. That run may have another home.
@@ -45,9 +55,9 @@ impl<H: Host> Home<H> {
         })
     }
 
-    /// Returns the heads of a workflow's runs that have keys, for its next coordinator. Call it
-    /// once this node takes no more keys of the workflow.
-    pub async fn hand_keys_on(&self, workflow: &str) -> Vec<(RunId, Head)> {
+    /// Returns a workflow's keys and queues, for its next coordinator. Call it once this node takes
+    /// no more keys of the workflow.
+    pub async fn hand_keys_on(&self, workflow: &str) -> Handover {
         let workflow = workflow.into();
         let runs = self
             .scan(|history, from, found| {
@@ -62,11 +72,12 @@ impl<H: Host> Home<H> {
                 heads.push((run.id, run.head));
             }
         }
-        heads
+        Handover { heads, entries: self.entries_of(&workflow).await }
     }
 
-    /// Stores the keys that another node has handed on. Returns once they are on disk.
-    pub async fn take_keys(&self, heads: Vec<(RunId, Head)>) -> io::Result<()> {
+    /// Stores what another node has handed on. Returns once it is on disk.
+    pub async fn take_keys(&self, Handover { heads, entries }: Handover) -> io::Result<()> {
+        self.take_entries(entries).await?;
         let mut heads = heads.into_iter();
         while heads.len() > 0 {
             let page = heads.by_ref().take(PAGE).filter(|(id, _)| id.home != self.options.node);

@@ -4,15 +4,16 @@
 //! Each run under way has a task (`lifecycle`), which drives the engine and writes the journal.
 //! `history` knows every run that is kept, and `retention` which to forget first. A run's signals
 //! queue in its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk`
-//! makes room for them. With a database, `shared` takes the journal's place, and `takeover` moves
-//! runs between homes. All that touches the machine is behind [`Host`], so that the simulation
-//! runs this very code.
+//! makes room for them. `queues` holds runs to their workflow's `concurrency`. With a database,
+//! `shared` takes the journal's place, and `takeover` moves runs between homes. All that touches
+//! the machine is behind [`Host`], so that the simulation runs this very code.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
 #![forbid(unsafe_code)]
 
 mod admission;
+mod awaited;
 mod bundles;
 mod by_version;
 mod disk;
@@ -21,6 +22,7 @@ mod filter;
 mod history;
 mod home;
 mod host;
+mod input;
 mod key;
 mod keys;
 mod lifecycle;
@@ -29,6 +31,7 @@ mod mailbox;
 mod opening;
 mod pacing;
 pub mod payload;
+pub mod queues;
 mod reading;
 mod recent;
 mod record;
@@ -43,11 +46,15 @@ mod signals;
 mod slots;
 mod takeover;
 
+pub use awaited::Awaited;
 pub use filter::Filter;
 pub use home::{Home, Options};
 pub use host::{Host, Incident, Notices, Stance, Target};
+pub use input::{KEPT_INPUT_BYTES, check_input};
 pub use key::Key;
-pub use record::{End, Ended, Head, Micros, Parent, Status};
+pub use keys::Handover;
+pub use levada_workflow::{Queue, WhenFull};
+pub use record::{End, Ended, Head, Micros, Parent, QueueEntry, Status};
 pub use redrive::Preview;
 pub use refusal::Refusal;
 pub use replay::StepCounts;

@@ -87,7 +87,10 @@ impl<H: Host> Home<H> {
         loop {
             match run.wait().await {
                 Err(Refusal::Moved) => sleep(pause).await,
-                ended => return ended.map(|()| run),
+                ended => {
+                    run.refresh();
+                    return ended.map(|()| run);
+                }
             }
             pause = (pause + pause / 2).min(LAST_LOOK);
             match Box::pin(self.look_up(Lookup::Id(run.id))).await {

@@ -48,6 +48,8 @@ impl<H: Host> Home<H> {
             session: Default::default(),
             disk: Disk::default(),
             opening: Default::default(),
+            queues: Mutex::default(),
+            coordinated: Default::default(),
             recovers_from: Instant::now() + options.former_leases,
             runs_behind: 0.into(),
             options,
@@ -58,6 +60,7 @@ impl<H: Host> Home<H> {
         home.resume(unended);
         home.host.spawn(home.clone().maintain());
         database.into_iter().for_each(|database| home.begin_session(Session::new(database, true)));
+        home.host.spawn(home.clone().coordinate());
         Ok(home)
     }
 

@@ -122,7 +122,7 @@ impl<H: Host> Home<H> {
     pub async fn end_of(&self, run: &Run) -> io::Result<Option<Arc<End>>> {
         match &run.state {
             State::Live(live) => return Ok(live.end.get().and_then(|end| end.clone().ok())),
-            State::InMemory(end) => return Ok(Some(end.clone())),
+            State::InMemory { end, .. } => return Ok(Some(end.clone())),
             State::Elsewhere(_) => return Ok(None),
             State::OnDisk => {}
         }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_engine::Outcome;
 use levada_proto::value::{Json, ValueError, drop_elsewhere_if_large};
-use levada_proto::{Blob, Durability, Failure, FailureKind, RunId, Span, Value};
+use levada_proto::{Blob, Durability, Failure, FailureKind, NodeId, RunId, Span, Value};
+use levada_workflow::Queue;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +16,9 @@ use crate::key::Key;
 
 /// A time in microseconds since 1970, or a duration in microseconds.
 pub type Micros = u64;
+
+/// The id under which a coordinator's journal has its queues. No run has it, as serials begin at 1.
+pub(crate) const QUEUE_TABLE: RunId = RunId { home: NodeId(0), boot: 0, serial: 0, nonce: 0 };
 
 /// A run's metadata. It is stored as JSON, so a new field needs a default.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,8 +37,11 @@ pub struct Head {
     /// The parent of the run's span, if the run is traced.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace: Option<Span>,
+    /// Set if the run counts toward its workflow's `concurrency`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub entry: Option<Arc<QueueEntry>>,
     pub created_at: Micros,
-    /// When the run was accepted, or last redriven. Its timeout counts from here.
+    /// When the run was accepted, or last redriven.
     pub driven_at: Micros,
     /// The number of times that the run was redriven.
     #[serde(rename = "round")]
@@ -75,10 +82,26 @@ impl Head {
         })
     }
 
-    /// Returns how long the run had lasted at `time`, without the time from each end to its
-    /// redrive.
+    /// Returns when the run started or was last redriven, or None while it is in its queue. Its
+    /// timeout counts from then.
+    pub fn started_at(&self) -> Option<Micros> {
+        self.entry.as_ref().map_or(Some(self.driven_at), |entry| entry.started_at)
+    }
+
+    /// Returns the status that the head alone shows.
+    pub fn status(&self) -> Status {
+        match (self.ended, self.started_at()) {
+            (Some(ended), _) => ended.status,
+            (None, Some(_)) => Status::Running,
+            (None, None) => Status::Queued,
+        }
+    }
+
+    /// Returns how long the run had lasted at `time`, without the time in its queue, or from each
+    /// end to its redrive.
     pub fn duration_at(&self, time: Micros) -> Duration {
-        Duration::from_micros(self.ran_before + time.saturating_sub(self.driven_at))
+        let since_start = self.started_at().map_or(0, |start| time.saturating_sub(start));
+        Duration::from_micros(self.ran_before + since_start)
     }
 
     /// Returns how long the run took, or None until it has ended.
@@ -90,6 +113,16 @@ impl Head {
     pub fn span(&self, id: RunId) -> Option<Span> {
         self.trace.map(|above| above.below((id, self.redrives)))
     }
+}
+
+/// A run's entry in the queue of a workflow that has `concurrency`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct QueueEntry {
+    /// It is random, and new in each redrive.
+    pub id: u64,
+    pub queue: Queue,
+    /// When the run had its turn.
+    pub started_at: Option<Micros>,
 }
 
 /// What a child run knows of the run that started it.

@@ -10,6 +10,7 @@ use tokio::time::timeout;
 use crate::admission::check_parent_stays;
 use crate::home::Home;
 use crate::host::{Host, Target};
+use crate::input::queue_of;
 use crate::lifecycle::{Beginning, Prepared, RunTask};
 use crate::mailbox::Mailbox;
 use crate::payload;
@@ -35,8 +36,18 @@ impl<H: Host> Home<H> {
     /// Starts a failed or cancelled run again. This may not be acknowledged before
     /// [`Run::wait_until_durable`].
     pub async fn redrive(self: &Arc<Self>, id: RunId, how: &Redrive) -> Result<Run, Refusal> {
+        self.redrive_if(id, how, None).await
+    }
+
+    /// Does the same, unless `redrives` is given and the run has had another number of redrives.
+    pub async fn redrive_if(
+        self: &Arc<Self>,
+        id: RunId,
+        how: &Redrive,
+        redrives: Option<u32>,
+    ) -> Result<Run, Refusal> {
         self.check_parent(id).await?;
-        self.drive_again(id, how).await
+        self.drive_again(id, how, redrives).await
     }
 
     /// Returns what a redrive would do, and leaves the run as it is.
@@ -51,13 +62,19 @@ impl<H: Host> Home<H> {
         self: &Arc<Self>,
         id: RunId,
         how: &Redrive,
+        expected_redrives: Option<u32>,
     ) -> Result<Run, Refusal> {
         let (head, mut prepared, _) = self.prepare_redrive(id, how).await?;
-        let head = Head { driven_at: self.host.clock(), ..head };
-        prepared.changes.extend([payload::put_head(&head), Change::Clear(Slot::End)]);
-        let mut history = self.history.lock();
-        // Another redrive may have come first.
         let redrives = prepared.before.redrives;
+        if expected_redrives.is_some_and(|expected| expected != redrives) {
+            return Err(Refusal::NotFailed);
+        }
+        let queue = queue_of(H::workflow(&prepared.version), &prepared.input).await?;
+        let mut history = self.history.lock();
+        let entry = self.queue_entry(&history, head.parent.as_deref(), queue);
+        let head = Head { driven_at: self.host.clock(), entry, ..head };
+        prepared.changes.extend([payload::put_head(&head), Change::Clear(Slot::End)]);
+        // Another redrive may have come first.
         match history.get(id).map(|now| &now.head) {
             Some(now) if now.ended.is_none() || now.redrives != redrives => {
                 return Err(Refusal::NotFailed);

@@ -17,6 +17,10 @@ fn limits() -> String {
 pub enum Refusal {
     #[error("too many runs are under way")]
     Full,
+    #[error("{0}")]
+    BadInput(String),
+    #[error("its `concurrency` allows {0} under way at a time, and skips further runs")]
+    AtLimit(u32),
     #[error("the run cannot be recorded: {0}")]
     Disk(String),
     #[error("run {0} has begun, but cannot be recorded, so a crash would lose it: {1}")]

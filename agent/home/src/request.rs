@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use levada_proto::{Span, Value};
+use levada_workflow::Queue;
 
 use crate::host::{Host, Target};
 use crate::key::Key;
@@ -16,6 +17,8 @@ pub struct Request<H: Host> {
     /// The parent of the run's span, if the run is traced.
     pub trace: Option<Span>,
     pub input: Value,
+    /// What [`check_input`](crate::check_input) has returned.
+    pub queue: Option<Queue>,
     /// True if nothing will be acknowledged before the run's end, so a short run need be written
     /// only then.
     pub is_awaited: bool,
@@ -33,6 +36,7 @@ impl<H: Host> Request<H> {
             scheduled_at: None,
             trace: None,
             input,
+            queue: None,
             is_awaited: false,
             charge: Box::new(()),
         }

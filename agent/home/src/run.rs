@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use levada_proto::{NodeId, RunId};
+use bytes::Bytes;
+use levada_proto::{NodeId, RunId, Value};
 use tokio::sync::{Mutex, Notify, SetOnce};
 use tokio::time::Instant;
 
+use crate::awaited::{Awaited, AwaitedSignals};
 use crate::mailbox::{Mailbox, SignalWakers};
-use crate::record::{End, Head, Status};
+use crate::record::{End, Head, QueueEntry, Status};
 use crate::refusal::Refusal;
 use crate::shared::Hold;
 use crate::shared::database::Found;
@@ -42,7 +44,7 @@ impl Run {
         match &self.state {
             State::Live(live) => live.end.wait().await.clone().map(drop),
             State::Elsewhere(_) => Err(Refusal::Moved),
-            State::InMemory(_) | State::OnDisk => Ok(()),
+            State::InMemory { .. } | State::OnDisk => Ok(()),
         }
     }
 
@@ -81,11 +83,30 @@ impl Run {
         live.cancelled.set(()).is_ok() | (force && live.forced.set(()).is_ok())
     }
 
+    /// Cancels a run whose place in its queue a newer one has taken.
+    pub(crate) fn replace(&self) {
+        if self.cancel(false) {
+            self.live().inspect(|live| live.is_replaced.store(true, Ordering::Relaxed));
+        }
+    }
+
+    /// Lists the first of the signals that the run waits for, if it is under way here.
+    pub fn waiting_for(&self) -> Vec<Awaited> {
+        self.live().map(|live| live.awaited.first()).unwrap_or_default()
+    }
+
+    /// Brings the head up to date, if the run has had its turn since it was looked up.
+    pub(crate) fn refresh(&mut self) {
+        if let Some(entry) = self.live().and_then(|live| live.started_entry.get()) {
+            self.head.entry = Some(entry.clone());
+        }
+    }
+
     pub fn status(&self) -> Status {
         match (&self.state, self.head.ended) {
             (_, Some(ended)) => ended.status,
             (State::Live(live), _) if live.has_started.load(Ordering::Relaxed) => Status::Running,
-            (State::Elsewhere(_), _) => Status::Running,
+            (State::Elsewhere(_), _) => self.head.status(),
             _ => Status::Queued,
         }
     }
@@ -101,7 +122,11 @@ impl From<Found> for Run {
 #[derive(Clone)]
 pub(crate) enum State {
     Live(Arc<Live>),
-    InMemory(Arc<End>),
+    /// It has ended, and is not durable. `input` has the bytes of a slot.
+    InMemory {
+        end: Arc<End>,
+        input: Option<Bytes>,
+    },
     /// It has ended, and is in the journal or the database.
     OnDisk,
     /// It is under way at that home, or waits for one.
@@ -123,12 +148,20 @@ pub(crate) struct Live {
     /// The run's end, or an error if the run was refused.
     pub end: SetOnce<Result<Arc<End>, Refusal>>,
     pub has_started: AtomicBool,
+    /// The run's entry in its queue, from when it has had its turn at this home.
+    pub started_entry: SetOnce<Arc<QueueEntry>>,
+    /// The run's input, from when it has been loaded until the run ends.
+    pub input: parking_lot::Mutex<Option<Value>>,
     pub write_now: Notify,
     pub cancelled: SetOnce<()>,
+    /// True if it was cancelled by `when_full: replace`.
+    pub is_replaced: AtomicBool,
     /// Set if the run is cancelled, and must not wait for any `finally`.
     pub forced: SetOnce<()>,
-    /// The number of the run's sleeps, waits and children that are under way.
+    /// The number of the run's sleeps, waits and children that are under way. Its time in its queue
+    /// counts as one.
     pub waits: AtomicU32,
     pub mailbox: Mutex<Mailbox>,
     pub wakers: SignalWakers,
+    pub awaited: AwaitedSignals,
 }

@@ -25,7 +25,7 @@ impl<H: Host> Home<H> {
         let live = match run.state.clone() {
             State::Live(live) => live,
             State::Elsewhere(_) => return Err(Refusal::Moved),
-            State::InMemory(_) | State::OnDisk => return Err(Refusal::Ended),
+            State::InMemory { .. } | State::OnDisk => return Err(Refusal::Ended),
         };
         run.wait_until_durable().await?;
         let session = live.hold.as_ref().and(self.shared());

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use levada_home::database::{Commit, Condition, Content, SlotChange};
-use levada_home::{Head, Status};
+use levada_home::database::{Commit, Condition, Content, SlotChange, imported_place};
+use levada_home::{Head, WhenFull};
 use levada_proto::RunId;
 use serde::Serialize;
 
@@ -13,6 +13,7 @@ use crate::slots;
 #[derive(Default)]
 pub(crate) struct Batch {
     pub commits: String,
+    pub joins_queues: bool,
     pub positions: Vec<i32>,
     pub runs: Vec<Vec<u8>>,
     pub actions: Vec<&'static str>,
@@ -33,6 +34,16 @@ struct CommitRow<'a> {
     is_whole: Option<bool>,
     #[serde(flatten)]
     head: Option<HeadColumns<'a>>,
+    #[serde(flatten)]
+    queue: Option<QueueColumns<'a>>,
+}
+
+#[derive(Serialize)]
+struct QueueColumns<'a> {
+    queue: &'a str,
+    entry: u64,
+    place: Option<i64>,
+    skips_from: Option<u32>,
 }
 
 #[derive(Serialize)]
@@ -58,6 +69,8 @@ impl Batch {
         let (mut batch, mut rows) = (Self::default(), Vec::with_capacity(commits.len()));
         for (Commit { run, condition, head, changes }, position) in commits.iter().zip(0..) {
             let bytes = changes.iter().map(|change| batch.add(position, *run, change)).sum();
+            let queue = head.as_ref().and_then(|head| queue_columns(head, *condition));
+            batch.joins_queues |= queue.is_some() && condition.begins_run();
             let (condition, ended_redrives, is_whole) = match *condition {
                 Condition::New => ("new", None, None),
                 Condition::Held => ("held", None, None),
@@ -66,7 +79,14 @@ impl Batch {
                 Condition::Import { is_whole } => ("import", None, Some(is_whole)),
             };
             let head = head.as_ref().map(|head| columns(head, bytes, history_age));
-            rows.push(CommitRow { id: bytea(*run), condition, ended_redrives, is_whole, head });
+            rows.push(CommitRow {
+                id: bytea(*run),
+                condition,
+                ended_redrives,
+                is_whole,
+                head,
+                queue,
+            });
         }
         Self { commits: serde_json::to_string(&rows).expect("it is plain data"), ..batch }
     }
@@ -102,7 +122,7 @@ fn columns(head: &Head, bytes: i64, history_age: Duration) -> HeadColumns<'_> {
     HeadColumns {
         workflow: &head.workflow,
         version: &head.version,
-        status: head.ended.map_or(Status::Running, |ended| ended.status).name(),
+        status: head.status().name(),
         redrives: head.redrives,
         key: head.key.as_ref().map(|key| &*key.text),
         parent: head.parent.as_ref().map(|parent| bytea(parent.run)),
@@ -114,6 +134,17 @@ fn columns(head: &Head, bytes: i64, history_age: Duration) -> HeadColumns<'_> {
         bytes,
         head: serde_json::to_string(head).expect("it is plain data"),
     }
+}
+
+fn queue_columns(head: &Head, condition: Condition) -> Option<QueueColumns<'_>> {
+    let entry = head.entry.as_ref().filter(|_| head.ended.is_none() && !head.is_key_only)?;
+    let skips = entry.queue.when_full == WhenFull::Skip && condition.begins_run();
+    Some(QueueColumns {
+        queue: &entry.queue.name,
+        entry: entry.id,
+        place: matches!(condition, Condition::Import { .. }).then(|| imported_place(head)),
+        skips_from: skips.then_some(entry.queue.limit),
+    })
 }
 
 /// Returns an id in PostgreSQL's notation for bytes.

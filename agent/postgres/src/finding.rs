@@ -1,10 +1,12 @@
-//! Finds and lists runs.
+//! Finds and lists runs, and reads their queues.
 
 use std::io;
 
 use levada_database::{Client, Purpose, Row};
+use levada_home::Status::{self, Cancelled, Failed, Queued, Running, Succeeded};
 use levada_home::database::{Found, Lookup};
-use levada_home::{Filter, Head, Status};
+use levada_home::queues::Turns;
+use levada_home::{Filter, Head, Queue, WhenFull};
 use levada_proto::{NodeId, RunId};
 
 /// Selects what [`found`] reads, from the runs `r` that the rest of the statement names.
@@ -52,6 +54,25 @@ const NEWEST_AMONG: &str = select!(
      order by created_at desc, id desc limit $5"
 );
 
+/// Gives a row for each queue, with the entries that are due and those that are replaced.
+const TURNS: &str = "
+    select
+        array(select entry from levada.runs where queue = q.name order by place limit q.most),
+        array(select entry from levada.runs where queue = q.name and q.replaces order by place desc offset q.most)
+    from unnest($1::text[], $2::bigint[], $3::bool[]) with ordinality q (name, most, replaces, number)
+    order by number";
+
+pub(crate) async fn turns(client: &Client, queues: &[Queue]) -> io::Result<Vec<Turns>> {
+    let names = Vec::from_iter(queues.iter().map(|queue| &*queue.name));
+    let limits = Vec::from_iter(queues.iter().map(|queue| i64::from(queue.limit)));
+    let replaces = Vec::from_iter(queues.iter().map(|queue| queue.when_full == WhenFull::Replace));
+    let rows = client.query(Purpose::Lookup, TURNS, &[&names, &limits, &replaces]).await?;
+    let entries = |row: &Row, column: usize| {
+        row.get::<_, Vec<i64>>(column).into_iter().map(i64::cast_unsigned).collect()
+    };
+    Ok(rows.iter().map(|row| Turns { due: entries(row, 0), replaced: entries(row, 1) }).collect())
+}
+
 pub(crate) async fn find(client: &Client, lookup: Lookup<'_>) -> io::Result<Option<Found>> {
     let row = match lookup {
         Lookup::Id(id) => client.query_row(Purpose::Lookup, BY_ID, &[&id.to_bytes()]).await,
@@ -75,7 +96,7 @@ pub(crate) async fn list(client: &Client, filter: &Filter, limit: usize) -> io::
     let names = client.query(Purpose::Bulk, "select * from levada.workflows()", &[]).await?;
     let names = names.iter().map(|row| row.get::<_, &str>(0));
     let workflows: Vec<&str> = names.filter(|name| filter.has_workflow(name)).collect();
-    let all = [Status::Running, Status::Succeeded, Status::Failed, Status::Cancelled].into_iter();
+    let all = [Queued, Running, Succeeded, Failed, Cancelled].into_iter();
     let statuses: Vec<_> =
         all.filter(|it| status.is_none_or(|wanted| wanted == *it)).map(Status::name).collect();
     let (at, id) = before.map_or((u64::MAX, Vec::new()), |(at, id)| (at, id.to_bytes()));

@@ -9,7 +9,8 @@ use levada_database::{Client, sql_state};
 use levada_home::database::{
     Claim, Commit, Database, Fence, Found, Lookup, Loss, Renewal, Standing, TERM_LEASE,
 };
-use levada_home::{Filter, Head};
+use levada_home::queues::Turns;
+use levada_home::{Filter, Head, Queue};
 use levada_journal::Slot;
 use levada_proto::{NodeId, RunId, TermId};
 
@@ -66,16 +67,28 @@ impl Database for Postgres {
         if commit_one_record(&self.client, fence, commits).await? {
             return Ok(Ok(Vec::new()));
         }
-        let Batch { commits, positions, runs, actions, slots, data, larges, lengths } =
+        let Batch { commits, joins_queues, positions, runs, actions, slots, data, larges, lengths } =
             &Batch::new(commits, self.history_age);
-        let sql = "select levada.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)";
+        let sql = "select levada.commit_batch($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)";
         let (term, batch) = (&fence.term.0, &(fence.batch as i64));
         let rows = self
             .client
             .query(
                 Purpose::Commit,
                 sql,
-                &[term, batch, commits, positions, runs, actions, slots, data, larges, lengths],
+                &[
+                    term,
+                    batch,
+                    commits,
+                    joins_queues,
+                    positions,
+                    runs,
+                    actions,
+                    slots,
+                    data,
+                    larges,
+                    lengths,
+                ],
             )
             .await;
         fenced(
@@ -162,6 +175,10 @@ impl Database for Postgres {
 
     async fn list(&self, filter: &Filter, limit: usize) -> io::Result<Vec<Found>> {
         finding::list(&self.client, filter, limit).await
+    }
+
+    async fn turns(&self, queues: &[Queue]) -> io::Result<Vec<Turns>> {
+        finding::turns(&self.client, queues).await
     }
 
     async fn has_moved_in(&self, node: NodeId) -> io::Result<bool> {

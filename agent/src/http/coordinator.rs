@@ -1,10 +1,11 @@
-//! Which agent answers for an idempotency key, and what peers ask of a workflow's coordinator.
+//! Which agent answers for an idempotency key or a queue, and what peers ask of a workflow's coordinator.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use axum::extract::{Request, State};
+use axum::body::Bytes;
+use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::Response;
 use axum::routing::{get, post};
@@ -14,8 +15,10 @@ use levada_system::blocking;
 
 use super::nodes::{FromPeer, Nodes, to_agent};
 use crate::admission::{Admission, Rejection};
+use crate::home::QUEUES_PATH;
 use crate::rates::Rates;
 use crate::triggers::Timetables;
+use crate::version::Version;
 
 /// The header by which an agent says that the key's run has its home at the receiver.
 const REPEAT: &str = "levada-repeat";
@@ -98,6 +101,23 @@ pub(super) async fn pass_on(
     to_agent(nodes, node, request, "keeps this Idempotency-Key").await
 }
 
+/// Returns the coordinator, if the request for a new run should go to that for its `concurrency`.
+pub(super) fn for_queue(
+    admission: &Admission,
+    version: &Version,
+    request: &Request,
+) -> Option<NodeId> {
+    admission.better_home(version).filter(|_| request.extensions().get::<FromPeer>().is_none())
+}
+
+pub(super) async fn pass_to_queue(
+    nodes: &Nodes,
+    node: NodeId,
+    request: Request,
+) -> Result<Response, Problem> {
+    to_agent(nodes, node, request, "keeps this workflow's `concurrency` queues").await
+}
+
 /// Returns the routes that only peers reach.
 pub(super) fn routes(
     admission: Arc<Admission>,
@@ -107,6 +127,7 @@ pub(super) fn routes(
     Router::new()
         .route("/peer/keys/{workflow}/{since}", get(hand_keys_on))
         .route("/peer/under-way/{run}", get(tell_under_way))
+        .route(QUEUES_PATH, post(answer_about_queues).layer(DefaultBodyLimit::disable()))
         .with_state(admission)
         .route("/peer/schedules/{workflow}", get(tell_timetables).with_state(timetables))
         .route(
@@ -114,6 +135,16 @@ pub(super) fn routes(
             post(grant_token).with_state(rates.clone()),
         )
         .route("/peer/rate-holds/{workflow}/{function}/{nanos}", post(hold_rate).with_state(rates))
+}
+
+async fn answer_about_queues(
+    State(admission): State<Arc<Admission>>,
+    body: Bytes,
+) -> Result<Response, Problem> {
+    let question = serde_json::from_slice(&body);
+    let question = question.map_err(|error| Problem::bad_request(error.to_string()))?;
+    let answer = admission.home.answer(question).await;
+    answer.map(json_response).map_err(|error| Problem::unavailable(error.to_string()))
 }
 
 async fn tell_under_way(
@@ -146,7 +177,7 @@ async fn hold_rate(
     Ok(json_response(rates.put_off(workflow, function, Duration::from_nanos(nanos))))
 }
 
-/// Gives a workflow's keys to its next coordinator.
+/// Gives a workflow's keys and queues to its next coordinator.
 async fn hand_keys_on(
     State(admission): State<Arc<Admission>>,
     path: Segments<(String, u64)>,
@@ -158,6 +189,6 @@ async fn hand_keys_on(
     if admission.home.database_trouble().is_some() || admission.home.database().is_some() {
         return Err(Problem::unavailable("this node's keys go to the database"));
     }
-    let heads = admission.home.hand_keys_on(&workflow).await;
-    Ok(blocking(move || json_response(heads)).await)
+    let handover = admission.home.hand_keys_on(&workflow).await;
+    Ok(blocking(move || json_response(handover)).await)
 }

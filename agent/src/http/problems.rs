@@ -24,9 +24,10 @@ pub(super) fn refused(refusal: Refusal) -> Problem {
         | Refusal::KeyTaken => StatusCode::SERVICE_UNAVAILABLE,
         Refusal::KeyOnly(..) => StatusCode::GONE,
         Refusal::Unknown => StatusCode::NOT_FOUND,
-        Refusal::UnknownStep(_) => StatusCode::BAD_REQUEST,
+        Refusal::UnknownStep(_) | Refusal::BadInput(_) => StatusCode::BAD_REQUEST,
         Refusal::Unreadable(_) => StatusCode::INTERNAL_SERVER_ERROR,
         Refusal::NotFailed
+        | Refusal::AtLimit(_)
         | Refusal::NotDurable
         | Refusal::NoVersion(_)
         | Refusal::Ended

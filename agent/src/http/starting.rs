@@ -118,6 +118,10 @@ async fn admit_request(
         }
         (version, _) => version?,
     };
+    if let Some(node) = coordinator::for_queue(&starter.admission, &version, &request) {
+        let answer = coordinator::pass_to_queue(&starter.nodes, node, request);
+        return Box::pin(answer).await.map(Started::Elsewhere);
+    }
     let trace = starter.recorder.traces.begin(Some(request.headers()));
     let (input, charge) =
         input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;

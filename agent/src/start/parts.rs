@@ -88,7 +88,7 @@ impl Parts {
         let instances = builder.instance_context(&quota).await?;
         let (peers, peer_routes) = builder.peers();
         let versions = builder.versions(&instances, &store, &peers);
-        let home = builder.home(versions.handle()).await?;
+        let home = builder.home(versions.handle(), peers.clone()).await?;
         let rates = Arc::new(Rates::new(
             node.id(),
             in_force.subscribe(),
@@ -281,7 +281,7 @@ impl<'a> Builder<'a> {
         })
     }
 
-    async fn home(&self, versions: VersionsHandle) -> Result<Arc<Home>, Error> {
+    async fn home(&self, versions: VersionsHandle, peers: Peers) -> Result<Arc<Home>, Error> {
         let node @ Node { runs, capacity, .. } = self.node;
         let syncs = self.metrics.journal_syncs.clone();
         let journal = match &node.kept_dir {
@@ -293,6 +293,7 @@ impl<'a> Builder<'a> {
             versions,
             serving: self.serving.clone(),
             cluster: self.cluster.clone(),
+            peers,
             recorder: self.recorder.clone(),
             metrics: self.metrics.clone(),
         };

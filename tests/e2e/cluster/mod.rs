@@ -2,6 +2,7 @@
 
 mod access;
 mod backup;
+mod concurrency;
 mod feedback;
 mod folders;
 mod images;

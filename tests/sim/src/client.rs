@@ -105,7 +105,14 @@ impl Client {
             None if self.run.is_some() && is_durable && !self.has_key => {
                 return Err(Refusal::Unknown);
             }
-            None => home.accept_once(self.request(is_awaited)).await?,
+            None => {
+                let ahead = world.watch.lock().queues.acknowledged.clone();
+                let run = home.accept_once(self.request(is_awaited)).await?;
+                // A request with a key may have found an earlier run.
+                let own = (!self.has_key).then_some(((run.id, 0), ahead));
+                world.watch.lock().queues.ahead.extend(own);
+                run
+            }
         };
         if let Some(other) = run.other_home() {
             self.node = other.unwrap_or(self.node);
@@ -138,8 +145,10 @@ impl Client {
         if self.is_final(&run, &end) || !is_durable {
             return Ok(true);
         }
+        let ahead = world.watch.lock().queues.acknowledged.clone();
         let again = home.redrive(run.id, &self.choose_redrive(&run, &end)).await?;
         again.wait_until_durable().await?;
+        world.watch.lock().queues.ahead.insert((again.id, again.head.redrives), ahead);
         world.count("redrives");
         self.note_acknowledged(&again);
         Ok(false)
@@ -248,6 +257,7 @@ impl Client {
             scheduled_at: None,
             trace: None,
             key: self.has_key.then_some(Key::without_input(name)),
+            queue: self.world.versions.queue(),
             input: value(&self.world.versions.first.case().input),
             is_awaited,
             charge: Box::new(()),
@@ -255,6 +265,7 @@ impl Client {
     }
 
     fn note_acknowledged(&mut self, run: &Run) {
+        self.world.watch.lock().queues.acknowledged.insert((run.id, run.head.redrives));
         if self.world.versions.durability() != Durability::None {
             assert_eq!(self.run.unwrap_or(run.id), run.id, "a key has begun two runs");
             assert!(run.head.redrives >= self.redrives, "an acknowledged redrive is lost");

@@ -8,7 +8,8 @@ use bytes::Bytes;
 use levada_home::database::{
     Claim, Commit, Database, Fence, Found, Lookup, Loss, Renewal, Standing,
 };
-use levada_home::{Filter, Head};
+use levada_home::queues::Turns;
+use levada_home::{Filter, Head, Queue};
 use levada_journal::Slot;
 use levada_proto::{NodeId, RunId, TermId};
 use tokio::time::sleep;
@@ -104,6 +105,10 @@ impl Database for Connection {
 
     async fn list(&self, filter: &Filter, limit: usize) -> io::Result<Vec<Found>> {
         self.ask(|tables| tables.list(filter, limit)).await
+    }
+
+    async fn turns(&self, queues: &[Queue]) -> io::Result<Vec<Turns>> {
+        self.ask(|tables| queues.iter().map(|queue| tables.turns(queue)).collect()).await
     }
 
     async fn has_moved_in(&self, node: NodeId) -> io::Result<bool> {

@@ -15,6 +15,7 @@ use crate::node::Agent;
 use crate::nonces::{json, value};
 use crate::outside::Attempt;
 use crate::places::{Position, can_be_made_good, cleanups_around, fails_the_run};
+use crate::queues::QueueWatch;
 use crate::versions::Version;
 
 const QUICKEST_START: Duration = Duration::from_millis(80);
@@ -49,6 +50,7 @@ pub(crate) struct Watch {
     pub parents: BTreeMap<RunId, (RunId, String)>,
     /// The runs, each with a redrive, in which a call has failed by chance.
     pub unlucky: BTreeSet<(RunId, u32)>,
+    pub queues: QueueWatch,
     /// The first calls of the `finally` blocks that are due.
     cleanups: BTreeSet<Step>,
     made: BTreeSet<Step>,
@@ -179,6 +181,9 @@ impl Agent {
                 (*run, known, Some(call.call_id(label).to_string()))
             }
         };
+        if version.workflow.concurrency.is_some() {
+            watch.queues.note_call(&version.workflow.name, (run, redrives));
+        }
         let own_graph = &version.workflow.graph;
         let (op, _) =
             own_graph.ops().find(|(_, op)| op.label == position.key.0).expect("it is there");

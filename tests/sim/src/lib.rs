@@ -18,6 +18,7 @@ mod nonces;
 mod outside;
 mod places;
 mod plans;
+mod queues;
 pub mod tables;
 mod versions;
 mod world;

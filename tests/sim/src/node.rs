@@ -2,12 +2,14 @@
 //! works in virtual time.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bytes::Bytes;
 use levada_dispatch::Capacity;
 use levada_engine::{Event, Notice, Start, Wait};
+use levada_home::queues::{Answer, Question};
 use levada_home::{
     Home, Host, Incident, Micros, Notices, Options, Retention, Stance, Status, Target,
 };
@@ -352,6 +354,21 @@ impl Host for Machine {
 
     fn extend_lease(&self, term: TermId, until: Instant) {
         self.0.tell(Event::Leased(term, until - self.0.origin));
+    }
+
+    fn coordinator(&self, _: &str) -> Option<(NodeId, u64)> {
+        Some((NodeId(self.0.world.nodes - 1), 1))
+    }
+
+    async fn ask_peer(&self, node: NodeId, question: Question) -> io::Result<Answer> {
+        self.0.ask_about_queues(node, question).await
+    }
+
+    fn may_start_queued(&self) -> bool {
+        // A node hears of the last move late, and of the database only as it begins its own.
+        let (world, tables) = (&self.0.world, self.0.world.tables.lock());
+        !world.sharing.lock().contains(&self.0.node)
+            || (0..world.nodes).all(|node| tables.has_moved_in(NodeId(node)))
     }
 
     fn stance(&self) -> Stance {

@@ -6,9 +6,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 use levada_home::database::{
     Claim, Commit, Condition, Content, Fence, Found, Lookup, Loss, Renewal, SlotChange, Standing,
-    TERM_LEASE,
+    TERM_LEASE, imported_place,
 };
-use levada_home::{Filter, Head, Status};
+use levada_home::queues::Turns;
+use levada_home::{Filter, Head, Queue, WhenFull};
 use levada_journal::Slot;
 use levada_proto::{NodeId, RunId, TermId};
 use tokio::time::Instant;
@@ -21,6 +22,7 @@ pub struct Tables {
     runs: BTreeMap<RunId, Row>,
     chunks: BTreeMap<i64, BTreeMap<u32, Vec<u8>>>,
     moved_in: BTreeSet<NodeId>,
+    last_place: i64,
 }
 
 struct Term {
@@ -37,6 +39,8 @@ struct Term {
 struct Row {
     holder: Holder,
     head: Head,
+    /// Its place in its queue.
+    place: i64,
     slots: BTreeMap<Slot, Bytes>,
 }
 
@@ -129,11 +133,25 @@ impl Tables {
             .is_some_and(|(head, key)| {
                 self.find(Lookup::Key { workflow: &head.workflow, key: &key.text }).is_some()
             });
+        let entry = head.as_ref().filter(|_| is_unfinished).and_then(|head| head.entry.as_ref());
+        if let Some(Queue { name, limit, when_full: WhenFull::Skip }) = entry.map(|it| &it.queue)
+            && condition.begins_run()
+            && self.queue(name).iter().filter(|(id, _)| id != run).count() >= *limit as usize
+        {
+            return false;
+        }
+        let was_in_queue =
+            entry.is_some_and(|entry| self.queue(&entry.queue.name).contains(&(*run, entry.id)));
         let holds = match (self.runs.get(run), condition, head) {
             (None, Condition::New | Condition::Import { .. }, Some(head)) if !is_key_taken => {
                 self.runs.insert(
                     *run,
-                    Row { holder: Holder::Nobody, head: head.clone(), slots: BTreeMap::new() },
+                    Row {
+                        holder: Holder::Nobody,
+                        head: head.clone(),
+                        place: 0,
+                        slots: BTreeMap::new(),
+                    },
                 );
                 true
             }
@@ -146,6 +164,11 @@ impl Tables {
         };
         let Some(row) = self.runs.get_mut(run).filter(|_| holds) else { return false };
         row.holder = next.unwrap_or(row.holder);
+        if let Some(head) = head.as_ref().filter(|_| entry.is_some() && !was_in_queue) {
+            self.last_place += 1;
+            let is_import = matches!(condition, Condition::Import { .. });
+            row.place = if is_import { imported_place(head) } else { self.last_place };
+        }
         head.iter().for_each(|head| row.head = head.clone());
         for change in changes.iter().cloned() {
             match change {
@@ -257,12 +280,33 @@ impl Tables {
     }
 
     pub fn list(&self, filter: &Filter, limit: usize) -> Vec<Found> {
-        let status = |row: &Row| row.head.ended.map_or(Status::Running, |ended| ended.status);
-        let rows = self.runs.iter().filter(|(id, row)| filter.passes(**id, &row.head, status(row)));
+        let rows =
+            self.runs.iter().filter(|(id, row)| filter.passes(**id, &row.head, row.head.status()));
         let mut found = Vec::from_iter(rows.map(|(id, row)| self.found(*id, row)));
         found.sort_by_key(|found| std::cmp::Reverse((found.head.created_at, found.id)));
         found.truncate(limit);
         found
+    }
+
+    /// Lists a queue's runs in their order, each with its entry.
+    fn queue(&self, name: &str) -> Vec<(RunId, u64)> {
+        let unfinished =
+            self.runs.iter().filter(|(_, row)| row.head.ended.is_none() && !row.head.is_key_only);
+        let mut entries = Vec::from_iter(unfinished.filter_map(|(id, row)| {
+            let entry = row.head.entry.as_ref().filter(|entry| *entry.queue.name == *name)?;
+            Some((row.place, *id, entry.id))
+        }));
+        entries.sort_unstable();
+        entries.into_iter().map(|(_, id, entry)| (id, entry)).collect()
+    }
+
+    pub fn turns(&self, Queue { name, limit, when_full }: &Queue) -> Turns {
+        let entries = self.queue(name).into_iter().map(|(_, entry)| entry);
+        let replaced = entries.clone().rev().skip(*limit as usize);
+        Turns {
+            due: entries.take(*limit as usize).collect(),
+            replaced: replaced.filter(|_| *when_full == WhenFull::Replace).collect(),
+        }
     }
 
     fn found(&self, id: RunId, row: &Row) -> Found {

@@ -8,9 +8,9 @@ use levada_dispatch::Version as _;
 use levada_home::Target;
 use levada_model::Case;
 use levada_proto::cluster::{self, Deployment, Stage};
-use levada_proto::{Durability, Offer, OfferedDevices, Pattern, Plan, PlanId};
+use levada_proto::{Durability, Offer, OfferedDevices, Pattern, Plan, PlanId, Value};
 use levada_shard::{Catalog, Deployed};
-use levada_workflow::Workflow;
+use levada_workflow::{Queue, TimeSlice, Workflow};
 use serde_json::json;
 
 use crate::random_groups;
@@ -67,6 +67,13 @@ impl Versions {
                 file["functions"]["spread"]["devices"] = json!({"gpu": 1});
                 file["functions"]["wrap"]["node_labels"] = json!({"rack": "b"});
             }
+            // A run that was never acknowledged gets no signals, and would hold up its queue.
+            if (8..16).contains(&(seed % 43))
+                && !(seed / 5).is_multiple_of(6)
+                && !case.yaml.contains("\"wait\"")
+            {
+                file["concurrency"] = json!({"limit": 1});
+            }
             if seed % 19 < 5 {
                 make_costly(&mut file, seed);
             }
@@ -120,6 +127,12 @@ impl Versions {
     /// Returns the version with this id, which is also that of its plan.
     pub fn with_id(&self, id: &str) -> &Arc<Version> {
         self.all()[id.parse::<usize>().unwrap()]
+    }
+
+    /// Returns the queue of a new run.
+    pub fn queue(&self) -> Option<Queue> {
+        let Workflow { name, concurrency, .. } = &*self.first.workflow;
+        concurrency.as_ref()?.queue(name, &Value::Null, &TimeSlice::unlimited()).ok()
     }
 
     pub fn durability(&self) -> Durability {

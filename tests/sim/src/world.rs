@@ -217,6 +217,7 @@ impl World {
             let load = agent.shard.lock().load();
             assert_eq!((load.engine_entries, load.calls), (0, 0), "a shard has state left");
         }
+        self.watch.lock().queues.check_order();
         if self.versions.durability() == Durability::Step {
             self.outside.lock().check_all_readers();
             self.watch.lock().check_cleanups();
@@ -273,7 +274,7 @@ impl World {
                 self.network.lock().cut.insert(lower((node, other)));
                 self.break_link((node, other));
                 // Some stay cut to the end, and runs that any node can run must end all the same.
-                if kind < 7 || self.is_pinned {
+                if kind < 7 || self.is_pinned || self.versions.queue().is_some() {
                     self.later(lasts, move |world| {
                         _ = world.network.lock().cut.remove(&lower((node, other)))
                     });

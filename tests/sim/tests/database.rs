@@ -9,7 +9,7 @@ use levada_database::{Client, Purpose, address_of, migrate};
 use levada_home::database::{
     Claim, Commit, Condition, Content, Database, Fence, Found, Lookup, Loss, Renewal, SlotChange,
 };
-use levada_home::{Filter, Head, Status};
+use levada_home::{Filter, Head, Queue, Status, WhenFull};
 use levada_journal::{Change, Journal, Options, Slot};
 use levada_postgres::Postgres;
 use levada_proto::{Blob, NodeId, Pattern, RunId, TermId};
@@ -39,12 +39,23 @@ fn id(serial: u64) -> RunId {
 }
 
 /// A run's workflow, key and parent follow from its serial, and some share a key or a child's name.
+/// Returns one of two queues, under one of three rules.
+fn queue(number: u64) -> Queue {
+    let when_full = [WhenFull::Queue, WhenFull::Replace, WhenFull::Skip][number as usize / 2 % 3];
+    Queue { name: format!("q{}", number % 2).into(), limit: 2, when_full }
+}
+
 fn head(serial: u64, redrives: u32, status: Option<&str>) -> Head {
     let key = |text: String| json!({"text": text, "digest": "0".repeat(64)});
     let parent = (serial % 3 == 2).then(
         || json!({"run": id(serial / 4), "key": key(format!("c{}", serial % 2)), "depth": 1}),
     );
+    let entry = json!({
+        "id": 2 * serial + u64::from(redrives), "queue": queue(serial),
+        "started_at": serial.is_multiple_of(5).then_some(50),
+    });
     let head = json!({
+        "entry": (serial < RUNS && serial % 4 != 1).then_some(entry),
         "workflow": format!("w-{}", serial % 2), "version": "v", "durability": "run", "has_finally": false,
         "key": serial.is_multiple_of(3).then(|| key(format!("é'{}", serial % 4 / 2))), "parent": parent,
         "created_at": serial, "driven_at": serial, "round": redrives,
@@ -130,12 +141,15 @@ async fn compare_reads(real: &Postgres, model: &Tables, rng: &mut Rng) {
     let filter = Filter {
         workflow: sometimes().then(|| "w-0".into()),
         within: sometimes().then(|| Pattern::new("*-1").unwrap()),
-        status: sometimes().then_some(Status::Running),
+        status: sometimes().then_some([Status::Running, Status::Queued][limit % 2]),
         key: sometimes().then_some(key),
         parent: sometimes().then(|| id(run.serial % 3)),
         before: sometimes().then_some((run.serial, run)),
     };
     assert_eq!(shown(real.list(&filter, limit).await.unwrap()), shown(model.list(&filter, limit)));
+    let queues = Vec::from_iter((0..6).map(queue));
+    let expected = Vec::from_iter(queues.iter().map(|queue| model.turns(queue)));
+    assert_eq!(real.turns(&queues).await.unwrap(), expected);
 }
 
 async fn set_lease(real: &Postgres, model: &mut Tables, term: TermId, has_run_out: bool) {
@@ -278,7 +292,7 @@ fn a_lost_homes_runs_are_spread_over_the_others_and_it_can_write_no_more() {
             head: Some(head(serial, 0, None)),
             changes: Vec::new(),
         };
-        let commits: Vec<_> = (0..300).map(|number| new(3 * number + 1)).collect();
+        let commits: Vec<_> = (RUNS..RUNS + 300).map(|number| new(3 * number + 1)).collect();
         real.commit(Fence { term: terms[0], batch: 1 }, &commits).await.unwrap().unwrap();
         set_lease(real, &mut Tables::default(), terms[0], true).await;
         for term in &terms[1..] {

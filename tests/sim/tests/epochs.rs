@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use levada_engine::{Event, Notice, Recall, Start};
+use levada_home::queues::{Answer, Question};
 use levada_home::{
     Home, Host, Micros, Notices, Options, Request, Retention, Stance, Status, Target,
 };
@@ -71,6 +72,18 @@ impl Host for Script {
 
     fn stance(&self) -> Stance {
         Stance::Serving
+    }
+
+    fn coordinator(&self, _: &str) -> Option<(NodeId, u64)> {
+        unreachable!("no run queues")
+    }
+
+    async fn ask_peer(&self, _: NodeId, _: Question) -> std::io::Result<Answer> {
+        unreachable!("no run queues")
+    }
+
+    fn may_start_queued(&self) -> bool {
+        unreachable!("no run queues")
     }
 }
 

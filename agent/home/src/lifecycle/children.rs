@@ -14,6 +14,7 @@ use tokio::time::sleep;
 use super::step_request::{Done, StepRequest};
 use super::task::{RunTask, cancelled};
 use crate::host::Host;
+use crate::input::check_input;
 use crate::key::Key;
 use crate::pacing::retry_delays;
 use crate::record::{End, Parent, Status};
@@ -121,6 +122,9 @@ impl<H: Host> StepRequest<'_, H> {
                 Err(Refusal::Full) if task.home.is_full_of_waiting(workflow) => {
                     return Err(failed(format!("`{workflow}` cannot start: {}", Refusal::Full)));
                 }
+                Err(refusal @ (Refusal::BadInput(_) | Refusal::AtLimit(_))) => {
+                    return Err(failed(format!("`{workflow}` cannot start: {refusal}")));
+                }
                 Err(refusal @ (Refusal::NoVersion(_) | Refusal::Unreadable(_))) => {
                     return Err(failed(format!("its child run cannot be redriven: {refusal}")));
                 }
@@ -163,7 +167,7 @@ impl<H: Host> StepRequest<'_, H> {
                 return Ok(Ok(child));
             } else if child.head.durability != Durability::None {
                 let how = Redrive { takes_latest: head.takes_latest, from: None };
-                return self.while_wanted(Box::pin(home.drive_again(child.id, &how))).await;
+                return self.while_wanted(Box::pin(home.drive_again(child.id, &how, None))).await;
             }
         }
         let depth = head.parent.as_ref().map_or(0, |parent| parent.depth) + 1;
@@ -173,8 +177,13 @@ impl<H: Host> StepRequest<'_, H> {
             return Err(failed(format!("child runs may nest {MAX_DEPTH} deep")));
         }
         let target = self.while_wanted(home.host.active(workflow)).await?.map_err(failed)?;
-        let (parent, input) = (Some(Parent { run: *id, key: key.clone(), depth }), input.clone());
-        Ok(home.accept(Request { parent, trace: head.span(*id), ..Request::new(target, input) }))
+        let queue =
+            match self.while_wanted(check_input(H::workflow(&target.version), input)).await? {
+                Ok(queue) => queue,
+                Err(refusal) => return Ok(Err(refusal)),
+            };
+        let (parent, trace) = (Some(Parent { run: *id, key: key.clone(), depth }), head.span(*id));
+        Ok(home.accept(Request { parent, trace, queue, ..Request::new(target, input.clone()) }))
     }
 
     /// Looks for a child in the database. It waits for that even if the step is withdrawn, as the

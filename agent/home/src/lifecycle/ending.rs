@@ -9,6 +9,7 @@ use tokio::time::sleep;
 
 use super::task::{RunTask, cancelled};
 use crate::host::Host;
+use crate::input::{copy_for_memory, is_kept_after_success};
 use crate::pacing::retry_delays;
 use crate::payload;
 use crate::record::{End, Head, Status};
@@ -38,13 +39,23 @@ impl<H: Host> RunTask<H> {
         }
         let took = self.head.duration_at(now);
         version.inspect(|version| self.home.host.count(version, Some((end.ended.status, took))));
+        if self.head.scheduled_at.is_some() && end.ended.status == Status::Failed {
+            self.home.host.count_scheduled_failure(&self.head.workflow, now);
+        }
         if self.head.trace.is_some() {
             self.home.host.trace(self.id, &self.head, &end);
         }
         let (state, bytes) = match self.is_durable() {
             true => (State::OnDisk, self.bytes_on_disk()),
-            false => (State::InMemory(end.clone()), end.bytes()),
+            false => {
+                let input = self.live.input.lock().clone().unwrap_or_default();
+                let input = copy_for_memory(input, end.ended.status).await;
+                let bytes = end.bytes() + input.as_ref().map_or(0, |input| input.len() as u64);
+                (State::InMemory { end: end.clone(), input }, bytes)
+            }
         };
+        *self.live.input.lock() = None;
+        self.home.leave_queue(&self.head, true);
         let head = Head { ended: Some(end.ended), ..self.head.clone() };
         self.set_behind(false);
         let mut history = self.home.history.lock();
@@ -64,6 +75,8 @@ impl<H: Host> RunTask<H> {
         _ = self.write_calls(|| true).await;
         self.set_behind(false);
         version.inspect(|version| self.home.host.count_departure(version));
+        *self.live.input.lock() = None;
+        self.home.leave_queue(&self.head, false);
         self.home.history.lock().remove(self.id);
         _ = self.live.end.set(Err(Refusal::Moved));
         _ = self.live.durable.set(Err(Refusal::Moved));
@@ -113,15 +126,21 @@ impl<H: Host> RunTask<H> {
     }
 
     /// Returns the changes that record the run's end. A run that did not succeed keeps its input,
-    /// its records and its signals, for a redrive.
+    /// its records and its signals, for a redrive. One that succeeded keeps only a small input.
     async fn end_changes(&self, end: &Arc<End>, calls: &[Change]) -> Vec<Change> {
         let head = Head { ended: Some(end.ended), ..self.head.clone() };
         let mut changes = vec![payload::put_head(&head), payload::put_end(end).await];
-        if end.ended.status == Status::Succeeded {
-            changes.push(Change::ClearFrom(Slot::Input));
-        } else {
+        if end.ended.status != Status::Succeeded {
             changes.extend(self.input_changes().await.into_iter().flatten());
             changes.extend_from_slice(calls);
+        } else if self.live.input.lock().as_ref().is_some_and(is_kept_after_success) {
+            let unwritten = self.backlog.state.lock().input.clone();
+            if let Some(input) = unwritten {
+                changes.push(payload::put_value(Slot::Input, input).await);
+            }
+            changes.push(Change::ClearFrom(Slot::Step(Box::default())));
+        } else {
+            changes.push(Change::ClearFrom(Slot::Input));
         }
         changes
     }

@@ -204,14 +204,14 @@ impl<'a, H: Host> Epoch<'a, H> {
                     Ok(Event::Recalled(request, step_request.recall_step().await?))
                 }));
             }
-            Notice::Await { request, step, wait, is_withdrawn, .. } => {
+            Notice::Await { request, step, wait, place, is_withdrawn, .. } => {
                 let step_request = step_request(step);
                 _ = is_withdrawn.then(|| step_request.withdrawn.set(()));
                 self.waits.insert(request.call, step_request.withdrawn.clone());
                 self.step_requests.push(Box::pin(async move {
                     Ok(match step_request.earlier_value(&wait).await? {
                         Some(value) => Event::AwaitedBefore(request, value),
-                        None => Event::Awaited(request, step_request.wait(wait).await?),
+                        None => Event::Awaited(request, step_request.wait(wait, place).await?),
                     })
                 }));
             }

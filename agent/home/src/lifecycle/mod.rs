@@ -5,6 +5,7 @@ mod backlog;
 mod children;
 mod ending;
 mod epochs;
+mod queueing;
 mod recovery;
 mod step_request;
 mod task;

@@ -9,6 +9,7 @@ use std::time::Duration;
 use levada_engine::{MAX_RECORDS, too_large};
 use levada_journal::{Change, Slot, lacks_room};
 use levada_proto::{Durability, Failure, FailureKind, RunId, TermId, Value};
+use levada_workflow::WhenFull;
 use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
@@ -17,6 +18,7 @@ use super::backlog::Backlog;
 use crate::home::Home;
 use crate::host::Host;
 use crate::payload;
+use crate::queues::Member;
 use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::run::{Live, Run, State};
@@ -41,6 +43,8 @@ pub(crate) struct RunTask<H: Host> {
     pub(super) id: RunId,
     pub(super) head: Head,
     pub(super) live: Arc<Live>,
+    /// Set if the run has an entry in a queue.
+    pub(super) member: Option<Arc<Member>>,
     /// Counts the records that the run cannot do without.
     pub(super) records: AtomicU32,
     /// Set when the run has too many records, which fails it.
@@ -53,6 +57,26 @@ pub(crate) struct RunTask<H: Host> {
     /// For a run that is not durable, the durable children whose end it has not seen. Those can
     /// leave this home without it.
     pub(super) loose_children: Mutex<BTreeSet<RunId>>,
+}
+
+/// A guard that counts its run as waiting, for as long as the run has any such guard.
+pub(super) struct Waiting<'a, H: Host>(&'a RunTask<H>);
+
+impl<'a, H: Host> Waiting<'a, H> {
+    pub fn begin(task: &'a RunTask<H>) -> Self {
+        if task.live.waits.fetch_add(1, Ordering::Relaxed) == 0 {
+            task.home.history.lock().count_waiting(&task.head.workflow, 1);
+        }
+        Self(task)
+    }
+}
+
+impl<H: Host> Drop for Waiting<'_, H> {
+    fn drop(&mut self) {
+        if self.0.live.waits.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.0.home.history.lock().count_waiting(&self.0.head.workflow, -1);
+        }
+    }
 }
 
 impl<H: Host> Home<H> {
@@ -72,13 +96,20 @@ impl<H: Host> Home<H> {
 
 impl<H: Host> RunTask<H> {
     /// Spawns the run's task.
-    pub fn begin(home: &Arc<Home<H>>, Run { id, head, state }: Run, beginning: Beginning<H>) {
-        let State::Live(live) = state else { unreachable!("it has just begun") };
+    pub fn begin(home: &Arc<Home<H>>, run: Run, beginning: Beginning<H>) {
+        let member = home.join_queue(&run, !matches!(beginning, Beginning::Recovered));
+        let Run { id, head, state: State::Live(live) } = run else {
+            unreachable!("it has just begun")
+        };
+        if let Beginning::New { input, .. } = &beginning {
+            *live.input.lock() = Some(input.clone());
+        }
         let task = Self {
             home: home.clone(),
             id,
             head,
             live,
+            member,
             records: 0.into(),
             has_too_many_records: SetOnce::new(),
             backlog: Backlog::default(),
@@ -91,9 +122,17 @@ impl<H: Host> RunTask<H> {
 
     /// Writes the run's beginning, drives its epochs while their records are written in the
     /// background, and then writes its end.
-    async fn run(self, mut beginning: Beginning<H>) {
+    async fn run(mut self, mut beginning: Beginning<H>) {
+        if self.member.is_some()
+            && !matches!(beginning, Beginning::Recovered)
+            && let Err(refusal) = Box::pin(self.join_queue()).await
+        {
+            return self.refuse(beginning, refusal, false);
+        }
         if let Err(error) = self.write_beginning(&mut beginning).await {
-            return self.refuse(beginning, &error);
+            // A write that failed for another reason than room may be on disk all the same.
+            let refusal = self.refusal_for(&beginning, &error);
+            return self.refuse(beginning, refusal, !lacks_room(&error));
         }
         match &beginning {
             Beginning::New { input, writes_late: true, .. } => self.backlog.hold_input(input),
@@ -104,6 +143,11 @@ impl<H: Host> RunTask<H> {
                 return self.finish(Err(cancelled()), None).await;
             }
             _ => _ = self.live.durable.set(Ok(())),
+        }
+        if self.member.is_some()
+            && let Err(failure) = Box::pin(self.wait_for_turn(&mut beginning)).await
+        {
+            return self.finish(Err(failure), None).await;
         }
         let (version, input, replays, _charge) = match beginning {
             Beginning::New { version, input, charge, .. } => {
@@ -117,6 +161,7 @@ impl<H: Host> RunTask<H> {
                 Err(failure) => return self.finish(Err(failure), None).await,
             },
         };
+        *self.live.input.lock() = Some(input.clone());
         self.home.host.count(&version, None);
         let over = SetOnce::new();
         let run_epochs = async {
@@ -169,14 +214,23 @@ impl<H: Host> RunTask<H> {
         committed
     }
 
-    fn refuse(&self, beginning: Beginning<H>, error: &io::Error) {
-        let refusal = match (error.kind(), &beginning) {
+    fn refusal_for(&self, beginning: &Beginning<H>, error: &io::Error) -> Refusal {
+        let queue = self.head.entry.as_ref().map(|entry| &entry.queue);
+        let skips_from = queue.filter(|it| it.when_full == WhenFull::Skip).map(|it| it.limit);
+        match (error.kind(), beginning) {
+            (io::ErrorKind::AlreadyExists, _) if let Some(limit) = skips_from => {
+                Refusal::AtLimit(limit)
+            }
             (io::ErrorKind::AlreadyExists, Beginning::Redriven(_)) => Refusal::NotFailed,
             (io::ErrorKind::AlreadyExists, _) => Refusal::KeyTaken,
             // The commit may or may not have been applied.
             (io::ErrorKind::ConnectionAborted, _) => Refusal::Unavailable(error.to_string()),
             _ => Refusal::Disk(error.to_string()),
-        };
+        }
+    }
+
+    fn refuse(&self, beginning: Beginning<H>, refusal: Refusal, may_be_on_disk: bool) {
+        self.home.leave_queue(&self.head, true);
         let mut history = self.home.history.lock();
         match beginning {
             _ if self.live.hold.is_some() => _ = history.remove(self.id),
@@ -186,8 +240,7 @@ impl<H: Host> RunTask<H> {
             }
             _ => {
                 history.remove(self.id);
-                // A write that failed for another reason than room may be on disk all the same.
-                history.forgotten.extend((!lacks_room(error)).then_some((self.id, None)));
+                history.forgotten.extend(may_be_on_disk.then_some((self.id, None)));
             }
         }
         _ = self.live.durable.set(Err(refusal.clone()));
@@ -234,9 +287,16 @@ impl<H: Host> RunTask<H> {
         };
         tokio::select! {
             biased;
-            () = self.live.cancelled.wait() => cancelled(),
+            () = self.live.cancelled.wait() => self.cancellation(),
             () = self.has_too_many_records.wait() => too_many_records(),
             message = timed_out => Failure::new(FailureKind::Timeout, message),
+        }
+    }
+
+    pub(super) fn cancellation(&self) -> Box<Failure> {
+        match self.live.is_replaced.load(Ordering::Relaxed) {
+            true => Failure::new(FailureKind::Cancelled, "a newer run has replaced it"),
+            false => cancelled(),
         }
     }
 
@@ -250,7 +310,8 @@ impl<H: Host> RunTask<H> {
     }
 
     fn age(&self) -> Duration {
-        Duration::from_micros(self.home.host.clock().saturating_sub(self.head.driven_at))
+        let now = self.home.host.clock();
+        Duration::from_micros(now.saturating_sub(self.head.started_at().unwrap_or(now)))
     }
 
     pub(super) fn is_durable(&self) -> bool {

@@ -1,38 +1,18 @@
 //! Carries out `sleep` and `wait` steps.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use levada_engine::{Outcome, Wait};
+use levada_engine::{Outcome, Place, Wait};
 use levada_journal::Slot;
 use levada_proto::{Failure, FailureKind, Value};
 use tokio::time::sleep;
 
 use super::step_request::{Done, StepRequest};
-use super::task::{RunTask, cancelled};
+use super::task::{Waiting, cancelled};
+use crate::awaited::Awaited;
 use crate::host::Host;
 use crate::record::Micros;
 use crate::replay::deadline_key;
-
-/// A guard that counts its run as waiting, for as long as the run has any such guard.
-struct Waiting<'a, H: Host>(&'a RunTask<H>);
-
-impl<'a, H: Host> Waiting<'a, H> {
-    fn begin(task: &'a RunTask<H>) -> Self {
-        if task.live.waits.fetch_add(1, Ordering::Relaxed) == 0 {
-            task.home.history.lock().count_waiting(&task.head.workflow, 1);
-        }
-        Self(task)
-    }
-}
-
-impl<H: Host> Drop for Waiting<'_, H> {
-    fn drop(&mut self) {
-        if self.0.live.waits.fetch_sub(1, Ordering::Relaxed) == 1 {
-            self.0.home.history.lock().count_waiting(&self.0.head.workflow, -1);
-        }
-    }
-}
 
 impl<H: Host> StepRequest<'_, H> {
     /// Returns the value of a step that is on record, or of a sleep that had ended before the last
@@ -48,7 +28,7 @@ impl<H: Host> StepRequest<'_, H> {
 
     /// Carries out a sleep, a wait or a child run. The outer error is the run's, and the inner one
     /// the step's.
-    pub async fn wait(&self, wait: Wait) -> Done<Outcome> {
+    pub async fn wait(&self, wait: Wait, place: Place) -> Done<Outcome> {
         let _waiting = Waiting::begin(self.task);
         match wait {
             Wait::Sleep(length) => {
@@ -58,17 +38,25 @@ impl<H: Host> StepRequest<'_, H> {
                 };
                 Ok(self.while_wanted(self.until(deadline)).await.map(|()| Value::Null))
             }
-            Wait::Signal { name, timeout } => self.signal(&name, timeout).await,
+            Wait::Signal { name, timeout } => self.signal(&name, timeout, &place).await,
             Wait::Child { workflow, input } => self.child(&workflow, input).await,
         }
     }
 
-    async fn signal(&self, name: &str, timeout: Option<Duration>) -> Done<Outcome> {
+    async fn signal(&self, name: &str, timeout: Option<Duration>, place: &Place) -> Done<Outcome> {
         let deadline = match timeout {
             Some(timeout) => self.deadline(timeout, self.task.head.redrives).await?,
             None => Some(Micros::MAX),
         };
         let Some(deadline) = deadline else { return Ok(Err(cancelled())) };
+        let graph = &H::workflow(self.version).graph;
+        let awaited = Awaited {
+            step: graph.op(place.op).label.clone(),
+            items: graph.items_and_iterations(place.op, &place.scope).0.into_vec(),
+            signal: name.into(),
+            until: timeout.map(|_| deadline),
+        };
+        let _listed = self.task.live.awaited.list(&self.step, awaited);
         let waker = self.task.live.wakers.of(name);
         while !self.withdrawn.initialized() && !self.over.initialized() {
             let is_late = self.task.home.host.clock() > deadline;

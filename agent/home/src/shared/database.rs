@@ -6,8 +6,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use levada_journal::Slot;
 use levada_proto::{NodeId, RunId, TermId};
+use levada_workflow::Queue;
 
 use crate::filter::Filter;
+use crate::queues::Turns;
 use crate::record::Head;
 
 /// How long a term outlasts its last renewal.
@@ -43,8 +45,12 @@ pub trait Database: Send + Sync + 'static {
 
     fn find(&self, lookup: Lookup<'_>) -> impl Answer<Option<Found>>;
 
-    /// Lists up to `limit` runs that pass the filter, newest first. Unfinished runs count as running.
+    /// Lists up to `limit` runs that pass the filter, newest first.
     fn list(&self, filter: &Filter, limit: usize) -> impl Answer<Vec<Found>>;
+
+    /// Says for each queue whose turn it is. A run's entry joins with the commit that accepts or
+    /// redrives the run, and leaves with that of its end.
+    fn turns(&self, queues: &[Queue]) -> impl Answer<Vec<Turns>>;
 
     /// Returns true if a [`Claim::Journal`] of that node has been applied.
     fn has_moved_in(&self, node: NodeId) -> impl Answer<bool>;
@@ -98,7 +104,8 @@ pub struct Commit {
     pub changes: Vec<SlotChange>,
 }
 
-/// What must be true of a run, or else its commit is refused.
+/// What must be true of a run, or else its commit is refused. So is one whose head would join a
+/// full queue under `skip`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Condition {
     /// Neither its id nor its key is taken, or else the term holds it.
@@ -111,6 +118,20 @@ pub enum Condition {
     Release,
     /// It comes from this node's journal, and is not here whole yet. Each such commit has its head.
     Import { is_whole: bool },
+}
+
+impl Condition {
+    /// Returns true for the commit that accepts or redrives a run.
+    pub fn begins_run(self) -> bool {
+        matches!(self, Self::New | Self::Ended(_))
+    }
+}
+
+/// Returns the place in its queue of a run that comes from a journal. It is below zero, and runs
+/// that have started come first.
+pub fn imported_place(head: &Head) -> i64 {
+    let first = if head.started_at().is_some() { i64::MIN } else { i64::MIN / 2 };
+    first.saturating_add_unsigned(head.driven_at)
 }
 
 /// A journal's `Change` to a slot other than the head, with its bytes ready.
