@@ -151,6 +151,16 @@ impl Holdings {
             && free_bytes - need.likely_bytes >= kept.memory_bytes
     }
 
+    /// Adds as many instances as there is room for, up to `most`, and returns their number.
+    pub fn fill(&mut self, need: &mut Need, most: u32) -> u32 {
+        let mut added = 0;
+        while added < most && self.has_room(need) {
+            self.add(&need.workflow, Resources::of_one(need.likely_bytes));
+            (added, need.is_basic) = (added + 1, false);
+        }
+        added
+    }
+
     /// Returns what must still be free when the new instance has started.
     fn kept_from(&self, need: &Need) -> Resources {
         let Resources { slots, memory_bytes } = self.workflows[&need.workflow].held;

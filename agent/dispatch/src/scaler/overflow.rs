@@ -58,11 +58,8 @@ impl<C: Copy + Ord> Scaler<C> {
             }
         }
         let (pool, mut need) = (&self.pools[&id], self.need(id, self.most_growth()));
-        let (most, mut new) = (pool.headroom(now).min(self.device_room(id)).min(wanted), 0);
-        while new < most && holdings.has_room(&need) {
-            holdings.add(&need.workflow, Resources::of_one(need.likely_bytes));
-            (new, need.is_basic) = (new + 1, false);
-        }
+        let new =
+            holdings.fill(&mut need, pool.headroom(now).min(self.device_room(id)).min(wanted));
         let idle = if pool.has_core_to_spare() { pool.idle.len() as u32 } else { 0 };
         let places = (idle + pool.starting + new).saturating_mul(pool.settings.calls_at_once);
         places.saturating_sub(pool.queue.len() as u32).min(wanted)

@@ -146,11 +146,8 @@ impl<C: Copy + Ord> Scaler<C> {
     /// pool will soon have room.
     fn make_room(&mut self, id: PoolId, need: &Need, waited: Duration, now: Time) -> bool {
         let (mut holdings, mut need) = (self.holdings.once_ended(), need.clone());
-        let (wanted, mut coming) = (self.pools[&id].instances_wanted(), 0);
-        while coming < wanted && holdings.has_room(&need) {
-            holdings.add(&need.workflow, Resources::of_one(need.likely_bytes));
-            (coming, need.is_basic) = (coming + 1, false);
-        }
+        let wanted = self.pools[&id].instances_wanted();
+        let coming = holdings.fill(&mut need, wanted);
         if coming == wanted {
             return true;
         }

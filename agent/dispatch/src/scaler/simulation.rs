@@ -351,6 +351,28 @@ fn mixed_loads_all_end_within_the_node_and_no_workflow_waits_with_less_than_its_
     });
 }
 
+/// Short bursts may end before unfairness shows. These batches each outlast `CATCHING_UP`.
+#[test]
+fn long_batches_that_come_one_after_another_each_get_their_share() {
+    check_seeds(seeds(0..40), |seed| {
+        let random = &mut Rng::with_seed(seed);
+        let capacity = Capacity { slots: random.choice([24, 64]).unwrap(), ..random_node(random) };
+        let batch = |workflow| {
+            let full_bytes = random.choice([32, 64]).unwrap() * MIB;
+            let lowered_bytes = full_bytes / random.choice([1, 2]).unwrap();
+            let time = LONGEST_CALL / random.u32(1..=2);
+            Function { full_bytes, lowered_bytes, ..sleeper(workflow, time) }
+        };
+        let functions = Vec::from_iter((0..2 + seed as usize % 3).map(batch));
+        let mut world = World::new(seed, capacity, functions);
+        for function in 0..world.functions.len() {
+            let calls = 12 * capacity.slots as usize;
+            world.after(Duration::from_millis(random.u64(..5000)), Due::Burst { function, calls });
+        }
+        world.run(World::check_shares);
+    });
+}
+
 fn sleeper(workflow: usize, time: Duration) -> Function {
     let (full_bytes, grows_once_in) = (256 * MIB, u32::MAX);
     Function {
