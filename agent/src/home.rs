@@ -158,6 +158,11 @@ impl Host for HomeHost {
         version.metrics.active_runs.dec();
     }
 
+    fn count_scheduled_failure(&self, workflow: &str, at: Micros) {
+        let failed_at = self.metrics.schedules.failed_at.with_label_values(&[workflow]);
+        failed_at.set(Duration::from_micros(at).as_secs() as i64);
+    }
+
     fn count_incident(&self, incident: Incident) {
         let metrics = &self.metrics.database;
         match incident {

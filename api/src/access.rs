@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
-use axum::http::{Method, StatusCode, header};
+use axum::http::{HeaderMap, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use levada_proto::{Role, Token};
@@ -39,6 +39,12 @@ impl<S: Sync> FromRequestParts<S> for Caller {
     async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Problem> {
         request.extensions.get().cloned().ok_or_else(Problem::forbidden)
     }
+}
+
+/// Returns the header with a request's token, for a further request on the same caller's behalf.
+pub fn token_of(headers: &HeaderMap) -> HeaderMap {
+    let token = headers.get(header::AUTHORIZATION);
+    token.map(|token| (header::AUTHORIZATION, token.clone())).into_iter().collect()
 }
 
 pub(crate) async fn admit(
@@ -88,15 +94,19 @@ fn allows(token: &Token, method: &Method, path: &str) -> bool {
     let reads = matches!(*method, Method::GET | Method::HEAD);
     let roles: &[Role] = match path[..] {
         ["v1", "workflows", _, "runs" | "invoke"] | ["run"] => &[Invoke, Deploy],
-        ["v1", "runs", _, "cancel" | "redrive"] => &[Invoke, Deploy],
+        ["v1", "runs", _, "cancel" | "redrive" | "rerun"] => &[Invoke, Deploy],
+        // These list the runs that they act on, which `invoke` may not.
+        ["v1", "runs", "cancel" | "redrive"] => &[Deploy],
         ["v1", "runs", _, "signals", _] => &[Invoke, Deploy, Signal],
-        ["v1", "workflows", _, "rollback"] => &[Deploy],
+        ["v1", "workflows", _, "rollback"] | ["v1", "workflows", _, "schedules", _] => &[Deploy],
         ["v1", "workflows" | "secrets", _] if method == Method::PUT => &[Deploy],
         _ if !reads => &[],
+        ["v1", "token"] => return true,
         ["v1", "runs", _] | ["v1", "runs", _, "blobs", _] => &[Read, Deploy, Invoke],
         ["metrics"] | ["v1", "prometheus", "targets"] => &[Read, Metrics],
+        // This has a run's input and its steps' values, which may come from other callers.
         ["v1", "runs" | "workflows", ..] | ["openapi.json"] => &[Read, Deploy],
-        ["v1", "secrets" | "nodes" | "usage" | "audit"] => &[Read, Deploy],
+        ["v1", "secrets" | "nodes" | "usage" | "audit" | "schedules"] => &[Read, Deploy],
         _ if token.workflow.is_none() => &[Read],
         _ => &[],
     };

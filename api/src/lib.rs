@@ -17,7 +17,7 @@ pub mod views;
 
 use std::sync::Arc;
 
-pub use access::Caller;
+pub use access::{Caller, token_of};
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
 use axum::http::{StatusCode, header};

@@ -54,7 +54,10 @@ fn parameters(operation: &Operation, generator: &mut SchemaGenerator) -> Vec<Val
         .collect();
     let query = operation.query.map(|shape| shape(generator).to_value()).unwrap_or_default();
     for (name, schema) in query["properties"].as_object().into_iter().flatten() {
-        all.push(json!({"name": name, "in": "query", "description": schema["description"], "schema": schema}));
+        let is_required =
+            query["required"].as_array().is_some_and(|all| all.contains(&json!(name)));
+        let about = &schema["description"];
+        all.push(json!({"name": name, "in": "query", "required": is_required, "description": about, "schema": schema}));
     }
     for (name, about) in &operation.headers {
         all.push(json!({"name": name, "in": "header", "description": about, "schema": text}));

@@ -1,6 +1,7 @@
 //! The JSON of the routes about the cluster. These comments go into the OpenAPI document.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::SocketAddr;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -22,9 +23,20 @@ impl Time {
         Self(humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_micros(at)).to_string())
     }
 
+    /// Converts seconds since 1970 to a time.
+    pub fn from_seconds(at: i64) -> Self {
+        Self::to_the_second(UNIX_EPOCH + Duration::from_secs(at.max(0) as u64))
+    }
+
     pub fn to_micros(&self) -> Option<u64> {
         Some(humantime::parse_rfc3339(&self.0).ok()?.duration_since(UNIX_EPOCH).ok()?.as_micros()
             as u64)
+    }
+}
+
+impl fmt::Display for Time {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
     }
 }
 
@@ -76,6 +88,49 @@ pub struct Deployed {
     #[serde(flatten)]
     pub workflow: Workflow,
     /// False if this version was active already.
+    pub changed: bool,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct RollingBack {
+    /// Answer 409 unless this is the active version, so that a repeated request does no harm.
+    pub from: Option<String>,
+    /// The kept version to go back to; all later ones are dropped. By default the one before.
+    pub to: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Versions {
+    /// Newest first.
+    pub versions: Vec<Version>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Version {
+    pub version: String,
+    pub active: bool,
+    /// When it was deployed, or last rolled back to.
+    pub deployed_at: Time,
+    /// The token that did that. Null for `levada dev`, and for a release that did not record it.
+    pub token_id: Option<String>,
+    pub token_name: Option<String>,
+    /// Empty where functions run as processes.
+    pub images: Vec<Image>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Image {
+    pub image: String,
+    pub digest: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Paused {
+    pub workflow: String,
+    pub paused: bool,
+    /// False if it was so already.
     pub changed: bool,
     pub warnings: Vec<String>,
 }

@@ -31,6 +31,10 @@ pub(crate) fn routes(cluster: ClusterView) -> Routes {
             tokens,
             Operation::get("/v1/tokens", "listTokens", "The tokens' ids and roles"),
         ))
+        .merge(view(
+            |_, caller| token(caller),
+            Operation::get("/v1/token", "getOwnToken", "The token that this request came with"),
+        ))
         .merge(view(secrets, Operation::get("/v1/secrets", "listSecrets", "The secrets' names")))
         .merge(view(
             targets,

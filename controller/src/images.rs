@@ -50,7 +50,7 @@ pub(crate) async fn pin(
 /// Tells the agents which images to keep. A rollback then needs no registry.
 pub(crate) fn review_kept(state: &mut State) {
     let latest = state.versions.values().flat_map(|versions| versions.iter().rev().take(2));
-    state.cluster.kept_images = latest.flat_map(|version| version.images.clone()).collect();
+    state.cluster.kept_images = latest.flat_map(|kept| kept.version.images.clone()).collect();
 }
 
 /// Returns a few agents that run containers, each with its name.

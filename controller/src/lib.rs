@@ -32,6 +32,7 @@ mod planner;
 mod restore;
 mod review;
 mod rollout;
+mod schedules;
 mod secrets;
 mod sessions;
 mod start;

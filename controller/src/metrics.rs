@@ -9,6 +9,7 @@ pub(crate) struct Metrics {
     pub registry: Registry,
     pub repartitions: IntCounterVec,
     pub measuring: IntGauge,
+    pub schedule_due_at: IntGaugeVec,
     nodes: IntGaugeVec,
     controllers: IntGaugeVec,
     risks: IntGauge,
@@ -35,7 +36,22 @@ impl Metrics {
         registry.register(Box::new(controllers.clone()))?;
         registry.register(Box::new(risks.clone()))?;
         registry.register(Box::new(rewound.clone()))?;
-        Ok(Self { registry, repartitions, measuring, nodes, controllers, risks, rewound })
+        let options = Opts::new(
+            "schedule_due_timestamp_seconds",
+            "The first firing since the coordinator went down",
+        );
+        let schedule_due_at = IntGaugeVec::new(options, &["workflow"])?;
+        registry.register(Box::new(schedule_due_at.clone()))?;
+        Ok(Self {
+            registry,
+            repartitions,
+            measuring,
+            schedule_due_at,
+            nodes,
+            controllers,
+            risks,
+            rewound,
+        })
     }
 
     /// Sets the gauges that follow from the cluster's description.

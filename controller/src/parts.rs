@@ -23,6 +23,7 @@ use crate::options::Options;
 use crate::packs::Packs;
 use crate::planner::Planner;
 use crate::review::Reviewer;
+use crate::schedules::Schedules;
 use crate::secrets::Secrets;
 use crate::sessions::Sessions;
 use crate::versions::Versions;
@@ -74,6 +75,9 @@ impl Parts {
             planner: planner.clone(),
         });
         let secrets = Arc::new(Secrets { cluster: cluster.clone(), packs: packs.clone(), sealer });
+        let schedules = Arc::new(Schedules { cluster: cluster.clone(), packs: packs.clone() });
+        let lost_coordinators =
+            schedules.clone().report_lost_coordinators(metrics.schedule_due_at.clone());
         let meter = Meter {
             cluster: cluster.clone(),
             source: Source::new(options.prometheus.clone())?,
@@ -83,6 +87,7 @@ impl Parts {
         let routes = http::routes(http::Parts {
             cluster: cluster.clone(),
             versions: versions.clone(),
+            schedules,
             secrets: secrets.clone(),
             drainer: Arc::new(Drainer { cluster: cluster.clone(), is_local }),
             audit: audit.clone(),
@@ -111,6 +116,7 @@ impl Parts {
             deposed().run_until_cancelled_owned(meter.run(move |round| planner.take_round(round))),
         );
         tokio::spawn(deposed().run_until_cancelled_owned(reviewer.run()));
+        tokio::spawn(deposed().run_until_cancelled_owned(lost_coordinators));
         Ok(Self { controller: Controller { cluster, members, versions, secrets }, routes, links })
     }
 }

@@ -26,7 +26,7 @@ pub(crate) struct State {
     /// The next node's id. Ids are never used again, so a removed node's certificate names nobody.
     pub next_node: u16,
     /// Each workflow's versions, which `rollback` goes back through. The last is the active one.
-    pub versions: BTreeMap<String, Vec<Version>>,
+    pub versions: BTreeMap<String, Vec<KeptVersion>>,
     /// The secrets' sealed values, by name.
     pub sealed: BTreeMap<String, String>,
     /// The nodes that have finished draining, with the runs that they kept then. They accept no
@@ -43,6 +43,25 @@ pub(crate) struct State {
     /// True if `Cluster::removed` is filled in. Files written before that field existed lack it.
     #[serde(default)]
     pub lists_removed: bool,
+}
+
+/// A version in a workflow's history, with the token that made it active.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct KeptVersion {
+    #[serde(flatten)]
+    pub version: Version,
+    pub token_id: Option<String>,
+    pub token_name: Option<String>,
+}
+
+impl KeptVersion {
+    pub fn new(version: Version, token: Option<&Token>) -> Self {
+        Self {
+            version,
+            token_id: token.map(Token::id),
+            token_name: token.and_then(|it| it.name.clone()),
+        }
+    }
 }
 
 impl State {
@@ -95,7 +114,8 @@ impl State {
     /// Returns the ids of the versions that are deployed, or that a rollback may go back to.
     pub fn version_ids(&self) -> BTreeSet<String> {
         let deployed = self.cluster.deployments.iter().map(|deployment| &deployment.version);
-        deployed.chain(self.versions.values().flatten()).map(|version| version.id.clone()).collect()
+        let kept = self.versions.values().flatten().map(|kept| &kept.version);
+        deployed.chain(kept).map(|version| version.id.clone()).collect()
     }
 
     /// Returns a member's public key.

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use levada_api::shapes::RollingBack;
 use levada_partition::{Measurements, Partitioner};
-use levada_proto::Pattern;
+use levada_proto::Token;
 use levada_proto::cluster::{Cluster, Version};
 use levada_system::blocking;
 use levada_workflow::{FILE_NAME, OpKind, Workflow};
@@ -15,7 +16,7 @@ use crate::handle::ClusterHandle;
 use crate::packs::{Packs, Upload};
 use crate::planner::{Locked, Planner, is_awaited};
 use crate::rollout::{Check, Proposal, retire, roll_out};
-use crate::state::State;
+use crate::state::{KeptVersion, State};
 use crate::{images, needs};
 
 /// How many versions of a workflow are kept, the active one included.
@@ -43,7 +44,7 @@ impl Versions {
         name: &str,
         tar: impl AsRef<[u8]> + Send + 'static,
         check: Check,
-        limit: Option<&Pattern>,
+        token: Option<&Token>,
     ) -> Result<Outcome, Error> {
         let Upload { workflow, pack } = self.packs.check(tar).await?;
         if workflow.name != name {
@@ -52,7 +53,7 @@ impl Versions {
                 workflow.name
             )));
         }
-        check_reach(&self.cluster.current(), &workflow, limit)?;
+        check_reach(&self.cluster.current(), &workflow, token)?;
         let (pinned, warnings) = match images::pin(&self.cluster, &workflow).await {
             // The runs that need the image will show what is wrong.
             Err(_) if check == Check::Nothing => Default::default(),
@@ -72,7 +73,8 @@ impl Versions {
             if check == Check::Handlers {
                 needs::check_loadable(&self.cluster.current(), &workflow)?;
             }
-            self.switch(&mut locked, workflow, version, check, |_| {}).await
+            self.switch(&mut locked, workflow, KeptVersion::new(version, token), check, |_| {})
+                .await
         };
         let deployed = deploy.await;
         drop(adding);
@@ -88,21 +90,52 @@ impl Versions {
         let version =
             Version { id, folder: Some(folder), images: [].into(), deployed_at: SystemTime::now() };
         let mut locked = self.planner.lock(&workflow.name).await;
-        self.switch(&mut locked, workflow, version, Check::Nothing, |_| {}).await
+        self.switch(&mut locked, workflow, KeptVersion::new(version, None), Check::Nothing, |_| {})
+            .await
     }
 
-    pub async fn roll_back(&self, name: &str, limit: Option<&Pattern>) -> Result<(), Error> {
+    /// Returns a workflow's kept versions. The last is the active one.
+    pub async fn kept(&self, name: &str) -> Result<Vec<KeptVersion>, Error> {
+        let kept = self.cluster.ledger.read(|state| state.versions.get(name).cloned()).await;
+        kept.ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))
+    }
+
+    /// Makes an earlier version active, and drops all later ones. Returns false if the wanted
+    /// version is active already.
+    pub async fn roll_back(
+        &self,
+        name: &str,
+        RollingBack { from, to }: RollingBack,
+        token: &Token,
+    ) -> Result<bool, Error> {
         let mut locked = self.planner.lock(name).await;
-        let versions = self.cluster.ledger.read(|state| state.versions.get(name).cloned()).await;
-        let versions = versions.ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
-        let [.., earlier, _] = &versions[..] else {
-            return Err(Error::Conflict(format!("`{name}` has no earlier version")));
+        let kept = self.kept(name).await?;
+        let (active, earlier) =
+            kept.split_last().ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
+        let active = &active.version.id;
+        if let Some(from) = from.filter(|from| from != active) {
+            return Err(Error::Conflict(format!(
+                "the active version of `{name}` is {active}, not {from}"
+            )));
+        } else if to.as_ref() == Some(active) {
+            return Ok(false);
+        }
+        let is_wanted = |it: &KeptVersion| to.as_ref().is_none_or(|to| *to == it.version.id);
+        let Some(place) = earlier.iter().rposition(is_wanted) else {
+            return Err(Error::Conflict(match to {
+                None => format!("`{name}` has no earlier version"),
+                Some(to) => format!(
+                    "`{name}` has no version {to}; `levada versions {name}` lists those that are kept"
+                ),
+            }));
         };
-        let version = Version { deployed_at: SystemTime::now(), ..earlier.clone() };
-        let workflow = self.packs.workflow(&earlier.id).await?;
-        check_reach(&self.cluster.current(), &workflow, limit)?;
-        let forget_both = |versions: &mut Vec<Version>| versions.truncate(versions.len() - 2);
-        self.switch(&mut locked, workflow, version, Check::Handlers, forget_both).await
+        let version = Version { deployed_at: SystemTime::now(), ..earlier[place].version.clone() };
+        let workflow = self.packs.workflow(&version.id).await?;
+        check_reach(&self.cluster.current(), &workflow, Some(token))?;
+        let version = KeptVersion::new(version, Some(token));
+        self.switch(&mut locked, workflow, version, Check::Handlers, |kept| kept.truncate(place))
+            .await?;
+        Ok(true)
     }
 
     /// Deletes a workflow. Its runs that are under way end as usual.
@@ -111,6 +144,7 @@ impl Versions {
         let delete = |state: &mut State| {
             state.versions.remove(name).ok_or_else(|| Error::UnknownWorkflow(name.to_owned()))?;
             retire(&mut state.cluster, name);
+            state.cluster.pauses.remove(name);
             images::review_kept(state);
             Ok(())
         };
@@ -126,9 +160,9 @@ impl Versions {
         &self,
         locked: &mut Locked,
         workflow: Arc<Workflow>,
-        version: Version,
+        kept: KeptVersion,
         check: Check,
-        edit_history: impl Fn(&mut Vec<Version>),
+        edit_history: impl Fn(&mut Vec<KeptVersion>),
     ) -> Result<(), Error> {
         needs::check(&self.cluster.current(), &workflow, check)?;
         let measured = locked.measured.clone();
@@ -152,7 +186,7 @@ impl Versions {
             });
             let proposal = Proposal {
                 workflow: &workflow,
-                version: version.clone(),
+                version: kept.version.clone(),
                 plan: plan.await,
                 reason: reason.to_owned(),
                 check,
@@ -161,7 +195,7 @@ impl Versions {
             let record = |state: &mut State| {
                 let versions = state.versions.entry(workflow.name.clone()).or_default();
                 edit_history(versions);
-                versions.push(version.clone());
+                versions.push(kept.clone());
                 versions.drain(..versions.len().saturating_sub(KEPT_VERSIONS));
                 images::review_kept(state);
             };
@@ -178,14 +212,10 @@ impl Versions {
     }
 }
 
-/// Refuses a workflow that lists a secret which is not for it. With the `limit` of a token, it also
+/// Refuses a workflow that lists a secret which is not for it. If the token has a pattern, it also
 /// refuses children outside that, and secrets that nobody has given to the workflow.
-fn check_reach(
-    cluster: &Cluster,
-    workflow: &Workflow,
-    limit: Option<&Pattern>,
-) -> Result<(), Error> {
-    let own = &workflow.name;
+fn check_reach(cluster: &Cluster, workflow: &Workflow, token: Option<&Token>) -> Result<(), Error> {
+    let (own, limit) = (&workflow.name, token.and_then(|token| token.workflow.as_ref()));
     for name in workflow.functions.iter().flat_map(|function| &function.secrets) {
         match cluster.secrets.get(name) {
             Some(secret) if secret.workflow.is_some() => {

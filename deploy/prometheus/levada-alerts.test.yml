@@ -181,3 +181,86 @@ tests:
           - exp_labels: {severity: warning, levada_node: a}
             exp_annotations:
               summary: "Node a was frozen or cut off, and others took over its runs."
+  # In these tests the clock starts at 0, so the failures come after 2 hours.
+  - interval: 10m
+    input_series:
+      - {series: 'levada_schedule_failure_timestamp_seconds{workflow="fine"}', values: 0x24}
+      - {series: 'levada_schedule_failure_timestamp_seconds{workflow="once"}', values: 0x12 7500x12}
+      - {series: 'levada_schedule_failure_timestamp_seconds{workflow="never-at-zero"}', values: _x13 7500x12}
+      - {series: 'levada_schedule_failure_timestamp_seconds{workflow="restarted"}', values: 0x12 7500 0x12}
+    alert_rule_test:
+      - {alertname: LevadaScheduledRunFailed, eval_time: 120m, exp_alerts: []}
+      - alertname: LevadaScheduledRunFailed
+        eval_time: 150m
+        exp_alerts:
+          - exp_labels: {severity: warning, workflow: once}
+            exp_annotations:
+              summary: "A scheduled run of once has failed. See `levada runs --status failed --workflow once`."
+          - exp_labels: {severity: warning, workflow: never-at-zero}
+            exp_annotations:
+              summary: "A scheduled run of never-at-zero has failed. See `levada runs --status failed --workflow never-at-zero`."
+          - exp_labels: {severity: warning, workflow: restarted}
+            exp_annotations:
+              summary: "A scheduled run of restarted has failed. See `levada runs --status failed --workflow restarted`."
+      - {alertname: LevadaScheduledRunFailed, eval_time: 190m, exp_alerts: []}
+  # Each workflow has a firing at 10 minutes. The series without a node are the controller's.
+  - interval: 1m
+    input_series:
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="fine", levada_node="a"}', values: 600x9 4200x30}
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="stuck", levada_node="a"}', values: 600x29 4200x10}
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="paused", levada_node="a"}', values: 600x8 stale}
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="down", levada_node="b"}', values: 600x2 stale _x26 4200x10}
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="down"}', values: _x3 600x26 stale}
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="weekly", levada_node="b"}', values: 604800x2 stale}
+      - {series: 'levada_schedule_due_timestamp_seconds{workflow="weekly"}', values: _x3 604800x37}
+    alert_rule_test:
+      - {alertname: LevadaScheduledRunLate, eval_time: 14m, exp_alerts: []}
+      - alertname: LevadaScheduledRunLate
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: critical, workflow: stuck}
+            exp_annotations:
+              summary: "A scheduled run of stuck is over 5 minutes late. See `levada schedules`."
+          - exp_labels: {severity: critical, workflow: down}
+            exp_annotations:
+              summary: "A scheduled run of down is over 5 minutes late. See `levada schedules`."
+      - {alertname: LevadaScheduledRunLate, eval_time: 31m, exp_alerts: []}
+  - interval: 1m
+    input_series:
+      - {series: 'levada_skipped_firings_total{workflow="fine", reason="missed"}', values: 0x60}
+      - {series: 'levada_skipped_firings_total{workflow="fine", reason="paused"}', values: 0+1x60}
+      - {series: 'levada_skipped_firings_total{workflow="slow", reason="overlap"}', values: 0x20 1x40}
+      - {series: 'levada_skipped_firings_total{workflow="never-at-zero", reason="missed"}', values: _x21 3x40}
+    alert_rule_test:
+      - {alertname: LevadaScheduledRunSkipped, eval_time: 20m, exp_alerts: []}
+      - alertname: LevadaScheduledRunSkipped
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, workflow: slow, reason: overlap}
+            exp_annotations:
+              summary: "A firing of slow started no run (overlap). `levada schedules backfill` can make up for it."
+          - exp_labels: {severity: warning, workflow: never-at-zero, reason: missed}
+            exp_annotations:
+              summary: "A firing of never-at-zero started no run (missed). `levada schedules backfill` can make up for it."
+      - {alertname: LevadaScheduledRunSkipped, eval_time: 40m, exp_alerts: []}
+  - interval: 1m
+    input_series:
+      - {series: 'levada_refused_runs_total{levada_node="a", status="429"}', values: 0x4 1x30}
+      - {series: 'levada_refused_runs_total{levada_node="a", status="503"}', values: 0x4 1x30}
+      - {series: 'levada_refused_runs_total{levada_node="a", status="507"}', values: 0x4 1x30}
+      - {series: 'levada_refused_runs_total{levada_node="b", status="429"}', values: 7x4 0x30}
+    alert_rule_test:
+      - {alertname: LevadaRunsRefused, eval_time: 4m, exp_alerts: []}
+      - alertname: LevadaRunsRefused
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, levada_node: a, status: '429'}
+            exp_annotations:
+              summary: "Node a has answered requests for new runs with 429."
+          - exp_labels: {severity: warning, levada_node: a, status: '503'}
+            exp_annotations:
+              summary: "Node a has answered requests for new runs with 503."
+          - exp_labels: {severity: warning, levada_node: a, status: '507'}
+            exp_annotations:
+              summary: "Node a has answered requests for new runs with 507."
+      - {alertname: LevadaRunsRefused, eval_time: 20m, exp_alerts: []}

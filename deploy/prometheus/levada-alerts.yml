@@ -69,6 +69,33 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Over 5% of the runs of {{ $labels.workflow }} fail. See `levada runs --status failed`."
+      - alert: LevadaScheduledRunFailed
+        # The metric is 0 again after a restart, so its last hour is looked through.
+        expr: time() - max by (workflow) (max_over_time(levada_schedule_failure_timestamp_seconds[1h])) < 3600
+        labels: {severity: warning}
+        annotations:
+          summary: "A scheduled run of {{ $labels.workflow }} has failed. See `levada runs --status failed --workflow {{ $labels.workflow }}`."
+      - alert: LevadaScheduledRunLate
+        # The controller reports this metric for a coordinator that is down. Nobody does during a pause.
+        expr: time() - min by (workflow) (levada_schedule_due_timestamp_seconds) > 300
+        labels: {severity: critical}
+        annotations:
+          summary: "A scheduled run of {{ $labels.workflow }} is over 5 minutes late. See `levada schedules`."
+      - alert: LevadaScheduledRunSkipped
+        # An agent counts missed firings as it starts, so that series may never be seen at zero.
+        expr: >-
+          sum by (workflow, reason) (
+            increase(levada_skipped_firings_total{reason!="paused"}[15m]) > 0
+            or levada_skipped_firings_total{reason!="paused"} > 0 unless levada_skipped_firings_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations:
+          summary: "A firing of {{ $labels.workflow }} started no run ({{ $labels.reason }}). `levada schedules backfill` can make up for it."
+      - alert: LevadaRunsRefused
+        expr: sum by (levada_node, status) (increase(levada_refused_runs_total[10m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Node {{ $labels.levada_node }} has answered requests for new runs with {{ $labels.status }}."
       - alert: LevadaRunsStartingOver
         expr: sum by (workflow) (rate(levada_recoveries_total[5m])) > 0
         for: 15m

@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +42,9 @@ pub struct Cluster {
     /// Each workflow's coordinator, by the workflow's name.
     #[serde(rename = "keepers")]
     pub coordinators: BTreeMap<String, Coordinator>,
+    /// The pauses of each workflow's schedules, by the workflow's name.
+    #[serde(default)]
+    pub pauses: BTreeMap<String, Pauses>,
     /// The secrets by name, without their values. An agent asks for a value when it needs it.
     pub secrets: BTreeMap<String, Secret>,
     /// The images that agents keep: those of each active version, and of the one before it.
@@ -94,6 +98,11 @@ impl Cluster {
         Some(format!(
             "`{workflow}` takes no idempotency keys and fires no schedules yet: the controller was restored, and node {name}, which may hold its keys, has not connected since; start that node, or remove it"
         ))
+    }
+
+    pub fn pauses_of(&self, workflow: &str) -> &Pauses {
+        static NONE: Pauses = Pauses(Vec::new());
+        self.pauses.get(workflow).unwrap_or(&NONE)
     }
 
     pub fn in_stage(&self, stage: Stage) -> impl Iterator<Item = &Arc<Deployment>> {
@@ -194,6 +203,50 @@ pub struct Coordinator {
     /// The cluster's revision from which `node` is the coordinator.
     pub since: u64,
     pub chosen_at: SystemTime,
+}
+
+/// The latest pauses of one workflow's schedules, oldest first. Those that have ended are kept for a
+/// coordinator that was down meanwhile. Instants are seconds since 1970.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Pauses(Vec<RangeInclusive<i64>>);
+
+impl Pauses {
+    const MAX_KEPT: usize = 100;
+    /// The end of a pause that is still on.
+    const OPEN: i64 = i64::MAX;
+
+    pub fn iter(&self) -> impl Iterator<Item = &RangeInclusive<i64>> {
+        self.0.iter()
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.last_end() == Self::OPEN
+    }
+
+    /// Returns the last instant of the last pause, or 0 if there was none.
+    pub fn last_end(&self) -> i64 {
+        self.0.last().map_or(0, |pause| *pause.end())
+    }
+
+    /// Pauses or resumes. Returns false if that changes nothing.
+    pub fn set(&mut self, is_paused: bool, now: i64) -> bool {
+        if is_paused == self.is_paused() {
+            return false;
+        }
+        // The pauses stay in order even if the clock goes back.
+        if is_paused {
+            self.0.push(now.max(self.last_end())..=Self::OPEN);
+            self.0.drain(..self.0.len().saturating_sub(Self::MAX_KEPT));
+        } else if let Some(last) = self.0.last_mut() {
+            *last = *last.start()..=now.max(*last.start());
+        }
+        true
+    }
+}
+
+/// Converts a time to whole seconds since 1970, the unit of schedules.
+pub fn instant_of(time: SystemTime) -> i64 {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64
 }
 
 /// What a node can hold.

@@ -15,6 +15,8 @@ const MAX_SCHEDULES: usize = 100;
 pub struct Schedule {
     /// Its id, which is the same in every version with the same times.
     pub id: String,
+    pub cron: String,
+    pub timezone: String,
     pub firings: Firings,
     pub input: Value,
     pub missed: Missed,
@@ -62,14 +64,16 @@ impl Schedule {
         let times = fields.require("cron", example)?;
         let text = times.short_text("`cron`")?.split_whitespace().collect::<Vec<_>>().join(" ");
         let zone = fields.get("timezone").map_or(Ok(TimeZone::UTC), time_zone)?;
-        let id = format!("{text} {}", zone.iana_name().unwrap_or_default());
+        let timezone = zone.iana_name().unwrap_or_default().to_owned();
         let firings = Firings::parse(&text, zone)
             .map_err(|error| times.mistake(format!("bad `cron`: {error}")).help(example))?;
         if firings.is_empty() {
             return Err(times.mistake("this `cron` never fires").help("no month has that day"));
         }
         Ok(Self {
-            id,
+            id: format!("{text} {timezone}"),
+            cron: text,
+            timezone,
             firings,
             input: fields.get("input").map_or(Ok(Value::record([])), constant)?,
             missed: fields

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
+use axum::http::StatusCode;
 use axum::response::Response;
 use levada_api::{Caller, Problem, Segments, json_response};
 use levada_home::{Preview, Redrive};
@@ -25,6 +26,8 @@ pub(super) struct Wanted {
     version: Option<String>,
     /// The id of a step to do again, with all that follows it.
     from: Option<String>,
+    /// Answer 409 unless the run has been redriven this often, so that a repeat does no harm.
+    redrives: Option<u32>,
     /// Change nothing, and say what the redrive would keep.
     #[serde(default)]
     dry_run: bool,
@@ -57,13 +60,15 @@ pub(super) async fn redrive(
     caller: Caller,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (id, Wanted { wait, version, from, dry_run }) =
-        (find(&starter.runs.home, &id?.0, &caller).await?.id, query?.0);
-    if version.as_deref().is_some_and(|version| version != "latest") {
-        return Err(Problem::bad_request("`version` must be `latest`, or be left out"));
+    let (levada_home::Run { id, head, .. }, Wanted { wait, version, from, redrives, dry_run }) =
+        (find(&starter.runs.home, &id?.0, &caller).await?, query?.0);
+    let how = Redrive { takes_latest: takes_latest(version.as_deref())?, from };
+    let wait = Wait::parse(wait.as_deref())?;
+    if let Some(expected) = redrives.filter(|expected| *expected != head.redrives) {
+        let detail =
+            format!("run {id} has been redriven {} time(s), not {expected}", head.redrives);
+        return Err(Problem::new(StatusCode::CONFLICT, detail));
     }
-    let (how, wait) =
-        (Redrive { takes_latest: version.is_some(), from }, Wait::parse(wait.as_deref())?);
     if dry_run {
         let Preview { version, counts } =
             starter.runs.home.preview_redrive(id, &how).await.map_err(refused)?;
@@ -72,7 +77,15 @@ pub(super) async fn redrive(
         return Ok(json_response(RedrivePreview { run, version, kept, dropped }));
     }
     starter.admission.check_open()?;
-    let run = starter.runs.home.redrive(id, &how).await.map_err(refused)?;
+    let run = starter.runs.home.redrive_if(id, &how, redrives).await.map_err(refused)?;
     starter.runs.audit.record(caller.entry("redrive", id, Some(&run.head.workflow))).await;
     acknowledge(&starter.runs, run, wait).await
+}
+
+/// Reads the parameter `version`.
+pub(super) fn takes_latest(version: Option<&str>) -> Result<bool, Problem> {
+    match version {
+        None | Some("latest") => Ok(version.is_some()),
+        Some(_) => Err(Problem::bad_request("`version` must be `latest`, or be left out")),
+    }
 }

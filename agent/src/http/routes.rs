@@ -12,13 +12,12 @@ use serde_json::{Map, Value};
 use super::describe::Run;
 use super::homes::to_home;
 use super::nodes::{FromPeer, Nodes, to_controller};
-use super::state::{Monitoring, Records, RunStarter, Runs};
+use super::state::{Monitoring, Records, RunStarter, Runs, Scheduling};
 use super::{
-    coordinator, graph, integrations, list, logs, page, redrive, runs, starting, steps, usage,
-    values,
+    backfill, bulk, coordinator, graph, integrations, list, logs, page, redrive, refusals, runs,
+    schedules, starting, steps, usage, values,
 };
 use crate::rates::Rates;
-use crate::triggers::Timetables;
 
 const KEY: (&str, &str) =
     ("Idempotency-Key", "A repeat with the same key has no effect of its own.");
@@ -36,7 +35,7 @@ pub(crate) struct Api {
     pub starter: Arc<RunStarter>,
     pub records: Arc<Records>,
     pub monitoring: Arc<Monitoring>,
-    pub timetables: Arc<Timetables>,
+    pub scheduling: Arc<Scheduling>,
     pub rates: Arc<Rates>,
 }
 
@@ -44,7 +43,7 @@ impl Api {
     /// Returns the routes for clients, and those for peers. What a peer passes on has its token
     /// checked again.
     pub fn routes(self) -> (Router, Router) {
-        let Self { starter, records, monitoring, timetables, rates } = self;
+        let Self { starter, records, monitoring, scheduling, rates } = self;
         let nodes = &starter.nodes;
         let described: Arc<OnceLock<Vec<Operation>>> = Arc::default();
         let operations = described.clone();
@@ -61,7 +60,10 @@ impl Api {
                     to_home,
                 ))
             });
+        let bulk = bulk::Bulk { records: records.clone(), one_run: at_home.router.clone() };
         let own = at_home
+            .merge(with(many_runs(), &Arc::new(bulk)))
+            .merge(with(scheduling_runs(), &scheduling))
             .merge(with(starting_runs(), &starter))
             .merge(with(listing_runs(), &records))
             .merge(with(watching(), &monitoring))
@@ -73,12 +75,28 @@ impl Api {
         let ready = get(usage::ready).with_state(monitoring.clone());
         let Routes { router, operations } = levada_api::complete(own, ready, nodes.cluster.clone());
         _ = described.set(operations);
-        let for_peers = coordinator::routes(starter.admission.clone(), timetables, rates)
-            .merge(steps::peer_routes(records.clone()))
-            .route("/peer/logs/{run}", get(logs::tell_peer).with_state(records))
-            .route("/peer/traffic/{workflow}", get(graph::tell_peer).with_state(monitoring.clone()))
-            .route("/peer/usage", get(usage::tell_peer).with_state(monitoring));
-        (router.clone().merge(page::routes()), router.merge(for_peers).layer(Extension(FromPeer)))
+        let count_refusals =
+            middleware::from_fn_with_state(monitoring.metrics.clone(), refusals::count);
+        let for_peers =
+            coordinator::routes(starter.admission.clone(), scheduling.timetables.clone(), rates)
+                .route(
+                    "/peer/progress/{workflow}",
+                    get(schedules::tell_peer_progress).with_state(scheduling.clone()),
+                )
+                .route(
+                    "/peer/status/{run}",
+                    get(schedules::tell_peer_status).with_state(scheduling),
+                )
+                .merge(steps::peer_routes(records.clone()))
+                .merge(values::peer_routes(&starter, &records))
+                .route("/peer/logs/{run}", get(logs::tell_peer).with_state(records))
+                .route(
+                    "/peer/traffic/{workflow}",
+                    get(graph::tell_peer).with_state(monitoring.clone()),
+                )
+                .route("/peer/usage", get(usage::tell_peer).with_state(monitoring));
+        let for_clients = router.clone().layer(count_refusals).merge(page::routes());
+        (for_clients, router.merge(for_peers).layer(Extension(FromPeer)))
     }
 }
 
@@ -135,6 +153,28 @@ fn listing_runs() -> Routes<Arc<Records>> {
 }
 
 #[rustfmt::skip]
+fn many_runs() -> Routes<Arc<bulk::Bulk>> {
+    let acts = |operation: Operation| operation.takes([Content::json::<bulk::Chosen>()]).gives::<bulk::Outcomes>();
+    Routes::default()
+        .add(bulk::cancel, acts(Operation::post("/v1/runs/cancel", "cancelRuns", "Stop the runs that pass the filters"))
+            .query::<bulk::Cancelling>())
+        .add(bulk::redrive, acts(Operation::post("/v1/runs/redrive", "redriveRuns", "Start the failed runs that pass the filters again"))
+            .query::<bulk::Redriving>())
+}
+
+#[rustfmt::skip]
+fn scheduling_runs() -> Routes<Arc<Scheduling>> {
+    let path = "/v1/workflows/{name}/schedules/backfill";
+    Routes::default()
+        .add(schedules::list, Operation::get("/v1/schedules", "listSchedules", "Each schedule, with its next firing and its last run")
+            .query::<schedules::Wanted>().gives::<schedules::Schedules>())
+        .add(backfill::start, Operation::post(path, "startBackfill", "Start a run for each past firing that has none")
+            .query::<backfill::Wanted>().gives::<backfill::Backfill>())
+        .add(backfill::cancel, Operation::new(Method::DELETE, path, "cancelBackfill", "Drop the firings of backfills that still wait")
+            .gives::<backfill::CancelledBackfill>())
+}
+
+#[rustfmt::skip]
 fn watching() -> Routes<Arc<Monitoring>> {
     Routes::default()
         .add(graph::draw, Operation::get("/v1/workflows/{name}/graph", "getGraph", "A workflow's steps, their nodes, and the bytes between them")
@@ -152,8 +192,14 @@ fn changing_the_cluster() -> Routes<Arc<Nodes>> {
         .takes([Content::raw("application/x-tar")]).gives::<shapes::Deployed>();
     let others = [
         delete("/v1/workflows/{name}", "deleteWorkflow", "Remove a workflow and its versions"),
-        Operation::post("/v1/workflows/{name}/rollback", "rollBack", "Go back to the version before")
-            .gives::<shapes::Deployed>(),
+        Operation::post("/v1/workflows/{name}/rollback", "rollBack", "Go back to an earlier version")
+            .query::<shapes::RollingBack>().gives::<shapes::Deployed>(),
+        Operation::get("/v1/workflows/{name}/versions", "listVersions", "A workflow's kept versions")
+            .gives::<shapes::Versions>(),
+        Operation::post("/v1/workflows/{name}/schedules/pause", "pauseSchedules", "Skip a workflow's firings until it is resumed")
+            .gives::<shapes::Paused>(),
+        Operation::post("/v1/workflows/{name}/schedules/resume", "resumeSchedules", "Let a workflow's schedules fire again")
+            .gives::<shapes::Paused>(),
         Operation::get("/v1/workflows/{name}/memory", "getMemory", "What each function asks for, and uses")
             .gives::<shapes::Memory>(),
         Operation::new(Method::PUT, "/v1/secrets/{name}", "setSecret", "Set a secret")

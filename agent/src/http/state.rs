@@ -13,6 +13,7 @@ use crate::audit::AuditOutbox;
 use crate::home::Home;
 use crate::observe::{Metrics, Recorder};
 use crate::shard::ShardHandle;
+use crate::triggers::{SchedulesHandle, Timetables};
 
 /// The state of the routes that show, cancel and signal a run at its home.
 pub(crate) struct Runs {
@@ -47,4 +48,13 @@ pub(crate) struct Monitoring {
     pub readiness: Arc<Readiness>,
     pub metrics: Arc<Metrics>,
     pub shard: ShardHandle,
+}
+
+/// The state of the routes that list and backfill schedules.
+pub(crate) struct Scheduling {
+    pub admission: Arc<Admission>,
+    pub nodes: Arc<Nodes>,
+    pub timetables: Arc<Timetables>,
+    pub schedules: SchedulesHandle,
+    pub audit: AuditOutbox,
 }

@@ -41,6 +41,18 @@ pub(crate) struct Metrics {
     pub journal_syncs: IntCounter,
     pub journal_full: IntGauge,
     pub database: DatabaseMetrics,
+    pub schedules: ScheduleMetrics,
+    /// A counter for each HTTP status with which a new run may be refused.
+    pub refused_runs: [(u16, IntCounter); 3],
+}
+
+/// Times in seconds since 1970, by workflow.
+pub(crate) struct ScheduleMetrics {
+    /// The oldest firing that has neither started a run nor been skipped.
+    pub due_at: IntGaugeVec,
+    /// When a scheduled run last failed here. Unlike a counter's increase, a time is not missed if
+    /// the failure comes before the first scrape.
+    pub failed_at: IntGaugeVec,
 }
 
 pub(crate) struct DatabaseMetrics {
@@ -68,7 +80,25 @@ impl Metrics {
         let transferring = Counter::new("peer_transfer_seconds_total", "The time that those took");
         let pause =
             Gauge::new("loop_longest_pause_seconds", "Of the thread that serves runs, lately");
+        let by_workflow =
+            |name, help| add(&registry, IntGaugeVec::new(Opts::new(name, help), &["workflow"]));
+        let refused =
+            Opts::new("refused_runs_total", "Requests for a new run that were turned away");
+        let refused = add(&registry, IntCounterVec::new(refused, &["status"]));
         Arc::new(Self {
+            schedules: ScheduleMetrics {
+                due_at: by_workflow(
+                    "schedule_due_timestamp_seconds",
+                    "The oldest firing that has yet to start its run",
+                ),
+                failed_at: by_workflow(
+                    "schedule_failure_timestamp_seconds",
+                    "When a scheduled run last failed here",
+                ),
+            },
+            // Each series starts at zero, so that Prometheus sees its first increase.
+            refused_runs: [429, 503, 507]
+                .map(|status| (status, refused.with_label_values(&[status.to_string()]))),
             workflows: Mutex::default(),
             store_bytes: Tier::ALL.map(|tier| store_bytes.with_label_values(&[tier.name()])),
             asked_bytes: gauge("memory_asked_bytes", "The `memory` of all instances"),
@@ -126,16 +156,20 @@ impl Metrics {
             }
             Registered { series: Arc::new(series), versions: Vec::new() }
         });
+        if !workflow.schedules.is_empty() {
+            self.schedules.failed_at.with_label_values(&[&workflow.name]);
+        }
         registered.versions.push(Arc::downgrade(workflow));
         VersionMetrics::new(registered.series.clone(), workflow)
     }
 
     /// Removes the series of workflows, steps and functions that are loaded no more. It blocks.
     pub fn forget_unloaded(&self) {
-        self.workflows.lock().retain(|_, Registered { series, versions }| {
+        self.workflows.lock().retain(|name, Registered { series, versions }| {
             let loaded: Vec<_> = versions.iter().filter_map(Weak::upgrade).collect();
             if loaded.is_empty() {
                 series.collectors().into_iter().for_each(|it| _ = self.registry.unregister(it));
+                _ = self.schedules.failed_at.remove_label_values(&[name]);
             } else if loaded.len() < versions.len() {
                 series.retain(&loaded);
                 *versions = loaded.iter().map(Arc::downgrade).collect();
@@ -153,6 +187,7 @@ impl Metrics {
         blocking(move || read(&registry)).await
     }
 
+    #[allow(dead_code)]
     pub async fn traffic(self: &Arc<Self>, workflow: &str) -> Traffic {
         let (metrics, workflow) = (self.clone(), workflow.to_owned());
         let read = move || metrics.workflows.lock().get(&workflow).map(|it| it.series.traffic());

@@ -35,7 +35,7 @@ use crate::peers::{LinkContext, Peers};
 use crate::rates::Rates;
 use crate::secrets::SecretCache;
 use crate::shard::{Shard, ShardHandle};
-use crate::triggers::{Schedules, Timetables};
+use crate::triggers::{Schedules, SchedulesHandle, Timetables};
 use crate::version::ServingView;
 use crate::versions::{Loader, Versions, VersionsHandle};
 use crate::{host, http, journal};
@@ -96,16 +96,24 @@ impl Parts {
             builder.database.clone(),
         ));
         let admission = builder.admission(&home);
-        let timetables = builder.start_schedules(&admission, &peers)?;
+        let (timetables, schedules) = builder.start_schedules(&admission, &peers)?;
         let offered = builder.start_moving_in(&home, &timetables)?;
 
         let audit_file = node.kept_dir.as_ref().map(|dir| dir.join("audit.json"));
         let audit = AuditOutbox::start(audit_file, controller.clone())?;
         let closing = CancellationToken::new();
         let (starter, records, monitoring) =
-            builder.http(&admission, &peers, &instances.memory, audit, &closing);
+            builder.http(&admission, &peers, &instances.memory, audit.clone(), &closing);
         let readiness = monitoring.readiness.clone();
-        let api = http::Api { starter, records, monitoring, timetables, rates: rates.clone() };
+        let nodes = starter.nodes.clone();
+        let scheduling = Arc::new(http::Scheduling {
+            admission: admission.clone(),
+            nodes,
+            timetables,
+            schedules,
+            audit,
+        });
+        let api = http::Api { starter, records, monitoring, scheduling, rates: rates.clone() };
         let (routes, for_peers) = api.routes();
         _ = peer_routes.set(for_peers.merge(versions.packs().routes()));
         let listener = tokio::net::TcpListener::from_std(listener)?;
@@ -366,16 +374,15 @@ impl<'a> Builder<'a> {
         &self,
         admission: &Arc<Admission>,
         peers: &Peers,
-    ) -> Result<Arc<Timetables>, Error> {
+    ) -> Result<(Arc<Timetables>, SchedulesHandle), Error> {
         let file = self.node.kept_dir.as_ref().map(|dir| dir.join("schedules.json"));
         let timetables = Timetables::open(file)?;
         tokio::spawn(take_keys_over(admission.clone(), peers.clone(), timetables.clone()));
-        if timetables.is_on_disk() {
+        let schedules = timetables.is_on_disk().then(|| {
             let (timetables, recorder) = (timetables.clone(), self.recorder.clone());
-            let schedules = Schedules::new(admission.clone(), timetables, peers.clone(), recorder);
-            tokio::spawn(schedules.fire_forever());
-        }
-        Ok(timetables)
+            Schedules::new(admission.clone(), timetables, peers.clone(), recorder, &self.metrics)
+        });
+        Ok((timetables, schedules.map(SchedulesHandle::start).unwrap_or_default()))
     }
 
     fn http(
@@ -389,12 +396,12 @@ impl<'a> Builder<'a> {
         let Self { node, cluster, controller, shard, metrics, recorder, .. } = self;
         let (home, inputs) =
             (&admission.home, http::InputBudget::new(node.capacity.memory_bytes / INPUT_SHARE));
-        let nodes = Arc::new(http::Nodes {
-            own: node.id(),
-            cluster: cluster.clone(),
-            peers: peers.clone(),
-            controller: controller.clone(),
-        });
+        let nodes = Arc::new(http::Nodes::new(
+            node.id(),
+            cluster.clone(),
+            peers.clone(),
+            controller.clone(),
+        ));
         let runs =
             Arc::new(http::Runs { home: home.clone(), inputs, audit, closing: closing.clone() });
         let starter = http::RunStarter {

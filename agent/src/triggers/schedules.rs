@@ -6,26 +6,26 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::SystemTime;
 
 use levada_home::database::Lookup;
 use levada_home::{Key, Refusal};
+use levada_proto::cluster::instant_of;
 use levada_workflow::{Overlap, Schedule};
 
 use super::handover;
+use super::keys::{key, key_prefix};
+use super::lateness::Lateness;
 use super::sharing::{SharedTables, is_replaced};
-use super::timetable::{Skipped, Timetable};
-use super::timetables::{Name, Timetables};
+use super::timetable::{Due, Skipped, Timetable};
+use super::timetables::{Name, Tables, Timetables};
 use crate::admission::{Admission, NewRun, Rejection};
-use crate::observe::Recorder;
+use crate::observe::{Metrics, Recorder};
 use crate::peers::Peers;
 use crate::version::{Deployed, Serving};
 
-/// The prefix of firings' idempotency keys. Clients cannot use such keys.
-pub(crate) const KEY_PREFIX: &str = "schedule:";
-
-/// How often the schedules are looked at while a firing waits. Otherwise it is once a second.
-const BACKLOG_POLL: Duration = Duration::from_millis(50);
+/// The most runs that one schedule starts in one look, so that it does not hold up the others.
+const STARTS_PER_LOOK: usize = 100;
 
 pub(crate) struct Schedules {
     admission: Arc<Admission>,
@@ -36,6 +36,16 @@ pub(crate) struct Schedules {
     awake_since: BTreeMap<String, i64>,
     last_look: i64,
     shared: SharedTables,
+    lateness: Lateness,
+}
+
+/// What came of trying to start a firing's run.
+enum Firing {
+    Started,
+    /// The workflow's `concurrency` has refused it.
+    AtLimit,
+    /// It must be tried again.
+    Deferred,
 }
 
 impl Schedules {
@@ -44,6 +54,7 @@ impl Schedules {
         timetables: Arc<Timetables>,
         peers: Peers,
         recorder: Arc<Recorder>,
+        metrics: &Metrics,
     ) -> Self {
         Self {
             admission,
@@ -53,21 +64,52 @@ impl Schedules {
             awake_since: BTreeMap::new(),
             last_look: 0,
             shared: SharedTables::default(),
+            lateness: Lateness::new(metrics.schedules.due_at.clone()),
         }
     }
 
-    pub async fn fire_forever(mut self) {
-        loop {
-            let is_behind = self.fire_due().await.inspect_err(|error| tracing::debug!("{error}"));
-            let is_behind = is_behind.unwrap_or(false);
-            if let Err(error) = self.save().await {
-                tracing::debug!("{error}");
-            }
-            let into_second =
-                SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().subsec_nanos();
-            let pause = Duration::from_secs(1) - Duration::from_nanos(into_second.into());
-            tokio::time::sleep(if is_behind { pause.min(BACKLOG_POLL) } else { pause }).await;
+    /// Fires what is due, and saves the timetables. Returns true if some firing is still waiting.
+    pub(super) async fn look(&mut self) -> bool {
+        let is_behind = self.fire_due().await.inspect_err(|error| tracing::debug!("{error}"));
+        self.lateness.report(&self.admission, &self.timetables);
+        if let Err(error) = self.save().await {
+            tracing::debug!("{error}");
         }
+        is_behind.unwrap_or(false)
+    }
+
+    /// Changes a workflow's timetables, and saves them. If that fails, they stay as they were.
+    pub(super) async fn change<T>(
+        &mut self,
+        workflow: &str,
+        change: impl FnOnce(&mut Tables) -> T,
+    ) -> io::Result<T> {
+        // This makes or fetches the tables of a workflow that has only just come to this node.
+        self.fire_due().await?;
+        // Nothing is awaited between this check and the change, so a handover cannot miss that.
+        let moving = || io::Error::other("its schedules are moving to another node; try again");
+        self.admission.check_open().map_err(io::Error::other)?;
+        self.admission.check_coordinator(workflow).map_err(|_| moving())?;
+        let since =
+            self.admission.cluster.borrow().coordinators.get(workflow).ok_or_else(moving)?.since;
+        let before = self
+            .timetables
+            .by_coordinator()
+            .remove(&(workflow.to_owned(), since))
+            .ok_or_else(moving)?;
+        let (mut tables, timetables) = (before.clone(), self.timetables.clone());
+        let outcome = change(&mut tables);
+        let set = |tables: Tables| {
+            for (schedule, table) in tables {
+                timetables.set(Name { workflow, since, schedule: &schedule }, table);
+            }
+        };
+        set(tables);
+        let saved = match self.save().await {
+            Ok(()) if !self.may_fire(workflow, since).await => Err(moving()),
+            saved => saved,
+        };
+        saved.inspect_err(|_| set(before)).map(|()| outcome)
     }
 
     async fn save(&mut self) -> io::Result<()> {
@@ -90,7 +132,8 @@ impl Schedules {
             self.shared.load(&database.client, &self.timetables, &cluster, node).await?;
         }
         self.forget_unneeded();
-        let (now, mut awake, mut is_behind) = (seconds(SystemTime::now()), BTreeMap::new(), false);
+        let (now, mut awake, mut is_behind) =
+            (instant_of(SystemTime::now()), BTreeMap::new(), false);
         for (workflow, coordinator) in cluster
             .coordinators
             .iter()
@@ -113,16 +156,37 @@ impl Schedules {
                 let mut table = (self.timetables.get(name))
                     .unwrap_or_else(|| self.first_table(deployed, schedule, coordinator.chosen_at));
                 let mut is_running = self.is_running(workflow, schedule, &mut table).await?;
-                count(deployed, table.advance(schedule, now, awake_since, is_running));
-                while let Some(instant) = table.due(schedule, is_running)
-                    && self.may_fire(workflow, coordinator.since).await
-                    && self.fire(deployed, schedule, instant).await
-                {
-                    table.last = table.queue.pop_front();
-                    is_running =
-                        self.is_running(workflow, schedule, &mut table).await.unwrap_or(true);
+                let pauses = cluster.pauses_of(workflow);
+                let mut skipped = table.advance(schedule, pauses, now, awake_since, is_running);
+                let mut is_at_limit = false;
+                for _ in 0..STARTS_PER_LOOK {
+                    let Some(due) = table.due(schedule, pauses.is_paused(), is_running) else {
+                        break;
+                    };
+                    match self.fire(deployed, schedule, coordinator.since, due).await {
+                        Firing::Started => {
+                            table.start(due);
+                            is_running = self
+                                .is_running(workflow, schedule, &mut table)
+                                .await
+                                .unwrap_or(true);
+                        }
+                        Firing::AtLimit if !due.is_backfill => {
+                            table.queue.pop_front();
+                            skipped.concurrency += 1;
+                        }
+                        // A backfill skips nothing. It tries again in a second.
+                        Firing::AtLimit => {
+                            is_at_limit = true;
+                            break;
+                        }
+                        Firing::Deferred => break,
+                    }
                 }
-                is_behind |= table.is_behind(schedule, now);
+                table.skipped += skipped;
+                count(deployed, skipped);
+                is_behind |= !pauses.is_paused() && table.is_behind(schedule, now);
+                is_behind |= !is_at_limit && !table.backfill.is_empty();
                 self.timetables.set(name, table);
             }
         }
@@ -173,9 +237,9 @@ impl Schedules {
             true => self.last_look,
             // The former coordinator has dealt with earlier firings, except perhaps one that was
             // just due.
-            false => seconds(deployed_at).max(seconds(chosen_at) - 2),
+            false => instant_of(deployed_at).max(instant_of(chosen_at) - 2),
         };
-        Timetable { seen, last, ..Timetable::default() }
+        Timetable { seen, last, newest: last, ..Timetable::default() }
     }
 
     /// Returns true if the schedule's last run is under way, and so holds up the next firing.
@@ -218,27 +282,38 @@ impl Schedules {
         )
     }
 
-    /// Starts the run of one firing. Returns false if that must be tried again.
+    /// Starts the run of one firing. `since` is that of this node as the coordinator.
     async fn fire(
         &self,
         Deployed { version, deployment }: &Deployed,
         schedule: &Schedule,
-        instant: i64,
-    ) -> bool {
-        // A newer version may have another schedule.
-        let active = self.admission.active(&deployment.workflow);
-        if !active.is_ok_and(|active| Arc::ptr_eq(&active.version, version)) {
-            return false;
+        since: u64,
+        Due { instant, is_backfill }: Due,
+    ) -> Firing {
+        let workflow = &deployment.workflow;
+        let is_coordinator = self.may_fire(workflow, since).await;
+        // A pause, or a version with another schedule, may have come since this look began.
+        let is_paused =
+            !is_backfill && self.admission.cluster.borrow().pauses_of(workflow).is_paused();
+        let is_active =
+            self.admission.active(workflow).is_ok_and(|it| Arc::ptr_eq(&it.version, version));
+        if !is_coordinator || is_paused || !is_active {
+            return Firing::Deferred;
         }
         let run = NewRun {
             key: Some(Key::without_input(key(schedule, instant))),
             scheduled_at: Some(instant as u64),
             ..NewRun::new(schedule.input.clone(), self.recorder.traces.begin(None))
         };
-        match self.admission.admit(&deployment.workflow, run).await {
-            Ok(run) => run.wait_until_durable().await.is_ok(),
-            Err(Rejection::Refused(Refusal::KeyElsewhere(_) | Refusal::KeyOnly(..))) => true,
-            Err(_) => false,
+        let started = match self.admission.admit(workflow, run).await {
+            Ok(run) => run.wait_until_durable().await,
+            Err(Rejection::Refused(refusal)) => Err(refusal),
+            Err(_) => return Firing::Deferred,
+        };
+        match started {
+            Ok(()) | Err(Refusal::KeyElsewhere(_) | Refusal::KeyOnly(..)) => Firing::Started,
+            Err(Refusal::AtLimit(_)) => Firing::AtLimit,
+            Err(_) => Firing::Deferred,
         }
     }
 }
@@ -252,17 +327,4 @@ fn count(deployed: &Deployed, skipped: Skipped) {
         let workflow = &deployed.deployment.workflow;
         tracing::warn!(workflow, "skipped {missed} firing(s) of a schedule that were missed");
     }
-}
-
-fn key_prefix(schedule: &Schedule) -> String {
-    format!("{KEY_PREFIX}{}:", schedule.id)
-}
-
-fn key(schedule: &Schedule, instant: i64) -> Arc<str> {
-    let time = humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(instant as u64));
-    format!("{}{time}", key_prefix(schedule)).into()
-}
-
-fn seconds(time: SystemTime) -> i64 {
-    time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs() as i64
 }

@@ -7,11 +7,7 @@ use levada_database::{Client, Purpose};
 use levada_proto::NodeId;
 use levada_proto::cluster::Cluster;
 
-use super::timetable::Timetable;
-use super::timetables::{Name, Timetables};
-
-/// One workflow's timetables, by schedule.
-type Tables = BTreeMap<String, Timetable>;
+use super::timetables::{Name, Tables, Timetables};
 
 /// What the database has of the workflows that this node coordinates, each with its
 /// `Coordinator::since`.

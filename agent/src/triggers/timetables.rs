@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use levada_system::{blocking, stored};
 use parking_lot::Mutex;
-use serde::Serialize;
 
 use super::timetable::Timetable;
 
 /// Timetables by `Name`, which is written as its three parts with spaces between them.
-type Tables = BTreeMap<String, Timetable>;
+type AllTables = BTreeMap<String, Timetable>;
+
+/// One workflow's timetables, by schedule.
+pub(crate) type Tables = BTreeMap<String, Timetable>;
 
 /// Identifies one schedule's timetable.
 #[derive(Clone, Copy)]
@@ -39,14 +41,14 @@ impl<'a> Name<'a> {
 pub(crate) struct Timetables {
     /// The file of the tables. None on a node that keeps nothing on disk, and so fires no schedule.
     file: Option<PathBuf>,
-    tables: Mutex<Tables>,
+    tables: Mutex<AllTables>,
     /// What the file holds. It is locked while the file is written.
-    saved: tokio::sync::Mutex<Tables>,
+    saved: tokio::sync::Mutex<AllTables>,
 }
 
 impl Timetables {
     pub fn open(file: Option<PathBuf>) -> io::Result<Arc<Self>> {
-        let tables: Tables =
+        let tables: AllTables =
             file.as_deref().map(stored::load).transpose()?.flatten().unwrap_or_default();
         Ok(Arc::new(Self { file, saved: tables.clone().into(), tables: tables.into() }))
     }
@@ -68,18 +70,18 @@ impl Timetables {
     }
 
     /// Returns, by schedule, the tables from this node's latest time as the workflow's coordinator.
-    pub fn latest_of(&self, workflow: &str) -> impl Serialize + use<> {
+    pub fn latest_of(&self, workflow: &str) -> Tables {
         let tables = self.tables.lock();
         let named = tables.iter().filter_map(|(name, table)| Some((Name::parse(name)?, table)));
         let own = named.filter(|(name, _)| name.workflow == workflow);
         let latest = own.clone().map(|(name, _)| name.since).max();
         own.filter(|(name, _)| Some(name.since) == latest)
             .map(|(name, table)| (name.schedule.to_owned(), table.clone()))
-            .collect::<BTreeMap<_, _>>()
+            .collect()
     }
 
     /// Returns the tables by workflow and `Coordinator::since`, and then by schedule.
-    pub(super) fn by_coordinator(&self) -> BTreeMap<(String, u64), BTreeMap<String, Timetable>> {
+    pub(super) fn by_coordinator(&self) -> BTreeMap<(String, u64), Tables> {
         let mut all = BTreeMap::<_, BTreeMap<_, _>>::new();
         for (name, table) in self.tables.lock().iter() {
             if let Some(Name { workflow, since, schedule }) = Name::parse(name) {

@@ -87,11 +87,7 @@ impl Client {
         query: &[(&str, Option<String>)],
         body: impl Into<Body>,
     ) -> Result<Value> {
-        let mut url = self.url_of(&[&["v1"], path].concat());
-        for (name, value) in query {
-            value.iter().for_each(|value| _ = url.query_pairs_mut().append_pair(name, value));
-        }
-        self.json_of(self.http.request(method, url).body(body)).await
+        self.json_of(self.http.request(method, self.url_with(path, query)).body(body)).await
     }
 
     /// Sends `DELETE` to a route under `/v1`, with this query if there is one.
@@ -160,6 +156,18 @@ impl Client {
         self.read(self.at_an_agent(url, |url| self.http.request(method.clone(), url)).await?).await
     }
 
+    /// Does the same as `call_with`, for a route that only agents serve.
+    pub async fn call_agent(
+        &self,
+        method: Method,
+        path: &[&str],
+        query: &[(&str, Option<String>)],
+        body: &str,
+    ) -> Result<Value> {
+        let request = |url| self.http.request(method.clone(), url).body(body.to_owned());
+        self.read(self.at_an_agent(self.url_with(path, query), request).await?).await
+    }
+
     pub async fn usage(&self) -> Result<Value> {
         self.read(self.at_an_agent(self.url_of(&["v1", "usage"]), |url| self.http.get(url)).await?)
             .await
@@ -202,6 +210,15 @@ impl Client {
     fn url_of(&self, path: &[&str]) -> Url {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(path);
+        url
+    }
+
+    /// Returns the URL of a route under `/v1`, with those of the parameters that have a value.
+    fn url_with(&self, path: &[&str], query: &[(&str, Option<String>)]) -> Url {
+        let mut url = self.url_of(&[&["v1"], path].concat());
+        for (name, value) in query {
+            value.iter().for_each(|value| _ = url.query_pairs_mut().append_pair(name, value));
+        }
         url
     }
 

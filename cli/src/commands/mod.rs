@@ -2,10 +2,12 @@
 
 mod access;
 mod audit;
+mod bulk;
 mod call;
 mod daemons;
 mod dev;
 mod doctor;
+mod filters;
 mod import;
 mod init;
 mod invoke;
@@ -16,6 +18,7 @@ mod redrive;
 mod reference;
 mod run;
 mod runs;
+mod schedules;
 mod secrets;
 mod show;
 mod table;
@@ -54,9 +57,9 @@ pub enum Command {
     Show(show::Arguments),
     /// Print what a run's functions printed, from all nodes
     Logs(logs::Arguments),
-    /// Stop a run
+    /// Stop a run, or all that pass some filters
     Cancel(runs::CancelArguments),
-    /// Start a failed or cancelled run again, and print its output
+    /// Go on with a failed or cancelled run, or with all that pass some filters
     Redrive(redrive::Arguments),
     /// Send a signal to a run, for a `wait` step
     Signal(runs::SignalArguments),
@@ -64,10 +67,14 @@ pub enum Command {
     Deploy(versions::DeployArguments),
     /// List the deployed workflows
     Workflows(table::ListArguments),
-    /// Go back to a workflow's version before
-    Rollback(versions::NameArguments),
+    /// List a workflow's kept versions
+    Versions(versions::VersionsArguments),
+    /// Go back to an earlier version of a workflow
+    Rollback(versions::RollbackArguments),
     /// Remove a workflow and its versions
     Delete(versions::DeleteArguments),
+    /// List, pause, resume and backfill schedules
+    Schedules(schedules::Arguments),
     /// Show where a workflow's steps run, and why
     Plan(plan::Arguments),
     /// List the cluster's nodes
@@ -126,6 +133,8 @@ impl Command {
             Self::Signal(arguments) => block_on(runs::signal(arguments)),
             Self::Deploy(arguments) => block_on(versions::deploy(arguments)),
             Self::Workflows(arguments) => block_on(versions::list(arguments)),
+            Self::Versions(arguments) => block_on(versions::list_kept(arguments)),
+            Self::Schedules(arguments) => block_on(schedules::execute(arguments)),
             Self::Rollback(arguments) => block_on(versions::rollback(arguments)),
             Self::Delete(arguments) => block_on(versions::delete(arguments)),
             Self::Plan(arguments) => block_on(plan::execute(arguments)),

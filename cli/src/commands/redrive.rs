@@ -7,7 +7,9 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::answer;
+use super::bulk::Bulk;
+use super::filters::Filters;
+use super::{Usage, answer};
 use crate::client::{ConnectionArguments, OutputArguments, Run};
 use crate::progress::{self, say};
 
@@ -15,9 +17,13 @@ use crate::progress::{self, say};
 const NAMED_STEPS: usize = 20;
 
 #[derive(clap::Args)]
+#[command(mut_arg("save", |save| save.conflicts_with("filters")))]
 pub struct Arguments {
-    /// The run's id
-    run: String,
+    /// The run's id; or give filters, to redrive all failed runs that pass them without waiting
+    #[arg(conflicts_with = "filters", required_unless_present = "filters")]
+    run: Option<String>,
+    #[command(flatten)]
+    filters: Filters,
     /// Go on with the workflow's active version, in place of the run's own
     #[arg(long)]
     latest: bool,
@@ -27,11 +33,11 @@ pub struct Arguments {
     /// Change nothing, and say what would be kept
     #[arg(long, conflicts_with_all = ["save", "detach"])]
     dry_run: bool,
-    /// Do not ask before the new version repeats finished calls
-    #[arg(long, short, requires = "latest")]
+    /// Do not ask before redriving by filters, or before a new version repeats finished calls
+    #[arg(long, short)]
     yes: bool,
-    /// With --dry-run, print JSON
-    #[arg(long, requires = "dry_run")]
+    /// With --dry-run or filters, print JSON
+    #[arg(long)]
     json: bool,
     #[command(flatten)]
     output: OutputArguments,
@@ -78,8 +84,17 @@ fn list(counts: &BTreeMap<String, u64>) -> String {
 }
 
 pub async fn run(arguments: Arguments) -> Result<()> {
-    let Arguments { run: id, latest, from, dry_run, yes, json, output, detach, connection } =
+    let Arguments { run, filters, latest, from, dry_run, yes, json, output, detach, connection } =
         arguments;
+    let Some(id) = run else {
+        let how = vec![("version", latest.then(|| "latest".to_owned())), ("from", from)];
+        let bulk = Bulk { verb: "redrive", done: "redriven", how, filters, dry_run, yes, json };
+        return bulk.execute(connection).await;
+    };
+    ensure!(
+        dry_run || !json,
+        Usage("--json needs --dry-run; a run's output is JSON anyway".into())
+    );
     let (client, path) = (connection.client()?, [&*id, "redrive"]);
     output.prepare()?;
     let query = |latest: bool, last: (&'static str, bool)| {

@@ -4,6 +4,8 @@ use anyhow::Result;
 use reqwest::Method;
 use serde_json::Value;
 
+use super::bulk::Bulk;
+use super::filters::Filters;
 use super::table::{items, table, text};
 use super::{Usage, answer};
 use crate::client::{ConnectionArguments, Run};
@@ -11,21 +13,8 @@ use crate::progress::{self, say};
 
 #[derive(clap::Args)]
 pub struct ListArguments {
-    /// Only the runs of this workflow
-    #[arg(long, value_name = "NAME")]
-    workflow: Option<String>,
-    /// Only those in this state
-    #[arg(long, value_parser = ["queued", "running", "succeeded", "failed", "cancelled"])]
-    status: Option<String>,
-    /// Only those with this idempotency key
-    #[arg(long)]
-    key: Option<String>,
-    /// Only the children of this run
-    #[arg(long, value_name = "RUN")]
-    parent: Option<String>,
-    /// How many to list, up to 1000
-    #[arg(long, value_name = "N", default_value_t = 50)]
-    limit: u32,
+    #[command(flatten)]
+    filters: Filters,
     /// Go on from where an earlier list ended
     #[arg(long)]
     cursor: Option<String>,
@@ -54,28 +43,31 @@ pub struct SignalArguments {
 
 #[derive(clap::Args)]
 pub struct CancelArguments {
-    /// The run's id
-    run: String,
+    /// The run's id; or give filters, to cancel all queued and running runs that pass them
+    #[arg(conflicts_with_all = ["filters", "dry_run", "json"])]
+    run: Option<String>,
     /// Do not run its `finally` blocks, or wait for them
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    filters: Filters,
+    /// With filters, list the runs and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// With filters, do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    /// With filters, print JSON
+    #[arg(long)]
+    json: bool,
     #[command(flatten)]
     connection: ConnectionArguments,
 }
 
 pub async fn list(arguments: ListArguments) -> Result<()> {
-    let ListArguments { workflow, status, key, parent, limit, cursor, json, connection } =
-        arguments;
-    let query = [
-        ("workflow", workflow),
-        ("status", status),
-        ("key", key),
-        ("parent", parent),
-        ("cursor", cursor),
-        ("limit", Some(limit.to_string())),
-    ];
-    let query: Vec<_> = query.into_iter().filter_map(|(name, text)| Some((name, text?))).collect();
-    let page: Value = connection.client()?.about_runs(Method::GET, &[], &query).await?;
+    let ListArguments { filters, cursor, json, connection } = arguments;
+    let query = [filters.query(), vec![("cursor", cursor)]].concat();
+    let page = connection.client()?.call_agent(Method::GET, &["runs"], &query, "").await?;
     for node in items(&page["missing_nodes"]) {
         say(format_args!("warning: node {} did not answer, so its runs are missing", text(node)));
     }
@@ -93,7 +85,13 @@ pub async fn list(arguments: ListArguments) -> Result<()> {
     Ok(())
 }
 
-pub async fn cancel(CancelArguments { run: id, force, connection }: CancelArguments) -> Result<()> {
+pub async fn cancel(arguments: CancelArguments) -> Result<()> {
+    let CancelArguments { run, force, filters, dry_run, yes, json, connection } = arguments;
+    let Some(id) = run else {
+        let how = vec![("force", Some(force.to_string()))];
+        let bulk = Bulk { verb: "cancel", done: "cancelled", how, filters, dry_run, yes, json };
+        return bulk.execute(connection).await;
+    };
     let (client, path, query) =
         (connection.client()?, [&*id, "cancel"], [("force", force.to_string())]);
     let run = client.about_runs(Method::POST, &path, &query);

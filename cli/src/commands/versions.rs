@@ -1,4 +1,4 @@
-//! `deploy`, `workflows`, `rollback` and `delete`.
+//! `deploy`, `workflows`, `versions`, `rollback` and `delete`.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use levada_workflow::pack::{self, IGNORE_FILE, Listing};
 use reqwest::Method;
 use serde_json::Value;
 
-use super::table::{ListArguments, text, warn};
+use super::table::{ListArguments, items, table, text, warn};
 use super::{Usage, answer};
 use crate::client::ConnectionArguments;
 use crate::folder::Packed;
@@ -33,9 +33,26 @@ pub struct DeployArguments {
 }
 
 #[derive(clap::Args)]
-pub struct NameArguments {
+pub struct VersionsArguments {
     /// The workflow's name
     name: String,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: ConnectionArguments,
+}
+
+#[derive(clap::Args)]
+pub struct RollbackArguments {
+    /// The workflow's name
+    name: String,
+    /// The version to go back to; all later ones are dropped [default: the one before]
+    #[arg(long, value_name = "VERSION")]
+    to: Option<String>,
+    /// Fail unless this is the active version, so that a repeat does no harm
+    #[arg(long, value_name = "VERSION")]
+    from: Option<String>,
     #[command(flatten)]
     connection: ConnectionArguments,
 }
@@ -78,7 +95,7 @@ pub async fn deploy(arguments: DeployArguments) -> Result<()> {
             .map(|(name, to)| format!("{} -> {}", name.display(), to.display()));
         return BTreeSet::from_iter(files.chain(links)).into_iter().try_for_each(answer);
     }
-    switch(connection, Method::PUT, &["workflows", &workflow.name], pack.into_bytes()).await
+    switch(connection, Method::PUT, &["workflows", &workflow.name], &[], pack.into_bytes()).await
 }
 
 fn refuse_credentials(dir: &Path, listing: &Listing) -> Result<()> {
@@ -95,18 +112,22 @@ fn refuse_credentials(dir: &Path, listing: &Listing) -> Result<()> {
     .into())
 }
 
-pub async fn rollback(NameArguments { name, connection }: NameArguments) -> Result<()> {
-    switch(connection, Method::POST, &["workflows", &name, "rollback"], Vec::new()).await
+pub async fn rollback(
+    RollbackArguments { name, to, from, connection }: RollbackArguments,
+) -> Result<()> {
+    let query = [("to", to), ("from", from)];
+    switch(connection, Method::POST, &["workflows", &name, "rollback"], &query, Vec::new()).await
 }
 
 async fn switch(
     connection: ConnectionArguments,
     method: Method,
     path: &[&str],
+    query: &[(&str, Option<String>)],
     body: Vec<u8>,
 ) -> Result<()> {
     let client = connection.client()?;
-    let active = progress::during(client.call(method, path, body), async || {
+    let active = progress::during(client.call_with(method, path, query, body), async || {
         "starting it on the nodes".to_owned()
     })
     .await?;
@@ -118,6 +139,32 @@ async fn switch(
 pub async fn list(arguments: ListArguments) -> Result<()> {
     let row = |workflow: &Value| ["name", "version", "deployed_at"].map(|key| text(&workflow[key]));
     arguments.show("workflows", ["NAME", "VERSION", "DEPLOYED"], row).await
+}
+
+pub async fn list_kept(
+    VersionsArguments { name, json, connection }: VersionsArguments,
+) -> Result<()> {
+    let kept =
+        connection.client()?.call(Method::GET, &["workflows", &name, "versions"], "").await?;
+    if json {
+        return answer(format_args!("{kept:#}"));
+    }
+    let row = |version: &Value| {
+        let name = version["token_name"].as_str().map(|name| format!(" ({name})"));
+        let image = |it: &Value| format!("{}@{}", text(&it["image"]), text(&it["digest"]));
+        let images = Vec::from_iter(items(&version["images"]).iter().map(image));
+        [
+            text(&version["version"]),
+            if version["active"] == true { "active" } else { "kept" }.to_owned(),
+            text(&version["deployed_at"]),
+            text(&version["token_id"]) + &name.unwrap_or_default(),
+            if images.is_empty() { "-".to_owned() } else { images.join(", ") },
+        ]
+    };
+    answer(table(
+        ["VERSION", "STATUS", "DEPLOYED", "TOKEN", "IMAGES"],
+        items(&kept["versions"]).iter().map(row),
+    )?)
 }
 
 pub async fn delete(DeleteArguments { name, yes, connection }: DeleteArguments) -> Result<()> {

@@ -5,6 +5,7 @@ mod auditing;
 mod nodes;
 mod redirect;
 mod respond;
+mod schedules;
 mod workflows;
 
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use crate::draining::Drainer;
 use crate::feedback::Usage;
 use crate::handle::ClusterHandle;
 use crate::metrics::Metrics;
+use crate::schedules::Schedules;
 use crate::secrets::Secrets;
 use crate::versions::Versions;
 
@@ -29,6 +31,7 @@ use crate::versions::Versions;
 pub(crate) struct Parts {
     pub cluster: ClusterHandle,
     pub versions: Arc<Versions>,
+    pub schedules: Arc<Schedules>,
     pub secrets: Arc<Secrets>,
     pub drainer: Arc<Drainer>,
     pub audit: AuditLog,
@@ -37,12 +40,16 @@ pub(crate) struct Parts {
 }
 
 pub(crate) fn routes(parts: Parts) -> Router {
-    let Parts { cluster, versions, secrets, drainer, audit, usage, metrics } = parts;
+    let Parts { cluster, versions, schedules, secrets, drainer, audit, usage, metrics } = parts;
     let workflow = with_body_limit(put(workflows::deploy), MAX_TAR_BYTES).delete(workflows::remove);
     let own = Router::new()
         .route("/v1/workflows/{name}", workflow)
         .route("/v1/workflows/{name}/rollback", post(workflows::roll_back))
+        .route("/v1/workflows/{name}/versions", get(workflows::list_versions))
         .with_state(versions.clone())
+        .route("/v1/workflows/{name}/schedules/pause", post(schedules::pause))
+        .route("/v1/workflows/{name}/schedules/resume", post(schedules::resume))
+        .with_state(schedules)
         .route("/v1/workflows/{name}/memory", get(workflows::memory))
         .with_state((versions, usage))
         .route("/v1/secrets/{name}", put(access::set_secret).delete(access::delete_secret))
@@ -81,6 +88,8 @@ fn complete(own: Router, agents: Agents) -> Router {
         .route("/v1/runs", any(to_an_agent))
         .route("/v1/runs/{*rest}", any(to_an_agent))
         .route("/v1/workflows/{name}/graph", any(to_an_agent))
+        .route("/v1/workflows/{name}/schedules/backfill", any(to_an_agent))
+        .route("/v1/schedules", any(to_an_agent))
         .route("/v1/usage", any(to_an_agent))
         .route("/openapi.json", any(to_an_agent))
         .with_state(agents.clone());

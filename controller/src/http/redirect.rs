@@ -46,9 +46,10 @@ pub(super) async fn to_an_agent(State(agents): State<Agents>, request: Request) 
             .ok_or(Error::NoNodes)
     };
     let agent = match head.uri.path().split('/').collect::<Vec<_>>()[..] {
-        ["", "" | "openapi.json"] | ["", "v1", "runs" | "usage"] => {
-            for_a_run().map_or_else(any, Ok)?
-        }
+        ["", "" | "openapi.json"]
+        | ["", "v1", "runs" | "usage" | "schedules"]
+        | ["", "v1", "runs", "cancel" | "redrive"]
+        | ["", "v1", "workflows", _, "schedules", _] => for_a_run().map_or_else(any, Ok)?,
         ["", "run"] | ["", "v1", "hooks", _] => for_a_run().map_or_else(at_worst, Ok)?,
         // Any node can find the run, which may have another home by now.
         ["", "v1", "runs", id, ..] if cluster.database.is_some() => {

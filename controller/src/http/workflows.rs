@@ -1,8 +1,9 @@
-//! The routes that change a workflow's version.
+//! The routes that list and change a workflow's versions.
 
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::{Segments, WholeBody, json_response, shapes, views};
 use levada_workflow::{Function, Protocol};
@@ -12,6 +13,7 @@ use super::respond::{Answer, no_content, run_detached};
 use crate::error::Error;
 use crate::feedback::Usage;
 use crate::rollout::Check;
+use crate::state::KeptVersion;
 use crate::versions::{Outcome, Versions};
 
 type Shared = State<Arc<Versions>>;
@@ -24,8 +26,7 @@ pub(super) async fn deploy(
 ) -> Answer {
     let name = name?.0;
     run_detached(async move {
-        let limit = actor.caller.workflow.as_ref();
-        let outcome = versions.deploy(&name, tar, Check::Handlers, limit).await?;
+        let outcome = versions.deploy(&name, tar, Check::Handlers, Some(&actor.caller)).await?;
         report(&versions, &actor, "deploy", &name, outcome).await
     })
     .await
@@ -35,20 +36,34 @@ pub(super) async fn roll_back(
     State(versions): Shared,
     actor: Actor,
     name: Segments<String>,
+    query: Result<Query<shapes::RollingBack>, QueryRejection>,
 ) -> Answer {
-    let name = name?.0;
+    let (name, wanted) = (name?.0, query?.0);
     run_detached(async move {
-        versions.roll_back(&name, actor.caller.workflow.as_ref()).await?;
-        report(
-            &versions,
-            &actor,
-            "rollback",
-            &name,
-            Outcome { changed: true, warnings: Vec::new() },
-        )
-        .await
+        let changed = versions.roll_back(&name, wanted, &actor.caller).await?;
+        report(&versions, &actor, "rollback", &name, Outcome { changed, warnings: Vec::new() })
+            .await
     })
     .await
+}
+
+pub(super) async fn list_versions(State(versions): Shared, name: Segments<String>) -> Answer {
+    let image = |pinned: &String| {
+        let (image, digest) = pinned.rsplit_once('@').unwrap_or((pinned, ""));
+        shapes::Image { image: image.to_owned(), digest: digest.to_owned() }
+    };
+    let describe = |(age, KeptVersion { version, token_id, token_name })| shapes::Version {
+        active: age == 0,
+        deployed_at: shapes::Time::to_the_second(version.deployed_at),
+        images: version.images.iter().map(image).collect(),
+        version: version.id,
+        token_id,
+        token_name,
+    };
+    let newest_first = versions.kept(&name?.0).await?.into_iter().rev();
+    Ok(json_response(shapes::Versions {
+        versions: newest_first.enumerate().map(describe).collect(),
+    }))
 }
 
 /// Describes the active version, and records it if it is new.

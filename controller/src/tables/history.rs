@@ -152,7 +152,7 @@ pub(crate) async fn needed_versions(client: &Client) -> io::Result<Vec<String>> 
 
 pub(crate) async fn kept_runs(client: &Client, versions: &[String]) -> io::Result<KeptRuns> {
     let sql =
-        "select status = 'running', count(*), (array_agg(id order by id desc))[:3] from levada.runs
+        "select status in ('queued', 'running'), count(*), (array_agg(id order by id desc))[:3] from levada.runs
         where version = any ($1) and status <> 'succeeded' and not is_key_only group by 1";
     let mut kept = KeptRuns::default();
     for row in client.query(Purpose::Bulk, sql, &[&versions]).await? {

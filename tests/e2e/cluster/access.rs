@@ -14,7 +14,7 @@ use super::{CHAIN, CHAIN_PYTHON};
 use crate::harness::{Api, Cluster, Finish, TOKEN, User, assert_says, eventually, isolated};
 
 /// Each with the roles besides `admin` that may use it. `RUN` is one of `chain`.
-const ROUTES: [(&str, &str); 34] = [
+const ROUTES: [(&str, &str); 49] = [
     ("POST /v1/workflows/chain/runs", "invoke deploy"),
     ("POST /v1/workflows/chain/invoke", "invoke deploy"),
     ("POST /v1/workflows/%63hain/invoke", "invoke deploy"),
@@ -25,7 +25,22 @@ const ROUTES: [(&str, &str); 34] = [
     ("POST /v1/runs/RUN/signals/go", "invoke signal deploy"),
     ("GET /v1/runs/RUN/steps", "read deploy"),
     ("GET /v1/runs/RUN/logs", "read deploy"),
+    ("POST /v1/runs/RUN/rerun", "invoke deploy"),
+    ("GET /v1/runs/RUN/input", "read deploy"),
+    ("GET /v1/runs/RUN/input/blobs/0", "read deploy"),
+    ("GET /v1/runs/RUN/steps/a", "read deploy"),
+    ("GET /v1/runs/RUN/values/0", "read deploy"),
+    ("GET /v1/runs/RUN/values/0/blobs/0", "read deploy"),
     ("GET /v1/runs", "read deploy"),
+    ("POST /v1/runs/cancel", "deploy"),
+    ("POST /v1/runs/redrive", "deploy"),
+    ("GET /v1/schedules", "read deploy"),
+    ("POST /v1/workflows/chain/schedules/pause", "deploy"),
+    ("POST /v1/workflows/chain/schedules/resume", "deploy"),
+    ("POST /v1/workflows/chain/schedules/backfill", "deploy"),
+    ("DELETE /v1/workflows/chain/schedules/backfill", "deploy"),
+    ("GET /v1/workflows/chain/versions", "read deploy"),
+    ("GET /v1/token", "deploy invoke signal read metrics hook join"),
     ("GET /v1/usage", "read deploy"),
     ("GET /v1/workflows/chain/graph", "read deploy"),
     ("GET /v1/workflows", "read deploy"),
@@ -83,6 +98,7 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
             tokens.push((create(&format!("{role}{limit}")), role, pattern));
         }
     }
+    let served = cluster.agent(0).get("/openapi.json").json(200)["paths"].to_string();
     // At the run's home, through another agent, and at the controller.
     for (daemon, is_agent) in
         [(cluster.agent(0), true), (cluster.agent(1), true), (cluster.api(), false)]
@@ -91,6 +107,12 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
             tokens.iter().flat_map(|token| ROUTES.map(|route| (token, route)))
         {
             let (method, path) = route.split_once(' ').unwrap();
+            if ["/rerun", "/input", "/steps/", "/values/"]
+                .iter()
+                .any(|part| path.contains(part) && !served.contains(part))
+            {
+                continue;
+            }
             let path = path.replace("RUN", run["id"].as_str().unwrap());
             let answer = Api::new(&daemon.url, token.trim()).send(
                 method,
@@ -129,11 +151,12 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
         .flat_map(|cell| cell.split('`'))
         .filter(|text| text.contains(" /v1/") && !text.contains("hooks"))
     {
-        let shape = |route: &str| Vec::from_iter(route.split('/').step_by(2).map(str::to_owned));
-        assert!(
-            ROUTES.iter().any(|(tested, _)| shape(tested) == shape(route)),
-            "{route} is not tested"
-        );
+        let is_example = |tested: &str| {
+            let (ours, theirs) = (route.split('/'), tested.split('/'));
+            ours.clone().count() == theirs.clone().count()
+                && ours.zip(theirs).all(|(part, given)| part == given || part.starts_with('{'))
+        };
+        assert!(ROUTES.iter().any(|(tested, _)| is_example(tested)), "{route} is not tested");
     }
 }
 

@@ -90,6 +90,12 @@ fn a_version_runs_one_image_on_every_node_whatever_becomes_of_its_tag() {
         new
     });
     assert_eq!(*seen.lock().unwrap(), [(old, json!("first")), (new, json!("second"))].into());
+    let kept = cluster.levada("versions app --json").json();
+    let [now, before] = [0, 1].map(|age| &kept["versions"][age]["images"][0]);
+    assert_eq!([&now["image"], &before["image"]], [first.image(); 2]);
+    assert!(
+        now["digest"].as_str().unwrap().starts_with("sha256:") && now["digest"] != before["digest"]
+    );
     let requests = first.registry_requests().len();
     cluster.levada("rollback app").ends_with(0);
     assert_eq!(api.output("app", &json!({})), json!(["first", "first"]));

@@ -1,8 +1,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::harness::{Cluster, Finish, assert_says, eventually, under_load};
+use crate::harness::{Api, Cluster, Finish, assert_says, eventually, under_load};
 
 const YAML: &str = "
 defaults: {handler: main.f}
@@ -172,4 +172,45 @@ fn a_deploy_that_is_stuck_gives_way_to_a_lost_node_and_to_the_next_deploy() {
     assert_eq!(stuck.wait().code(), Some(1));
     assert_says(&stuck.log(), &["a later change took its place"]);
     assert_eq!(cluster.agent(0).output("app", &json!({})), json!([3, 3, 3]));
+}
+
+#[test]
+fn versions_are_listed_with_their_tokens_and_a_guarded_rollback_is_safe_to_repeat() {
+    let mut cluster = Cluster::start(1, "", "");
+    let (token, _) =
+        cluster.levada("token create --role deploy --name ci --workflow a*").ends_with(0);
+    let team = Api::new(&cluster.agent(0).url, token.trim());
+    let own = team.get("/v1/token").json(200);
+    assert_eq!([&own["name"], &own["role"], &own["workflow"]], ["ci", "deploy", "a*"]);
+    let [first, second, third, fourth] = [1, 2, 3, 4].map(|number| {
+        cluster.user.workflow("app", &format!("steps: [{{value: {number}}}]"), "");
+        let said = cluster.levada("deploy app").env("LEVADA_TOKEN", token.trim()).ends_with(0).0;
+        said.split_whitespace().last().unwrap().to_owned()
+    });
+    cluster.controller = None;
+    assert_eq!(team.get("/v1/token").json(200), own);
+    cluster.start_controller();
+    let kept = |field: &str| {
+        let list = cluster.levada("versions app --json").json();
+        Value::from_iter(list["versions"].as_array().unwrap().iter().map(|it| it[field].clone()))
+    };
+    assert_eq!(kept("version"), json!([fourth, third, second, first]));
+    assert_eq!(kept("active"), json!([true, false, false, false]));
+    assert_eq!(kept("token_id"), json!(vec![&own["id"]; 4]));
+    assert_says(&cluster.levada("versions app").ends_with(0).0, &["active", &first, "(ci)"]);
+    assert_says(&cluster.levada("versions none").fails(1), &["no workflow `none`"]);
+
+    let once = format!("/v1/workflows/app/rollback?from={fourth}");
+    eventually("the agent to reconnect", || {
+        (team.get("/v1/workflows/app/versions").status == 200).then_some(())
+    });
+    assert_eq!(team.post(&once, &json!({})).json(200)["version"], third);
+    assert_says(&team.post(&once, &json!({})).json(409).to_string(), &[&third]);
+    assert_says(&cluster.levada("rollback app --to").arg(&fourth).fails(1), &["has no version"]);
+    let mut to_first = cluster.levada(&format!("rollback app --to {first}"));
+    assert_eq!(to_first.ends_with(0).0, format!("app {first}\n"));
+    assert_eq!(to_first.ends_with(0).0, format!("app {first} (unchanged)\n"));
+    assert_eq!(team.output("app", &json!({})), 1);
+    assert_eq!((kept("version"), kept("token_name")), (json!([first]), json!([null])));
+    assert_eq!(cluster.levada("audit").ends_with(0).0.matches("rollback").count(), 2);
 }

@@ -1,6 +1,7 @@
 //! What becomes of runs: listed, cancelled, repeated, refused, and recovered.
 
 mod behind;
+mod bulk;
 mod chaos;
 mod commands;
 mod disk;
@@ -10,6 +11,7 @@ mod keys;
 mod overload;
 mod recovery;
 mod redrives;
+mod schedules;
 mod stalls;
 mod triggers;
 mod waiting;

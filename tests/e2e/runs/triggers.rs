@@ -8,7 +8,7 @@ use super::{PYTHON, calls, ended, remove};
 use crate::harness::{Api, Cluster, Finish, eventually};
 
 /// The seconds for which runs were started, in order.
-fn firings(api: &Api, workflow: &str) -> Vec<u64> {
+pub(super) fn firings(api: &Api, workflow: &str) -> Vec<u64> {
     let page = api.get(&format!("/v1/runs?workflow={workflow}&limit=1000")).json(200);
     let second = |run: &Value| {
         let key = run["key"].as_str().unwrap();
@@ -77,7 +77,7 @@ fn a_schedule_starts_one_run_for_each_firing_across_crashes_and_a_drain() {
 }
 
 /// Seconds since 1970.
-fn now() -> u64 {
+pub(super) fn now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_secs()
 }
 

@@ -8,6 +8,7 @@ use super::*;
 struct Coordinator {
     schedule: Schedule,
     table: Timetable,
+    pauses: Pauses,
     run_seconds: i64,
     busy_until: i64,
     /// The firings that started runs, in minutes.
@@ -19,8 +20,8 @@ impl Coordinator {
     fn new(settings: &str, run_seconds: i64) -> Self {
         let yaml = format!("name: t\nsteps: []\nschedules: [{{cron: '* * * * *', {settings}}}]");
         let schedule = Workflow::parse(&yaml, "t".as_ref()).unwrap().schedules.remove(0);
-        let (table, fired, skipped) = Default::default();
-        Self { schedule, table, run_seconds, busy_until: 0, fired, skipped }
+        let (table, pauses, fired, skipped) = Default::default();
+        Self { schedule, table, pauses, run_seconds, busy_until: 0, fired, skipped }
     }
 
     /// Starts from the stored table, and looks at it every ten seconds.
@@ -28,13 +29,12 @@ impl Coordinator {
         self.table = serde_json::from_value(serde_json::json!(self.table)).unwrap();
         for now in seconds.clone().step_by(10) {
             let is_running = now < self.busy_until;
-            let skipped = self.table.advance(&self.schedule, now, *seconds.start(), is_running);
-            self.skipped.missed += skipped.missed;
-            self.skipped.overlap += skipped.overlap;
-            self.skipped.queue_full += skipped.queue_full;
-            while let Some(instant) = self.table.due(&self.schedule, now < self.busy_until) {
-                self.table.queue.pop_front();
-                self.fired.push(instant / 60);
+            self.skipped +=
+                self.table.advance(&self.schedule, &self.pauses, now, *seconds.start(), is_running);
+            let is_paused = self.pauses.is_paused();
+            while let Some(due) = self.table.due(&self.schedule, is_paused, now < self.busy_until) {
+                self.table.start(due);
+                self.fired.push(due.instant / 60);
                 self.busy_until = now + self.run_seconds;
             }
         }
@@ -43,7 +43,17 @@ impl Coordinator {
 
     /// Returns what fired, and how many were skipped as missed, for overlap and for a full queue.
     fn outcome(self) -> (Vec<i64>, [u64; 3]) {
-        (self.fired, self.skipped.by_reason().map(|(_, count)| count))
+        (self.fired, [self.skipped.missed, self.skipped.overlap, self.skipped.queue_full])
+    }
+
+    fn pause(mut self, second: i64) -> Self {
+        assert!(self.pauses.set(true, second));
+        self
+    }
+
+    fn resume(mut self, second: i64) -> Self {
+        assert!(self.pauses.set(false, second));
+        self
     }
 }
 
@@ -108,4 +118,63 @@ fn a_catch_up_that_the_first_release_stored_goes_on() {
     coordinator.table =
         serde_json::from_str(r#"{"seen":210,"queue":[120,180],"last":60}"#).unwrap();
     assert_eq!(coordinator.up(230..=360).outcome(), (vec![2, 3, 4, 5, 6], [0; 3]));
+}
+
+#[test]
+fn what_falls_due_in_a_pause_is_never_made_up_for() {
+    for missed in ["skip", "latest", "all"] {
+        let paused = || Coordinator::new(&format!("missed: {missed}"), 0).up(0..=120).pause(130);
+        let stayed_up = paused().up(120..=320).resume(330).up(330..=420);
+        let was_down = paused().resume(330).up(340..=420);
+        for coordinator in [stayed_up, was_down] {
+            assert_eq!(coordinator.skipped, Skipped { paused: 3, ..Skipped::default() });
+            assert_eq!(coordinator.fired, [1, 2, 6, 7]);
+        }
+    }
+}
+
+#[test]
+fn an_outage_around_pauses_makes_up_only_for_the_time_between_them() {
+    let outcome = |missed| {
+        let coordinator = Coordinator::new(&format!("missed: {missed}, overlap: allow"), 0);
+        let coordinator = coordinator.pause(130).resume(250).pause(370).resume(490).up(500..=540);
+        assert_eq!(coordinator.skipped.paused, 4);
+        coordinator.outcome()
+    };
+    assert_eq!(outcome("skip"), (vec![9], [4, 0, 0]));
+    assert_eq!(outcome("latest"), (vec![6, 9], [3, 0, 0]));
+    assert_eq!(outcome("all"), (vec![1, 2, 5, 6, 9], [0; 3]));
+}
+
+#[test]
+fn a_pause_holds_a_catch_up_back_and_loses_none_of_it() {
+    let coordinator = Coordinator::new("missed: all", 10).up(18_010..=18_020).pause(18_030);
+    let coordinator = coordinator.up(18_030..=24_000).resume(24_010);
+    assert_eq!(coordinator.fired, [1, 2]);
+    assert_eq!(coordinator.table.owed(&coordinator.schedule, 24_010), Some(24_010));
+    let coordinator = coordinator.up(24_010..=30_000);
+    assert_eq!(coordinator.skipped, Skipped { paused: 100, ..Skipped::default() });
+    assert_eq!(coordinator.fired, Vec::from_iter((1..=300).chain(401..=500)));
+}
+
+#[test]
+fn firings_that_were_queued_before_their_pause_was_heard_of_are_dropped() {
+    let coordinator = Coordinator::new("overlap: queue", 250).up(0..=300);
+    let coordinator = coordinator.pause(130).resume(250).up(300..=600);
+    assert_eq!((coordinator.fired, coordinator.skipped.paused), (vec![1, 2, 5], 2));
+}
+
+#[test]
+fn a_backfill_runs_oldest_first_between_the_firings_and_has_none_skipped() {
+    let backfilling = |settings| {
+        let mut coordinator = Coordinator::new(settings, 20);
+        (coordinator.table.seen, coordinator.table.backfill) = (600, [60, 120, 180, 240].into());
+        coordinator
+    };
+    // The third is still running at minute 11.
+    let coordinator = backfilling("").up(610..=710);
+    assert_eq!(coordinator.table.newest, Some(660));
+    assert_eq!(coordinator.outcome(), (vec![1, 2, 3, 11, 4], [0, 0, 0]));
+    assert_eq!(backfilling("overlap: allow").up(610..=610).fired, [1, 2, 3, 4]);
+    assert_eq!(backfilling("").pause(605).up(610..=900).fired, [1, 2, 3, 4]);
 }
