@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 
 use serde_json::json;
 
-use crate::harness::{Api, Daemon, TOKEN, User, assert_says, eventually};
+use crate::harness::{Api, Daemon, Finish, TOKEN, User, assert_says, eventually};
 
 fn serve(user: &User) -> (Daemon, Api) {
     let python = "
@@ -126,4 +126,48 @@ fn raw_post(api: &Api, path: &str, length: u64) -> std::net::TcpStream {
         format!("host: test\r\nauthorization: Bearer {TOKEN}\r\ncontent-length: {length}");
     write!(stream, "POST {path} HTTP/1.1\r\n{headers}\r\n\r\n").unwrap();
     stream
+}
+
+#[test]
+fn an_input_in_utf_16_is_refused_by_that_name() {
+    let user = User::new();
+    let (_dev, api) = serve(&user);
+    for text in ["\u{feff}{\"name\": \"Zoë\"}\r\n", "{}"] {
+        for order in [u16::to_le_bytes, u16::to_be_bytes] {
+            let bytes = Vec::from_iter(text.encode_utf16().flat_map(order));
+            let refusal = api.send("POST", "/v1/workflows/echo/runs", "application/json", &bytes);
+            assert_eq!(
+                refusal.json(400)["detail"],
+                "bad input: it is UTF-16 text; save it as UTF-8"
+            );
+            user.write("input.json", bytes);
+            let said = user.levada("invoke echo --input @input.json").fails(2);
+            assert_says(&said, &["input.json: it is UTF-16 text; save it as UTF-8"]);
+        }
+    }
+}
+
+#[test]
+fn a_webhook_passes_on_its_query() {
+    let user = User::new();
+    user.workflow("hooked", "concurrency: {limit: 1}\nsteps: [{value: '${ input.query }'}]", "");
+    let (_dev, api) = user.dev("hooked --nodes 2");
+    let (token, _) = user.levada("token create --role hook --workflow hooked").ends_with(0);
+    for (query, expected) in [
+        ("", json!({})),
+        ("?who=Zo%C3%AB+B&flag&sum=1%2B1=2", json!({"who": "Zoë B", "flag": "", "sum": "1+1=2"})),
+        ("?tag=b&wait=true&tag=a", json!({"tag": "b,a", "wait": "true"})),
+        (
+            "?share=100%&code=%zz&latin=%E9",
+            json!({"share": "100%", "code": "%zz", "latin": "\u{fffd}"}),
+        ),
+    ] {
+        let path = format!("/v1/hooks/{}{query}", token.trim());
+        // One of the two passes the request on to the other, which keeps the queue.
+        for agent in api.agents() {
+            let run = Api::new(&agent.url, "").post(&path, &json!({})).json(202);
+            let run = api.get(&format!("/v1/runs/{}?wait=true", run["id"].as_str().unwrap()));
+            assert_eq!(run.json(200)["output"], expected, "{query}");
+        }
+    }
 }

@@ -155,6 +155,13 @@ fn read_source(folder: &Path, file: &Path) -> Result<String, Invalid> {
         return Err(Invalid::of_file(file, &format!("cannot read it: {error}"), help));
     }
     check_size(file, bytes.len())?;
+    if let Some(encoding) = levada_proto::value::wide_encoding(&bytes) {
+        return Err(Invalid::of_file(
+            file,
+            &format!("it is {encoding} text"),
+            Some("save it as UTF-8"),
+        ));
+    }
     String::from_utf8(bytes).map_err(|error| {
         let at = error.utf8_error().valid_up_to();
         Mistake::new(at..at, "the file is not UTF-8 text")

@@ -1,12 +1,13 @@
 //! Routes for senders that know nothing of Levada: webhooks, and FaaSFlow's clients.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::body::{Body, Bytes};
 use axum::extract::rejection::BytesRejection;
-use axum::extract::{Request, State};
-use axum::http::{HeaderMap, HeaderValue, header};
+use axum::extract::{Query, Request, State};
+use axum::http::{HeaderMap, HeaderValue, Uri, header};
 use axum::response::Response;
 use levada_api::{Caller, Problem, json_response, views};
 use levada_proto::{Pattern, Value};
@@ -15,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::state::RunStarter;
-use super::{input, runs, starting};
+use super::{coordinator, input, runs, starting};
 use crate::admission::NewRun;
 
 pub(super) async fn hook(
@@ -25,14 +26,18 @@ pub(super) async fn hook(
 ) -> Result<Response, Problem> {
     let workflow =
         caller.workflow.as_ref().and_then(Pattern::name).ok_or_else(Problem::forbidden)?;
-    let (version, headers) = (starter.admission.precheck(workflow)?, as_value(request.headers()));
+    let version = starter.admission.precheck(workflow)?;
+    if let Some(node) = coordinator::for_queue(&starter.admission, &version, &request) {
+        return coordinator::pass_to_queue(&starter.nodes, node, request).await;
+    }
+    let (headers, query) = (as_value(request.headers()), query_of(request.uri())?);
     let trace = starter.recorder.traces.begin(Some(request.headers()));
     request
         .headers_mut()
         .insert(header::CONTENT_TYPE, HeaderValue::from_static("application/octet-stream"));
     let (body, charge) =
         input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;
-    let input = Value::record([("headers", headers), ("body", body)]);
+    let input = Value::record([("headers", headers), ("query", query), ("body", body)]);
     let run = NewRun { charge: Box::new(charge), ..NewRun::new(input, trace) };
     runs::acknowledge_without_result(starter.admission.admit(workflow, run).await?).await
 }
@@ -44,6 +49,19 @@ fn as_value(headers: &HeaderMap) -> Value {
         values.collect::<Vec<_>>().join(", ").as_str().into()
     };
     Value::map(headers.keys().map(|name| (name.as_str().into(), joined(name))).collect())
+}
+
+/// Decodes a query as browsers do. The values of a repeated name are joined with commas, so that
+/// each name's value is text, whatever the sender does.
+fn query_of(uri: &Uri) -> Result<Value, Problem> {
+    let Query(pairs) = Query::<Vec<(String, String)>>::try_from_uri(uri)
+        .map_err(|error| Problem::bad_request(error.body_text()))?;
+    let mut by_name: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (name, value) in pairs {
+        by_name.entry(name).or_default().push(value);
+    }
+    let entry = |(name, values): (String, Vec<_>)| (name.into(), values.join(",").as_str().into());
+    Ok(Value::map(by_name.into_iter().map(entry).collect()))
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -3,6 +3,7 @@
 mod blob;
 mod document;
 mod dropping;
+mod encoding;
 mod format;
 mod json;
 mod parse;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 pub use blob::{Blob, Stored};
 pub use document::Document;
 pub use dropping::drop_elsewhere_if_large;
+pub use encoding::wide_encoding;
 use indexmap::IndexMap;
 pub use json::Json;
 pub use parts::{Part, PartKind};
@@ -44,6 +46,8 @@ pub enum Value {
 pub enum ValueError {
     #[error("not valid JSON: {0}")]
     Syntax(String),
+    #[error("it is {0} text; save it as UTF-8")]
+    Encoding(&'static str),
     #[error("the integer {0} does not fit in 64 bits; pass it as a string")]
     HugeInteger(String),
     #[error("a value may nest at most {} deep", limits::VALUE_DEPTH)]
@@ -168,6 +172,9 @@ impl Value {
 
     /// Parses a client's JSON, which may begin with a byte order mark.
     pub fn from_json(text: &[u8]) -> Result<Self, ValueError> {
+        if let Some(encoding) = wide_encoding(text) {
+            return Err(ValueError::Encoding(encoding));
+        }
         parse::parse(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text), &[])
     }
 

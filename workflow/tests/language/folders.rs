@@ -49,3 +49,13 @@ fn any_way_to_bind_a_handler_is_accepted() {
         assert_eq!(load(&[YAML, (file, code.as_bytes())], "").err(), None, "{code}");
     }
 }
+
+#[test]
+fn a_file_in_utf_16_is_refused_by_that_name() {
+    for mark in ["\u{feff}", ""] {
+        let text = format!("{mark}name: t\r\nsteps: []\r\n");
+        let bytes = Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes));
+        let said = load(&[("levada.yaml", &bytes)], "").unwrap_err();
+        assert!(said.contains("levada.yaml: it is UTF-16 text"), "{said}");
+    }
+}
