@@ -1,18 +1,24 @@
 //! Expressions: CEL's syntax, parsed by the `cel` crate and evaluated here over Levada's values,
 //! so that maps keep their order, bytes are not copied and the cost is bounded.
 
+mod comparison;
 mod compile;
 mod evaluate;
 mod functions;
+mod operand;
 mod operators;
 mod parse;
 mod patterns;
+mod re2;
 mod template;
+mod time;
 mod time_slice;
 
 use std::sync::Arc;
 
-use levada_proto::Value;
+use levada_proto::value::ValueError;
+use levada_proto::{Value, limits};
+use operand::{Items, Operand};
 pub(crate) use template::{Template, check_total_length};
 pub use time_slice::{SliceExceeded, TimeSlice};
 
@@ -24,25 +30,21 @@ pub(crate) struct Expression(Arc<Term>);
 enum Term {
     Constant(Value),
     Slot(usize),
-    /// A macro's variable, identified by the number of macros around that macro.
+    /// A macro's variable, identified by the number of variables that were bound before it.
     Local(usize),
+    /// An item that is an optional with no value is left out.
     List(Vec<Term>),
+    /// An entry whose value is an optional with no value is left out.
     Map(Vec<(Term, Term)>),
     /// Text with expressions inside.
     Interpolate(Vec<Term>),
     /// One `${ }`, kept to be quoted in errors.
     Written(Arc<str>, Box<Term>),
-    /// `a.b` and `a[b]`; with `?`, a missing key gives no value rather than an error.
-    Index {
-        target: Box<Term>,
-        key: Box<Term>,
-        optional: bool,
-    },
-    /// `optional.orValue(default)`, or with no default `optional.hasValue()`.
-    Unwrap {
-        optional: Box<Term>,
-        default: Option<Box<Term>>,
-    },
+    /// `a.b` and `a[b]`: the target and the key.
+    Index(Box<[Term; 2]>),
+    Optional(Box<Optional>),
+    /// An optional, and what is made of it.
+    Unwrap(Box<Term>, Unwrap),
     Has(Box<Term>, Arc<str>),
     /// A list, cut into lists of at most that many items.
     Batches(Expression, usize),
@@ -51,22 +53,68 @@ enum Term {
     Conditional(Box<[Term; 3]>),
     Operator(operators::Operator, Box<[Term; 2]>),
     Function(&'static functions::Function, Vec<Term>),
-    Macro {
-        range: Box<Term>,
-        kind: Box<Macro>,
+    /// `cel.bind`: a variable's value, and the term that reads it.
+    Bind(Box<[Term; 2]>),
+    Macro(Box<Macro>),
+}
+
+/// A term that may have no value. The compiler sees to it that each is unwrapped, so no operand is
+/// an optional.
+#[derive(Debug)]
+enum Optional {
+    None,
+    Of(Term),
+    NonZero(Term),
+    /// `a.?b` and `a[?b]`. The target may be an optional too.
+    Index {
+        target: Term,
+        key: Term,
     },
+    First(Term),
+    Last(Term),
+    Or(Term, Term),
+    /// `optMap` and `optFlatMap`: an optional, and the term that reads its value as a variable.
+    Map(Term, Term),
+    Conditional([Term; 3]),
 }
 
 #[derive(Debug)]
-enum Macro {
+enum Unwrap {
+    Value,
+    HasValue,
+    OrValue(Box<Term>),
+}
+
+/// A macro that goes through a list or a map.
+#[derive(Debug)]
+struct Macro {
+    range: Term,
+    /// Whether it binds an index or a key and then its value, rather than one item or key.
+    has_two_variables: bool,
+    kind: MacroKind,
+}
+
+#[derive(Debug)]
+enum MacroKind {
     /// `exists` or `all`: the value that decides it, and the test.
     Quantify(bool, Term),
     ExistsOne(Term),
-    /// `map` and `filter`.
     Collect {
         keep: Option<Term>,
         item: Term,
+        into: Collection,
     },
+    SortBy(Term),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Collection {
+    /// `map`, `filter` and `transformList`.
+    List,
+    /// `transformMap`, which keeps the keys.
+    Map,
+    /// `transformMapEntry`, which joins maps.
+    Entries,
 }
 
 impl Expression {
@@ -104,8 +152,9 @@ impl Expression {
         read: &dyn Fn(usize) -> Value,
         slice: &TimeSlice,
     ) -> Result<Value, String> {
-        let value = evaluate::Evaluator::new(read, slice).term(&self.0).map_err(|error| error.0)?;
-        value.within_limits().map_err(|error| error.to_string())
+        let result =
+            evaluate::Evaluator::new(read, slice).term(&self.0).map_err(|error| error.0)?;
+        result.into_value().within_limits().map_err(|error| error.to_string())
     }
 }
 
@@ -121,6 +170,12 @@ impl<T: std::fmt::Display> From<T> for Error {
 /// Quotes a user's string for an error message.
 fn quoted(text: &str) -> String {
     format!("{:?}", crate::mistake::shorten(text, 60))
+}
+
+/// Bounds the recursion of a walk through a value. Documents inside documents may each be as deep as
+/// the limit.
+fn check_depth(depth: u32) -> Result<(), Error> {
+    if depth > limits::VALUE_DEPTH { Err(ValueError::TooDeep.into()) } else { Ok(()) }
 }
 
 /// Bounds the time and the memory of one evaluation.
@@ -150,6 +205,12 @@ impl<'a> Budget<'a> {
         self.spend(bytes / 32)
     }
 
+    /// Spends on sorting by keys that have `bytes` in all.
+    fn spend_on_sorting(&mut self, keys: usize, bytes: usize) -> Result<(), Error> {
+        let rounds = keys.checked_ilog2().unwrap_or(0) as usize + 1;
+        self.spend_on_bytes(bytes.saturating_mul(rounds))
+    }
+
     /// Spends on work that reads a string or bytes from end to end.
     fn spend_on_reading(&mut self, value: &Value) -> Result<(), Error> {
         match value {
@@ -171,6 +232,18 @@ impl<'a> Budget<'a> {
     fn unpack<'v>(&self, value: &'v Value) -> Result<&'v Value, Error> {
         self.slice.pay_to_unpack(value)?;
         Ok(value.unpacked()?)
+    }
+
+    /// Unpacks an operand, so that it can be looked into.
+    fn open(&self, operand: Operand) -> Result<Operand, Error> {
+        match operand {
+            Operand::Plain(packed @ Value::Packed(_)) => Ok(self.unpack(&packed)?.clone().into()),
+            other => Ok(other),
+        }
+    }
+
+    fn open_all(&self, items: Items) -> Result<Vec<Operand>, Error> {
+        items.iter().map(|item| self.open(item)).collect()
     }
 
     fn is_spent(&self) -> bool {

@@ -1,11 +1,12 @@
-//! Arithmetic and comparison. Integers, signed or not, and floats mix freely.
+//! The operators with two sides. Integers, signed or not, and floats mix freely.
 
 use std::cmp::Ordering;
 
-use levada_proto::value::ValueError;
-use levada_proto::{Value, limits};
+use levada_proto::Value;
 
-use super::{Budget, Error};
+use super::comparison::{any_equal, compare, equal};
+use super::operand::Operand::{self, Duration, Plain, Timestamp};
+use super::{Budget, Error, time};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Operator {
@@ -45,24 +46,35 @@ impl Operator {
         SYMBOLS.iter().find(|entry| entry.0 == symbol).map(|entry| entry.1)
     }
 
-    pub fn apply(self, left: &Value, right: &Value, budget: &mut Budget) -> Result<Value, Error> {
+    /// Applies it. The sides must be unpacked.
+    pub fn apply(
+        self,
+        left: &Operand,
+        right: &Operand,
+        budget: &mut Budget,
+    ) -> Result<Operand, Error> {
+        let boolean = |flag| Plain(Value::Bool(flag));
         let mut ordered = |test: fn(Ordering) -> bool| {
-            budget.spend_on_reading(left)?;
-            if right.weight().stored {
-                budget.spend_on_reading(right)?;
+            if let (Plain(left), Plain(right)) = (left, right) {
+                budget.spend_on_reading(left)?;
+                if right.weight().stored {
+                    budget.spend_on_reading(right)?;
+                }
             }
-            Ok::<_, Error>(compare(left, right).map(test).map(Value::Bool))
+            Ok::<_, Error>(compare(left, right).map(test).map(boolean))
         };
-        let result = match self {
-            Self::Equal => Some(Value::Bool(equal(left, right, 0, budget)?)),
-            Self::NotEqual => Some(Value::Bool(!equal(left, right, 0, budget)?)),
-            Self::Less => ordered(Ordering::is_lt)?,
-            Self::AtMost => ordered(Ordering::is_le)?,
-            Self::Greater => ordered(Ordering::is_gt)?,
-            Self::AtLeast => ordered(Ordering::is_ge)?,
-            Self::In => contains(right, left, budget)?.map(Value::Bool),
-            Self::Add if as_float(left).is_none() => concatenate(left, right, budget)?,
-            _ => self.calculate(left, right)?,
+        let result = match (self, left, right) {
+            (Self::Equal, ..) => Some(boolean(equal(left, right, budget)?)),
+            (Self::NotEqual, ..) => Some(boolean(!equal(left, right, budget)?)),
+            (Self::Less, ..) => ordered(Ordering::is_lt)?,
+            (Self::AtMost, ..) => ordered(Ordering::is_le)?,
+            (Self::Greater, ..) => ordered(Ordering::is_gt)?,
+            (Self::AtLeast, ..) => ordered(Ordering::is_ge)?,
+            (Self::In, ..) => contains(right, left, budget)?.map(boolean),
+            (_, Plain(a), Plain(b)) if as_float(a).is_some() => self.calculate(a, b)?.map(Plain),
+            (Self::Add, ..) => add(left, right, budget)?,
+            (Self::Subtract, ..) => subtract(left, right, budget)?,
+            _ => None,
         };
         result.ok_or_else(|| {
             let symbol = SYMBOLS.iter().find(|entry| entry.1 == self).map_or("", |entry| entry.0);
@@ -116,96 +128,52 @@ pub(super) fn as_float(value: &Value) -> Option<f64> {
     }
 }
 
-/// Compares two values. Returns None if they have no order.
-pub(super) fn compare(left: &Value, right: &Value) -> Option<Ordering> {
-    // Exact even where the integer has more digits than a float holds.
-    let mixed = |integer: i128, float: f64| {
-        Some((integer as f64).partial_cmp(&float)?.then(integer.cmp(&(float as i128))))
-    };
-    match (left, right) {
-        (Value::Bool(a), Value::Bool(b)) => Some(a.cmp(b)),
-        (Value::Text(a), Value::Text(b)) => Some(a.cmp(b)),
-        (Value::Bytes(a), Value::Bytes(b)) => Some(a.contents().ok()?.cmp(&b.contents().ok()?)),
-        (Value::Float(a), Value::Float(b)) => a.partial_cmp(b),
-        (_, Value::Float(b)) => mixed(left.as_integer()?, *b),
-        (Value::Float(a), _) => mixed(right.as_integer()?, *a).map(Ordering::reverse),
-        _ => Some(left.as_integer()?.cmp(&right.as_integer()?)),
-    }
-}
-
-fn equal(left: &Value, right: &Value, depth: u32, budget: &mut Budget) -> Result<bool, Error> {
-    // Documents inside documents may each be as deep as the limit.
-    if depth > limits::VALUE_DEPTH {
-        return Err(ValueError::TooDeep.into());
-    }
-    budget.spend(1)?;
-    match (budget.unpack(left)?, budget.unpack(right)?) {
-        (Value::Null, Value::Null) => Ok(true),
-        (Value::List(a), Value::List(b)) if a.len() == b.len() => {
-            for (a, b) in a.iter().zip(b.iter()) {
-                if !equal(a, b, depth + 1, budget)? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        }
-        (Value::Map(a), Value::Map(b)) if a.len() == b.len() => {
-            for (key, a) in a.iter() {
-                budget.spend_on_bytes(key.len())?;
-                if !b.get(key).map_or(Ok(false), |b| equal(a, b, depth + 1, budget))? {
-                    return Ok(false);
-                }
-            }
-            Ok(true)
-        }
-        (a @ (Value::Text(_) | Value::Bytes(_)), b) => {
-            if a.weight().total_bytes() != b.weight().total_bytes() {
-                return Ok(false);
-            }
-            budget.spend_on_reading(a)?;
-            budget.wait_for_store(b)?;
-            match (a, b) {
-                (Value::Bytes(a), Value::Bytes(b)) => Ok(a.contents()? == b.contents()?),
-                _ => Ok(compare(a, b) == Some(Ordering::Equal)),
-            }
-        }
-        (a, b) => Ok(compare(a, b) == Some(Ordering::Equal)),
-    }
-}
-
-fn contains(whole: &Value, wanted: &Value, budget: &mut Budget) -> Result<Option<bool>, Error> {
-    match (whole, wanted) {
-        (Value::Map(map), Value::Text(key)) => {
-            budget.spend_on_reading(wanted)?;
+fn contains(whole: &Operand, wanted: &Operand, budget: &mut Budget) -> Result<Option<bool>, Error> {
+    match (whole.as_value(), wanted) {
+        (Some(Value::Map(map)), Plain(text @ Value::Text(key))) => {
+            budget.spend_on_reading(text)?;
             Ok(Some(map.contains_key(key)))
         }
-        (Value::List(items), _) => {
-            for item in items.iter() {
-                if equal(item, wanted, 0, budget)? {
-                    return Ok(Some(true));
-                }
-            }
-            Ok(Some(false))
-        }
-        _ => Ok(None),
+        _ => whole.items().map(|items| any_equal(items.iter(), wanted, budget)).transpose(),
     }
 }
 
-fn concatenate(left: &Value, right: &Value, budget: &mut Budget) -> Result<Option<Value>, Error> {
+/// Adds anything but numbers.
+fn add(left: &Operand, right: &Operand, budget: &mut Budget) -> Result<Option<Operand>, Error> {
     Ok(Some(match (left, right) {
-        (Value::Text(a), Value::Text(b)) => {
+        (Plain(Value::Text(a)), Plain(Value::Text(b))) => {
             budget.spend_on_bytes(a.len() + b.len())?;
-            Value::Text([&**a, b].concat().into())
+            Value::Text([&**a, b].concat().into()).into()
         }
-        (Value::Bytes(a), Value::Bytes(b)) => {
+        (Plain(left @ Value::Bytes(a)), Plain(right @ Value::Bytes(b))) => {
             budget.spend_on_bytes(a.len() + b.len())?;
             [left, right].into_iter().try_for_each(|side| budget.wait_for_store(side))?;
-            Value::Bytes([a.contents()?, b.contents()?].concat().into())
+            Value::Bytes([a.contents()?, b.contents()?].concat().into()).into()
         }
-        (Value::List(a), Value::List(b)) => {
+        (Timestamp(start, _), Duration(length, _)) | (Duration(length, _), Timestamp(start, _)) => {
+            time::timestamp(*start, *length, budget)?
+        }
+        (Duration(a, _), Duration(b, _)) => time::duration(a.checked_add(*b), budget)?,
+        _ if let Some((a, b)) = left.items().zip(right.items()) => {
             budget.spend(a.len() + b.len())?;
-            Value::list([&a[..], b].concat())
+            Operand::list(a.iter().chain(b.iter()))?
         }
+        _ => return Ok(None),
+    }))
+}
+
+/// Subtracts anything but numbers.
+fn subtract(
+    left: &Operand,
+    right: &Operand,
+    budget: &mut Budget,
+) -> Result<Option<Operand>, Error> {
+    Ok(Some(match (left, right) {
+        (Timestamp(end, _), Duration(length, _)) => time::timestamp(*end, -*length, budget)?,
+        (Timestamp(end, _), Timestamp(start, _)) => {
+            time::duration(Some(end.duration_since(*start)), budget)?
+        }
+        (Duration(a, _), Duration(b, _)) => time::duration(a.checked_sub(*b), budget)?,
         _ => return Ok(None),
     }))
 }

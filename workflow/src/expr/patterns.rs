@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use regex::{Regex, RegexBuilder};
 
-use super::{Budget, Error};
+use super::{Budget, Error, re2};
 
 const MAX_PATTERN_BYTES: usize = 4 << 10;
 
 /// The size limits with which a pattern is compiled, one after another. Its size is known only by
 /// trying, so each try allows and costs more.
-const COMPILED_BYTES: [usize; 3] = [8 << 10, 128 << 10, 2 << 20];
+const COMPILED_BYTES: [usize; 4] = [8 << 10, 128 << 10, 2 << 20, 8 << 20];
 
 /// Visiting this much of a compiled pattern takes about one unit.
 const COMPILED_BYTES_A_UNIT: usize = 512;
@@ -49,7 +49,7 @@ fn compile(pattern: &str, budget: &mut Budget) -> Result<Compiled, Error> {
     for bytes in COMPILED_BYTES {
         budget.spend(bytes / 8 + pattern.len() * 50)?;
         // The compiler recurses, on the evaluator's stack.
-        match RegexBuilder::new(pattern).size_limit(bytes).nest_limit(32).build() {
+        match RegexBuilder::new(&re2::translate(pattern)).size_limit(bytes).nest_limit(32).build() {
             Ok(regex) => return Ok(Compiled { regex, bytes }),
             Err(regex::Error::CompiledTooBig(_)) => {}
             Err(error) => {

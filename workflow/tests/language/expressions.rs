@@ -56,3 +56,21 @@ fn bytes_pass_through_without_a_copy() {
     let (Ok(Value::Bytes(result)), Value::Bytes(input)) = (result, &input) else { panic!() };
     assert_eq!(result.identity(), input.identity());
 }
+
+#[test]
+fn a_steps_id_may_be_the_name_of_a_type() {
+    let steps = "[{id: list, value: 1}]";
+    let workflow = valid(&format!("name: t\nsteps: {steps}\noutput: ${{ type(list) == list }}"));
+    assert_eq!(output(&workflow, &Value::list(Vec::new())).as_deref(), Ok("true"));
+    assert_eq!(output(&workflow, &Value::Null).as_deref(), Ok("false"));
+}
+
+#[test]
+fn sleep_reads_the_text_of_any_duration() {
+    for nanos in [0, 1, 1_500_000_000, 86_400_000_000_001] {
+        let code = format!("duration('{nanos}ns')");
+        let text = output(&valid(&with_expression(&code)), &Value::Null).unwrap();
+        let length = levada_workflow::duration_of(&text.trim_matches('"').into(), "`sleep`");
+        assert_eq!(length, Ok(std::time::Duration::from_nanos(nanos)));
+    }
+}

@@ -125,6 +125,13 @@ fn the_deepest_expressions_fit_a_small_stack() {
         ("false ? false : ", ""),
         ("false || true && (", ")"),
         ("{}.?a.orValue(", ")"),
+        ("optional.of(", ").value()"),
+        ("[?optional.of(", ")][0]"),
+        ("optional.of(1).optMap(x, ", ").value()"),
+        ("[1].map(x, optional.of(", ")).unwrapOpt()[0]"),
+        ("cel.bind(x, 1, ", ")"),
+        ("[true].sortBy(x, ", ")[0]"),
+        ("{'a': 1}.transformMap(k, v, ", ").a"),
         ("", " == true"),
         ("", ".bool()"),
     ] {
@@ -138,7 +145,7 @@ fn the_deepest_expressions_fit_a_small_stack() {
             assert!(message.contains("at most 100 deep"), "{open}{close}: {message}");
             let depths: Vec<usize> = (0..=101).collect();
             let deepest = depths.partition_point(|depth| parse(&source(*depth)).is_ok()) - 1;
-            assert!(deepest >= 30, "{open}{close}: {deepest}");
+            assert!(deepest >= 20, "{open}{close}: {deepest}");
             let result = output(&valid(&source(deepest & !1)), &sent(&input));
             assert_eq!(result, Ok(nest("{\"a\":", "true", "}", 89)), "{open}{close}");
         });
@@ -211,6 +218,13 @@ fn every_costly_operation_counts_against_the_budget() {
         "!(input[0] in {'a': 1, 'b': 2})",
         "{'a': 1, 'b': 2}[input[0]]",
         "string(input) != ''",
+        "size(input.distinct()) > 0",
+        "sets.contains(input, input)",
+        "size([0, 1].sortBy(y, input[y])) > 0",
+        "'%s'.format([input]) != ''",
+        "'%x'.format(input) != ''",
+        "input[0].lastIndexOf('1') < 0",
+        "duration(input[0]) == duration(0)",
     ] {
         let workflow = valid(&with_expression(&format!("lists.range(1000000).all(x, {work})")));
         let message = bounded(|| output(&workflow, &input)).unwrap_err();

@@ -4,11 +4,12 @@ use levada_proto::Value;
 
 use crate::{graphs, output, valid, with_expression};
 
-const MANUAL: &str = include_str!("../../../docs/language.md");
+const EXPRESSIONS: &str = include_str!("../../../docs/expressions.md");
 
 fn blocks(language: &str) -> Vec<&'static str> {
     let pages = [
-        MANUAL,
+        EXPRESSIONS,
+        include_str!("../../../docs/language.md"),
         include_str!("../../../docs/triggers.md"),
         include_str!("../../../docs/other-languages.md"),
     ];
@@ -25,14 +26,17 @@ fn every_workflow_in_the_manual_is_valid() {
 
 #[test]
 fn every_expression_in_the_manual_has_the_value_shown() {
-    let (_, table) = MANUAL.split_once("| example | value | notes |\n|---|---|---|\n").unwrap();
-    let rows: Vec<_> = table.lines().take_while(|line| !line.is_empty()).collect();
-    assert!(rows.len() >= 20);
+    let tables = EXPRESSIONS.split("| example | value | notes |\n|---|---|---|\n").skip(1);
+    let rows = tables.flat_map(|table| table.lines().take_while(|line| !line.is_empty()));
+    let rows = Vec::from_iter(rows);
+    assert!(rows.len() >= 90);
+    let (t, _) = EXPRESSIONS.split_once("`t` is `").unwrap().1.split_once('`').unwrap();
     for row in rows {
         let [_, code, _, expected, ..] = row.split('`').collect::<Vec<_>>()[..] else {
             panic!("{row}")
         };
-        let result = output(&valid(&with_expression(code)), &Value::Null);
+        let result =
+            output(&valid(&with_expression(&format!("cel.bind(t, {t}, {code})"))), &Value::Null);
         assert_eq!(result.as_deref(), Ok(expected), "{code}");
     }
 }
