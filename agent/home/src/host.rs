@@ -12,8 +12,9 @@ use levada_workflow::Workflow;
 use tokio::sync::mpsc;
 use tokio::time::Instant;
 
+use crate::end::End;
 use crate::queues::{Answer, Question};
-use crate::record::{End, Head, Micros, Status};
+use crate::record::{Head, Micros, Status};
 use crate::shared::database::{Database, Loss};
 
 pub type Notices = mpsc::UnboundedSender<Notice>;
@@ -50,6 +51,12 @@ pub trait Host: Send + Sync + 'static {
         version: &Self::Version,
         bytes: Bytes,
     ) -> impl Future<Output = Blob> + Send;
+
+    /// Takes large bytes that a slow client may make the home hold for long. It may move them from
+    /// the heap to a file.
+    fn keep_bytes(&self, bytes: Bytes) -> impl Future<Output = Bytes> + Send {
+        async { bytes }
+    }
 
     /// Begins an epoch on a plan of that version. The engine answers through `notices`.
     fn start(&self, version: &Self::Version, start: Start, notices: Notices);

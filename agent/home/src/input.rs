@@ -81,7 +81,7 @@ impl<H: Host> Home<H> {
             })
         } else {
             let check_unmoved = self.watch_for_move();
-            let bytes = self.slots(run.id, None).read(Slot::Input).await?;
+            let bytes = self.read_for_client(run.id, Slot::Input).await?;
             if bytes.is_none() {
                 check_unmoved().map_err(|why| io::Error::new(ErrorKind::NotConnected, why))?;
             }

@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use levada_journal::{Change, Slot};
-use levada_proto::value::{Json, Part, PartKind};
+use levada_proto::value::{Part, PartKind};
 use levada_proto::{Blob, Failure, Value};
 use levada_system::{LARGE_BYTES, blocking_if_large};
 use rustc_hash::FxHashMap;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::record::{End, Ended, Head};
+use crate::end::{End, SharedJson, SharedText};
+use crate::record::{Ended, Head};
 
 /// About what describing one part costs, as so many bytes of JSON.
 const PART_COST: u64 = 32;
@@ -112,11 +113,11 @@ pub(crate) async fn put_end(end: &Arc<End>) -> Change {
 
 pub fn read_end(bytes: Bytes) -> io::Result<End> {
     let ((ended, failure, pointers), pieces, uses) = unpack::<AboutEnd>(bytes)?;
-    let text = uses.last().map(|index| pieces[*index].to_vec()).unwrap_or_default();
+    let text = uses.last().map(|index| pieces[*index].clone()).unwrap_or_default();
+    str::from_utf8(&text).map_err(io::Error::other)?;
     let blobs =
         pointers.into_iter().zip(uses.iter().map(|index| Blob::Heap(pieces[*index].clone())));
-    let value =
-        Json { text: String::from_utf8(text).map_err(io::Error::other)?, blobs: blobs.collect() };
+    let value = SharedJson { text: SharedText(text), blobs: blobs.collect() };
     Ok(End::from_parts(ended, failure, value))
 }
 

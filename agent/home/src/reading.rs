@@ -4,18 +4,19 @@ use std::io;
 use std::ops::Bound;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use levada_journal::Slot;
 use levada_proto::{Failure, FailureKind, RunId, Value};
 use levada_system::{LARGE_BYTES, blocking_if_large};
 use tokio::time::sleep;
 
+use crate::end::End;
 use crate::filter::Filter;
 use crate::history::{History, read_page};
 use crate::home::Home;
 use crate::host::Host;
 use crate::pacing::retry_delays;
 use crate::payload;
-use crate::record::End;
 use crate::refusal::Refusal;
 use crate::run::{Run, State};
 use crate::shared::database::Lookup;
@@ -116,6 +117,22 @@ impl<H: Host> Home<H> {
         }
     }
 
+    /// Reads a slot whose bytes a slow client may make this home hold for long.
+    pub(crate) async fn read_for_client(
+        &self,
+        run: RunId,
+        slot: Slot,
+    ) -> io::Result<Option<Bytes>> {
+        // The journal maps large values itself.
+        let is_on_heap = self.database().is_some();
+        match self.slots(run, None).read(slot).await? {
+            Some(bytes) if is_on_heap && bytes.len() as u64 > LARGE_BYTES => {
+                Ok(Some(self.host.keep_bytes(bytes).await))
+            }
+            other => Ok(other),
+        }
+    }
+
     /// Returns the run's end, or None while the run is under way, as it is again if it has been
     /// redriven since it was looked up. Fails with `NotFound` if it has been forgotten since, and
     /// with `NotConnected` if the database is away.
@@ -140,7 +157,7 @@ impl<H: Host> Home<H> {
         };
         let away = |why: Refusal| io::Error::new(io::ErrorKind::NotConnected, why);
         let check_unmoved = self.watch_for_move();
-        let read = self.slots(run.id, None).read(Slot::End).await;
+        let read = self.read_for_client(run.id, Slot::End).await;
         if !matches!(read, Ok(Some(_))) {
             check_unmoved().map_err(away)?;
         }

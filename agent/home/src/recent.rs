@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use levada_proto::RunId;
 
-use crate::record::{End, Micros};
+use crate::end::End;
+use crate::record::Micros;
 
 const RECENT_LIFETIME: Micros = 5_000_000;
 

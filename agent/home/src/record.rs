@@ -1,15 +1,10 @@
 //! What is kept of a run.
 
-use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use levada_engine::Outcome;
-use levada_proto::value::{Json, ValueError, drop_elsewhere_if_large};
-use levada_proto::{Blob, Durability, Failure, FailureKind, NodeId, RunId, Span, Value};
+use levada_proto::{Durability, NodeId, RunId, Span};
 use levada_workflow::Queue;
-use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::key::Key;
@@ -160,80 +155,4 @@ impl Status {
     pub(crate) fn as_verb(self) -> &'static str {
         ["is queued", "is running", "succeeded", "failed", "was cancelled"][self as usize]
     }
-}
-
-/// A run's result: its status, and its output or failure.
-#[derive(Debug)]
-pub struct End {
-    pub ended: Ended,
-    pub failure: Option<Box<Failure>>,
-    /// The output, or the failure's data. Its bytes are on the heap.
-    pub value: Json,
-    bytes: u64,
-}
-
-impl Drop for End {
-    fn drop(&mut self) {
-        drop_elsewhere_if_large(self.bytes, &mut self.value);
-    }
-}
-
-impl End {
-    /// Makes an end from an outcome. It blocks, in proportion to the value's size.
-    pub(crate) fn new(outcome: Outcome, at: Micros) -> Self {
-        let (original, failure) = match outcome {
-            Ok(output) => (output, None),
-            Err(mut failure) => (std::mem::take(&mut failure.data), Some(failure)),
-        };
-        let status = match &failure {
-            None => Status::Succeeded,
-            Some(failure) if failure.kind == FailureKind::Cancelled => Status::Cancelled,
-            Some(_) => Status::Failed,
-        };
-        match original.to_json().and_then(detached) {
-            Ok(value) => Self::from_parts(Ended { status, at }, failure, value),
-            Err(error) => {
-                let unwritable = format!("the output cannot be written: {error}");
-                let failure = failure.unwrap_or(Failure::new(FailureKind::Exception, unwritable));
-                Self::new(Err(Box::new(Failure { data: Value::Null, ..*failure })), at)
-            }
-        }
-    }
-
-    /// Returns the value's JSON text, without copying it.
-    pub fn text(self: &Arc<Self>) -> Bytes {
-        struct Text(Arc<End>);
-        impl AsRef<[u8]> for Text {
-            fn as_ref(&self) -> &[u8] {
-                self.0.value.text.as_bytes()
-            }
-        }
-        Bytes::from_owner(Text(self.clone()))
-    }
-
-    pub(crate) fn from_parts(ended: Ended, failure: Option<Box<Failure>>, value: Json) -> Self {
-        let blobs = value.blobs.iter().map(|(pointer, blob)| pointer.len() + blob.len());
-        let texts =
-            failure.iter().map(|f| f.message.len() + f.trace.as_ref().map_or(0, String::len));
-        let bytes = (value.text.len() + blobs.chain(texts).sum::<usize>()) as u64;
-        Self { ended, failure, value, bytes }
-    }
-
-    /// Returns about how much memory the end takes.
-    pub(crate) fn bytes(&self) -> u64 {
-        self.bytes
-    }
-}
-
-/// Copies the bytes, so that a record holds nothing of the store and no larger message.
-fn detached(mut json: Json) -> Result<Json, ValueError> {
-    let mut copies: FxHashMap<_, Blob> = FxHashMap::default();
-    for (_, blob) in &mut json.blobs {
-        *blob = match copies.entry(blob.identity()) {
-            Entry::Occupied(copy) => copy.get().clone(),
-            Entry::Vacant(slot) => slot.insert(blob.detached()?).clone(),
-        };
-    }
-    json.text.shrink_to_fit();
-    Ok(json)
 }

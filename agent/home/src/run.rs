@@ -9,8 +9,9 @@ use tokio::sync::{Mutex, Notify, SetOnce};
 use tokio::time::Instant;
 
 use crate::awaited::{Awaited, AwaitedSignals};
+use crate::end::End;
 use crate::mailbox::{Mailbox, SignalWakers};
-use crate::record::{End, Head, QueueEntry, Status};
+use crate::record::{Head, QueueEntry, Status};
 use crate::refusal::Refusal;
 use crate::shared::Hold;
 use crate::shared::database::Found;

@@ -276,3 +276,34 @@ impl State {
         Ok(Arc::new(buffer))
     }
 }
+
+/// Bytes that count against the disk's limits until this is dropped.
+pub(crate) struct Reservation {
+    allocator: Arc<Allocator>,
+    length: usize,
+}
+
+impl Reservation {
+    pub fn new(allocator: &Arc<Allocator>) -> Self {
+        Self { allocator: allocator.clone(), length: 0 }
+    }
+
+    pub fn length(&self) -> usize {
+        self.length
+    }
+
+    pub fn grow(&mut self, bytes: usize) -> io::Result<()> {
+        self.allocator.reserve_on_disk(bytes).map(|()| self.length += bytes)
+    }
+
+    /// Leaves the bytes counted, for a buffer that will release them.
+    pub fn hand_over(&mut self) {
+        self.length = 0;
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.allocator.release_on_disk(self.length);
+    }
+}

@@ -3,7 +3,11 @@
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use bytes::Bytes;
+use levada_system::blocking;
+
 use crate::allocator::{Allocator, Options};
+use crate::copies;
 use crate::pool::BufferPool;
 use crate::remote::Remote;
 use crate::tiers::Tiers;
@@ -24,6 +28,13 @@ impl Store {
     /// Makes the pool for one version of a workflow.
     pub fn new_pool(&self) -> BufferPool {
         BufferPool::new(self.0.clone())
+    }
+
+    /// Takes large bytes that the agent may have to hold for long, such as an output for a slow
+    /// client. They stay on the heap while that has room for them, and else move to a file.
+    pub async fn keep(&self, bytes: Bytes) -> Bytes {
+        let allocator = self.0.tiers.allocator.clone();
+        blocking(move || copies::keep(&allocator, bytes)).await
     }
 
     /// Waits a little for remote objects to be deleted. The agent calls this when it stops.

@@ -13,11 +13,12 @@ use tokio::time::sleep;
 
 use super::step_request::{Done, StepRequest};
 use super::task::{RunTask, cancelled};
+use crate::end::End;
 use crate::host::Host;
 use crate::input::check_input;
 use crate::key::Key;
 use crate::pacing::retry_delays;
-use crate::record::{End, Parent, Status};
+use crate::record::{Parent, Status};
 use crate::refusal::Refusal;
 use crate::request::{Redrive, Request};
 use crate::run::Run;
@@ -233,13 +234,14 @@ impl<H: Host> StepRequest<'_, H> {
         let mut stored = Vec::with_capacity(end.value.blobs.len());
         for (_, blob) in &end.value.blobs {
             consume_budget().await;
-            // An end's bytes are on the heap, so this neither blocks nor copies.
+            // An end's bytes are not in the store, so this neither blocks nor copies.
             let bytes = blob.contents().map_err(failed)?;
             stored.push(self.task.home.host.store_bytes(self.version, bytes).await);
         }
         let value = blocking_if_large(end.bytes(), move || {
             let pointers = end.value.blobs.iter().map(|(pointer, _)| pointer.clone());
-            Json { text: end.value.text.clone(), blobs: pointers.zip(stored).collect() }.to_value()
+            Json { text: end.value.text.to_owned(), blobs: pointers.zip(stored).collect() }
+                .to_value()
         });
         let value = value.await.map_err(failed)?;
         let Some(mut failure) = failure else { return Ok(value) };

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use levada_engine::Outcome;
 use levada_journal::{Change, Slot};
-use levada_system::blocking_if_large;
+use levada_system::{LARGE_BYTES, blocking_if_large};
 use tokio::time::sleep;
 
 use super::task::{RunTask, cancelled};
+use crate::end::End;
 use crate::host::Host;
 use crate::input::{copy_for_memory, is_kept_after_success};
 use crate::pacing::retry_delays;
 use crate::payload;
-use crate::record::{End, Head, Status};
+use crate::record::{Head, Status};
 use crate::refusal::Refusal;
 use crate::run::{Run, State};
 
@@ -33,7 +34,12 @@ impl<H: Host> RunTask<H> {
         let weight = kept.weight();
         let outcome = self.check_size("the run's result", kept).and(outcome);
         let cost = weight.reading_cost();
-        let mut end = Arc::new(blocking_if_large(cost, move || End::new(outcome, now)).await);
+        let mut end = blocking_if_large(cost, move || End::new(outcome, now)).await;
+        if end.value.text.len() as u64 > LARGE_BYTES {
+            let text = std::mem::take(&mut end.value.text.0);
+            end.value.text.0 = Box::pin(self.home.host.keep_bytes(text)).await;
+        }
+        let mut end = Arc::new(end);
         if self.is_durable() && !Box::pin(self.write_end(&mut end)).await {
             return Box::pin(self.leave(version)).await;
         }
