@@ -15,7 +15,7 @@ use tokio::time::Instant;
 use crate::disk_health::Disk;
 use crate::history::{Counts, History};
 use crate::host::Host;
-use crate::queues::{Coordinated, Members};
+use crate::queue_state::{Coordinated, Members};
 use crate::recent::Recent;
 use crate::refusal::Refusal;
 use crate::retention::Retention;

@@ -4,7 +4,7 @@
 //! Each run under way has a task (`lifecycle`), which drives the engine and writes the journal.
 //! `history` knows every run that is kept, and `retention` which to forget first. A run's signals
 //! queue in its `mailbox`. `replay` says which records a recovery or a `redrive` keeps, and `disk`
-//! makes room for them. `queues` holds runs to their workflow's `concurrency`. With a database,
+//! makes room for them. `queueing` holds runs to their workflow's `concurrency`. With a database,
 //! `shared` takes the journal's place, and `takeover` moves runs between homes. All that touches
 //! the machine is behind [`Host`], so that the simulation runs this very code.
 //!
@@ -32,6 +32,8 @@ mod mailbox;
 mod opening;
 mod pacing;
 pub mod payload;
+mod queue_state;
+mod queueing;
 pub mod queues;
 mod reading;
 mod recent;

@@ -18,7 +18,7 @@ use super::backlog::Backlog;
 use crate::home::Home;
 use crate::host::Host;
 use crate::payload;
-use crate::queues::Member;
+use crate::queue_state::Member;
 use crate::record::Head;
 use crate::refusal::Refusal;
 use crate::run::{Live, Run, State};

@@ -5,15 +5,8 @@
 //! to be recorded or taken back.
 //!
 //! With a database, an entry is part of its run's row. Without one, the workflow's coordinator
-//! keeps the entries (`table`, `coordinator`). Either way, each home watches the queues that its
-//! runs are in (`members`, `watching`).
+//! keeps the entries (`coordinator`). Either way, each home watches the queues that its
+//! runs are in (`watching`).
 
 mod coordinator;
-mod members;
-mod messages;
-mod table;
 mod watching;
-
-pub(crate) use coordinator::Coordinated;
-pub(crate) use members::{Member, Members};
-pub use messages::{Answer, Listed, Question, Turns};

@@ -10,16 +10,15 @@ use futures_util::future::join_all;
 use levada_journal::{Change, Slot};
 use levada_proto::{NodeId, RunId};
 use parking_lot::Mutex;
-use tokio::sync::{Notify, SetOnce};
 use tokio::task::coop::consume_budget;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
-use super::messages::{Answer, Listed, Question, Update};
-use super::table::Table;
 use crate::home::Home;
 use crate::host::Host;
 use crate::pacing::PAGE;
+use crate::queue_state::Table;
+use crate::queues::{Answer, Listed, Question, Update};
 use crate::record::QUEUE_TABLE;
 use crate::shared::MOVING_IN;
 
@@ -27,14 +26,6 @@ use crate::shared::MOVING_IN;
 const SWEEP_PAUSE: Duration = Duration::from_secs(1);
 /// How long another node may take to answer.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(3);
-
-/// The queues of the workflows that this node coordinates.
-#[derive(Default)]
-pub(crate) struct Coordinated {
-    /// Set once it has been read from the journal.
-    table: SetOnce<Mutex<Table>>,
-    has_grown: Notify,
-}
 
 impl<H: Host> Home<H> {
     /// Answers another node, or this one, about queues.

@@ -7,8 +7,8 @@ use levada_proto::NodeId;
 use levada_workflow::{Queue, WhenFull};
 use tokio::sync::{Notify, SetOnce};
 
-use super::messages::{Answer, Joining, Stage, Update};
 use crate::pacing::PAGE;
+use crate::queues::{Answer, Joining, Stage, Update};
 use crate::record::Micros;
 use crate::run::Run;
 
@@ -48,11 +48,11 @@ pub(crate) struct Members {
     /// The coordinator that was last asked, and since when it has been that.
     coordinator: Option<(NodeId, u64)>,
     /// Wakes the task that watches the queues.
-    pub(super) wake: Arc<Notify>,
+    pub wake: Arc<Notify>,
 }
 
 impl Members {
-    pub(super) fn add(&mut self, run: Run, is_new: bool) -> Arc<Member> {
+    pub fn add(&mut self, run: Run, is_new: bool) -> Arc<Member> {
         let entry = run.head.entry.clone().expect("the run has one");
         let stage = match entry.started_at {
             Some(_) => Stage::Started,
@@ -70,7 +70,7 @@ impl Members {
         member
     }
 
-    pub(super) fn remove(&mut self, entry: u64, leaves_queue: bool) {
+    pub fn remove(&mut self, entry: u64, leaves_queue: bool) {
         let Some(known) = self.by_entry.remove(&entry) else { return };
         self.joining.remove(&(known.run.head.driven_at, entry));
         if known.watches() {
@@ -81,7 +81,7 @@ impl Members {
     }
 
     /// Has the next update ask about a queue, under each version's rules for it.
-    pub(super) fn look_at(&mut self, name: &Arc<str>) {
+    pub fn look_at(&mut self, name: &Arc<str>) {
         let first = Queue { name: name.clone(), limit: 0, when_full: WhenFull::Queue };
         let queues = self.watchers.range(first..).map(|(queue, _)| queue);
         self.to_watch.extend(queues.take_while(|queue| queue.name == *name).cloned());
@@ -89,11 +89,11 @@ impl Members {
     }
 
     /// Has the next updates ask about every queue.
-    pub(super) fn look_at_all(&mut self) {
+    pub fn look_at_all(&mut self) {
         self.to_watch.extend(self.watchers.keys().cloned());
     }
 
-    pub(super) fn watched_queues(&self) -> usize {
+    pub fn watched_queues(&self) -> usize {
         self.watchers.len()
     }
 
@@ -106,12 +106,12 @@ impl Members {
         }
     }
 
-    pub(super) fn is_finished(&self) -> bool {
+    pub fn is_finished(&self) -> bool {
         self.by_entry.is_empty() && self.leaving.is_empty()
     }
 
     /// Tells a new coordinator of every entry again, since the former one may have been removed.
-    pub(super) fn follow(&mut self, coordinator: (NodeId, u64)) {
+    pub fn follow(&mut self, coordinator: (NodeId, u64)) {
         if self.coordinator.replace(coordinator).is_some_and(|former| former != coordinator) {
             let all = self.by_entry.iter().map(|(entry, known)| (known.run.head.driven_at, *entry));
             self.joining = all.collect();
@@ -120,7 +120,7 @@ impl Members {
 
     /// Takes a page of what is to be told and asked. Returns None if there is nothing. A database
     /// learns of entries with their runs, and so is only asked.
-    pub(super) fn take_update(&mut self, workflow: &Arc<str>, only_asks: bool) -> Option<Update> {
+    pub fn take_update(&mut self, workflow: &Arc<str>, only_asks: bool) -> Option<Update> {
         if only_asks {
             (self.joining, self.leaving) = Default::default();
         }
@@ -140,7 +140,7 @@ impl Members {
     }
 
     /// Tells the runs what the answer to an update means for them.
-    pub(super) fn hear(&mut self, update: &Update, answer: Answer, may_start: bool) {
+    pub fn hear(&mut self, update: &Update, answer: Answer, may_start: bool) {
         for Joining { entry, .. } in &update.joining {
             let Some(known) = self.by_entry.get_mut(entry) else { continue };
             self.joining.remove(&(known.run.head.driven_at, *entry));

@@ -8,11 +8,11 @@ use std::time::Duration;
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::members::{Member, Members};
-use super::messages::{Answer, Question, Update};
 use crate::home::Home;
 use crate::host::Host;
 use crate::pacing::PAGE;
+use crate::queue_state::{Member, Members};
+use crate::queues::{Answer, Question, Update};
 use crate::record::Head;
 use crate::run::Run;
 use crate::shared::RETRY_DELAY;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use levada_journal::Slot;
 use levada_workflow::{Queue, WhenFull};
 
-use super::messages::{Joining, Listed, Stage, Turns};
+use crate::queues::{Joining, Listed, Stage, Turns};
 
 #[derive(Default)]
-pub(super) struct Table {
+pub(crate) struct Table {
     entries: BTreeMap<u64, Listed>,
     /// Each queue's entries, by their places.
     queues: BTreeMap<Arc<str>, BTreeSet<(i64, u64)>>,
@@ -21,11 +21,11 @@ pub(super) struct Table {
 
 impl Listed {
     /// Returns the entry's slot. Its name holds the whole entry, so a start need read no slot.
-    pub(super) fn slot(&self) -> Slot {
+    pub(crate) fn slot(&self) -> Slot {
         Slot::Step(serde_json::to_string(self).expect("it is plain data").into())
     }
 
-    pub(super) fn of_slot(slot: &Slot) -> Option<Self> {
+    pub(crate) fn of_slot(slot: &Slot) -> Option<Self> {
         if let Slot::Step(name) = slot { serde_json::from_str(name).ok() } else { None }
     }
 }
