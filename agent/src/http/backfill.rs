@@ -1,6 +1,7 @@
 //! Backfills, which have a workflow's coordinator start the runs of past firings.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, Request, State};
@@ -10,6 +11,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use levada_api::shapes::Time;
 use levada_api::{Caller, Problem, Segments, json_response, views};
 use levada_proto::NodeId;
+use levada_proto::cluster::instant_of;
 use levada_system::blocking;
 use levada_workflow::Workflow;
 use schemars::JsonSchema;
@@ -50,6 +52,7 @@ pub(super) struct Backfill {
     firings: Vec<Firing>,
     /// How many of them had no run, and will now get one.
     queued: usize,
+    warnings: Vec<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -98,7 +101,7 @@ pub(super) async fn start(
         let run = run.map(|(id, _)| id.to_string());
         firings.push(Firing { schedule, scheduled_at: Time::from_seconds(instant), run });
     }
-    let queued = lacking.len();
+    let (queued, warning) = (lacking.len(), warn_of_forgotten(&lacking, scheduling.history_age));
     if !dry_run && queued > 0 {
         let range =
             format!("{name} from {} to {}", Time::from_seconds(first), Time::from_seconds(last));
@@ -107,7 +110,13 @@ pub(super) async fn start(
         })
         .await?;
     }
-    Ok(json_response(Backfill { workflow: name, dry_run, firings, queued }))
+    Ok(json_response(Backfill {
+        workflow: name,
+        dry_run,
+        firings,
+        queued,
+        warnings: Vec::from_iter(warning),
+    }))
 }
 
 pub(super) async fn cancel(
@@ -202,6 +211,16 @@ fn firings_of(
             Time::from_seconds(instant)
         ))),
     }
+}
+
+/// Warns of the firings that are so old that their runs, if they had any, may have been forgotten.
+fn warn_of_forgotten(firings: &[(String, i64)], history_age: Duration) -> Option<String> {
+    let known_since = instant_of(SystemTime::now().checked_sub(history_age)?);
+    let count = firings.iter().filter(|(_, instant)| *instant < known_since).count();
+    (count > 0).then(|| {
+        let since = Time::from_seconds(known_since);
+        format!("runs that ended before {since} are forgotten, so {count} of these firings may have had a run already")
+    })
 }
 
 /// Adds firings to their schedules' backfills, either all or none. Returns how many are new there.

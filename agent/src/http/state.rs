@@ -1,6 +1,7 @@
 //! What each group of routes is given of the agent.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use levada_memory::MemoryManager;
 use tokio_util::sync::CancellationToken;
@@ -56,5 +57,7 @@ pub(crate) struct Scheduling {
     pub nodes: Arc<Nodes>,
     pub timetables: Arc<Timetables>,
     pub schedules: SchedulesHandle,
+    /// How long a firing's run is remembered after its end.
+    pub history_age: Duration,
     pub audit: AuditOutbox,
 }

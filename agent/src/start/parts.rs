@@ -111,6 +111,7 @@ impl Parts {
             nodes,
             timetables,
             schedules,
+            history_age: node.runs.retention().age,
             audit,
         });
         let api = http::Api { starter, records, monitoring, scheduling, rates: rates.clone() };

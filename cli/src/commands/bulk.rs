@@ -83,7 +83,12 @@ impl Bulk {
     fn check_complete(&self, report: &Value) -> Result<()> {
         let (runs, done) = (items(&report["runs"]), self.done);
         let count = runs.iter().filter(|run| run["outcome"] == done).count();
-        ensure!(count == runs.len(), "only {count} of {} run(s) are {done}", runs.len());
+        ensure!(
+            count == runs.len(),
+            "{} of {} run(s) are not {done}",
+            runs.len() - count,
+            runs.len()
+        );
         let nodes = &report["missing_nodes"];
         ensure!(
             items(nodes).is_empty(),

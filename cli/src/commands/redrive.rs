@@ -20,7 +20,7 @@ const NAMED_STEPS: usize = 20;
 #[command(mut_arg("save", |save| save.conflicts_with("filters")))]
 pub struct Arguments {
     /// The run's id; or give filters, to redrive all failed runs that pass them without waiting
-    #[arg(conflicts_with = "filters", required_unless_present = "filters")]
+    #[arg(conflicts_with = "filters")]
     run: Option<String>,
     #[command(flatten)]
     filters: Filters,

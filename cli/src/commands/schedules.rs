@@ -133,6 +133,7 @@ async fn backfill(arguments: BackfillArguments) -> Result<()> {
     ];
     let path = ["workflows", &name, "schedules", "backfill"];
     let backfill = connection.client()?.call_agent(Method::POST, &path, &query, "").await?;
+    warn(&backfill);
     if json {
         return answer(format_args!("{backfill:#}"));
     }

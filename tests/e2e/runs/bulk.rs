@@ -69,7 +69,10 @@ fn runs_are_listed_by_time_and_redriven_by_filters() {
         api.run("volatile", &json!(0));
         remove(&cluster.user, "fail-b");
         let (table, error) = cluster.levada(&format!("redrive --since {since} --yes")).ends_with(1);
-        assert_says(&(table + &error), &["refused", "its durability is `none`", "only 5 of 6"]);
+        assert_says(
+            &(table + &error),
+            &["refused", "its durability is `none`", "1 of 6 run(s) are not"],
+        );
         let outputs = Value::from_iter(
             runs.iter().map(|run| ended(&api, run["id"].as_str().unwrap())["output"].take()),
         );

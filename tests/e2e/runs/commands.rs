@@ -159,3 +159,24 @@ fn a_runs_timeout_counts_across_a_restart_and_anew_from_a_redrive() {
         1
     );
 }
+
+#[test]
+fn a_refused_run_is_counted_by_the_agent_that_the_client_asked() {
+    let mut cluster = Cluster::start(1, "", "");
+    cluster.deploy("app", "steps: [{value: 1}]", "");
+    cluster.add_agent();
+    let (api, path) = (cluster.agent(1), "/v1/workflows/app/runs");
+    let metrics = String::from_utf8(api.get("/metrics").body).unwrap();
+    for status in [429, 503, 507] {
+        assert_says(&metrics, &[&format!("refused_runs_total{{status=\"{status}\"}} 0")]);
+    }
+    let run = start(&cluster.agent(0), "app", &json!(0));
+    cluster.agents[0] = None;
+    api.with_key("k").post(path, &json!(0)).json(503);
+    api.get(&format!("/v1/runs/{run}")).json(503);
+    api.post("/v1/workflows/none/runs", &json!(0)).json(404);
+    assert_eq!(
+        [&[][..], &["503"]].map(|labels| api.metric("refused_runs_total", labels)),
+        [1.0; 2]
+    );
+}

@@ -33,7 +33,9 @@ fn fill_the_disk() {
         .take_while(|answer| answer.status == 200)
         .map(|answer| answer.json(200))
         .collect();
+    let counted = api.metric("refused_runs_total", &["507"]);
     let refusal = api.post("/v1/workflows/quick/runs", &input).json(507);
+    assert_eq!(api.metric("refused_runs_total", &["507"]), counted + 1.0);
     assert_says(refusal["detail"].as_str().unwrap(), &["cannot be recorded", "No space left"]);
     assert_eq!(api.output("light", &json!({})), 1);
     remove(&cluster.user, "hold-b");

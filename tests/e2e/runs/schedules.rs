@@ -217,8 +217,12 @@ fn a_backfill_is_bounded_can_be_cancelled_and_explains_a_bad_range() {
     ] {
         assert_says(&backfill(options).fails(status), &[cause]);
     }
+    assert_eq!(backfill("--from 3h --dry-run --json").json()["warnings"], json!([]));
     let (table, summary) = backfill("--from 2020-01-01 --to 2020-02-11T15:00:00Z").ends_with(0);
-    assert_says(&(table + &summary), &["2020-01-05T07:00:00Z", "1000 of 1000"]);
+    assert_says(
+        &(table + &summary),
+        &["2020-01-05T07:00:00Z", "1000 of 1000", "1000 of these firings may have had a run"],
+    );
     let api = cluster.agent(0);
     eventually("the first run", || (listed(&api, "hourly")["backfilling"] == 999).then_some(()));
     assert_says(&backfill("--from 2021-01-01 --to 2021-01-02").fails(1), &["999 firings"]);

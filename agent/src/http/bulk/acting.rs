@@ -7,11 +7,11 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, to_bytes};
 use axum::http::{HeaderMap, Request, StatusCode};
-use futures_util::{StreamExt, stream};
 use levada_api::Caller;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::task::{JoinSet, yield_now};
 use tokio::time::timeout;
 use tower::ServiceExt;
 
@@ -74,14 +74,17 @@ impl Actor {
             numbered.into_iter().partition(|(_, it)| it.parent.is_none());
         let mut outcomes = Vec::new();
         for wave in [others, children] {
-            let actor = actor.clone();
-            let tasks = stream::iter(wave).map(move |(number, target)| {
+            let mut tasks = JoinSet::new();
+            for (number, target) in wave {
+                if tasks.len() >= at_once {
+                    outcomes.extend(tasks.join_next().await.and_then(Result::ok));
+                }
                 let actor = actor.clone();
-                tokio::spawn(async move { (number, actor.act_on(target).await) })
-            });
-            outcomes.extend(
-                tasks.buffer_unordered(at_once).collect::<Vec<_>>().await.into_iter().flatten(),
-            );
+                tasks.spawn(async move { (number, actor.act_on(target).await) });
+                // Other work must not queue behind all these tasks.
+                yield_now().await;
+            }
+            outcomes.extend(tasks.join_all().await);
         }
         outcomes.sort_by_key(|(number, _)| *number);
         outcomes.into_iter().map(|(_, acted)| acted).collect()
