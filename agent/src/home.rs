@@ -15,6 +15,7 @@ use levada_home::{End, Head, Host, Incident, Micros, Notices, Stance, Status, Ta
 use levada_postgres::Postgres;
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::{Blob, NodeId, RunId, TermId};
+use levada_store::Store;
 use levada_workflow::Workflow;
 use tokio::time::Instant;
 
@@ -45,6 +46,7 @@ pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
 pub(crate) struct HomeHost {
     pub shard: ShardHandle,
     pub versions: VersionsHandle,
+    pub store: Store,
     pub serving: ServingView,
     pub cluster: ClusterView,
     pub peers: Peers,
@@ -103,6 +105,10 @@ impl Host for HomeHost {
         let bytes =
             if bytes.len() <= INLINE_BYTES { Bytes::copy_from_slice(&bytes) } else { bytes };
         version.loaded.buffers.adopt(bytes.clone()).await.unwrap_or(Blob::Heap(bytes))
+    }
+
+    async fn keep_bytes(&self, bytes: Bytes) -> Bytes {
+        self.store.keep(bytes).await
     }
 
     fn start(&self, version: &Arc<Version>, start: Start, notices: Notices) {

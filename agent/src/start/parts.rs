@@ -88,7 +88,7 @@ impl Parts {
         let instances = builder.instance_context(&quota).await?;
         let (peers, peer_routes) = builder.peers();
         let versions = builder.versions(&instances, &store, &peers);
-        let home = builder.home(versions.handle(), peers.clone()).await?;
+        let home = builder.home(versions.handle(), peers.clone(), store.clone()).await?;
         let rates = Arc::new(Rates::new(
             node.id(),
             in_force.subscribe(),
@@ -290,7 +290,12 @@ impl<'a> Builder<'a> {
         })
     }
 
-    async fn home(&self, versions: VersionsHandle, peers: Peers) -> Result<Arc<Home>, Error> {
+    async fn home(
+        &self,
+        versions: VersionsHandle,
+        peers: Peers,
+        store: Store,
+    ) -> Result<Arc<Home>, Error> {
         let node @ Node { runs, capacity, .. } = self.node;
         let syncs = self.metrics.journal_syncs.clone();
         let journal = match &node.kept_dir {
@@ -300,6 +305,7 @@ impl<'a> Builder<'a> {
         let host = HomeHost {
             shard: self.shard.clone(),
             versions,
+            store,
             serving: self.serving.clone(),
             cluster: self.cluster.clone(),
             peers,
