@@ -177,3 +177,34 @@ steps: [{foreach: [1, 2, 3, 4], as: n, steps: [{call: f}]}]";
     std::thread::sleep(Duration::from_millis(200));
     api.output("meets", &json!({}));
 }
+
+fn unread_json_outputs_take_little_memory(cluster: &Cluster) {
+    let yaml = "functions: {make: {handler: main.make}}\nsteps: [{call: make, with: {n: '${ input }'}}]";
+    cluster.deploy("app", yaml, "def make(n): return str(n) * (20 << 20)");
+    let (api, mut downloads) = (cluster.agent(0), Vec::new());
+    let mut leave_unread = |request: String| {
+        let mut stream = TcpStream::connect(&api.url["http://".len()..]).unwrap();
+        write!(stream, "{}", request.replace("TOKEN", TOKEN)).unwrap();
+        stream.peek(&mut [0]).unwrap();
+        downloads.push(stream);
+    };
+    let head = "HTTP/1.1\r\nauthorization: Bearer TOKEN\r\ncontent-length";
+    for n in 0..6 {
+        leave_unread(format!("POST /v1/workflows/app/invoke {head}: 1\r\n\r\n{n}"));
+        let run = api.get("/v1/runs?limit=1").json(200)["runs"][0]["id"].take();
+        let path = format!("/v1/runs/{}", run.as_str().unwrap());
+        leave_unread(format!("GET {path} {head}: 0\r\n\r\n"));
+        assert!(n > 0 || api.get(&path).json(200)["output"] == "0".repeat(20 << 20));
+    }
+    let agent = cluster.user.pids_of("--name n0")[0];
+    eventually("240 MiB of downloads to take under 100", || {
+        (status_kib(agent, "RssAnon") < 100 << 10).then_some(())
+    });
+}
+
+#[test]
+fn json_outputs_that_clients_do_not_read_take_little_of_the_agents_memory() {
+    unread_json_outputs_take_little_memory(&Cluster::start(1, "", "--memory 512Mi"));
+    let Some((_postgres, cluster)) = Cluster::with_database(1, "--memory 512Mi") else { return };
+    unread_json_outputs_take_little_memory(&cluster);
+}
