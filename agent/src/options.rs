@@ -46,6 +46,7 @@ pub struct RunSettings {
     pub history_bytes: Option<u64>,
     pub steps_bytes: Option<u64>,
     pub logs_bytes: Option<u64>,
+    pub failures_bytes: Option<u64>,
     pub traces: TraceSettings,
     /// How long a daemon that is asked to stop may take to finish its work.
     pub stop_timeout: Option<Duration>,
@@ -59,9 +60,15 @@ impl RunSettings {
     }
 
     pub(crate) fn step_log_limits(&self) -> levada_steplog::Limits {
-        let [steps_bytes, logs_bytes] =
-            [self.steps_bytes, self.logs_bytes].map(|bytes| bytes.unwrap_or(256 << 20));
-        levada_steplog::Limits { steps_bytes, logs_bytes, age: self.retention().age }
+        let sizes = [self.steps_bytes, self.logs_bytes, self.failures_bytes];
+        let [steps_bytes, logs_bytes, failures_bytes] =
+            sizes.map(|bytes| bytes.unwrap_or(256 << 20));
+        levada_steplog::Limits {
+            steps_bytes,
+            logs_bytes,
+            failures_bytes,
+            age: self.retention().age,
+        }
     }
 
     pub(crate) fn max_runs(&self) -> usize {

@@ -1,6 +1,8 @@
 //! The secrets that this node's instances have needed. They are asked of the controller, and kept
 //! sealed, so that instances can start while that is down.
 
+mod given;
+
 use std::collections::BTreeMap;
 use std::io;
 use std::path::PathBuf;
@@ -8,8 +10,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use given::GivenSecrets;
 use levada_api::ClusterView;
-use levada_instance::Secrets;
+use levada_instance::{GivenSecret, Secrets};
 use levada_system::{Sealer, blocking, stored};
 use parking_lot::Mutex;
 
@@ -25,6 +28,7 @@ pub(crate) struct SecretCache {
     cluster: ClusterView,
     sealer: Sealer,
     kept: Mutex<Kept>,
+    given: GivenSecrets,
     file: Option<tokio::sync::Mutex<PathBuf>>,
 }
 
@@ -38,8 +42,10 @@ impl SecretCache {
     ) -> io::Result<Arc<Self>> {
         let kept: Option<Kept> = file.as_deref().map(stored::load).transpose()?.flatten();
         let (sealer, kept) = (Sealer::new(key), kept.unwrap_or_default().into());
+        let given_file = file.as_ref().map(|file| file.with_file_name("secrets-given.json"));
+        let given = GivenSecrets::open(given_file, key)?;
         let secrets =
-            Arc::new(Self { controller, cluster, sealer, kept, file: file.map(Into::into) });
+            Arc::new(Self { controller, cluster, sealer, kept, given, file: file.map(Into::into) });
         tokio::spawn(secrets.clone().follow_changes());
         Ok(secrets)
     }
@@ -121,11 +127,34 @@ impl Secrets for SecretCache {
                     .map_err(io::Error::other)?;
                 let (revision, value) = self.get(name).await?;
                 if known.is_some_and(|known| known.revision == revision) {
+                    self.given.note(name, revision, &value, workflow).await;
                     return Ok(value);
                 }
                 // The value is newer than what this node knows of who may have it.
                 tokio::time::sleep(RETRY_DELAY).await;
             }
         })
+    }
+
+    fn given_to(&self, workflows: &[String]) -> Vec<GivenSecret> {
+        self.given.to(workflows)
+    }
+
+    fn peek<'a>(
+        &'a self,
+        name: &'a str,
+        workflow: &'a str,
+    ) -> BoxFuture<'a, io::Result<Option<String>>> {
+        Box::pin(async move {
+            let known = self.cluster.borrow().secrets.get(name).cloned();
+            if known.is_none_or(|known| known.check_for(name, workflow).is_err()) {
+                return Ok(None);
+            }
+            Ok(self.controller.fetch_secret(name).await?.map(|(_, value)| value))
+        })
+    }
+
+    fn forget_replaced(&self, age: Duration) -> BoxFuture<'_, ()> {
+        Box::pin(self.given.forget_replaced(age, |name| self.revision(name)))
     }
 }

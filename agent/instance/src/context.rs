@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::future::BoxFuture;
 use levada_dispatch::{InstanceId, Report};
@@ -36,11 +36,33 @@ pub struct ShardLink {
     pub report: Box<dyn Fn(InstanceId, Report) + Send + Sync>,
 }
 
-/// The source of the secrets that instances are given.
+/// A value of a secret that some instance on a node was given.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct GivenSecret {
+    pub name: String,
+    pub revision: u64,
+    pub value: String,
+}
+
+/// The source of the secrets that instances are given, and that masks hide.
 pub trait Secrets: Send + Sync {
     /// Returns a number that changes when the secret is set. None if it is not set.
     fn revision(&self, name: &str) -> Option<u64>;
 
     /// Returns a secret's value if it is for that workflow, and waits for the controller if it must.
     fn value<'a>(&'a self, name: &'a str, workflow: &'a str) -> BoxFuture<'a, io::Result<String>>;
+
+    /// Returns what this node has given to instances of these workflows, replaced values too.
+    fn given_to(&self, workflows: &[String]) -> Vec<GivenSecret>;
+
+    /// Asks the controller for a secret's value, and does not keep it. None if the secret is not
+    /// set, or is not for that workflow.
+    fn peek<'a>(
+        &'a self,
+        name: &'a str,
+        workflow: &'a str,
+    ) -> BoxFuture<'a, io::Result<Option<String>>>;
+
+    /// Forgets the given values that were replaced or deleted longer ago than `age`.
+    fn forget_replaced(&self, age: Duration) -> BoxFuture<'_, ()>;
 }

@@ -31,8 +31,9 @@ mod threads;
 mod version;
 mod waiting;
 
-pub use context::{InstanceContext, Secrets, ShardLink};
+pub use context::{GivenSecret, InstanceContext, Secrets, ShardLink};
 pub use equipment::{DeviceSettings, Equipment, VolumeSettings};
+pub use mask::Mask;
 pub use native::ring::has_call_ring;
 pub use output::LogSink;
 pub use packages::Packages;

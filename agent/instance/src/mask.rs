@@ -1,7 +1,11 @@
-//! Hides an instance's secrets in what it prints and raises.
+//! Hides secrets in what an instance prints and raises, and in the values that are shown.
+
+mod bytes;
+mod escapes;
+mod values;
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 use levada_proto::Failure;
@@ -20,30 +24,34 @@ static CUT: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r" \[[0-9]+ characters cut\] ?").expect("it is valid"));
 
 #[derive(Clone, Default)]
-pub(crate) struct Mask(Option<Arc<Hidden>>);
+pub struct Mask(Option<Arc<Hidden>>);
 
 struct Hidden {
     texts: BTreeSet<String>,
     searcher: AhoCorasick,
+    /// Finds the texts in bytes. It is built when it is first needed.
+    in_bytes: OnceLock<bytes::ByteSearcher>,
 }
 
 impl Mask {
     /// Makes a mask that hides each line of each secret, as logs pass line by line. If a secret is
-    /// JSON, the strings in it are hidden too.
+    /// JSON, the strings in it are hidden too. So are the usual escaped forms of all these.
     pub fn new<'a>(secrets: impl Iterator<Item = &'a String>) -> Self {
         let mut texts = BTreeSet::new();
         for secret in secrets {
             add_lines(&mut texts, secret);
             add_strings(&mut texts, &serde_json::from_str(secret).unwrap_or_default());
         }
+        texts.extend(Vec::from_iter(texts.iter().flat_map(|text| escapes::forms_of(text))));
         Self((!texts.is_empty()).then(|| {
             let searcher =
                 AhoCorasick::builder().match_kind(MatchKind::LeftmostLongest).build(&texts);
-            Arc::new(Hidden { searcher: searcher.expect("secrets are small"), texts })
+            let searcher = searcher.expect("secrets are small");
+            Arc::new(Hidden { searcher, texts, in_bytes: OnceLock::new() })
         }))
     }
 
-    pub async fn failure(&self, mut failure: Box<Failure>) -> Box<Failure> {
+    pub(crate) async fn failure(&self, mut failure: Box<Failure>) -> Box<Failure> {
         if self.0.is_none() {
             return failure;
         }
@@ -61,7 +69,9 @@ impl Mask {
 
     /// Also hides the start of a secret that ends at a cut, and the end of one that follows it.
     pub fn text_with_cuts(&self, text: &str) -> String {
-        let Some(Hidden { texts, searcher }) = self.0.as_deref() else { return text.to_owned() };
+        let Some(Hidden { texts, searcher, .. }) = self.0.as_deref() else {
+            return text.to_owned();
+        };
         let mut spans: Vec<_> = searcher.find_iter(text).map(|found| found.range()).collect();
         let halves =
             || texts.iter().flat_map(|it| it.char_indices().skip(1).map(|(at, _)| it.split_at(at)));
@@ -84,7 +94,7 @@ impl Mask {
     }
 
     /// Returns where to break a line that has not ended, so that no secret is cut in two.
-    pub fn safe_break(&self, line: &[u8]) -> usize {
+    pub(crate) fn safe_break(&self, line: &[u8]) -> usize {
         let Some(hidden) = &self.0 else { return line.len() };
         let place = line.len().saturating_sub(hidden.searcher.max_pattern_len());
         let before = hidden.searcher.find_iter(line).take_while(|found| found.start() < place);
@@ -144,6 +154,39 @@ mod tests {
             let masked = mask.text_with_cuts(&cut);
             assert!(!masked.contains(char::is_uppercase), "{masked}");
         }
+    }
+
+    #[test]
+    fn escaped_forms_are_hidden() {
+        let mask = mask(&[r#"pä"s'/\😀"#]);
+        let forms = [
+            r#"pä\"s'/\\😀"#,
+            r#"pä\\\"s'/\\\\😀"#,
+            r#"p\u00e4\"s'/\\\ud83d\ude00"#,
+            r#"p\u00E4\"s'\/\\\uD83D\uDE00"#,
+            r#"pä"s\'/\\😀"#,
+            r#"p\xc3\xa4"s\'/\\\xf0\x9f\x98\x80"#,
+            "p%C3%A4%22s%27%2F%5C%F0%9F%98%80",
+            "p%C3%A4%22s%27/%5C%F0%9F%98%80",
+        ];
+        forms.iter().for_each(|form| assert_eq!(mask.text(format!("<{form}>")), "<***>"));
+    }
+
+    #[test]
+    fn a_value_is_masked_in_its_strings_keys_numbers_and_bytes() {
+        use levada_proto::Value;
+        let mask = mask(&["sésame", "31415"]);
+        let plain = r#"{"sésame": "a s\u00e9same", "***": [31415, 3141], "n": 1.0}"#;
+        let plain = Value::from_json(plain.as_bytes()).unwrap();
+        let masked = mask.value(&plain, false).unwrap().unwrap();
+        let expected = r#"{"***":"a ***","*** (2)":["***",3141],"n":1.0}"#;
+        assert_eq!(masked.to_json().unwrap().text, expected);
+        assert!(mask.value(&masked, false).unwrap().is_none());
+
+        let wide = |text: &str| Vec::from_iter(text.chars().flat_map(|c| (c as u32).to_le_bytes()));
+        let bytes = Value::Bytes(["<sésame>".into(), wide("<sésame>")].concat().into());
+        let Some(Value::Bytes(masked)) = mask.value(&bytes, false).unwrap() else { panic!() };
+        assert_eq!(masked.contents().unwrap(), ["<*******>".into(), wide("<******>")].concat());
     }
 
     #[test]

@@ -49,6 +49,7 @@ pub(crate) struct Effects {
 
 impl Effects {
     pub fn new(outlets: Outlets, shard: ShardHandle) -> Self {
+        _ = outlets.recorder.secrets.set(outlets.instances.secrets.clone());
         let reports = shard.clone();
         let link = Arc::new(ShardLink {
             origin: outlets.recorder.origin,

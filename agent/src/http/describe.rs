@@ -35,6 +35,30 @@ pub(super) struct RunSummary {
     pub redrives: u32,
     /// How long it ran, without the time from each failure to its redrive. Null until it has ended.
     duration_seconds: Option<f64>,
+    /// The signals that it waits for now.
+    #[serde(default)]
+    pub waiting_for: Vec<Awaited>,
+}
+
+/// A `wait` step that is under way.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub(super) struct Awaited {
+    step: String,
+    /// The index of each `foreach` around the step.
+    items: Vec<u32>,
+    signal: String,
+    /// When it times out. Null if it has no `timeout`.
+    until: Option<Time>,
+}
+
+fn waiting_for(run: &levada_home::Run) -> Vec<Awaited> {
+    let describe = |levada_home::Awaited { step, items, signal, until }| Awaited {
+        step,
+        items,
+        signal: signal.to_string(),
+        until: until.map(Time::from_micros),
+    };
+    run.waiting_for().into_iter().map(describe).collect()
 }
 
 impl RunSummary {
@@ -50,6 +74,7 @@ impl RunSummary {
             ended_at: head.ended.map(|ended| Time::from_micros(ended.at)),
             redrives: head.redrives,
             duration_seconds: head.duration().as_ref().map(Duration::as_secs_f64),
+            waiting_for: waiting_for(run),
         }
     }
 }
@@ -84,6 +109,7 @@ pub(super) fn without_output(run: &levada_home::Run, end: Option<&Arc<End>>) -> 
     if let Some(End { ended, .. }) = end.map(AsRef::as_ref) {
         (summary.status, summary.ended_at) =
             (ended.status.name().into(), Some(Time::from_micros(ended.at)));
+        summary.waiting_for.clear();
         summary.duration_seconds = Some(run.head.duration_at(ended.at).as_secs_f64());
     }
     let error = end.and_then(|end| Some(error(end.failure.as_ref()?, &end.value.text)));
@@ -114,13 +140,14 @@ pub(super) fn run(run: &levada_home::Run, end: Option<&Arc<End>>) -> Response {
     let ended_at = json!(ended.map(|ended| time(ended.at).to_string()));
     let (redrives, duration) =
         (head.redrives, json!(ended.map(|ended| head.duration_at(ended.at).as_secs_f64())));
+    let waiting_for = if end.is_some() { json!([]) } else { json!(waiting_for(run)) };
     let before = format!(
         "{{\"id\":\"{id}\",\"workflow\":\"{workflow}\",\"version\":\"{version}\",\"key\":{key},\
          \"parent\":{parent},\"status\":\"{status}\",\"output\":"
     );
     let after = format!(
         ",\"blobs\":{blobs},\"error\":{error},\"created_at\":\"{created_at}\",\"ended_at\":{ended_at},\
-         \"redrives\":{redrives},\"duration_seconds\":{duration}}}"
+         \"redrives\":{redrives},\"duration_seconds\":{duration},\"waiting_for\":{waiting_for}}}"
     );
     let pieces = [before.into(), output, after.into()];
     let length: usize = pieces.iter().map(Bytes::len).sum();

@@ -1,6 +1,6 @@
-//! Tells a reader of steps or logs that a node has dropped some of them, and why.
+//! Tells a reader of steps, logs or failed attempts that a node has dropped some of them, and why.
 
-use levada_steplog::{Loss, MAX_LOG_BYTES, MAX_STEPS};
+use levada_steplog::{Loss, MAX_FAILURE_BYTES, MAX_LARGE_BYTES, MAX_LOG_BYTES, MAX_STEPS};
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -8,9 +8,10 @@ use serde::Serialize;
 pub(super) enum Kind {
     Steps,
     Lines,
+    Failures,
 }
 
-/// One reason for which one node lacks some of a run's steps or lines.
+/// One reason for which one node lacks some of a run's steps, lines, or arguments and traces.
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Dropped {
     node: String,
@@ -25,6 +26,14 @@ impl Dropped {
         let (what, option, limit) = match records {
             Kind::Steps => ("steps", "--steps-size", format!("{MAX_STEPS} steps")),
             Kind::Lines => ("lines", "--logs-size", format!("{} MiB", MAX_LOG_BYTES >> 20)),
+            Kind::Failures => {
+                let limit = format!(
+                    "{} MiB of traces and {} MiB of large arguments",
+                    MAX_FAILURE_BYTES >> 20,
+                    MAX_LARGE_BYTES >> 20
+                );
+                ("arguments or traces", "--failures-size", limit)
+            }
         };
         let because = |why: &str| format!("node {node} dropped {what} of this run: {why}");
         let (reason, message) = match loss {

@@ -2,7 +2,7 @@
 //! each.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ use super::paging::{not_a_cursor, page_size};
 use super::problems::unknown_run;
 use super::runs;
 use super::state::Records;
-use super::steps::Attempt;
+use super::steps::{Attempt, indexes};
 
 const DEFAULT_LINES: usize = 1000;
 const MAX_LINES: usize = 10_000;
@@ -39,10 +39,16 @@ pub(super) struct Wanted {
     step: Option<String>,
     /// Only those of this item: the index of each `foreach` around the step, such as `3` or `3,0`.
     items: Option<String>,
+    /// Only those of this turn of each `loop` around the step, in the same form.
+    turns: Option<String>,
+    /// Only those of this attempt; the first is 1.
+    attempt: Option<u32>,
     /// Only those printed when the run had been redriven this often; 0 is before any redrive.
     redrive: Option<u32>,
     /// By default 1,000, and at most 10,000.
     limit: Option<usize>,
+    /// Give the last lines, this many, in place of the first. At most 10,000.
+    tail: Option<usize>,
     /// The `next` of the page before.
     cursor: Option<String>,
 }
@@ -55,6 +61,10 @@ pub(super) struct Logs {
     next: String,
     /// Whether more are there already.
     more: bool,
+    /// With `tail`, whether lines before these are on record.
+    earlier: bool,
+    /// How many those are.
+    omitted: usize,
     /// Whether the run had ended before these were read.
     ended: bool,
     /// Why lines that the run printed are not on record, whichever step they were of.
@@ -76,8 +86,13 @@ struct LogLine {
 struct Search {
     step: Option<String>,
     items: Option<Vec<u32>>,
+    turns: Option<Vec<u32>>,
+    attempt: Option<u32>,
     redrive: Option<u32>,
     limit: usize,
+    /// True if the last `limit` lines are wanted.
+    #[serde(default)]
+    is_tail: bool,
     after: Position,
 }
 
@@ -90,8 +105,12 @@ pub(super) struct Asked {
 
 #[derive(Default, Serialize, Deserialize)]
 struct Found {
-    lines: Vec<(Position, Line<'static>)>,
+    lines: VecDeque<(Position, Line<'static>)>,
     has_more: bool,
+    /// For a tail: the number of lines before these, and the position of the last of all.
+    #[serde(default)]
+    omitted: usize,
+    end: Option<Position>,
     losses: BTreeSet<Loss>,
 }
 
@@ -101,24 +120,29 @@ pub(super) async fn list(
     caller: Caller,
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    let (run, Wanted { step, items, redrive, limit, cursor }) =
+    let (run, Wanted { step, items, turns, attempt, redrive, limit, tail, cursor }) =
         (runs::find(&records.home, &id?.0, &caller).await?, query?.0);
-    let (run, ended, limit) =
-        (run.id, run.head.ended.is_some(), page_size(limit, DEFAULT_LINES, MAX_LINES)?);
-    let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;
-    let items = items.map(|list| list.split_terminator(',').map(str::parse).collect()).transpose();
-    let items =
-        items.map_err(|_| Problem::bad_request("`items` must be indexes, such as `3` or `3,0`"))?;
-    let search = |node| {
-        let after = cursor.get(&node).copied().unwrap_or_default();
-        Search { step: step.clone(), items: Clone::clone(&items), redrive, limit, after }
+    let (run, ended, is_tail) = (run.id, run.head.ended.is_some(), tail.is_some());
+    let limit = match (tail, limit) {
+        (None, _) => page_size(limit, DEFAULT_LINES, MAX_LINES)?,
+        (Some(tail @ ..=MAX_LINES), None) => tail,
+        (Some(_), None) => {
+            return Err(Problem::bad_request(format!("`tail` may be at most {MAX_LINES}")));
+        }
+        (Some(_), Some(_)) => return Err(Problem::bad_request("give `tail` or `limit`, not both")),
     };
+    let cursor = read_cursor(&cursor.unwrap_or_default()).ok_or_else(not_a_cursor)?;
+    let (items, turns) = (indexes("items", items)?, indexes("turns", turns)?);
+    let all =
+        Search { step, items, turns, attempt, redrive, limit, is_tail, after: Position::default() };
+    let search =
+        |node| Search { after: cursor.get(&node).copied().unwrap_or_default(), ..all.clone() };
     let ask = |node| {
         let search = hex::encode(serde_json::json!(search(node)).to_string());
         records.nodes.ask_for(node, format!("/peer/logs/{run}?search={search}"))
     };
     let found = records.nodes.gather(look(&records, run, search(records.nodes.own)), ask).await;
-    Ok(blocking(move || json_response(merge(found, cursor, limit, ended))).await)
+    Ok(blocking(move || json_response(merge(found, cursor, &all, ended))).await)
 }
 
 pub(super) async fn tell_peer(
@@ -131,25 +155,34 @@ pub(super) async fn tell_peer(
     Ok(json_response(look(&records, id.parse().map_err(|()| unknown_run(&id))?, search).await))
 }
 
-async fn look(
-    records: &Records,
-    run: RunId,
-    Search { step, items, redrive, limit, after }: Search,
-) -> Found {
+impl Search {
+    fn wants(&self, Line { source, redrive, .. }: &Line) -> bool {
+        self.step.as_ref().is_none_or(|step| *step == source.step)
+            && self.items.as_ref().is_none_or(|items| **items == *source.items)
+            && self.turns.as_ref().is_none_or(|turns| **turns == *source.iterations)
+            && self.attempt.is_none_or(|attempt| attempt == source.attempt)
+            && self.redrive.is_none_or(|wanted| wanted == *redrive)
+    }
+}
+
+async fn look(records: &Records, run: RunId, search: Search) -> Found {
     let recorder = records.recorder.clone();
     blocking(move || {
         let (mut found, mut bytes) = (Found::default(), 0);
-        found.losses = recorder.step_log.lines(run, after, |position, line| {
-            if step.as_ref().is_none_or(|step| *step == line.source.step)
-                && items.as_ref().is_none_or(|items| **items == *line.source.items)
-                && redrive.is_none_or(|redrive| redrive == line.redrive)
-            {
-                found.has_more = found.lines.len() == limit || bytes >= PAGE_BYTES;
-                if found.has_more {
-                    return ControlFlow::Break(());
-                }
-                bytes += line.text.len();
-                found.lines.push((position, line));
+        found.losses = recorder.step_log.lines(run, search.after, |position, line| {
+            if !search.wants(&line) {
+                return ControlFlow::Continue(());
+            }
+            if !search.is_tail && (found.lines.len() == search.limit || bytes >= PAGE_BYTES) {
+                found.has_more = true;
+                return ControlFlow::Break(());
+            }
+            bytes += line.text.len();
+            found.lines.push_back((position, line));
+            found.end = search.is_tail.then_some(position);
+            if found.lines.len() > search.limit {
+                found.lines.pop_front();
+                found.omitted += 1;
             }
             ControlFlow::Continue(())
         });
@@ -161,21 +194,20 @@ async fn look(
 fn merge(
     Gathered { mut answers, missing_nodes }: Gathered<Found>,
     mut cursor: Cursor,
-    limit: usize,
+    &Search { limit, is_tail, .. }: &Search,
     ended: bool,
 ) -> Logs {
-    answers.iter_mut().for_each(|(_, found)| found.lines.reverse());
-    let next_of = |index, found: &Found| Some(Reverse((found.lines.last()?.1.at, index)));
+    let next_of = |index, found: &Found| Some(Reverse((found.lines.front()?.1.at, index)));
     let mut heads: BinaryHeap<_> = answers
         .iter()
         .enumerate()
         .filter_map(|(index, (_, found))| next_of(index, found))
         .collect();
     let mut lines = Vec::new();
-    while lines.len() < limit
+    while (is_tail || lines.len() < limit)
         && let Some(Reverse((_, index))) = heads.pop()
         && let (member, found) = &mut answers[index]
-        && let Some((position, Line { source, at, text, redrive })) = found.lines.pop()
+        && let Some((position, Line { source, at, text, redrive })) = found.lines.pop_front()
     {
         cursor.insert(member.id, position);
         let attempt = Attempt::new(source, redrive, &member.name);
@@ -186,6 +218,9 @@ fn merge(
             break;
         }
     }
+    cursor.extend(answers.iter().filter_map(|(member, found)| Some((member.id, found.end?))));
+    let omitted = lines.drain(..lines.len().saturating_sub(limit)).len()
+        + answers.iter().map(|(_, found)| found.omitted).sum::<usize>();
     let more = answers.iter().any(|(_, found)| found.has_more || !found.lines.is_empty());
     let dropped = answers.iter().flat_map(|(member, found)| {
         found.losses.iter().map(|loss| Dropped::new(Kind::Lines, &member.name, *loss))
@@ -196,6 +231,8 @@ fn merge(
         lines,
         next: Vec::from_iter(cursor.into_iter().map(place)).join("."),
         more,
+        earlier: omitted > 0,
+        omitted,
         ended,
         dropped: dropped.collect(),
         missing_nodes,

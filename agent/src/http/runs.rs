@@ -24,7 +24,7 @@ pub(super) type WaitQuery = Result<Query<Waiting>, QueryRejection>;
 #[serde(deny_unknown_fields)]
 pub(super) struct Waiting {
     /// `true` waits for the run's end, and a duration such as `30s` at most that long.
-    wait: Option<String>,
+    pub wait: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -118,9 +118,9 @@ struct StepError {
 
 /// The steps of a run that one node knows, and why any are missing.
 #[derive(Serialize, Deserialize)]
-struct Known {
-    steps: Vec<steplog::Step<'static>>,
-    losses: BTreeSet<Loss>,
+pub(super) struct Known {
+    pub steps: Vec<steplog::Step<'static>>,
+    pub losses: BTreeSet<Loss>,
 }
 
 pub(super) async fn list(
@@ -156,7 +156,7 @@ async fn tell_peer(
     Ok(blocking(move || json_response(known)).await)
 }
 
-async fn look(records: &Records, run: RunId) -> Known {
+pub(super) async fn look(records: &Records, run: RunId) -> Known {
     // Steps under way are read first, so that one that ends meanwhile is seen twice rather than
     // never.
     let (recorder, describer) = (records.recorder.clone(), records.recorder.clone());
@@ -210,16 +210,11 @@ fn arrange(
 
 fn describe(critical: bool, start: Micros, step: steplog::Step, node: &str) -> Step {
     let seconds = |micros: Micros| micros as f64 / 1e6;
-    let (kind, target) = match step.work {
-        Work::Call { function } => ("call", Some(function)),
-        Work::Sleep => ("sleep", None),
-        Work::Wait { signal } => ("wait", Some(signal)),
-        Work::Child { workflow } => ("workflow", Some(workflow)),
-    };
+    let (kind, target) = kind_and_target(step.work);
     Step {
         attempt: Attempt::new(step.source, step.redrive, node),
         kind,
-        target: target.map(Into::into),
+        target,
         status: step.outcome.name(),
         queued_at: Time::from_micros(step.queued_at),
         start_seconds: seconds(start),
@@ -239,4 +234,21 @@ fn describe(critical: bool, start: Micros, step: steplog::Step, node: &str) -> S
             _ => None,
         },
     }
+}
+
+pub(super) fn kind_and_target(work: Work) -> (&'static str, Option<String>) {
+    match work {
+        Work::Call { function } => ("call", Some(function.into())),
+        Work::Sleep => ("sleep", None),
+        Work::Wait { signal } => ("wait", Some(signal.into())),
+        Work::Child { workflow } => ("workflow", Some(workflow.into())),
+    }
+}
+
+/// Reads the query's parameter `name`, which lists a step's items or turns.
+pub(super) fn indexes(name: &str, list: Option<String>) -> Result<Option<Vec<u32>>, Problem> {
+    let indexes = list.map(|list| list.split_terminator(',').map(str::parse).collect()).transpose();
+    indexes.map_err(|_| {
+        Problem::bad_request(format!("`{name}` must be indexes, such as `3` or `3,0`"))
+    })
 }

@@ -1,9 +1,11 @@
 //! What the agent tells of itself and its runs: metrics, records of steps, and traces.
 
+mod failures;
 mod metrics;
 mod otlp;
 mod outcome;
 mod pauses;
+mod preview;
 mod recorder;
 mod series;
 mod traces;
@@ -12,6 +14,7 @@ mod version;
 pub(crate) use metrics::Metrics;
 pub use otlp::TraceSettings;
 pub(crate) use pauses::watch_pauses;
+pub(crate) use preview::preview;
 pub(crate) use recorder::Recorder;
 pub(crate) use series::Traffic;
 pub(crate) use version::VersionMetrics;

@@ -8,23 +8,31 @@ use std::time::{Duration, Instant};
 
 use levada_dispatch::{CallRecord, Version};
 use levada_engine::{Call, Lineage, Place, Time};
-use levada_proto::{Durability, RunId};
+use levada_instance::Secrets;
+use levada_proto::{Durability, FailureKind, RunId, Value};
 use levada_shard::{Shard, WaitKind, WaitRecord};
 use levada_steplog::{Limits, Micros, Outcome, Source, Step, StepLog, Work};
 use levada_system::{blocking, wall_clock};
 use levada_workflow::Workflow;
+use tokio::sync::SetOnce;
 
+use super::failures::FailureQueue;
 use super::otlp::TraceSettings;
-use super::outcome::outcome;
+use super::outcome::{failed, outcome};
 use super::traces::Traces;
 
 const MAINTENANCE_INTERVAL: Duration = Duration::from_secs(1);
+/// How often replaced secrets are looked for, to forget them when their runs are gone.
+const SECRETS_INTERVAL: Duration = Duration::from_secs(60);
 /// The smallest change of the wall clock that counts as a step. A smaller difference comes from
 /// reading the two clocks one after the other.
 const CLOCK_STEP: Micros = 50_000;
 
 pub(crate) struct Recorder {
     pub step_log: Arc<StepLog>,
+    pub failures: FailureQueue,
+    /// The secrets to mask. They are set when the driver is built, before any call.
+    pub secrets: Arc<SetOnce<Arc<dyn Secrets>>>,
     pub traces: Traces,
     /// The moment from which the shard counts its time.
     pub origin: Instant,
@@ -39,24 +47,29 @@ impl Recorder {
         traces: &TraceSettings,
         node: &str,
     ) -> io::Result<Arc<Self>> {
+        let (step_log, secrets) = (Arc::new(StepLog::open(dir, limits)?), Arc::default());
         let recorder = Arc::new(Self {
-            step_log: Arc::new(StepLog::open(dir, limits)?),
+            failures: FailureQueue::start(step_log.clone(), Arc::clone(&secrets)),
+            step_log,
+            secrets,
             traces: Traces::start(traces, node)?,
             origin: Instant::now(),
             origin_at: wall_clock().into(),
         });
         tokio::spawn(recorder.clone().maintain());
+        tokio::spawn(recorder.clone().forget_secrets(limits.age));
         Ok(recorder)
     }
 
     pub fn call_ended<V: Version>(&self, record: &CallRecord<V>, end: &levada_engine::Outcome) {
-        let (Call { run, lineage, .. }, workflow) = (&*record.call, record.version.workflow());
-        self.add(*run, workflow, *lineage, end, || self.describe_call(record));
+        let Call { run, lineage, arguments, .. } = &*record.call;
+        let workflow = record.version.workflow();
+        self.add(*run, workflow, *lineage, Some(arguments), end, || self.describe_call(record));
     }
 
     pub fn wait_ended<V: Version>(&self, wait: &WaitRecord<V>, end: &levada_engine::Outcome) {
         let describe = || self.describe_wait(wait, self.origin.elapsed());
-        self.add(wait.run, wait.version.workflow(), wait.lineage, end, describe);
+        self.add(wait.run, wait.version.workflow(), wait.lineage, None, end, describe);
     }
 
     /// Lists a run's steps that are queued, running or waiting in a shard.
@@ -73,6 +86,7 @@ impl Recorder {
 
     /// Writes and sends what is still in memory.
     pub async fn finish(self: Arc<Self>) {
+        self.failures.flush().await;
         blocking(move || {
             self.step_log.maintain();
             self.traces.finish();
@@ -86,13 +100,21 @@ impl Recorder {
         run: RunId,
         workflow: &Workflow,
         lineage: Lineage,
+        arguments: Option<&Value>,
         end: &levada_engine::Outcome,
-        describe: impl FnOnce() -> Step<'a>,
+        describe: impl Fn() -> Step<'a>,
     ) {
+        let is_durable = workflow.durability != Durability::None;
+        if let Err(failure) = end
+            && failure.kind != FailureKind::Cancelled
+        {
+            let step = || Step { outcome: failed(failure), ..describe() }.into_owned();
+            self.failures.push((run, workflow, is_durable), failure, arguments, step);
+        }
         if self.step_log.keeps_steps() || lineage.span.is_some() {
             let (outcome, output_bytes) = outcome(end);
             let step = Step { outcome, output_bytes, ..describe() };
-            self.step_log.add_step(run, workflow.durability != Durability::None, &step);
+            self.step_log.add_step(run, is_durable, &step);
             lineage.span.inspect(|span| self.traces.step(*span, run, &workflow.name, &step));
         }
     }
@@ -145,6 +167,13 @@ impl Recorder {
 
     fn wall_time(&self, time: Time) -> Micros {
         self.origin_at.load(Ordering::Relaxed) + micros(time)
+    }
+
+    async fn forget_secrets(self: Arc<Self>, age: Duration) {
+        loop {
+            tokio::time::sleep(SECRETS_INTERVAL).await;
+            self.secrets.wait().await.forget_replaced(age).await;
+        }
     }
 
     async fn maintain(self: Arc<Self>) {

@@ -9,12 +9,15 @@
 
 mod budgets;
 mod critical;
+mod entries;
 mod entry;
+mod failures;
 mod losses;
 mod ring;
 mod run_clock;
 mod run_set;
 mod segment;
+mod snapshot;
 
 use std::collections::BTreeSet;
 use std::io;
@@ -24,15 +27,19 @@ use std::time::Duration;
 
 use budgets::{Budget, RunBudgets};
 pub use critical::critical_path;
+use entries::Entries;
 pub use entry::{Error, Line, Micros, Outcome, Source, Step, Work};
+pub use failures::{
+    FailedAttempt, Failures, MAX_ARGUMENTS_BYTES, MAX_FAILURE_BYTES, MAX_LARGE_BYTES,
+    SMALL_ARGUMENTS_BYTES,
+};
 use levada_proto::RunId;
 pub use losses::Loss;
 use parking_lot::Mutex;
 pub use ring::Position;
 use ring::Ring;
 pub use run_clock::RunClock;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+pub use snapshot::Snapshot;
 
 /// The most steps that one node keeps of one run, so that it cannot push out the records of all
 /// others.
@@ -45,71 +52,28 @@ pub const MAX_LOG_BYTES: u64 = 8 << 20;
 /// About what a line takes besides its text.
 const LINE_OVERHEAD_BYTES: u64 = 48;
 
-/// The memory for steps, and as much for lines, of runs that must not touch the disk.
-const MEMORY_BYTES: u64 = 4 << 20;
-
 const TOO_MUCH: &str = "(this run has printed its limit of 8 MiB here, so no more is kept)";
 
 pub struct Limits {
     pub steps_bytes: u64,
     pub logs_bytes: u64,
+    pub failures_bytes: u64,
     pub age: Duration,
 }
 
-/// The steps and printed lines of the runs on one node.
+/// The steps, printed lines and failed attempts of the runs on one node.
 pub struct StepLog {
+    pub failures: Failures,
     steps: Entries,
     lines: Entries,
     late_failures: Mutex<RunBudgets>,
-}
-
-/// The entries of one kind.
-struct Entries {
-    in_memory: Ring,
-    on_disk: Option<Ring>,
-    budgets: Mutex<RunBudgets>,
-}
-
-impl Entries {
-    fn open(dir: Option<&Path>, name: &str, bytes: u64, age: Duration) -> io::Result<Self> {
-        Ok(Self {
-            in_memory: Ring::in_memory(bytes.min(MEMORY_BYTES), age),
-            on_disk: dir.map(|dir| Ring::on_disk(dir.join(name), bytes, age)).transpose()?,
-            budgets: Mutex::default(),
-        })
-    }
-
-    fn ring(&self, is_durable: bool) -> &Ring {
-        self.on_disk.as_ref().filter(|_| is_durable).unwrap_or(&self.in_memory)
-    }
-
-    fn append(&self, run: RunId, is_durable: bool, entry: &impl Serialize) {
-        self.ring(is_durable).append(run, entry);
-    }
-
-    fn rings(&self) -> impl Iterator<Item = &Ring> {
-        self.on_disk.iter().chain([&self.in_memory])
-    }
-
-    /// Passes the run's entries after `after` to `take`, and returns why any are missing. A run is
-    /// in one ring or the other.
-    fn read<T: DeserializeOwned>(
-        &self,
-        run: RunId,
-        after: Position,
-        mut take: impl FnMut(Position, T) -> ControlFlow<()>,
-    ) -> BTreeSet<Loss> {
-        self.rings().for_each(|ring| ring.read(run, after, &mut take));
-        // Losses are looked up last, so that they include what was dropped during the read.
-        let disabled = (!self.in_memory.is_on()).then_some(Loss::Disabled);
-        self.rings().flat_map(|ring| ring.losses(run)).chain(disabled).collect()
-    }
 }
 
 impl StepLog {
     /// Opens the step log. Without a folder, all is kept in memory. A size of 0 keeps nothing.
     pub fn open(dir: Option<&Path>, limits: &Limits) -> io::Result<Self> {
         Ok(Self {
+            failures: Failures::open(dir, limits.failures_bytes, limits.age)?,
             steps: Entries::open(dir, "steps", limits.steps_bytes, limits.age)?,
             lines: Entries::open(dir, "logs", limits.logs_bytes, limits.age)?,
             late_failures: Mutex::default(),
@@ -117,11 +81,11 @@ impl StepLog {
     }
 
     pub fn keeps_steps(&self) -> bool {
-        self.steps.in_memory.is_on()
+        self.steps.is_on()
     }
 
     pub fn keeps_lines(&self) -> bool {
-        self.lines.in_memory.is_on()
+        self.lines.is_on()
     }
 
     pub fn add_step(&self, run: RunId, is_durable: bool, step: &Step) {
@@ -193,7 +157,7 @@ impl StepLog {
     }
 
     fn rings(&self) -> impl Iterator<Item = &Ring> {
-        self.steps.rings().chain(self.lines.rings())
+        self.steps.rings().chain(self.lines.rings()).chain(self.failures.rings())
     }
 }
 

@@ -94,6 +94,10 @@ impl Ring {
         self.max_bytes > 0
     }
 
+    pub fn max_bytes(&self) -> u64 {
+        self.max_bytes
+    }
+
     pub fn append(&self, run: RunId, entry: &impl Serialize) {
         let state = &mut *self.state.lock();
         if state.segments.back().is_none_or(|last| last.closed_at.is_some()) {
@@ -116,10 +120,45 @@ impl Ring {
         if *length >= SEGMENT_BYTES.min(self.max_bytes / 8) {
             self.close_last(state);
         }
+        self.make_room(state);
+    }
+
+    /// Appends a large entry as a segment of its own, which is built before the lock is taken. Such
+    /// entries must not share a ring with those of `append`.
+    pub fn append_alone(&self, run: RunId, entry: &impl Serialize) -> Position {
+        let mut bytes = HEADER.to_vec();
+        segment::append(&mut bytes, run, entry);
+        bytes.shrink_to_fit();
+        let (length, state) = (bytes.len() as u64, &mut *self.state.lock());
+        state.open();
+        let last = state.segments.back_mut().expect("it was just opened");
+        (last.length, last.held) = (length, Some(bytes.into()));
+        last.runs = Some(RunSet::from_iter([run]));
+        state.bytes += length;
+        self.close_last(state);
+        self.make_room(state);
+        Position { segment: state.last_number, offset: length }
+    }
+
+    fn make_room(&self, state: &mut State) {
         state.drop_while(|state, _| state.bytes > self.max_bytes);
         if self.dir.is_none() {
             state.dropped.clear();
         }
+    }
+
+    /// Returns true if the segment with that position has not been dropped.
+    pub fn has(&self, position: Position) -> bool {
+        self.state.lock().find(position.segment).is_some()
+    }
+
+    /// Returns the entry at a position, if it is still there and is of that run. Blocks.
+    pub fn get<T: DeserializeOwned>(&self, run: RunId, position: Position) -> Option<T> {
+        let held = self.state.lock().find(position.segment)?.held.clone();
+        let bytes = held.or_else(|| self.load(position.segment))?;
+        let (.., entry) = segment::entries(&bytes)
+            .find(|(offset, of, _)| *offset as u64 == position.offset && *of == run)?;
+        segment::decode(&bytes, entry)
     }
 
     fn close_last(&self, state: &mut State) {
@@ -255,8 +294,13 @@ impl Ring {
     /// but a closed one is not held for ever.
     fn write(&self, dir: &Path, number: u64) -> io::Result<()> {
         let unwritten = |segment: &mut Segment| {
-            let tail = segment.held.as_ref()?[segment.written..].to_vec();
-            Some((segment.written, tail, segment.closed_at.is_some()))
+            let (held, is_closed) = (segment.held.as_ref()?, segment.closed_at.is_some());
+            // An open segment is not shared, or its next entry would have to copy it.
+            let tail = match is_closed && segment.written == 0 {
+                true => held.clone(),
+                false => held[segment.written..].to_vec().into(),
+            };
+            Some((segment.written, tail, is_closed))
         };
         let Some((offset, tail, is_closed)) = self.state.lock().find(number).and_then(unwritten)
         else {

@@ -9,7 +9,11 @@ use super::*;
 const DAY: Duration = Duration::from_secs(24 * 3600);
 
 fn open(dir: &TempDir, bytes: u64, age: Duration) -> StepLog {
-    StepLog::open(Some(dir.path()), &Limits { steps_bytes: bytes, logs_bytes: bytes, age }).unwrap()
+    StepLog::open(
+        Some(dir.path()),
+        &Limits { steps_bytes: bytes, logs_bytes: bytes, failures_bytes: bytes, age },
+    )
+    .unwrap()
 }
 
 fn run(serial: u64) -> RunId {
@@ -333,4 +337,70 @@ fn format_2_is_as_it_was_written() {
         \n\x00\x00\x14\x01\t\x01\x02\x03\x01\x00\x04late\x06\x12\x00\x00\x00\xdc\x58\x24\xb1\
         \x01\x07\x02\x05count\x01\x03\x00\x01\x05\x02\xc3\xa9\x06"
     );
+}
+
+fn fail(step_log: &StepLog, serial: u64, item: u32, trace: &str, large: Option<&[u8]>) {
+    let error = Error { kind: FailureKind::Exception, class: None, message: "no".into() };
+    let step = Step {
+        source: source(),
+        work: Work::Sleep,
+        mark: Mark::of(OpId(1), &[item]),
+        after: Mark::default(),
+        queued_at: 0,
+        queue: 0,
+        cold_start: 0,
+        run: 0,
+        peak_bytes: None,
+        input_bytes: 0,
+        output_bytes: 0,
+        outcome: Outcome::Failed(error.into()),
+        redrive: 0,
+    };
+    let trace = Some(trace.to_owned());
+    let attempt = FailedAttempt { step, trace, data: None, arguments: None, large: None };
+    let snapshot = |bytes: &[u8]| Snapshot::of(&levada_proto::Value::Bytes(bytes.to_vec().into()));
+    let large = large.map(|bytes| move || snapshot(bytes).ok());
+    step_log.failures.add(run(serial), true, attempt, large);
+    step_log.failures.write();
+}
+
+/// Returns the first byte of each failed attempt's large arguments, and the run's losses.
+fn kept(step_log: &StepLog, serial: u64) -> (Vec<Option<u8>>, Vec<Loss>) {
+    let mut positions = Vec::new();
+    let losses = step_log.failures.read(run(serial), |position, _| positions.push(position));
+    let first_byte = |position| {
+        assert!(step_log.failures.arguments(run(serial + 1), position).is_none());
+        let value = step_log.failures.arguments(run(serial), position)?.to_value().unwrap();
+        let levada_proto::Value::Bytes(blob) = value else { panic!("{value:?}") };
+        Some(blob.contents().unwrap()[0])
+    };
+    (positions.into_iter().map(first_byte).collect(), losses.into_iter().collect())
+}
+
+#[test]
+fn retries_share_large_arguments_which_push_out_no_trace() {
+    let dir = TempDir::new().unwrap();
+    let step_log = open(&dir, 400_000, DAY);
+    let files = || fs::read_dir(dir.path().join("arguments")).unwrap().count();
+    for byte in [1, 1, 1, 2] {
+        fail(&step_log, 1, 0, "trace", Some(&[byte; 90_000]));
+    }
+    assert_eq!(files(), 2);
+    let step_log = open(&dir, 400_000, DAY);
+    assert_eq!(kept(&step_log, 1), ([1, 1, 1, 2].map(Some).into(), vec![]));
+    (0..2).for_each(|item| fail(&step_log, 5, item, "trace", Some(&[9; 90_000])));
+    assert_eq!(kept(&step_log, 1), (vec![None, None, None, Some(2)], vec![Loss::Retention]));
+    assert_eq!(kept(&step_log, 5), (vec![Some(9); 2], vec![]));
+}
+
+#[test]
+fn one_run_cannot_push_out_the_failures_of_the_others() {
+    let dir = TempDir::new().unwrap();
+    let step_log = open(&dir, 80 << 20, DAY);
+    fail(&step_log, 1, 0, "trace", None);
+    let trace = "x".repeat(1 << 20);
+    (0..30).for_each(|item| fail(&step_log, 5, item, &trace, None));
+    assert!(!step_log.failures.admit(run(5), true) && step_log.failures.admit(run(1), true));
+    assert_eq!(kept(&step_log, 5), (vec![None; 15], vec![Loss::RunLimit]));
+    assert_eq!(kept(&step_log, 1), (vec![None], vec![]));
 }

@@ -1,4 +1,4 @@
-//! What a user gets of an ended run: its output, its bytes as files, or its error.
+//! What a user gets of a run: its output and other values, their bytes as files, or its error.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -7,6 +7,7 @@ use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use reqwest::Response;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -18,7 +19,7 @@ const MAX_NAME_BYTES: usize = 200;
 
 #[derive(clap::Args)]
 pub struct OutputArguments {
-    /// Write the output's bytes to files in this folder
+    /// Write the bytes in what is printed to files in this folder
     #[arg(long, value_name = "DIR")]
     save: Option<PathBuf>,
 }
@@ -43,40 +44,143 @@ impl OutputArguments {
     }
 
     pub async fn save_bytes(&self, client: &Client, run: &Run) -> Result<()> {
-        match &self.save {
-            Some(dir) => save(client, run, dir).await?,
-            None if run.blobs.is_empty() => {}
-            None => say("The output holds bytes; --save DIR writes them to files"),
+        let Some(dir) = &self.save else {
+            hint_at_save("The output", !run.blobs.is_empty());
+            return Ok(());
+        };
+        for (path, shown) in files(dir, &run.output, &run.blobs, "output") {
+            let download = async {
+                write_blob(&path, shown, client.blob(&run.id, id_of(shown)?).await?).await
+            };
+            download.await.with_context(|| format!("cannot save {}", path.display()))?;
         }
+        say(format_args!("Saved {} file(s) in {}", run.blobs.len(), dir.display()));
+        Ok(())
+    }
+
+    pub fn dir(&self) -> Option<&Path> {
+        self.save.as_deref()
+    }
+
+    /// Saves a value as `NAME.json`, and its bytes as files below `NAME`. `shown` is as the API
+    /// describes an input, arguments or a result.
+    pub async fn save_value(&self, client: &Client, name: &str, shown: &Value) -> Result<()> {
+        let Some(dir) = &self.save else {
+            hint_at_save(&format!("The value of `{name}`"), shown["blobs"][0].is_string());
+            return Ok(());
+        };
+        let (shown, json) = (client.whole(shown).await?, dir.join(name).with_extension("json"));
+        fs::write(&json, format!("{:#}\n", shown["value"]))
+            .with_context(|| format!("cannot save {}", json.display()))?;
+        let pointers = Vec::<String>::deserialize(&shown["blobs"])?;
+        for (path, blob) in files(&dir.join(name), &shown["value"], &pointers, "bytes") {
+            let download =
+                async { write_blob(&path, blob, client.blob_of(&shown, blob).await?).await };
+            download.await.with_context(|| format!("cannot save {}", path.display()))?;
+        }
+        let more = format!(", and {} file(s) in {}", pointers.len(), dir.join(name).display());
+        say(format_args!(
+            "Saved {}{}",
+            json.display(),
+            if pointers.is_empty() { "" } else { &more }
+        ));
+        Ok(())
+    }
+
+    /// Saves the bytes of a local call's result. Each is in `from`, in a file named by its id.
+    pub fn save_local(&self, result: &Value, pointers: &[String], from: &Path) -> Result<()> {
+        let Some(dir) = &self.save else {
+            hint_at_save("The result", !pointers.is_empty());
+            return Ok(());
+        };
+        for (path, shown) in files(dir, result, pointers, "result") {
+            let copy = || {
+                let mut bytes = File::open(from.join(id_of(shown)?))?;
+                anyhow::Ok(std::io::copy(&mut bytes, &mut create(&path, shown)?)?)
+            };
+            copy().with_context(|| format!("cannot save {}", path.display()))?;
+        }
+        say(format_args!("Saved {} file(s) in {}", pointers.len(), dir.display()));
         Ok(())
     }
 }
 
-async fn save(client: &Client, run: &Run, dir: &Path) -> Result<()> {
-    for (pointer, file) in run.blobs.iter().zip(file_names(&run.output, &run.blobs)) {
-        let path = dir.join(file);
-        let download = async {
-            let shown = run.output.pointer(pointer).unwrap_or(&Value::Null);
-            let id = shown["$blob"].as_str();
-            let mut response = client.blob(&run.id, id.context("the output lacks a blob")?).await?;
-            fs::create_dir_all(path.parent().unwrap_or(dir))?;
-            let mut file = File::create(&path)?;
-            file.write_all(&npy_header(shown).unwrap_or_default())?;
-            while let Some(chunk) = response.chunk().await? {
-                file.write_all(&chunk)?;
-            }
-            anyhow::Ok(())
-        };
-        download.await.with_context(|| format!("cannot save {}", path.display()))?;
+impl Client {
+    /// Returns a shown value whole, or as its preview if no more is on record.
+    pub async fn whole(&self, shown: &Value) -> Result<Value> {
+        match shown["url"].as_str().filter(|_| shown["complete"] == false) {
+            Some(path) => self.read(self.follow(path).await?).await,
+            None => Ok(shown.clone()),
+        }
     }
-    say(format_args!("Saved {} file(s) in {}", run.blobs.len(), dir.display()));
+
+    /// Writes each blob of a shown value to a file in `dir`, named by its id.
+    pub async fn download_blobs(&self, shown: &Value, dir: &Path) -> Result<()> {
+        for (id, pointer) in Vec::<String>::deserialize(&shown["blobs"])?.iter().enumerate() {
+            let blob = shown["value"].pointer(pointer).unwrap_or(&Value::Null);
+            let response = self.blob_of(shown, blob).await?;
+            write_blob(&dir.join(id.to_string()), &Value::Null, response).await?;
+        }
+        Ok(())
+    }
+
+    async fn blob_of(&self, shown: &Value, blob: &Value) -> Result<Response> {
+        let below = shown["blobs_url"].as_str().context("the value has no `blobs_url`")?;
+        self.follow(&format!("{below}/{}", id_of(blob)?)).await
+    }
+
+    /// Gets a path that an answer has given.
+    async fn follow(&self, link: &str) -> Result<Response> {
+        let (path, query) = link.split_once('?').map_or((link, None), |(a, b)| (a, Some(b)));
+        let mut url = self.url_of(&Vec::from_iter(path.split('/').skip(1)));
+        url.set_query(query);
+        self.at_an_agent(url, |url| self.http.get(url)).await
+    }
+}
+
+fn hint_at_save(what: &str, has_bytes: bool) {
+    if has_bytes {
+        say(format_args!("{what} holds bytes; --save DIR writes them to files"));
+    }
+}
+
+fn id_of(blob: &Value) -> Result<&str> {
+    blob["$blob"].as_str().context("the value lacks a blob")
+}
+
+/// Returns each blob of a value, with the file in `dir` that it goes to. A value that is all bytes
+/// goes to the file `whole`.
+fn files<'a>(
+    dir: &Path,
+    value: &'a Value,
+    pointers: &[String],
+    whole: &str,
+) -> Vec<(PathBuf, &'a Value)> {
+    let blobs = pointers.iter().map(|pointer| value.pointer(pointer).unwrap_or(&Value::Null));
+    file_names(value, pointers, whole).into_iter().map(|file| dir.join(file)).zip(blobs).collect()
+}
+
+async fn write_blob(path: &Path, shown: &Value, mut response: Response) -> Result<()> {
+    let mut file = create(path, shown)?;
+    while let Some(chunk) = response.chunk().await? {
+        file.write_all(&chunk)?;
+    }
     Ok(())
+}
+
+/// Creates a blob's file, with the header that an array needs.
+fn create(path: &Path, shown: &Value) -> Result<File> {
+    path.parent().map(fs::create_dir_all).transpose()?;
+    let mut file = File::create(path)?;
+    file.write_all(&npy_header(shown).unwrap_or_default())?;
+    Ok(file)
 }
 
 /// Returns a file name for each blob: its place in the output, or the `name` of a `{name, data}`.
 /// No name leaves the folder or is given twice.
-fn file_names(output: &Value, pointers: &[String]) -> Vec<PathBuf> {
-    let wanted: Vec<PathBuf> = pointers.iter().map(|pointer| file_name(output, pointer)).collect();
+fn file_names(output: &Value, pointers: &[String], whole: &str) -> Vec<PathBuf> {
+    let wanted: Vec<PathBuf> =
+        pointers.iter().map(|pointer| file_name(output, pointer, whole)).collect();
     let folders = wanted.iter().flat_map(|path| path.ancestors().skip(1));
     let mut taken: HashSet<PathBuf> = folders.map(Path::to_owned).collect();
     let unique = |(index, mut path): (usize, PathBuf)| {
@@ -91,7 +195,7 @@ fn file_names(output: &Value, pointers: &[String]) -> Vec<PathBuf> {
     wanted.iter().cloned().enumerate().map(unique).collect()
 }
 
-fn file_name(output: &Value, pointer: &str) -> PathBuf {
+fn file_name(output: &Value, pointer: &str, whole: &str) -> PathBuf {
     let entry = pointer.strip_suffix("/data");
     let name = entry.and_then(|entry| output.pointer(entry)?["name"].as_str());
     let place =
@@ -102,7 +206,7 @@ fn file_name(output: &Value, pointer: &str) -> PathBuf {
     let shorten =
         |piece: &str| piece[..piece.floor_char_boundary(MAX_NAME_BYTES)].replace('\0', "_");
     let path = Some(pieces.map(shorten).collect()).filter(|path| path != Path::new(""));
-    let mut path: PathBuf = path.unwrap_or("output".into());
+    let mut path: PathBuf = path.unwrap_or(whole.into());
     let has = |key| output.pointer(pointer).is_some_and(|shown| shown.get(key).is_some());
     for (key, extension) in [("dtype", "npy"), ("table", "arrow")] {
         if has(key) && path.extension() != Some(extension.as_ref()) {
@@ -189,7 +293,7 @@ mod tests {
             ("/pages/2/data", "pages/etc/x"),
             ("/pages/3/data", "pages/6-etc"),
         ];
-        let names = file_names(&output, &cases.map(|case| case.0.to_owned()));
+        let names = file_names(&output, &cases.map(|case| case.0.to_owned()), "output");
         assert_eq!(names, cases.map(|case| PathBuf::from(case.1)));
     }
 }

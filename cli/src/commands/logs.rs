@@ -6,6 +6,7 @@ use reqwest::Method;
 use serde_json::Value;
 
 use super::table::{items, text};
+use super::timeline::StepName;
 use super::{answer_in_part, timeline};
 use crate::client::ConnectionArguments;
 use crate::progress::{escape_controls, say};
@@ -20,8 +21,11 @@ pub struct Arguments {
     #[arg(short, long)]
     follow: bool,
     /// Only what this step printed, or one item of it, such as count[3]
-    #[arg(long, value_name = "ID")]
-    step: Option<String>,
+    #[arg(long, value_name = "ID", value_parser = StepName::parse)]
+    step: Option<StepName>,
+    /// Begin with the last N lines, at most 10000
+    #[arg(long, value_name = "N")]
+    tail: Option<u32>,
     /// Only what this redrive printed; 0 is the run before any redrive
     #[arg(long, value_name = "N")]
     redrive: Option<u32>,
@@ -33,15 +37,15 @@ pub struct Arguments {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<()> {
-    let Arguments { run, follow, step, redrive, json, connection } = arguments;
+    let Arguments { run, follow, step, tail, redrive, json, connection } = arguments;
     let (client, mut warned_of) = (connection.client()?, HashSet::new());
     let mut query = vec![("cursor", String::new())];
     if let Some(step) = &step {
-        let (id, items) = step.split_once('[').unwrap_or((step, ""));
-        query.push(("step", id.to_owned()));
-        query.extend(items.strip_suffix(']').map(|items| ("items", items.replace("][", ","))));
+        query.push(("step", step.id.clone()));
+        query.extend_from_slice(&step.query);
     }
     query.extend(redrive.map(|redrive| ("redrive", redrive.to_string())));
+    query.extend(tail.map(|tail| ("tail", tail.to_string())));
     let (mut is_empty, mut dropped) = (true, Vec::new());
     loop {
         let page: Value = client.about_runs(Method::GET, &[&run, "logs"], &query).await?;
@@ -58,7 +62,8 @@ pub async fn execute(arguments: Arguments) -> Result<()> {
         {
             return Ok(());
         }
-        is_empty &= items(&page["lines"]).is_empty();
+        is_empty &= items(&page["lines"]).is_empty() && page["earlier"] != true;
+        query.retain(|(name, _)| *name != "tail");
         query[0].1 = text(&page["next"]);
         dropped.extend(timeline::dropped(&page).filter(|why| warned_of.insert(why.clone())));
         // These come after the lines, where a long log does not scroll them out of sight.
@@ -71,7 +76,7 @@ pub async fn execute(arguments: Arguments) -> Result<()> {
             false => break,
         }
     }
-    if let Some(step) = step.filter(|_| is_empty && warned_of.is_empty()) {
+    if let Some(StepName { text: step, .. }) = step.filter(|_| is_empty && warned_of.is_empty()) {
         say(format_args!("No line is from a step `{step}`; `levada show {run}` lists the steps"));
     }
     Ok(())

@@ -1,10 +1,13 @@
 //! A run's steps as a table, each with a bar.
 
+mod step_name;
+
 use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::Value;
 
+pub use self::step_name::StepName;
 use super::table::{items, size, table, text};
 
 const BAR_WIDTH: f64 = 24.0;

@@ -2,6 +2,7 @@
 
 mod calling;
 mod cancels;
+mod debugging;
 mod items;
 mod leftovers;
 mod memory;

@@ -81,3 +81,33 @@ steps: [{foreach: '${ input }', as: n, steps: [{call: f, with: {n: '${ n }'}}]}]
     assert_eq!(serde_json::from_str::<Value>(&logs("f[1]").0).unwrap()["text"], "got 6");
     assert_says(&logs("typo").1, &["No line", "typo"]);
 }
+
+#[test]
+fn a_tail_has_the_last_lines_of_all_nodes_and_goes_on_from_there() {
+    let cluster = shop("");
+    let lines = Vec::from_iter((0..3000).map(|number| number.to_string())).join("\n");
+    let api = cluster.agent(1);
+    let run = api.post("/v1/workflows/shop/runs", &json!({"say": lines, "wait": true})).json(202);
+    let page = |query: &str| api.get(&format!("/v1/runs/{}/logs?{query}", id_of(&run)));
+    let texts = |page: &Value| {
+        Vec::from_iter(page["lines"].as_array().unwrap().iter().map(|line| line["text"].clone()))
+    };
+    let tail = eventually("the lines", || {
+        Some(page("tail=2").json(200)).filter(|tail| texts(tail) == ["2998", "2999"])
+    });
+    assert_eq!(json!([tail["earlier"], tail["omitted"], tail["more"]]), json!([true, 3002, false]));
+    assert_eq!(page("tail=0").json(200)["next"], tail["next"]);
+    let retry = page("tail=9&step=quick&attempt=2").json(200);
+    assert_eq!((texts(&retry), &retry["earlier"]), (vec![json!("attempt 2")], &json!(false)));
+    for query in ["tail=10001", "tail=1&limit=1", "tail=-1"] {
+        page(query).json(400);
+    }
+
+    let mut follower = cluster.user.spawn(cluster.levada("logs -f --tail 1").arg(id_of(&run)));
+    follower.wait_for("last | 2999");
+    cluster.user.write("go", "");
+    assert!(follower.wait().success());
+    assert_eq!(follower.log().lines().count(), 2, "{}", follower.log());
+    let rest = page(&format!("cursor={}", tail["next"].as_str().unwrap())).json(200);
+    assert_eq!(texts(&rest), ["no line end, é"]);
+}

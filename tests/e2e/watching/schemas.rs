@@ -32,9 +32,15 @@ fn the_openapi_document_is_valid_and_every_get_answers_as_it_says() {
     let document = api.get("/openapi.json").json(200);
     let mut answers = Vec::new();
     for run in [json!({}), json!({"fail": "no"})].map(|wish| api.run("shop", &wish)) {
+        let step = api.get(&format!("/v1/runs/{}/steps/quick", id_of(&run))).json(200);
+        let arguments = step["attempts"][0]["arguments"]["url"].as_str().unwrap();
         for (route, methods) in document["paths"].as_object().unwrap() {
             if methods["get"]["responses"]["200"]["content"]["application/json"].is_object() {
                 let path = route.replace("{id}", id_of(&run)).replace("{name}", "shop");
+                let path = match path.ends_with("{value}") {
+                    true => arguments.to_owned(),
+                    false => path.replace("{step}", "quick"),
+                };
                 answers.push(json!([route, api.get(&path).json(200)]));
             }
         }

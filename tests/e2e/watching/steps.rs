@@ -1,3 +1,7 @@
+mod inputs;
+mod secrets;
+mod values;
+
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};

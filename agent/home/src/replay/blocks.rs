@@ -54,6 +54,14 @@ impl<H: Host> Walk<'_, H> {
         else {
             return Ok(None);
         };
+        if let Some(index) = self.item_in_focus(op, position) {
+            let (body, position) =
+                (self.graph.op(op).kind.bodies()[0], position.inside(index, None));
+            if let Some(item) = items.get(index as usize) {
+                self.body(body, &position, item.clone()).await?;
+            }
+            return Ok(None);
+        }
         let before = (self.wanted.len(), self.omitted.len(), self.signature, self.interrupted);
         let (value, failed) = self.items(op, &items, position).await?;
         let is_redrive = matches!(self.purpose, Purpose::Redrive | Purpose::Match { .. });

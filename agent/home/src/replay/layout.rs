@@ -28,8 +28,9 @@ pub(super) fn orders(graph: &Graph) -> Vec<Arc<[OpId]>> {
 }
 
 /// Returns, for each op, whether its value decides which steps run, or whether a handler ends well.
-/// A walk that compares no arguments reads no other value.
-pub(super) fn control_flow_ops(graph: &Graph) -> Vec<bool> {
+/// A walk that compares no arguments reads no other value, except those from which the arguments
+/// of `inspected` are made.
+pub(super) fn control_flow_ops(graph: &Graph, inspected: Option<OpId>) -> Vec<bool> {
     let mut decides = vec![false; graph.ops().len()];
     let is_handler = |body: BodyId| {
         let block = graph.body(body).owner.map(|block| &graph.op(block).kind);
@@ -49,7 +50,7 @@ pub(super) fn control_flow_ops(graph: &Graph) -> Vec<bool> {
                 decides[id.index()] |= ends_block || graph.guards(id).any(is_handler);
                 decides[id.index()]
             }
-            _ => false,
+            _ => Some(id) == inspected,
         };
         let formulas = op.kind.formulas().into_iter().filter(|_| is_evaluated);
         for source in formulas.flat_map(|formula| formula.sources()) {

@@ -10,9 +10,13 @@
 //! On one version, equal predecessors give equal arguments, and nothing needs comparing. For
 //! another version, or from a chosen step, a first walk takes a `survey` of what each step was
 //! given, and a second one matches the steps against that.
+//!
+//! An `inspection` uses the same walk to show one step's arguments and result.
 
 mod blocks;
 mod digest;
+mod focus;
+mod inspection;
 mod layout;
 mod rewrite;
 mod selection;

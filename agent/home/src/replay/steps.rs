@@ -34,7 +34,7 @@ impl<H: Host> Walk<'_, H> {
         }
         if let Some(from) = past.value {
             let value =
-                if self.needs_value(op) { self.subject.read(&from).await? } else { Value::Null };
+                if self.needs_value(op) { self.read_record(&from).await? } else { Value::Null };
             self.wanted.push((key, Content::Stored(from)));
             return Ok(State::Done(value));
         }
@@ -77,7 +77,7 @@ impl<H: Host> Walk<'_, H> {
         }
     }
 
-    fn reads_omitted(&self, op: OpId) -> bool {
+    pub fn reads_omitted(&self, op: OpId) -> bool {
         let is_omitted = |op: OpId| matches!(self.states[op.index()], State::Omitted);
         self.graph.predecessors(op).any(|(before, _)| is_omitted(before))
     }

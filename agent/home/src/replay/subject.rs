@@ -26,7 +26,7 @@ pub(crate) struct Subject<'a, H: Host> {
     pub input: &'a Value,
 }
 
-fn unreadable(key: &str) -> Box<Failure> {
+pub(super) fn unreadable(key: &str) -> Box<Failure> {
     let message = format!("its record of `{key}` cannot be read");
     Failure::new(levada_proto::FailureKind::Crashed, message)
 }

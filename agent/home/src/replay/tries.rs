@@ -226,14 +226,15 @@ impl<H: Host> Walk<'_, H> {
         Ok(Some(Found { progress, is_changed, is_old, signature: None }))
     }
 
-    /// Keeps all the records of a part that is over. The part is walked only to compare its steps.
+    /// Keeps all the records of a part that is over. The part is walked only to compare or
+    /// inspect its steps.
     async fn settled_part(
         &mut self,
         part: BodyId,
         position: &Position,
         start: Value,
     ) -> Read<Option<Value>> {
-        if self.compares() {
+        if self.compares() || self.has_focus_in(part) {
             return self
                 .body(part, &Position { is_settled: true, ..position.clone() }, start)
                 .await;

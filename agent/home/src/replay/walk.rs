@@ -12,6 +12,7 @@ use levada_system::blocking;
 use levada_workflow::{BodyId, Formula, Graph, OpKind, Source, TimeSlice};
 
 use super::digest::Digests;
+use super::focus::Focus;
 use super::stored::{Content, Stored};
 use super::subject::{Read, Subject};
 use super::survey::{Address, Past, Survey};
@@ -88,6 +89,8 @@ pub(super) struct Walk<'a, H: Host> {
     /// The name of each op, from `layout::names`. Empty unless the walk compares arguments.
     pub names: Vec<Arc<str>>,
     pub pacer: Pacer,
+    /// The step that an inspection looks for. The walk ends there.
+    pub focus: Option<Focus<'a>>,
     decides: Vec<bool>,
     orders: Vec<Arc<[OpId]>>,
 }
@@ -113,12 +116,23 @@ impl<'a, H: Host> Walk<'a, H> {
             idle_ops: 0,
             names: if compares { layout::names(graph) } else { Vec::new() },
             pacer: Pacer::new(),
-            decides: layout::control_flow_ops(graph),
+            focus: None,
+            decides: layout::control_flow_ops(graph, None),
             orders: layout::orders(graph),
         }
     }
 
+    pub fn focused_on(self, focus: Focus<'a>) -> Self {
+        let decides = layout::control_flow_ops(self.graph, Some(focus.op));
+        Self { decides, focus: Some(focus), ..self }
+    }
+
     pub async fn finish(mut self) -> Read<(Vec<(String, Content)>, Survey)> {
+        self.walk().await?;
+        Ok((self.wanted, self.survey))
+    }
+
+    pub async fn walk(&mut self) -> Read<()> {
         let (scope, path) = (Scope::new(), Some(Scope::new()));
         let position = Position {
             scope,
@@ -128,8 +142,7 @@ impl<'a, H: Host> Walk<'a, H> {
             is_settled: false,
             retried: None,
         };
-        self.body(BodyId::ROOT, &position, self.subject.input.clone()).await?;
-        Ok((self.wanted, self.survey))
+        self.body(BodyId::ROOT, &position, self.subject.input.clone()).await.map(drop)
     }
 
     /// Walks a body, and returns its value if the records finish it.
@@ -158,12 +171,15 @@ impl<'a, H: Host> Walk<'a, H> {
     }
 
     async fn op(&mut self, op: OpId, position: &Position) -> Read<State> {
-        if self.is_done_again(op) {
+        if self.has_found() {
+            return Ok(State::Unfinished);
+        } else if self.is_done_again(op) {
             self.sign(op, position, "again");
             return Ok(State::Unfinished);
         }
         let value = match &self.graph.op(op).kind {
             OpKind::Call(_) | OpKind::Sleep(_) | OpKind::Wait { .. } | OpKind::Child { .. } => {
+                self.inspect_step(op, position).await?;
                 return self.step(op, position).await;
             }
             OpKind::Compute(formula) | OpKind::Finish(formula) if self.needs_value(op) => {

@@ -1,41 +1,60 @@
-//! The values of one run, at its home.
+//! The values of one run, at its home: its input, its output's bytes, and what each step was given
+//! and gave.
+
+mod attempts;
+mod found;
+mod input;
+mod masks;
+mod output;
+mod recent;
+mod rerun;
+mod shown;
+mod sources;
+mod step;
+mod whole;
 
 use std::sync::Arc;
 
-use axum::extract::State;
-use axum::response::Response;
-use levada_api::{Caller, Content, Operation, Problem, Routes, Segments};
+use axum::Router;
+use axum::routing::{get, post};
+use levada_api::{Content, Operation, Routes};
 
-use super::describe;
-use super::runs::{Wait, find, wait_for};
+use super::describe::Run;
+use super::runs::Waiting;
 use super::state::{Records, RunStarter};
+use sources::Sources;
 
-pub(super) fn routes(starter: &Arc<RunStarter>, _records: &Arc<Records>) -> Routes {
-    let about_blob =
-        Operation::get("/v1/runs/{id}/blobs/{blob}", "getBlob", "Bytes of a run's output");
+const KEY: (&str, &str) =
+    ("Idempotency-Key", "A repeat with the same key has no effect of its own.");
+const TRACE: (&str, &str) = ("traceparent", "The span under which the run is traced.");
+
+#[rustfmt::skip]
+pub(super) fn routes(starter: &Arc<RunStarter>, records: &Arc<Records>) -> Routes {
     Routes::default()
-        .add(blob, about_blob.answers(200, Content::BYTES))
-        .map(|router| router.with_state(starter.runs.clone()))
+        .add(output::blob, Operation::get("/v1/runs/{id}/blobs/{blob}", "getBlob", "Bytes of a run's output")
+            .answers(200, Content::BYTES))
+        .add(input::show, Operation::get("/v1/runs/{id}/input", "getInput", "A run's input, with secrets masked")
+            .query::<input::Wanted>().gives::<serde_json::Value>().answers(200, Content::BYTES))
+        .add(input::blob, Operation::get("/v1/runs/{id}/input/blobs/{blob}", "getInputBlob", "Bytes of a run's input")
+            .answers(200, Content::BYTES))
+        .add(rerun::start, Operation::post("/v1/runs/{id}/rerun", "rerun", "Start a new run with the same input")
+            .header(KEY).header(TRACE).query::<Waiting>()
+            .answers(200, Content::json::<Run>()).answers(202, Content::json::<Run>()))
+        .add(step::show, Operation::get("/v1/runs/{id}/steps/{step}", "getStep", "Each attempt at one step, with its arguments, result and trace")
+            .query::<step::Wanted>().gives::<step::StepValues>())
+        .add(whole::show, Operation::get("/v1/runs/{id}/values/{value}", "getValue", "The whole of a step's arguments or result")
+            .gives::<shown::ShownValue>())
+        .add(whole::blob, Operation::get("/v1/runs/{id}/values/{value}/blobs/{blob}", "getValueBlob", "Bytes of a step's arguments or result")
+            .answers(200, Content::BYTES))
+        .map(|router| router.with_state(Sources::new(starter, records)))
 }
 
 /// Returns the routes that only peers reach.
-#[allow(dead_code)]
-pub(super) fn peer_routes(_starter: &Arc<RunStarter>, _records: &Arc<Records>) -> axum::Router {
-    axum::Router::new()
-}
-
-async fn blob(
-    State(runs): State<Arc<super::Runs>>,
-    path: Segments<(String, String)>,
-    caller: Caller,
-) -> Result<Response, Problem> {
-    let (id, blob) = path?.0;
-    let (_, end) = wait_for(&runs, find(&runs.home, &id, &caller).await?, Wait::No).await?;
-    let found = end
-        .as_ref()
-        .zip(blob.parse().ok())
-        .and_then(|(end, index): (_, usize)| end.value.blobs.get(index));
-    let (_, bytes) =
-        found.ok_or_else(|| Problem::not_found(format!("run {id} has no blob `{blob}`")))?;
-    Ok(describe::bytes(bytes))
+pub(super) fn peer_routes(starter: &Arc<RunStarter>, records: &Arc<Records>) -> Router {
+    Router::new()
+        .route("/peer/attempts/{run}/{search}", get(attempts::tell_peer))
+        .route("/peer/arguments/{run}/{segment}/{offset}", get(attempts::give_arguments))
+        .route("/peer/given-secrets/{workflows}", get(masks::tell_peer))
+        .with_state(records.clone())
+        .route("/peer/rerun/{workflow}", post(rerun::take_over).with_state(starter.clone()))
 }

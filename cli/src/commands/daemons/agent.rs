@@ -94,6 +94,9 @@ pub struct Arguments {
     /// How much it keeps of what functions print; 0 is none [default: 256Mi]
     #[arg(long, value_name = "SIZE")]
     logs_size: Option<String>,
+    /// How much it keeps of the arguments and traces of failed attempts; 0 is none [default: 256Mi]
+    #[arg(long, value_name = "SIZE")]
+    failures_size: Option<String>,
     /// Send traces to this OpenTelemetry collector, by OTLP over HTTP
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<String>,
@@ -173,6 +176,7 @@ impl Arguments {
             max_runs: self.max_runs.map(u32::from),
             history_age: duration("history-age", &self.history_age)?,
             history_bytes: parse("history-size", self.history_size.clone(), A_SIZE, parse_size)?,
+            failures_bytes: size_or_zero("failures-size", &self.failures_size)?,
             steps_bytes: size_or_zero("steps-size", &self.steps_size)?,
             logs_bytes: size_or_zero("logs-size", &self.logs_size)?,
             traces: TraceSettings { endpoint: endpoint.map(String::from), share: self.otlp_sample },
