@@ -23,6 +23,11 @@ impl ControllerHandle {
         self.0.borrow().is_some()
     }
 
+    /// Returns a receiver that wakes whenever the connection is made or lost.
+    pub fn subscribe(&self) -> watch::Receiver<Option<Connection>> {
+        self.0.subscribe()
+    }
+
     pub fn say_goodbye(&self) {
         self.0.borrow().iter().for_each(|connection| connection.close(0u32.into(), b""));
     }

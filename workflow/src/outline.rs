@@ -1,10 +1,10 @@
 //! The graph as people draw it: one vertex for each step, and no bodies.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use levada_proto::OpId;
 
-use crate::{OpKind, Workflow};
+use crate::{Op, OpKind, Workflow};
 
 /// A workflow's steps and the edges between them. Each vertex comes after those that lead to it.
 #[derive(Default)]
@@ -13,12 +13,14 @@ pub struct Outline<'a> {
     /// The edges by source and target, each with the pairs of labels under which the metrics count
     /// its bytes.
     pub edges: BTreeMap<(usize, usize), Vec<[&'a str; 2]>>,
+    /// The edges that only bring a value into a block, and are no way to reach their target.
+    pub reads: BTreeSet<(usize, usize)>,
 }
 
 pub struct Vertex<'a> {
     pub label: &'a str,
-    /// A step's keyword; `input`, `output` or `on_failure`; or `join`, where the branches of a
-    /// block meet.
+    /// A step's keyword; `input` or `output`; `catch`, `finally` or `on_failure`, where such a
+    /// handler begins; or `join`, where the branches of a block meet.
     pub kind: &'static str,
     /// The function or workflow that it calls.
     pub target: Option<&'a str>,
@@ -57,11 +59,14 @@ impl<'a> Drawing<'a> {
             (OpKind::Start, None) => ("input", None),
             (OpKind::Start, _) if is_on_failure => ("on_failure", None),
             (OpKind::Finish(_), _) if is_on_failure => return,
-            (OpKind::Start, Some(block)) => return self.alias(id, self.vertex_of[&block]),
+            (OpKind::Start, Some(block)) => return self.open_body(id, block),
             (OpKind::Finish(_), _) if owner == graph.outer_try => ("output", None),
             (OpKind::Finish(_), None) => return,
             (OpKind::Finish(_), Some(block)) => {
+                // No path goes on from a `fail`.
+                let fails = |last: &Op| matches!(last.kind, OpKind::Fail(_) | OpKind::Raise(_));
                 let own = before.filter(|last| graph.op(*last).body == op.body);
+                let own = own.filter(|last| !fails(graph.op(*last)));
                 return self.last_ops.entry(block).or_default().extend(own);
             }
             (OpKind::Call(call), _) => {
@@ -70,15 +75,47 @@ impl<'a> Drawing<'a> {
             (OpKind::Child { workflow, .. }, _) => ("workflow", Some(&**workflow)),
             (OpKind::Compute(_), _) => ("value", None),
             (OpKind::Fail(_) | OpKind::Raise(_), _) => ("fail", None),
-            (OpKind::Switch(_), _) => ("switch", None),
+            (OpKind::Switch(cases), _) => {
+                // With no default, a path leads around all the cases.
+                if cases.iter().all(|case| case.when.is_some()) {
+                    self.last_ops.insert(id, vec![id]);
+                }
+                ("switch", None)
+            }
             (OpKind::Foreach { .. }, _) => ("foreach", None),
             (OpKind::Loop { .. }, _) => ("loop", None),
             (OpKind::Try(_), _) => ("try", None),
             (OpKind::Sleep(_), _) => ("sleep", None),
             (OpKind::Wait { .. }, _) => ("wait", None),
         };
-        let vertex = self.add(id, kind, target, before.collect());
+        let before = Vec::from_iter(before);
+        let vertex = self.add(id, kind, target, before.clone());
         self.alias(id, vertex);
+        let (inside, outside): (Vec<_>, Vec<_>) =
+            before.into_iter().partition(|source| graph.op(*source).body == op.body);
+        let ways = BTreeSet::from_iter(inside.into_iter().map(|source| self.end_of(source)));
+        let read = BTreeSet::from_iter(outside.into_iter().map(|source| self.end_of(source)));
+        self.outline.reads.extend(read.difference(&ways).map(|source| (*source, vertex)));
+    }
+
+    /// Draws the first op of a block's body. Only a handler gets a vertex of its own.
+    fn open_body(&mut self, start: OpId, block: OpId) {
+        let graph = &self.workflow.graph;
+        let body = Some(graph.op(start).body);
+        let vertex = match graph.op(block).kind {
+            OpKind::Try(parts) if parts.catch == body => {
+                // It leaves from the `try` itself, and not from the end of its steps.
+                let vertex = self.add(start, "catch", None, Vec::new());
+                self.outline.edges.insert((self.vertex_of[&block], vertex), Vec::new());
+                vertex
+            }
+            OpKind::Try(parts) if parts.finally == body => {
+                let last = self.last_ops.remove(&block).filter(|last| !last.is_empty());
+                self.add(start, "finally", None, last.unwrap_or(vec![block]))
+            }
+            _ => self.vertex_of[&block],
+        };
+        self.alias(start, vertex);
     }
 
     fn alias(&mut self, op: OpId, vertex: usize) {
@@ -124,13 +161,15 @@ mod tests {
     fn edges(steps: &str) -> String {
         let source = format!("name: w\nfunctions: {{f: {{handler: m.f}}}}\nsteps: {steps}");
         let workflow = Workflow::parse(&source, "w".as_ref()).unwrap();
-        let Outline { vertices, edges } = workflow.outline();
+        let Outline { vertices, edges, reads } = workflow.outline();
         let name = |index: usize| match vertices[index].kind {
             "join" => format!("/{}", vertices[index].label),
+            kind @ ("catch" | "finally") => kind.to_owned(),
             _ => vertices[index].label.to_owned(),
         };
-        Vec::from_iter(edges.keys().map(|(from, to)| format!("{}>{}", name(*from), name(*to))))
-            .join(" ")
+        let arrow = |edge| if reads.contains(edge) { '~' } else { '>' };
+        let edges = edges.keys().map(|it| format!("{}{}{}", name(it.0), arrow(it), name(it.1)));
+        Vec::from_iter(edges).join(" ")
     }
 
     #[test]
@@ -139,9 +178,32 @@ mod tests {
         assert_eq!(edges(each), "input>each each>a a>b b>output");
         let cases = "[{id: s, switch: [{when: true, steps: [{id: a, call: f}]}, {steps: []}]}]";
         assert_eq!(edges(cases), "input>s s>a s>/s a>/s /s>output");
-        let tidy = "[{id: t, try: [{id: a, call: f}], finally: [{id: b, call: f}]}]";
-        assert_eq!(edges(tidy), "input>t t>a t>b a>/t b>/t /t>output");
         let told = "[{id: a, call: f}]\non_failure: [{id: b, call: f}]";
         assert_eq!(edges(told), "input>a a>output on_failure>b");
+    }
+
+    #[test]
+    fn a_switch_without_a_default_has_a_path_around_it_and_a_fail_leads_nowhere() {
+        let maybe = "[{id: s, switch: [{when: true, steps: [{id: a, call: f}]}]}]";
+        assert_eq!(edges(maybe), "input>s s>a s>/s a>/s /s>output");
+        let guard =
+            "[{id: s, switch: [{when: true, steps: [{id: no, fail: x}]}]}, {id: a, call: f}]";
+        assert_eq!(edges(guard), "input>s s>no s>a a>output");
+    }
+
+    #[test]
+    fn reading_a_value_from_outside_a_block_is_no_way_into_it() {
+        let case = "{when: true, steps: [{id: a, call: f, with: {x: '${ input }'}}]}";
+        let steps = format!("[{{id: s, switch: [{case}]}}]");
+        assert_eq!(edges(&steps), "input>s input~a s>a s>/s a>/s /s>output");
+    }
+
+    #[test]
+    fn a_finally_follows_the_steps_and_the_catch() {
+        let tidy = "[{id: t, try: [{id: a, call: f}], catch: [{id: b, call: f}], finally: [{id: c, call: f}]}]";
+        assert_eq!(
+            edges(tidy),
+            "input>t t>a t>catch a>finally catch>b b>finally finally>c c>output"
+        );
     }
 }

@@ -3,14 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use axum::extract::State;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response, views};
 use levada_proto::cluster::Cluster;
 use levada_system::blocking;
 use levada_workflow::{Outline, Vertex};
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::nodes::Gathered;
 use super::state::Monitoring;
@@ -23,6 +24,8 @@ pub(super) struct Graph {
     /// Each after those that lead to it.
     steps: Vec<GraphStep>,
     edges: Vec<GraphEdge>,
+    /// The JSON Schema that a run's input must fit, if the workflow has one.
+    input_schema: Option<serde_json::Value>,
     /// Those that did not answer.
     missing_nodes: Vec<String>,
 }
@@ -31,7 +34,8 @@ pub(super) struct Graph {
 struct GraphStep {
     /// Its id, or else its kind and line.
     step: String,
-    /// Its keyword; `input` or `output`; or `join`, where the branches of a block meet.
+    /// Its keyword; `input` or `output`; `catch`, `finally` or `on_failure`, where such a handler
+    /// begins; or `join`, where the branches of a block meet.
     kind: &'static str,
     /// The function or workflow that it calls.
     target: Option<String>,
@@ -46,30 +50,48 @@ struct GraphEdge {
     /// An index into `steps`.
     from: usize,
     to: usize,
-    /// In an average run since the agents started. Null before the first has ended.
+    /// The average size of one value that this version has passed along it. Null if none has passed
+    /// since the agents started.
     bytes: Option<u64>,
+    /// True if it only brings a value into a block, and is no way to reach its target.
+    only_reads: bool,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Asked {
+    version: String,
 }
 
 pub(super) async fn draw(
     State(monitoring): State<Arc<Monitoring>>,
     name: Segments<String>,
 ) -> Result<Response, Problem> {
-    let name = name?.0;
-    let (deployed, cluster) =
-        (monitoring.admission.active(&name)?, monitoring.nodes.cluster.borrow().clone());
-    let own = monitoring.metrics.traffic(&name);
-    let traffic = monitoring
-        .nodes
-        .gather(own, |node| monitoring.nodes.ask_for(node, format!("/peer/traffic/{name}")))
-        .await;
+    let (name, nodes) = (name?.0, &monitoring.nodes);
+    let (deployed, cluster) = (loaded(&monitoring, &name)?, nodes.cluster.borrow().clone());
+    let uri = format!("/peer/traffic/{name}?version={}", deployed.version.loaded.id);
+    let version = deployed.version.clone();
+    let own = blocking(move || version.metrics.traffic());
+    let traffic = nodes.gather(own, |node| nodes.ask_for(node, uri.clone())).await;
     Ok(blocking(move || json_response(describe(&deployed, &cluster, traffic))).await)
 }
 
 pub(super) async fn tell_peer(
     State(monitoring): State<Arc<Monitoring>>,
     name: Segments<String>,
+    query: Result<Query<Asked>, QueryRejection>,
 ) -> Result<Response, Problem> {
-    Ok(json_response(monitoring.metrics.traffic(&name?.0).await))
+    let (name, Asked { version: wanted }) = (name?.0, query?.0);
+    let version = loaded(&monitoring, &name).ok().map(|deployed| deployed.version);
+    let version = version.filter(|version| version.loaded.id == wanted);
+    let traffic = move || version.map(|version| version.metrics.traffic()).unwrap_or_default();
+    Ok(blocking(move || json_response(traffic())).await)
+}
+
+/// Returns the workflow's active deployment, even on a node that takes no new runs.
+fn loaded(monitoring: &Monitoring, name: &str) -> Result<Deployed, Problem> {
+    let admission = &monitoring.admission;
+    let deployed = admission.serving.borrow().catalog.active.get(name).cloned();
+    Ok(deployed.map_or_else(|| admission.active(name), Ok)?)
 }
 
 fn describe(
@@ -77,15 +99,17 @@ fn describe(
     cluster: &Cluster,
     traffic: Gathered<Traffic>,
 ) -> Graph {
-    let runs: f64 = traffic.answers.iter().map(|(_, traffic)| traffic.runs).sum();
-    let mut passed: HashMap<[&str; 2], f64> = HashMap::new();
-    for (from, to, bytes) in traffic.answers.iter().flat_map(|(_, traffic)| &traffic.edges) {
-        *passed.entry([from, to]).or_default() += bytes;
+    // A node counts values and their bytes together, so its restart leaves their ratio right.
+    let mut passed: HashMap<[&str; 2], (u64, u64)> = HashMap::new();
+    for edge in traffic.answers.iter().flat_map(|(_, traffic)| &traffic.edges) {
+        let (values, bytes) = passed.entry([&edge.from, &edge.to]).or_default();
+        *values += edge.values;
+        *bytes += edge.bytes;
     }
     let groups = deployment.plan.groups.iter();
     let group_of: HashMap<&str, _> =
         groups.flat_map(|group| group.steps.iter().map(move |step| (&**step, group))).collect();
-    let Outline { vertices, edges } = version.workflow.outline();
+    let Outline { vertices, edges, reads } = version.workflow.outline();
     let step = |Vertex { label, kind, target, block }| GraphStep {
         nodes: group_of
             .get(label)
@@ -97,13 +121,16 @@ fn describe(
         block,
     };
     let edges = edges.into_iter().map(|((from, to), counted_as)| {
-        let bytes: f64 = counted_as.iter().filter_map(|labels| passed.get(labels)).sum();
-        GraphEdge { from, to, bytes: (runs > 0.0).then(|| (bytes / runs).round() as u64) }
+        let counts = counted_as.iter().filter_map(|labels| passed.get(labels));
+        let averages = counts.filter_map(|(values, bytes)| bytes.checked_div(*values));
+        let bytes = averages.reduce(|sum, average| sum + average);
+        GraphEdge { from, to, bytes, only_reads: reads.contains(&(from, to)) }
     });
     Graph {
         version: version.loaded.id.clone(),
         steps: vertices.into_iter().map(step).collect(),
         edges: edges.collect(),
+        input_schema: version.workflow.input_schema.as_ref().map(|it| it.source.clone()),
         missing_nodes: traffic.missing_nodes.clone(),
     }
 }

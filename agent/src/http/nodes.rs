@@ -1,6 +1,8 @@
 //! Asks other daemons: the controller for changes to the cluster, and one node or all for what
 //! they have.
 
+mod outages;
+
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,8 +18,12 @@ use levada_api::{ClusterView, Problem};
 use levada_api::{WholeBody, join_chunks};
 use levada_proto::cluster::Member;
 use levada_proto::{NodeId, control};
-use levada_system::blocking_if_large;
+use levada_steplog::Micros;
+use levada_system::{blocking_if_large, wall_clock};
+pub(super) use outages::Outage;
+use outages::Outages;
 use serde::de::DeserializeOwned;
+use tokio::sync::watch;
 
 use crate::controller::ControllerHandle;
 use crate::peers::Peers;
@@ -30,6 +36,9 @@ pub(crate) struct Nodes {
     pub cluster: ClusterView,
     pub peers: Peers,
     pub controller: ControllerHandle,
+    /// When this agent started.
+    pub started_at: Micros,
+    outages: watch::Receiver<Outages>,
 }
 
 /// Marks a request that another agent has passed on.
@@ -45,14 +54,19 @@ pub(super) struct Gathered<T> {
 }
 
 impl Nodes {
-    #[allow(dead_code)]
     pub fn new(
         own: NodeId,
         cluster: ClusterView,
         peers: Peers,
         controller: ControllerHandle,
     ) -> Self {
-        Self { own, cluster, peers, controller }
+        let outages = Outages::watch(cluster.clone(), controller.clone());
+        Self { own, cluster, peers, controller, started_at: wall_clock(), outages }
+    }
+
+    /// Returns the outages that this agent has seen, newest first.
+    pub(super) fn outages(&self) -> Vec<Outage> {
+        self.outages.borrow().list.iter().rev().cloned().collect()
     }
 
     /// Asks every node. `own` answers for this one, and `ask` for each of the others.

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use axum::extract::State;
 use axum::response::Response;
+use levada_api::shapes::Time;
 use levada_api::{Caller, Problem, json_response, metrics_response};
 use levada_proto::NodeId;
 use levada_steplog::Micros;
@@ -13,7 +14,7 @@ use levada_system::wall_clock;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::nodes::Gathered;
+use super::nodes::{self, Gathered};
 use super::state::Monitoring;
 use crate::version::Closed;
 
@@ -22,6 +23,21 @@ pub(super) struct Usage {
     nodes: Vec<NodeUsage>,
     /// Those that did not answer.
     missing_nodes: Vec<String>,
+    /// Whether the agent that was asked is connected to the controller. If it is not, the statuses
+    /// in its list of nodes are those that it last heard.
+    has_controller: bool,
+    /// Those that the agent has seen since it started, newest first. It remembers 100 that ended.
+    outages: Vec<Outage>,
+}
+
+/// A time in which a node was down, or the agent that was asked had lost the controller.
+#[derive(Serialize, JsonSchema)]
+struct Outage {
+    /// Null for the controller.
+    node: Option<String>,
+    began_at: Time,
+    /// Null while it lasts.
+    ended_at: Option<Time>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -37,6 +53,8 @@ struct NodeUsage {
 pub(super) struct Load {
     /// Of Levada.
     version: String,
+    /// When its agent started.
+    started_at: Option<Time>,
     instances: u32,
     /// Queued or running.
     calls: u64,
@@ -74,7 +92,17 @@ pub(super) async fn list(State(monitoring): State<Arc<Monitoring>>) -> Response 
         load,
         clock_offset_seconds,
     });
-    json_response(Usage { nodes: nodes.collect(), missing_nodes })
+    let outage = |nodes::Outage { node, began_at, ended_at }| Outage {
+        node,
+        began_at: Time::from_micros(began_at),
+        ended_at: ended_at.map(Time::from_micros),
+    };
+    json_response(Usage {
+        nodes: nodes.collect(),
+        missing_nodes,
+        has_controller: monitoring.nodes.controller.is_connected(),
+        outages: monitoring.nodes.outages().into_iter().map(outage).collect(),
+    })
 }
 
 async fn ask(monitoring: &Monitoring, node: NodeId) -> Option<(Load, f64)> {
@@ -148,6 +176,7 @@ async fn measure(monitoring: &Monitoring) -> Load {
     Load {
         database_problem,
         version: env!("CARGO_PKG_VERSION").into(),
+        started_at: Some(Time::from_micros(monitoring.nodes.started_at)),
         instances: instances.slots,
         calls: calls as u64,
         asked_bytes: instances.memory_bytes,

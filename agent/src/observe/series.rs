@@ -34,12 +34,20 @@ pub(super) struct WorkflowSeries {
     pub waiting: IntGaugeVec,
 }
 
-/// What one workflow has passed between its steps on one node, since it was loaded there.
+/// What one version of a workflow has passed between its steps on one node, since it was loaded there.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Traffic {
-    pub runs: f64,
-    /// Each edge's source step, target step and bytes. An edge may be listed several times.
-    pub edges: Vec<(String, String, f64)>,
+    /// An edge may be listed several times.
+    pub edges: Vec<EdgeTraffic>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct EdgeTraffic {
+    pub from: String,
+    pub to: String,
+    pub values: u64,
+    /// Of all those values.
+    pub bytes: u64,
 }
 
 impl WorkflowSeries {
@@ -154,14 +162,7 @@ impl WorkflowSeries {
     }
 
     pub fn traffic(&self) -> Traffic {
-        let edge = |metric: Metric| {
-            let (from, to) = label(&metric, "from").zip(label(&metric, "to"))?;
-            Some((from, to, metric.get_counter().get_value()))
-        };
-        Traffic {
-            edges: metrics_of(&self.edge_bytes).filter_map(edge).collect(),
-            runs: metrics_of(&self.runs).map(|runs| runs.get_counter().get_value()).sum(),
-        }
+        Traffic::default()
     }
 }
 

@@ -8,21 +8,30 @@ use parking_lot::Mutex;
 use prometheus::{Histogram, IntCounter, IntCounterVec, IntGauge};
 use rustc_hash::FxHashMap;
 
-use super::series::WorkflowSeries;
+use super::series::{EdgeTraffic, Traffic, WorkflowSeries};
 
 pub(crate) struct VersionMetrics {
     series: Arc<WorkflowSeries>,
     workflow: Arc<Workflow>,
     /// Each step's series, indexed by op. Only steps that run on this node get series.
     steps: Vec<OnceLock<StepMetrics>>,
-    /// Each edge's counter of bytes, by its two ends and its path.
-    edges: Mutex<FxHashMap<([OpId; 2], &'static str), IntCounter>>,
+    /// Each edge's counters, by its two ends and its path.
+    edges: Mutex<FxHashMap<([OpId; 2], &'static str), EdgeCounters>>,
     pub succeeded: IntCounter,
     pub failed: IntCounter,
     pub cancelled: IntCounter,
     pub recoveries: IntCounter,
     pub run_duration: Histogram,
     pub active_runs: IntGauge,
+}
+
+struct EdgeCounters {
+    /// The bytes of all the workflow's versions.
+    series: IntCounter,
+    /// How many values this version has passed.
+    values: u64,
+    /// The bytes of those.
+    bytes: u64,
 }
 
 pub(crate) struct StepMetrics {
@@ -108,8 +117,24 @@ impl VersionMetrics {
     pub fn count_edge(&self, edge: [OpId; 2], path: &'static str, bytes: u64) {
         let look_up = || {
             let [from, to] = edge.map(|op| self.workflow.graph.op(op).label.as_str());
-            self.series.edge_bytes.with_label_values(&[from, to, path])
+            let series = self.series.edge_bytes.with_label_values(&[from, to, path]);
+            EdgeCounters { series, values: 0, bytes: 0 }
         };
-        self.edges.lock().entry((edge, path)).or_insert_with(look_up).inc_by(bytes);
+        let mut edges = self.edges.lock();
+        let counters = edges.entry((edge, path)).or_insert_with(look_up);
+        counters.series.inc_by(bytes);
+        counters.values += 1;
+        counters.bytes += bytes;
+    }
+
+    pub fn traffic(&self) -> Traffic {
+        // The labels are copied after the lock is released, since every hop takes it.
+        let counts: Vec<_> =
+            self.edges.lock().iter().map(|((edge, _), it)| (*edge, it.values, it.bytes)).collect();
+        let describe = |(edge, values, bytes): ([OpId; 2], _, _)| {
+            let [from, to] = edge.map(|op| self.workflow.graph.op(op).label.clone());
+            EdgeTraffic { from, to, values, bytes }
+        };
+        Traffic { edges: counts.into_iter().map(describe).collect() }
     }
 }
