@@ -18,7 +18,7 @@ install -D -m 644 -t "$share/levada/config" packaging/config/*
 # It will hold a join token.
 chmod 600 "$share/levada/config/agent.toml"
 install -D -m 644 LICENSE "$share/doc/levada/copyright"
-install -m 644 agent/page/vendor/dagre.LICENSE README.md LICENSE "$share/doc/levada"
+install -m 644 agent/page/vendor/*.LICENSE README.md LICENSE "$share/doc/levada"
 cp -r --no-preserve=mode docs "$share/doc/levada"
 tar -c --exclude=__pycache__ --exclude='.*' --mode=go-w,a+rX deploy examples/wordcount |
     tar -x --no-same-owner -C "$share/levada"

@@ -1,77 +1,93 @@
-// Chooses the view by the address's fragment, such as `#/runs/ID`.
+// The frame around every view. The address's fragment, such as `#/runs/ID`, chooses the view.
 
-import { report, token } from "./api.js";
-import { login } from "./views/login.js";
-import { nodes } from "./views/nodes.js";
-import { run } from "./views/run.js";
-import { runs } from "./views/runs.js";
-import { workflow } from "./views/workflow.js";
-import { workflows } from "./views/workflows.js";
+import { token } from "./api.js";
+import { useEvent } from "./live.js";
+import { Session } from "./session.js";
+import { Announcements } from "./ui/announcements.js";
+import { button } from "./ui/parts.js";
+import { guardPointer } from "./ui/pointer.js";
+import { ThemeButton } from "./ui/theme.js";
+import { useEffect, useState } from "./vendor/hooks.js";
+import { h, render } from "./vendor/preact.js";
+import { Login } from "./views/login.js";
+import { Nodes } from "./views/nodes.js";
+import { Run } from "./views/run.js";
+import { Runs } from "./views/runs.js";
+import { Schedules } from "./views/schedules.js";
+import { Workflow } from "./views/workflow.js";
+import { Workflows } from "./views/workflows.js";
 
-/**
- * For each section, the view of all and that of one.
- * @type {Map<string, View[]>}
- */
+/** @type {Map<string, {title: string, all: View, one?: View}>} */
 const SECTIONS = new Map([
-  ["workflows", [workflows, workflow]],
-  ["runs", [runs, run]],
-  ["nodes", [nodes, nodes]],
+  ["workflows", { title: "Workflows", all: Workflows, one: Workflow }],
+  ["runs", { title: "Runs", all: Runs, one: Run }],
+  ["schedules", { title: "Schedules", all: Schedules }],
+  ["nodes", { title: "Nodes", all: Nodes }],
 ]);
 
-const element = (/** @type {string} */ selector) =>
-  /** @type {HTMLElement} */ (document.querySelector(selector));
-let life = new AbortController();
-
-function route() {
+/** Reads the fragment. A token in it logs in, and is taken out of the address. */
+function readPlace() {
   const given = new URLSearchParams(location.hash.slice(1)).get("token");
   if (given) {
     token.set(given);
     history.replaceState(null, "", "#/workflows");
   }
-  life.abort();
-  life = new AbortController();
-  report(null);
-  document.querySelector("dialog")?.close();
-
   const [place, query] = location.hash.split("?");
   const [, wanted, name = ""] = place.split("/");
   const section = SECTIONS.has(wanted) ? wanted : "workflows";
-  for (const tab of document.querySelectorAll("nav a")) {
-    tab.setAttribute(
-      "aria-current",
-      tab.getAttribute("href") === `#/${section}` ? "page" : "false",
-    );
-  }
-  document.title = `${name || section} · Levada`;
-  element("nav").hidden = element("#leave").hidden = !token.get();
-  const main = element("main");
-  main.replaceChildren();
-  main.focus({ preventScroll: true });
-  if (!token.get()) return login(main, route);
-  SECTIONS.get(section)?.[name ? 1 : 0](main, life.signal, name, new URLSearchParams(query));
+  return { section, name, query: new URLSearchParams(query), secret: token.get() };
 }
 
-/** @param {string} theme */
-function paint(theme) {
-  document.documentElement.dataset.theme = theme;
-  element("#theme").textContent = theme === "dark" ? "Light" : "Dark";
-}
+function App() {
+  const [{ section, name, query, secret }, setPlace] = useState(readPlace);
+  const [wasRefused, setRefused] = useState(false);
+  const look = () => setPlace(readPlace());
+  const leave = (/** @type {boolean} */ isRefused) => {
+    token.forget();
+    setRefused(isRefused);
+    look();
+  };
+  useEvent("hashchange", look);
+  useEvent("refused", () => leave(true));
+  useEffect(() => {
+    document.title = `${secret ? name || SECTIONS.get(section)?.title : "Log in"} · Levada`;
+    if (secret) document.querySelector("main")?.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }, [section, name, secret]);
 
-const darkness = matchMedia("(prefers-color-scheme: dark)");
-const repaint = () => paint(localStorage.getItem("theme") ?? (darkness.matches ? "dark" : "light"));
-darkness.addEventListener("change", repaint);
-element("#theme").addEventListener("click", () => {
-  localStorage.setItem(
-    "theme",
-    document.documentElement.dataset.theme === "dark" ? "light" : "dark",
+  const tabs = [...SECTIONS].map(([id, { title }]) =>
+    h("a", { href: `#/${id}`, "aria-current": id === section ? "page" : "false" }, title),
   );
-  repaint();
-});
-element("#leave").addEventListener("click", () => {
-  token.forget();
-  route();
-});
-addEventListener("hashchange", route);
-addEventListener("refused", route);
-repaint();
-route();
+  const views = SECTIONS.get(section);
+  const view = (name && views?.one) || views?.all || Workflows;
+  return [
+    h(
+      "header",
+      {},
+      h(
+        "a",
+        { class: "brand", href: "#/workflows" },
+        h("img", { src: "/page/icon.svg", alt: "" }),
+        "Levada",
+      ),
+      secret && h("nav", { "aria-label": "Sections" }, tabs),
+      h(
+        "div",
+        { class: "controls" },
+        h(ThemeButton, {}),
+        secret && button("Log out", () => leave(false)),
+      ),
+    ),
+    secret
+      ? h(
+          Session,
+          { key: secret },
+          h(view, { key: `${section}/${name}`, name, query }),
+          h(Announcements, {}),
+        )
+      : h("main", {}, h(Login, { wasRefused, onEnter: look })),
+  ];
+}
+
+guardPointer();
+render(h(App, {}), /** @type {Element} */ (document.getElementById("app")));

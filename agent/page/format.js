@@ -20,18 +20,50 @@ export function duration(seconds) {
     : `${(seconds / 86400).toFixed(1)} d`;
 }
 
+const MOMENT = new Intl.DateTimeFormat([], {
+  dateStyle: "medium",
+  timeStyle: "medium",
+  hourCycle: "h23",
+});
+const CLOCK = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
+
 /**
- * Since 1970. A `Date` would drop the microseconds.
- * @param {string} time
+ * The date and the time, in the browser's time zone.
+ * @param {string | number} time
  */
-export function seconds(time) {
-  const [whole, fraction = "0"] = time.replace("Z", "").split(".");
-  return Date.parse(`${whole}Z`) / 1e3 + Number(`0.${fraction}`);
+export const moment = (time) => MOMENT.format(new Date(time));
+
+/**
+ * The time of day, in the browser's time zone.
+ * @param {string | number} time
+ */
+export const clock = (time) => CLOCK.format(new Date(time));
+
+/**
+ * Such as `1 run` or `3 runs`.
+ * @param {number} number @param {string} noun
+ */
+export const count = (number, noun) =>
+  `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+
+/**
+ * A node's colour, which depends only on its name.
+ * @param {string} node
+ */
+export function hue(node) {
+  const number = [...node].reduce((sum, letter) => (sum * 31 + letter.charCodeAt(0)) % 100_003, 0);
+  // By the golden angle, names that count up get hues that lie far apart.
+  return Math.round(number * 137.508) % 360;
 }
 
-/** @param {string} time */
-export function moment(time) {
-  return new Date(time).toLocaleString([], { dateStyle: "medium", timeStyle: "medium" });
+/**
+ * Returns a test of whether any of some texts contains the search, in either case.
+ * @param {string} search
+ */
+export function finder(search) {
+  const wanted = search.trim().toLowerCase();
+  return (/** @type {(string | null | undefined)[]} */ ...texts) =>
+    texts.some((text) => text?.toLowerCase().includes(wanted));
 }
 
 /** @param {RunSummary} run */
@@ -40,13 +72,18 @@ export function took(run) {
 }
 
 /**
- * Such as `count[3] #2`, or `count[3] (redrive 1)`.
- * @param {Omit<Attempt, "node">} of
+ * Such as `count[3]`, or `count[3](2)` in a loop.
+ * @param {{step: string, items: number[], turns?: number[]}} of
  */
-export function attemptName({ step, items, turns, attempt, redrive }) {
-  const places = [...items.map((item) => `[${item}]`), ...turns.map((turn) => `(${turn})`)];
-  return inRedrive(step + places.join("") + (attempt > 1 ? ` #${attempt}` : ""), redrive);
-}
+export const stepName = ({ step, items, turns = [] }) =>
+  [step, ...items.map((item) => `[${item}]`), ...turns.map((turn) => `(${turn})`)].join("");
+
+/**
+ * Such as `count[3] #2`, or `count[3] (redrive 1)`.
+ * @param {Attempt} of
+ */
+export const attemptName = (of) =>
+  inRedrive(stepName(of) + (of.attempt > 1 ? ` #${of.attempt}` : ""), of.redrive);
 
 /** @param {string} name @param {number} redrive */
 export const inRedrive = (name, redrive) => (redrive ? `${name} (redrive ${redrive})` : name);

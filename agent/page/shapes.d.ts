@@ -1,5 +1,31 @@
 // The fields of the API's answers that the page reads.
 
+type Child = import("./vendor/preact.js").Child;
+
+/** JSON as it was written. A scalar is its text. */
+type Exact = Map<string, Exact> | Exact[] | string;
+
+/** `name` is that of one workflow or run, or empty. */
+type View = (props: { name: string; query: URLSearchParams }) => Child;
+
+/** What was last loaded and when, and the error of the latest try if that failed. */
+interface Live<T> {
+  data: T | null;
+  at: number;
+  error: unknown;
+}
+
+interface Token {
+  role: string;
+}
+
+interface Waiting {
+  step: string;
+  items: number[];
+  signal: string;
+  until: string | null;
+}
+
 interface RunSummary {
   id: string;
   workflow: string;
@@ -11,20 +37,30 @@ interface RunSummary {
   ended_at: string | null;
   redrives: number;
   duration_seconds: number | null;
+  waiting_for?: Waiting[];
+}
+
+interface RunPage {
+  runs: RunSummary[];
+  next: string | null;
+  missing_nodes: string[];
+}
+
+interface RedrivePreview {
+  version: string;
+  kept: Record<string, number>;
+  dropped: Record<string, number>;
 }
 
 interface StepError {
   kind: string;
   type: string | null;
   message: string;
+  trace?: string | null;
 }
 
 interface Run extends RunSummary {
-  output: unknown;
-  blobs: string[];
-  error:
-    | (StepError & { step: string | null; items: number[]; trace: string | null; data: unknown })
-    | null;
+  error: (StepError & { step: string | null; items: number[] }) | null;
 }
 
 interface Attempt {
@@ -63,8 +99,14 @@ interface Steps {
   missing_nodes: string[];
 }
 
+interface LogLine extends Attempt {
+  at: string;
+  text: string;
+}
+
 interface Logs {
-  lines: (Attempt & { at: string; text: string })[];
+  lines: LogLine[];
+  omitted: number;
   next: string;
   more: boolean;
   ended: boolean;
@@ -83,12 +125,75 @@ interface GraphEdge {
   from: number;
   to: number;
   bytes: number | null;
+  only_reads: boolean;
 }
 
 interface WorkflowGraph {
   version: string;
   steps: GraphStep[];
   edges: GraphEdge[];
+  input_schema: Schema | null;
+  missing_nodes: string[];
+}
+
+/** A JSON Schema. */
+interface Schema {
+  $ref?: string;
+  type?: string | string[];
+  title?: string;
+  description?: string;
+  format?: string;
+  enum?: unknown[];
+  default?: unknown;
+  properties?: Record<string, Schema>;
+  required?: string[];
+  items?: Schema;
+}
+
+interface Deployed {
+  name: string;
+  version: string;
+  deployed_at: string;
+}
+
+interface Version {
+  version: string;
+  active: boolean;
+  deployed_at: string;
+  token_id: string | null;
+  token_name: string | null;
+  images: { image: string; digest: string }[];
+}
+
+interface Schedule {
+  workflow: string;
+  id: string;
+  cron: string;
+  timezone: string;
+  paused: boolean;
+  next_at: string | null;
+  last: { run: string; scheduled_at: string; status: string | null } | null;
+  skipped: number | null;
+  skipped_by_reason: Record<string, number> | null;
+  backfilling: number | null;
+}
+
+interface BackfillPlan {
+  firings: { scheduled_at: string; run: string | null }[];
+  queued: number;
+}
+
+interface Outage {
+  node: string | null;
+  began_at: string;
+  ended_at: string | null;
+}
+
+interface Usage {
+  nodes: NodeUsage[];
+  missing_nodes: string[];
+  has_controller: boolean;
+  outages: Outage[];
 }
 
 interface NodeUsage {
@@ -103,6 +208,8 @@ interface NodeUsage {
   store_bytes: number;
   store_quota_bytes: number;
   unreachable: string[];
+  started_at: string | null;
+  database_problem: string | null;
 }
 
 interface Member {
@@ -113,6 +220,3 @@ interface Member {
   slots: number;
   memory_bytes: number;
 }
-
-/** Fills `main`, and keeps it fresh until `signal` says that the user has left. */
-type View = (main: HTMLElement, signal: AbortSignal, name: string, query: URLSearchParams) => void;

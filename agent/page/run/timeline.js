@@ -1,250 +1,197 @@
 // A run's steps, each with a bar. In a large run, those of a kind share a row until it is opened.
 
-import { button, droppedNotices, fill, h, menu, notice, table, unanswered } from "../dom.js";
-import { attemptName, clip, duration, errorText, groupBy, inRedrive, size } from "../format.js";
-import { openStep } from "./step.js";
+import {
+  attemptName,
+  clip,
+  count,
+  duration,
+  errorText,
+  finder,
+  groupBy,
+  inRedrive,
+  size,
+} from "../format.js";
+import { LoadState } from "../session.js";
+import {
+  button,
+  droppedNotices,
+  heading,
+  menu,
+  nodeName,
+  notice,
+  searchBox,
+  table,
+  unanswered,
+} from "../ui/parts.js";
+import { useMemo, useState } from "../vendor/hooks.js";
+import { h } from "../vendor/preact.js";
+import { bar, endOf, groupBar, LEGEND } from "./bars.js";
+import { identity } from "./step.js";
 
 const MOST_PLAIN_ROWS = 40;
-const ROWS_AT_ONCE = 200;
-/** A group's bar is drawn in this many slices, however many steps it has. */
-const SLICES = 200;
+const ROWS_AT_FIRST = 200;
+const MORE_ROWS = 1000;
+/** How many of its failures a group shows while it is closed. */
+const FAILURES_SHOWN = 3;
 const HEADINGS = ["Step", "Node", ">Queue", ">Cold start", ">Run", ">Peak", ">In", ">Out"];
+const KINDS = [["", "all"], ["critical", "critical path"], ["failed"], ["running"]];
 
-/** @typedef {Step & {start: number, end: number}} Placed */
-/** @typedef {(import("../dom.js").Child | import("../dom.js").Child[])[]} Row */
+/** @typedef {{step: Step, isInGroup: boolean} | {group: string, members: Step[]}} Row */
 
-export class Timeline {
-  /** @type {Placed[]} */ steps = [];
-  /** @type {Set<string>} */ opened = new Set();
-  whole = 1;
-  search = "";
-  only = "";
-  mostRows = ROWS_AT_ONCE;
-  notes = h("div");
-  rows = h("div", { class: "timeline" });
+/** @param {{live: Live<Steps>, onOpen: (step: Step) => void}} props */
+export function Timeline({ live, onOpen }) {
+  const [search, setSearch] = useState("");
+  const [kind, setKind] = useState("");
+  const [opened, setOpened] = useState(/** @type {string[]} */ ([]));
+  const [most, setMost] = useState(ROWS_AT_FIRST);
+  const {
+    steps = [],
+    omitted = 0,
+    dropped = [],
+    missing_nodes = [],
+  } = live.data ?? /** @type {Partial<Steps>} */ ({});
 
-  /** @param {string} run */
-  constructor(run) {
-    this.run = run;
-    const oninput = (/** @type {any} */ event) => this.change({ search: event.target.value });
-    const controls = h(
-      "div",
-      { class: "controls" },
-      h(
-        "label",
-        {},
-        "Find",
-        h("input", { type: "search", placeholder: "step, function or node", oninput }),
-      ),
-      menu("Show", ["all", "critical path", "failed", "running"], null, (only) =>
-        this.change({ only }),
-      ),
-    );
-    const key = (/** @type {string[]} */ [kind, text]) =>
-      h("span", {}, h("i", { class: kind }), text);
-    const parts = [
-      ["queue", "queued"],
-      ["cold", "cold start"],
-      ["work", "running"],
-      ["failed", "failed"],
-    ];
-    const legend = h(
-      "p",
-      { class: "legend" },
-      h("span", {}, h("b", { class: "critical" }, "◆"), "critical path"),
-      parts.map(key),
-    );
-    this.element = h(
-      "section",
-      {},
-      h("div", { class: "heading" }, h("h2", {}, "Steps"), controls),
-      this.notes,
-      this.rows,
-      legend,
-    );
-  }
-
-  /** @param {Steps} answer */
-  show({ steps, omitted, dropped, missing_nodes }) {
-    this.steps = steps.map((step) => {
-      const start = step.start_seconds;
-      return {
-        ...step,
-        start,
-        end: start + step.queue_seconds + step.cold_start_seconds + step.run_seconds,
-      };
-    });
-    this.whole = this.steps.reduce((latest, step) => Math.max(latest, step.end), 1e-6);
-    fill(
-      this.notes,
-      unanswered(missing_nodes),
-      omitted > 0 && notice(`${omitted} more are on record; levada show --steps lists them.`),
-      droppedNotices(dropped),
-    );
-    this.draw();
-  }
-
-  /** @param {Partial<Timeline>} settings */
-  change(settings) {
-    Object.assign(this, settings);
-    this.draw();
-  }
-
-  draw() {
-    const wanted = this.steps.filter(
+  const contents = useMemo(() => {
+    const matches = finder(search);
+    const wanted = steps.filter(
       (step) =>
-        (!this.only ||
-          (this.only === "critical path" ? step.critical : step.status === this.only)) &&
-        [attemptName(step), step.target ?? "", step.node].some((text) =>
-          text.includes(this.search),
-        ),
+        (!kind || (kind === "critical" ? step.critical : step.status === kind)) &&
+        matches(attemptName(step), step.target, step.node, step.error && errorText(step.error)),
     );
     if (!wanted.length)
-      return fill(
-        this.rows,
-        notice(this.steps.length ? "No step matches." : "No step is on record."),
+      return live.data && notice(steps.length ? "No step matches." : "No step is on record.");
+    const whole = steps.reduce((latest, step) => Math.max(latest, endOf(step)), 1e-6);
+    const toggle = (/** @type {string} */ group) =>
+      setOpened(
+        opened.includes(group) ? opened.filter((other) => other !== group) : [...opened, group],
       );
-    const rows =
-      wanted.length > MOST_PLAIN_ROWS
-        ? this.grouped(wanted)
-        : wanted.map((step) => () => this.row(step));
-    const left = rows.length - this.mostRows;
-    const showMore = () => this.change({ mostRows: this.mostRows + 5 * ROWS_AT_ONCE });
-    fill(
-      this.rows,
-      table(
-        [...HEADINGS, `0 to ${duration(this.whole)}`],
-        rows.slice(0, this.mostRows).map((make) => make()),
-      ),
-      left > 0 && h("p", {}, button(`Show more (${left} left)`, showMore, { "data-key": "more" })),
-    );
-  }
-
-  /** @param {Placed[]} steps @returns {(() => Row)[]} */
-  grouped(steps) {
-    let groups = groupBy(steps, (step) => inRedrive(step.step, step.redrive));
-    if (groups.size > MOST_PLAIN_ROWS)
-      groups = groupBy(steps, (step) => inRedrive(step.target ?? step.kind, step.redrive));
-    return [...groups].flatMap(([name, members]) => {
-      if (members.length === 1) return [() => this.row(members[0])];
-      // A failure shows even while its group is closed.
-      const shown = this.opened.has(name)
-        ? members
-        : members.filter((step) => step.error).slice(0, 3);
-      return [
-        () => this.groupRow(name, members),
-        ...shown.map((step) => () => this.row(step, true)),
-      ];
-    });
-  }
-
-  /** @param {Placed} step @returns {Row} */
-  row(step, isInGroup = false) {
-    const name = attemptName(step);
-    const open = {
-      class: isInGroup ? "plain inner" : "plain",
-      "data-key": `${name} ${step.queued_at}`,
-      "data-status": step.status,
-    };
-    const state = step.error
-      ? clip(errorText(step.error), 70)
-      : step.status !== "succeeded" && step.status;
-    /** @param {string} kind @param {number} from @param {number} length */
-    const part = (kind, from, length) =>
-      length > 0 &&
-      h("i", { class: kind, "--left": from / this.whole, "--width": length / this.whole });
+    const draw = (/** @type {Row} */ row) =>
+      "step" in row
+        ? stepRow(row.step, row.isInGroup, whole, onOpen)
+        : groupRow(row.group, row.members, whole, opened.includes(row.group), toggle);
+    const rows = arrange(wanted, opened);
     return [
-      [
-        mark(step.critical),
-        button(name, () => openStep(this.run, step), open),
-        state && h("small", { class: step.error ? "bad" : "quiet" }, state),
-      ],
-      step.node,
-      ...figures([step]),
+      table([...HEADINGS, `0 to ${duration(whole)}`], rows.slice(0, most).map(draw), "timeline"),
+      rows.length > most &&
+        h(
+          "p",
+          {},
+          button(`Show more (${rows.length - most} left)`, () => setMost(most + MORE_ROWS)),
+        ),
       h(
-        "span",
-        { class: "track" },
-        part("queue", step.start, step.queue_seconds),
-        part("cold", step.start + step.queue_seconds, step.cold_start_seconds),
-        part(step.error ? "failed" : "work", step.end - step.run_seconds, step.run_seconds),
+        "p",
+        { class: "legend" },
+        LEGEND,
+        wanted.length < steps.length &&
+          h("span", {}, `${wanted.length} of ${count(steps.length, "step")} match`),
       ),
     ];
-  }
+  }, [live.data, search, kind, opened, most]);
 
-  /** @param {string} name @param {Placed[]} members @returns {Row} */
-  groupRow(name, members) {
-    const toggle = () => {
-      this.opened.delete(name) || this.opened.add(name);
-      this.draw();
-    };
-    const opener = {
-      class: "plain group",
-      "data-key": `group ${name}`,
-      "aria-expanded": `${this.opened.has(name)}`,
-    };
-    const states = [...groupBy(members, (step) => step.status)].filter(
-      ([status]) => status !== "succeeded",
-    );
-    const summary = [
-      ...states.map(([status, steps]) => `${steps.length} ${status}`),
-      "longest times, total bytes",
-    ];
-    const nodes = [...new Set(members.map((step) => step.node))];
-    return [
-      [
-        mark(members.some((step) => step.critical)),
-        button(`${name} × ${members.length}`, toggle, opener),
-        h("small", { class: "quiet" }, summary.join("; ")),
-      ],
-      nodes.length > 1 ? `${nodes.length} nodes` : nodes[0],
-      ...figures(members),
-      h("span", { class: "track" }, this.slices(members)),
-    ];
-  }
+  return h(
+    "section",
+    { id: "steps" },
+    heading(
+      h("h2", {}, "Steps"),
+      menu("show", "Show", KINDS, kind, setKind),
+      searchBox("find-step", "Find a step, node or error", search, setSearch),
+    ),
+    h(LoadState, { of: live }),
+    unanswered(missing_nodes),
+    omitted > 0 &&
+      notice(
+        `${count(omitted, "more step")} are on record, and are not searched. “levada show --steps” lists them.`,
+      ),
+    droppedNotices(dropped),
+    contents,
+  );
+}
 
-  /**
-   * Where steps overlap, running hides a cold start, and that hides queueing.
-   * @param {Placed[]} steps
-   */
-  slices(steps) {
-    const kinds = Array(SLICES).fill("");
-    /** @param {string} kind @param {number} from @param {number} length */
-    const paint = (kind, from, length) =>
-      length > 0 &&
-      kinds.fill(
-        kind,
-        Math.floor((from / this.whole) * SLICES),
-        Math.ceil(((from + length) / this.whole) * SLICES),
-      );
-    for (const step of steps) paint("queue", step.start, step.queue_seconds);
-    for (const step of steps)
-      paint("cold", step.start + step.queue_seconds, step.cold_start_seconds);
-    for (const step of steps) paint("work", step.end - step.run_seconds, step.run_seconds);
-    const starts = [...kinds.keys()].filter((at) => kinds[at] !== kinds[at - 1]);
-    return starts.map(
-      (at, index) =>
-        kinds[at] &&
-        h("i", {
-          class: kinds[at],
-          "--left": at / SLICES,
-          "--width": ((starts[index + 1] ?? SLICES) - at) / SLICES,
-        }),
-    );
-  }
+/**
+ * @param {Step[]} steps
+ * @param {string[]} opened The groups whose members all show.
+ * @returns {Row[]}
+ */
+function arrange(steps, opened) {
+  if (steps.length <= MOST_PLAIN_ROWS) return steps.map((step) => ({ step, isInGroup: false }));
+  let groups = groupBy(steps, (step) => inRedrive(step.step, step.redrive));
+  if (groups.size > MOST_PLAIN_ROWS)
+    groups = groupBy(steps, (step) => inRedrive(step.target ?? step.kind, step.redrive));
+  return [...groups].flatMap(([group, members]) => {
+    if (members.length === 1)
+      return /** @type {Row[]} */ ([{ step: members[0], isInGroup: false }]);
+    const shown = opened.includes(group)
+      ? members
+      : members.filter((step) => step.error).slice(0, FAILURES_SHOWN);
+    return [{ group, members }, ...shown.map((step) => ({ step, isInGroup: true }))];
+  });
+}
+
+/**
+ * @param {Step} step
+ * @param {boolean} isInGroup
+ * @param {number} whole
+ * @param {(step: Step) => void} onOpen
+ */
+function stepRow(step, isInGroup, whole, onOpen) {
+  const state = step.error
+    ? clip(errorText(step.error), 70)
+    : step.status !== "succeeded" && step.status;
+  const name = h(
+    "div",
+    { class: isInGroup ? "name inner" : "name" },
+    mark(step.critical),
+    button(attemptName(step), () => onOpen(step), { class: "plain", "data-status": step.status }),
+    state && h("small", { class: step.error ? "bad" : "quiet" }, state),
+  );
+  return {
+    key: identity(step),
+    cells: [name, nodeName(step.node), ...figures([step]), bar(step, whole)],
+  };
+}
+
+/**
+ * @param {string} group
+ * @param {Step[]} members
+ * @param {number} whole
+ * @param {boolean} isOpen
+ * @param {(group: string) => void} toggle
+ */
+function groupRow(group, members, whole, isOpen, toggle) {
+  const states = [...groupBy(members, (step) => step.status)].filter(
+    ([status]) => status !== "succeeded",
+  );
+  const summary = [
+    ...states.map(([status, steps]) => `${steps.length} ${status}`),
+    "longest times, total bytes",
+  ];
+  const nodes = [...new Set(members.map((step) => step.node))];
+  const name = h(
+    "div",
+    { class: "name" },
+    mark(members.some((step) => step.critical)),
+    button(`${group} × ${members.length}`, () => toggle(group), {
+      class: "plain group repeats",
+      "aria-expanded": `${isOpen}`,
+    }),
+    h("small", { class: "quiet" }, summary.join("; ")),
+  );
+  const where = nodes.length > 1 ? `${nodes.length} nodes` : nodeName(nodes[0]);
+  return {
+    key: `group ${group}`,
+    cells: [name, where, ...figures(members), groupBar(members, whole)],
+  };
 }
 
 /** @param {boolean} isCritical */
-function mark(isCritical) {
-  return h(
+const mark = (isCritical) =>
+  h(
     "b",
-    {
-      class: "critical",
-      role: isCritical && "img",
-      "aria-label": isCritical && "On the critical path",
-    },
+    isCritical
+      ? { class: "critical", role: "img", "aria-label": "On the critical path" }
+      : { class: "critical" },
     isCritical && "◆",
   );
-}
 
 /** @param {Step[]} steps */
 function figures(steps) {

@@ -1,102 +1,163 @@
-import { get, path, report, send, watch } from "../api.js";
-import { badge, button, facts, fill, h, link } from "../dom.js";
-import { attemptName, errorText, moment, took } from "../format.js";
-import { logView } from "../run/logs.js";
-import { outputView } from "../run/output.js";
+import { Cancel } from "../actions/cancel.js";
+import { Redrive } from "../actions/redrive.js";
+import { Rerun } from "../actions/rerun.js";
+import { Start } from "../actions/start.js";
+import { get, getText, path } from "../api.js";
+import { moment, stepName, took } from "../format.js";
+import { parse, part, write } from "../json.js";
+import { useLive } from "../live.js";
+import { failure } from "../run/failure.js";
+import { canCancel, canRedrive, RunList } from "../run/list.js";
+import { LogView } from "../run/logs.js";
+import { Outages } from "../run/outages.js";
+import { identity, StepDialog } from "../run/step.js";
 import { Timeline } from "../run/timeline.js";
-import { runTable } from "./runs.js";
+import { Input, Output, useInput } from "../run/values.js";
+import { Waits } from "../run/waits.js";
+import { LoadState, useSession } from "../session.js";
+import { useDialog } from "../ui/dialog.js";
+import { badge, button, code, facts, heading, link, notice } from "../ui/parts.js";
+import { useMemo, useState } from "../vendor/hooks.js";
+import { h } from "../vendor/preact.js";
 
-/** @type {View} */
-export function run(main, signal, id) {
-  const [head, failure, children, output] = [h("div"), h("div"), h("div"), h("div")];
-  const timeline = new Timeline(id);
-  const rest = h(
-    "div",
-    { hidden: true },
-    timeline.element,
-    children,
-    output,
-    h("h2", {}, "Logs"),
-    logView(signal, id),
-  );
-  main.append(head, failure, rest);
+const PAUSE_MS = 500;
+const MOST_EDITED_CHARACTERS = 100_000;
 
-  const load = async () => {
-    // The run first: if it has ended, the steps that are read after it are all there.
-    /** @type {Run} */
-    const run = await get(path`runs/${id}?output=false`, signal);
-    /** @type {Steps} */
-    const steps = await get(path`runs/${id}/steps`, signal);
-    const hasChildren = steps.steps.some((step) => step.kind === "workflow");
-    return { run, steps, childRuns: hasChildren && (await get(path`runs?parent=${id}`, signal)) };
-  };
-  watch(
-    signal,
-    load,
-    ({ run, steps, childRuns }) => {
-      rest.hidden = false;
-      fill(head, heading(run));
-      fill(failure, run.error && run.status === "failed" && errorCard(run.error));
-      timeline.show(steps);
-      const all =
-        childRuns?.next && h("p", {}, h("a", { href: `#/runs?parent=${id}` }, "All child runs"));
-      fill(children, childRuns && [h("h2", {}, "Child runs"), runTable(childRuns.runs), all]);
-      if (run.status === "succeeded" && !output.firstChild)
-        fill(output, h("h2", {}, "Output"), outputView(signal, id));
-      // Cancelled steps may still be ending.
-      return (
-        run.ended_at !== null &&
-        !steps.steps.some((step) => ["queued", "running"].includes(step.status))
-      );
-    },
-    500,
-  );
-}
-
-/** @param {Run} run */
-function heading(run) {
-  // Routing again shows the run afresh.
-  const act = (/** @type {string} */ url) => () =>
-    send(url, { method: "POST" }).then(() => dispatchEvent(new Event("hashchange")), report);
-  const action =
-    (!run.ended_at && button("Cancel", act(path`runs/${run.id}/cancel`))) ||
-    (run.status !== "succeeded" &&
-      button("Redrive", act(path`runs/${run.id}/redrive`), { class: "primary" }));
+/**
+ * It goes on reading a run that has ended, since anyone may redrive it.
+ * @type {View}
+ */
+export function Run({ name: id }) {
+  const live = useLive((signal) => getText(path`runs/${id}?output=false`, signal), []);
+  const text = live.data;
+  /** @type {Run | null} */
+  const run = useMemo(() => text && JSON.parse(text), [text]);
+  const errorData = useMemo(() => part(parse(text ?? "null"), "error", "data"), [text]);
   return [
-    h(
-      "div",
-      { class: "heading" },
-      h("h1", {}, link("workflows", run.workflow), " ", badge(run.status)),
-      action,
-    ),
-    facts({
-      Run: h("code", {}, run.id),
-      Version: h("code", {}, run.version),
-      Started: moment(run.created_at),
-      Took: took(run),
-      Key: run.key,
-      Parent: run.parent && h("code", {}, link("runs", run.parent)),
-    }),
+    !run && h("h1", {}, "Run ", code(id)),
+    h(LoadState, { of: live }),
+    run && h(Details, { run, errorData }),
   ];
 }
 
-/** @param {NonNullable<Run["error"]>} error */
-function errorCard(error) {
-  const place =
-    error.step &&
-    attemptName({ step: error.step, items: error.items, turns: [], attempt: 1, redrive: 0 });
-  return h(
-    "section",
-    { class: "card error" },
-    h("h2", {}, place ? `Step “${place}” failed` : "The run failed"),
-    h("pre", { class: "bad" }, errorText(error)),
-    error.data !== null && h("pre", {}, JSON.stringify(error.data, null, 2)),
-    error.trace &&
-      h(
-        "details",
-        { open: true },
-        h("summary", { "data-key": "trace" }, "Trace"),
-        h("pre", {}, error.trace),
+/** @param {{run: Run, errorData: Exact}} props */
+function Details({ run, errorData }) {
+  const { id, error } = run;
+  const steps = useSteps(run);
+  const input = useInput(id);
+  const [opened, setOpened] = useState(/** @type {Step | null} */ (null));
+  const all = steps.data?.steps ?? [];
+  const place = error?.step && stepName({ step: error.step, items: error.items });
+  const culprit =
+    error &&
+    all
+      .filter(
+        ({ step, items, status }) => status === "failed" && stepName({ step, items }) === place,
+      )
+      .at(-1);
+  return [
+    h(Head, { run, input: input.data?.kept ?? null }),
+    run.status === "queued" &&
+      notice("It waits for its turn, since its workflow limits how many runs are under way."),
+    h(Outages, { run }),
+    h(Waits, { run }),
+    error &&
+      run.status === "failed" &&
+      failure(
+        error,
+        errorData,
+        heading(
+          h("h2", {}, place ? `Step “${place}” failed` : "The run failed"),
+          culprit &&
+            button(culprit.kind === "call" ? "See what it was given" : "Open the step", () =>
+              setOpened(culprit),
+            ),
+        ),
       ),
-  );
+    h(
+      "div",
+      { class: "pair" },
+      h(Input, { live: input }),
+      run.status === "succeeded" && h(Output, { id }),
+    ),
+    h(Timeline, { live: steps, onOpen: setOpened }),
+    all.some(({ kind }) => kind === "workflow") && [
+      h("h2", {}, "Child runs"),
+      h(RunList, { filter: `parent=${id}` }),
+    ],
+    h(LogView, { run }),
+    opened &&
+      h(StepDialog, {
+        key: identity(opened),
+        run,
+        opened,
+        steps: all,
+        onClose: () => setOpened(null),
+      }),
+  ];
+}
+
+/** @param {Run} run @returns {Live<Steps>} */
+function useSteps({ id, ended_at, redrives }) {
+  // The steps of a cancelled run may still be ending, and a node that is down may come back.
+  const isFinal = (/** @type {Steps} */ { steps, missing_nodes }) =>
+    ended_at !== null &&
+    !missing_nodes.length &&
+    !steps.some(({ status }) => status === "queued" || status === "running");
+  return useLive((signal) => get(path`runs/${id}/steps`, signal), [ended_at, redrives], {
+    pauseMs: PAUSE_MS,
+    isFinal,
+  });
+}
+
+/**
+ * Each button keeps its place whatever the run's status, so that none takes a click meant for another.
+ * @param {{run: Run, input: import("../ui/value.js").Described | null}} props
+ */
+function Head({ run, input }) {
+  const { mayAct } = useSession();
+  const [dialog, open] = useDialog();
+  const [cancels, setCancels] = useState(0);
+  const onWaiting = (/** @type {boolean} */ isWaiting) =>
+    setCancels((number) => number + (isWaiting ? 1 : -1));
+  const rerun = () => {
+    const text =
+      input && !input.blobs.length && !input.isMasked
+        ? write(input.value, MOST_EDITED_CHARACTERS)
+        : "";
+    const canEdit = text && text.length <= MOST_EDITED_CHARACTERS;
+    open(Rerun, {
+      run,
+      onEdit: canEdit ? () => open(Start, { workflow: run.workflow, input: text }) : null,
+    });
+  };
+  return [
+    heading(
+      h(
+        "h1",
+        {},
+        link("workflows", run.workflow),
+        " ",
+        badge(cancels && canCancel(run) ? "cancelling" : run.status),
+      ),
+      mayAct && [
+        button("Run again", rerun, { disabled: !input }),
+        button("Redrive", () => open(Redrive, { run }), {
+          class: "primary",
+          disabled: !canRedrive(run),
+        }),
+        button("Cancel", () => open(Cancel, { run, onWaiting }), { disabled: !canCancel(run) }),
+      ],
+    ),
+    facts({
+      Run: code(run.id),
+      Version: code(run.version),
+      Started: moment(run.created_at),
+      Took: took(run),
+      Redrives: run.redrives > 0 && `${run.redrives}`,
+      Key: run.key && code(run.key),
+      Parent: run.parent && code(link("runs", run.parent)),
+    }),
+    dialog,
+  ];
 }

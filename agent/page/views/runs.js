@@ -1,70 +1,123 @@
-import { get, path, report, watch } from "../api.js";
-import { badge, fill, h, link, menu, notice, table, unanswered } from "../dom.js";
-import { moment, took } from "../format.js";
+import { get, path } from "../api.js";
+import { useLoaded } from "../live.js";
+import { RunList } from "../run/list.js";
+import { code, heading, link, menu, quiet, withValue } from "../ui/parts.js";
+import { useState } from "../vendor/hooks.js";
+import { h } from "../vendor/preact.js";
 
-const STATUSES = ["any", "queued", "running", "succeeded", "failed", "cancelled"];
+const ANY = ["", "any"];
+const STATUSES = [ANY, ["queued"], ["running"], ["succeeded"], ["failed"], ["cancelled"]];
+const AGES = [
+  ["", "any time"],
+  ["1h", "in the last hour"],
+  ["12h", "in the last 12 hours"],
+  ["1d", "in the last day"],
+  ["7d", "in the last week"],
+];
+const BETWEEN = "between";
+const RUN_ID = /^[\da-f]+-[\da-f]{10,}(-[\da-f]+){1,2}$/;
 
-/** @param {RunSummary[]} runs */
-export function runTable(runs) {
-  if (!runs.length) return notice("No runs.");
-  const row = (/** @type {RunSummary} */ run) => [
-    h("code", {}, link("runs", run.id)),
-    link("workflows", run.workflow),
-    badge(run.status),
-    moment(run.created_at),
-    took(run),
+/**
+ * The filters are in the address, so that a list can be linked to.
+ * @type {View}
+ */
+export function Runs({ query }) {
+  const given = (/** @type {string} */ name) => query.get(name) ?? "";
+  const narrow = (/** @type {Record<string, string>} */ changes) => {
+    const next = new URLSearchParams(query);
+    next.delete("cursor");
+    for (const [name, value] of Object.entries(changes))
+      value ? next.set(name, value) : next.delete(name);
+    location.replace(`#/runs?${next}`);
+  };
+  /** @type {Live<{workflows: Deployed[]}>} */
+  const deployed = useLoaded((signal) => get(path`workflows`, signal), []);
+  const names = new Set([
+    ...(deployed.data?.workflows.map(({ name }) => name) ?? []),
+    given("workflow"),
+  ]);
+  names.delete("");
+
+  const [wantsRange, setWantsRange] = useState(false);
+  const isRange =
+    wantsRange || Boolean(given("until")) || !Number.isNaN(Date.parse(given("since")));
+  // An address may name an age that the menu lacks.
+  const ages =
+    isRange || AGES.some(([age]) => age === given("since"))
+      ? AGES
+      : [...AGES, [given("since"), `in the last ${given("since")}`]];
+  const chooseAge = (/** @type {string} */ age) => {
+    setWantsRange(age === BETWEEN);
+    narrow({ since: age === BETWEEN ? "" : age, until: "" });
+  };
+  const bound = (/** @type {string} */ name, /** @type {string} */ label) =>
+    h(
+      "label",
+      {},
+      label,
+      h("input", {
+        id: name,
+        type: "datetime-local",
+        defaultValue: localTime(given(name)),
+        onChange: withValue((time) => narrow({ [name]: time && new Date(time).toISOString() })),
+      }),
+    );
+  const find = (/** @type {string} */ text) =>
+    RUN_ID.test(text) ? (location.hash = `#/runs/${text}`) : narrow({ key: text });
+
+  return [
+    heading(
+      h("h1", {}, "Runs"),
+      menu(
+        "workflow",
+        "Workflow",
+        [ANY, ...[...names].map((name) => [name])],
+        given("workflow"),
+        (workflow) => narrow({ workflow }),
+      ),
+      menu("status", "Status", STATUSES, given("status"), (status) => narrow({ status })),
+      menu(
+        "age",
+        "Started",
+        [...ages, [BETWEEN, "between…"]],
+        isRange ? BETWEEN : given("since"),
+        chooseAge,
+      ),
+      isRange && [bound("since", "From"), bound("until", "To")],
+      h("input", {
+        key: given("key"),
+        id: "key",
+        type: "search",
+        placeholder: "A run's id or key",
+        "aria-label": "A run's id or key",
+        defaultValue: given("key"),
+        onChange: withValue((text) => find(text.trim())),
+      }),
+    ),
+    given("parent") &&
+      quiet("These are the children of ", code(link("runs", given("parent"))), "."),
+    given("cursor") &&
+      quiet(
+        "These are older runs. ",
+        h(
+          "a",
+          {
+            href: "#/runs",
+            onClick: (/** @type {Event} */ event) => (event.preventDefault(), narrow({})),
+          },
+          "Back to the newest",
+        ),
+      ),
+    h(RunList, { key: `${query}`, filter: `${query}`, hasTicks: true }),
   ];
-  return table(["Run", "Workflow", "Status", "Started", ">Took"], runs.map(row));
 }
 
 /**
- * A live page of runs.
- * @param {AbortSignal} signal @param {URLSearchParams} query
+ * Writes a time as a `datetime-local` field takes it.
+ * @param {string} time
  */
-export function runList(signal, query) {
-  const list = h("div");
-  watch(
-    signal,
-    () => get(`${path`runs`}?${query}`, signal),
-    ({ runs, next, missing_nodes }) => {
-      const older = new URLSearchParams(query);
-      older.set("cursor", next);
-      older.delete("limit");
-      const more =
-        next && h("p", {}, h("a", { href: `#/runs?${older}`, "data-key": "older" }, "Older runs"));
-      fill(list, unanswered(missing_nodes), runTable(runs), more);
-    },
-  );
-  return list;
-}
-
-/** @type {View} */
-export function runs(main, signal, _, query) {
-  const [filters, list] = [h("div", { class: "controls" }), h("div")];
-  let shown = new AbortController();
-  signal.addEventListener("abort", () => shown.abort());
-  const show = () => {
-    shown.abort();
-    shown = new AbortController();
-    fill(list, runList(shown.signal, query));
-  };
-  // Not by the router, so that the menu keeps the focus.
-  const narrow = (/** @type {string} */ name) => (/** @type {string} */ choice) => {
-    choice ? query.set(name, choice) : query.delete(name);
-    query.delete("cursor");
-    history.replaceState(null, "", `#/runs?${query}`);
-    show();
-  };
-  main.append(h("div", { class: "heading" }, h("h1", {}, "Runs"), filters), list);
-  show();
-  filters.append(menu("Status", STATUSES, query.get("status"), narrow("status")));
-  get(path`workflows`, signal).then(
-    ({ workflows }) => {
-      const names = workflows.map((/** @type {{name: string}} */ it) => it.name);
-      filters.prepend(
-        menu("Workflow", ["any", ...names], query.get("workflow"), narrow("workflow")),
-      );
-    },
-    (error) => signal.aborted || report(error),
-  );
+function localTime(time) {
+  const date = new Date(time);
+  if (Number.isNaN(date.getTime())) return "";
+  return new Date(date.getTime() - date.getTimezoneOffset() * 60_000).toISOString().slice(0, 16);
 }
