@@ -179,7 +179,8 @@ steps: [{foreach: [1, 2, 3, 4], as: n, steps: [{call: f}]}]";
 }
 
 fn unread_json_outputs_take_little_memory(cluster: &Cluster) {
-    let yaml = "functions: {make: {handler: main.make}}\nsteps: [{call: make, with: {n: '${ input }'}}]";
+    let yaml =
+        "functions: {make: {handler: main.make}}\nsteps: [{call: make, with: {n: '${ input }'}}]";
     cluster.deploy("app", yaml, "def make(n): return str(n) * (20 << 20)");
     let (api, mut downloads) = (cluster.agent(0), Vec::new());
     let mut leave_unread = |request: String| {
