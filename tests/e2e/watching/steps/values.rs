@@ -222,6 +222,32 @@ fn a_run_that_keeps_no_failures_still_shows_its_own() {
 }
 
 #[test]
+fn a_timeout_and_a_crash_are_kept_too_also_in_a_run_that_touches_no_disk() {
+    let cluster = Cluster::start(1, "", "");
+    let yaml = "durability: none
+functions: {f: {handler: main.f, timeout: 3s, retry: {attempts: 3, backoff: 1ms, errors: [crashed, timeout]}}}
+steps: [{call: f, with: {text: '${ input }'}}]";
+    let python = "
+import os, time, levada
+def f(text):
+    if levada.context().attempt == 1:
+        print('last words', flush=True)
+        os._exit(3)
+    if levada.context().attempt == 2:
+        time.sleep(60)";
+    cluster.deploy("app", yaml, python);
+    let (api, text) = (cluster.agent(0), "x".repeat(100_000));
+    let found = attempts(&api, &api.run("app", &json!(text)), "f");
+    let [crashed, timed_out, succeeded] = &found[..] else { panic!("{}", found.len()) };
+    for (attempt, kind) in [(crashed, "crashed"), (timed_out, "timeout")] {
+        assert!(attempt["error"]["kind"] == kind && attempt["arguments"]["value"]["text"] == text);
+    }
+    assert_says(crashed["error"]["trace"].as_str().unwrap(), &["last words"]);
+    assert_eq!(json!([succeeded["status"], succeeded["arguments"]]), json!(["succeeded", null]));
+    assert!(["n0/failures", "n0/arguments"].iter().all(|it| !cluster.user.path(it).exists()));
+}
+
+#[test]
 fn a_run_says_what_it_waits_for() {
     let user = User::new();
     let yaml = "steps: [{foreach: [a], as: n, steps: [{id: ask, wait: 'ok-${ n }', timeout: 1h}]}]";
