@@ -1,10 +1,16 @@
-//! Runs the manual's `console` blocks: each `$` line is a command, and what follows is its stdout.
+//! The manual is true: its examples run, and its links and names lead somewhere. In a `console`
+//! block, each `$` line is a command, and what follows is its stdout.
 
 use std::path::Path;
 
 use regex::Regex;
 
 use crate::harness::{Finish, User, documented, repository};
+
+pub fn path_with_levada() -> String {
+    let binaries = Path::new(env!("CARGO_BIN_EXE_levada")).parent().unwrap();
+    format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap())
+}
 
 #[test]
 fn the_examples_in_the_docs_print_what_they_show() {
@@ -18,8 +24,7 @@ fn the_examples_in_the_docs_print_what_they_show() {
         for (file, language) in [("orders/shop.py", "python"), ("orders/levada.yaml", "yaml")] {
             user.write(file, documented("first-workflow.md", "Write it", language));
         }
-        let binaries = Path::new(env!("CARGO_BIN_EXE_levada")).parent().unwrap();
-        let path = format!("{}:{}", binaries.display(), std::env::var("PATH").unwrap());
+        let path = path_with_levada();
         let text = std::fs::read_to_string(&doc).unwrap();
         let blocks = text.split("```console").skip(1).map(|rest| rest.split_once("```").unwrap().0);
         for example in blocks.flat_map(|block| block.split("\n$ ").skip(1)) {

@@ -47,8 +47,8 @@ fn a_run_can_be_started_and_then_waited_for() {
     user.write("go", "");
     let run = api.get(&format!("{path}?wait=true")).json(200);
     let keys = "id workflow version key parent status output blobs error created_at ended_at \
-        redrives duration_seconds";
-    assert!(run.as_object().unwrap().keys().take(13).eq(keys.split(' ')), "{run}");
+        redrives duration_seconds waiting_for";
+    assert!(run.as_object().unwrap().keys().eq(keys.split(' ')), "{run}");
     assert_eq!((&run["status"], &run["output"]), (&json!("succeeded"), &json!("hold")));
     assert_eq!(api.metric("runs_total", &["\"echo\"", "\"succeeded\""]), 1.0);
 }

@@ -14,6 +14,7 @@ mod http;
 mod import;
 mod memory;
 mod python;
+mod recipes;
 mod room;
 mod runs;
 mod scaling;
