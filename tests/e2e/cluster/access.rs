@@ -98,7 +98,6 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
             tokens.push((create(&format!("{role}{limit}")), role, pattern));
         }
     }
-    let served = cluster.agent(0).get("/openapi.json").json(200)["paths"].to_string();
     // At the run's home, through another agent, and at the controller.
     for (daemon, is_agent) in
         [(cluster.agent(0), true), (cluster.agent(1), true), (cluster.api(), false)]
@@ -107,12 +106,6 @@ fn every_route_refuses_no_token_and_the_wrong_role() {
             tokens.iter().flat_map(|token| ROUTES.map(|route| (token, route)))
         {
             let (method, path) = route.split_once(' ').unwrap();
-            if ["/rerun", "/input", "/steps/", "/values/"]
-                .iter()
-                .any(|part| path.contains(part) && !served.contains(part))
-            {
-                continue;
-            }
             let path = path.replace("RUN", run["id"].as_str().unwrap());
             let answer = Api::new(&daemon.url, token.trim()).send(
                 method,
