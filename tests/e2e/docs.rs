@@ -1,7 +1,7 @@
 //! The manual is true: its examples run, and its links and names lead somewhere. In a `console`
 //! block, each `$` line is a command, and what follows is its stdout.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use regex::Regex;
 
@@ -71,4 +71,62 @@ fn the_files_and_functions_that_the_architecture_names_exist() {
             assert!(source.contains(&format!("fn {}(", function.as_str())), "{}", &place[0]);
         }
     }
+}
+
+/// The README, the changelog, and every page under `docs`.
+fn pages() -> Vec<PathBuf> {
+    let docs = walkdir::WalkDir::new(repository().join("docs")).into_iter().map(Result::unwrap);
+    let docs = docs.map(walkdir::DirEntry::into_path).filter(|path| is_page(path));
+    docs.chain(["README.md", "CHANGELOG.md"].map(|name| repository().join(name))).collect()
+}
+
+fn is_page(path: &Path) -> bool {
+    path.extension().is_some_and(|kind| kind == "md")
+}
+
+/// A page without its blocks of code.
+fn prose(page: &Path) -> String {
+    std::fs::read_to_string(page).unwrap().split("```").step_by(2).collect()
+}
+
+/// The targets of a page's links within the repository, each with its anchor if it has one.
+fn links(page: &Path) -> Vec<(PathBuf, Option<String>)> {
+    let text = Regex::new("`[^`\n]*`").unwrap().replace_all(&prose(page), "code").into_owned();
+    let link = Regex::new(r"\]\(([^)#:]*)(?:#([^)]*))?\)").unwrap();
+    let target = |file: &str| if file.is_empty() { page.into() } else { page.with_file_name(file) };
+    let found = link.captures_iter(&text);
+    found.map(|link| (target(&link[1]), link.get(2).map(|it| it.as_str().into()))).collect()
+}
+
+/// The anchors that GitHub makes of a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = prose(page).to_lowercase();
+    let headings = text.lines().filter(|line| line.starts_with('#'));
+    let anchor = |heading: &str| {
+        let kept = heading.matches(|c: char| c.is_alphanumeric() || " -_".contains(c));
+        kept.collect::<String>().trim_start().replace(' ', "-")
+    };
+    headings.map(anchor).collect()
+}
+
+#[test]
+fn every_link_leads_to_a_file_and_a_heading() {
+    let (mut count, mut broken) = (0, Vec::new());
+    for page in pages() {
+        for (file, anchor) in links(&page) {
+            count += 1;
+            if !file.exists() || anchor.as_ref().is_some_and(|it| !anchors(&file).contains(it)) {
+                broken.push(format!("{page:?} links to {file:?} {anchor:?}"));
+            }
+        }
+    }
+    assert!(count > 200, "only {count} links were found");
+    assert!(broken.is_empty(), "{}", broken.join("\n"));
+}
+
+#[test]
+fn the_readme_leads_to_every_page() {
+    let readme = repository().join("README.md");
+    let linked = Vec::from_iter(links(&readme).into_iter().map(|link| link.0));
+    pages().iter().for_each(|page| assert!(*page == readme || linked.contains(page), "{page:?}"));
 }
