@@ -13,7 +13,7 @@ use prometheus::{
     Counter, Gauge, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
 };
 
-use super::series::{Traffic, WorkflowSeries, label};
+use super::series::{WorkflowSeries, label};
 use super::version::VersionMetrics;
 
 pub(crate) struct Metrics {
@@ -185,13 +185,6 @@ impl Metrics {
     ) -> T {
         let registry = self.registry.clone();
         blocking(move || read(&registry)).await
-    }
-
-    #[allow(dead_code)]
-    pub async fn traffic(self: &Arc<Self>, workflow: &str) -> Traffic {
-        let (metrics, workflow) = (self.clone(), workflow.to_owned());
-        let read = move || metrics.workflows.lock().get(&workflow).map(|it| it.series.traffic());
-        blocking(read).await.unwrap_or_default()
     }
 
     /// Returns the series from which the controller plans. It blocks.

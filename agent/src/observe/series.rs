@@ -160,10 +160,6 @@ impl WorkflowSeries {
             retain_labels(series, is_known);
         }
     }
-
-    pub fn traffic(&self) -> Traffic {
-        Traffic::default()
-    }
 }
 
 pub(super) fn label(metric: &Metric, name: &str) -> Option<String> {
