@@ -181,6 +181,7 @@ interface Schedule {
 interface BackfillPlan {
   firings: { scheduled_at: string; run: string | null }[];
   queued: number;
+  warnings: string[];
 }
 
 interface Outage {

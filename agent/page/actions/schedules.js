@@ -4,7 +4,7 @@ import { path, post, query, send } from "../api.js";
 import { count, moment } from "../format.js";
 import { useLoaded } from "../live.js";
 import { LoadState } from "../session.js";
-import { quiet, withValue } from "../ui/parts.js";
+import { notice, quiet, withValue } from "../ui/parts.js";
 import { useState } from "../vendor/hooks.js";
 import { h } from "../vendor/preact.js";
 import { Action } from "./action.js";
@@ -103,6 +103,7 @@ export function Backfill({ workflow, onClose }) {
       `Both ends count. Times are in your time zone, ${Intl.DateTimeFormat().resolvedOptions().timeZone}.`,
     ),
     range && h(LoadState, { of: { ...live, data: plan } }),
+    plan?.warnings.map((warning) => notice(`Warning: ${warning}.`, "warn")),
     plan &&
       h(
         "section",

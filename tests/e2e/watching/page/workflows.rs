@@ -113,6 +113,7 @@ fn a_workflow_is_rolled_back_once_and_its_schedule_is_paused_resumed_and_backfil
         browser.set_time("from", from);
         browser.set_time("to", "2023-12-31T00:00:00Z");
         browser.sees("#firings", preview);
+        browser.sees("dialog .warn", &["may have had a run already"]);
         browser.photograph("backfill");
         browser.click("Start them");
         browser.counts("dialog", 0);
