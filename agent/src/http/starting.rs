@@ -7,7 +7,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use levada_api::{Problem, Segments};
 use levada_home::{End, Run};
-use levada_proto::FailureKind;
+use levada_proto::{FailureKind, Value};
 
 use super::coordinator::{self, Route};
 use super::problems::refused;
@@ -15,6 +15,9 @@ use super::runs::{self, Wait, WaitQuery};
 use super::state::{RunStarter, Runs};
 use super::{describe, input, keys};
 use crate::admission::NewRun;
+
+/// The header in which a rerun brings its old run's `scheduled_at`, also to another node.
+pub(super) const SCHEDULED_AT: &str = "levada-scheduled-at";
 
 enum Started {
     Here(Run),
@@ -123,6 +126,9 @@ async fn admit_request(
         return Box::pin(answer).await.map(Started::Elsewhere);
     }
     let trace = starter.recorder.traces.begin(Some(request.headers()));
+    let is_rerun = request.extensions().get::<Value>().is_some();
+    let scheduled_at = request.headers().get(SCHEDULED_AT).filter(|_| is_rerun);
+    let scheduled_at = scheduled_at.and_then(|seconds| seconds.to_str().ok()?.parse().ok());
     let (input, charge) =
         input::read(request, Some(&version.loaded.buffers), &starter.runs.inputs).await?;
     let key = match key {
@@ -130,7 +136,7 @@ async fn admit_request(
         None => None,
     };
     let (is_awaited, charge) = (wait != Wait::No, Box::new(charge));
-    let run = NewRun { key, is_awaited, charge, ..NewRun::new(input, trace) };
+    let run = NewRun { key, scheduled_at, is_awaited, charge, ..NewRun::new(input, trace) };
     Ok(Started::Here(starter.admission.admit(&workflow, run).await?))
 }
 

@@ -43,6 +43,9 @@ pub(super) async fn start(
     for name in ["idempotency-key", "traceparent"] {
         request = headers.get_all(name).iter().fold(request, |it, text| it.header(name, text));
     }
+    if let Some(seconds) = run.head.scheduled_at {
+        request = request.header(starting::SCHEDULED_AT, seconds);
+    }
     let request = request.body(()).map_err(|error| Problem::bad_request(error.to_string()))?;
     let (starter, request) =
         (State(sources.starter.clone()), carrying(request.into_parts().0, input));

@@ -105,3 +105,16 @@ fn a_rerun_runs_once_for_its_key_with_a_database() {
         rerun_once_for_each_key(&cluster);
     }
 }
+
+#[test]
+fn a_rerun_of_a_scheduled_run_is_for_the_same_time() {
+    let cluster = Cluster::start(2, "", "");
+    let yaml = "schedules: [{cron: '* * * * * *'}]\nsteps: [{value: '${ run.scheduled_at }'}]";
+    cluster.deploy("app", yaml, "");
+    let api = cluster.agent(0);
+    let succeeded = || api.get("/v1/runs?status=succeeded").json(200)["runs"].get(0).cloned();
+    let id = id_of(&crate::harness::eventually("a firing", succeeded)).to_owned();
+    let first = api.get(&format!("/v1/runs/{id}")).json(200)["output"].take();
+    let again = api.post(&format!("/v1/runs/{id}/rerun?wait=true"), &json!(null)).json(200);
+    assert!(first.is_string() && again["output"] == first, "{again}");
+}
