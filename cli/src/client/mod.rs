@@ -125,6 +125,12 @@ impl Client {
         self.read(self.post_once(url, key, |post| input.attach_to(post)).await?).await
     }
 
+    pub async fn rerun(&self, run: &str, wait: bool, key: Option<&str>) -> Result<Run> {
+        let mut url = self.url_of(&["v1", "runs", run, "rerun"]);
+        url.query_pairs_mut().append_pair("wait", &wait.to_string());
+        self.read(self.post_once(url, key, |post| post).await?).await
+    }
+
     pub async fn signal(&self, run: &str, name: &str, json: &str, key: Option<&str>) -> Result<()> {
         let url = self.url_of(&["v1", "runs", run, "signals", name]);
         self.post_once(url, key, |post| post.body(json.to_owned())).await.map(drop)

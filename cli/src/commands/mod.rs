@@ -16,6 +16,7 @@ mod nodes;
 mod plan;
 mod redrive;
 mod reference;
+mod rerun;
 mod run;
 mod runs;
 mod schedules;
@@ -61,6 +62,8 @@ pub enum Command {
     Cancel(runs::CancelArguments),
     /// Go on with a failed or cancelled run, or with all that pass some filters
     Redrive(redrive::Arguments),
+    /// Start a new run with the input of an earlier one, and print its output
+    Rerun(rerun::Arguments),
     /// Send a signal to a run, for a `wait` step
     Signal(runs::SignalArguments),
     /// Make a folder the active version of its workflow
@@ -130,6 +133,7 @@ impl Command {
             Self::Logs(arguments) => block_on(logs::execute(arguments)),
             Self::Cancel(arguments) => block_on(runs::cancel(arguments)),
             Self::Redrive(arguments) => block_on(redrive::run(arguments)),
+            Self::Rerun(arguments) => block_on(rerun::execute(arguments)),
             Self::Signal(arguments) => block_on(runs::signal(arguments)),
             Self::Deploy(arguments) => block_on(versions::deploy(arguments)),
             Self::Workflows(arguments) => block_on(versions::list(arguments)),

@@ -115,6 +115,6 @@ fn a_rerun_of_a_scheduled_run_is_for_the_same_time() {
     let succeeded = || api.get("/v1/runs?status=succeeded").json(200)["runs"].get(0).cloned();
     let id = id_of(&crate::harness::eventually("a firing", succeeded)).to_owned();
     let first = api.get(&format!("/v1/runs/{id}")).json(200)["output"].take();
-    let again = api.post(&format!("/v1/runs/{id}/rerun?wait=true"), &json!(null)).json(200);
-    assert!(first.is_string() && again["output"] == first, "{again}");
+    assert!(first.is_string());
+    assert_eq!(cluster.levada(&format!("rerun {id}")).json(), first);
 }
