@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use levada_api::ClusterView;
-use levada_home::{Key, Refusal, Request, Run, check_input};
+use levada_home::{Key, Refusal, Request, Run, WhenFull, check_input};
 use levada_proto::{NodeId, Span, Value};
 use tokio::sync::watch;
 
@@ -32,6 +32,8 @@ pub(crate) struct NewRun {
     pub trace: Option<Span>,
     /// True if the client waits for the run's end, so that nothing is acknowledged before then.
     pub is_awaited: bool,
+    /// False if the run must be refused where `concurrency` would have it replace another.
+    pub may_replace: bool,
     /// The input's share of the node's memory budget. It is held until the run has ended.
     pub charge: Box<dyn Send + Sync>,
 }
@@ -44,6 +46,7 @@ impl NewRun {
             scheduled_at: None,
             trace,
             is_awaited: false,
+            may_replace: true,
             charge: Box::new(()),
         }
     }
@@ -67,7 +70,7 @@ impl Admission {
     /// Starts a run of the active version, or finds the one that began with its key. It does not
     /// wait between its last checks and the run's start, so nothing can change there.
     pub async fn admit(&self, workflow: &str, run: NewRun) -> Result<Run, Rejection> {
-        let NewRun { input, key, scheduled_at, trace, is_awaited, charge } = run;
+        let NewRun { input, key, scheduled_at, trace, is_awaited, may_replace, charge } = run;
         let (target, queue) = loop {
             let version = self.active(workflow)?.version;
             let queue = check_input(&version.workflow, &input).await;
@@ -75,7 +78,7 @@ impl Admission {
                 break (target(version), queue);
             }
         };
-        let queue = match (queue, &key) {
+        let mut queue = match (queue, &key) {
             // The key's run may have begun on a version that took its input.
             (Err(refusal), Some(key)) => {
                 let first = Box::pin(self.home.repeat(&target.workflow, key)).await;
@@ -83,6 +86,12 @@ impl Admission {
             }
             (queue, _) => queue?,
         };
+        if let Some(queue) = &mut queue
+            && queue.when_full == WhenFull::Replace
+            && !may_replace
+        {
+            queue.when_full = WhenFull::Skip;
+        }
         if key.is_some() && !self.shares_keys(workflow) {
             self.check_coordinator(workflow)?;
         }

@@ -57,7 +57,7 @@ impl<H: Host> Home<H> {
 
     /// Returns a workflow's keys and queues, for its next coordinator. Call it once this node takes
     /// no more keys of the workflow.
-    pub async fn hand_keys_on(&self, workflow: &str) -> Handover {
+    pub async fn hand_over(&self, workflow: &str) -> Handover {
         let workflow = workflow.into();
         let runs = self
             .scan(|history, from, found| {
@@ -76,7 +76,7 @@ impl<H: Host> Home<H> {
     }
 
     /// Stores what another node has handed on. Returns once it is on disk.
-    pub async fn take_keys(&self, Handover { heads, entries }: Handover) -> io::Result<()> {
+    pub async fn take_handover(&self, Handover { heads, entries }: Handover) -> io::Result<()> {
         self.take_entries(entries).await?;
         let mut heads = heads.into_iter();
         while heads.len() > 0 {

@@ -117,6 +117,12 @@ impl<H: Host> Home<H> {
         }
     }
 
+    /// Takes large bytes that a slow client may make this home hold for long, and may move them to a
+    /// file.
+    pub async fn keep_bytes(&self, bytes: Bytes) -> Bytes {
+        self.host.keep_bytes(bytes).await
+    }
+
     /// Reads a slot whose bytes a slow client may make this home hold for long.
     pub(crate) async fn read_for_client(
         &self,

@@ -85,7 +85,7 @@ impl Run {
     }
 
     /// Cancels a run whose place in its queue a newer one has taken.
-    pub(crate) fn replace(&self) {
+    pub(crate) fn cancel_as_replaced(&self) {
         if self.cancel(false) {
             self.live().inspect(|live| live.is_replaced.store(true, Ordering::Relaxed));
         }

@@ -53,6 +53,7 @@ pub trait Secrets: Send + Sync {
     fn value<'a>(&'a self, name: &'a str, workflow: &'a str) -> BoxFuture<'a, io::Result<String>>;
 
     /// Returns what this node has given to instances of these workflows, replaced values too.
+    /// [`EVERY_WORKFLOW`] stands for all.
     fn given_to(&self, workflows: &[String]) -> Vec<GivenSecret>;
 
     /// Asks the controller for a secret's value, and does not keep it. None if the secret is not
@@ -66,3 +67,6 @@ pub trait Secrets: Send + Sync {
     /// Forgets the given values that were replaced or deleted longer ago than `age`.
     fn forget_replaced(&self, age: Duration) -> BoxFuture<'_, ()>;
 }
+
+/// No workflow can have this name.
+pub const EVERY_WORKFLOW: &str = "*";

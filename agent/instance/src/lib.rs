@@ -31,7 +31,7 @@ mod threads;
 mod version;
 mod waiting;
 
-pub use context::{GivenSecret, InstanceContext, Secrets, ShardLink};
+pub use context::{EVERY_WORKFLOW, GivenSecret, InstanceContext, Secrets, ShardLink};
 pub use equipment::{DeviceSettings, Equipment, VolumeSettings};
 pub use mask::Mask;
 pub use native::ring::has_call_ring;

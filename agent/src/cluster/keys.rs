@@ -68,5 +68,5 @@ async fn pull(
     (workflow, since): &(String, u64),
 ) -> io::Result<()> {
     let body = peers.fetch(from, format!("/peer/keys/{workflow}/{since}")).await?;
-    home.take_keys(blocking(move || serde_json::from_slice(&body)).await?).await
+    home.take_handover(blocking(move || serde_json::from_slice(&body)).await?).await
 }

@@ -125,7 +125,7 @@ pub(super) fn routes(
     rates: Arc<Rates>,
 ) -> Router {
     Router::new()
-        .route("/peer/keys/{workflow}/{since}", get(hand_keys_on))
+        .route("/peer/keys/{workflow}/{since}", get(hand_over))
         .route("/peer/under-way/{run}", get(tell_under_way))
         .route(QUEUES_PATH, post(answer_about_queues).layer(DefaultBodyLimit::disable()))
         .with_state(admission)
@@ -178,7 +178,7 @@ async fn hold_rate(
 }
 
 /// Gives a workflow's keys and queues to its next coordinator.
-async fn hand_keys_on(
+async fn hand_over(
     State(admission): State<Arc<Admission>>,
     path: Segments<(String, u64)>,
 ) -> Result<Response, Problem> {
@@ -189,6 +189,6 @@ async fn hand_keys_on(
     if admission.home.database_trouble().is_some() || admission.home.database().is_some() {
         return Err(Problem::unavailable("this node's keys go to the database"));
     }
-    let handover = admission.home.hand_keys_on(&workflow).await;
+    let handover = admission.home.hand_over(&workflow).await;
     Ok(blocking(move || json_response(handover)).await)
 }

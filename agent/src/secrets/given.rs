@@ -6,7 +6,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use levada_instance::GivenSecret;
+use levada_instance::{EVERY_WORKFLOW, GivenSecret};
 use levada_system::{Sealer, blocking, stored};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -64,7 +64,9 @@ impl GivenSecrets {
     }
 
     pub fn to(&self, workflows: &[String]) -> Vec<GivenSecret> {
-        let is_wanted = |entry: &&Entry| workflows.iter().any(|it| entry.workflows.contains(it));
+        let is_wanted = |entry: &&Entry| {
+            workflows.iter().any(|it| it == EVERY_WORKFLOW || entry.workflows.contains(it))
+        };
         let entries = Vec::from_iter(self.entries.lock().iter().filter(is_wanted).cloned());
         let open = |Entry { name, revision, sealed, .. }| {
             Some(GivenSecret { value: self.sealer.open(&name, &sealed)?, name, revision })

@@ -171,11 +171,11 @@ impl Schedules {
                                 .await
                                 .unwrap_or(true);
                         }
-                        Firing::AtLimit if !due.is_backfill => {
+                        Firing::AtLimit if !due.is_backfill && !table.is_last_backfilled => {
                             table.queue.pop_front();
                             skipped.concurrency += 1;
                         }
-                        // A backfill skips nothing. It tries again in a second.
+                        // A backfill skips nothing, and has nothing skipped. It tries again in a second.
                         Firing::AtLimit => {
                             is_at_limit = true;
                             break;
@@ -303,6 +303,7 @@ impl Schedules {
         let run = NewRun {
             key: Some(Key::without_input(key(schedule, instant))),
             scheduled_at: Some(instant as u64),
+            may_replace: !is_backfill,
             ..NewRun::new(schedule.input.clone(), self.recorder.traces.begin(None))
         };
         let started = match self.admission.admit(workflow, run).await {

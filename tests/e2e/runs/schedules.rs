@@ -258,3 +258,18 @@ steps: [{call: f, with: {name: f}}]";
     remove(&cluster.user, "hold-f");
     eventually("the backfill", || firings(&api, "single").starts_with(&[7, 8, 9]).then_some(()));
 }
+
+#[test]
+fn a_backfill_replaces_no_run() {
+    let cluster = Cluster::start(1, "", "");
+    let yaml = "schedules: [{cron: '0 0 1 1 *', overlap: allow}]
+concurrency: {limit: 1, when_full: replace}
+steps: [{sleep: 500ms}]";
+    cluster.deploy("latest", yaml, "");
+    let api = cluster.agent(0);
+    api.post("/v1/workflows/latest/runs", &json!({})).json(202);
+    cluster.levada("schedules backfill latest --from 2020-01-01 --to 2022-01-01").ends_with(0);
+    let runs = |status| api.get(&format!("/v1/runs?status={status}")).json(200)["runs"].take();
+    eventually("four runs", || runs("succeeded").get(3).or(runs("cancelled").get(0)).map(drop));
+    assert_eq!(runs("cancelled"), json!([]));
+}

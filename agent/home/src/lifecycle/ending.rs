@@ -5,7 +5,7 @@ use std::sync::Arc;
 use levada_engine::Outcome;
 use levada_journal::{Change, Slot};
 use levada_system::{LARGE_BYTES, blocking_if_large};
-use tokio::time::sleep;
+use tokio::time::{sleep, sleep_until};
 
 use super::task::{RunTask, cancelled};
 use crate::end::End;
@@ -26,6 +26,12 @@ impl<H: Host> RunTask<H> {
     pub(super) async fn finish(&self, outcome: Outcome, version: Option<&H::Version>) {
         if self.live.departure.initialized() && outcome.is_err() {
             return Box::pin(self.leave(version)).await;
+        }
+        // Calls from before a restart may still be on lease, and must not meet the next run's.
+        let started_earlier = self.head.entry.as_ref().is_some_and(|it| it.started_at.is_some())
+            && !self.live.started_entry.initialized();
+        if started_earlier {
+            sleep_until(self.home.recovers_from).await;
         }
         self.live.mailbox.lock().await.close();
         self.stop_children().await;

@@ -46,7 +46,7 @@ impl<H: Host> RunTask<H> {
     ) -> Result<(), Box<Failure>> {
         let waiting = self.head.entry.clone().filter(|entry| entry.started_at.is_none());
         let Some((member, entry)) = self.member.clone().zip(waiting) else { return Ok(()) };
-        self.home.look_at_queue(&self.head);
+        self.home.note_accepted(&self.head);
         {
             let _waiting = Waiting::begin(self);
             let is_due = || self.unless_withdrawn(member.is_due.wait());

@@ -34,6 +34,7 @@ pub(crate) enum Beginning<H: Host> {
         charge: Box<dyn Send + Sync>,
     },
     Redriven(Box<Prepared<H>>),
+    /// The run is loaded from its records: after a crash or a takeover, or a long time in its queue.
     Recovered,
 }
 

@@ -52,11 +52,11 @@ pub(crate) struct Members {
 }
 
 impl Members {
-    pub fn add(&mut self, run: Run, is_new: bool) -> Arc<Member> {
+    pub fn add(&mut self, run: Run, may_be_refused: bool) -> Arc<Member> {
         let entry = run.head.entry.clone().expect("the run has one");
         let stage = match entry.started_at {
             Some(_) => Stage::Started,
-            None if is_new => Stage::New,
+            None if may_be_refused => Stage::New,
             None => Stage::Waiting,
         };
         self.joining.insert((run.head.driven_at, entry.id));
@@ -80,8 +80,17 @@ impl Members {
         self.look_at(&known.queue.name);
     }
 
+    /// Notes that a run is on record. Under `replace` the coordinator must hear that, since only then
+    /// does the run take another's place.
+    pub fn note_accepted(&mut self, entry: u64) {
+        let Some(Known { run, queue, .. }) = self.by_entry.get(&entry) else { return };
+        let (name, replaces) = (queue.name.clone(), queue.when_full == WhenFull::Replace);
+        self.joining.extend(replaces.then_some((run.head.driven_at, entry)));
+        self.look_at(&name);
+    }
+
     /// Has the next update ask about a queue, under each version's rules for it.
-    pub fn look_at(&mut self, name: &Arc<str>) {
+    fn look_at(&mut self, name: &Arc<str>) {
         let first = Queue { name: name.clone(), limit: 0, when_full: WhenFull::Queue };
         let queues = self.watchers.range(first..).map(|(queue, _)| queue);
         self.to_watch.extend(queues.take_while(|queue| queue.name == *name).cloned());
@@ -151,7 +160,9 @@ impl Members {
         }
         for (queue, turns) in update.watched.iter().zip(answer.turns) {
             let replaced = turns.replaced.iter().filter_map(|entry| self.by_entry.get(entry));
-            replaced.filter(|known| known.queue == *queue).for_each(|known| known.run.replace());
+            replaced
+                .filter(|known| known.queue == *queue)
+                .for_each(|known| known.run.cancel_as_replaced());
             for entry in turns.due.iter().filter(|_| may_start) {
                 self.start(*entry, queue);
             }

@@ -15,6 +15,8 @@ pub(crate) struct Table {
     queues: BTreeMap<Arc<str>, BTreeSet<(i64, u64)>>,
     /// The entries that are not known to be on disk.
     pub unwritten: BTreeSet<u64>,
+    /// The entries under `replace` whose runs may yet be refused, and so replace no other.
+    tentative: BTreeSet<u64>,
     /// The slots of entries that have left, which are yet to be cleared.
     pub left: Vec<Slot>,
 }
@@ -47,6 +49,9 @@ impl Table {
     /// Adds an entry unless it is there. Returns false if its queue is full, and refuses it.
     pub fn join(&mut self, workflow: &Arc<str>, joining: &Joining) -> bool {
         let &Joining { entry, run, ref queue, stage } = joining;
+        if stage != Stage::New {
+            self.tentative.remove(&entry);
+        }
         if self.entries.contains_key(&entry) {
             return true;
         }
@@ -55,6 +60,7 @@ impl Table {
         if is_full && stage == Stage::New && queue.when_full == WhenFull::Skip {
             return false;
         }
+        let is_tentative = stage == Stage::New && queue.when_full == WhenFull::Replace;
         let place = match stage {
             Stage::Started => places.and_then(BTreeSet::first).map_or(0, |first| first.0 - 1),
             _ => places.and_then(BTreeSet::last).map_or(0, |last| last.0 + 1),
@@ -64,6 +70,7 @@ impl Table {
         let (workflow, queue) = (workflow.clone(), queue.name.clone());
         self.insert(Listed { entry, run, workflow, queue, place });
         self.unwritten.insert(entry);
+        self.tentative.extend(is_tentative.then_some(entry));
         true
     }
 
@@ -83,15 +90,40 @@ impl Table {
             self.queues.remove(&listed.queue);
         }
         self.unwritten.remove(&entry);
+        self.tentative.remove(&entry);
         self.left.push(listed.slot());
     }
 
     pub fn turns(&self, Queue { name, limit, when_full }: &Queue) -> Turns {
         let entries = self.queues.get(name).into_iter().flatten().map(|(_, entry)| *entry);
         let replaced = match when_full {
-            WhenFull::Replace => entries.clone().rev().skip(*limit as usize).collect(),
+            WhenFull::Replace => {
+                let accepted = entries.clone().filter(|entry| !self.tentative.contains(entry));
+                accepted.rev().skip(*limit as usize).collect()
+            }
             _ => Vec::new(),
         };
         Turns { due: entries.take(*limit as usize).collect(), replaced }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_replaces_another_only_once_it_has_been_accepted() {
+        let queue = Queue { name: "q".into(), limit: 1, when_full: WhenFull::Replace };
+        let mut table = Table::default();
+        let mut join = |entry, stage| {
+            let run = "1-1-1".parse().unwrap();
+            assert!(
+                table.join(&"app".into(), &Joining { entry, run, queue: queue.clone(), stage })
+            );
+            table.turns(&queue)
+        };
+        join(1, Stage::Started);
+        assert_eq!(join(2, Stage::New), Turns { due: vec![1], replaced: vec![] });
+        assert_eq!(join(2, Stage::Waiting), Turns { due: vec![1], replaced: vec![1] });
     }
 }

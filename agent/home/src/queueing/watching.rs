@@ -25,8 +25,12 @@ const WATCH_PAUSE: Duration = Duration::from_millis(100);
 const IDLE_PAUSE: Duration = Duration::from_secs(1);
 
 impl<H: Host> Home<H> {
-    /// Begins to watch a run's queue, if it has one. `is_new` is false in a recovery.
-    pub(crate) fn join_queue(self: &Arc<Self>, run: &Run, is_new: bool) -> Option<Arc<Member>> {
+    /// Begins to watch a run's queue, if it has one. `may_be_refused` is false in a recovery.
+    pub(crate) fn join_queue(
+        self: &Arc<Self>,
+        run: &Run,
+        may_be_refused: bool,
+    ) -> Option<Arc<Member>> {
         run.head.entry.as_ref()?;
         let mut all = self.queues.lock();
         let members = match all.entry(run.head.workflow.clone()) {
@@ -36,13 +40,13 @@ impl<H: Host> Home<H> {
                 none.insert(Members::default())
             }
         };
-        Some(members.add(run.clone(), is_new))
+        Some(members.add(run.clone(), may_be_refused))
     }
 
-    /// Asks about a run's queue at once.
-    pub(crate) fn look_at_queue(&self, head: &Head) {
+    /// Notes that a run is on record, and asks about its queue at once.
+    pub(crate) fn note_accepted(&self, head: &Head) {
         if let Some(entry) = &head.entry {
-            self.with_members(&head.workflow, |members| members.look_at(&entry.queue.name));
+            self.with_members(&head.workflow, |members| members.note_accepted(entry.id));
         }
     }
 

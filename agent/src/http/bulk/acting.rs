@@ -17,7 +17,6 @@ use tower::ServiceExt;
 
 /// How long a cancel waits for a run's `finally` blocks. The run goes on ending afterwards.
 const CANCEL_PATIENCE: Duration = Duration::from_secs(20);
-const REDRIVES_AT_ONCE: usize = 8;
 const MAX_ANSWER_BYTES: usize = 16 << 20;
 
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
@@ -61,12 +60,13 @@ impl Actor {
         let (actor, mut numbered) =
             (Arc::new(self), Vec::from_iter(targets.into_iter().enumerate()));
         // Cancels go out all at once and newest first, so that no queued run starts in the place of
-        // one that is cancelled. Redrives go oldest first, as the runs came.
+        // one that is cancelled. Redrives go one by one and oldest first, so that the runs of a
+        // `concurrency` queue keep their order.
         let at_once = match actor.action {
             Action::Cancel { .. } => usize::MAX,
             Action::Redrive { .. } => {
                 numbered.reverse();
-                REDRIVES_AT_ONCE
+                1
             }
         };
         // A child that is cancelled before an ancestor would make that one fail.

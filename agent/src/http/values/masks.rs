@@ -8,7 +8,7 @@ use axum::extract::State;
 use axum::response::Response;
 use levada_api::{Problem, Segments, json_response};
 use levada_home::Run;
-use levada_instance::{GivenSecret, Mask};
+use levada_instance::{EVERY_WORKFLOW, GivenSecret, Mask};
 use levada_system::blocking;
 use levada_workflow::OpKind;
 use tokio::time::timeout;
@@ -71,20 +71,28 @@ pub(super) async fn mask_for(
     Ok(blocking(move || Mask::new(values.iter())).await)
 }
 
-/// Follows the run's parents, and the children that each of these workflows may start.
+/// Follows the run's parents, and the children that each of these workflows may start. If one of
+/// those runs or its version is gone, its children are unknown, and the family is every workflow.
 async fn family(
     sources: &Sources,
     run: &Run,
     version: Option<&Arc<Version>>,
 ) -> Result<Family, Problem> {
     let (mut names, mut parent) = (vec![run.head.workflow.to_string()], run.head.parent.clone());
+    let catalog = sources.starter.admission.serving.borrow().catalog.clone();
+    let is_active = |run: &Run| {
+        let active = catalog.active.get(&*run.head.workflow);
+        active.is_some_and(|active| *active.version.loaded.id == *run.head.version)
+    };
+    let mut is_known = version.is_some();
     while let Some(id) = parent.map(|parent| parent.run) {
         let found = sources.records.home.locate(id).await.map_err(refused)?;
+        is_known &= found.as_ref().is_some_and(is_active);
         names.extend(found.as_ref().map(|parent| parent.head.workflow.to_string()));
         parent = found.and_then(|parent| parent.head.parent);
     }
-    let catalog = sources.starter.admission.serving.borrow().catalog.clone();
     let (mut family, mut next) = (Family::default(), version.cloned());
+    family.workflows.extend((!is_known).then(|| EVERY_WORKFLOW.to_owned()));
     loop {
         if let Some(Version { workflow, .. }) = next.as_deref() {
             let listed = workflow.functions.iter().flat_map(|function| &function.secrets);

@@ -149,3 +149,20 @@ fn a_node_writes_no_secret_that_it_has_to_its_records_of_failures() {
         assert!(text.contains("<***>") && !text.contains("ZQZ"), "{text:.3000}");
     }
 }
+
+#[test]
+fn a_secret_from_a_child_that_the_parent_no_longer_starts_is_still_masked() {
+    let cluster = Cluster::start(1, "", "");
+    set(&cluster, SECRET);
+    let login = "functions: {f: {handler: main.f, secrets: [KEY]}}\nsteps: [{call: f}]";
+    cluster.deploy("login", login, "import os\ndef f(): return os.environ['KEY']");
+    cluster.deploy("load", "steps: [{value: 1}]", "");
+    let app = "steps: [{id: key, workflow: login}, {workflow: load, with: {key: '${ key }'}}]";
+    cluster.deploy("app", app, "");
+    let api = cluster.agent(0);
+    api.output("app", &json!({}));
+    cluster.deploy("app", "steps: [{workflow: load}]", "");
+    let child = api.get("/v1/runs?workflow=load").json(200)["runs"][0].take();
+    let input = api.get(&format!("/v1/runs/{}/input", id_of(&child))).json(200);
+    assert_eq!(input, json!({"key": "***"}));
+}
