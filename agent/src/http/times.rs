@@ -9,9 +9,11 @@ use levada_home::Micros;
 /// Reads the parameter `name`: an RFC 3339 time, a date, or a duration before `now`.
 pub(super) fn read(name: &str, text: &str, now: Micros) -> Result<Micros, Problem> {
     parse(text, now).ok_or_else(|| {
+        // A query turns `+` into a space.
+        let advice = if text.contains(' ') { "; in a URL, write `+` as `%2B`" } else { "" };
         Problem::bad_request(format!(
             "`{name}` must be a duration ago such as `12h`, a date such as `2030-01-31`, or a time with \
-             its offset such as `2030-01-31T06:00:00Z`; in a URL, write `+` as `%2B`"
+             its offset such as `2030-01-31T06:00:00Z`{advice}"
         ))
     })
 }

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::Usage;
 use super::table::{items, size, text};
 use super::timeline::StepName;
+use super::versions::variable;
 use crate::client::{Client, ConnectionArguments, InputArguments, OutputArguments};
 use crate::progress::say;
 use crate::signals::Signals;
@@ -29,6 +30,9 @@ pub struct Arguments {
     /// The step of that run, such as load[3]
     #[arg(long, value_name = "STEP", requires = "from", value_parser = StepName::parse)]
     step: Option<StepName>,
+    /// Set a variable, over the function's own `env`
+    #[arg(long, value_name = "KEY=VALUE", value_parser = variable)]
+    env: Vec<(String, String)>,
     /// If the function raises, open the debugger there
     #[arg(long)]
     pdb: bool,
@@ -39,7 +43,7 @@ pub struct Arguments {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<()> {
-    let Arguments { dir, function: name, input, from, step, pdb, output, connection } = arguments;
+    let Arguments { dir, function: name, input, from, step, env, pdb, output, connection } = arguments;
     let workflow = Workflow::load(&dir)?;
     let names =
         Vec::from_iter(workflow.functions.iter().map(|function| &*function.name)).join(", ");
@@ -66,7 +70,7 @@ pub async fn execute(arguments: Arguments) -> Result<()> {
     let step = step.as_ref().map_or(&name, |step| &step.id);
     python.arg(sdk.join("call.py")).args([handler, step]).arg(scratch.path());
     python.args(pdb.then_some("--pdb")).args(output.dir().map(|_| "--save"));
-    python.current_dir(&dir).envs(function.env.iter().cloned());
+    python.current_dir(&dir).envs(function.env.iter().cloned()).envs(env);
     ensure!(python.status().context("cannot run python3")?.success(), "the call failed");
     // A function that exits, or a debugger that quits, leaves no result.
     let Ok(described) = fs::read(results.join("described.json")) else { return Ok(()) };

@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use super::bulk::Bulk;
 use super::filters::Filters;
+use super::table::{items, text};
 use super::{Usage, answer};
-use crate::client::{ConnectionArguments, OutputArguments, Run};
+use crate::client::{Client, ConnectionArguments, OutputArguments, Run};
 use crate::progress::{self, say};
 
 /// The most steps that one line names.
@@ -83,6 +84,25 @@ fn list(counts: &BTreeMap<String, u64>) -> String {
     }
 }
 
+/// Names the calls that the run's end cut short. A token that may not read steps gets no warning.
+async fn warn_of_cancelled_calls(client: &Client, id: &str) {
+    let steps: Value = client.about_runs(Method::GET, &[id, "steps"], &[]).await.unwrap_or_default();
+    let steps = items(&steps["steps"]);
+    let is_last_drive = |step: &&Value| steps.last().is_some_and(|it| it["redrive"] == step["redrive"]);
+    let mut counts = BTreeMap::new();
+    for step in steps.iter().filter(is_last_drive) {
+        if step["kind"] == "call" && step["status"] == "cancelled" {
+            *counts.entry(text(&step["step"])).or_default() += 1;
+        }
+    }
+    if !counts.is_empty() {
+        say(format_args!(
+            "note: these calls were cancelled, and run again, though some may have had their effect: {}",
+            list(&counts)
+        ));
+    }
+}
+
 pub async fn run(arguments: Arguments) -> Result<()> {
     let Arguments { run, filters, latest, from, dry_run, yes, json, output, detach, connection } =
         arguments;
@@ -106,9 +126,12 @@ pub async fn run(arguments: Arguments) -> Result<()> {
         client.about_runs(Method::POST, &path, &query(latest, ("dry_run", true))).await?;
     let preview = Preview::deserialize(&fields)?;
     if dry_run {
-        return answer(if json { format!("{fields:#}") } else { preview.describe() });
+        answer(if json { format!("{fields:#}") } else { preview.describe() })?;
+        warn_of_cancelled_calls(&client, &id).await;
+        return Ok(());
     }
     say(format_args!("{}", preview.describe()));
+    warn_of_cancelled_calls(&client, &id).await;
     if latest && from.is_none() && !yes && !preview.dropped.is_empty() {
         let own: Preview =
             client.about_runs(Method::POST, &path, &query(false, ("dry_run", true))).await?;

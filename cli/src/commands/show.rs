@@ -94,6 +94,9 @@ pub async fn execute(
     if let Some(seconds) = fields["duration_seconds"].as_f64() {
         lines.push(format!("took      {}", timeline::seconds(seconds)));
     }
+    if fields["status"] == "queued" {
+        lines.push("waiting   for its turn under the workflow's `concurrency`, or to be recovered".into());
+    }
     lines.extend(items(&fields["waiting_for"]).iter().take(SHOWN_WAITS).map(describe_wait));
     if let Some(more @ 1..) = items(&fields["waiting_for"]).len().checked_sub(SHOWN_WAITS) {
         lines.push(format!("          and {more} more, which --json lists"));

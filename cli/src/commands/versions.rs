@@ -68,7 +68,7 @@ pub struct DeleteArguments {
     connection: ConnectionArguments,
 }
 
-fn variable(text: &str) -> Result<(String, String), &'static str> {
+pub(super) fn variable(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(key, value)| (key.into(), value.into())).ok_or("write KEY=VALUE")
 }
 

@@ -73,3 +73,11 @@ fn run_deploys_the_children_that_it_is_given() {
     user.workflow("child", "steps: [{value: '${ input.n + 1 }'}]", "");
     assert_eq!(user.levada("run parent --with child").json(), json!(2));
 }
+
+#[test]
+fn call_takes_a_variable_over_the_functions_own() {
+    let user = User::new();
+    let yaml = "functions: {f: {handler: main.f, env: {A: file, B: file}}}\nsteps: [{call: f}]";
+    user.workflow("app", yaml, "import os\ndef f(): return [os.environ[name] for name in 'AB']");
+    assert_eq!(user.levada("call app f --env B=flag").json(), json!(["file", "flag"]));
+}

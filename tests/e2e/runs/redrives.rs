@@ -286,3 +286,15 @@ fn a_handler_that_fails_on_purpose_inside_a_try_of_its_own_is_not_repeated() {
     let run = failed_at(&user, &api, "a");
     assert_eq!((redrive(&api, &run, ""), names_called(&user)), (json!("a"), "a".to_owned()));
 }
+
+#[test]
+fn a_dry_run_names_the_calls_that_were_cancelled_under_way() {
+    let cluster = Cluster::start(1, "", "");
+    cluster.user.write("hold-b", "");
+    cluster.deploy("app", &chain(""), PYTHON);
+    let run = start(&cluster.agent(0), "app", &json!({}));
+    wait_for_calls(&cluster.user, "ab");
+    cluster.levada(&format!("cancel {run}")).ends_with(0);
+    let (_, said) = cluster.levada(&format!("redrive {run} --dry-run")).ends_with(0);
+    assert_says(&said, &["may have had their effect: b"]);
+}

@@ -102,7 +102,7 @@ pub(super) async fn show(
         let attempts = found.describe(&mask);
         if attempts.is_empty() && dropped.is_empty() && missing_nodes.is_empty() {
             let hint = match example {
-                Some(other) => format!("`{other}` is"),
+                Some(other) => format!("name one item or turn of it, such as `{other}`"),
                 None => format!("`levada show {id}` lists those that are"),
             };
             return Err(Problem::not_found(format!(
