@@ -6,6 +6,7 @@ no other graph's actors are alive to compete for the cores.
 
 import asyncio
 import sys
+import time
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -44,6 +45,26 @@ def sum_ids(table: pandas.DataFrame) -> int:
     return int(table["id"].sum())
 
 
+def compute(n: int) -> int:
+    until = time.thread_time() + 0.01
+    while time.thread_time() < until:
+        pass
+    return n
+
+
+def make_records(count: int, first: int) -> list[dict[str, Any]]:
+    ids = range(first, first + count)
+    return [{"id": n, "name": f"user{n}", "score": n * 0.37, "tags": ["a", "b"]} for n in ids]
+
+
+def keep_records(records: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [record for record in records if record["id"] % 10]
+
+
+def count_records(records: list[dict[str, Any]]) -> int:
+    return len(records) + int(records[0]["id"])
+
+
 class Waiter:
     async def wait(self, n: int) -> int:
         await asyncio.sleep(0.25)
@@ -74,6 +95,11 @@ def wire(workload: Workload, step: Callable[..., Any], node: Any) -> Any:
         return step(1, "sample", step(0, "fill", workload.size, node))
     if workload.shape == "table":
         return step(1, "sum_ids", step(0, "make_table", workload.size, node))
+    if workload.shape == "records":
+        made = step(0, "make_records", workload.size, node)
+        return step(0, "count_records", step(1, "keep_records", made))
+    if workload.shape == "compute":
+        return [step(0, "compute", n) for n in range(workload.size)]
     for number in range(10):
         node = step(number % 2, "increment", node)
     return node
@@ -83,7 +109,8 @@ def as_tasks(ray: Any, workload: Workload) -> Callable[[int], Any]:
     if workload.shape == "waits":
         waiter = ray.remote(num_cpus=0, max_concurrency=1000)(Waiter).remote()
         return lambda _: [waiter.wait.remote(n) for n in range(workload.size)]
-    functions = (increment, total, fill, sample, make_table, sum_ids)
+    functions: list[Callable[..., Any]] = [increment, total, fill, sample, make_table, sum_ids]
+    functions += [compute, make_records, keep_records, count_records]
     tasks = {task.__name__: ray.remote(task) for task in functions}
     return lambda x: wire(workload, lambda _, name, *given: tasks[name].remote(*given), x)
 
@@ -102,6 +129,8 @@ def drive(start: Callable[[int], Any], get: Callable[[Any], int], stretch: Stret
     while True:
         while len(flying) < stretch.workload.in_flight and stretch.wants_more():
             x = next(stretch.inputs)
+            if stretch.workload.pause:
+                time.sleep(stretch.workload.pause)
             flying.append((x, perf_counter(), start(x)))
         if not flying:
             return stretch

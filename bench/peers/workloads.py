@@ -18,6 +18,8 @@ class Workload:
     answer: Callable[[int], object]
     size: int = 0
     in_flight: int = 1
+    pause: float = 0
+    """The seconds between an answer and the next run."""
 
 
 def passing(size: int) -> Workload:
@@ -26,10 +28,13 @@ def passing(size: int) -> Workload:
 
 WORKLOADS = {
     "chain10": Workload("chain", lambda x: x + 10),
+    "seldom": Workload("chain", lambda x: x + 10, pause=0.05),
     "fan32": Workload("fan", lambda x: 32 * (x + 1)),
     "pass1m": passing(2**20),
     "pass64m": passing(2**26),
     "waits": Workload("waits", lambda _: list(range(2000)), 2000),
+    "compute": Workload("compute", lambda _: list(range(400)), 400),
+    "records": Workload("records", lambda first: 90_000 + first + (first % 10 == 0), 100_000),
     "table": Workload("table", lambda first: 2**21 * first + 2**20 * (2**21 - 1), 2**21),
     "throughput": Workload("chain", lambda x: x + 10, in_flight=32),
 }

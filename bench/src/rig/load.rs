@@ -68,6 +68,7 @@ impl Load {
                 let Some(latency) = self.receive(index)? else { continue };
                 latencies_s.push(latency.as_secs_f64());
                 if latencies_s.len() < fewest_runs || opened.elapsed() < duration {
+                    std::thread::sleep(self.workload.pause);
                     self.send(index, Instant::now())?;
                 } else {
                     waiting -= 1;

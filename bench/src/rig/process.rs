@@ -32,12 +32,25 @@ impl Process {
 
     /// Adds up each process's own peak, so pages that they share count for each.
     pub fn peak_mib_with_descendants(&self) -> Result<f64> {
+        self.with_descendants()?.iter().map(Self::peak_mib).sum()
+    }
+
+    /// The CPU time of the threads that it and its descendants have now.
+    pub fn cpu_time_with_descendants(&self) -> Result<Duration> {
+        let each = self.with_descendants()?.into_iter().map(|it| it.busy_nanoseconds());
+        each.sum::<Result<_>>().map(Duration::from_nanos)
+    }
+
+    fn with_descendants(&self) -> Result<Vec<Self>> {
         let threads = fs::read_dir(self.0.join("task"))?.flatten();
         let children =
             threads.flat_map(|thread| fs::read_to_string(thread.path().join("children")));
         let children = String::from_iter(children);
-        let children = children.split_whitespace().flat_map(str::parse).map(Self::of);
-        children.map(|child| child.peak_mib_with_descendants()).chain([self.peak_mib()]).sum()
+        let mut all = vec![Self(self.0.clone())];
+        for child in children.split_whitespace().flat_map(str::parse).map(Self::of) {
+            all.extend(child.with_descendants()?);
+        }
+        Ok(all)
     }
 
     /// Of one core, over that long.

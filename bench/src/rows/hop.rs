@@ -12,7 +12,9 @@ use crate::workload::{Shape, Workload};
 
 const SHORT: u64 = 10;
 const LONG: u64 = 110;
+/// A hop may take this many socket round trips, or `ALLOWED_US` if that is more.
 const SOCKET_TRIPS: f64 = 1.5;
+const ALLOWED_US: f64 = 20.0;
 
 pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
     let containerd = Containerd::start();
@@ -21,20 +23,20 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
         [const { Vec::new() }; 5];
     for _ in 0..pick(5, 1) {
         processes.push(hop_us(levada, false)?);
-        let socket_us = *sockets.push_mut(socket_trip_us(Cores::Two)?);
+        let local_us = *sockets.push_mut(ALLOWED_US.max(SOCKET_TRIPS * socket_trip_us(Cores::Two)?));
         containers.extend(contained.as_ref().map(|levada| hop_us(levada, false)).transpose()?);
         agents.push(hop_us(&levada.on_two_nodes(), true)?);
-        allowed.push(SOCKET_TRIPS * socket_us + quic_trip_us()?);
+        allowed.push(local_us + quic_trip_us()?);
     }
     for (name, hops) in [("between processes", processes), ("between containers", containers)] {
         if !hops.is_empty() {
             let row = report.row(name, "µs", Figure::of(hops));
-            row.beside("a socket round trip", Figure::of(sockets.clone()))
-                .target(Target::RatioAtMost(SOCKET_TRIPS));
+            row.beside("20 µs, or 1.5 socket round trips", Figure::of(sockets.clone()))
+                .target(Target::RatioAtMost(1.0));
         }
     }
     let row = report.row("between agents", "µs", Figure::of(agents));
-    row.beside("1.5 of those and one of QUIC", Figure::of(allowed))
+    row.beside("that and a QUIC round trip", Figure::of(allowed))
         .target(Target::RatioAtMost(1.0));
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod cold;
+mod cpu;
 mod database;
 mod durability;
 mod everyday;
@@ -10,13 +11,13 @@ mod growth;
 mod hop;
 mod idle;
 mod moving;
+mod observing;
 mod overload;
 mod paced;
 mod pairs;
 mod paper;
 mod partition;
 mod probes;
-mod records;
 mod sharing;
 mod stalls;
 mod start;
@@ -54,15 +55,19 @@ const fn row(name: &'static str, method: Method) -> Experiment {
 
 pub const ALL: &[Experiment] = &[
     row("chain10", Method::Versus(&versus::CHAIN)),
+    row("seldom", Method::Versus(&versus::SELDOM_CHAIN)),
     row("fan32", Method::Versus(&versus::FAN)),
     row("pass1m", Method::Versus(&versus::PASS_1M)),
     row("pass64m", Method::Versus(&versus::PASS_64M)),
     row("throughput", Method::Versus(&versus::RATE)),
     row("waits", Method::Everyday(&everyday::WAITING)),
+    row("compute", Method::Everyday(&everyday::COMPUTING)),
+    row("records", Method::Everyday(&everyday::PASSING_RECORDS)),
     row("table", Method::Everyday(&everyday::TABLES)),
     row("floor", Method::Alone(floor::measure)),
     row("hop", Method::Alone(hop::measure)),
     row("paced", Method::Alone(paced::measure)),
+    row("cpu", Method::Alone(cpu::measure)),
     row("bulk", Method::Alone(bulk::measure)),
     row("cold", Method::Alone(cold::measure)),
     row("start", Method::Alone(start::measure)),
@@ -77,7 +82,7 @@ pub const ALL: &[Experiment] = &[
     row("controller", Method::Alone(growth::controller::measure)),
     row("partition", Method::Alone(partition::measure)),
     row("probes", Method::Alone(probes::measure)),
-    row("records", Method::Alone(records::measure)),
+    row("observing", Method::Alone(observing::measure)),
     row("moving", Method::Alone(moving::measure)),
     row("durability", Method::Alone(durability::measure)),
     row("database", Method::WithPeer(database::dbos::measure)),

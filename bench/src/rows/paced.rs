@@ -49,8 +49,8 @@ fn at_shares(
             Figure::of(rounds.iter().map(|round| figure(&round[index])))
         };
         let median = format!("p50, at {:.0} runs/s", of(|round| round.runs_per_second).value);
-        let target =
-            (*percent == TARGET_PERCENT && percents.len() > 1).then_some(Target::RatioAtMost(3.0));
+        let is_judged = *percent == TARGET_PERCENT && (percents.len() > 1 || durability == "run");
+        let target = is_judged.then_some(Target::RatioAtMost(3.0));
         let row = report.row(
             format!("p99 at {percent}% of the peak, {how}"),
             "ms",

@@ -11,7 +11,7 @@ use crate::report::{Report, Target};
 use crate::rig::peers::Peer;
 use crate::rig::{self, Levada, Variant};
 use crate::samples::{Figure, Summary};
-use crate::workload::{CHAIN10, FAN32, THROUGHPUT, Workload};
+use crate::workload::{CHAIN10, FAN32, SELDOM, THROUGHPUT, Workload};
 
 const PINS: &str = include_str!("../../../xtask/requirements/bench.txt");
 const EVERY_PEER: &[Peer] = &[Peer::RayCompiled, Peer::RayTasks, Peer::Temporal];
@@ -22,14 +22,19 @@ pub struct Contest {
     peers: &'static [Peer],
     /// The durabilities that are set against Temporal, and how many times faster each should be.
     durable: &'static [(&'static str, Option<f64>)],
+    /// The target against Ray Compiled Graphs at default durability.
+    by_default: Option<Target>,
 }
 
 pub const CHAIN: Contest = Contest {
     durable: &[("run", Some(30.0)), ("step", Some(10.0))],
-    ..Contest::of(&[(CHAIN10, RatioAtMost(0.5))])
+    by_default: Some(RatioAtMost(0.5)),
+    ..Contest::of(&[(CHAIN10, RatioAtMost(0.25))])
 };
-pub const FAN: Contest = Contest::of(&[(FAN32, RatioAtMost(0.5))]);
-pub const RATE: Contest = Contest::of(&[(THROUGHPUT, RatioAtLeast(4.0))]);
+pub const SELDOM_CHAIN: Contest =
+    Contest { peers: &[Peer::RayCompiled], ..Contest::of(&[(SELDOM, RatioAtMost(0.5))]) };
+pub const FAN: Contest = Contest::of(&[(FAN32, RatioAtMost(0.25))]);
+pub const RATE: Contest = Contest::of(&[(THROUGHPUT, RatioAtLeast(12.0))]);
 pub const PASS_1M: Contest = Contest::of(&[
     (Workload::passing(1).of("array"), RatioAtMost(1.0)),
     (Workload::passing(1), RatioAtMost(1.0)),
@@ -77,7 +82,7 @@ impl Side {
 
 impl Contest {
     const fn of(ways: &'static [(Workload, Target)]) -> Self {
-        Self { ways, peers: EVERY_PEER, durable: &[("run", None)] }
+        Self { ways, peers: EVERY_PEER, durable: &[("run", None)], by_default: None }
     }
 
     pub fn hold(
@@ -157,6 +162,7 @@ impl Contest {
                     durability,
                     &format!("durability {durability}"),
                 )?);
+                side.against[0].1 = self.by_default.filter(|_| durability == "run");
                 side.against.push((Peer::Temporal, times.map(|times| RatioAtMost(1.0 / times))));
             }
             let Some(containerd) = containerd else { continue };

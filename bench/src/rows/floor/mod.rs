@@ -1,6 +1,7 @@
 //! What the machine takes to do the least that each job needs, with no Levada.
 
 mod quic;
+mod tls;
 
 use std::hint::black_box;
 use std::io::{self, Read, Write};
@@ -15,6 +16,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, ensure};
 pub use quic::quic_trip_us;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+pub use tls::tls_ms;
 
 use crate::effort::{pick, seconds};
 use crate::report::Report;
@@ -33,12 +35,13 @@ pub enum Cores {
 type Floor = (&'static str, &'static str, fn() -> Result<f64>);
 
 pub fn measure(_: &Levada, report: &mut Report) -> Result<()> {
-    let floors: [Floor; 6] = [
+    let floors: [Floor; 7] = [
         ("Unix socket round trip, one core", "µs", || socket_trip_us(Cores::One)),
         ("Unix socket round trip, two cores", "µs", || socket_trip_us(Cores::Two)),
         ("QUIC round trip, two cores", "µs", quic_trip_us),
         ("memcpy of 64 MiB", "ms", copy_ms),
         ("loopback TCP, 64 MiB", "ms", tcp_ms),
+        ("loopback TLS, 64 MiB", "ms", tls_ms),
         ("write and sync", "ms", sync_ms),
     ];
     for (name, unit, measure) in floors {
@@ -80,11 +83,18 @@ fn copy_ms() -> Result<f64> {
     })
 }
 
-/// From one thread's memory into another's.
 pub fn tcp_ms() -> Result<f64> {
+    bulk_ms(|near, far| (near, far))
+}
+
+/// From one thread's memory into another's, through what `wrap` makes of a connection's two ends.
+fn bulk_ms<N: Read + Write, F: Read + Write + Send + 'static>(
+    wrap: impl FnOnce(TcpStream, TcpStream) -> (N, F),
+) -> Result<f64> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let (mut near, (mut far, _)) =
-        (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    let (near, (far, _)) = (TcpStream::connect(listener.local_addr()?)?, listener.accept()?);
+    [&near, &far].into_iter().try_for_each(|end| end.set_nodelay(true))?;
+    let (mut near, mut far) = wrap(near, far);
     let sender = thread::spawn(move || {
         let data = vec![1; BULK_BYTES];
         while far.read_exact(&mut [0]).and_then(|()| far.write_all(&data)).is_ok() {}

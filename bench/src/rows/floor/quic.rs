@@ -59,7 +59,7 @@ fn runtime() -> Result<Runtime> {
     Ok(Builder::new_current_thread().enable_all().build()?)
 }
 
-fn identity() -> Result<Identity> {
+pub(super) fn identity() -> Result<Identity> {
     let (root_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
     let mut authority = CertificateParams::default();
     authority.distinguished_name.push(DnType::CommonName, "root");
