@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import gc
 from _json import make_scanner
 
 from ._buffers import Buffers
 from ._channel import BYTES_PART, FORMAT_PART, INLINE, PART
+from ._core import native
 from ._pieces import Piece
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from typing import Any
 
 _HOLE_BYTES = len('""')
+_LONG_TEXT_BYTES = 16 << 10
 
 
 class _ScannerSettings:
@@ -33,12 +37,33 @@ class _ScannerSettings:
 _scan = make_scanner(_ScannerSettings([]))  # type: ignore[arg-type]
 
 
-def parse_json(text: bytes) -> Any:
-    return _scan(text.decode().lstrip(), 0)[0]
+def parse_json(
+    text: bytes | memoryview, start: int = 0, holes: Sequence[tuple[int, object]] = ()
+) -> Any:
+    """The value of the text from `start` on. A hole is an offset from there, and what fills it."""
+    # The collector would go through the new objects again and again, and find no garbage.
+    if len(text) > _LONG_TEXT_BYTES and gc.isenabled():
+        gc.disable()
+        try:
+            return parse_json(text, start, holes)
+        finally:
+            gc.enable()
+    if native:
+        try:
+            return native.decode(text, start, holes)
+        except ValueError:
+            pass
+    return _parse_in_python(memoryview(text)[start:], holes)
 
 
-def _parse_view(text: memoryview) -> Any:
-    return _scan(str(text, "utf-8").lstrip(), 0)[0]
+def _parse_in_python(text: memoryview, holes: Sequence[tuple[int, object]]) -> Any:
+    if not holes:
+        return _scan(str(text, "utf-8").lstrip(), 0)[0]
+    starts = [0, *(offset + _HOLE_BYTES for offset, _ in holes)]
+    ends = [*(offset for offset, _ in holes), len(text)]
+    spelled = b"NaN".join(text[start:end] for start, end in zip(starts, ends))
+    scan = make_scanner(_ScannerSettings([filling for _, filling in holes]))  # type: ignore[arg-type]
+    return scan(spelled.decode().lstrip(), 0)[0]
 
 
 class Reader:
@@ -62,24 +87,12 @@ class Reader:
             data = self._buffers.view(number, length)
 
         if holes == FORMAT_PART:
-            return offset, self.read(_parse_view(data))[1]
+            return offset, self.read(parse_json(data))[1]
         if holes != BYTES_PART:
-            return offset, self._fill(data, holes) if holes else _parse_view(data)
+            return offset, parse_json(data, 0, [self.read() for _ in range(holes)])
         if not (self._as_pieces or format):
             return offset, data.tobytes()
         # Within the frame it would be unaligned, and would keep the whole frame alive.
         piece = Piece(memoryview(data.tobytes()) if number == INLINE else data.toreadonly(), format)
         self.has_pieces = True
         return offset, piece if self._as_pieces else piece.as_returned()
-
-    def _fill(self, text: memoryview, holes: int) -> Any:
-        pieces, fillings = [], []
-        start = 0
-        for _ in range(holes):
-            offset, filling = self.read()
-            pieces.append(text[start:offset])
-            fillings.append(filling)
-            start = offset + _HOLE_BYTES
-        pieces.append(text[start:])
-        scan = make_scanner(_ScannerSettings(fillings))  # type: ignore[arg-type]
-        return scan(b"NaN".join(pieces).decode().lstrip(), 0)[0]

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from _json import encode_basestring, make_encoder
 
+from ._core import native
 from ._pieces import Piece
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
+    from collections.abc import Callable, Iterable, Sequence
     from typing import Any
 
 MAX_DEPTH = 100
@@ -18,6 +19,13 @@ MAX_INTEGER = (1 << 64) - 1
 # A lone surrogate, which no valid result contains.
 _PLACEHOLDER = "\udc00"
 _CONTAINERS = (dict, list, tuple)
+_SUBCLASSES: list[tuple[Any, Callable[[Any], object]]] = [
+    (str, str.__str__),
+    (int, int.__int__),
+    (float, float.__float__),
+    ((list, tuple), list),
+    (dict, lambda item: dict(item.items())),
+]
 
 
 class Encoder:
@@ -32,6 +40,15 @@ class Encoder:
 
     def encode(self, value: object) -> tuple[bytes, Sequence[tuple[int, Piece]]]:
         """The value's JSON, and for each hole its offset and its bytes."""
+        if native:
+            try:
+                text, holes = native.encode(value, _stand_in_for_native, Piece)
+                return text, holes or ()
+            except (TypeError, ValueError, RecursionError):
+                pass
+        return self._encode_in_python(value)
+
+    def _encode_in_python(self, value: object) -> tuple[bytes, Sequence[tuple[int, Piece]]]:
         try:
             if _is_surely_within_limits((value,), 0):
                 text = "".join(self._write(value, 0))
@@ -72,6 +89,18 @@ class Encoder:
             holes.append((offset, piece))
             offset += len(b'""')
         return b'""'.join(parts), holes
+
+
+def _stand_in_for_native(item: Any) -> object:
+    """The native core knows only JSON's own classes, so a subclass becomes one of those."""
+    if isinstance(item, bytes):
+        return Piece(memoryview(item), None)
+    for kind, plain in _SUBCLASSES:
+        if isinstance(item, kind):
+            return plain(item)
+    from ._stand_ins import stand_in
+
+    return stand_in(item)
 
 
 def _is_surely_within_limits(items: Iterable[Any], depth: int) -> bool:

@@ -10,9 +10,10 @@ import levada
 from . import _loader, _process
 from ._channel import BODY, CONTROL, INIT, PROTOCOL, READY, Channel, framed
 from ._control import Control, OneAtATime
+from ._core import native
 from ._decode import parse_json
 from ._lane import Function, Lane, describe
-from ._ring import CallRing
+from ._ring import CallRing, NativeCallRing
 from ._scratch import Scratch
 
 TYPE_CHECKING = False
@@ -49,7 +50,7 @@ class Instance:
         channel.descriptors.clear()
         _process.die_with(self._lifeline)
         _process.print_to(output)
-        self._ring = CallRing(output, *ring) if ring else None
+        self._ring = (NativeCallRing if native else CallRing)(output, *ring) if ring else None
         if not ring:
             os.close(output)
         os.register_at_fork(before=_process.flush_output, after_in_child=self._disconnect)

@@ -162,7 +162,7 @@ class Lane:
         is_json = frame.startswith(_PLAIN_JSON, value)
         rule = self._rule_for_json if is_json else self.function.rule
         if is_json:
-            arguments = parse_json(frame[value + _PLAIN_JSON_START :])
+            arguments = parse_json(frame, value + _PLAIN_JSON_START)
             if rule is None:
                 return arguments
             has_pieces = False

@@ -12,6 +12,7 @@ from time import monotonic
 
 from . import _process
 from ._channel import BODY, SPIN_SECONDS, Patience
+from ._core import native
 
 _SLOT_BYTES = 2048
 _END = 65 * _SLOT_BYTES
@@ -109,6 +110,14 @@ class CallRing:
         except BrokenPipeError:
             _process.end_group()
 
+    def _poll(self, slot: int, until: float) -> float:
+        """The time at which the call was found, or polling was given up."""
+        memory, now = self._memory, monotonic()
+        while now < until and memory[slot] != _POSTED:
+            sched_yield()
+            now = monotonic()
+        return now
+
     def _wait(self, slot: int) -> None:
         memory, patience = self._memory, self._patience
         now = monotonic()
@@ -117,9 +126,7 @@ class CallRing:
             if now > self._yields_at:
                 self._yields_at = now + _YIELD_SECONDS
                 _process.leave_core(memory[_AGENT_CORE])
-            while now < until and memory[slot] != _POSTED:
-                sched_yield()
-                now = monotonic()
+            now = self._poll(slot, until)
             if now < until:
                 return
             patience.note_spin(now - until, now)
@@ -131,3 +138,34 @@ class CallRing:
                 _process.end_group()
         memory[_INSTANCE_SLEEPS] = 0
         patience.note_wait(monotonic() < until)
+
+
+class NativeCallRing(CallRing):
+    """The same, with the work of each call done by the native core."""
+
+    def take(self) -> bytes:
+        while True:
+            slot = self._slot + _SLOT_BYTES
+            self._slot = slot = slot if slot < _END else _SLOT_BYTES
+            while (taken := native.take(self._memory, slot, not self._is_paused)) is None:
+                self._wait(slot)
+            if type(taken) is tuple:
+                self._began, frame = taken
+                self._is_paused = False
+                return frame
+            self._is_paused = taken != _ON_SOCKET
+            if taken == _ON_SOCKET:
+                return b""
+            self._skip()
+
+    def answer(self, frame: bytes) -> bool:
+        agent_sleeps = native.answer(self._memory, self._slot, frame, self._began, self._output)
+        if agent_sleeps is None:
+            self._is_paused = True
+            return False
+        if agent_sleeps:
+            self._ring()
+        return True
+
+    def _poll(self, slot: int, until: float) -> float:
+        return native.poll(self._memory, slot, until)

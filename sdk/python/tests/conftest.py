@@ -1,3 +1,6 @@
+import importlib.util
+import shutil
+import subprocess
 import sys
 import textwrap
 
@@ -15,8 +18,30 @@ def run(code, **names):
 """
 
 
+@pytest.fixture(scope="session")
+def native_sdk(tmp_path_factory):
+    """A copy of the SDK with its native core, as an agent unpacks it."""
+    sdk = tmp_path_factory.mktemp("sdk")
+    shutil.copytree(SDK / "levada", sdk / "levada")
+    shutil.copy(SDK / "boot.py", sdk)
+    build = ["rustc", "@rustc-flags", "src/lib.rs", "-o", sdk / "levada/_native.abi3.so"]
+    subprocess.run(build, cwd=SDK / "core", check=True)
+    return sdk
+
+
+@pytest.fixture(scope="session")
+def native(native_sdk):
+    spec = importlib.util.spec_from_file_location("_native", native_sdk / "levada/_native.abi3.so")
+    return importlib.util.module_from_spec(spec)
+
+
+@pytest.fixture(params=["pure", "native"])
+def sdk(request):
+    return SDK if request.param == "pure" else request.getfixturevalue("native_sdk")
+
+
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, sdk):
     """Starts an instance of `source`, which is `main.py`, and waits until it is ready."""
     agents = []
 
@@ -24,7 +49,7 @@ def start(tmp_path):
         for name, text in {"main.py": source, **dict(files)}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(textwrap.dedent(text), "utf-8")
-        agents.append(FakeAgent(tmp_path, handler, **options))
+        agents.append(FakeAgent(tmp_path, handler, sdk=sdk, **options))
         agents[-1].answer()
         return agents[-1]
 

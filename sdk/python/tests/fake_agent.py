@@ -66,7 +66,7 @@ def numbers(values):
 
 
 class FakeAgent:
-    def __init__(self, folder, handler, *, inline_bytes=INLINE_BYTES, launcher=()):
+    def __init__(self, folder, handler, *, sdk=SDK, inline_bytes=INLINE_BYTES, launcher=()):
         self._home = tempfile.TemporaryDirectory()
         home = Path(self._home.name)
         self.tmp = home / "tmp"
@@ -86,7 +86,7 @@ class FakeAgent:
             listener.listen()
             listener.settimeout(TIMEOUT_SECONDS)
             self.process = subprocess.Popen(
-                [*launcher, sys.executable, "-u", SDK / "boot.py"],
+                [*launcher, sys.executable, "-u", sdk / "boot.py"],
                 cwd=folder,
                 env=environment,
                 stdin=subprocess.DEVNULL,
