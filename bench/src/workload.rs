@@ -73,7 +73,9 @@ impl Workload {
             Shape::Pass { size_bytes } => u64::from(seed) * (size_bytes / PAGE_BYTES),
             Shape::Repeat { calls } => calls,
             // Nine in ten are kept, and the first one's id is added.
-            Shape::Records { count } => count / 10 * 9 + u64::from(seed) + u64::from(seed.is_multiple_of(10)),
+            Shape::Records { count } => {
+                count / 10 * 9 + u64::from(seed) + u64::from(seed.is_multiple_of(10))
+            }
             Shape::Table { rows } => rows * u64::from(seed) + rows * (rows - 1) / 2,
         };
         ensure!(

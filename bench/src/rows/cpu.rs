@@ -9,8 +9,7 @@ use crate::samples::Figure;
 use crate::workload::{CHAIN10, SELDOM, THROUGHPUT, Workload};
 
 pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
-    let paces =
-        [("50 ms apart", SELDOM), ("back to back", CHAIN10), ("32 in flight", THROUGHPUT)];
+    let paces = [("50 ms apart", SELDOM), ("back to back", CHAIN10), ("32 in flight", THROUGHPUT)];
     for (pace, workload) in paces {
         let round = |_| levada.with_dev(&[workload.workflow], |dev| cpu_ms_a_run(dev, workload));
         let rounds = (0..pick(3, 1)).map(round).collect::<Result<Vec<_>>>()?;

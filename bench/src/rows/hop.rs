@@ -23,7 +23,8 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
         [const { Vec::new() }; 5];
     for _ in 0..pick(5, 1) {
         processes.push(hop_us(levada, false)?);
-        let local_us = *sockets.push_mut(ALLOWED_US.max(SOCKET_TRIPS * socket_trip_us(Cores::Two)?));
+        let local_us =
+            *sockets.push_mut(ALLOWED_US.max(SOCKET_TRIPS * socket_trip_us(Cores::Two)?));
         containers.extend(contained.as_ref().map(|levada| hop_us(levada, false)).transpose()?);
         agents.push(hop_us(&levada.on_two_nodes(), true)?);
         allowed.push(local_us + quic_trip_us()?);
@@ -36,8 +37,7 @@ pub fn measure(levada: &Levada, report: &mut Report) -> Result<()> {
         }
     }
     let row = report.row("between agents", "µs", Figure::of(agents));
-    row.beside("that and a QUIC round trip", Figure::of(allowed))
-        .target(Target::RatioAtMost(1.0));
+    row.beside("that and a QUIC round trip", Figure::of(allowed)).target(Target::RatioAtMost(1.0));
     Ok(())
 }
 

@@ -43,7 +43,8 @@ pub struct Arguments {
 }
 
 pub async fn execute(arguments: Arguments) -> Result<()> {
-    let Arguments { dir, function: name, input, from, step, env, pdb, output, connection } = arguments;
+    let Arguments { dir, function: name, input, from, step, env, pdb, output, connection } =
+        arguments;
     let workflow = Workflow::load(&dir)?;
     let names =
         Vec::from_iter(workflow.functions.iter().map(|function| &*function.name)).join(", ");

@@ -77,7 +77,9 @@ pub async fn execute(arguments: Arguments) -> Result<()> {
         }
     }
     if let Some(StepName { text: step, .. }) = step.filter(|_| is_empty && warned_of.is_empty()) {
-        say(format_args!("Nothing that `{step}` printed is on record. If you expected lines, check its name with `levada show {run}`"));
+        say(format_args!(
+            "Nothing that `{step}` printed is on record. If you expected lines, check its name with `levada show {run}`"
+        ));
     }
     Ok(())
 }

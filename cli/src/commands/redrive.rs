@@ -86,9 +86,11 @@ fn list(counts: &BTreeMap<String, u64>) -> String {
 
 /// Names the calls that the run's end cut short. A token that may not read steps gets no warning.
 async fn warn_of_cancelled_calls(client: &Client, id: &str) {
-    let steps: Value = client.about_runs(Method::GET, &[id, "steps"], &[]).await.unwrap_or_default();
+    let steps: Value =
+        client.about_runs(Method::GET, &[id, "steps"], &[]).await.unwrap_or_default();
     let steps = items(&steps["steps"]);
-    let is_last_drive = |step: &&Value| steps.last().is_some_and(|it| it["redrive"] == step["redrive"]);
+    let is_last_drive =
+        |step: &&Value| steps.last().is_some_and(|it| it["redrive"] == step["redrive"]);
     let mut counts = BTreeMap::new();
     for step in steps.iter().filter(is_last_drive) {
         if step["kind"] == "call" && step["status"] == "cancelled" {

@@ -95,7 +95,9 @@ pub async fn execute(
         lines.push(format!("took      {}", timeline::seconds(seconds)));
     }
     if fields["status"] == "queued" {
-        lines.push("waiting   for its turn under the workflow's `concurrency`, or to be recovered".into());
+        lines.push(
+            "waiting   for its turn under the workflow's `concurrency`, or to be recovered".into(),
+        );
     }
     lines.extend(items(&fields["waiting_for"]).iter().take(SHOWN_WAITS).map(describe_wait));
     if let Some(more @ 1..) = items(&fields["waiting_for"]).len().checked_sub(SHOWN_WAITS) {

@@ -86,7 +86,10 @@ fn follow_the_manual(mut cluster: Cluster) {
     assert_eq!(other["arguments"]["value"], json!({"row": {"sku": "A3", "price": "10"}}));
     assert_eq!((&other["result"]["value"], &other["attempt"]), (&json!(10.0), &json!(1)));
     let hint = cluster.levada("show --step load").arg(run).fails(1);
-    assert_says(&hint, &["no attempt at `load` is on record; name one item or turn of it, such as `load[217]`"]);
+    assert_says(
+        &hint,
+        &["no attempt at `load` is on record; name one item or turn of it, such as `load[217]`"],
+    );
 
     cluster.user.write("typed", "p row['price'].split(',')\nquit\n");
     let mut debug = typed(&cluster, "Call it under a debugger", run);

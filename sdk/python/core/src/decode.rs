@@ -32,7 +32,11 @@ pub fn decode(text: &[u8], holes: &Object) -> Done<Object> {
         let value = decoder.value(0)?;
         if decoder.peek().is_none() && decoder.next_hole.is_none() { Ok(value) } else { Err(Stop) }
     }
-    if text.len() < LONG_TEXT { with_keys::<0>(text, holes) } else { with_keys::<KEYS>(text, holes) }
+    if text.len() < LONG_TEXT {
+        with_keys::<0>(text, holes)
+    } else {
+        with_keys::<KEYS>(text, holes)
+    }
 }
 
 fn hole(holes: &Object, index: usize) -> Done<Option<(usize, Object)>> {

@@ -113,7 +113,8 @@ impl Encoder<'_> {
 pub fn plain_length(bytes: &[u8]) -> usize {
     let is_special = |byte: u8| byte < 0x20 || byte == b'"' || byte == b'\\';
     // A whole block is tested without a branch, which the compiler turns into vector instructions.
-    let is_plain = |block: &&[u8; 16]| !block.iter().fold(false, |any, byte| any | is_special(*byte));
+    let is_plain =
+        |block: &&[u8; 16]| !block.iter().fold(false, |any, byte| any | is_special(*byte));
     let skipped = 16 * bytes.as_chunks().0.iter().take_while(is_plain).count();
     skipped + bytes[skipped..].iter().take_while(|byte| !is_special(**byte)).count()
 }

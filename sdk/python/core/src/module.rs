@@ -61,7 +61,12 @@ extern "C" fn init() -> Ptr {
 }
 
 const fn define(name: &'static CStr, function: FastCall) -> PyMethodDef {
-    PyMethodDef { name: name.as_ptr(), function: Some(function), flags: ffi::METH_FASTCALL, doc: null() }
+    PyMethodDef {
+        name: name.as_ptr(),
+        function: Some(function),
+        flags: ffi::METH_FASTCALL,
+        doc: null(),
+    }
 }
 
 /// # Safety

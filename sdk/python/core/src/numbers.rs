@@ -39,7 +39,8 @@ pub fn write_float(text: &mut Vector<u8>, number: f64) -> Done<()> {
     }
     // SAFETY: it gives null, or text that ends in a zero byte and is ours to free.
     unsafe {
-        let shown = ffi::PyOS_double_to_string(number, b'r' as _, 0, ffi::DTSF_ADD_DOT_0, null_mut());
+        let shown =
+            ffi::PyOS_double_to_string(number, b'r' as _, 0, ffi::DTSF_ADD_DOT_0, null_mut());
         if shown.is_null() {
             return Err(Stop);
         }

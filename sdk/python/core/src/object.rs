@@ -105,7 +105,8 @@ impl Object {
     }
 
     pub fn bool(flag: bool) -> Done<Self> {
-        let object = if flag { &raw mut ffi::_Py_TrueStruct } else { &raw mut ffi::_Py_FalseStruct };
+        let object =
+            if flag { &raw mut ffi::_Py_TrueStruct } else { &raw mut ffi::_Py_FalseStruct };
         // SAFETY: both are always alive.
         unsafe { Self::sharing(object) }
     }
@@ -272,8 +273,12 @@ impl Memory<'_> {
     /// # Safety
     /// Nothing writes to the bytes while the slice is in use.
     pub unsafe fn as_slice(&self) -> &[u8] {
-        // SAFETY: the buffer has that many bytes in a row.
-        if self.length() == 0 { &[] } else { unsafe { slice::from_raw_parts(self.start(), self.length()) } }
+        if self.length() == 0 {
+            &[]
+        } else {
+            // SAFETY: the buffer has that many bytes in a row.
+            unsafe { slice::from_raw_parts(self.start(), self.length()) }
+        }
     }
 }
 

@@ -68,7 +68,8 @@ impl<'a> Slot<'a> {
         }
         let length = (FRAME_HEADER_BYTES + length as usize).min(SLOT_BYTES - FRAME);
         // SAFETY: as above.
-        let frame = Object::bytes(unsafe { core::slice::from_raw_parts(self.field(FRAME), length) });
+        let frame =
+            Object::bytes(unsafe { core::slice::from_raw_parts(self.field(FRAME), length) });
         Object::pair(&Object::float(now)?, &frame?)
     }
 

@@ -25,8 +25,12 @@ impl<T> Vector<T> {
     }
 
     pub fn as_slice(&self) -> &[T] {
-        // SAFETY: that many items have been written.
-        if self.length == 0 { &[] } else { unsafe { slice::from_raw_parts(self.start, self.length) } }
+        if self.length == 0 {
+            &[]
+        } else {
+            // SAFETY: that many items have been written.
+            unsafe { slice::from_raw_parts(self.start, self.length) }
+        }
     }
 
     pub fn push(&mut self, item: T) -> Done<()> {
@@ -52,7 +56,8 @@ impl<T> Vector<T> {
 
     #[cold]
     fn grow(&mut self, more: usize) -> Done<()> {
-        let capacity = (self.length + more).max(2 * self.capacity).max(FIRST_BYTES / size_of::<T>());
+        let capacity =
+            (self.length + more).max(2 * self.capacity).max(FIRST_BYTES / size_of::<T>());
         // SAFETY: the pointer is null or Python's, whose memory is aligned for any of our items.
         unsafe {
             let start = ffi::PyMem_Realloc(self.start.cast(), capacity * size_of::<T>());
@@ -74,7 +79,9 @@ impl Vector<u8> {
         }
         self.reserve(bytes.len())?;
         // SAFETY: there is room for them, and `bytes` cannot borrow from this vector.
-        unsafe { self.start.add(self.length).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe {
+            self.start.add(self.length).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+        };
         self.length += bytes.len();
         Ok(())
     }
