@@ -81,10 +81,10 @@ fn plug_in(user: &User, number: u8) -> (Daemon, Machine) {
     (server, machine)
 }
 
-/// Everything in the node's network that an agent could change.
+/// Everything in the node's network that an agent could change. A link may go while this is read.
 fn state_of_the_node() -> String {
     shell(
-        "nft list tables | grep -v 'ip filter' || true; iptables -S; ls /proc/sys/net/ipv4/conf; grep . /proc/sys/net/ipv4/conf/*/forwarding",
+        "nft list tables | grep -v 'ip filter' || true; iptables -S; ls /proc/sys/net/ipv4/conf; grep -s . /proc/sys/net/ipv4/conf/*/forwarding || test $? = 2",
     )
 }
 
