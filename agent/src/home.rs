@@ -157,7 +157,10 @@ impl Host for HomeHost {
 
     fn may_start_queued(&self) -> bool {
         self.serving.borrow().closed != Some(Closed::Stopping)
-            && self.cluster.borrow().database.as_ref().is_none_or(|it| it.journals.is_empty())
+    }
+
+    fn awaits_journals(&self) -> bool {
+        self.cluster.borrow().database.as_ref().is_some_and(|it| !it.journals.is_empty())
     }
 
     fn count_departure(&self, version: &Arc<Version>) {

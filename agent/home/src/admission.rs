@@ -41,7 +41,7 @@ impl<H: Host> Home<H> {
         if let Some(first) = own_key.and_then(|key| self.first_with(&history, &workflow, key)) {
             return first;
         }
-        let entry = self.queue_entry(&history, parent.as_ref(), queue);
+        let entry = self.queue_entry(&history, parent.as_ref(), queue)?;
         let durability = match durability {
             _ if self.journal.is_none() => Durability::None,
             // A queue must outlive a crash.
@@ -94,17 +94,25 @@ impl<H: Host> Home<H> {
         history: &History,
         parent: Option<&Parent>,
         queue: Option<Queue>,
-    ) -> Option<Arc<QueueEntry>> {
-        let queue = queue?;
+    ) -> Result<Option<Arc<QueueEntry>>, Refusal> {
+        let Some(queue) = queue else { return Ok(None) };
         let head_of = |parent: Option<&Parent>| {
             history.get(parent?.run).map(|run| &run.head).filter(|head| head.ended.is_none())
         };
         let ancestors = successors(head_of(parent), |head| head_of(head.parent.as_deref()));
         let is_nested =
             ancestors.filter_map(|head| head.entry.as_ref()).any(|it| it.queue.name == queue.name);
+        if is_nested {
+            return Ok(None);
+        }
+        // A journal's runs go ahead of the database's, even those that it has yet to accept.
+        if self.shared().is_some() && self.host.awaits_journals() {
+            let why = "a run cannot queue until every node has moved its runs into the database";
+            return Err(Refusal::Unavailable(why.into()));
+        }
         // It must fit in a signed column.
         let id = self.host.random() >> 1;
-        (!is_nested).then(|| Arc::new(QueueEntry { id, queue, started_at: None }))
+        Ok(Some(Arc::new(QueueEntry { id, queue, started_at: None })))
     }
 
     /// Returns how many more runs this home may take over.

@@ -96,9 +96,12 @@ pub trait Host: Send + Sync + 'static {
         question: Question,
     ) -> impl Future<Output = io::Result<Answer>> + Send;
 
-    /// Returns false while the agent is stopping, and while some journal, which may hold runs that
-    /// have started, has yet to be moved into the database.
+    /// Returns false while the agent is stopping.
     fn may_start_queued(&self) -> bool;
+
+    /// Returns true while some node's journal has yet to be moved into the database. It may hold
+    /// runs that have started, and may still take new ones.
+    fn awaits_journals(&self) -> bool;
 }
 
 /// What a home does about the runs in the database.

@@ -71,7 +71,7 @@ impl<H: Host> Home<H> {
         }
         let queue = queue_of(H::workflow(&prepared.version), &prepared.input).await?;
         let mut history = self.history.lock();
-        let entry = self.queue_entry(&history, head.parent.as_deref(), queue);
+        let entry = self.queue_entry(&history, head.parent.as_deref(), queue)?;
         let head = Head { driven_at: self.host.clock(), entry, ..head };
         prepared.changes.extend([payload::put_head(&head), Change::Clear(Slot::End)]);
         // Another redrive may have come first.

@@ -79,7 +79,7 @@ steps: [{foreach: '${ input }', as: n, steps: [{call: f, with: {n: '${ n }'}}]}]
     let run = api.run("each", &json!([5, 6, 7]));
     let logs = |step| user.levada("logs --json --step").args([step, id_of(&run)]).ends_with(0);
     assert_eq!(serde_json::from_str::<Value>(&logs("f[1]").0).unwrap()["text"], "got 6");
-    assert_says(&logs("typo").1, &["No line", "typo"]);
+    assert_says(&logs("typo").1, &["Nothing that", "typo"]);
 }
 
 #[test]

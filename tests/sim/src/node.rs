@@ -365,10 +365,14 @@ impl Host for Machine {
     }
 
     fn may_start_queued(&self) -> bool {
+        true
+    }
+
+    fn awaits_journals(&self) -> bool {
         // A node hears of the last move late, and of the database only as it begins its own.
         let (world, tables) = (&self.0.world, self.0.world.tables.lock());
-        !world.sharing.lock().contains(&self.0.node)
-            || (0..world.nodes).all(|node| tables.has_moved_in(NodeId(node)))
+        world.sharing.lock().contains(&self.0.node)
+            && !(0..world.nodes).all(|node| tables.has_moved_in(NodeId(node)))
     }
 
     fn stance(&self) -> Stance {

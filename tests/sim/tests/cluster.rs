@@ -72,6 +72,11 @@ fn a_step_that_is_redriven_from_gets_a_new_id_though_its_old_call_began_late() {
 }
 
 #[test]
+fn a_journal_accepts_no_run_ahead_of_one_that_the_database_has_queued() {
+    levada_sim::run(1041..1042);
+}
+
+#[test]
 fn a_fault_in_the_databases_fence_is_found() {
     let found = (0..20_000).find(|seed| levada_sim::finds_broken_fence(*seed));
     println!("found by seed {}", found.expect("no seed has failed"));

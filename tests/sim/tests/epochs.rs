@@ -82,6 +82,10 @@ impl Host for Script {
         unreachable!("no run queues")
     }
 
+    fn awaits_journals(&self) -> bool {
+        unreachable!("no run queues")
+    }
+
     fn may_start_queued(&self) -> bool {
         unreachable!("no run queues")
     }

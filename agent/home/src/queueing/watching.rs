@@ -91,7 +91,7 @@ impl<H: Host> Home<H> {
                 continue;
             };
             // This is read first, since an answer from before the last journal moved in is no good.
-            let may_start = self.host.may_start_queued();
+            let may_start = self.host.may_start_queued() && !self.host.awaits_journals();
             match self.send_update(&update).await {
                 Ok(answer) => {
                     self.with_members(&workflow, |it| it.hear(&update, answer, may_start));
