@@ -160,7 +160,7 @@ impl Host for HomeHost {
     }
 
     fn awaits_journals(&self) -> bool {
-        self.cluster.borrow().database.as_ref().is_some_and(|it| !it.journals.is_empty())
+        self.cluster.borrow().awaits_journals()
     }
 
     fn count_departure(&self, version: &Arc<Version>) {

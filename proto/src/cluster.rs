@@ -81,6 +81,11 @@ impl Cluster {
         self.database.as_ref().is_some_and(|database| !database.journals.contains(&node))
     }
 
+    /// Returns true if there is a database, and some node has yet to move its journal into it.
+    pub fn awaits_journals(&self) -> bool {
+        self.database.as_ref().is_some_and(|database| !database.journals.is_empty())
+    }
+
     /// Returns true if all keys of the workflow are in the database, so any node may take one.
     pub fn shares_keys(&self, workflow: &str) -> bool {
         let is_shared = |it: &Coordinator| it.from.is_none() && self.has_moved_in(it.node);

@@ -116,8 +116,7 @@ impl Lister<'_> {
         let (Records { home, nodes, .. }, filter) = (self.records, self.filter(filters, cursor));
         let mut own = home.list(&filter, limit + 1).await;
         // A node that still uses its journal learns of the runs in the database from the others.
-        let has_journals = nodes.cluster.borrow().database.iter().any(|it| !it.journals.is_empty());
-        if has_journals {
+        if nodes.cluster.borrow().awaits_journals() {
             own.extend(home.list_shared(&filter, limit + 1).await.map_err(refused)?);
         }
         Ok(summarize(&own))
