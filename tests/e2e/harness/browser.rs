@@ -1,4 +1,5 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
+use levada_rig::Port;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -38,9 +39,12 @@ impl Browser {
 
     fn with_arguments(user: &User, more: &[&str]) -> Option<Self> {
         has_program("chromedriver").then_some(())?;
-        let mut driver = user.spawn(user.command("chromedriver").arg("--port=0"));
-        let port = driver.wait_for("successfully on port ");
-        let url = format!("http://127.0.0.1:{}/session", port.trim_end_matches('.'));
+        // Given port 0, it takes one that is free for IPv6, and fails if IPv4's is in use.
+        let port = Port::reserve();
+        let flag = format!("--port={}", port.address.port());
+        let mut driver = user.spawn(user.command("chromedriver").arg(flag));
+        driver.wait_for("started successfully");
+        let url = format!("http://{}/session", port.address);
         let mut args = vec![
             "--headless=new",
             "--window-size=1360,900",

@@ -7,12 +7,14 @@
 mod containerd;
 mod image;
 mod network;
+mod port;
 mod postgres;
 mod program;
 mod registry;
 mod traces;
 
 pub use containerd::Containerd;
+pub use port::Port;
 pub use postgres::Postgres;
 
 /// Says why a test does nothing. In CI, where every test must run, it panics instead.

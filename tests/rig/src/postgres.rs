@@ -1,7 +1,7 @@
 //! A private PostgreSQL server, from Debian's package `postgresql`.
 
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::SocketAddr;
 use std::os::unix::fs::{PermissionsExt, chown};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
@@ -9,6 +9,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use crate::port::Port;
 use crate::program::{self, Server};
 
 /// The server refuses to run as root.
@@ -27,6 +28,8 @@ pub struct Postgres {
     pub address: SocketAddr,
     programs: PathBuf,
     dir: TempDir,
+    /// Keeps its port while it is stopped.
+    _port: Option<Port>,
 }
 
 impl Postgres {
@@ -35,8 +38,10 @@ impl Postgres {
     /// Starts a server on a free port of loopback. Returns None, after saying so, if there is no
     /// PostgreSQL.
     pub fn start() -> Option<Self> {
-        let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|it| it.local_addr());
-        Self::start_at(free.expect("loopback has a free port"))
+        let port = Port::reserve();
+        let mut postgres = Self::start_at(port.address)?;
+        postgres._port = Some(port);
+        Some(postgres)
     }
 
     /// Starts a server with default settings. Its database `levada` belongs to a plain user of that
@@ -137,7 +142,7 @@ impl Postgres {
     fn empty(programs: PathBuf, address: SocketAddr) -> Self {
         let dir = TempDir::with_prefix("levada-postgres-").unwrap();
         give_away(dir.path());
-        Self { server: None, address, programs, dir }
+        Self { server: None, address, programs, dir, _port: None }
     }
 
     fn copy(&self, address: SocketAddr, option: &str) -> Self {
