@@ -210,7 +210,11 @@ impl InstanceMemory {
             _ => {
                 let (peak, [latest, highest]) = (self.take_peak().unwrap_or(0), &self.gauges);
                 latest.set(peak as i64);
-                highest.set(highest.get().max(peak as i64));
+                if peak as i64 > highest.get() {
+                    // Instances on other threads raise the same gauge.
+                    let _alone = self.function.footprint.lock();
+                    highest.set(highest.get().max(peak as i64));
+                }
                 last.insert((Instant::now(), peak)).1
             }
         }

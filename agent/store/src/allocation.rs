@@ -66,7 +66,10 @@ impl Allocation {
     /// Allocates a file with all its blocks, so that an instance that writes it meets no full disk.
     pub async fn on_disk(allocator: &Arc<Allocator>, length: usize) -> io::Result<Self> {
         let buffer = match allocator.take_on_disk(length) {
-            Err(_) if allocator.wait_for_disk().await => allocator.take_on_disk(length),
+            Err(_) => {
+                allocator.wait_for_disk().await;
+                allocator.take_on_disk(length)
+            }
             taken => taken,
         };
         let allocation = Self::new(allocator, buffer?, length, None);

@@ -148,22 +148,27 @@ impl Allocator {
     pub fn reserve_on_disk(&self, length: usize) -> io::Result<()> {
         self.check_free_disk(length)?;
         let spilled_bytes = &mut self.state.lock().spilled_bytes;
-        if spilled_bytes.saturating_add(length as u64) > self.options.max_spilled_bytes {
+        if !self.is_within_spill_limit(*spilled_bytes, length) {
             return Err(io::Error::other("it would go over --spill-limit"));
         }
         *spilled_bytes += length as u64;
         Ok(())
     }
 
-    /// Waits a little for the files that are being freed to give their blocks back. Returns false if
-    /// there are none.
-    pub async fn wait_for_disk(&self) -> bool {
+    /// Returns true if `reserve_on_disk` would succeed now.
+    pub fn could_reserve_on_disk(&self, length: usize) -> bool {
+        self.check_free_disk(length).is_ok()
+            && self.is_within_spill_limit(self.state.lock().spilled_bytes, length)
+    }
+
+    fn is_within_spill_limit(&self, spilled_bytes: u64, length: usize) -> bool {
+        spilled_bytes.saturating_add(length as u64) <= self.options.max_spilled_bytes
+    }
+
+    /// Waits a little for the files that are being freed to give their blocks back.
+    pub async fn wait_for_disk(&self) {
         let mut count = self.freeing_on_disk.subscribe();
-        let is_freeing = *count.borrow() > 0;
-        if is_freeing {
-            _ = tokio::time::timeout(FREEING_PATIENCE, count.wait_for(|count| *count == 0)).await;
-        }
-        is_freeing
+        _ = tokio::time::timeout(FREEING_PATIENCE, count.wait_for(|count| *count == 0)).await;
     }
 
     pub fn release_on_disk(&self, length: usize) {

@@ -112,9 +112,7 @@ impl BufferPool {
     /// Returns true if the disk could take a value of that length now.
     pub fn has_room_on_disk(&self, length: usize) -> bool {
         let allocator = self.allocator();
-        let reserved =
-            allocator.reserve_on_disk(length).map(|()| allocator.release_on_disk(length));
-        reserved.is_ok() && !allocator.is_out_of_files()
+        allocator.could_reserve_on_disk(length) && !allocator.is_out_of_files()
     }
 
     /// Begins a value that goes to the disk as it arrives.
