@@ -22,7 +22,7 @@ use tokio::time::Instant;
 use crate::journal::Folder;
 use crate::observe::{Metrics, Recorder};
 use crate::peers::Peers;
-use crate::shard::ShardHandle;
+use crate::shards::Shards;
 use crate::version::{Closed, Serving, ServingView, Version};
 use crate::versions::VersionsHandle;
 
@@ -44,7 +44,7 @@ pub(crate) fn target(version: Arc<Version>) -> Target<Arc<Version>> {
 }
 
 pub(crate) struct HomeHost {
-    pub shard: ShardHandle,
+    pub shards: Shards,
     pub versions: VersionsHandle,
     pub store: Store,
     pub serving: ServingView,
@@ -112,11 +112,11 @@ impl Host for HomeHost {
     }
 
     fn start(&self, version: &Arc<Version>, start: Start, notices: Notices) {
-        self.shard.start_epoch(version.clone(), start, notices);
+        self.shards.start_epoch(version.clone(), start, notices);
     }
 
     fn tell(&self, event: Event) {
-        self.shard.tell_engine(event);
+        self.shards.tell_engine(event);
     }
 
     fn trace(&self, id: RunId, head: &Head, end: &End) {
@@ -125,7 +125,7 @@ impl Host for HomeHost {
 
     fn extend_lease(&self, term: TermId, until: Instant) {
         let until = until.into_std().saturating_duration_since(self.recorder.origin);
-        self.shard.tell_engine(Event::Leased(term, until));
+        self.shards.tell_engine(Event::Leased(term, until));
     }
 
     fn stance(&self) -> Stance {

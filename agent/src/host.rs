@@ -9,6 +9,8 @@ use crate::error::Error;
 /// The default number of instances for each core. Functions often wait rather than compute.
 const SLOTS_A_CORE: u32 = 8;
 const MIN_SLOTS: u32 = 64;
+/// By default there is a thread for every two cores, since functions need the others, up to this.
+const MAX_DEFAULT_THREADS: u32 = 16;
 
 /// The store's floor by default, and the reserve, are each one part in this many of the memory.
 const SHARE: u64 = 16;
@@ -25,6 +27,8 @@ const NICE: i32 = -15;
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Allowance {
     pub slots: Option<u32>,
+    /// The most threads that drive runs.
+    pub threads: Option<u8>,
     pub memory_bytes: Option<u64>,
     pub store_floor_bytes: Option<u64>,
     pub spill_limit_bytes: Option<u64>,
@@ -49,6 +53,11 @@ pub(crate) struct Budget {
 }
 
 impl Allowance {
+    pub(crate) fn threads(&self, cores: u32) -> usize {
+        let by_default = || (cores / 2).clamp(1, MAX_DEFAULT_THREADS) as usize;
+        self.threads.map_or_else(by_default, usize::from)
+    }
+
     pub(crate) fn divide(&self) -> Result<(Capacity, Budget), Error> {
         let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
         let system = rustix::system::sysinfo();

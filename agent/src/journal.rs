@@ -14,6 +14,7 @@ use levada_system::{blocking, stored};
 use prometheus::IntCounter;
 
 use crate::error::Error;
+use crate::host;
 
 /// A larger value is mapped and not read, so that it takes none of the agent's own memory.
 const MAPPED_BYTES: usize = 4 << 20;
@@ -45,7 +46,10 @@ pub(crate) async fn open(
         Ok((opened, writer)) => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
             let thread = std::thread::Builder::new().name("commits".into());
-            thread.spawn(move || runtime.block_on(writer.run()))?;
+            thread.spawn(move || {
+                host::raise_priority();
+                runtime.block_on(writer.run())
+            })?;
             Ok(opened)
         }
         Err(OpenError::Damaged(damage)) => {

@@ -1,10 +1,11 @@
 //! The agent: runs its share of each workflow on one node, and serves the HTTP API.
 //!
-//! A run comes in by `http` or `triggers`, and passes `admission` to its `home`. The `driver` gives
-//! it to the shard, and carries out the shard's effects on instances and `peers`. `cluster` follows
+//! A run comes in by `http` or `triggers`, and passes `admission` to its `home`. That gives it to one
+//! of the `shards`, whose `driver` carries out its effects on instances and `peers`. `cluster` follows
 //! the controller, `observe` keeps metrics and records, and `start` joins these parts up.
 //!
-//! Everything on a run's path happens on one thread, since waking another costs as much as a hop.
+//! Everything on a run's path happens on one thread until that is full, since waking another costs
+//! as much as a hop.
 //!
 //! This crate is internal to Levada and promises no stable API.
 
@@ -27,7 +28,7 @@ mod packs;
 mod peers;
 mod rates;
 mod secrets;
-mod shard;
+mod shards;
 mod start;
 mod triggers;
 mod version;

@@ -33,7 +33,7 @@ impl levada_dispatch::Version for Version {
     }
 
     fn can_pipeline(&self, function: usize) -> bool {
-        levada_instance::has_call_ring(&self.workflow.functions[function])
+        levada_instance::can_pipeline(&self.workflow.functions[function])
     }
 }
 

@@ -34,6 +34,8 @@ pub const CHAIN10: Workload = Workload::new("chain10", Shape::Chain { steps: 10 
 pub const SELDOM: Workload = Workload { pause: Duration::from_millis(50), ..CHAIN10 };
 pub const FAN32: Workload = Workload::new("fan32", Shape::Fan { width: 32 });
 pub const THROUGHPUT: Workload = Workload { in_flight: 32, ..CHAIN10 };
+/// A `loop` of `value` steps, which calls nothing.
+pub const COUNTING: Workload = Workload::new("counting", Shape::Chain { steps: 1000 });
 pub const WAITS: Workload = Workload::new("waits", Shape::Repeat { calls: 2000 });
 pub const COMPUTE: Workload = Workload::new("compute", Shape::Repeat { calls: 400 });
 pub const RECORDS: Workload = Workload::new("records", Shape::Records { count: 100_000 });

@@ -9,6 +9,22 @@ use smallvec::SmallVec;
 )]
 pub struct NodeId(pub u16);
 
+/// One of a node's shards. A run has the same shard on every node.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+pub struct ShardId(pub u8);
+
+impl ShardId {
+    pub const FIRST: Self = Self(0);
+    /// The most shards on a node.
+    pub const LIMIT: usize = 64;
+
+    pub fn index(self) -> usize {
+        self.0.into()
+    }
+}
+
 /// One placement of one version of a workflow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PlanId(pub u64);
@@ -40,6 +56,7 @@ pub type Scope = SmallVec<[u32; 4]>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Epoch {
     pub home: NodeId,
+    pub shard: ShardId,
     pub boot: u64,
     pub serial: u64,
 }

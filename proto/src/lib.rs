@@ -21,7 +21,7 @@ pub mod value;
 
 pub use durability::Durability;
 pub use failure::{Failure, FailureKind};
-pub use ids::{Epoch, NodeId, OpId, PlanId, Scope, TermId};
+pub use ids::{Epoch, NodeId, OpId, PlanId, Scope, ShardId, TermId};
 pub use lineage::{Mark, Span};
 pub use offer::{Needs, Offer, OfferedDevices};
 pub use pattern::Pattern;

@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::offload::{Balance, Enlistment, GuestEnd, GuestProgress, OffloadId, OffloadedCall};
 use crate::{
-    Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, Span, TermId, Value,
+    Durability, Epoch, Failure, Mark, NodeId, OpId, PlanId, RunId, Scope, ShardId, Span, TermId,
+    Value,
 };
 
 #[derive(Clone, Debug)]
@@ -19,9 +20,10 @@ pub struct Message {
     pub value: Value,
 }
 
-/// A message's sequence number among those from one node to another.
+/// A message's sequence number among those from a shard to the same shard of another node.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Sequence {
+    pub shard: ShardId,
     /// The sender's boot, and how often it has lost the receiver since.
     pub link: (u64, u32),
     /// The message's number, from 0 on each link.

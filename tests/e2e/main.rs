@@ -18,6 +18,7 @@ mod recipes;
 mod room;
 mod runs;
 mod scaling;
+mod threads;
 mod tiers;
 mod upgrade;
 mod values;

@@ -19,6 +19,11 @@ fn main() {
         match arguments["how"].as_str() {
             Some("fail") => Ok("x".parse::<u8>()?.into()),
             Some("panic") => panic!("no luck"),
+            Some("mixed") => mixed(arguments["n"].as_u64().unwrap_or_default()),
+            Some("ring") => {
+                // The ring is the only shared memory of an instance that has had no buffer.
+                Ok(std::fs::read_to_string("/proc/self/maps")?.contains("memfd:").into())
+            }
             Some("context") => {
                 Ok(json!([call.context().step, call.context().node, std::process::id()]))
             }
@@ -32,4 +37,17 @@ fn main() {
             _ => Ok(arguments),
         }
     })
+}
+
+/// Most calls are quick and quiet. Some print, fail, return a long text or crash.
+fn mixed(n: u64) -> Result<Value, Error> {
+    if n.is_multiple_of(97) {
+        println!("{n}");
+    }
+    match (n % 700, n % 89, n % 83) {
+        (699, ..) => std::process::exit(3),
+        (_, 0, _) => Err(Error::new("Unlucky", n)),
+        (.., 0) => Ok(n.to_string().repeat(3000).into()),
+        _ => Ok(n.into()),
+    }
 }

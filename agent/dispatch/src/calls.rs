@@ -16,9 +16,6 @@ pub(crate) struct Entry<V> {
     pub version: Arc<V>,
     /// The instance that was last chosen for it. The call may since be back in a queue.
     pub instance: Option<InstanceId>,
-    /// True if it was cancelled while an instance had it. The entry stays until the instance lets
-    /// go.
-    pub is_cancelled: bool,
     /// The number of instances that died just before they got the call.
     pub missed_deliveries: u32,
     /// How often its function has asked to be tried again later.
@@ -58,7 +55,6 @@ impl<V: Version> Entry<V> {
             call: Arc::new(call),
             version: version.clone(),
             instance: None,
-            is_cancelled: false,
             missed_deliveries: 0,
             deferrals: 0,
             trace: None,
@@ -69,6 +65,12 @@ impl<V: Version> Entry<V> {
             cold_start: Duration::ZERO,
             counted_until: now,
         }
+    }
+
+    /// True if it was cancelled while an instance had it. The entry stays until the instance lets
+    /// go.
+    pub fn is_cancelled(&self) -> bool {
+        self.call.cancelled.is_set()
     }
 
     pub fn pool(&self) -> PoolId {

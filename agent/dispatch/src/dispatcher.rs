@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use levada_engine::{Call, CallId, CallSource, Event, Outcome, Time};
-use levada_proto::{Failure, FailureKind, Offer, PlanId, RunId};
+use levada_proto::{Failure, FailureKind, Offer, PlanId, RunId, ShardId};
 use levada_workflow::Protocol;
 use rustc_hash::FxHashMap;
 
@@ -34,7 +34,7 @@ pub struct Dispatcher<V> {
     /// What this node offers.
     offer: Arc<Offer>,
     /// The pools whose functions cannot run on this node, each with the calls that wait for another.
-    stranded: BTreeMap<PoolId, BTreeSet<CallId>>,
+    stranded: BTreeMap<PoolId, BTreeSet<(ShardId, CallId)>>,
     /// Other nodes' calls that may be given back, with when to see whether they are still queued.
     guests: BTreeSet<(Time, CallId)>,
     rate_limiters: FxHashMap<PoolId, RateLimiter>,
@@ -105,7 +105,7 @@ impl<V: Version> Dispatcher<V> {
             for function in 0..version.workflow().functions.len() {
                 let pool = PoolId::of(&*version, function);
                 let limited = self.rate_limiters.remove(&pool).map(RateLimiter::into_waiting);
-                let stranded = self.stranded.remove(&pool).into_iter().flatten();
+                let stranded = self.stranded.remove(&pool).into_iter().flatten().map(|it| it.1);
                 for call in limited
                     .into_iter()
                     .flatten()
@@ -199,13 +199,14 @@ impl<V: Version> Dispatcher<V> {
         let Some(entry) = self.calls.get_mut(&call) else {
             return self.events.push_back(Event::CallEnded(call, cancelled()));
         };
-        if std::mem::replace(&mut entry.is_cancelled, true) {
+        if entry.is_cancelled() {
             return;
         }
+        entry.call.cancelled.set();
         self.cancelled += 1;
         self.effects.push_back(Effect::CallEnded(entry.record(now), Err(entry.why_cancelled(now))));
         let (pool, instance) = (entry.pool(), entry.instance);
-        self.stranded.entry(pool).and_modify(|calls| _ = calls.remove(&call));
+        self.stranded.entry(pool).and_modify(|calls| _ = calls.remove(&(call.shard(), call)));
         let is_with_instance = self.scaler.cancel(pool, instance, call, now);
         let reserved = self.leave_rate_limiter(pool, call, now);
         reserved.inspect(|instance| _ = self.release(*instance, call, now));
@@ -253,6 +254,22 @@ impl<V: Version> Dispatcher<V> {
         self.effects.pop_front()
     }
 
+    /// Returns the shard that must carry out an effect, or None if any may. An instance's task is
+    /// on one shard's thread, and a step's record must be made before its engine goes on.
+    pub fn shard_for(&self, effect: &Effect<V>) -> Option<ShardId> {
+        match effect {
+            Effect::StartInstance { id, .. }
+            | Effect::StopInstance(id)
+            | Effect::Deliver(id, _)
+            | Effect::Withdraw(id)
+            | Effect::Cancel(id, _)
+            | Effect::Sample(id) => self.scaler.shard_of(*id),
+            Effect::CallEnded(record, _) => Some(record.call.id.shard()),
+            Effect::Warmed(..) => Some(ShardId::FIRST),
+            _ => None,
+        }
+    }
+
     /// Counts the calls that are queued or running.
     pub fn active_calls(&self) -> usize {
         self.calls.len() - self.cancelled
@@ -260,7 +277,7 @@ impl<V: Version> Dispatcher<V> {
 
     /// Lists a run's calls that are queued or running.
     pub fn under_way(&self, run: RunId, now: Time) -> impl Iterator<Item = CallRecord<V>> {
-        let own = self.calls.values().filter(move |it| it.call.run == run && !it.is_cancelled);
+        let own = self.calls.values().filter(move |it| it.call.run == run && !it.is_cancelled());
         own.map(move |entry| entry.record(now))
     }
 
@@ -275,7 +292,7 @@ impl<V: Version> Dispatcher<V> {
         let pool = entry.pool();
         if let Some(stranded) = self.stranded.get_mut(&pool) {
             match entry.call.source {
-                CallSource::Own => _ = stranded.insert(call),
+                CallSource::Own => _ = stranded.insert((call.shard(), call)),
                 // This node has restarted with another offer since it said that it had room.
                 _ => self.give_back(call),
             }
@@ -383,7 +400,7 @@ impl<V: Version> Dispatcher<V> {
     }
 
     fn end_if_cancelled(&mut self, call: CallId) {
-        if self.calls.get(&call).is_some_and(|entry| entry.is_cancelled) {
+        if self.calls.get(&call).is_some_and(Entry::is_cancelled) {
             self.calls.remove(&call);
             self.cancelled -= 1;
             self.events.push_back(Event::CallEnded(call, cancelled()));

@@ -87,7 +87,7 @@ pub enum Report {
         /// The call's time by the instance's own clock, if it tells that.
         took: Option<Duration>,
     },
-    /// The instance has not begun this call, because the call's lease has run out or it is retiring.
+    /// The instance has not begun this call, because the call may not begin or it is retiring.
     Declined(CallId),
     /// The instance has not begun these pipelined calls, and never will.
     GivenBack(Vec<CallId>),

@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod affinity;
 mod call_time;
 mod calls;
 mod core_use;

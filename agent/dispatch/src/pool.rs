@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use levada_engine::Time;
 
+use crate::affinity::Affinity;
 use crate::call_time::CallTime;
 use crate::core_use::CoreUse;
 use crate::ids::InstanceId;
@@ -22,8 +23,10 @@ const UNPLANNED_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 const WAIT_FOR_A_CORE: Duration = Duration::from_millis(12);
 /// A call that is overdue by this much is slow, and not just waiting for a core.
 const SURELY_SLOW: Duration = Duration::from_millis(200);
-/// The agent's own work for a call, which bounds how many instances it can keep busy.
-const AGENT_SECONDS_A_CALL: f64 = 10e-6;
+/// A shard's own work for a call, which bounds how many instances it can keep busy.
+const SHARD_SECONDS_A_CALL: f64 = 10e-6;
+/// A call of this length is not slowed much by crossing to another shard's thread.
+const CROSSING_IS_SLIGHT: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -52,6 +55,7 @@ pub(crate) struct Pool<C> {
     pub idle: Vec<(Time, InstanceId)>,
     /// Busy instances, with when each began its call.
     pub busy: BTreeSet<(Time, InstanceId)>,
+    pub affinity: Affinity,
     pub starting: u32,
     pub stopping: u32,
     /// The duration of the quickest start so far. Slower ones were held up by other work.
@@ -84,6 +88,7 @@ impl<C> Pool<C> {
             queue: BTreeSet::new(),
             idle: Vec::new(),
             busy: BTreeSet::new(),
+            affinity: Affinity::default(),
             starting: 0,
             stopping: 0,
             start_time: None,
@@ -228,7 +233,14 @@ impl<C> Pool<C> {
         }
         now >= self.paused_until
             && (self.size() < self.min_instances.unwrap_or(0)
-                || self.size() < self.useful_instances && self.waiting_is_slower(now))
+                || self.size() < self.useful_instances
+                    && (self.waiting_is_slower(now) || self.crossing_is_slower()))
+    }
+
+    /// True if a shard makes many quick calls, and has no instance on its own thread.
+    fn crossing_is_slower(&self) -> bool {
+        self.affinity.lacking().is_some()
+            && self.call_time.recent().is_some_and(|usual| usual < CROSSING_IS_SLIGHT)
     }
 
     /// True if some call would still be queued by the time that a new instance had started.
@@ -249,7 +261,9 @@ impl<C> Pool<C> {
         let is_doubling =
             is_quick && overdue < SURELY_SLOW && self.starting as usize >= self.busy.len();
         let call = if is_doubling { usual } else { overdue.as_secs_f64().max(usual) }.max(1e-6);
-        if self.size() as f64 >= 1.0 + call / AGENT_SECONDS_A_CALL {
+        if self.size() as f64
+            >= self.affinity.shards().max(1) as f64 * (1.0 + call / SHARD_SECONDS_A_CALL)
+        {
             return false;
         }
         let taken_by_busy = self.busy.iter().map(|&(began, _)| {

@@ -5,8 +5,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use levada_engine::Time;
+use levada_proto::ShardId;
 use rustc_hash::FxHashMap;
 
+use crate::affinity::Queued;
 use crate::holdings::{Capacity, Holdings, Resources};
 use crate::ids::{DeviceId, InstanceId, PoolId};
 use crate::interface::PIPELINE_PATIENCE;
@@ -35,6 +37,8 @@ pub(crate) enum Order<C> {
 
 struct Instance<C> {
     pool: PoolId,
+    /// The shard on whose thread its task runs.
+    shard: ShardId,
     state: State<C>,
     /// Its function's `memory`, or less while its limit is lowered.
     limit_bytes: u64,
@@ -97,7 +101,7 @@ struct Shared<C> {
     is_retiring: bool,
 }
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     pub fn new(capacity: Capacity) -> Self {
         Self {
             cores: capacity.cores,
@@ -128,6 +132,10 @@ impl<C: Copy + Ord> Scaler<C> {
 
     pub fn used(&self) -> Resources {
         self.used
+    }
+
+    pub fn shard_of(&self, id: InstanceId) -> Option<ShardId> {
+        self.instances.get(&id).map(|instance| instance.shard)
     }
 
     pub fn add_pool(&mut self, id: PoolId, settings: Settings) {
@@ -337,15 +345,9 @@ impl<C: Copy + Ord> Scaler<C> {
 
     /// Gives queued calls to instances, and asks for more instances if that is quicker.
     fn serve(&mut self, id: PoolId, now: Time) {
-        let is_shared = self.share_out(id, now);
-        while !is_shared
-            && !self.fill_pipelines(id, now)
-            && let pool = self.pool(id)
-            && let Some(&(_, instance)) = pool.idle.last().filter(|_| pool.has_core_to_spare())
-            && let Some(call) = pool.queue.pop_first()
-        {
-            self.change(instance, State::Busy { since: now, call: Some(call) }, now);
-            self.orders.push_back(Order::Run(instance, call));
+        if !self.share_out(id, now) && !self.pools[&id].queue.is_empty() {
+            let pipeline_length = self.pipeline_length(id);
+            while self.hand_out(id, pipeline_length, now) {}
         }
         let pool = self.pool(id);
         pool.note_queue(now);
@@ -363,9 +365,38 @@ impl<C: Copy + Ord> Scaler<C> {
         }
     }
 
+    /// Gives the oldest queued call to an instance, of the call's own shard if one can take it.
+    /// Returns false if none can.
+    fn hand_out(&mut self, id: PoolId, pipeline_length: usize, now: Time) -> bool {
+        let pool = &self.pools[&id];
+        let Some(&call) = pool.queue.first() else { return false };
+        let choose = |fits: &dyn Fn(InstanceId) -> bool| {
+            let busy = self.pipelines_with_room(pool, pipeline_length, now);
+            let idle = pool.idle.iter().rev().take_while(|_| pool.has_core_to_spare());
+            busy.chain(idle.map(|idle| idle.1)).find(|instance| fits(*instance))
+        };
+        let is_own = |instance| self.instances[&instance].shard == call.shard();
+        let has_own = pool.affinity.has(call.shard());
+        let own = has_own.then(|| choose(&is_own)).flatten();
+        let Some(instance) = own.or_else(|| choose(&|_| true)) else { return false };
+        let pool = self.pool(id);
+        pool.queue.pop_first();
+        if !has_own {
+            pool.affinity.note_crossing(call.shard());
+        }
+        if matches!(self.instances[&instance].state, State::Idle) {
+            self.change(instance, State::Busy { since: now, call: Some(call) }, now);
+            self.orders.push_back(Order::Run(instance, call));
+        } else {
+            self.pipeline(instance, call);
+        }
+        true
+    }
+
     fn start(&mut self, pool_id: PoolId) {
         let pool = self.pool(pool_id);
         pool.begin_start();
+        let shard = pool.affinity.place(pool.queue.last().map(|call| call.shard()));
         let Settings { ref workflow, memory_bytes, .. } = self.pools[&pool_id].settings;
         self.used += Resources::of_one(memory_bytes);
         self.holdings.add(workflow, Resources::of_one(memory_bytes));
@@ -374,6 +405,7 @@ impl<C: Copy + Ord> Scaler<C> {
         let (state, devices) = (State::Starting, self.take_devices(pool_id));
         let instance = Instance {
             pool: pool_id,
+            shard,
             state,
             limit_bytes: memory_bytes,
             devices,
@@ -406,6 +438,7 @@ impl<C: Copy + Ord> Scaler<C> {
             }
             State::Stopping => {
                 pool.stopping += 1;
+                pool.affinity.remove(instance.shard);
                 let taken = Resources::of_one(instance.limit_bytes);
                 self.holdings.remove(&pool.settings.workflow, taken);
                 self.holdings.ending += taken;

@@ -9,7 +9,7 @@ use levada_proto::peer::{Message, RequestId};
 use levada_proto::{Failure, NodeId, OpId, PlanId, RunId, Value};
 
 use crate::evaluation::Evaluation;
-use crate::types::{CallId, Lease, Lineage, Outcome, Place, Time, Wait};
+use crate::types::{CallId, Cancelled, Lease, Lineage, Outcome, Place, Time, Wait};
 
 /// Something that the engine asks its caller to do.
 #[derive(Debug)]
@@ -109,6 +109,7 @@ pub struct Call {
     /// How long it has already waited, before it was offloaded or given back.
     pub queued_for: Duration,
     pub source: CallSource,
+    pub cancelled: Cancelled,
 }
 
 /// Why a call is on this node.
@@ -136,9 +137,9 @@ impl Call {
         })
     }
 
-    /// True if a function may begin the call now. If not, the call must wait for
+    /// True if a function may begin the call now. If not, it is cancelled or must wait for
     /// `Action::LeaseExtended`.
     pub fn may_begin(&self, now: Time) -> bool {
-        self.lease.as_ref().is_none_or(|lease| now < lease.until())
+        !self.cancelled.is_set() && self.lease.as_ref().is_none_or(|lease| now < lease.until())
     }
 }

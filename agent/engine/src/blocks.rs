@@ -133,7 +133,7 @@ impl Engine {
         }
         foreach.open -= 1;
         run.open_items -= 1;
-        self.open_items -= 1;
+        self.counters.close_items(1);
         match too_many {
             Some(failure) if routes.graph().guards(block.op).next().is_none() => {
                 return self.fail_run(block.epoch, Box::new(Arc::unwrap_or_clone(failure)));
@@ -170,7 +170,7 @@ impl Engine {
                     foreach.results.push(Value::Null);
                     foreach.open += 1;
                     run.open_items += 1;
-                    self.open_items += 1;
+                    self.counters.open_item();
                     self.open_body(routes, &block, body, Some(index as u32), item);
                 }
                 None if foreach.open > 0 => return,

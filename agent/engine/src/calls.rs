@@ -11,7 +11,7 @@ use crate::actions::{Action, Call, CallSource};
 use crate::failures::locate;
 use crate::routes::Routes;
 use crate::state::{Engine, OpenCall, Stage, Timer, call_settings};
-use crate::types::{CallId, Lineage, Outcome, Place};
+use crate::types::{CallId, Cancelled, Lineage, Outcome, Place};
 
 impl Engine {
     /// Begins one attempt of a call, with `call.kept` as its arguments.
@@ -51,6 +51,7 @@ impl Engine {
             place,
             queued_for: Duration::ZERO,
             source: CallSource::Own,
+            cancelled: Cancelled::default(),
         }
     }
 

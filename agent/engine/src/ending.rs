@@ -102,7 +102,7 @@ impl Engine {
         if epoch.home == self.node() {
             self.home_epochs.remove(&run.context.run);
         }
-        self.open_items -= run.open_items;
+        self.counters.close_items(run.open_items);
         for (_, call) in &run.calls {
             self.cancel_call(&run.routes, *call);
         }

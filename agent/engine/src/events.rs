@@ -49,6 +49,20 @@ pub enum Event {
     Timer,
 }
 
+impl Event {
+    /// Returns the call that the event is about, if it comes from the dispatcher.
+    pub fn call(&self) -> Option<CallId> {
+        match self {
+            Self::CallStarted(id)
+            | Self::CallRequeued(id)
+            | Self::CallLocated(id, _)
+            | Self::CallEnded(id, _)
+            | Self::CallGivenBack(id) => Some(*id),
+            _ => None,
+        }
+    }
+}
+
 /// What the engine needs to begin an epoch of a run.
 #[derive(Debug)]
 pub struct Start {

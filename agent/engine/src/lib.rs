@@ -48,7 +48,7 @@ pub use events::{Event, Start};
 pub use leases::LEASE;
 pub use progress::{Part, Progress};
 pub use records::step_key;
-pub use state::Engine;
+pub use state::{Engine, NodeCounters};
 pub use types::{
-    CallId, Lease, Lineage, MAX_RECORDS, Outcome, Place, Recall, Time, Wait, too_large,
+    CallId, Cancelled, Lease, Lineage, MAX_RECORDS, Outcome, Place, Recall, Time, Wait, too_large,
 };

@@ -1,12 +1,12 @@
 //! The small types that all parts of the engine share.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use levada_proto::peer::FailureToken;
-use levada_proto::{Epoch, Failure, FailureKind, Mark, OpId, Scope, Span, Value};
+use levada_proto::{Epoch, Failure, FailureKind, Mark, OpId, Scope, ShardId, Span, Value};
 
 /// A point in time, measured from any fixed moment.
 pub type Time = Duration;
@@ -22,6 +22,37 @@ pub const MAX_RECORDS: u32 = 1_000_000;
 /// One attempt of one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CallId(pub u64);
+
+impl CallId {
+    pub fn new(serial: u64, shard: ShardId) -> Self {
+        Self(serial << u8::BITS | u64::from(shard.0))
+    }
+
+    /// Returns the shard whose engine has made the call.
+    pub fn shard(self) -> ShardId {
+        ShardId(self.0 as u8)
+    }
+}
+
+/// Set when a call is cancelled, so that one which is on its way to an instance does not begin.
+#[derive(Debug, Default)]
+pub struct Cancelled(AtomicBool);
+
+impl Cancelled {
+    pub fn set(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+impl Clone for Cancelled {
+    fn clone(&self) -> Self {
+        Self(self.is_set().into())
+    }
+}
 
 /// One execution of an op.
 #[derive(Clone, Debug)]

@@ -11,10 +11,11 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use tokio::net::UnixListener;
 use tokio::sync::Mutex;
 
+use crate::context::ShardLink;
 use crate::lambda::Lambda;
 use crate::native::ring::{CallRing, Slot};
 use crate::native::session::Session;
-use crate::native::socket::{CONTROL, Socket};
+use crate::native::socket::{CONTROL, RING, Socket};
 use crate::native::stream::ClosedInBackground;
 use crate::output::Output;
 
@@ -30,8 +31,6 @@ pub(crate) struct Native {
     session: Session,
     lanes: Lanes,
     init: serde_json::Value,
-    /// The instance's ends of its call ring, until they are sent.
-    ring_files: Vec<OwnedFd>,
     /// A pipe whose closing makes the instance kill itself. Closing it early would hide how the
     /// instance really ended.
     lifeline: Option<io::PipeWriter>,
@@ -46,12 +45,7 @@ pub(crate) struct Lane {
 }
 
 impl Connection {
-    pub fn native(
-        listener: UnixListener,
-        session: Session,
-        init: serde_json::Value,
-        ring_files: Vec<OwnedFd>,
-    ) -> Self {
+    pub fn native(listener: UnixListener, session: Session, init: serde_json::Value) -> Self {
         let listener = Some(ClosedInBackground::new(listener));
         Self::Native(Box::new(Native {
             listener,
@@ -59,7 +53,6 @@ impl Connection {
             session,
             lanes: Vec::new(),
             init,
-            ring_files,
             lifeline: None,
         }))
     }
@@ -71,16 +64,16 @@ impl Connection {
         max_return_bytes: usize,
         output: &Output,
     ) -> io::Result<Result<(), Box<Failure>>> {
-        let Native { listener, socket, session, init, ring_files, lifeline, .. } = match self {
+        let Native { listener, socket, session, init, lifeline, .. } = match self {
             Self::Native(native) => &mut **native,
             Self::Lambda(lambda) => return lambda.open(pid).await,
         };
         let (stream, _) = listener.take().ok_or(io::ErrorKind::NotConnected)?.accept().await?;
         let (theirs, ours) = io::pipe()?;
         *lifeline = Some(ours);
-        let files = [theirs.into(), output.inlet()?].into_iter().chain(ring_files.drain(..));
+        let files = vec![theirs.into(), output.inlet()?];
         let socket = socket.insert(Socket::new(stream, max_return_bytes));
-        session.open(socket, init.take(), files.collect()).await
+        session.open(socket, init.take(), files).await
     }
 
     /// Gives an instance that has loaded its control socket, if it takes one. Returns the other end.
@@ -93,6 +86,17 @@ impl Connection {
         let (ours, theirs) =
             socketpair(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
         socket.send_with(CONTROL, &[], &[theirs.as_fd()]).await.map(|()| Some(ours))
+    }
+
+    /// Gives an instance that has loaded a call ring, if it takes one.
+    pub async fn open_ring(&mut self, shard: &ShardLink) -> io::Result<()> {
+        let Self::Native(native) = self else { return Ok(()) };
+        let Some(socket) = native.socket.as_mut().filter(|_| native.session.abilities.ring) else {
+            return Ok(());
+        };
+        let (ring, theirs) = CallRing::new(shard.polling.clone(), shard.origin)?;
+        native.session.ring = Some(ring.into());
+        socket.send_with(RING, &[], &theirs.each_ref().map(AsFd::as_fd)).await
     }
 
     /// Returns the parts for serving calls on lanes, if the instance can do that.

@@ -54,9 +54,9 @@ impl Instance {
         (self.shard.report)(self.id, report);
     }
 
-    /// Returns false if the call's lease has run out.
+    /// Returns false if the call is cancelled, or its lease has run out.
     pub fn may_begin(&self, call: &Call) -> bool {
-        call.lease.is_none() || call.may_begin(self.shard.origin.elapsed())
+        call.may_begin(self.shard.origin.elapsed())
     }
 
     /// Returns the current revisions of the function's secrets.

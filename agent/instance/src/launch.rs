@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use levada_runtime::{Error as RuntimeError, Launch, Network, Program, Sandbox};
@@ -17,7 +17,7 @@ use crate::connection::Connection;
 use crate::instance::Instance;
 use crate::lambda::Lambda;
 use crate::mask::Mask;
-use crate::native::ring::{self, CallRing};
+use crate::native::ring;
 use crate::native::session::Session;
 use crate::output::{Output, Printer};
 
@@ -189,18 +189,18 @@ impl Instance {
         let opened = File::open(dir)?;
         let listener = UnixListener::bind(format!("/proc/self/fd/{}/socket", opened.as_raw_fd()))?;
         let (function, version) = (self.function(), &self.version);
+        let mut abilities = vec!["control", "formats", "lanes"];
+        abilities.extend(ring::is_offered(function).then_some("ring"));
         let init = serde_json::json!({
             "function": function.name,
             "handler": function.handler,
             "calls_per_instance": function.calls_per_instance,
+            "abilities": abilities,
             "node": self.context.node_name,
             "secrets": serde_json::Value::from_iter(secrets),
         });
-        let polling = ring::has_call_ring(function).then(|| self.shard.polling.clone());
-        let (ring, its_ends) =
-            polling.map(|polling| CallRing::new(polling, self.shard.origin)).transpose()?.unzip();
         let (workflow, buffers) = (version.workflow.clone(), version.buffers.clone());
-        let session = Session::new(self.id, workflow, buffers, ring.map(Arc::new));
-        Ok(Connection::native(listener, session, init, its_ends.into_iter().flatten().collect()))
+        let session = Session::new(self.id, workflow, buffers);
+        Ok(Connection::native(listener, session, init))
     }
 }

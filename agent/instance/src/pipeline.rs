@@ -7,13 +7,20 @@ use std::time::Instant;
 
 use levada_dispatch::{PIPELINE_PATIENCE, Report};
 use levada_engine::Call;
+use levada_workflow::{Function, Protocol};
 use tokio::time::sleep_until;
 
 use crate::instance::{Command, Inbox, Instance};
 use crate::launch::Launched;
-use crate::native::ring::{CallRing, Order, Slot};
+use crate::native::ring::{self, CallRing, Order, Slot};
 use crate::native::session::small_frame;
 use crate::output::Output;
+
+/// Returns true if the function's instances can hold calls behind the running one. With no call
+/// ring, those wait in the agent.
+pub fn can_pipeline(function: &Function) -> bool {
+    function.protocol == Protocol::Native && ring::is_offered(function)
+}
 
 pub(crate) struct Pipeline<'a> {
     instance: &'a Instance,

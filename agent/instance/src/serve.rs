@@ -20,7 +20,7 @@ use crate::health::{Condition, Health};
 use crate::instance::{Inbox, Instance};
 use crate::launch::Launched;
 use crate::native::message::broken;
-use crate::native::ring::{Order, Slot};
+use crate::native::ring::{self, Order, Slot};
 use crate::output::Output;
 use crate::pipeline::Pipeline;
 use crate::waiting::Waiting;
@@ -127,6 +127,9 @@ impl Instance {
         let function = self.function();
         let is_shared = function.calls_per_instance > 1 && connection.lanes().is_some();
         self.overseer.connect(connection.open_control().await?, &launched.mask, is_shared)?;
+        if ring::is_offered(function) {
+            connection.open_ring(&self.shard).await?;
+        }
         if function.calls_per_instance > 1 && !is_shared {
             self.report(Report::CannotShare);
         }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use levada_dispatch::{Dispatcher, OFFLOAD_DELAY, PoolId, Version};
 use levada_engine::{Call, Engine, Time};
-use levada_proto::NodeId;
 use levada_proto::offload::{Balance, BalanceKind};
+use levada_proto::{NodeId, ShardId};
 
 use crate::interface::Balancing;
 
@@ -21,8 +21,9 @@ const PEERS_A_ROUND: usize = 16;
 /// For how long a peer that had room is asked in every round.
 const MEMORY: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
+/// It offloads only its own shard's calls.
 pub(crate) struct Balancer {
+    shard: ShardId,
     pub mode: Balancing,
     next_round: Option<Time>,
     /// Where the next round begins in the list of peers.
@@ -32,6 +33,11 @@ pub(crate) struct Balancer {
 }
 
 impl Balancer {
+    pub fn new(shard: ShardId) -> Self {
+        let (mode, next_round, rotation, helpers) = Default::default();
+        Self { shard, mode, next_round, rotation, helpers }
+    }
+
     pub fn next_deadline(&self) -> Option<Time> {
         self.next_round
     }
@@ -51,7 +57,7 @@ impl Balancer {
         }
         self.helpers.retain(|_, had_room_at| now < *had_room_at + MEMORY);
         self.next_round = dispatcher.has_queue().then_some(now + ROUND);
-        let (peers, backlogs) = (engine.peers(), dispatcher.backlogs(now));
+        let (peers, backlogs) = (engine.peers(), dispatcher.backlogs(self.shard, now));
         if peers.is_empty() || backlogs.is_empty() {
             return;
         }
@@ -88,7 +94,9 @@ impl Balancer {
         self.helpers.insert((pool, peer), now);
         for _ in engine.calls_in_transit(peer, balance.function)..balance.calls {
             let may_go = |call: &Call| engine.may_offload(call.place.epoch, peer);
-            let Some(call) = dispatcher.take_to_offload(pool, may_go, now) else { break };
+            let Some(call) = dispatcher.take_to_offload(pool, self.shard, may_go, now) else {
+                break;
+            };
             engine.offload(call, peer, is_stranded, now);
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use levada_dispatch::{InstanceId, PoolId, Report, Resources};
 use levada_engine::{Evaluation, Event, Notice, Outcome, Start, Time};
 use levada_proto::peer::Message;
-use levada_proto::{NodeId, OpId, PlanId, RunId, Value};
+use levada_proto::{NodeId, OpId, PlanId, RunId, ShardId, Value};
 
 use crate::catalog::{Catalog, Deployed};
 use crate::waits::WaitRecord;
@@ -18,7 +18,9 @@ pub enum Input<V> {
     Instance(InstanceId, Report),
     /// Answers the dispatcher's `RequestRateToken`.
     RateToken(PoolId),
-    /// `next_deadline` has passed. The shard also needs this input about once a second.
+    /// Answers another shard's `Effect::Wake`.
+    Mail,
+    /// `next_deadline` has passed. The first shard also needs this input about once a second.
     Timer,
     /// Every answer that an instance had sent by this time has come in.
     HeardUpTo(Time),
@@ -46,13 +48,16 @@ pub enum Balancing {
 pub enum Effect<V> {
     /// Something to do with instances and their calls.
     Dispatch(levada_dispatch::Effect<V>),
+    /// Give that shard `Input::Mail`.
+    Wake(ShardId),
     /// Send this to a peer.
     Send(NodeId, Message),
     /// Run this on another thread, and answer with `Event::Evaluated`.
     Evaluate(Box<Evaluation>),
     /// Pass this notice to the task of a run whose home is this node.
     Notice(RunId, Notice),
-    /// The new list of plans that take no new runs, but still have runs whose home is this node.
+    /// The new list of plans that take no new runs, but still have some of this shard's runs
+    /// whose home is this node.
     Draining(Vec<PlanId>),
     /// For the metrics: a run of this version must begin another epoch.
     Recovering(Arc<V>),
@@ -63,7 +68,7 @@ pub enum Effect<V> {
     WaitEnded(WaitRecord<V>, Outcome),
 }
 
-/// What a shard holds now.
+/// What a shard holds now. The calls and the instances are those of the whole node.
 #[derive(Clone, Copy, Default)]
 pub struct Load {
     /// The number of calls that are queued or running.
@@ -74,4 +79,15 @@ pub struct Load {
     pub engine_entries: usize,
     /// The slots of its instances, and the `memory` that they have asked for.
     pub instances: Resources,
+}
+
+impl Load {
+    /// Adds up what a node's shards hold.
+    pub fn of_node(shards: impl IntoIterator<Item = Self>) -> Self {
+        shards.into_iter().fold(Self::default(), |sum, shard| Self {
+            guest_calls: sum.guest_calls + shard.guest_calls,
+            engine_entries: sum.engine_entries + shard.engine_entries,
+            ..shard
+        })
+    }
 }

@@ -1,4 +1,4 @@
-//! Keeps the engine's plans and the dispatcher's versions in step with the catalog.
+//! Keeps the engine's plans, and what its shard wants of the pools, in step with the catalog.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -9,6 +9,8 @@ use levada_proto::cluster::Stage;
 use levada_proto::{NodeId, Plan, PlanId};
 
 use crate::catalog::{Catalog, Deployed};
+use crate::exchange::Access;
+use crate::pools::{Want, Wants};
 
 pub(crate) struct Plans<V> {
     node: NodeId,
@@ -37,18 +39,17 @@ impl<V: Version> Plans<V> {
     }
 
     /// Puts a catalog's plans in force, and forgets the others once they have no run here.
-    pub fn adopt(
-        &mut self,
-        catalog: Arc<Catalog<V>>,
-        engine: &mut Engine,
-        dispatcher: &mut Dispatcher<V>,
-        now: Time,
-    ) {
+    pub fn adopt(&mut self, catalog: Arc<Catalog<V>>, engine: &mut Engine, access: &mut Access<V>) {
+        let shard = access.shard;
         for (id, deployed @ Deployed { deployment, version }) in &catalog.plans {
             self.entries.entry(*id).or_insert_with(|| {
                 engine.add_plan(*id, version.workflow().clone(), &deployment.plan);
-                dispatcher.add_version(version);
-                Entry::new(version, functions_here(deployed, self.node, dispatcher))
+                let mut functions = deployed.functions_on(self.node);
+                access.visit(|pools, _| {
+                    pools.open(shard, version);
+                    functions.retain(|function| pools.dispatcher.can_run(version, *function));
+                });
+                Entry::new(version, functions)
             });
         }
         self.entries.retain(|id, entry| {
@@ -61,25 +62,22 @@ impl<V: Version> Plans<V> {
             is_needed
         });
         self.catalog = catalog;
-        self.size_pools(dispatcher, now);
+        let wants = self.wants();
+        access.visit(|pools, now| pools.set_wants(shard, wants, now));
     }
 
-    /// Closes the pools that no plan needs, and sets the others' `min_instances`.
-    fn size_pools(&self, dispatcher: &mut Dispatcher<V>, now: Time) {
-        let mut by_version: BTreeMap<u32, Vec<&Entry<V>>> = BTreeMap::new();
-        for entry in self.entries.values() {
-            by_version.entry(entry.version.number()).or_default().push(entry);
-        }
-        dispatcher.retain_versions(|number| by_version.contains_key(&number), now);
-        for plans in by_version.values() {
-            let version = &plans[0].version;
-            for (index, function) in version.workflow().functions.iter().enumerate() {
-                let here = plans.iter().filter(|plan| plan.functions.contains(&index));
-                let counts =
-                    here.map(|plan| if plan.is_active { function.min_instances } else { 0 });
-                dispatcher.set_min_instances(version, index, counts.max(), now);
+    fn wants(&self) -> Wants<V> {
+        let mut wants = Wants::new();
+        for Entry { version, functions, is_active, .. } in self.entries.values() {
+            let none = || Want { version: version.clone(), min_instances: BTreeMap::new() };
+            let want = wants.entry(version.number()).or_insert_with(none);
+            for &index in functions {
+                let count = version.workflow().functions[index].min_instances;
+                let most = want.min_instances.entry(index).or_default();
+                *most = if *is_active { count } else { *most };
             }
         }
+        wants
     }
 
     /// Returns, for each function that a new plan must load here, how many instances to have ready.
@@ -101,7 +99,8 @@ impl<V: Version> Plans<V> {
                 [Some(function.min_instances), in_use, measured.get(&function.name).copied()];
             (index, counts.into_iter().flatten().fold(1, u32::max))
         };
-        functions_here(new, self.node, dispatcher).into_iter().map(wanted).collect()
+        let functions = self.entries.get(&new.deployment.id).map(|entry| &entry.functions);
+        functions.into_iter().flatten().copied().map(wanted).collect()
     }
 
     pub fn version(&self, plan: PlanId) -> Option<&Arc<V>> {
@@ -114,7 +113,7 @@ impl<V: Version> Plans<V> {
         &mut self,
         version: &Arc<V>,
         engine: &mut Engine,
-        dispatcher: &mut Dispatcher<V>,
+        access: &mut Access<V>,
     ) -> PlanId {
         let id = match self.catalog.active.get(&version.workflow().name) {
             Some(active) if active.version.number() == version.number() => active.deployment.id,
@@ -122,7 +121,8 @@ impl<V: Version> Plans<V> {
         };
         let entry = self.entries.entry(id).or_insert_with(|| {
             engine.add_plan(id, version.workflow().clone(), &Plan::default());
-            dispatcher.add_version(version);
+            let shard = access.shard;
+            access.visit(|pools, _| pools.open(shard, version));
             Entry::new(version, BTreeSet::new())
         });
         entry.home_runs += 1;
@@ -142,15 +142,4 @@ impl<V: Version> Plans<V> {
         let draining = self.entries.iter().filter(|(_, it)| !it.is_active && it.home_runs > 0);
         draining.map(|(id, _)| *id).collect()
     }
-}
-
-/// Returns the functions that a plan puts on this node, and that can run here.
-fn functions_here<V: Version>(
-    deployed: &Deployed<V>,
-    node: NodeId,
-    dispatcher: &Dispatcher<V>,
-) -> BTreeSet<usize> {
-    let mut functions = deployed.functions_on(node);
-    functions.retain(|function| dispatcher.can_run(&deployed.version, *function));
-    functions
 }

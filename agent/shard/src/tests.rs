@@ -1,11 +1,11 @@
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
 use levada_dispatch::{Capacity, Effect as Dispatch, InstanceId, PoolId, Report, Version};
 use levada_engine::{Call, Evaluation, Event, Notice, Start, Time};
 use levada_proto::cluster::{self, Deployment, Stage};
-use levada_proto::{Durability, NodeId, Plan, PlanId, RunId, Value};
+use levada_proto::{Durability, NodeId, Plan, PlanId, RunId, ShardId, Value};
 use levada_workflow::Workflow;
 
 use super::*;
@@ -32,9 +32,23 @@ impl Version for Loaded {
     }
 }
 
+#[derive(Default)]
+struct Opened(RefCell<Vec<Shard<Loaded>>>);
+
+impl Outlet<Loaded> for Opened {
+    fn open(&self, shard: Shard<Loaded>) {
+        self.0.borrow_mut().push(shard);
+    }
+
+    fn send(&self, _: ShardId, _: Input<Loaded>) {
+        unreachable!("the tests give their inputs straight to a shard")
+    }
+}
+
 /// A shard whose instances start at once, and answer when a test says so.
 struct Node {
     shard: Shard<Loaded>,
+    woken: Vec<ShardId>,
     now: Time,
     delivered: Vec<(InstanceId, Arc<Call>)>,
     withdrawn: Vec<InstanceId>,
@@ -56,15 +70,30 @@ fn run(serial: u64) -> RunId {
 
 impl Node {
     fn new() -> Self {
-        let shard = Shard::new(
-            NodeId(0),
-            1,
-            Capacity { slots: 1, memory_bytes: u64::MAX, cores: 1 },
-            Arc::default(),
-        );
-        let (now, delivered, withdrawn, token_requests, evaluations, ends, draining) =
-            Default::default();
-        Self { shard, now, delivered, withdrawn, token_requests, evaluations, ends, draining }
+        let [node] = Self::shards(1);
+        node
+    }
+
+    fn shards<const N: usize>(slots: u32) -> [Self; N] {
+        let (capacity, opened) =
+            (Capacity { slots, memory_bytes: u64::MAX, cores: 1 }, Opened::default());
+        Router::new(NodeId(0), 1, capacity, Arc::default()).open(N, &opened);
+        std::array::from_fn(|_| {
+            let (woken, now, delivered, withdrawn, token_requests, evaluations, ends, draining) =
+                Default::default();
+            let shard = opened.0.borrow_mut().remove(0);
+            Self {
+                shard,
+                woken,
+                now,
+                delivered,
+                withdrawn,
+                token_requests,
+                evaluations,
+                ends,
+                draining,
+            }
+        })
     }
 
     fn adopt(&mut self, plans: &[(&Arc<Loaded>, Stage)]) {
@@ -133,6 +162,7 @@ impl Node {
                 Effect::Dispatch(Dispatch::RequestRateToken { pool, .. }) => {
                     self.token_requests.push(pool)
                 }
+                Effect::Wake(shard) => self.woken.push(shard),
                 Effect::Evaluate(evaluation) => self.evaluations.push(*evaluation),
                 Effect::Draining(plans) => self.draining = plans,
                 Effect::Notice(run, Notice::Ended(Ok(output))) => {
@@ -170,6 +200,16 @@ impl Node {
         let Load { calls, engine_entries, .. } = self.shard.load();
         assert_eq!((calls, engine_entries), (0, 0));
     }
+}
+
+/// Wakes each of two shards for as long as the other asks for that. Returns how often it did.
+fn pass_mail(first: &mut Node, second: &mut Node) -> usize {
+    let mut count = 0;
+    while let Some(shard) = first.woken.pop().or_else(|| second.woken.pop()) {
+        if shard == ShardId::FIRST { &mut *first } else { &mut *second }.give(Input::Mail);
+        count += 1;
+    }
+    count
 }
 
 #[test]
@@ -311,4 +351,81 @@ fn a_retired_plan_drains_with_its_last_run_and_a_stop_ends_every_instance() {
     node.start(&new, 2);
     node.settle();
     assert!(node.shard.has_stopped() && node.delivered.is_empty());
+}
+
+const ONE_CALL: &str = "functions: {f: {handler: m.f}}\nsteps: [{call: f}]";
+
+#[test]
+fn two_shards_share_the_only_slot_and_their_calls_keep_their_order() {
+    let (calls, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(1));
+    for serial in 1..=4 {
+        let node = if serial == 3 { &mut first } else { &mut second };
+        node.start(&calls, serial);
+        node.settle();
+    }
+    for serial in 1..=4 {
+        pass_mail(&mut first, &mut second);
+        assert_eq!(first.delivered[0].1.run, run(serial));
+        first.answer();
+    }
+    pass_mail(&mut first, &mut second);
+    assert_eq!((first.ends.len(), second.ends.len()), (1, 3));
+    assert_eq!(second.shard.load().instances.slots, 1);
+    second.assert_empty();
+}
+
+#[test]
+fn a_shard_with_many_quick_calls_gets_an_instance_and_then_wakes_no_other() {
+    let (calls, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(8));
+    let wakes = Vec::from_iter((1..=2100).map(|serial| {
+        second.start(&calls, serial);
+        second.settle();
+        let wakes = pass_mail(&mut first, &mut second);
+        if first.delivered.is_empty() { &mut second } else { &mut first }.answer();
+        wakes + pass_mail(&mut first, &mut second)
+    }));
+    assert_eq!((wakes[1000], wakes[2099], second.ends.len()), (2, 0, 2100));
+    assert_eq!(first.shard.load().instances.slots, 2);
+}
+
+#[test]
+fn a_call_that_is_cancelled_on_its_way_to_another_shards_instance_may_not_begin() {
+    let (calls, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(1));
+    second.start(&calls, 1);
+    second.settle();
+    pass_mail(&mut first, &mut second);
+    let (_, call) = &first.delivered[0];
+    assert!(call.may_begin(first.now));
+    second.give(Input::Engine(Event::Stop(run(1))));
+    assert!(!call.may_begin(first.now));
+}
+
+#[test]
+fn a_call_that_has_ended_on_another_shard_is_listed_until_its_own_has_heard() {
+    let (calls, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(1));
+    second.start(&calls, 1);
+    second.settle();
+    pass_mail(&mut first, &mut second);
+    first.answer();
+    let listed = |node: &Node| node.shard.calls_of(run(1), node.now).len();
+    assert_eq!((listed(&first), listed(&second)), (0, 1));
+    pass_mail(&mut first, &mut second);
+    assert_eq!(listed(&second), 0);
+}
+
+#[test]
+fn a_version_keeps_its_instances_until_the_last_shard_lets_go() {
+    let (old, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(1));
+    first.adopt(&[(&old, Stage::Active)]);
+    second.adopt(&[(&old, Stage::Active)]);
+    first.adopt(&[]);
+    second.start(&old, 1);
+    second.adopt(&[]);
+    pass_mail(&mut first, &mut second);
+    first.answer();
+    pass_mail(&mut first, &mut second);
+    assert_eq!((second.ends.len(), first.shard.load().instances.slots), (1, 1));
+    second.adopt(&[]);
+    pass_mail(&mut first, &mut second);
+    assert_eq!(first.shard.load().instances.slots, 0);
 }

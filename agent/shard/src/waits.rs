@@ -66,6 +66,11 @@ impl<V> Waits<V> {
         })
     }
 
+    /// Counts the live runs that wait, or have waited.
+    pub fn run_count(&self) -> usize {
+        self.by_run.len()
+    }
+
     pub fn of_run(&self, run: RunId) -> impl Iterator<Item = &WaitRecord<V>> {
         self.by_run.get(&run).into_iter().flat_map(FxHashMap::values)
     }

@@ -1,11 +1,13 @@
 //! Does what the follower decides. Slow work goes on in tasks, so that one deploy holds up no other
 //! change.
 
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use levada_dispatch::Version as _;
+use levada_proto::ShardId;
 use levada_proto::cluster::{Cluster, Stage};
 use levada_proto::control::Report;
 use levada_proto::{NodeId, Offer, PlanId};
@@ -19,7 +21,7 @@ use super::follower::{Decision, Event, Follower};
 use super::join::Saved;
 use crate::home::Home;
 use crate::peers::Peers;
-use crate::shard::{Input, ShardHandle};
+use crate::shards::{Input, Shards};
 use crate::version::Serving;
 use crate::versions::Versions;
 
@@ -38,11 +40,11 @@ pub(crate) struct Reconciler {
     pub versions: Versions,
     pub home: Arc<Home>,
     pub peers: Peers,
-    pub shard: ShardHandle,
+    pub shards: Shards,
     /// What the controller last said.
     pub described: watch::Receiver<Option<Arc<Cluster>>>,
     /// The plans that take no new runs, but still have some with their home here.
-    pub draining: watch::Receiver<Vec<PlanId>>,
+    pub draining: watch::Receiver<BTreeMap<ShardId, Vec<PlanId>>>,
     /// The description that is in force.
     pub in_force: watch::Sender<Arc<Cluster>>,
     pub serving: watch::Sender<Serving>,
@@ -96,20 +98,21 @@ impl Reconciler {
         let Decision { catalog, closed, connects, awaits_peers, prepare } =
             follower.decide(|version| self.versions.get(&version.id, Some(version)));
         let (cluster, catalog) = (follower.cluster(), Arc::new(catalog));
-        // The shard takes its inputs in order, so it has the plans before any run that needs them.
-        self.shard.send(Input::Adopt(catalog.clone()));
+        // An instance that the catalog starts on another thread must find its secrets.
+        self.in_force.send_replace(cluster.clone());
+        // A shard takes its inputs in order, so it has the plans before any run that needs them.
+        self.shards.send(Input::Adopt(catalog.clone()));
         for retired in cluster.in_stage(Stage::Retired).filter(|_| cluster.database.is_some()) {
             let is_leaving = |node| cluster.member(node).is_none_or(|member| member.draining);
             if retired.plan.nodes().any(is_leaving) {
-                self.shard.tell_engine(levada_engine::Event::Vacate(retired.id));
+                self.shards.tell_engine(levada_engine::Event::Vacate(retired.id));
             }
         }
-        self.shard.send(Input::Balancing(match closed {
+        self.shards.send(Input::Balancing(match closed {
             None => Balancing::Both,
             Some(_) => Balancing::Outward,
         }));
         self.serving.send_modify(|serving| serving.update(catalog, closed));
-        self.in_force.send_replace(cluster.clone());
         // Runs that are recovered should find their peers.
         if follower.has_booted() {
             self.versions.answer_requests();
@@ -126,15 +129,16 @@ impl Reconciler {
             tasks.spawn(async { (reached.await, Event::PeersReached).1 });
         }
         for deployed in prepare {
-            let (plan, reached, shard) =
-                (deployed.deployment.id, reach_peers(), self.shard.clone());
+            let (plan, reached, shards) =
+                (deployed.deployment.id, reach_peers(), self.shards.clone());
             tasks.spawn(async move {
-                Event::Prepared(plan, tokio::join!(reached, shard.warm(deployed)).1)
+                Event::Prepared(plan, tokio::join!(reached, shards.warm(deployed)).1)
             });
         }
-        // A retired plan counts as drained only by what the shard says after it has the catalog.
-        self.shard.query(|_, _| ()).await;
-        let draining = self.draining.borrow_and_update().clone();
+        // A retired plan counts as drained only by what the shards say after they have the catalog.
+        self.shards.query(|_, _| ()).await;
+        let draining =
+            Vec::from_iter(self.draining.borrow_and_update().values().flatten().copied());
         let report =
             Report { wanted: self.wanted_versions(&draining), ..follower.report(&draining) };
         self.report.send_if_modified(|known| {

@@ -17,13 +17,13 @@ use super::kept_runs;
 use crate::admission::Handovers;
 use crate::home::Home;
 use crate::observe::Metrics;
-use crate::shard::ShardHandle;
+use crate::shards::Shards;
 use crate::versions::VersionsHandle;
 
 pub(crate) struct Reporter {
     pub capacity: Capacity,
     pub offer: Arc<Offer>,
-    pub shard: ShardHandle,
+    pub shards: Shards,
     pub runtime: Arc<Runtime>,
     pub quota: Arc<Quota>,
     pub metrics: Arc<Metrics>,
@@ -60,8 +60,7 @@ impl Reporter {
             report.lacks_database = self.home.database_trouble().is_some();
             if report.draining {
                 report.runs = kept_runs::all(&self.home);
-                let load = self.shard.query(|shard, _| shard.load()).await;
-                report.guest_calls = load.unwrap_or_default().guest_calls;
+                report.guest_calls = self.shards.load().await.guest_calls;
             }
             self.metrics
                 .controller_messages

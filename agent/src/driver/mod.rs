@@ -2,27 +2,28 @@
 
 mod effects;
 mod spin;
+mod threads;
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub(crate) use effects::{Effects, Outlets};
+use effects::Effects;
+pub(crate) use effects::Outlets;
 use levada_engine::Time;
 use spin::Spin;
+pub(crate) use threads::Threads;
 use tokio::sync::Notify;
 use tokio::task::yield_now;
 
-use crate::shard::{Inbox, Input, Request, Shard};
+use crate::shards::{Inbox, Input, Request, Shard};
 
 /// How long the shard may work before sockets and other tasks get the thread.
 const TIME_SLICE: Duration = Duration::from_micros(500);
-/// How many times the driver yields to other tasks before it lets a call time out.
-const YIELDS_BEFORE_A_TIMEOUT: u32 = 3;
 /// The shard gets a timer at least this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-pub(crate) struct Driver {
+struct Driver {
     shard: Shard,
     inbox: Inbox,
     effects: Effects,
@@ -36,13 +37,13 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub fn new(shard: Shard, inbox: Inbox, effects: Effects, activity: Arc<Notify>) -> Self {
+    fn new(shard: Shard, inbox: Inbox, effects: Effects, activity: Arc<Notify>) -> Self {
         let origin = effects.origin();
         Self { shard, inbox, effects, origin, spin: Spin::default(), activity, is_behind: false }
     }
 
     /// Returns after `Input::Stop`, once every instance is gone.
-    pub async fn run(mut self) {
+    async fn run(mut self) {
         let (mut timer_at, mut is_polling) = (LONGEST_SLEEP, false);
         let mut timer = pin!(tokio::time::sleep(timer_at));
         while !self.shard.has_stopped() {
@@ -52,15 +53,19 @@ impl Driver {
                 request = self.inbox.recv() => (request, false),
                 () = yield_now(), if is_polling => (None, false),
             };
+            let is_idle = !has_fired && request.is_none() && !self.is_behind;
             if has_fired {
                 self.fire_timer().await;
-            } else if request.is_none() && !self.is_behind {
+            } else if is_idle {
                 self.spin.give_way(self.now());
+            }
+            if is_idle || !is_polling {
+                self.shard.rest(self.now());
             }
             let is_out_of_time = self.run_slice(request);
             let now = self.now();
             is_polling = self.is_behind || self.spin.is_on(now);
-            self.effects.set_polling(is_polling);
+            self.effects.set_polling(is_polling, !self.is_behind && self.shard.has_one_call());
 
             // A timer that fires early does no harm, so it is moved only when it must be.
             let due = self.shard.next_deadline().unwrap_or(Time::MAX).min(now + LONGEST_SLEEP);
@@ -75,13 +80,18 @@ impl Driver {
     }
 
     async fn fire_timer(&mut self) {
-        // If this thread was held up, answers that came in time may still be in their sockets.
+        // If a thread was held up, answers that came in time may still be in their sockets.
         if self.shard.has_timeout_due(self.now()) {
-            for _ in 0..YIELDS_BEFORE_A_TIMEOUT {
-                yield_now().await;
-                while let Ok(request) = self.inbox.try_recv() {
-                    self.handle_request(request, self.now());
+            let mut caught_up = pin!(self.effects.catch_up());
+            loop {
+                tokio::select! {
+                    biased;
+                    () = &mut caught_up => break,
+                    Some(request) = self.inbox.recv() => self.handle_request(request, self.now()),
                 }
+            }
+            while let Ok(request) = self.inbox.try_recv() {
+                self.handle_request(request, self.now());
             }
         }
         let now = self.now();
@@ -95,13 +105,17 @@ impl Driver {
         let mut now = self.now();
         let (deadline, mut next) = (now + TIME_SLICE, first);
         while let Some(request) = next {
-            self.spin.note_event(now);
+            let (is_of_a_run, came_at) = (request.is_of_a_run(), now);
             self.handle_request(request, now);
             // A shard that is behind first takes all requests, so that new runs are not starved.
             if !self.is_behind {
                 self.work_until(deadline);
             }
             now = self.now();
+            if is_of_a_run {
+                self.spin.note_event(came_at, now);
+                self.activity.notify_one();
+            }
             next = if now < deadline { self.inbox.try_recv().ok() } else { None };
         }
         self.work_until(deadline);
@@ -109,12 +123,6 @@ impl Driver {
     }
 
     fn handle_request(&mut self, request: Request, now: Time) {
-        if matches!(
-            request,
-            Request::Start(..) | Request::Input(Input::Engine(_) | Input::Instance(..))
-        ) {
-            self.activity.notify_one();
-        }
         match request {
             Request::Input(input) => {
                 self.effects.observe(&input);
@@ -132,6 +140,7 @@ impl Driver {
                 self.work_until(now);
                 look(&self.shard, self.now());
             }
+            Request::CatchUp(reply) => self.effects.reply_when_caught_up(reply),
         }
     }
 

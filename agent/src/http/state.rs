@@ -13,7 +13,7 @@ use crate::admission::Admission;
 use crate::audit::AuditOutbox;
 use crate::home::Home;
 use crate::observe::{Metrics, Recorder};
-use crate::shard::ShardHandle;
+use crate::shards::Shards;
 use crate::triggers::{SchedulesHandle, Timetables};
 
 /// The state of the routes that show, cancel and signal a run at its home.
@@ -38,7 +38,7 @@ pub(crate) struct Records {
     pub home: Arc<Home>,
     pub nodes: Arc<Nodes>,
     pub recorder: Arc<Recorder>,
-    pub shard: ShardHandle,
+    pub shards: Shards,
 }
 
 /// The state of the routes that say how nodes and workflows are doing.
@@ -48,7 +48,7 @@ pub(crate) struct Monitoring {
     pub memory: Arc<MemoryManager>,
     pub readiness: Arc<Readiness>,
     pub metrics: Arc<Metrics>,
-    pub shard: ShardHandle,
+    pub shards: Shards,
 }
 
 /// The state of the routes that list and backfill schedules.

@@ -160,8 +160,8 @@ pub(super) async fn look(records: &Records, run: RunId) -> Known {
     // Steps under way are read first, so that one that ends meanwhile is seen twice rather than
     // never.
     let (recorder, describer) = (records.recorder.clone(), records.recorder.clone());
-    let under_way = records.shard.query(move |shard, now| describer.under_way(shard, run, now));
-    let mut under_way = under_way.await.unwrap_or_default();
+    let under_way = records.shards.query(move |shard, now| describer.under_way(shard, run, now));
+    let mut under_way = under_way.await.concat();
     blocking(move || {
         let (mut steps, losses) = recorder.step_log.steps(run);
         let identity = |step: &steplog::Step| (step.execution(), step.queued_at);

@@ -148,11 +148,8 @@ pub(super) async fn ready(
 
 /// Measures this node, and sets the gauges that nothing else keeps current.
 async fn measure(monitoring: &Monitoring) -> Load {
-    let (load, used_bytes) = tokio::join!(
-        monitoring.shard.query(|shard, _| shard.load()),
-        monitoring.memory.used_bytes()
-    );
-    let levada_shard::Load { calls, engine_entries, instances, .. } = load.unwrap_or_default();
+    let (load, used_bytes) = tokio::join!(monitoring.shards.load(), monitoring.memory.used_bytes());
+    let levada_shard::Load { calls, engine_entries, instances, .. } = load;
     let (cluster, metrics) = (monitoring.nodes.cluster.borrow().clone(), &monitoring.metrics);
     let peers =
         cluster.members.iter().filter(|member| member.up && member.id != monitoring.nodes.own);

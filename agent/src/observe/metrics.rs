@@ -37,6 +37,7 @@ pub(crate) struct Metrics {
     pub active_calls: IntGauge,
     pub engine_entries: IntGauge,
     pub longest_pause: Gauge,
+    pub shard_runs: IntCounterVec,
     pub io_uring: IntGauge,
     pub journal_syncs: IntCounter,
     pub journal_full: IntGauge,
@@ -79,7 +80,9 @@ impl Metrics {
         let to_controller = Opts::new("controller_messages_total", "Sent to the controller");
         let transferring = Counter::new("peer_transfer_seconds_total", "The time that those took");
         let pause =
-            Gauge::new("loop_longest_pause_seconds", "Of the thread that serves runs, lately");
+            Gauge::new("loop_longest_pause_seconds", "Of any thread that serves runs, lately");
+        let shard_runs =
+            Opts::new("shard_runs_total", "Runs that this home has begun on each shard");
         let by_workflow =
             |name, help| add(&registry, IntGaugeVec::new(Opts::new(name, help), &["workflow"]));
         let refused =
@@ -124,6 +127,7 @@ impl Metrics {
             active_calls: gauge("active_calls", "Calls that are queued or running here"),
             engine_entries: gauge("engine_entries", "Runs, scopes, calls and timers remembered"),
             longest_pause: add(&registry, pause),
+            shard_runs: add(&registry, IntCounterVec::new(shard_runs, &["shard"])),
             io_uring: gauge("io_uring", "1 if io_uring is in use, 0 if it is forbidden"),
             journal_full: gauge("journal_full", "1 while new runs are refused for the disk"),
             journal_syncs: counter(

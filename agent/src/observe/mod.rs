@@ -13,7 +13,7 @@ mod version;
 
 pub(crate) use metrics::Metrics;
 pub use otlp::TraceSettings;
-pub(crate) use pauses::watch_pauses;
+pub(crate) use pauses::Pauses;
 pub(crate) use preview::preview;
 pub(crate) use recorder::Recorder;
 pub(crate) use series::Traffic;

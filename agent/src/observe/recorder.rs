@@ -34,7 +34,7 @@ pub(crate) struct Recorder {
     /// The secrets to mask. They are set when the driver is built, before any call.
     pub secrets: Arc<SetOnce<Arc<dyn Secrets>>>,
     pub traces: Traces,
-    /// The moment from which the shard counts its time.
+    /// The moment from which the shards count their time.
     pub origin: Instant,
     /// `origin` by the wall clock. It is corrected when that clock is set.
     origin_at: AtomicU64,
@@ -79,7 +79,8 @@ impl Recorder {
         run: RunId,
         now: Time,
     ) -> Vec<Step<'static>> {
-        let calls = shard.calls_of(run, now).map(|call| self.describe_call(&call).into_owned());
+        let calls = shard.calls_of(run, now).into_iter();
+        let calls = calls.map(|call| self.describe_call(&call).into_owned());
         let waits = shard.waits_of(run).map(|wait| self.describe_wait(wait, now).into_owned());
         calls.chain(waits).collect()
     }

@@ -8,7 +8,7 @@ use quinn::Endpoint;
 use tokio::sync::SetOnce;
 
 use crate::observe::Metrics;
-use crate::shard::ShardHandle;
+use crate::shards::Shards;
 use crate::version::ServingView;
 
 #[derive(Clone)]
@@ -17,7 +17,7 @@ pub(crate) struct LinkContext {
     pub endpoint: Endpoint,
     /// The loaded versions, whose buffers take the values that peers send.
     pub serving: ServingView,
-    pub shard: ShardHandle,
+    pub shards: Shards,
     pub metrics: Arc<Metrics>,
     /// The routes that answer peers' requests.
     pub routes: Arc<SetOnce<Router>>,

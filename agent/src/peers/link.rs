@@ -47,7 +47,7 @@ impl Link {
             };
             let connection = channel.connection.clone();
             self.connection.send_replace(Some(connection.clone()));
-            self.context.shard.tell_engine(Event::NodeBack(self.peer));
+            self.context.shards.tell_engine(Event::NodeBack(self.peer));
             tokio::select! {
                 Err(error) = carry(channel, self.peer, &mut self.outbox, &self.context) => {
                     tracing::debug!("lost node {}: {error}", self.peer.0);
@@ -57,7 +57,7 @@ impl Link {
             // Messages may have been lost, so both sides must count each other as lost.
             connection.close(0u32.into(), b"");
             self.connection.send_replace(None);
-            self.context.shard.tell_engine(Event::NodeLost(self.peer));
+            self.context.shards.tell_engine(Event::NodeLost(self.peer));
             while self.outbox.try_recv().is_ok() {}
         }
     }
@@ -143,7 +143,7 @@ async fn receive_small(
 ) -> io::Result<Infallible> {
     let mut stream = BufReader::new(stream);
     loop {
-        context.shard.tell_engine(Event::Message(
+        context.shards.tell_engine(Event::Message(
             peer,
             transfer::read(&mut stream, &context.serving).await?,
         ));
@@ -171,6 +171,6 @@ async fn receive_one(mut stream: RecvStream, peer: NodeId, context: LinkContext)
     let message = transfer::read(&mut stream, &context.serving).await?;
     context.metrics.peer_transfer_seconds.inc_by(began.elapsed().as_secs_f64());
     context.metrics.peer_transfer_bytes.inc_by(message.value.weight().total_bytes());
-    context.shard.tell_engine(Event::Message(peer, message));
+    context.shards.tell_engine(Event::Message(peer, message));
     Ok(())
 }

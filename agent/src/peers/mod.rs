@@ -53,8 +53,10 @@ impl Peers {
     /// Queues a message. With no connection it is dropped, and the engine is about to hear of the
     /// loss.
     pub fn send(&self, node: NodeId, message: Message) {
-        if let Some(peer) =
-            self.peers.borrow().get(&node).filter(|peer| peer.connection.borrow().is_some())
+        // The connection stays borrowed, or its link could empty the outbox just before the push.
+        if let Some(peer) = self.peers.borrow().get(&node)
+            && let connection = peer.connection.borrow()
+            && connection.is_some()
         {
             self.context.metrics.peer_messages.inc_by((!message.kind.is_upkeep()).into());
             _ = peer.outbox.send(message);
@@ -97,7 +99,7 @@ impl Peers {
                     .borrow()
                     .as_ref()
                     .inspect(|open| open.close(0u32.into(), b"removed"));
-                self.context.shard.tell_engine(Event::NodeLost(id));
+                self.context.shards.tell_engine(Event::NodeLost(id));
             }
             for member in members.iter().filter(|member| member.id != self.context.node) {
                 let peer = peers.entry(member.id).or_insert_with(|| self.add(member));

@@ -10,7 +10,7 @@ use parts::Parts;
 
 use crate::error::Error;
 use crate::options::Options;
-use crate::shard::Input;
+use crate::shards::Input;
 use crate::version::Closed;
 
 /// How long a daemon waits for its goodbyes to be sent.
@@ -36,8 +36,9 @@ pub fn run(options: Options, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
 }
 
 async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result<(), Error> {
-    let Parts { link, reconciler, driver, http, readiness, closing, store, recorder } = parts;
-    let (shard, home) = (reconciler.shard.clone(), reconciler.home.clone());
+    let Parts { link, reconciler, drivers, threads, http, readiness, closing, store, recorder } =
+        parts;
+    let (shards, home) = (reconciler.shards.clone(), reconciler.home.clone());
     let (serving, report) = (reconciler.serving.clone(), reconciler.report.clone());
     let (controller, is_daemon) = (link.handle.clone(), node.saved.is_some());
     let runtime = link.reporter.runtime.clone();
@@ -53,8 +54,9 @@ async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result
         }
         close();
         loop {
-            shard.send(Input::Leave);
-            let is_released = shard.query(|shard, _| shard.is_released()).await != Some(false);
+            shards.send(Input::Leave);
+            let is_released =
+                shards.query(|shard, _| shard.is_released()).await.iter().all(|it| *it);
             let is_done = is_released && !home.is_busy();
             // It sleeps after the last run too, whose answer may be on its way to a peer.
             tokio::time::sleep(LEAVE_POLL).await;
@@ -93,12 +95,13 @@ async fn serve(node: &Node, parts: Parts, mut stop: impl AsyncFnMut()) -> Result
         controller.say_goodbye();
     }
     close();
-    shard.send(Input::Stop);
-    _ = driver.await;
+    shards.send(Input::Stop);
+    _ = drivers.await;
     tokio::join!(store.finish(), recorder.finish(), runtime.close());
     node.endpoint.close(0u32.into(), b"");
     if is_daemon {
         _ = tokio::time::timeout(GOODBYE, node.endpoint.wait_idle()).await;
     }
+    drop(threads);
     outcome
 }

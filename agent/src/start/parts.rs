@@ -26,17 +26,17 @@ use crate::audit::AuditOutbox;
 use crate::cluster::{Link, MovingIn, Reconciler, Reporter, take_keys_over};
 use crate::controller::ControllerHandle;
 use crate::database::DatabaseHandle;
-use crate::driver::{Driver, Effects, Outlets};
+use crate::driver::{Outlets, Threads};
 use crate::error::Error;
 use crate::home::{Home, HomeHost};
-use crate::observe::{Metrics, Recorder, watch_pauses};
+use crate::observe::{Metrics, Recorder};
 use crate::packs::Packs;
 use crate::peers::{LinkContext, Peers};
 use crate::rates::Rates;
 use crate::secrets::SecretCache;
-use crate::shard::{Shard, ShardHandle};
+use crate::shards::{Opened, Shards};
 use crate::triggers::{Schedules, SchedulesHandle, Timetables};
-use crate::version::ServingView;
+use crate::version::{ServingView, Version};
 use crate::versions::{Loader, Versions, VersionsHandle};
 use crate::{host, http, journal};
 
@@ -54,7 +54,8 @@ const KEY_BYTES: u64 = 1 << 10;
 pub(super) struct Parts {
     pub link: Link,
     pub reconciler: Reconciler,
-    pub driver: JoinHandle<()>,
+    pub drivers: JoinHandle<()>,
+    pub threads: Threads,
     pub http: JoinHandle<()>,
     pub readiness: Arc<http::Readiness>,
     /// Makes the HTTP server answer the clients that are waiting, and then end.
@@ -69,7 +70,7 @@ struct Builder<'a> {
     cluster: ClusterView,
     serving: ServingView,
     controller: ControllerHandle,
-    shard: ShardHandle,
+    shards: Shards,
     metrics: Arc<Metrics>,
     recorder: Arc<Recorder>,
     database: DatabaseHandle,
@@ -80,9 +81,8 @@ impl Parts {
         let in_force = watch::Sender::new(node.saved_cluster.clone().unwrap_or_default());
         let (serving, described) = (watch::Sender::default(), watch::Sender::default());
         let (draining, report) = (watch::Sender::default(), watch::Sender::default());
-        let (shard, inbox) = ShardHandle::new();
-        let builder = Builder::new(node, in_force.subscribe(), serving.subscribe(), shard.clone())?;
-        let Builder { metrics, recorder, controller, .. } = &builder;
+        let (builder, opened) = Builder::new(node, in_force.subscribe(), serving.subscribe())?;
+        let Builder { metrics, recorder, controller, shards, .. } = &builder;
 
         let (quota, store) = builder.store()?;
         let instances = builder.instance_context(&quota).await?;
@@ -128,7 +128,7 @@ impl Parts {
         let reporter = Reporter {
             capacity: node.capacity,
             offer: node.offer.clone(),
-            shard: shard.clone(),
+            shards: shards.clone(),
             runtime: instances.runtime.clone(),
             quota,
             metrics: metrics.clone(),
@@ -143,7 +143,7 @@ impl Parts {
             versions,
             home,
             peers: peers.clone(),
-            shard: shard.clone(),
+            shards: shards.clone(),
             described: described.subscribe(),
             draining: draining.subscribe(),
             in_force,
@@ -163,17 +163,20 @@ impl Parts {
             database: builder.database.clone(),
             offered,
         };
-        let outlets = Outlets { instances, peers, rates, recorder: recorder.clone(), draining };
-        let (effects, activity) = (Effects::new(outlets, shard), Arc::default());
-        tokio::spawn(watch_pauses(metrics.longest_pause.clone(), Arc::clone(&activity)));
-        let driver = tokio::spawn(Driver::new(new_shard(node), inbox, effects, activity).run());
+        let (recorder, evaluations) = (recorder.clone(), Default::default());
+        let (cores, shard_runs) = (node.capacity.cores, metrics.shard_runs.clone());
+        let outlets =
+            Outlets { instances, peers, rates, recorder, draining, evaluations, cores, shard_runs };
+        let threads = Threads::start(node.allowance.threads(cores), metrics.longest_pause.clone())?;
+        let drivers = tokio::spawn(threads.drive(shards.clone(), opened, outlets));
         if node.saved.is_some() {
             tracing::info!("node {} is at {}", node.membership.name, url(node.address));
         }
         Ok(Self {
             link,
             reconciler,
-            driver,
+            drivers,
+            threads,
             http,
             readiness,
             closing,
@@ -183,13 +186,13 @@ impl Parts {
     }
 }
 
-fn new_shard(node: &Node) -> Shard {
+fn new_router(node: &Node) -> levada_shard::Router<Version> {
     let capacity = Capacity {
         slots: node.capacity.slots,
         memory_bytes: node.budget.instance_bytes,
         cores: node.capacity.cores,
     };
-    Shard::new(node.id(), node.boot, capacity, node.offer.clone())
+    levada_shard::Router::new(node.id(), node.boot, capacity, node.offer.clone())
 }
 
 impl<'a> Builder<'a> {
@@ -197,8 +200,7 @@ impl<'a> Builder<'a> {
         node: &'a Node,
         cluster: ClusterView,
         serving: ServingView,
-        shard: ShardHandle,
-    ) -> Result<Self, Error> {
+    ) -> Result<(Self, Opened), Error> {
         let Node { kept_dir, runs, membership, .. } = node;
         let recorder = Recorder::start(
             kept_dir.as_deref(),
@@ -207,16 +209,22 @@ impl<'a> Builder<'a> {
             &membership.name,
         )?;
         let (controller, metrics) = (ControllerHandle::default(), Metrics::new());
-        Ok(Self {
+        let (shards, opened) = Shards::open(
+            new_router(node),
+            node.allowance.threads(node.capacity.cores),
+            recorder.origin,
+        );
+        let builder = Self {
             node,
             cluster,
             serving,
             controller,
-            shard,
+            shards,
             metrics,
             recorder,
             database: DatabaseHandle::default(),
-        })
+        };
+        Ok((builder, opened))
     }
 
     fn store(&self) -> Result<(Arc<Quota>, Store), Error> {
@@ -303,7 +311,7 @@ impl<'a> Builder<'a> {
             None => None,
         };
         let host = HomeHost {
-            shard: self.shard.clone(),
+            shards: self.shards.clone(),
             versions,
             store,
             serving: self.serving.clone(),
@@ -359,7 +367,7 @@ impl<'a> Builder<'a> {
             node: self.node.id(),
             endpoint: self.node.endpoint.clone(),
             serving: self.serving.clone(),
-            shard: self.shard.clone(),
+            shards: self.shards.clone(),
             metrics: self.metrics.clone(),
             routes: Arc::clone(&routes),
         });
@@ -400,7 +408,7 @@ impl<'a> Builder<'a> {
         audit: AuditOutbox,
         closing: &CancellationToken,
     ) -> (Arc<http::RunStarter>, Arc<http::Records>, Arc<http::Monitoring>) {
-        let Self { node, cluster, controller, shard, metrics, recorder, .. } = self;
+        let Self { node, cluster, controller, shards, metrics, recorder, .. } = self;
         let (home, inputs) =
             (&admission.home, http::InputBudget::new(node.capacity.memory_bytes / INPUT_SHARE));
         let nodes = Arc::new(http::Nodes::new(
@@ -421,7 +429,7 @@ impl<'a> Builder<'a> {
             home: home.clone(),
             nodes: nodes.clone(),
             recorder: recorder.clone(),
-            shard: shard.clone(),
+            shards: shards.clone(),
         };
         let monitoring = http::Monitoring {
             admission: admission.clone(),
@@ -429,7 +437,7 @@ impl<'a> Builder<'a> {
             memory: memory.clone(),
             readiness: Arc::default(),
             metrics: metrics.clone(),
-            shard: shard.clone(),
+            shards: shards.clone(),
         };
         (starter.into(), records.into(), monitoring.into())
     }

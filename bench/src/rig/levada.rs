@@ -16,7 +16,7 @@ use super::{Api, Child, Machine, Process, folder, scratch_on_disk};
 pub struct Levada {
     binary: PathBuf,
     /// The agent's options, as TOML.
-    config: &'static str,
+    config: String,
     dev_flags: Vec<&'static str>,
     env: Vec<(&'static str, OsString)>,
 }
@@ -24,11 +24,11 @@ pub struct Levada {
 impl Levada {
     pub fn new(binary: &Path) -> Result<Self> {
         let binary = binary.canonicalize().with_context(|| format!("{}", binary.display()))?;
-        Ok(Self { binary, config: "", dev_flags: Vec::new(), env: Vec::new() })
+        Ok(Self { binary, config: String::new(), dev_flags: Vec::new(), env: Vec::new() })
     }
 
-    pub fn configured(&self, config: &'static str) -> Self {
-        Self { config, ..self.clone() }
+    pub fn configured(&self, config: impl Into<String>) -> Self {
+        Self { config: config.into(), ..self.clone() }
     }
 
     pub fn with_env(mut self, name: &'static str, value: impl Into<OsString>) -> Self {
@@ -65,7 +65,7 @@ impl Levada {
     /// `dev` or `agent`, with its options and its data in `scratch`.
     pub(super) fn agent_command(&self, name: &str, scratch: &Path) -> Result<Command> {
         let (mut command, config) = (self.command(scratch), scratch.join("agent.toml"));
-        std::fs::write(&config, self.config)?;
+        std::fs::write(&config, &self.config)?;
         command.args([name, "--config"]).arg(config).arg("--data-dir").arg(scratch.join("data"));
         Ok(command)
     }

@@ -2,6 +2,7 @@
 
 mod bulk;
 mod cold;
+mod cores;
 mod cpu;
 mod database;
 mod durability;
@@ -68,6 +69,7 @@ pub const ALL: &[Experiment] = &[
     row("hop", Method::Alone(hop::measure)),
     row("paced", Method::Alone(paced::measure)),
     row("cpu", Method::Alone(cpu::measure)),
+    row("cores", Method::Alone(cores::measure)),
     row("bulk", Method::Alone(bulk::measure)),
     row("cold", Method::Alone(cold::measure)),
     row("start", Method::Alone(start::measure)),

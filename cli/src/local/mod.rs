@@ -31,7 +31,7 @@ pub struct ClusterArguments {
     /// What functions run in
     #[arg(long, value_enum, default_value_t = Runtime::Process)]
     runtime: Runtime,
-    /// A TOML file as for `levada agent`, from which the agents take their slots, memory, store, history and traces
+    /// A TOML file as for `levada agent`, from which the agents take their slots, threads, memory, store, history and traces
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
 }

@@ -9,10 +9,11 @@ from select import POLLIN, poll
 from time import monotonic
 
 from . import _process
+from ._patience import Patience
 
 PROTOCOL = 1
 
-INIT, MAP, FORGET, CALL, GRANTED, CONTROL, LANE = range(1, 8)
+INIT, MAP, FORGET, CALL, GRANTED, CONTROL, LANE, RING = range(1, 9)
 READY, ALLOC, RETURN, RAISE, PRINT = range(16, 21)
 
 HEADER = Struct("<IB")
@@ -24,14 +25,6 @@ INLINE = 0
 
 # Under the size at which malloc turns to mmap.
 _READ_BYTES = 96 << 10
-# Waking a sleeping core takes longer than a short call. So while frames come within this long of
-# being waited for, the next is polled for, as long again at most.
-SPIN_SECONDS = 0.0002
-# To be off the core this long after yielding means that something is computing there. A sleeper
-# would be woken ahead of that, so polling pauses.
-_CROWDED_SECONDS = 0.001
-_PAUSE_SECONDS = 0.1
-_NEVER = float("inf")
 # Linux passes at most this many descriptors at once.
 _ANCILLARY_BYTES = _socket.CMSG_SPACE(253 * 4)
 
@@ -48,21 +41,6 @@ def pack_numbers(numbers: list[int]) -> bytes:
 def unpack_numbers(frame: bytes) -> tuple[int, ...]:
     """A body that is nothing but `u32`."""
     return unpack_from(f"<{(len(frame) - BODY) // 4}I", frame, BODY)
-
-
-class Patience:
-    """Whether to poll before sleeping."""
-
-    def __init__(self) -> None:
-        self.polls_from = _NEVER
-        self._paused_until = 0.0
-
-    def note_spin(self, overrun: float, now: float) -> None:
-        if overrun > _CROWDED_SECONDS:
-            self._paused_until = now + _PAUSE_SECONDS
-
-    def note_wait(self, was_short: bool) -> None:
-        self.polls_from = self._paused_until if was_short else _NEVER
 
 
 class Channel:
@@ -131,16 +109,16 @@ class Channel:
         self._patience.note_spin(now - until, now)
 
     def _read(self) -> bytes:
-        until = monotonic() + SPIN_SECONDS
-        if until > self._patience.polls_from and self._may_spin:
-            self._spin(until)
+        began, patience = monotonic(), self._patience
+        if self._may_spin and patience.window and began > patience.paused_until:
+            self._spin(began + patience.window)
         try:
             data, ancillary, flags, _ = self._socket.recvmsg(
                 _READ_BYTES, _ANCILLARY_BYTES, _socket.MSG_CMSG_CLOEXEC
             )
         except ConnectionError:
             data = b""
-        self._patience.note_wait(monotonic() < until)
+        patience.note_wait(monotonic() - began)
         if not data:
             _process.end_group()
         if flags & _socket.MSG_CTRUNC:

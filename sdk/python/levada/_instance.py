@@ -8,7 +8,7 @@ import sys
 import levada
 
 from . import _loader, _process
-from ._channel import BODY, CONTROL, INIT, PROTOCOL, READY, Channel, framed
+from ._channel import BODY, CONTROL, INIT, PROTOCOL, READY, RING, Channel, framed
 from ._control import Control, OneAtATime
 from ._core import native
 from ._decode import parse_json
@@ -20,7 +20,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-_ABILITIES = b'{"abilities":["control","formats","lanes"]}'
+_ABILITIES = b'{"abilities":["control","formats","lanes","ring"]}'
 
 
 def main() -> NoReturn:
@@ -46,13 +46,11 @@ class Instance:
         self._init = init
         self._scratch = Scratch(os.environ["TMPDIR"])
         self._control = Control()
-        self._lifeline, output, *ring = channel.descriptors
+        self._lifeline, self._output = channel.descriptors
         channel.descriptors.clear()
         _process.die_with(self._lifeline)
-        _process.print_to(output)
-        self._ring = (NativeCallRing if native else CallRing)(output, *ring) if ring else None
-        if not ring:
-            os.close(output)
+        _process.print_to(self._output)
+        self._ring: CallRing | None = None
         os.register_at_fork(before=_process.flush_output, after_in_child=self._disconnect)
 
     def serve(self) -> NoReturn:
@@ -88,6 +86,10 @@ class Instance:
         channel.send(framed(READY, _ABILITIES))
         if channel.receive()[0] == CONTROL:
             self._control.open(channel.descriptors.pop(0))
+        if "ring" in init["abilities"] and channel.receive()[0] == RING:
+            kind = NativeCallRing if native else CallRing
+            self._ring = kind(self._output, *channel.descriptors)
+            channel.descriptors.clear()
         return function
 
     def _serve_one_at_a_time(self, function: Function) -> NoReturn:
@@ -115,4 +117,5 @@ class Instance:
             self._ring.close()
         if self._lifeline >= 0:
             os.close(self._lifeline)
+            os.close(self._output)
             self._lifeline = -1

@@ -11,8 +11,9 @@ from os import sched_yield
 from time import monotonic
 
 from . import _process
-from ._channel import BODY, SPIN_SECONDS, Patience
+from ._channel import BODY
 from ._core import native
+from ._patience import Patience
 
 _SLOT_BYTES = 2048
 _END = 65 * _SLOT_BYTES
@@ -35,11 +36,8 @@ class CallRing:
     def __init__(self, output: int, memory: int, doorbell_in: int, doorbell_out: int) -> None:
         self._memory = mmap(memory, _END)
         os.close(memory)
-        self._files = self._output, self._doorbell_in, self._doorbell_out = (
-            output,
-            doorbell_in,
-            doorbell_out,
-        )
+        self._output = output
+        self._files = self._doorbell_in, self._doorbell_out = doorbell_in, doorbell_out
         self._slot = 0
         self._began = 0.0
         self._yields_at = 0.0
@@ -118,16 +116,20 @@ class CallRing:
             now = monotonic()
         return now
 
+    def _may_be_on(self, core: int) -> bool:
+        return True
+
     def _wait(self, slot: int) -> None:
         memory, patience = self._memory, self._patience
-        now = monotonic()
-        until = now + SPIN_SECONDS
-        if now > patience.polls_from:
-            if now > self._yields_at:
-                self._yields_at = now + _YIELD_SECONDS
+        began = monotonic()
+        if patience.window and began > patience.paused_until:
+            if began > self._yields_at and self._may_be_on(memory[_AGENT_CORE]):
+                self._yields_at = began + _YIELD_SECONDS
                 _process.leave_core(memory[_AGENT_CORE])
+            until = began + patience.window
             now = self._poll(slot, until)
             if now < until:
+                patience.was_quick = True
                 return
             patience.note_spin(now - until, now)
         while memory[slot] != _POSTED:
@@ -137,7 +139,7 @@ class CallRing:
             if memory[slot] != _POSTED and not os.read(self._doorbell_in, 4096):
                 _process.end_group()
         memory[_INSTANCE_SLEEPS] = 0
-        patience.note_wait(monotonic() < until)
+        patience.note_wait(monotonic() - began)
 
 
 class NativeCallRing(CallRing):
@@ -169,3 +171,6 @@ class NativeCallRing(CallRing):
 
     def _poll(self, slot: int, until: float) -> float:
         return native.poll(self._memory, slot, until)
+
+    def _may_be_on(self, core: int) -> bool:
+        return native.is_on(core)

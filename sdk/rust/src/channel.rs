@@ -11,13 +11,15 @@ use memmap2::MmapOptions;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use crate::bytes::{Buffer, Mapping, Place};
+use crate::ring::Ring;
 
 pub const INIT: u8 = 1;
 const MAP: u8 = 2;
 const FORGET: u8 = 3;
-pub const CALL: u8 = 4;
+const CALL: u8 = 4;
 const GRANTED: u8 = 5;
 const LANE: u8 = 7;
+const RING: u8 = 8;
 pub const READY: u8 = 16;
 const ALLOC: u8 = 17;
 pub const RETURN: u8 = 18;
@@ -28,6 +30,7 @@ const READ_BYTES: usize = 128 << 10;
 
 pub struct Channel {
     socket: UnixStream,
+    ring: Option<Ring>,
     chunk: Vec<u8>,
     unread: Vec<u8>,
     pub descriptors: VecDeque<OwnedFd>,
@@ -56,6 +59,7 @@ impl Channel {
         let (descriptors, mappings) = Default::default();
         Self {
             socket,
+            ring: None,
             chunk: vec![0; READ_BYTES],
             unread: Vec::new(),
             descriptors,
@@ -71,6 +75,28 @@ impl Channel {
         self.receive(LANE)?;
         let lane = Self::new(self.descriptors.pop_front().ok_or_else(misfit)?.into());
         Ok(Self { inline_bytes: self.inline_bytes, is_lane: true, ..lane })
+    }
+
+    /// Waits for the agent to send the call ring. `output` is the pipe behind stdout.
+    pub fn accept_ring(&mut self, output: OwnedFd) -> io::Result<()> {
+        self.receive(RING)?;
+        let files = Vec::from_iter(self.descriptors.drain(..)).try_into().map_err(|_| misfit())?;
+        self.ring = Some(Ring::new(files, output)?);
+        Ok(())
+    }
+
+    /// Waits for the next call, and returns its body.
+    pub fn receive_call(&mut self) -> io::Result<Vec<u8>> {
+        match self.ring.as_mut().map(Ring::take).transpose()?.flatten() {
+            Some(body) => Ok(body),
+            None => self.receive(CALL),
+        }
+    }
+
+    /// Sends a call's `Return` or `Raise`.
+    pub fn answer(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {
+        let is_in_slot = self.ring.as_mut().map_or(Ok(false), |ring| ring.answer(kind, body))?;
+        if is_in_slot { Ok(()) } else { self.send(kind, body) }
     }
 
     pub fn send(&mut self, kind: u8, body: &[u8]) -> io::Result<()> {

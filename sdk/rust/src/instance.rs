@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::channel::{CALL, Channel, INIT, PRINT, RAISE, READY, RETURN, misfit, take_u32};
+use crate::channel::{Channel, INIT, PRINT, RAISE, READY, RETURN, misfit, take_u32};
 use crate::{Buffer, Error, values};
 
 const PROTOCOL: u32 = 1;
@@ -76,6 +76,8 @@ struct Init {
     inline_bytes: usize,
     #[serde(default)]
     calls_per_instance: u32,
+    #[serde(default)]
+    abilities: Vec<String>,
 }
 
 /// Answers calls until the agent ends the process. `A` is read from the step's `with`.
@@ -84,7 +86,7 @@ struct Init {
 pub fn serve<A: DeserializeOwned, R: Serialize>(
     function: impl FnMut(A, &mut Call) -> Result<R, Error>,
 ) -> ! {
-    exit(connect(b"").and_then(|(channel, init)| answer_all(channel, &init, function)))
+    exit(connect(&["ring"]).and_then(|(channel, init)| answer_all(channel, &init, function)))
 }
 
 /// Like [`serve`], with a thread for each of the function's `calls_per_instance`.
@@ -93,7 +95,7 @@ pub fn serve<A: DeserializeOwned, R: Serialize>(
 pub fn serve_shared<A: DeserializeOwned, R: Serialize>(
     function: impl Fn(A, &mut Call) -> Result<R, Error> + Sync,
 ) -> ! {
-    exit(connect(br#"{"abilities":["lanes"]}"#).and_then(|(mut channel, init)| {
+    exit(connect(&["lanes", "ring"]).and_then(|(mut channel, init)| {
         if init.calls_per_instance <= 1 {
             return answer_all(channel, &init, function);
         }
@@ -114,8 +116,8 @@ fn exit(Err(error): io::Result<Infallible>) -> ! {
     std::process::exit(1)
 }
 
-/// Connects to the agent, and says with `ready` that the function is loaded.
-fn connect(ready: &[u8]) -> io::Result<(Channel, Init)> {
+/// Connects to the agent, and says that the function is loaded, and which abilities it has.
+fn connect(abilities: &[&str]) -> io::Result<(Channel, Init)> {
     let path = std::env::var_os("LEVADA_SOCKET")
         .ok_or(io::Error::other("this program is for Levada to run"))?;
     let unheard = |error| {
@@ -137,9 +139,17 @@ fn connect(ready: &[u8]) -> io::Result<(Channel, Init)> {
     });
     let output = channel.descriptors.pop_front().ok_or_else(misfit)?;
     rustix::stdio::dup2_stdout(&output)?;
-    rustix::stdio::dup2_stderr(output)?;
+    rustix::stdio::dup2_stderr(&output)?;
     channel.inline_bytes = init.inline_bytes;
-    channel.send(READY, ready).map(|()| (channel, init))
+    let is_offered = |ability: &&&str| init.abilities.iter().any(|offered| offered == **ability);
+    let abilities = Vec::from_iter(abilities.iter().filter(is_offered).copied());
+    let ready = serde_json::to_vec(&serde_json::json!({"abilities": abilities}))?;
+    // An agent that knows no abilities expects an empty `Ready`.
+    channel.send(READY, if abilities.is_empty() { &[] } else { &ready })?;
+    if abilities.contains(&"ring") {
+        channel.accept_ring(output)?;
+    }
+    Ok((channel, init))
 }
 
 fn answer_all<A: DeserializeOwned, R: Serialize>(
@@ -157,7 +167,7 @@ fn answer_all<A: DeserializeOwned, R: Serialize>(
     getrandom::fill(&mut random).map_err(|error| io::Error::other(error.to_string()))?;
     let mut calls = 0u64;
     loop {
-        let frame = channel.receive(CALL)?;
+        let frame = channel.receive_call()?;
         calls += 1;
         values::begin_call(format!("bytes:{}:{calls}:", hex::encode(random)));
         let body = &mut &frame[..];
@@ -184,7 +194,7 @@ fn answer_all<A: DeserializeOwned, R: Serialize>(
         };
         channel.granted.clear();
         _ = io::stdout().flush();
-        channel.send(kind, &[channel.held(), answer].concat())?;
+        channel.answer(kind, &[channel.held(), answer].concat())?;
         if !channel.is_lane {
             empty_tmp_dir();
         }

@@ -23,6 +23,8 @@ mod bytes;
 mod channel;
 mod error;
 mod instance;
+mod patience;
+mod ring;
 mod values;
 
 pub use bytes::{Buffer, Bytes};

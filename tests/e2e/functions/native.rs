@@ -54,3 +54,37 @@ steps:
     assert_eq!(output.trim(), json!([{"n": 1}, {"n": 2}, {"n": 3}]).to_string());
     assert_says(&log, &["call 1", "call 2", "call 3"]);
 }
+
+#[test]
+fn a_rust_functions_quick_calls_go_by_its_ring_and_each_keeps_its_own_outcome() {
+    let yaml = "functions: {f: {command: [./function], protocol: native}}
+steps:
+  - {id: ring, call: f, with: {how: ring}}
+  - id: each
+    foreach: ${ lists.range(2000) }
+    as: n
+    steps:
+      - try: [{call: f, with: {how: mixed, n: '${ n }'}}]
+        catch: [{value: '${ error.kind }'}]
+  - value: ${ [ring, each] }";
+    in_both_runtimes(|user, runtime| {
+        user.workflow("job", yaml, "");
+        user.program("job/function", std::fs::read(built("examples/native")).unwrap());
+        let (_dev, api) = user.dev(&format!("job --runtime {runtime}"));
+        let run = api.run("job", &json!(null));
+        let expected = (0..2000).map(|n| match (n % 700, n % 89, n % 83) {
+            (699, ..) => json!("crashed"),
+            (_, 0, _) => json!("exception"),
+            (.., 0) => json!(n.to_string().repeat(3000)),
+            _ => json!(n),
+        });
+        assert_eq!(run["output"][0], cfg!(target_arch = "x86_64"));
+        assert!(run["output"][1] == json!(Vec::from_iter(expected)));
+        let logs = api.get(&format!("/v1/runs/{}/logs", run["id"].as_str().unwrap())).json(200);
+        let lines = logs["lines"].as_array().unwrap();
+        assert_eq!(lines.len(), (0..2000).step_by(97).count());
+        for line in lines {
+            assert_eq!(line["text"], line["items"][0].to_string(), "{line}");
+        }
+    });
+}

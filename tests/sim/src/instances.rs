@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use levada_dispatch::{DeviceId, Effect, InstanceId, PIPELINE_PATIENCE, Report};
 use levada_engine::{Call, Outcome};
-use levada_proto::{Epoch, Failure, FailureKind, RunId};
+use levada_proto::{Epoch, Failure, FailureKind, RunId, ShardId};
 use levada_shard::Input;
 use levada_workflow::Function;
 
@@ -29,6 +29,8 @@ pub(crate) type Instances = BTreeMap<InstanceId, Instance>;
 pub(crate) struct Instance {
     version: Arc<Version>,
     devices: Vec<DeviceId>,
+    /// The shard to which it reports.
+    shard: ShardId,
     is_busy: bool,
     /// The calls that it has not begun.
     pipeline: VecDeque<Arc<Call>>,
@@ -63,24 +65,27 @@ impl Watch {
 }
 
 impl Agent {
-    pub fn dispatch(self: &Arc<Self>, effect: Effect<Version>) {
+    pub fn dispatch(self: &Arc<Self>, shard: ShardId, effect: Effect<Version>) {
         let (world, agent) = (&self.world, self.clone());
         match effect {
             Effect::StartInstance { id, version, function, devices } => {
                 self.check_needs(&version.workflow.functions[function], &devices);
                 let instance =
-                    Instance { version, devices, is_busy: false, pipeline: VecDeque::new() };
+                    Instance { version, devices, shard, is_busy: false, pipeline: VecDeque::new() };
                 self.instances.lock().insert(id, instance);
                 let took = QUICKEST_START + world.delay(if world.chance(10) { 12 } else { 4 });
                 world.later(took, move |_| agent.report(id, Report::Started { took }));
             }
             Effect::StopInstance(id) => {
                 self.instances.lock().remove(&id);
-                world.later(world.delay(4), move |_| agent.send(Input::Instance(id, Report::Gone)));
+                world.later(world.delay(4), move |_| {
+                    agent.send_to(shard, Input::Instance(id, Report::Gone))
+                });
             }
             Effect::Deliver(id, call) => {
                 let mut instances = self.instances.lock();
                 let Some(instance) = instances.get_mut(&id) else { return };
+                assert_eq!(instance.shard, shard, "only its own shard reaches an instance");
                 instance.pipeline.push_back(call);
                 let is_busy = instance.is_busy;
                 drop(instances);
@@ -124,8 +129,8 @@ impl Agent {
     }
 
     fn report(&self, id: InstanceId, report: Report) {
-        if self.instances.lock().contains_key(&id) {
-            self.send(Input::Instance(id, report));
+        if let Some(instance) = self.instances.lock().get(&id) {
+            self.send_to(instance.shard, Input::Instance(id, report));
         }
     }
 
@@ -143,7 +148,12 @@ impl Agent {
         let Some((call, version)) = next.filter(|_| self.crashed.get().is_none()) else { return };
         let (world, agent) = (&self.world, self.clone());
         if !call.may_begin(self.origin.elapsed()) {
-            world.count("calls held for a lease");
+            let is_cancelled = call.cancelled.is_set();
+            world.count(if is_cancelled {
+                "calls cancelled on their way"
+            } else {
+                "calls held for a lease"
+            });
             self.report(id, Report::Declined(call.id));
             self.begin_next(id);
         } else if world.misfortune("instances lost", 300) {

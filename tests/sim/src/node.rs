@@ -1,5 +1,5 @@
-//! One boot of an agent, from its start to its crash: the real shard and home, with a driver that
-//! works in virtual time.
+//! One boot of an agent, from its start to its crash: the real shards and home, with drivers that
+//! work in virtual time.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,8 +16,8 @@ use levada_home::{
 use levada_journal::{Journal, OpenError};
 use levada_proto::offload::GuestEnd;
 use levada_proto::peer::MessageKind;
-use levada_proto::{Blob, Epoch, NodeId, RunId, TermId};
-use levada_shard::{Balancing, Effect, Input, Shard};
+use levada_proto::{Blob, Epoch, NodeId, RunId, ShardId, TermId};
+use levada_shard::{Balancing, Effect, Input, Load, Outlet, Router, Shard};
 use levada_workflow::Workflow;
 use parking_lot::Mutex;
 use tokio::sync::{SetOnce, mpsc};
@@ -50,26 +50,47 @@ pub(crate) struct Agent {
     pub frozen_until: Mutex<Instant>,
     pub draining_until: Mutex<Instant>,
     pub instances: Mutex<Instances>,
-    pub shard: Mutex<Shard<Version>>,
+    router: Mutex<Router<Version>>,
+    /// How many shards take the runs whose home is here.
+    own_shards: usize,
+    ports: Mutex<Vec<Port>>,
+    boot: u64,
     home: OnceLock<std::sync::Weak<Home<Machine>>>,
     pub crashed: SetOnce<()>,
-    /// The shard's inputs. A `Start` comes with the channel for its epoch's notices.
-    inbox: mpsc::UnboundedSender<(Input<Version>, Option<Notices>)>,
 }
 
-/// The simulated agent as its home's `Host`.
+/// A shard's input. A `Start` comes with the channel for its epoch's notices.
+type Request = (Input<Version>, Option<Notices>);
+
+struct Port {
+    shard: Arc<Mutex<Shard<Version>>>,
+    inbox: mpsc::UnboundedSender<Request>,
+}
+
+impl Outlet<Version> for Machine {
+    fn open(&self, shard: Shard<Version>) {
+        let (shard, (inbox, inputs)) = (Arc::new(Mutex::new(shard)), mpsc::unbounded_channel());
+        self.0.spawn(self.0.clone().drive(shard.clone(), inputs));
+        let mut ports = self.0.ports.lock();
+        ports.push(Port { shard, inbox });
+        if ports.len() > self.0.own_shards {
+            self.0.world.count("shards opened for a peer");
+        }
+    }
+
+    fn send(&self, to: ShardId, input: Input<Version>) {
+        self.0.send_to(to, input);
+    }
+}
+
+/// The simulated agent as its home's `Host`, and its router's `Outlet`.
 pub(crate) struct Machine(Arc<Agent>);
 
 impl Agent {
     pub fn begin(world: &Arc<World>, node: NodeId, boot: u64) -> Arc<Self> {
         let capacity =
             Capacity { slots: [1, 3, 64, 64][world.below(4)], memory_bytes: u64::MAX, cores: 32 };
-        let mut shard = Shard::new(node, boot, capacity, world.offers[usize::from(node.0)].clone());
-        let (inbox, inputs) = mpsc::unbounded_channel();
-        if world.offloads {
-            shard.handle(Input::Balancing(Balancing::Both), Duration::ZERO);
-        }
-        shard.handle(Input::Adopt(world.versions.catalog(false)), Duration::ZERO);
+        let router = Router::new(node, boot, capacity, world.offers[usize::from(node.0)].clone());
         let agent = Arc::new(Self {
             world: world.clone(),
             node,
@@ -77,12 +98,18 @@ impl Agent {
             frozen_until: Instant::now().into(),
             draining_until: Instant::now().into(),
             instances: Mutex::default(),
-            shard: shard.into(),
+            router: router.into(),
+            own_shards: 1 + world.below(world.most_shards),
+            ports: Mutex::default(),
+            boot,
             home: OnceLock::new(),
             crashed: SetOnce::new(),
-            inbox,
         });
-        agent.spawn(agent.clone().drive(inputs, boot));
+        agent.router.lock().open(agent.own_shards, &Machine(agent.clone()));
+        if world.offloads {
+            agent.send(Input::Balancing(Balancing::Both));
+        }
+        agent.send(Input::Adopt(world.versions.catalog(false)));
         agent.spawn(agent.clone().open(boot));
         if world.is_pinned {
             let (agent, catalog) = (agent.clone(), world.versions.catalog(true));
@@ -91,11 +118,19 @@ impl Agent {
         agent
     }
 
-    pub fn send(&self, input: Input<Version>) {
-        _ = self.inbox.send((input, None));
+    pub fn send(self: &Arc<Self>, input: Input<Version>) {
+        self.router.lock().route(input, &Machine(self.clone()));
     }
 
-    pub fn tell(&self, event: Event) {
+    pub fn send_to(&self, shard: ShardId, input: Input<Version>) {
+        _ = self.ports.lock()[shard.index()].inbox.send((input, None));
+    }
+
+    pub fn load(&self) -> Load {
+        Load::of_node(self.ports.lock().iter().map(|port| port.shard.lock().load()))
+    }
+
+    pub fn tell(self: &Arc<Self>, event: Event) {
         self.send(Input::Engine(event));
     }
 
@@ -156,14 +191,15 @@ impl Agent {
     /// in the middle of its work.
     async fn drive(
         self: Arc<Self>,
-        mut inputs: mpsc::UnboundedReceiver<(Input<Version>, Option<Notices>)>,
-        boot: u64,
+        shard: Arc<Mutex<Shard<Version>>>,
+        mut inputs: mpsc::UnboundedReceiver<Request>,
     ) {
+        let id = shard.lock().id();
         let mut runs: BTreeMap<RunId, Own> = BTreeMap::new();
-        let mut next_epoch = Epoch { home: self.node, boot, serial: 0 };
+        let mut next_epoch = Epoch { home: self.node, shard: id, boot: self.boot, serial: 0 };
         let mut is_behind = false;
         loop {
-            let deadline = self.shard.lock().next_deadline().map(|due| self.origin + due);
+            let deadline = shard.lock().next_deadline().map(|due| self.origin + due);
             let deadline = deadline.into_iter().fold(Instant::now() + LONGEST_SLEEP, Instant::min);
             let input = tokio::select! {
                 biased;
@@ -172,7 +208,7 @@ impl Agent {
                 () = sleep(Duration::from_millis(self.world.chance(8).into())), if is_behind => None,
             };
             self.thaw().await;
-            let (shard, now) = (&mut *self.shard.lock(), self.origin.elapsed());
+            let (shard, now) = (&mut *shard.lock(), self.origin.elapsed());
             if let Some((input, notices)) = input {
                 if let (Input::Start(version, start), Some(notices)) = (&input, notices) {
                     self.world.tell_story(format_args!("{} begins {next_epoch:?}", start.run));
@@ -192,22 +228,32 @@ impl Agent {
                     next_epoch.serial += 1;
                 }
                 if matches!(input, Input::Timer) {
-                    self.send(Input::HeardUpTo(now));
+                    self.send_to(id, Input::HeardUpTo(now));
                 }
                 shard.handle(input, now);
             }
             let deadline =
                 if self.world.is_slow && self.world.chance(2) { now } else { Duration::MAX };
-            is_behind = shard.work(|| now, deadline, |effect| self.carry_out(effect, &runs));
+            is_behind = shard.work(|| now, deadline, |effect| self.carry_out(id, effect, &runs));
             if is_behind {
                 self.world.count("slices used up");
             }
         }
     }
 
-    fn carry_out(self: &Arc<Self>, effect: Effect<Version>, runs: &BTreeMap<RunId, Own>) {
+    fn carry_out(
+        self: &Arc<Self>,
+        shard: ShardId,
+        effect: Effect<Version>,
+        runs: &BTreeMap<RunId, Own>,
+    ) {
         match effect {
-            Effect::Dispatch(effect) => self.dispatch(effect),
+            Effect::Dispatch(effect) => self.dispatch(shard, effect),
+            Effect::Wake(other) => {
+                self.world.count("shards woken by another");
+                let agent = self.clone();
+                self.world.later(self.world.delay(3), move |_| agent.send_to(other, Input::Mail));
+            }
             Effect::Send(to, message) => {
                 if let MessageKind::GuestEnded { end, .. } = &message.kind {
                     self.world.count(match end {
@@ -223,7 +269,8 @@ impl Agent {
                 self.world.count("costly expressions");
                 let agent = self.clone();
                 self.world.later(self.world.delay(9), move |_| {
-                    evaluation.run().into_iter().for_each(|done| agent.tell(Event::Evaluated(done)))
+                    let done = evaluation.run().map(|done| Input::Engine(Event::Evaluated(done)));
+                    done.into_iter().for_each(|input| agent.send_to(shard, input))
                 });
             }
             Effect::Notice(run, notice) => {
@@ -332,7 +379,11 @@ impl Host for Machine {
         } else if world.outside.lock().leaves_values_out {
             start.max_value_bytes = SMALL_VALUE_BYTES;
         }
-        _ = self.0.inbox.send((Input::Start(version.clone(), start), Some(notices)));
+        // No shard fills in virtual time, so each epoch takes any.
+        let shard = world.below(self.0.own_shards);
+        _ = self.0.ports.lock()[shard]
+            .inbox
+            .send((Input::Start(version.clone(), start), Some(notices)));
     }
 
     fn tell(&self, event: Event) {

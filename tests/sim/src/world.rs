@@ -68,6 +68,8 @@ pub(crate) struct World {
     pub bad_luck: u32,
     /// Whether shards run out of time in the middle of their work, and pipeline their calls.
     pub is_slow: bool,
+    /// Each boot of a node has up to this many shards of its own.
+    pub most_shards: usize,
     /// Whether nodes offload calls to each other.
     pub offloads: bool,
     /// Whether functions have needs that only some nodes meet.
@@ -116,6 +118,7 @@ pub(crate) async fn play(seed: u64, has_broken_fence: bool) -> Counters {
         nodes,
         bad_luck: [100, 12, 5][(seed % 13 % 3) as usize],
         is_slow: seed % 17 < 6,
+        most_shards: [1, 2, 4][(seed % 43 % 3) as usize],
         offloads,
         is_pinned,
         offers: offers(seed, nodes),
@@ -214,7 +217,7 @@ impl World {
         };
         timeout(PATIENCE, all_ended).await.expect("a run that nobody waits for never ended");
         for agent in self.all_nodes().filter_map(|node| self.agent(node)) {
-            let load = agent.shard.lock().load();
+            let load = agent.load();
             assert_eq!((load.engine_entries, load.calls), (0, 0), "a shard has state left");
         }
         self.watch.lock().queues.check_order();
@@ -236,7 +239,7 @@ impl World {
     fn loads(&self) -> Vec<String> {
         let agents = self.all_nodes().filter_map(|node| self.agent(node));
         let describe = |agent: Arc<Agent>| {
-            let (load, instances) = (agent.shard.lock().load(), agent.instances.lock().len());
+            let (load, instances) = (agent.load(), agent.instances.lock().len());
             let runs = agent.home().map_or(0, |home| home.under_way());
             format!("{:?}: {runs} runs, {} calls, {instances} instances", agent.node, load.calls)
         };

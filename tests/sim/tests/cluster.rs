@@ -2,7 +2,7 @@
 fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_model::seeds(0..2000);
     let counters = levada_sim::run(seeds);
-    assert!(levada_model::has_few_seeds() || counters.len() == 45, "it met only {counters:#?}");
+    assert!(levada_model::has_few_seeds() || counters.len() == 48, "it met only {counters:#?}");
 }
 
 #[test]

@@ -10,7 +10,7 @@ use levada_home::{
 };
 use levada_journal::Journal;
 use levada_proto::peer::RequestId;
-use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, TermId, Value};
+use levada_proto::{Blob, Durability, Epoch, NodeId, PlanId, ShardId, TermId, Value};
 use levada_sim::disk::Disk;
 use levada_sim::in_virtual_time;
 use levada_workflow::Workflow;
@@ -92,7 +92,12 @@ impl Host for Script {
 }
 
 fn request(serial: u64) -> RequestId {
-    RequestId { epoch: Epoch { home: NODE, boot: 1, serial }, plan: PlanId(1), node: NODE, call: 0 }
+    RequestId {
+        epoch: Epoch { home: NODE, shard: ShardId::FIRST, boot: 1, serial },
+        plan: PlanId(1),
+        node: NODE,
+        call: 0,
+    }
 }
 
 /// What the second epoch finds of a step whose record was asked for as the first one broke.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use levada_engine::{Call, CallId, CallSource, Event, Time};
+use levada_proto::ShardId;
 use levada_proto::offload::{Balance, BalanceKind};
 use levada_workflow::Function;
 
@@ -24,11 +25,11 @@ impl<V: Version> Dispatcher<V> {
         self.scaler.queues().next().is_some() || self.stranded.values().any(|it| !it.is_empty())
     }
 
-    /// Lists the pools with calls for another node, each with the request to send.
-    pub fn backlogs(&self, now: Time) -> Vec<(PoolId, Balance)> {
+    /// Lists the pools with calls of that shard for another node, each with the request to send.
+    pub fn backlogs(&self, shard: ShardId, now: Time) -> Vec<(PoolId, Balance)> {
         let pools = self.stranded.keys().copied().chain(self.scaler.queues());
         let backlog = |pool| {
-            let (first, calls) = self.next_to_offload(pool, |_| true, now)?;
+            let (first, calls) = self.next_to_offload(pool, shard, |_| true, now)?;
             let Entry { call, queued_at, .. } = &self.calls[&first];
             let is_overdue =
                 self.stranded.contains_key(&pool) && now > *queued_at + STRANDED_PATIENCE;
@@ -39,17 +40,18 @@ impl<V: Version> Dispatcher<V> {
         pools.filter_map(backlog).collect()
     }
 
-    /// Takes a call out of a pool's queue for another node. Unless it is stranded, it must be worth
+    /// Takes a shard's call out of a pool's queue for another node. Unless it is stranded, it must be worth
     /// that, and be one for which `may_go` holds.
     pub fn take_to_offload(
         &mut self,
         pool: PoolId,
+        shard: ShardId,
         may_go: impl Fn(&Call) -> bool,
         now: Time,
     ) -> Option<Call> {
-        let (id, _) = self.next_to_offload(pool, may_go, now)?;
+        let (id, _) = self.next_to_offload(pool, shard, may_go, now)?;
         let entry = self.calls.remove(&id).expect("queues have only calls of the table");
-        self.stranded.entry(pool).and_modify(|calls| _ = calls.remove(&id));
+        self.stranded.entry(pool).and_modify(|calls| _ = calls.remove(&(shard, id)));
         self.scaler.cancel(pool, None, id, now);
         let (version, function) = (entry.version, entry.call.function);
         self.effects.push_back(Effect::CallOffloaded { version, function });
@@ -77,11 +79,13 @@ impl<V: Version> Dispatcher<V> {
     fn next_to_offload(
         &self,
         pool: PoolId,
+        shard: ShardId,
         may_go: impl Fn(&Call) -> bool,
         now: Time,
     ) -> Option<(CallId, u32)> {
         if let Some(stranded) = self.stranded.get(&pool) {
-            return stranded.first().map(|first| (*first, stranded.len() as u32));
+            let first = stranded.range((shard, CallId(0))..=(shard, CallId(u64::MAX))).next();
+            return first.map(|first| (first.1, stranded.len() as u32));
         }
         let overflow =
             Some(self.scaler.overflow(pool, OFFLOAD_DELAY)).filter(|calls| *calls > 0)?;
@@ -90,7 +94,8 @@ impl<V: Version> Dispatcher<V> {
             let entry = &self.calls[id];
             let (call, waited) = (&entry.call, now - entry.queued_at);
             let moving = call.arguments.weight().total_bytes() as f64 / BYTES_A_SECOND;
-            call.source == CallSource::Own
+            id.shard() == shard
+                && call.source == CallSource::Own
                 && can_overflow(entry.function())
                 && waited >= OFFLOAD_DELAY
                 && moving < usual.max(waited).as_secs_f64()

@@ -5,6 +5,7 @@ use std::time::Duration;
 use levada_engine::Time;
 
 use super::{EVICTABLE_AFTER, Scaler, State};
+use crate::affinity::Queued;
 use crate::ids::{DeviceId, InstanceId, PoolId};
 use crate::pool::Pool;
 
@@ -12,7 +13,7 @@ use crate::pool::Pool;
 /// so that taking turns costs little beside the work.
 const STARTS_A_TURN: u32 = 5;
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     pub fn add_devices(&mut self, devices: impl IntoIterator<Item = DeviceId>) {
         for DeviceId { kind, number } in devices {
             self.free_devices.entry(kind).or_default().insert(number);

@@ -5,13 +5,14 @@ use std::time::Duration;
 use levada_engine::Time;
 
 use super::{Instance, Order, Scaler, State};
+use crate::affinity::Queued;
 use crate::holdings::Resources;
 use crate::ids::{InstanceId, PoolId};
 
 /// The most instances of a pool that are sampled at once.
 const SAMPLED_AT_ONCE: usize = 8;
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     pub fn is_paused(&self, id: InstanceId) -> bool {
         self.paused.contains_key(&id)
     }

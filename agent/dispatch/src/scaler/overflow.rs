@@ -5,11 +5,12 @@ use std::time::Duration;
 use levada_engine::Time;
 
 use super::{EVICTABLE_AFTER, Scaler};
+use crate::affinity::Queued;
 use crate::holdings::Resources;
 use crate::ids::PoolId;
 use crate::pool::Pool;
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     /// Lists the pools that have queued calls.
     pub fn queues(&self) -> impl Iterator<Item = PoolId> {
         self.pools.iter().filter(|(_, pool)| !pool.queue.is_empty()).map(|(id, _)| *id)

@@ -4,9 +4,10 @@ use levada_engine::Time;
 
 use super::room::PATIENCE;
 use super::{Instance, Scaler, State};
+use crate::affinity::Queued;
 use crate::ids::InstanceId;
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     /// Frees memory for the paused instances, by one instance at a time. No pool grows meanwhile.
     /// Functions keep their last and their promised instances, and get their first, while running
     /// calls may still free the memory.

@@ -6,38 +6,44 @@ use std::time::Duration;
 use levada_engine::Time;
 
 use super::{Instance, Order, Pipelined, Scaler, State};
+use crate::affinity::Queued;
 use crate::ids::{InstanceId, PoolId};
 use crate::interface::{PIPELINE_DEPTH, PIPELINE_PATIENCE};
+use crate::pool::Pool;
 
 /// The most work that waits in one instance, by its function's usual time. Up to here, waiting is
 /// about as quick as waking another instance, and takes far less of the cores.
 const PIPELINED_WORK: Duration = Duration::from_micros(250);
 
-impl<C: Copy + Ord> Scaler<C> {
-    /// Gives queued calls to busy instances. Returns true if that leaves none in the queue.
-    pub(super) fn fill_pipelines(&mut self, id: PoolId, now: Time) -> bool {
+impl<C: Queued> Scaler<C> {
+    /// Returns how many calls may wait in each of a pool's instances.
+    pub(super) fn pipeline_length(&self, id: PoolId) -> usize {
+        let pool = &self.pools[&id];
         // An instance that is never idle could not give way to another function.
-        let may = !self.may_have_to_give_way(id);
-        let pool = self.pools.get_mut(&id).expect("it is being served");
-        let may = may && pool.settings.pipelines && !pool.queue.is_empty();
-        let Some(usual) = pool.call_time.recent().filter(|_| may) else {
-            return pool.queue.is_empty();
-        };
-        let most =
-            (PIPELINE_DEPTH - 1).min((PIPELINED_WORK.as_secs_f64() / usual.as_secs_f64()) as usize);
-        let fresh = pool.busy.iter().rev().take_while(|(at, _)| now < *at + PIPELINE_PATIENCE / 2);
-        for &(_, instance) in fresh.take_while(|_| most > 0) {
-            if !matches!(self.instances[&instance].state, State::Busy { call: Some(_), .. }) {
-                continue;
-            }
-            let pipeline = self.pipelines.entry(instance).or_default();
-            while pipeline.len() < most {
-                let Some(call) = pool.queue.pop_first() else { return true };
-                pipeline.push_back(Pipelined { call, is_cancelled: false });
-                self.orders.push_back(Order::Pipeline(instance, call));
-            }
-        }
-        pool.queue.is_empty()
+        let may = pool.settings.pipelines && !self.may_have_to_give_way(id);
+        let usual = pool.call_time.recent().filter(|_| may);
+        let fitting = usual.map_or(0, |usual| PIPELINED_WORK.div_duration_f64(usual) as usize);
+        fitting.min(PIPELINE_DEPTH - 1)
+    }
+
+    /// Lists the busy instances that can take another call, the latest to begin one first.
+    pub(super) fn pipelines_with_room(
+        &self,
+        pool: &Pool<C>,
+        length: usize,
+        now: Time,
+    ) -> impl Iterator<Item = InstanceId> {
+        let is_fresh = move |busy: &&(Time, _)| length > 0 && now < busy.0 + PIPELINE_PATIENCE / 2;
+        pool.busy.iter().rev().take_while(is_fresh).map(|busy| busy.1).filter(move |id| {
+            matches!(self.instances[id].state, State::Busy { call: Some(_), .. })
+                && self.pipelines.get(id).map_or(0, |calls| calls.len()) < length
+        })
+    }
+
+    /// Gives a call to a busy instance.
+    pub(super) fn pipeline(&mut self, id: InstanceId, call: C) {
+        self.pipelines.entry(id).or_default().push_back(Pipelined { call, is_cancelled: false });
+        self.orders.push_back(Order::Pipeline(id, call));
     }
 
     /// Moves an instance on to its next pipelined call, even one that has been cancelled.

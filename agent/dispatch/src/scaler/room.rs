@@ -6,6 +6,7 @@ use levada_engine::Time;
 
 use super::devices::competes;
 use super::{EVICTABLE_AFTER, Instance, Scaler, State};
+use crate::affinity::Queued;
 use crate::holdings::{Need, Resources};
 use crate::ids::{InstanceId, PoolId};
 use crate::pool::SPARE_IDLE_TIMEOUT;
@@ -31,7 +32,7 @@ struct Candidate {
     id: InstanceId,
 }
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     /// Lets other pools have an instance's place before it takes its next call.
     pub(super) fn offer_room(&mut self, pool: PoolId, now: Time) {
         if self.may_have_to_give_way(pool) {

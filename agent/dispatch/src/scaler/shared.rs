@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use levada_engine::Time;
 
 use super::{Order, Scaler, Shared, State};
+use crate::affinity::Queued;
 use crate::ids::{InstanceId, PoolId};
 
 impl<C> Shared<C> {
@@ -14,7 +15,7 @@ impl<C> Shared<C> {
     }
 }
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     pub fn is_shared(&self, id: InstanceId) -> bool {
         self.shared.contains_key(&id)
     }

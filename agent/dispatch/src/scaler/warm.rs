@@ -3,9 +3,10 @@
 use levada_engine::Time;
 
 use super::{EVICTABLE_AFTER, Instance, Scaler, State};
+use crate::affinity::Queued;
 use crate::ids::{InstanceId, PoolId};
 
-impl<C: Copy + Ord> Scaler<C> {
+impl<C: Queued> Scaler<C> {
     /// Asks for the given number of instances in each pool.
     pub fn warm(&mut self, pools: &[(PoolId, u32)], now: Time) {
         for &(id, count) in pools {

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use levada_proto::NodeId;
 use levada_proto::peer::Sequence;
+use levada_proto::{NodeId, ShardId};
 
 pub(crate) struct Links {
+    shard: ShardId,
     boot: u64,
     by_node: BTreeMap<NodeId, Link>,
 }
@@ -22,8 +23,8 @@ struct Link {
 }
 
 impl Links {
-    pub fn new(boot: u64) -> Self {
-        Self { boot, by_node: BTreeMap::new() }
+    pub fn new(shard: ShardId, boot: u64) -> Self {
+        Self { shard, boot, by_node: BTreeMap::new() }
     }
 
     pub fn is_up(&self, node: NodeId) -> bool {
@@ -48,14 +49,14 @@ impl Links {
     pub fn sequence(&mut self, to: NodeId) -> Option<Sequence> {
         let link = self.by_node.get_mut(&to).filter(|link| link.is_up)?;
         link.sent += 1;
-        Some(Sequence { link: (self.boot, link.losses), serial: link.sent - 1 })
+        Some(Sequence { shard: self.shard, link: (self.boot, link.losses), serial: link.sent - 1 })
     }
 
     /// Marks a message as seen. Returns false if it is a duplicate, or from an earlier connection.
     pub fn is_first_copy(&mut self, from: NodeId, sequence: Sequence) -> bool {
         let Link { awaited, early, .. } = self.by_node.entry(from).or_default();
         if sequence.link > awaited.link {
-            *awaited = Sequence { link: sequence.link, serial: 0 };
+            *awaited = Sequence { serial: 0, ..sequence };
             early.clear();
         }
         if sequence.link < awaited.link || sequence.serial < awaited.serial {

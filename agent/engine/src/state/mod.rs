@@ -3,6 +3,7 @@
 mod blocks;
 mod calls;
 mod closings;
+mod counters;
 mod engine;
 mod frame;
 mod leases;
@@ -15,6 +16,7 @@ mod ready;
 pub(crate) use blocks::{Block, Body, Foreach, TryState};
 pub(crate) use calls::{OpenCall, Stage, call_settings};
 pub(crate) use closings::Closing;
+pub use counters::NodeCounters;
 pub use engine::Engine;
 pub(crate) use engine::Timer;
 pub(crate) use frame::Run;

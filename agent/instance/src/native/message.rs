@@ -36,6 +36,7 @@ pub struct Abilities {
     pub control: bool,
     pub formats: bool,
     pub lanes: bool,
+    pub ring: bool,
 }
 
 pub enum Message {
@@ -189,7 +190,12 @@ fn abilities(json: &[u8]) -> io::Result<Abilities> {
     let ready =
         ready.map_err(|_| broken("it said that it was ready in a way that cannot be read"))?;
     let has = |name: &str| ready.abilities.iter().any(|listed| listed == name);
-    Ok(Abilities { control: has("control"), formats: has("formats"), lanes: has("lanes") })
+    Ok(Abilities {
+        control: has("control"),
+        formats: has("formats"),
+        lanes: has("lanes"),
+        ring: has("ring"),
+    })
 }
 
 fn held_list(body: &mut Bytes) -> io::Result<Vec<u32>> {

@@ -55,10 +55,10 @@ pub(crate) enum Order {
     OnSocket = 3,
 }
 
-/// Returns true if the function's instances get a call ring. Python has no fences of its own, so it
-/// relies on the order in which x86 shows stores.
-pub fn has_call_ring(function: &Function) -> bool {
-    cfg!(target_arch = "x86_64") && function.handler.is_some() && function.calls_per_instance == 1
+/// Returns true if the function's instances may have a call ring. Only x86-64 has been tested, and
+/// pure Python, which has no fences of its own, relies on the order in which that shows stores.
+pub(crate) fn is_offered(function: &Function) -> bool {
+    cfg!(target_arch = "x86_64") && function.calls_per_instance == 1
 }
 
 /// One use of a slot. The number counts up, and its remainder is the position in the ring.
@@ -174,7 +174,10 @@ impl CallRing {
         self.tell(AGENT_SLEEPS, 0);
         self.tell(AGENT_CORE, rustix::thread::sched_getcpu() as u8);
         while self.polling.may_go_on(began) {
-            tokio::task::yield_now().await;
+            match self.polling.may_keep_thread(began) {
+                true => std::hint::spin_loop(),
+                false => tokio::task::yield_now().await,
+            }
             if self.is_settled(slot) {
                 return;
             }

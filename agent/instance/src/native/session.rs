@@ -62,7 +62,6 @@ impl Session {
         instance: InstanceId,
         workflow: Arc<Workflow>,
         pool: levada_store::BufferPool,
-        ring: Option<Arc<CallRing>>,
     ) -> Self {
         Self {
             writer: instance.0,
@@ -74,7 +73,7 @@ impl Session {
             freed_seen: 0,
             lent: FxHashMap::default(),
             granted: FxHashMap::default(),
-            ring,
+            ring: None,
             was_in_slot: false,
             took: None,
             posted: None,
@@ -88,7 +87,6 @@ impl Session {
             InstanceId(self.writer | number << 48),
             self.workflow.clone(),
             self.pool.clone(),
-            None,
         );
         Self { abilities: self.abilities, ..fresh }
     }
@@ -101,7 +99,6 @@ impl Session {
         files: Vec<OwnedFd>,
     ) -> io::Result<Result<(), Box<Failure>>> {
         (init["protocol"], init["inline_bytes"]) = (socket::VERSION.into(), INLINE_BYTES.into());
-        init["abilities"] = ["control", "formats", "lanes"].into();
         let lent: Vec<_> = files.iter().map(AsFd::as_fd).collect();
         socket.send_with(socket::INIT, init.to_string().as_bytes(), &lent).await?;
         drop(files);

@@ -21,6 +21,7 @@ pub const CALL: u8 = 4;
 pub const GRANTED: u8 = 5;
 pub const CONTROL: u8 = 6;
 pub const LANE: u8 = 7;
+pub const RING: u8 = 8;
 
 pub const MAX_FRAME_BYTES: usize = 2 << 30;
 

@@ -64,6 +64,9 @@ pub struct Arguments {
     /// The most instances [default: 8 a core, at least 64]
     #[arg(long, value_name = "N")]
     slots: Option<std::num::NonZeroU32>,
+    /// The most threads that drive runs, up to 64 [default: half the cores, at most 16]
+    #[arg(long, value_name = "N")]
+    threads: Option<u32>,
     /// The store's memory before any is reclaimed [default: a 16th of --memory]
     #[arg(long, value_name = "SIZE")]
     store_floor: Option<String>,
@@ -203,6 +206,7 @@ impl Arguments {
         };
         equipment.check().map_err(|why| Usage(format!("in the --config file, {why}")))?;
         Ok(Allowance {
+            threads: self.threads.map(threads).transpose()?,
             equipment,
             package_cache: None,
             slots: self.slots.map(u32::from),
@@ -214,6 +218,12 @@ impl Arguments {
             no_probes: self.no_probes.unwrap_or_default(),
         })
     }
+}
+
+fn threads(count: u32) -> Result<u8, Usage> {
+    let most = levada_proto::ShardId::LIMIT;
+    let allowed = u8::try_from(count).ok().filter(|count| (1..=most).contains(&(*count).into()));
+    allowed.ok_or_else(|| Usage(format!("--threads must be from 1 to {most}, not {count}")))
 }
 
 fn duration(name: &str, text: &Option<String>) -> Result<Option<Duration>, Usage> {

@@ -112,6 +112,7 @@ unsafe extern "C" {
     pub fn PyDict_Next(dict: Ptr, position: *mut isize, key: *mut Ptr, value: *mut Ptr) -> c_int;
     pub fn PyDict_SetItem(dict: Ptr, key: Ptr, value: Ptr) -> c_int;
 
+    pub safe fn sched_getcpu() -> c_int;
     pub safe fn sched_yield() -> c_int;
     pub fn clock_gettime(clock: c_int, time: *mut Timespec) -> c_int;
     pub fn ioctl(file: c_int, request: c_ulong, ...) -> c_int;

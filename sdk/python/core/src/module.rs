@@ -26,7 +26,7 @@ macro_rules! function {
     }};
 }
 
-static mut FUNCTIONS: [PyMethodDef; 6] = [
+static mut FUNCTIONS: [PyMethodDef; 7] = [
     function!(c"encode", |value, stand_in, piece_class| encode(value, stand_in, piece_class)),
     function!(c"decode", |text, start, holes| {
         let text = text.memory(0)?;
@@ -40,6 +40,7 @@ static mut FUNCTIONS: [PyMethodDef; 6] = [
         Slot::new(ring, slot)?.answer(frame, began.as_float()?, output.as_integer()? as i32)
     }),
     function!(c"poll", |ring, slot, until| Slot::new(ring, slot)?.poll(until.as_float()?)),
+    function!(c"is_on", |core| Object::bool(core.as_integer()? == i128::from(ffi::sched_getcpu()))),
     PyMethodDef { name: null(), function: None, flags: 0, doc: null() },
 ];
 
