@@ -50,7 +50,7 @@ impl Affinity {
         self.crossings.iter().find(|(_, count)| **count >= CROSSINGS_A_START).map(|it| *it.0)
     }
 
-    /// Chooses a new instance's shard. `caller` is that of the newest queued call. A function's only
+    /// Chooses a new instance's shard. `caller` is that of the newest queued call. A function's first
     /// instance is on the first shard, which has all runs while the load is light.
     pub fn place(&mut self, caller: Option<ShardId>) -> ShardId {
         let wanted = self.lacking().or(caller).filter(|_| !self.instances.is_empty());
@@ -63,7 +63,11 @@ impl Affinity {
     pub fn remove(&mut self, shard: ShardId) {
         self.instances.entry(shard).and_modify(|count| *count -= 1);
         self.instances.retain(|_, count| *count > 0);
-        // The need for another is judged anew, or an instance that has idled out would come back.
+        // Otherwise an instance that has idled out could come straight back.
+        self.forget_crossings();
+    }
+
+    pub fn forget_crossings(&mut self) {
         self.crossings.clear();
     }
 }

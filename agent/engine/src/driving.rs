@@ -128,6 +128,12 @@ impl Engine {
         self.timers.first().map(|timer| timer.0)
     }
 
+    /// True if a call's timeout, or its pause before a retry, has ended by `now`.
+    pub fn has_call_timer_due(&self, now: Time) -> bool {
+        let mut due = self.timers.iter().take_while(|timer| timer.0 <= now);
+        due.any(|timer| matches!(timer.1, Timer::Call(_)))
+    }
+
     fn fire_timers(&mut self) {
         while let Some(&(deadline, timer)) = self.timers.first()
             && deadline <= self.now

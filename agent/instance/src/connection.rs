@@ -110,6 +110,11 @@ impl Connection {
         if let Self::Native(native) = self { Some(&native.session) } else { None }
     }
 
+    /// True if the instance is told which bytes are arrays and tables.
+    pub fn has_formats(&self) -> bool {
+        self.session().is_some_and(|session| session.abilities.formats)
+    }
+
     pub fn ring(&self) -> Option<Arc<CallRing>> {
         self.session()?.ring.clone()
     }

@@ -3,23 +3,29 @@
 use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use levada_dispatch::{PIPELINE_PATIENCE, Report};
 use levada_engine::Call;
 use levada_workflow::{Function, Protocol};
 use tokio::time::sleep_until;
 
+use crate::connection::Connection;
 use crate::instance::{Command, Inbox, Instance};
 use crate::launch::Launched;
 use crate::native::ring::{self, CallRing, Order, Slot};
 use crate::native::session::small_frame;
 use crate::output::Output;
 
+/// A program may get `SIGTERM` halfway through a cancelled call's `grace`. It must have given back
+/// its pipelined calls by then, or the signal could meet the next of them.
+const LEAST_GRACE: Duration = Duration::from_millis(100);
+
 /// Returns true if the function's instances can hold calls behind the running one. With no call
 /// ring, those wait in the agent.
 pub fn can_pipeline(function: &Function) -> bool {
-    function.protocol == Protocol::Native && ring::is_offered(function)
+    let is_safe = function.handler.is_some() || function.grace >= LEAST_GRACE;
+    function.protocol == Protocol::Native && ring::is_offered(function) && is_safe
 }
 
 pub(crate) struct Pipeline<'a> {
@@ -27,6 +33,7 @@ pub(crate) struct Pipeline<'a> {
     launched: &'a Launched,
     output: &'a Output,
     ring: Option<Arc<CallRing>>,
+    has_formats: bool,
     inbox: Inbox,
     /// The calls, with when each came. The first `slots.len()` of them are posted in the ring.
     calls: VecDeque<(Arc<Call>, Instant)>,
@@ -39,11 +46,12 @@ impl<'a> Pipeline<'a> {
         instance: &'a Instance,
         launched: &'a Launched,
         output: &'a Output,
-        ring: Option<Arc<CallRing>>,
+        connection: &Connection,
         inbox: Inbox,
     ) -> Self {
         let (calls, slots, frame) = Default::default();
-        Self { instance, launched, output, ring, inbox, calls, slots, frame }
+        let (ring, has_formats) = (connection.ring(), connection.has_formats());
+        Self { instance, launched, output, ring, has_formats, inbox, calls, slots, frame }
     }
 
     /// Takes the next call, with its slot if the instance may have begun it.
@@ -61,7 +69,7 @@ impl<'a> Pipeline<'a> {
     /// Posts a call in the ring. Returns None if it must go by the socket.
     pub fn post(&mut self, order: Order, call: &Call) -> Option<Slot> {
         let ring = self.ring.as_ref()?;
-        small_frame(&self.instance.version.workflow, call, &mut self.frame)
+        small_frame(&self.instance.version.workflow, call, self.has_formats, &mut self.frame)
             .then(|| ring.post(order, call, &self.frame))
     }
 

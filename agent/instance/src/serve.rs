@@ -142,7 +142,7 @@ impl Instance {
                 Box::pin(self.share(launched, lanes, output, (&progress.memory, health), calls));
             return Ok(if has_run_out.await? { out_of_memory(None) } else { Ending::Stopped });
         }
-        let mut pipeline = Pipeline::new(self, launched, output, connection.ring(), calls);
+        let mut pipeline = Pipeline::new(self, launched, output, connection, calls);
         // How many of the next calls had already ended when the memory was last found in order.
         let mut already_checked = 0;
         let mut waiting = Waiting::new(progress.pid);

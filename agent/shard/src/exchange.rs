@@ -6,6 +6,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use levada_dispatch::{CallRecord, Dispatcher, Effect as Dispatch, Version};
 use levada_engine::{Event, Time};
@@ -14,6 +15,9 @@ use parking_lot::Mutex;
 
 use crate::interface::Effect;
 use crate::pools::Pools;
+
+/// A call that lies in a mailbox for longer is not charged for that time.
+const LATE_MAIL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Exchange<V> {
     pools: Pools<V>,
@@ -28,11 +32,13 @@ pub(crate) struct Exchange<V> {
 pub(crate) struct Mailbox<V> {
     pub effects: VecDeque<Effect<V>>,
     pub events: VecDeque<Event>,
+    /// When the oldest of that came, if another shard put it here.
+    since: Time,
 }
 
 impl<V> Mailbox<V> {
     fn new() -> Self {
-        Self { effects: VecDeque::new(), events: VecDeque::new() }
+        Self { effects: VecDeque::new(), events: VecDeque::new(), since: Time::ZERO }
     }
 
     fn is_empty(&self) -> bool {
@@ -78,19 +84,25 @@ impl<V: Version> Access<V> {
         *now = self.now.max(*now);
         self.now = *now;
         let (own, mail) = (self.shard, &mut self.mail);
-        if !mailboxes[own.index()].is_empty() {
-            mail.effects.append(&mut mailboxes[own.index()].effects);
-            mail.events.append(&mut mailboxes[own.index()].events);
+        let waiting = &mut mailboxes[own.index()];
+        if !waiting.is_empty() {
+            for effect in waiting.effects.iter().take_while(|_| *now > waiting.since + LATE_MAIL) {
+                if let Effect::Dispatch(Dispatch::Deliver(id, call)) = effect {
+                    pools.dispatcher.delivered_late(*id, call.id, *now);
+                }
+            }
+            mail.effects.append(&mut waiting.effects);
+            mail.events.append(&mut waiting.events);
         }
         let outcome = act(pools, *now);
         let dispatcher = &mut pools.dispatcher;
         while let Some(effect) = dispatcher.poll_effect(*now) {
             let to = dispatcher.shard_for(&effect).unwrap_or(own);
-            mailbox(to, own, mail, mailboxes).effects.push_back(Effect::Dispatch(effect));
+            mailbox(to, own, mail, mailboxes, *now).effects.push_back(Effect::Dispatch(effect));
         }
         while let Some(event) = dispatcher.poll_event(*now) {
             let to = event.call().expect("a dispatcher speaks only of calls").shard();
-            mailbox(to, own, mail, mailboxes).events.push_back(event);
+            mailbox(to, own, mail, mailboxes, *now).events.push_back(event);
         }
         if dispatcher.next_deadline() != alarm.0 {
             *alarm = (dispatcher.next_deadline(), own);
@@ -128,11 +140,13 @@ fn mailbox<'a, V>(
     own: ShardId,
     own_mail: &'a mut Mailbox<V>,
     all: &'a mut [Mailbox<V>],
+    now: Time,
 ) -> &'a mut Mailbox<V> {
     if to == own {
         return own_mail;
     }
     if all[to.index()].is_empty() {
+        all[to.index()].since = now;
         own_mail.effects.push_back(Effect::Wake(to));
     }
     &mut all[to.index()]

@@ -2,7 +2,8 @@
 //!
 //! A run is on the same shard on every node, and a shard talks only to its own number on other
 //! nodes. So each number is a whole cluster of engines, which knows nothing of the others. A node
-//! with fewer shards than a peer opens more when that peer uses them.
+//! with fewer shards than a peer opens more at their first message. Each shard sends one soon after
+//! a link is up, which a node that leaves relies on to ask all of them for its release.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -162,7 +162,7 @@ impl<V: Version> Shard<V> {
 
     /// Returns true if the next `Input::Timer` may time a call out.
     pub fn has_timeout_due(&self, now: Time) -> bool {
-        self.engine.next_deadline().is_some_and(|due| due <= now)
+        self.engine.has_call_timer_due(now)
     }
 
     /// Returns true if it waits for nothing but the answer to one call.

@@ -429,3 +429,21 @@ fn a_version_keeps_its_instances_until_the_last_shard_lets_go() {
     pass_mail(&mut first, &mut second);
     assert_eq!(first.shard.load().instances.slots, 0);
 }
+
+#[test]
+fn a_call_is_not_charged_for_a_pause_of_its_instances_thread() {
+    let yaml = "functions: {f: {handler: m.f}}\nsteps: [{call: f, timeout: 1s}]";
+    let (calls, [mut first, mut second]) = (version(1, yaml), Node::shards(1));
+    first.start(&calls, 1);
+    first.settle();
+    first.answer();
+    second.start(&calls, 2);
+    second.settle();
+    first.now += Duration::from_secs(2);
+    second.now = first.now;
+    first.give(Input::Mail);
+    second.give(Input::Timer);
+    first.answer();
+    pass_mail(&mut first, &mut second);
+    assert_eq!(second.ends, [(2, "7".into())]);
+}

@@ -56,7 +56,12 @@ impl<V> Waits<V> {
 
     pub fn remove(&mut self, request: RequestId) -> Option<WaitRecord<V>> {
         let run = self.runs.remove(&request.call)?;
-        self.by_run.get_mut(&run)?.remove(&request.call)
+        let waits = self.by_run.get_mut(&run)?;
+        let wait = waits.remove(&request.call);
+        if waits.is_empty() {
+            self.by_run.remove(&run);
+        }
+        wait
     }
 
     pub fn remove_run(&mut self, run: RunId) -> impl Iterator<Item = WaitRecord<V>> {
@@ -66,7 +71,7 @@ impl<V> Waits<V> {
         })
     }
 
-    /// Counts the live runs that wait, or have waited.
+    /// Counts the runs that have a step waiting.
     pub fn run_count(&self) -> usize {
         self.by_run.len()
     }

@@ -20,6 +20,9 @@ use crate::shards::{Inbox, Input, Request, Shard};
 
 /// How long the shard may work before sockets and other tasks get the thread.
 const TIME_SLICE: Duration = Duration::from_micros(500);
+/// A catch-up that takes this long is repeated, since more timeouts may have fallen due meanwhile.
+const SLOW_CATCH_UP: Duration = Duration::from_millis(5);
+const MOST_CATCH_UPS: u32 = 3;
 /// The shard gets a timer at least this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
@@ -81,22 +84,35 @@ impl Driver {
 
     async fn fire_timer(&mut self) {
         // If a thread was held up, answers that came in time may still be in their sockets.
-        if self.shard.has_timeout_due(self.now()) {
-            let mut caught_up = pin!(self.effects.catch_up());
-            loop {
-                tokio::select! {
-                    biased;
-                    () = &mut caught_up => break,
-                    Some(request) = self.inbox.recv() => self.handle_request(request, self.now()),
-                }
+        for _ in 0..MOST_CATCH_UPS {
+            let began = self.now();
+            if !self.shard.has_timeout_due(began) {
+                break;
             }
-            while let Ok(request) = self.inbox.try_recv() {
-                self.handle_request(request, self.now());
+            self.catch_up().await;
+            if self.now() < began + SLOW_CATCH_UP {
+                break;
             }
         }
         let now = self.now();
         self.shard.handle(Input::Timer, now);
         self.effects.note_when_heard(now);
+    }
+
+    /// Goes on taking requests until every thread has heard its instances.
+    async fn catch_up(&mut self) {
+        let mut caught_up = pin!(self.effects.catch_up());
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut caught_up => break,
+                Some(request) = self.inbox.recv() => self.run_slice(Some(request)),
+            };
+            yield_now().await;
+        }
+        while let Ok(request) = self.inbox.try_recv() {
+            self.handle_request(request, self.now());
+        }
     }
 
     /// Takes requests and lets the shard work, for one time slice. Returns true if the slice was

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use crate::harness::{Finish, User, assert_says, built, in_both_runtimes};
+use crate::harness::{Finish, User, assert_says, built, has_modules, in_both_runtimes};
 
 #[test]
 fn a_rust_function_passes_values_keeps_bytes_and_outlives_its_errors() {
@@ -87,4 +87,56 @@ steps:
             assert_eq!(line["text"], line["items"][0].to_string(), "{line}");
         }
     });
+}
+
+#[test]
+fn a_small_array_reaches_a_rust_function_as_its_bytes() {
+    let yaml = "functions:
+  make: {handler: main.make}
+  f: {command: [./function], protocol: native}
+  read: {handler: main.read}
+steps:
+  - {call: make}
+  - {call: f, with: {one: '${ make }', two: '${ make }'}}
+  - {call: read, with: '${ f }'}";
+    let python = "
+import numpy
+def make(): return numpy.arange(3, dtype='u1')
+def read(one: bytes, two: bytes): return list(one + two)
+";
+    if has_modules("numpy") {
+        let user = User::new();
+        user.workflow("job", yaml, python);
+        user.program("job/function", std::fs::read(built("examples/native")).unwrap());
+        assert_eq!(user.levada("run job").json(), json!([0, 1, 2, 0, 1, 2]));
+    }
+}
+
+#[test]
+fn a_program_with_no_abilities_gets_each_quick_call_once_by_its_socket() {
+    let yaml = "functions: {f: {command: [python3, main.py], protocol: native, max_instances: 1}}
+steps: [{foreach: '${ lists.range(2000) }', as: n, steps: [{call: f, with: {n: '${ n }'}}]}]";
+    let python = "
+import itertools, json, os, socket, struct
+agent = socket.socket(socket.AF_UNIX)
+agent.connect(os.environ['LEVADA_SOCKET'])
+def receive(wanted):
+    length, kind = struct.unpack('<IB', agent.recv(5, socket.MSG_WAITALL))
+    assert kind == wanted
+    return agent.recv(length, socket.MSG_WAITALL)
+def send(kind, body): agent.sendall(struct.pack('<IB', len(body), kind) + body)
+receive(1)
+send(16, b'')
+for calls in itertools.count(1):
+    call = receive(4)
+    arguments = json.loads(call[28 + struct.unpack_from('<I', call)[0]:])
+    text = json.dumps([arguments['n'], calls]).encode()
+    send(18, struct.pack('<IIiIIQ', 0, 1, 0, 0, 0, len(text)) + text)
+";
+    let user = User::new();
+    user.workflow("job", yaml, python);
+    let pairs: Vec<(u32, u32)> = serde_json::from_value(user.levada("run job").json()).unwrap();
+    let (numbers, mut counts): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+    counts.sort();
+    assert!(numbers.into_iter().eq(0..2000) && counts.into_iter().eq(1..=2000));
 }

@@ -26,10 +26,13 @@ impl<V: Version> Dispatcher<V> {
     }
 
     /// Lists the pools with calls of that shard for another node, each with the request to send.
+    /// For a queue, only the shard with the next call to go asks, or each would be promised the same
+    /// room.
     pub fn backlogs(&self, shard: ShardId, now: Time) -> Vec<(PoolId, Balance)> {
         let pools = self.stranded.keys().copied().chain(self.scaler.queues());
         let backlog = |pool| {
-            let (first, calls) = self.next_to_offload(pool, shard, |_| true, now)?;
+            let next = self.next_to_offload(pool, shard, |_| true, now);
+            let (first, calls) = next.filter(|(first, _)| first.shard() == shard)?;
             let Entry { call, queued_at, .. } = &self.calls[&first];
             let is_overdue =
                 self.stranded.contains_key(&pool) && now > *queued_at + STRANDED_PATIENCE;
@@ -49,7 +52,8 @@ impl<V: Version> Dispatcher<V> {
         may_go: impl Fn(&Call) -> bool,
         now: Time,
     ) -> Option<Call> {
-        let (id, _) = self.next_to_offload(pool, shard, may_go, now)?;
+        let is_its_own = |call: &Call| call.id.shard() == shard && may_go(call);
+        let (id, _) = self.next_to_offload(pool, shard, is_its_own, now)?;
         let entry = self.calls.remove(&id).expect("queues have only calls of the table");
         self.stranded.entry(pool).and_modify(|calls| _ = calls.remove(&(shard, id)));
         self.scaler.cancel(pool, None, id, now);
@@ -75,7 +79,7 @@ impl<V: Version> Dispatcher<V> {
         room.max(is_owed.into()).saturating_sub(coming)
     }
 
-    /// Returns the call to offload next, and how many could go.
+    /// Returns the call to offload next, and how many could go. A stranded call is of that shard.
     fn next_to_offload(
         &self,
         pool: PoolId,
@@ -94,8 +98,7 @@ impl<V: Version> Dispatcher<V> {
             let entry = &self.calls[id];
             let (call, waited) = (&entry.call, now - entry.queued_at);
             let moving = call.arguments.weight().total_bytes() as f64 / BYTES_A_SECOND;
-            id.shard() == shard
-                && call.source == CallSource::Own
+            call.source == CallSource::Own
                 && can_overflow(entry.function())
                 && waited >= OFFLOAD_DELAY
                 && moving < usual.max(waited).as_secs_f64()

@@ -99,6 +99,13 @@ impl<V: Version> Dispatcher<V> {
         }
     }
 
+    /// Begins a call's timeout anew, since its instance's shard was slow to deliver it.
+    pub fn delivered_late(&mut self, id: InstanceId, call: CallId, now: Time) {
+        if !self.scaler.is_paused(id) {
+            self.handle_report(id, Report::HeldUp(call), now);
+        }
+    }
+
     /// Stops the timeout of a call that waits for memory, or begins it anew when the call goes on.
     fn pause_or_resume(&mut self, id: InstanceId, is_paused: bool, now: Time) {
         let Some(call) = self.scaler.running_call(id) else { return };

@@ -100,6 +100,12 @@ impl<C: Queued> Scaler<C> {
                 self.start(id);
                 return true;
             }
+            // To spare its calls a crossing, a pool takes only room that is free.
+            self.pool(id).affinity.forget_crossings();
+            if !self.pools[&id].wants_another(now) {
+                self.growing.remove(&id);
+                continue;
+            }
             let waited = now - *self.pool(id).refused_since.get_or_insert(now);
             if !has_devices {
                 self.free_devices_for(id, waited, now);

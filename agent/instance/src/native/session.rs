@@ -328,7 +328,12 @@ impl Session {
 
 /// Replaces `out` with the call's frame. Returns false if the call needs a buffer, or does not fit
 /// a slot.
-pub(crate) fn small_frame(workflow: &Workflow, call: &Call, out: &mut Vec<u8>) -> bool {
+pub(crate) fn small_frame(
+    workflow: &Workflow,
+    call: &Call,
+    has_formats: bool,
+    out: &mut Vec<u8>,
+) -> bool {
     let weight = call.arguments.weight();
     if weight.stored || weight.total_bytes() > ring::FRAME_BYTES as u64 {
         return false;
@@ -337,7 +342,7 @@ pub(crate) fn small_frame(workflow: &Workflow, call: &Call, out: &mut Vec<u8>) -
     out.clear();
     out.resize(CONTEXT, socket::CALL);
     CallContext::new(workflow, call).put_json(out);
-    let (context_bytes, parts) = (out.len() - CONTEXT, wire_parts(&call.arguments, true));
+    let (context_bytes, parts) = (out.len() - CONTEXT, wire_parts(&call.arguments, has_formats));
     out.put_u32_le(parts.len() as u32);
     for part in &parts {
         let Blob::Heap(bytes) = &part.blob else { return false };
