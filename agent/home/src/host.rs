@@ -35,6 +35,13 @@ pub trait Host: Send + Sync + 'static {
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static);
 
+    /// Evaluates a costly expression, on another thread.
+    fn evaluate<T: Send + 'static>(
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> impl Future<Output = T> + Send {
+        levada_system::blocking(work)
+    }
+
     /// Loads a version. An error says why it will never load.
     fn load(&self, version: &str) -> impl Future<Output = Result<Self::Version, String>> + Send;
 

@@ -352,6 +352,12 @@ impl Host for Machine {
         self.0.spawn(task);
     }
 
+    /// A real thread would end at a different point of the story each time.
+    async fn evaluate<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+        sleep(Duration::from_millis(1)).await;
+        work()
+    }
+
     async fn load(&self, version: &str) -> Result<Arc<Version>, String> {
         self.0.world.count("runs loaded from a journal");
         sleep(self.0.world.delay(10)).await;

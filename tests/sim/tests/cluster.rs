@@ -1,7 +1,9 @@
 #[test]
 fn every_acknowledged_run_ends_rightly_whatever_fails() {
     let seeds = levada_model::seeds(0..2000);
-    let counters = levada_sim::run(seeds);
+    let mut counters = levada_sim::run(seeds);
+    // About one seed in 1,000 drops a run for a full disk, and this one does.
+    counters.extend(levada_sim::run(5566..5567));
     assert!(levada_model::has_few_seeds() || counters.len() == 48, "it met only {counters:#?}");
 }
 

@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use futures_util::future::BoxFuture;
 use levada_engine::run_value;
 use levada_proto::{OpId, Scope, Value};
-use levada_system::blocking;
 use levada_workflow::{BodyId, Formula, Graph, OpKind, Source, TimeSlice};
 
 use super::digest::Digests;
@@ -218,7 +217,7 @@ impl<'a, H: Host> Walk<'a, H> {
             Some(value) => value,
             None => {
                 let evaluate = formula.bind(&|source| self.read(source, position, state));
-                blocking(move || unpack(evaluate().ok()?, &TimeSlice::unlimited())).await
+                H::evaluate(move || unpack(evaluate().ok()?, &TimeSlice::unlimited())).await
             }
         };
         self.failed_expressions.fetch_add(value.is_none().into(), Relaxed);
