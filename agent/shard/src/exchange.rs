@@ -104,8 +104,9 @@ impl<V: Version> Access<V> {
             let to = event.call().expect("a dispatcher speaks only of calls").shard();
             mailbox(to, own, mail, mailboxes, *now).events.push_back(event);
         }
-        if dispatcher.next_deadline() != alarm.0 {
-            *alarm = (dispatcher.next_deadline(), own);
+        let deadline = dispatcher.next_deadline();
+        if deadline != alarm.0 {
+            *alarm = (deadline, own);
         }
         self.deadline = alarm.0.filter(|_| alarm.1 == own);
         if pools.are_gone() && !std::mem::replace(&mut self.are_pools_gone, true) {

@@ -388,12 +388,18 @@ fn a_shard_with_many_quick_calls_gets_an_instance_and_then_wakes_no_other() {
     assert_eq!(first.shard.load().instances.slots, 2);
 }
 
-#[test]
-fn a_call_that_is_cancelled_on_its_way_to_another_shards_instance_may_not_begin() {
-    let (calls, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(1));
-    second.start(&calls, 1);
+/// Returns two shards. The call of the second's run 1 has gone to an instance of the first.
+fn with_a_crossed_call() -> [Node; 2] {
+    let [mut first, mut second] = Node::shards(1);
+    second.start(&version(1, ONE_CALL), 1);
     second.settle();
     pass_mail(&mut first, &mut second);
+    [first, second]
+}
+
+#[test]
+fn a_call_that_is_cancelled_on_its_way_to_another_shards_instance_may_not_begin() {
+    let [first, mut second] = with_a_crossed_call();
     let (_, call) = &first.delivered[0];
     assert!(call.may_begin(first.now));
     second.give(Input::Engine(Event::Stop(run(1))));
@@ -402,10 +408,7 @@ fn a_call_that_is_cancelled_on_its_way_to_another_shards_instance_may_not_begin(
 
 #[test]
 fn a_call_that_has_ended_on_another_shard_is_listed_until_its_own_has_heard() {
-    let (calls, [mut first, mut second]) = (version(1, ONE_CALL), Node::shards(1));
-    second.start(&calls, 1);
-    second.settle();
-    pass_mail(&mut first, &mut second);
+    let [mut first, mut second] = with_a_crossed_call();
     first.answer();
     let listed = |node: &Node| node.shard.calls_of(run(1), node.now).len();
     assert_eq!((listed(&first), listed(&second)), (0, 1));

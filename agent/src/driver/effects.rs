@@ -67,7 +67,6 @@ pub(super) struct Effects {
 
 impl Effects {
     pub fn new(outlets: Arc<Outlets>, shards: Shards, own: ShardId) -> Self {
-        _ = outlets.recorder.secrets.set(outlets.instances.secrets.clone());
         let reports = shards.clone();
         let link = Arc::new(ShardLink {
             origin: outlets.recorder.origin,

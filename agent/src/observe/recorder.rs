@@ -31,7 +31,7 @@ const CLOCK_STEP: Micros = 50_000;
 pub(crate) struct Recorder {
     pub step_log: Arc<StepLog>,
     pub failures: FailureQueue,
-    /// The secrets to mask. They are set when the driver is built, before any call.
+    /// The secrets to mask. They are set as the agent starts, before any call.
     pub secrets: Arc<SetOnce<Arc<dyn Secrets>>>,
     pub traces: Traces,
     /// The moment from which the shards count their time.

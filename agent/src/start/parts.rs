@@ -86,6 +86,7 @@ impl Parts {
 
         let (quota, store) = builder.store()?;
         let instances = builder.instance_context(&quota).await?;
+        _ = recorder.secrets.set(instances.secrets.clone());
         let (peers, peer_routes) = builder.peers();
         let versions = builder.versions(&instances, &store, &peers);
         let home = builder.home(versions.handle(), peers.clone(), store.clone()).await?;
