@@ -68,7 +68,7 @@ impl Drop for End {
 
 impl End {
     /// Makes an end from an outcome. It blocks, in proportion to the value's size.
-    pub(crate) fn new(outcome: Outcome, at: Micros) -> Self {
+    pub fn new(outcome: Outcome, at: Micros) -> Self {
         let (original, failure) = match outcome {
             Ok(output) => (output, None),
             Err(mut failure) => (std::mem::take(&mut failure.data), Some(failure)),

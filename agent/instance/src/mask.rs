@@ -51,20 +51,29 @@ impl Mask {
         }))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub(crate) async fn failure(&self, mut failure: Box<Failure>) -> Box<Failure> {
-        if self.0.is_none() {
+        if self.is_empty() {
             return failure;
         }
         // Its cost depends on the sizes of both the failure and the secrets.
         let mask = self.clone();
         blocking(move || {
-            failure.types.iter_mut().for_each(|text| *text = mask.text(std::mem::take(text)));
-            for text in [&mut failure.message].into_iter().chain(&mut failure.trace) {
-                *text = mask.text_with_cuts(text);
-            }
+            mask.hide_in(&mut failure);
             failure
         })
         .await
+    }
+
+    /// Masks a failure's types, message and trace. Blocks.
+    pub fn hide_in(&self, failure: &mut Failure) {
+        failure.types.iter_mut().for_each(|text| *text = self.text(std::mem::take(text)));
+        for text in [&mut failure.message].into_iter().chain(&mut failure.trace) {
+            *text = self.text_with_cuts(text);
+        }
     }
 
     /// Also hides the start of a secret that ends at a cut, and the end of one that follows it.
@@ -91,6 +100,12 @@ impl Mask {
             done = done.max(span.end);
         }
         masked + &text[done..]
+    }
+
+    /// Masks the start of a longer text, which may end in the middle of a secret.
+    pub fn start_of_text(&self, start: &str) -> String {
+        const MARK: &str = " [0 characters cut]";
+        self.text_with_cuts(&[start, MARK].concat()).trim_end_matches(MARK).to_owned()
     }
 
     /// Returns where to break a line that has not ended, so that no secret is cut in two.
@@ -153,6 +168,8 @@ mod tests {
             let cut = format!("{} [9 characters cut] {}", &message[..from], &message[to..]);
             let masked = mask.text_with_cuts(&cut);
             assert!(!masked.contains(char::is_uppercase), "{masked}");
+            let start = mask.start_of_text(&message[..from]);
+            assert!(!start.contains(|c: char| c.is_uppercase() || c == '['), "{start}");
         }
     }
 

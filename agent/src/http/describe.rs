@@ -9,13 +9,15 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use levada_api::json_response;
 use levada_api::shapes::{RunError, Time};
-use levada_home::{End, Micros};
+use levada_home::{End, Micros, Status};
 use levada_proto::limits::INLINE_BYTES;
 use levada_proto::{Blob, Failure};
 use levada_system::blocking_if_large;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+
+use super::masks::Masks;
 
 /// A run, without its result.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -90,12 +92,20 @@ pub(super) struct Run {
     error: Option<RunError>,
 }
 
-/// Answers with what `describe` makes of a run, on another thread if its error has much data.
+/// Masks a failed run's error, and answers with what `describe` makes of the run. `describe` runs on
+/// another thread if the error has much data.
 pub(super) async fn respond(
+    masks: &Masks,
     run: levada_home::Run,
     end: Option<Arc<End>>,
     describe: fn(&levada_home::Run, Option<&Arc<End>>) -> Response,
 ) -> Response {
+    let end = match end {
+        Some(end) if end.ended.status == Status::Failed => {
+            Some(Box::pin(masks.mask_error(&run, end)).await)
+        }
+        end => end,
+    };
     let cost = end.as_deref().map_or(0, |End { failure, value, .. }| match failure {
         Some(_) => value.text.len(),
         None => value.blobs.iter().map(|(pointer, _)| pointer.len()).sum(),

@@ -3,6 +3,7 @@
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, BinaryHeap, VecDeque};
+use std::mem::take;
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use axum::extract::{Query, State};
 use axum::response::Response;
 use levada_api::shapes::Time;
 use levada_api::{Caller, Problem, Segments, json_response};
+use levada_instance::Mask;
 use levada_proto::{NodeId, RunId};
 use levada_steplog::{Line, Loss, Position};
 use levada_system::blocking;
@@ -122,7 +124,7 @@ pub(super) async fn list(
 ) -> Result<Response, Problem> {
     let (run, Wanted { step, items, turns, attempt, redrive, limit, tail, cursor }) =
         (runs::find(&records.home, &id?.0, &caller).await?, query?.0);
-    let (run, ended, is_tail) = (run.id, run.head.ended.is_some(), tail.is_some());
+    let (id, ended, is_tail) = (run.id, run.head.ended.is_some(), tail.is_some());
     let limit = match (tail, limit) {
         (None, _) => page_size(limit, DEFAULT_LINES, MAX_LINES)?,
         (Some(tail @ ..=MAX_LINES), None) => tail,
@@ -139,10 +141,20 @@ pub(super) async fn list(
         |node| Search { after: cursor.get(&node).copied().unwrap_or_default(), ..all.clone() };
     let ask = |node| {
         let search = hex::encode(serde_json::json!(search(node)).to_string());
-        records.nodes.ask_for(node, format!("/peer/logs/{run}?search={search}"))
+        records.nodes.ask_for(node, format!("/peer/logs/{id}?search={search}"))
     };
-    let found = records.nodes.gather(look(&records, run, search(records.nodes.own)), ask).await;
-    Ok(blocking(move || json_response(merge(found, cursor, &all, ended))).await)
+    let found = records.nodes.gather(look(&records, id, search(records.nodes.own)), ask).await;
+    // The mask is made afterwards, so that it has every secret that these lines can hold.
+    let mask = match found.answers.iter().any(|(_, found)| !found.lines.is_empty()) {
+        true => records.masks.for_messages(&run).await?,
+        false => Mask::default(),
+    };
+    Ok(blocking(move || {
+        let mut logs = merge(found, cursor, &all, ended);
+        logs.lines.iter_mut().for_each(|line| line.text = mask.text(take(&mut line.text)));
+        json_response(logs)
+    })
+    .await)
 }
 
 pub(super) async fn tell_peer(

@@ -14,6 +14,7 @@ mod integrations;
 mod keys;
 mod list;
 mod logs;
+mod masks;
 mod nodes;
 mod page;
 mod paging;
@@ -32,6 +33,7 @@ mod usage;
 mod values;
 
 pub(crate) use budget::InputBudget;
+pub(crate) use masks::Masks;
 pub(crate) use nodes::Nodes;
 pub(crate) use readiness::Readiness;
 pub(crate) use routes::Api;

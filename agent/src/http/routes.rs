@@ -14,8 +14,8 @@ use super::homes::to_home;
 use super::nodes::{FromPeer, Nodes, to_controller};
 use super::state::{Monitoring, Records, RunStarter, Runs, Scheduling};
 use super::{
-    backfill, bulk, coordinator, graph, integrations, list, logs, page, redrive, refusals, runs,
-    schedules, starting, steps, usage, values,
+    backfill, bulk, coordinator, graph, integrations, list, logs, masks, page, redrive, refusals,
+    runs, schedules, starting, steps, usage, values,
 };
 use crate::rates::Rates;
 
@@ -89,6 +89,10 @@ impl Api {
                 )
                 .merge(steps::peer_routes(records.clone()))
                 .merge(values::peer_routes(&starter, &records))
+                .route(
+                    "/peer/given-secrets/{workflows}",
+                    get(masks::tell_peer).with_state(records.masks.clone()),
+                )
                 .route("/peer/logs/{run}", get(logs::tell_peer).with_state(records))
                 .route(
                     "/peer/traffic/{workflow}",

@@ -94,7 +94,8 @@ pub(super) async fn acknowledge(runs: &Runs, run: Run, wait: Wait) -> Result<Res
     let status =
         if end.is_some() && wait != Wait::No { StatusCode::OK } else { StatusCode::ACCEPTED };
     let location = [(header::LOCATION, format!("/v1/runs/{}", run.id))];
-    Ok((status, location, describe::respond(run, end, describe::run).await).into_response())
+    Ok((status, location, describe::respond(&runs.masks, run, end, describe::run).await)
+        .into_response())
 }
 
 /// Answers a sender that may not see the run's result, however soon it has one.
@@ -153,7 +154,7 @@ pub(super) async fn show(
         Some(false) => describe::without_output,
         _ => describe::run,
     };
-    Ok(describe::respond(run, end, describe).await)
+    Ok(describe::respond(&runs.masks, run, end, describe).await)
 }
 
 pub(super) async fn cancel(
@@ -170,7 +171,7 @@ pub(super) async fn cancel(
     runs.closing.run_until_cancelled(run.wait()).await.transpose().map_err(refused)?;
     let (run, end) = wait_for(&runs, run, Wait::ToTheEnd).await?;
     match end.as_ref().map(|end| end.ended.status).filter(|status| *status != Status::Cancelled) {
-        None => Ok(describe::respond(run, end, describe::run).await),
+        None => Ok(describe::respond(&runs.masks, run, end, describe::run).await),
         Some(status) => Err(Problem::new(
             StatusCode::CONFLICT,
             format!("run {} has already {}", run.id, status.name()),

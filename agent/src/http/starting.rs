@@ -59,7 +59,7 @@ pub(super) async fn run_to_end(
         Started::Elsewhere(answer) => return Ok(answer),
     };
     let id = run.id.to_string();
-    let answer = describe::respond(run, end, describe_bare_end).await;
+    let answer = describe::respond(&starter.runs.masks, run, end, describe_bare_end).await;
     Ok(([("levada-run", id)], answer).into_response())
 }
 

@@ -7,6 +7,7 @@ use levada_memory::MemoryManager;
 use tokio_util::sync::CancellationToken;
 
 use super::budget::InputBudget;
+use super::masks::Masks;
 use super::nodes::Nodes;
 use super::readiness::Readiness;
 use crate::admission::Admission;
@@ -20,6 +21,7 @@ use crate::triggers::{SchedulesHandle, Timetables};
 pub(crate) struct Runs {
     pub home: Arc<Home>,
     pub inputs: Arc<InputBudget>,
+    pub masks: Arc<Masks>,
     pub audit: AuditOutbox,
     /// Cancelled when the agent is about to exit, and has only runs that wait.
     pub closing: CancellationToken,
@@ -38,6 +40,7 @@ pub(crate) struct Records {
     pub home: Arc<Home>,
     pub nodes: Arc<Nodes>,
     pub recorder: Arc<Recorder>,
+    pub masks: Arc<Masks>,
     pub shards: Shards,
 }
 

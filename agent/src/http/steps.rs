@@ -11,6 +11,7 @@ use axum::response::Response;
 use axum::routing::get;
 use levada_api::shapes::Time;
 use levada_api::{Caller, Problem, Segments, json_response};
+use levada_instance::Mask;
 use levada_proto::RunId;
 use levada_steplog::{
     self as steplog, Loss, Micros, Outcome, RunClock, Source, Work, critical_path,
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::dropped::{Dropped, Kind};
+use super::masks::mask_logged;
 use super::nodes::Gathered;
 use super::paging::page_size;
 use super::problems::unknown_run;
@@ -130,16 +132,25 @@ pub(super) async fn list(
     query: Result<Query<Wanted>, QueryRejection>,
 ) -> Result<Response, Problem> {
     let run = runs::find(&records.home, &id?.0, &caller).await?;
-    let (run, accepted_at) = (run.id, run.head.created_at);
     let limit = page_size(query?.limit, DEFAULT_STEPS, MAX_STEPS)?;
     let _permit = PERMITS.acquire().await;
-    let known = records
-        .nodes
-        .gather(look(&records, run), |node| {
-            records.nodes.ask_for(node, format!("/peer/steps/{run}"))
-        })
-        .await;
-    Ok(blocking(move || json_response(arrange(known, accepted_at, limit))).await)
+    let ask = |node| records.nodes.ask_for(node, format!("/peer/steps/{}", run.id));
+    let known = records.nodes.gather(look(&records, run.id), ask).await;
+    // The mask is made afterwards, so that it has every secret that these steps can have seen.
+    let mut steps = known.answers.iter().flat_map(|(_, known)| &known.steps);
+    let mask = match steps.any(|step| matches!(step.outcome, Outcome::Failed(_))) {
+        true => records.masks.for_messages(&run).await?,
+        false => Mask::default(),
+    };
+    Ok(blocking(move || {
+        let mut arranged = arrange(known, run.head.created_at, limit);
+        for error in arranged.steps.iter_mut().filter_map(|step| step.error.as_mut()) {
+            error.r#type = error.r#type.take().map(|class| mask.text(class));
+            error.message = mask_logged(&mask, &error.message);
+        }
+        json_response(arranged)
+    })
+    .await)
 }
 
 /// Returns the routes that only peers reach.

@@ -13,6 +13,7 @@ mod version;
 
 pub(crate) use metrics::Metrics;
 pub use otlp::TraceSettings;
+pub(crate) use outcome::MESSAGE_BYTES;
 pub(crate) use pauses::Pauses;
 pub(crate) use preview::preview;
 pub(crate) use recorder::Recorder;

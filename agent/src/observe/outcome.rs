@@ -5,7 +5,7 @@ use levada_steplog::Outcome;
 
 /// The most of a failure's message that is kept. If the failure ends the run, the run's error has
 /// all of it.
-const MESSAGE_BYTES: usize = 2 << 10;
+pub(crate) const MESSAGE_BYTES: usize = 2 << 10;
 
 /// Converts the engine's outcome to the step log's, and returns it with the size of its value.
 pub(super) fn outcome(outcome: &levada_engine::Outcome) -> (Outcome, u64) {

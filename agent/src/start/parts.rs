@@ -418,8 +418,18 @@ impl<'a> Builder<'a> {
             peers.clone(),
             controller.clone(),
         ));
-        let runs =
-            Arc::new(http::Runs { home: home.clone(), inputs, audit, closing: closing.clone() });
+        let masks = Arc::new(http::Masks {
+            admission: admission.clone(),
+            nodes: nodes.clone(),
+            recorder: recorder.clone(),
+        });
+        let runs = Arc::new(http::Runs {
+            home: home.clone(),
+            inputs,
+            masks: masks.clone(),
+            audit,
+            closing: closing.clone(),
+        });
         let starter = http::RunStarter {
             admission: admission.clone(),
             runs,
@@ -430,6 +440,7 @@ impl<'a> Builder<'a> {
             home: home.clone(),
             nodes: nodes.clone(),
             recorder: recorder.clone(),
+            masks,
             shards: shards.clone(),
         };
         let monitoring = http::Monitoring {

@@ -14,6 +14,7 @@ use serde::Serialize;
 use super::shown::{INLINE_BYTES, Masked, ShownValue};
 use super::sources::Execution;
 use super::whole::Location;
+use crate::http::masks::mask_logged;
 use crate::http::steps::kind_and_target;
 
 /// The JSON of arguments in one answer, past which earlier attempts get a preview.
@@ -156,7 +157,7 @@ impl Found {
             Outcome::Failed(error) => Some(AttemptError {
                 kind: error.kind.name(),
                 r#type: error.class.clone().map(|class| mask.text(class)),
-                message: mask.text_with_cuts(&error.message),
+                message: mask_logged(mask, &error.message),
                 trace: entry.and_then(|it| it.trace.as_ref()).map(|it| mask.text_with_cuts(it)),
                 data: plain(entry.and_then(|it| Masked::kept(it.data.as_ref()?, 0, mask).ok())),
             }),

@@ -4,7 +4,6 @@
 mod attempts;
 mod found;
 mod input;
-mod masks;
 mod output;
 mod recent;
 mod rerun;
@@ -70,7 +69,6 @@ pub(super) fn peer_routes(starter: &Arc<RunStarter>, records: &Arc<Records>) -> 
     Router::new()
         .route("/peer/attempts/{run}/{search}", get(attempts::tell_peer))
         .route("/peer/arguments/{run}/{segment}/{offset}", get(attempts::give_arguments))
-        .route("/peer/given-secrets/{workflows}", get(masks::tell_peer))
         .with_state(records.clone())
         .route("/peer/rerun/{workflow}", post(rerun::take_over).with_state(starter.clone()))
 }

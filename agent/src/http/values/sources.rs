@@ -87,10 +87,8 @@ impl Sources {
     /// Returns the run's version. A version that is no longer deployed is kept only for runs that
     /// have not succeeded.
     pub async fn version(&self, run: &Run) -> Option<Arc<Version>> {
-        let catalog = self.starter.admission.serving.borrow().catalog.clone();
-        let mut loaded = catalog.plans.values().map(|deployed| &deployed.version);
-        match loaded.find(|version| *version.loaded.id == *run.head.version) {
-            Some(version) => Some(version.clone()),
+        match self.records.masks.loaded_version(run) {
+            Some(version) => Some(version),
             None if run.status() == Status::Succeeded => None,
             None if run.head.durability == Durability::None => None,
             None => timeout(LOAD_PATIENCE, self.records.home.version_of(run)).await.ok()?.ok(),

@@ -21,7 +21,6 @@ use serde::{Deserialize, Serialize};
 
 use super::attempts::{self, Known, arguments_at, keep_last};
 use super::found::{AttemptValues, Found, Logged};
-use super::masks::mask_for;
 use super::sources::{Execution, Sources};
 use crate::http::dropped::{Dropped, Kind};
 use crate::http::nodes::Gathered;
@@ -71,7 +70,7 @@ pub(super) async fn show(
     let _permit = sources.permits.acquire().await;
     let version = sources.version(&run).await;
     let (mask, Gathered { answers, missing_nodes }) = tokio::join!(
-        mask_for(&sources, &run, version.as_ref()),
+        sources.records.masks.for_values(&run, version.as_ref()),
         attempts::gather(&sources.records, run.id, &wanted),
     );
     let (mask, example) = (mask?, example(&answers));

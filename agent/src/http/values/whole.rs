@@ -13,7 +13,6 @@ use levada_system::blocking;
 use serde::{Deserialize, Serialize};
 
 use super::attempts::arguments_at;
-use super::masks::mask_for;
 use super::shown::{Links, Masked, unreadable};
 use super::sources::{Execution, Sources};
 
@@ -55,7 +54,7 @@ impl Location {
         }
         let gone = || Problem::new(StatusCode::GONE, "that value is no longer on record");
         let version = sources.version(run).await;
-        let mask = mask_for(sources, run, version.as_ref()).await?;
+        let mask = sources.records.masks.for_values(run, version.as_ref()).await?;
         let masked = match self {
             Self::Input => {
                 let input = sources.input(run).await?;

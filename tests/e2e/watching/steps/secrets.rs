@@ -11,7 +11,7 @@ use crate::watching::id_of;
 /// Whatever escapes it, `ZQZ` stays as it is.
 const SECRET: &str = "ZQZ\"é\\ZQZ";
 
-/// `leak` has the secret and returns it. `use` does not list it, and raises it.
+/// `leak` has the secret and returns it. `use` does not list it, and prints and raises it.
 const YAML: &str = "
 functions:
   leak: {handler: main.leak, secrets: [KEY]}
@@ -29,6 +29,7 @@ def leak():
 def use(leaked, given):
     if os.path.exists("../mended"):
         return given == leaked["text"][1:-1]
+    print(leaked["text"])
     raise ValueError(leaked["text"], leaked["json"], leaked["bytes"][:21])
 "#;
 
@@ -59,7 +60,12 @@ fn assert_masked(api: &Api, run: &Value) {
         .unwrap();
     let childs_input = api.get(&format!("/v1/runs/{}/input", id_of(&child))).json(200);
     assert_eq!(childs_input, json!({"got": "<***>"}));
-    let all = json!([leak, kid, used]).to_string();
+    let [shown, steps, logs] = ["", "/steps", "/logs"]
+        .map(|part| api.get(&format!("/v1/runs/{}{part}", id_of(run))).json(200));
+    for message in [run, &shown, &steps, &logs] {
+        assert_says(&message.to_string(), &["<***>"]);
+    }
+    let all = json!([leak, kid, used, run, shown, steps, logs]).to_string();
     assert!(!all.contains("ZQZ"), "{all}");
 }
 
@@ -111,6 +117,20 @@ fn secrets_are_masked_in_all_values_also_once_replaced_and_with_the_controller_d
     let path = format!("/v1/runs/{}/input", id_of(&runs[1 - holder]));
     let refusal = cluster.agent(1 - holder).get(&path).json(503).to_string();
     assert_says(&refusal, &["KEY has changed since the run began"]);
+    let run = cluster.agent(1 - holder).get(path.trim_end_matches("/input")).json(200);
+    assert_eq!((&run["status"], &run["error"]["step"]), (&json!("failed"), &json!("use")));
+    assert_says(&run["error"]["message"].to_string(), &["cannot be shown", "KEY has changed"]);
+    assert!(!run.to_string().contains("ZQZ"), "{run}");
+}
+
+#[test]
+fn an_error_is_masked_for_a_secret_that_no_node_has_given_out() {
+    let cluster = Cluster::start(1, "", "");
+    set(&cluster, SECRET);
+    let yaml = "functions: {leak: {handler: main.leak, secrets: [KEY]}}
+steps: [{switch: [{when: '${ input == 1 }', steps: [{call: leak}]}]}, {fail: '<${ input }>'}]";
+    cluster.deploy("app", yaml, PYTHON);
+    assert_eq!(cluster.agent(0).run("app", &json!(SECRET))["error"]["message"], "<***>");
 }
 
 #[test]
