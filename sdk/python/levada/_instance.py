@@ -13,6 +13,7 @@ from ._control import Control, OneAtATime
 from ._core import native
 from ._decode import parse_json
 from ._lane import Function, Lane, describe
+from ._long_values import LongValues
 from ._ring import CallRing, NativeCallRing
 from ._scratch import Scratch
 
@@ -94,7 +95,8 @@ class Instance:
 
     def _serve_one_at_a_time(self, function: Function) -> NoReturn:
         channel, ring, scratch = self._channel, self._ring, self._scratch
-        lane = Lane(channel, function, scratch.write)
+        long_values = LongValues()
+        lane = Lane(channel, function, scratch.write, long_values)
         levada._current_lane = lambda: lane
         self._control.obey_for(OneAtATime(lane))
         flush_output, fchdir, tidy = _process.flush_output, os.fchdir, scratch.tidy
@@ -106,6 +108,7 @@ class Instance:
             if not (ring and ring.answer(answer)):
                 channel.send(answer)
             del answer
+            long_values.end_call()
             fchdir(working_dir)
             tidy()
 

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from pathlib import Path
     from typing import Any
 
+    from ._long_values import LongValues
     from ._parts import Part
     from ._rules import Rule
 
@@ -78,7 +79,11 @@ def describe(error: BaseException, hint: str = "") -> bytes:
 
 class Lane:
     def __init__(
-        self, channel: Channel, function: Function, to_file: Callable[[memoryview], Path]
+        self,
+        channel: Channel,
+        function: Function,
+        to_file: Callable[[memoryview], Path],
+        long_values: LongValues | None = None,
     ) -> None:
         self.channel = channel
         self.function = function
@@ -93,6 +98,7 @@ class Lane:
         self._buffers = Buffers(channel, function.inline_bytes)
         self._encode = Encoder().encode
         self._to_file = to_file
+        self._long_values = long_values
         self._rule_for_json = (
             function.rule if function.rule and function.rule.changes_json else None
         )
@@ -129,7 +135,7 @@ class Lane:
     def answer(self, frame: bytes) -> bytes | list[Part]:
         """Runs a call. Gives what `seal` takes.
 
-        Arguments, result and exception all die with this method, and their views with them.
+        Whatever has a view of a buffer, in arguments, result or exception, dies with this method.
         """
         try:
             arguments = None
@@ -168,8 +174,11 @@ class Lane:
             has_pieces = False
         else:
             reader = Reader(frame, value + U32.size, self._buffers, as_pieces=rule is not None)
-            _, arguments = reader.read()
+            long_values = self._long_values
+            arguments = long_values.read(reader) if long_values else reader.read()[1]
             if rule is None:
+                if long_values and not reader.has_pieces:
+                    long_values.kept.append(arguments)
                 return arguments
             has_pieces = reader.has_pieces
         from ._rules import convert_arguments
@@ -185,6 +194,8 @@ class Lane:
             return _RETURN_START.pack(_RETURN_BYTES + length, RETURN, _PLAIN_JSON, length) + text
         from ._parts import lay_out
 
+        if self._long_values and not holes:
+            self._long_values.kept.append(result)
         return lay_out(text, holes, self._buffers)
 
     def failure(self, error: BaseException, arguments: Any = None) -> bytes:
