@@ -111,7 +111,7 @@ class CallRing:
     def _poll(self, slot: int, until: float) -> float:
         """The time at which the call was found, or polling was given up."""
         memory, now = self._memory, monotonic()
-        while now < until and memory[slot] != _POSTED:
+        while now < until and memory[slot] != _POSTED and not memory[_INSTANCE_SLEEPS]:
             sched_yield()
             now = monotonic()
         return now
@@ -128,7 +128,7 @@ class CallRing:
                 _process.leave_core(memory[_AGENT_CORE])
             until = began + patience.window
             now = self._poll(slot, until)
-            if now < until:
+            if now < until and memory[slot] == _POSTED:
                 patience.was_quick = True
                 return
             patience.note_spin(now - until, now)

@@ -1,7 +1,9 @@
 import math
 import mmap
 import os
+import select
 import struct
+import threading
 import time
 
 import pytest
@@ -11,7 +13,7 @@ from levada import _ring
 
 SLOT_BYTES = 2048
 POSTED, TAKEN, ANSWERED, SKIPPED = 1, 2, 3, 4
-AGENT_SLEEPS = 64
+INSTANCE_SLEEPS, AGENT_SLEEPS = 0, 64
 NOW, PIPELINED = 0, 1
 
 
@@ -60,3 +62,26 @@ def test_an_answer_goes_by_its_slot_unless_it_is_long_or_the_call_has_printed(ri
     ring.close()
     os.close(printed)
     os.close(doorbell)
+
+
+def test_an_instance_that_is_asked_to_sleep_stops_polling_until_its_doorbell_rings(ring_class):
+    file, memory = post([])
+    doorbell, rings = os.pipe()
+    ring = ring_class(os.open(os.devnull, os.O_WRONLY), file, doorbell, os.dup(rings))
+    ring._patience.window = 600
+    taken = []
+    instance = threading.Thread(target=lambda: taken.append(ring.take()[-1]), daemon=True)
+    memory[INSTANCE_SLEEPS] = 1
+    os.write(rings, b"\0")
+    instance.start()
+    deadline = time.monotonic() + 30
+    while select.select([doorbell], [], [], 0)[0]:
+        assert time.monotonic() < deadline, "it still polls"
+        time.sleep(0.001)
+    struct.pack_into("<B4xdIBB", memory, SLOT_BYTES + 1, NOW, math.inf, 1, 4, 7)
+    memory[SLOT_BYTES] = POSTED
+    os.write(rings, b"\0")
+    instance.join(30)
+    assert taken == [7] and memory[INSTANCE_SLEEPS] == 0
+    ring.close()
+    os.close(rings)

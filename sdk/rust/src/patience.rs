@@ -29,8 +29,8 @@ impl Patience {
         Self { window: Duration::ZERO, was_quick: false, paused_until: now, may_move_at: now }
     }
 
-    /// Polls until `is_ready`, or for as long as recent waits make worthwhile.
-    pub fn poll(&mut self, agent_core: usize, is_ready: impl Fn() -> bool) {
+    /// Polls until `must_stop`, or for as long as recent waits make worthwhile.
+    pub fn poll(&mut self, agent_core: usize, must_stop: impl Fn() -> bool) {
         let began = Instant::now();
         if self.window.is_zero() || began < self.paused_until {
             return;
@@ -40,7 +40,7 @@ impl Patience {
             self.may_move_at = began + MOVE_INTERVAL;
             _ = leave_core(agent_core);
         }
-        while !is_ready() && began.elapsed() < self.window {
+        while !must_stop() && began.elapsed() < self.window {
             std::thread::yield_now();
         }
         if began.elapsed() > self.window + CROWDED {

@@ -118,7 +118,8 @@ impl Ring {
 
     fn wait(&mut self) -> io::Result<()> {
         let (began, mut patience) = (Instant::now(), self.patience);
-        patience.poll(self.byte(AGENT_CORE).load(SeqCst).into(), || self.is_posted());
+        let must_stop = || self.is_posted() || self.byte(INSTANCE_SLEEPS).load(SeqCst) != 0;
+        patience.poll(self.byte(AGENT_CORE).load(SeqCst).into(), must_stop);
         while !self.is_posted() {
             self.byte(INSTANCE_SLEEPS).store(1, SeqCst);
             if !self.is_posted() {

@@ -6,6 +6,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -18,7 +19,7 @@ use tokio::net::unix::pipe;
 
 use crate::native::message::{self, HEADER_BYTES, Message};
 use crate::native::socket::Socket;
-use crate::polling::Polling;
+use crate::polling::{Poller, Polling};
 
 /// The number of slots. Withdrawn calls still take theirs until the instance has passed them.
 const SLOTS: usize = 2 * PIPELINE_DEPTH;
@@ -39,6 +40,9 @@ const FRAME: usize = 14;
 
 /// The longest call time that is believed when an instance reports it.
 const LONGEST_TOOK: Duration = Duration::from_secs(3600);
+
+/// A call that is not taken in this time is waiting for a core.
+const STALLED: Duration = Duration::from_micros(50);
 
 const POSTED: u8 = 1;
 const ANSWERED: u8 = 3;
@@ -151,7 +155,7 @@ impl CallRing {
     }
 
     /// Waits until the instance answers or skips this call, or writes to its socket.
-    pub async fn listen(&self, slot: Slot, socket: &mut Socket) -> io::Result<Heard> {
+    pub async fn listen(self: &Arc<Self>, slot: Slot, socket: &mut Socket) -> io::Result<Heard> {
         if !self.is_settled(slot) {
             tokio::select! {
                 biased;
@@ -162,6 +166,9 @@ impl CallRing {
         // What is on the socket may be of a later call, so the slot comes first.
         let state = self.state(slot);
         self.was_quiet.store(state == ANSWERED, Relaxed);
+        if self.is_idle() {
+            self.polling.note_idle(self);
+        }
         Ok(match state {
             ANSWERED => Heard::Answer(self.answer(slot)?, self.took(slot)),
             SKIPPED => Heard::Skipped,
@@ -178,8 +185,10 @@ impl CallRing {
                 true => std::hint::spin_loop(),
                 false => tokio::task::yield_now().await,
             }
-            if self.is_settled(slot) {
-                return;
+            match self.state(slot) {
+                ANSWERED | SKIPPED => return,
+                POSTED if began.elapsed() > STALLED => self.polling.clear_cores(),
+                _ => {}
             }
         }
         loop {
@@ -242,6 +251,10 @@ impl CallRing {
         }
     }
 
+    fn is_idle(&self) -> bool {
+        self.next.load(Relaxed).checked_sub(1).is_none_or(|last| self.is_settled(Slot(last)))
+    }
+
     fn is_settled(&self, slot: Slot) -> bool {
         matches!(self.state(slot), ANSWERED | SKIPPED)
     }
@@ -262,6 +275,14 @@ impl CallRing {
     }
 }
 
+impl Poller for CallRing {
+    fn ask_to_sleep(&self) {
+        if self.is_idle() {
+            self.tell(INSTANCE_SLEEPS, 1);
+        }
+    }
+}
+
 fn monotonic() -> Duration {
     rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).try_into().unwrap_or_default()
 }
@@ -269,5 +290,38 @@ fn monotonic() -> Duration {
 impl Slot {
     fn start(self) -> usize {
         (1 + self.0 % SLOTS) * SLOT_BYTES
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::polling::Wait;
+
+    #[tokio::test]
+    async fn idle_instances_are_asked_to_sleep_only_when_a_call_is_not_taken() {
+        const TAKEN: u8 = 2;
+        let polling = Polling::default();
+        polling.set(Wait::Polling);
+        let [idle, busy, waited_for] = [ANSWERED, TAKEN, TAKEN].map(|state| {
+            let (ring, files) = CallRing::new(polling.clone(), Instant::now()).unwrap();
+            ring.next.store(1, Relaxed);
+            ring.byte(Slot(0).start()).store(state, SeqCst);
+            (Arc::new(ring), files)
+        });
+        let is_asked = |ring: &CallRing| ring.byte(INSTANCE_SLEEPS).load(SeqCst) != 0;
+        let listen =
+            || tokio::time::timeout(Duration::from_millis(1), waited_for.0.settled(Slot(0)));
+        polling.note_idle(&idle.0);
+        polling.note_idle(&busy.0);
+        listen().await.unwrap_err();
+        assert!(!is_asked(&idle.0));
+
+        waited_for.0.byte(Slot(0).start()).store(POSTED, SeqCst);
+        // A thread that loses its core for a while misses the time in which it polls.
+        for _ in (0..1000).take_while(|_| !is_asked(&idle.0)) {
+            listen().await.unwrap_err();
+        }
+        assert!(is_asked(&idle.0) && !is_asked(&busy.0));
     }
 }

@@ -8,7 +8,8 @@ use crate::object::{Done, Memory, Object, Stop};
 
 const SLOT_BYTES: usize = 2048;
 
-/// An offset in the header.
+/// Offsets in the header.
+const INSTANCE_SLEEPS: usize = 0;
 const AGENT_SLEEPS: usize = 64;
 
 /// Offsets in a slot.
@@ -93,12 +94,15 @@ impl<'a> Slot<'a> {
         Object::bool(self.byte(AGENT_SLEEPS).load(SeqCst) != 0)
     }
 
-    /// Polls until a call is posted or that time has come, and returns the time. Other threads run
-    /// meanwhile.
+    /// Polls until a call is posted, the agent asks it to sleep, or that time has come. Returns the
+    /// time. Other threads run meanwhile.
     pub fn poll(&self, until: f64) -> Done<Object> {
         // SAFETY: nothing of Python's is touched before the GIL is taken back.
         let (thread, mut now) = (unsafe { ffi::PyEval_SaveThread() }, monotonic());
-        while now < until && self.byte(self.start).load(Relaxed) != POSTED {
+        while now < until
+            && self.byte(self.start).load(Relaxed) != POSTED
+            && self.byte(INSTANCE_SLEEPS).load(Relaxed) == 0
+        {
             ffi::sched_yield();
             now = monotonic();
         }
