@@ -20,6 +20,8 @@ pub(super) async fn blob(
     let (_, end) = wait_for(&sources.starter.runs, run, Wait::No).await?;
     let found = end
         .as_ref()
+        // A failed run's value is its error's data, which may hold a secret.
+        .filter(|end| end.failure.is_none())
         .zip(blob.parse().ok())
         .and_then(|(end, index): (_, usize)| end.value.blobs.get(index));
     let (_, bytes) =

@@ -22,14 +22,14 @@ steps:
   - {call: use, with: {leaked: '${ leak }', given: '${ input }'}}";
 
 const PYTHON: &str = r#"
-import json, os
+import json, os, sys
 def leak():
     key = os.environ["KEY"]
     return {"text": f"<{key}>", key: 1, "json": json.dumps([key]), "bytes": b"<" + key.encode() * 9000 + b">"}
 def use(leaked, given):
     if os.path.exists("../mended"):
         return given == leaked["text"][1:-1]
-    print(leaked["text"])
+    print(leaked["text"], file=sys.stderr)
     raise ValueError(leaked["text"], leaked["json"], leaked["bytes"][:21])
 "#;
 
@@ -131,6 +131,18 @@ fn an_error_is_masked_for_a_secret_that_no_node_has_given_out() {
 steps: [{switch: [{when: '${ input == 1 }', steps: [{call: leak}]}]}, {fail: '<${ input }>'}]";
     cluster.deploy("app", yaml, PYTHON);
     assert_eq!(cluster.agent(0).run("app", &json!(SECRET))["error"]["message"], "<***>");
+}
+
+#[test]
+fn the_bytes_in_an_errors_data_are_not_served_as_output() {
+    let cluster = Cluster::start(1, "", "");
+    set(&cluster, SECRET);
+    let yaml = "functions: {leak: {handler: main.leak, secrets: [KEY]}}
+steps: [{call: leak}, {fail: {type: Odd, message: odd, data: '${ leak.bytes }'}}]";
+    cluster.deploy("app", yaml, PYTHON);
+    let run = cluster.agent(0).run("app", &json!(null));
+    assert_eq!(run["error"]["type"], "Odd", "{run}");
+    cluster.agent(0).get(&format!("/v1/runs/{}/blobs/0", id_of(&run))).json(404);
 }
 
 #[test]
