@@ -76,6 +76,10 @@ class Reader:
         self._buffers = buffers
         self._as_pieces = as_pieces
 
+    def next_length(self) -> int:
+        length: int = PART.unpack_from(self._frame, self._position)[-1]
+        return length
+
     def read(self, format: dict[str, Any] | None = None) -> tuple[int, Any]:
         """The next value, after the offset of the hole that it fills."""
         holes, offset, number, length = PART.unpack_from(self._frame, self._position)

@@ -32,6 +32,8 @@ class Encoder:
     """Serves one call at a time."""
 
     def __init__(self) -> None:
+        self.was_plain = False
+        """True if the latest value is known to hold objects of JSON's own classes alone."""
         self._pieces: list[Piece] = []
         # It need not look for cycles, which are found too deep.
         self._write = make_encoder(
@@ -42,11 +44,16 @@ class Encoder:
         """The value's JSON, and for each hole its offset and its bytes."""
         if native:
             try:
-                text, holes = native.encode(value, _stand_in_for_native, Piece)
+                self.was_plain = True
+                text, holes = native.encode(value, self._note_stand_in, Piece)
                 return text, holes or ()
             except (TypeError, ValueError, RecursionError):
-                pass
+                self.was_plain = False
         return self._encode_in_python(value)
+
+    def _note_stand_in(self, item: object) -> object:
+        self.was_plain = False
+        return _stand_in_for_native(item)
 
     def _encode_in_python(self, value: object) -> tuple[bytes, Sequence[tuple[int, Piece]]]:
         try:

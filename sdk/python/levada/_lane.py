@@ -96,7 +96,7 @@ class Lane:
         self.held_for_call: list[object] = []
         """What its arguments need for as long as the call runs."""
         self._buffers = Buffers(channel, function.inline_bytes)
-        self._encode = Encoder().encode
+        self._encoder = Encoder()
         self._to_file = to_file
         self._long_values = long_values
         self._rule_for_json = (
@@ -177,8 +177,6 @@ class Lane:
             long_values = self._long_values
             arguments = long_values.read(reader) if long_values else reader.read()[1]
             if rule is None:
-                if long_values and not reader.has_pieces:
-                    long_values.kept.append(arguments)
                 return arguments
             has_pieces = reader.has_pieces
         from ._rules import convert_arguments
@@ -188,14 +186,14 @@ class Lane:
     def success(self, result: object) -> bytes | list[Part]:
         if os.getpid() != self.function.pid:  # A forked child has returned from the handler.
             raise SystemExit
-        text, holes = self._encode(result)
+        text, holes = self._encoder.encode(result)
         length = len(text)
         if not holes and length <= self._buffers.inline_bytes:
             return _RETURN_START.pack(_RETURN_BYTES + length, RETURN, _PLAIN_JSON, length) + text
         from ._parts import lay_out
 
-        if self._long_values and not holes:
-            self._long_values.kept.append(result)
+        if self._long_values and self._encoder.was_plain and not holes:
+            self._long_values.result = result
         return lay_out(text, holes, self._buffers)
 
     def failure(self, error: BaseException, arguments: Any = None) -> bytes:

@@ -1,8 +1,9 @@
-"""Keeps two of Python's costs for long values out of a call: collecting them, and freeing them."""
+"""Moves two of Python's costs for long values behind the answer: collecting, and freeing."""
 
 from __future__ import annotations
 
 import gc
+from sys import getallocatedblocks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -10,39 +11,40 @@ if TYPE_CHECKING:
 
     from ._decode import Reader
 
+# A shorter text is not worth a look at the heap.
+_LONG_TEXT_BYTES = 256 << 10
+
 
 class LongValues:
     """For an instance that has one call at a time."""
 
     def __init__(self) -> None:
-        self.kept: list[object] = []
-        """What is freed after the answer, while the next step runs."""
-        self._usual_threshold = self._raised_threshold = 0
+        self.result: object = None
+        """Freed while the next step runs, so it must hold nothing with a finaliser or a view."""
+        self._owes_collection = False
 
     def read(self, reader: Reader) -> Any:
-        """The arguments. None of their objects is garbage, so they bring no collection nearer."""
-        if not gc.isenabled():
+        """The arguments. The collector would go through them at once, and find no garbage."""
+        if reader.next_length() < _LONG_TEXT_BYTES or not gc.isenabled():
             return reader.read()[1]
+        gc.collect(1)
         gc.disable()
         try:
+            heap_size = getallocatedblocks()
             arguments = reader.read()[1]
-            new_objects, threshold = gc.get_count()[0], gc.get_threshold()[0]
-            if 0 < threshold < new_objects:
-                self._usual_threshold, self._raised_threshold = threshold, threshold + new_objects
-                gc.set_threshold(self._raised_threshold)
-                gc.callbacks.append(self._restore_threshold)
+            # Then it costs less to go through the rest of the heap, once they are gone.
+            if gc.get_count()[0] > heap_size > 0:
+                # This puts every object in the oldest generation, and looks at none.
+                gc.freeze()
+                gc.unfreeze()
+                self._owes_collection = True
             return arguments
         finally:
             gc.enable()
 
     def end_call(self) -> None:
-        self.kept.clear()
-        if self._raised_threshold:
-            self._restore_threshold()
-            self._raised_threshold = 0
-            gc.callbacks[:] = [it for it in gc.callbacks if it != self._restore_threshold]
-
-    def _restore_threshold(self, *_: object) -> None:
-        # The function may have set its own.
-        if gc.get_threshold()[0] == self._raised_threshold:
-            gc.set_threshold(self._usual_threshold)
+        self.result = None
+        # The collector does not know that its oldest generation has grown.
+        if self._owes_collection and gc.isenabled():
+            self._owes_collection = False
+            gc.collect()

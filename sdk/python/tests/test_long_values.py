@@ -2,65 +2,85 @@ import contextlib
 import gc
 
 import pytest
-from fake_agent import Raised
+from fake_agent import LARGE, Raised
 
-RECORDS = [{"id": n, "tags": ["a"]} for n in range(20_000)]
+RECORDS = [{"id": n, "tags": ["a"]} for n in range(50_000)]
+FEW = 3 * gc.get_threshold()[0]
 WATCHED = """
-import gc, weakref
-collections, cycles = [], []
+import gc, time, weakref
+import levada
+collections, made = [], []
 gc.callbacks.append(lambda phase, _: collections.append(phase))
 
 class Cycle:
     def __init__(self):
         self.me = self
-        cycles.append(weakref.ref(self))
+        made.append(weakref.ref(self))
+
+class Slow(dict):
+    def __del__(self):
+        time.sleep(0.2)
+        open("finalised", "w").close()
+
+def alive():
+    return sum(it() is not None for it in made)
 
 def run(code, records=None):
-    return eval(code)
+    return eval(code, {**globals(), "records": records})
 """
 
 
-def test_long_arguments_set_off_no_collection(start):
+def test_long_arguments_are_not_gone_through(start):
     agent = start(WATCHED)
-    code = "(len([it for it in records if it['id'] % 10]), len(collections))"
-    agent.call(code=code, records=RECORDS)
-    agent.call(code="(gc.collect(), collections.clear())")
-    assert agent.call(code=code, records=RECORDS) == [18_000, 0]
+    young = "len(gc.get_objects(0)) + len(gc.get_objects(1))"
+    code = f"(len([it for it in records if it['id'] % 10]), {young})"
+    kept, young_objects = agent.call(code=code, records=RECORDS)
+    assert kept == 45_000 and young_objects < FEW
 
 
-def test_garbage_is_collected_as_soon_as_without_them(start):
+@pytest.mark.parametrize("first", ["None", "records.clear()"])
+def test_garbage_is_collected_as_soon_as_without_them(start, first):
     agent = start(WATCHED)
-    code = "sum(Cycle() is None for _ in range(15_000)) + sum(it() is not None for it in cycles)"
-    assert agent.call(code=code, records=RECORDS) < 3 * gc.get_threshold()[0]
+    code = f"({first}, sum(Cycle() is None for _ in range(30_000)), alive())[2]"
+    assert agent.call(code=code, records=RECORDS) < FEW
 
 
-def test_garbage_does_not_pile_up_over_many_such_calls(start):
+@pytest.mark.parametrize("last", ["None", "1 / 0"])
+def test_arguments_that_became_a_cycle_are_collected_before_the_next_call(start, last):
     agent = start(WATCHED)
-    for _ in range(50):
-        agent.call(code="sum(Cycle() is None for _ in range(200))", records=RECORDS[:3000])
-    assert agent.call(code="sum(it() is not None for it in cycles)") < 3 * gc.get_threshold()[0]
+    with contextlib.suppress(Raised):
+        agent.call(code=f"(records.extend([records, Cycle()]), {last})", records=RECORDS)
+    assert agent.call(code="(len(made), alive())") == [1, 0]
 
 
-@pytest.mark.parametrize(
-    "code", ["None", "1 / 0", "gc.set_threshold(12345)", "gc.set_threshold(0)", "gc.disable()"]
-)
-def test_the_collector_is_left_as_the_function_set_it(start, code):
+def test_garbage_of_earlier_calls_does_not_last_through_theirs(start):
     agent = start(WATCHED)
-    state = "(gc.isenabled(), gc.get_threshold(), len(gc.callbacks))"
-
-    def state_after(**arguments):
-        agent.call(code=f"(gc.enable(), gc.set_threshold({gc.get_threshold()[0]}))")
-        for _ in range(2):
-            with contextlib.suppress(Raised):
-                agent.call(code=code, **arguments)
-        return agent.call(code=state)
-
-    assert state_after(records=RECORDS) == state_after()
+    agent.call(code="Cycle() is None")
+    assert agent.call(code="alive()", records=RECORDS) == 0
 
 
-def test_long_values_are_freed_before_the_next_call(start):
-    agent = start(WATCHED + "class Row(dict): ...")
-    remember = "(cycles.append(weakref.ref(row := Row())), records.append(row), records)[2]"
-    assert agent.call(code=remember, records=RECORDS) == [*RECORDS, {}]
-    assert agent.held == []
-    assert agent.call(code="[it() is None for it in cycles]") == [True]
+def test_a_collector_that_is_off_stays_off(start):
+    agent = start(WATCHED)
+    agent.call(code="(gc.disable(), collections.clear())", records=RECORDS)
+    assert agent.call(code="(gc.isenabled(), collections)", records=RECORDS) == [False, []]
+
+
+@pytest.mark.parametrize("result", ["None", "records"])
+def test_finalisers_in_arguments_and_results_run_before_the_answer(start, tmp_path, result):
+    agent = start(WATCHED)
+    agent.call(code=f"records.append(Slow()) or {result}", records=RECORDS)
+    assert (tmp_path / "finalised").exists()
+
+
+def test_a_buffer_that_is_put_in_an_argument_is_handed_on_without_a_copy(start):
+    agent = start(WATCHED)
+    code = f"records.append(levada.buffer({LARGE})) or records[-1]"
+    assert agent.call(code=code, records=RECORDS) == bytes(LARGE)
+    assert agent.granted == agent.returned and agent.held == []
+
+
+def test_a_long_result_is_freed_before_the_next_call(start):
+    agent = start(WATCHED + "import sys\nrow = []")
+    references = agent.call(code="sys.getrefcount(row)")
+    assert len(agent.call(code=f"[row] * {LARGE}")) == LARGE
+    assert agent.call(code="sys.getrefcount(row)") == references
