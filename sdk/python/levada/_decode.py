@@ -76,9 +76,14 @@ class Reader:
         self._buffers = buffers
         self._as_pieces = as_pieces
 
-    def next_length(self) -> int:
-        length: int = PART.unpack_from(self._frame, self._position)[-1]
-        return length
+    def text_bytes(self) -> int:
+        """How much JSON is left to read. An earlier step's long result is a part of its own."""
+        total, position = 0, self._position
+        while position < len(self._frame):
+            holes, _, number, length = PART.unpack_from(self._frame, position)
+            position += PART.size + (length if number == INLINE else 0)
+            total += 0 if holes == BYTES_PART else length
+        return total
 
     def read(self, format: dict[str, Any] | None = None) -> tuple[int, Any]:
         """The next value, after the offset of the hole that it fills."""

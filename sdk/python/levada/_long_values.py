@@ -25,7 +25,7 @@ class LongValues:
 
     def read(self, reader: Reader) -> Any:
         """The arguments. The collector would go through them at once, and find no garbage."""
-        if reader.next_length() < _LONG_TEXT_BYTES or not gc.isenabled():
+        if reader.text_bytes() < _LONG_TEXT_BYTES or not gc.isenabled():
             return reader.read()[1]
         gc.collect(1)
         gc.disable()

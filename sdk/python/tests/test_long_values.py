@@ -2,7 +2,7 @@ import contextlib
 import gc
 
 import pytest
-from fake_agent import LARGE, Raised
+from fake_agent import LARGE, Packed, Raised
 
 RECORDS = [{"id": n, "tags": ["a"]} for n in range(50_000)]
 FEW = 3 * gc.get_threshold()[0]
@@ -30,11 +30,12 @@ def run(code, records=None):
 """
 
 
-def test_long_arguments_are_not_gone_through(start):
+@pytest.mark.parametrize("records", [RECORDS, Packed(RECORDS)], ids=["whole", "packed"])
+def test_long_arguments_are_not_gone_through(start, records):
     agent = start(WATCHED)
     young = "len(gc.get_objects(0)) + len(gc.get_objects(1))"
     code = f"(len([it for it in records if it['id'] % 10]), {young})"
-    kept, young_objects = agent.call(code=code, records=RECORDS)
+    kept, young_objects = agent.call(code=code, records=records)
     assert kept == 45_000 and young_objects < FEW
 
 
