@@ -8,11 +8,13 @@ mod blocking;
 pub mod plans;
 mod seal;
 pub mod stored;
+mod work_dir;
 
 use std::time::UNIX_EPOCH;
 
 pub use blocking::{LARGE_BYTES, blocking, blocking_if_large};
 pub use seal::Sealer;
+pub use work_dir::remove_work_dir;
 
 /// Returns the time in microseconds since 1970.
 pub fn wall_clock() -> u64 {

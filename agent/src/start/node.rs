@@ -128,10 +128,5 @@ fn work_dir(data_dir: &Path) -> PathBuf {
 /// Removes the containers and files that a daemon leaves when it is killed.
 async fn clear_leftovers(runtime: &levada_runtime::Options, work_dir: &Path) -> Result<(), Error> {
     levada_runtime::sweep(runtime).await?;
-    match std::fs::remove_dir_all(work_dir) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => {
-            Err(stored::at("clear", work_dir)(error).into())
-        }
-        _ => Ok(()),
-    }
+    Ok(levada_system::remove_work_dir(work_dir).map_err(stored::at("clear", work_dir))?)
 }

@@ -59,12 +59,6 @@ pub async fn main(duties: &str) -> Result<()> {
         Err(levada_runtime::Error::Connect { .. }) => Ok(()),
         swept => swept,
     };
-    // An instance that is just dying may still add a file.
-    for _ in 0..10 {
-        match std::fs::remove_dir_all(&work_dir) {
-            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
-            _ => break,
-        }
-    }
+    _ = levada_system::remove_work_dir(&work_dir);
     Ok(swept?)
 }
